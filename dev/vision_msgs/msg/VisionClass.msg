@@ -1,0 +1,2 @@
+uint16 class_id
+string class_name

@@ -1,0 +1,54 @@
+from pathlib import Path
+from xml.etree import ElementTree
+
+from setuptools import find_packages, setup
+
+PACKAGE = "tkdnn_ros"
+manifest = ElementTree.parse("package.xml")
+
+
+def shared_files(*folders):
+    """One `data_files` entry for each folder that holds files, subfolders included."""
+    by_folder = {}
+    for folder in folders:
+        for path in sorted(Path(folder).rglob("*")):
+            if path.is_file() and path.suffix not in (".pyc", ".lock"):
+                by_folder.setdefault(f"share/{PACKAGE}/{path.parent}", []).append(str(path))
+    return list(by_folder.items())
+
+
+setup(
+    name=PACKAGE,
+    version=manifest.findtext("version"),
+    description=manifest.findtext("description"),
+    license=manifest.findtext("license"),
+    python_requires=">=3.10",
+    packages=find_packages(include=[PACKAGE, f"{PACKAGE}.*"]),
+    package_data={PACKAGE: ["py.typed", "backends/tensorrt/kernels/*"]},
+    data_files=[
+        ("share/ament_index/resource_index/packages", [f"resource/{PACKAGE}"]),
+        (f"share/{PACKAGE}", ["package.xml"]),
+        *shared_files("launch", "config", "engines"),
+    ],
+    # OpenCV, TensorRT and rclpy are not listed: a robot has its own, which pip must not shadow.
+    install_requires=[
+        "filelock",
+        "huggingface_hub",
+        "numpy>=1.21",
+        "onnx>=1.16",
+        "onnxruntime>=1.17",
+        "pooch",
+        "pycocotools",
+        "PyYAML",
+        "rich",
+        "rosbags>=0.10",
+    ],
+    extras_require={"opencv": ["opencv-python-headless"], "test": ["pytest", "hypothesis"]},
+    entry_points={
+        "console_scripts": [
+            "detector = tkdnn_ros.node.main:main",
+            "tkdnn = tkdnn_ros.cli.main:main",
+        ]
+    },
+    zip_safe=False,
+)
