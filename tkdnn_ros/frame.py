@@ -1,0 +1,122 @@
+"""One camera picture, read in place."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.encodings import DEPTH_ENCODINGS, ENCODINGS, Layout
+from tkdnn_ros.errors import BadFrameError, suggest
+
+MAX_SIDE = 8192
+
+Pixels = NDArray[np.uint8]
+
+_TO_BGR = {
+    "rgb8": cv2.COLOR_RGB2BGR,
+    "bgra8": cv2.COLOR_BGRA2BGR,
+    "rgba8": cv2.COLOR_RGBA2BGR,
+    "mono8": cv2.COLOR_GRAY2BGR,
+    "8UC1": cv2.COLOR_GRAY2BGR,
+    "bayer_rggb8": cv2.COLOR_BayerBG2BGR,
+    "bayer_bggr8": cv2.COLOR_BayerRG2BGR,
+    "bayer_gbrg8": cv2.COLOR_BayerGR2BGR,
+    "bayer_grbg8": cv2.COLOR_BayerGB2BGR,
+    "yuv422": cv2.COLOR_YUV2BGR_UYVY,
+    "uyvy": cv2.COLOR_YUV2BGR_UYVY,
+    "yuv422_yuy2": cv2.COLOR_YUV2BGR_YUY2,
+    "yuyv": cv2.COLOR_YUV2BGR_YUY2,
+    "nv12": cv2.COLOR_YUV2BGR_NV12,
+    "nv21": cv2.COLOR_YUV2BGR_NV21,
+}
+
+
+def check_size(width: int, height: int) -> None:
+    if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
+        raise BadFrameError(f"the frame is {width}x{height}; each side must be 1 to {MAX_SIDE} px.")
+
+
+@dataclass(frozen=True, eq=False)
+class Frame:
+    """Made by `from_buffer` or `from_array`, which check that every pixel lies inside the data."""
+
+    rows: Pixels
+    """The bytes, contiguous and shaped (rows of all planes, step)."""
+    width: int
+    height: int
+    encoding: str
+    big_endian: bool = False
+
+    @classmethod
+    def from_buffer(
+        cls, data: Any, width: int, height: int, step: int, encoding: str, big_endian: bool = False
+    ) -> "Frame":
+        """Wraps the fields of a `sensor_msgs/Image`, without a copy."""
+        _check_geometry(width, height, encoding)
+        layout = ENCODINGS[encoding]
+        flat = np.frombuffer(data, np.uint8)
+        if step == width * layout.plane_ratio and flat.size == step * height and layout.plane_ratio > 1:
+            step = width  # some drivers count the chroma plane into the step
+        if step < width * layout.pixel_bytes:
+            raise BadFrameError(
+                f"step is {step}, but a row of {width} {encoding} pixels takes "
+                f"{width * layout.pixel_bytes} bytes. Mend the publisher."
+            )
+        row_count = int(height * layout.plane_ratio)
+        if flat.size < row_count * step:
+            raise BadFrameError(
+                f"the data holds {flat.size} bytes, but {width}x{height} {encoding} with step {step} "
+                f"takes {row_count * step}. Mend the publisher."
+            )
+        return cls(flat[: row_count * step].reshape(row_count, step), width, height, encoding, big_endian)
+
+    @classmethod
+    def from_array(cls, image: NDArray[Any]) -> "Frame":
+        """Wraps a picture as OpenCV holds it: 8-bit BGR, BGRA or grey."""
+        if not isinstance(image, np.ndarray):
+            raise BadFrameError(f"a frame must be a numpy array or a Frame, not {type(image).__name__}.")
+        encodings: dict[tuple[int, ...], str] = {(): "mono8", (1,): "mono8", (3,): "bgr8", (4,): "bgra8"}
+        encoding = encodings.get(image.shape[2:])
+        if image.dtype != np.uint8 or image.ndim < 2 or encoding is None:
+            raise BadFrameError(
+                f"the array is {image.dtype} of shape {image.shape}. "
+                "Pass a list of uint8 pictures, each (height, width) or (height, width, 3 or 4)."
+            )
+        height, width = image.shape[:2]
+        check_size(width, height)
+        return cls(np.ascontiguousarray(image).reshape(height, -1), width, height, encoding)
+
+    def to_bgr(self) -> Pixels:
+        """The picture as (height, width, 3). May share memory with the frame: copy it before drawing."""
+        encoding = ENCODINGS[self.encoding]
+        pixels = self.rows[:, : self.width * encoding.pixel_bytes].reshape(len(self.rows), self.width, -1)
+        if encoding.layout is Layout.MONO16:
+            high, low = (0, 1) if self.big_endian else (1, 0)
+            wide = pixels[..., high].astype(np.uint32) << 8 | pixels[..., low]
+            return cv2.cvtColor(((wide + 128) // 257).astype(np.uint8), cv2.COLOR_GRAY2BGR)
+        if encoding.layout is Layout.YUV444_PLANES:
+            # OpenCV has no NV24: convert a YUY2 picture in which every pixel stands twice.
+            luma = pixels[: self.height, :, 0]
+            chroma = self.rows[self.height :].reshape(self.height, -1, 2)[:, : self.width]
+            doubled = np.dstack([luma, chroma[..., 0], luma, chroma[..., 1]]).reshape(self.height, -1, 2)
+            return np.ascontiguousarray(cv2.cvtColor(doubled, cv2.COLOR_YUV2BGR_YUY2)[:, ::2])
+        if self.encoding in _TO_BGR:
+            return cv2.cvtColor(pixels, _TO_BGR[self.encoding])
+        return pixels
+
+
+def _check_geometry(width: int, height: int, encoding: str) -> None:
+    if encoding in DEPTH_ENCODINGS:
+        raise BadFrameError(f"{encoding} is a depth image. Use the camera's colour or infrared topic.")
+    if encoding not in ENCODINGS:
+        raise BadFrameError(f"unknown encoding {encoding[:40]!r}. {suggest(encoding[:40], ENCODINGS)}")
+    check_size(width, height)
+    layout = ENCODINGS[encoding].layout
+    if layout is Layout.BAYER and min(width, height) < 3:
+        raise BadFrameError(f"the frame is {width}x{height}; {encoding} needs at least 3x3 pixels.")
+    if layout is Layout.YUV422 and width % 2:
+        raise BadFrameError(f"the frame is {width}x{height}; {encoding} needs an even width.")
+    if layout is Layout.YUV420_PLANES and (width % 2 or height % 2):
+        raise BadFrameError(f"the frame is {width}x{height}; {encoding} needs an even width and height.")

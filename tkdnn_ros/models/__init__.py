@@ -1,0 +1,1 @@
+"""Any model, turned into an ONNX graph, a preprocessing, a head and labels."""

@@ -1,0 +1,65 @@
+"""Writes ONNX graphs node by node."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnx import helper, numpy_helper
+
+OPSET = 17  # the newest that TensorRT 8.6 documents
+IR_VERSION = 8
+BATCH = "batch"
+
+
+class GraphBuilder:
+    """Each node has the name of its output. Calibration files store these names, so they never change."""
+
+    def __init__(self, name: str, inputs: Mapping[str, Sequence[int]]) -> None:
+        graph = helper.make_graph([], name, _tensors(inputs), [])
+        self._model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
+
+    def constant(self, name: str, value: NDArray[Any]) -> str:
+        self._model.graph.initializer.append(numpy_helper.from_array(value, name))
+        return name
+
+    def integers(self, name: str, *values: int) -> str:
+        return self.constant(name, np.array(values, np.int64))
+
+    def node(self, operator: str, name: str, *inputs: str, **attributes: Any) -> str:
+        self._model.graph.node.append(helper.make_node(operator, inputs, [name], name, **attributes))
+        return name
+
+    def conv(self, name: str, source: str, kernel: NDArray[Any], bias: NDArray[Any], **attributes: Any) -> str:
+        weights = self.constant(f"{name}/kernel", kernel.astype(np.float32, copy=False))
+        offsets = self.constant(f"{name}/bias", bias.astype(np.float32, copy=False))
+        return self.node("Conv", name, source, weights, offsets, kernel_shape=kernel.shape[2:], **attributes)
+
+    def channels(self, name: str, source: str, start: int, end: int) -> str:
+        limits = (("start", start), ("end", end), ("axis", 1))
+        return self.node("Slice", name, source, *(self.integers(f"{name}/{key}", at) for key, at in limits))
+
+    def finish(self, outputs: Mapping[str, Sequence[int]]) -> onnx.ModelProto:
+        """`outputs` gives each output's shape without the batch."""
+        self._model.graph.output.extend(_tensors(outputs))
+        return self._model
+
+
+def fold_batch_norm(
+    kernel: NDArray[Any],
+    shift: NDArray[Any],
+    scale: NDArray[Any],
+    mean: NDArray[Any],
+    variance: NDArray[Any],
+    epsilon: float = 1e-5,
+) -> tuple[NDArray[Any], NDArray[Any]]:
+    """The kernel and bias of one convolution that does the work of a convolution and its batch norm."""
+    gain = scale / np.sqrt(variance + epsilon)
+    return kernel * gain[:, None, None, None], shift - mean * gain
+
+
+def _tensors(shapes: Mapping[str, Sequence[int]]) -> list[onnx.ValueInfoProto]:
+    return [
+        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [BATCH, *shape]) for name, shape in shapes.items()
+    ]

@@ -1,0 +1,114 @@
+"""How a network's outputs become scored boxes, as data. The CUDA decoder and the numpy decoder both read it.
+
+A head is a list of predictions ("rows"), grouped in levels. With t0..t3 a row's box values and
+(origin, step, base) its prior, in input pixels:
+
+    centre = origin + step * centre_activation(t0, t1)
+    size   = base * size_activation(size_gain * (t2, t3))
+    score  = objectness_activation(objectness) * score_activation(scores)[channel]
+
+With `corners`, t0..t3 are x1, y1, x2, y2, each `origin + step * t`.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+MAX_CANDIDATES = 16384
+IGNORED = -1
+"""The class id of a score channel that is never reported, such as the background."""
+
+
+class Activation(IntEnum):
+    """The CUDA kernels are compiled with these numbers, and with those of `Nms`."""
+
+    NONE = 0
+    SIGMOID = 1
+    EXP = 2
+    SQUARE = 3
+    SOFTMAX = 4
+    """Over the score channels; for scores only."""
+
+
+class Nms(IntEnum):
+    NONE = 0
+    IOU = 1
+    DIOU = 2
+
+
+@dataclass(frozen=True)
+class View:
+    """Where some values of each row lie in one frame's flattened output.
+
+    The index is `offset + anchor * anchor_stride + cell * cell_stride + channel * channel_stride`.
+    """
+
+    output: str
+    offset: int = 0
+    channel_stride: int = 1
+    cell_stride: int = 1
+    anchor_stride: int = 0
+
+
+@dataclass(frozen=True, eq=False)
+class Level:
+    """`anchors * cells` rows, in which row `anchor * cells + cell` has the prior at that index."""
+
+    priors: NDArray[np.float32]
+    """(rows, 6): origin x and y, step x and y, base width and height."""
+    boxes: View
+    scores: View
+    objectness: View | None = None
+    class_index: View | None = None
+    """For heads that give one score, and the number of its channel."""
+    anchors: int = 1
+
+    @property
+    def cells(self) -> int:
+        return len(self.priors) // self.anchors
+
+
+@dataclass(frozen=True, eq=False)
+class Head:
+    levels: tuple[Level, ...]
+    class_ids: tuple[int, ...]
+    """For each score channel, an index into the model's labels, or IGNORED."""
+    corners: bool = False
+    centre_activation: Activation = Activation.NONE
+    size_activation: Activation = Activation.NONE
+    size_gain: float = 1.0
+    objectness_activation: Activation = Activation.NONE
+    score_activation: Activation = Activation.NONE
+    nms: Nms = Nms.IOU
+    nms_beta: float = 0.6
+    """DIOU suppresses where IoU - (centre distance / enclosing diagonal) ** (2 * nms_beta) passes the limit."""
+    max_candidates: int = MAX_CANDIDATES
+    """Only this many of the best (box, class) pairs go into NMS."""
+
+    @property
+    def rows(self) -> int:
+        return sum(len(level.priors) for level in self.levels)
+
+
+def grid_priors(
+    columns: int,
+    rows: int,
+    stride: tuple[float, float],
+    bases: Sequence[tuple[float, float]],
+    reach: float = 1.0,
+) -> NDArray[np.float32]:
+    """A prior for each base size and cell, row by row. A centre can move over `reach` cells."""
+    row, column = np.divmod(np.arange(rows * columns), columns)
+    priors = np.empty((len(bases), rows * columns, 6), np.float32)
+    priors[..., 0:2] = (np.column_stack([column, row]) - (reach - 1) / 2) * stride
+    priors[..., 2:4] = np.multiply(stride, reach)
+    priors[..., 4:6] = np.array(bases)[:, None]
+    return priors.reshape(-1, 6)
+
+
+def scaling_priors(rows: int, scale_x: float = 1.0, scale_y: float = 1.0) -> NDArray[np.float32]:
+    """For boxes that are decoded already: in pixels, or normalised, with the input's size as the scale."""
+    return np.tile(np.array([0, 0, scale_x, scale_y, scale_x, scale_y], np.float32), (rows, 1))

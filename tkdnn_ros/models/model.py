@@ -1,0 +1,47 @@
+"""What every model becomes, whatever file it came from."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tkdnn_ros.models.head import Head
+from tkdnn_ros.models.preprocess import Preprocess
+
+if TYPE_CHECKING:
+    import onnx
+
+CONVERTER_VERSION = 1
+"""Raise it when the same files give another graph, so that cached engines are rebuilt."""
+
+
+@dataclass(frozen=True, eq=False)
+class Network:
+    """An FP32 ONNX graph. Its inputs and outputs are float32, with the batch as their first dimension."""
+
+    name: str
+    digest: str
+    """Names the layers and the weights, but not the input size. Calibration files store it, so it never changes."""
+    inputs: Mapping[str, tuple[int, ...]]
+    """The shape of each input, without the batch."""
+    make_graph: Callable[[], "onnx.ModelProto"]
+    """Makes a new graph, which the caller may change. A start from a cached engine never calls it."""
+    batchable: bool = True
+    """False for a graph that is fixed at batch 1."""
+
+
+@dataclass(frozen=True, eq=False)
+class Model:
+    network: Network
+    preprocess: Preprocess
+    head: Head
+    labels: tuple[str, ...]
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Option values from the model file."""
+
+    @property
+    def name(self) -> str:
+        return self.network.name
+
+    @property
+    def input_name(self) -> str:
+        return next(iter(self.network.inputs))

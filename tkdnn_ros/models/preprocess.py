@@ -1,0 +1,58 @@
+"""How a picture becomes the network's input. Both backends read this description."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+PAD_LEVEL = 256
+"""The column of `Preprocess.levels` that holds the padding."""
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the resized picture lies in the network's input."""
+
+    left: int
+    top: int
+    width: int
+    height: int
+    scale_x: float
+    """Source pixels for each input pixel."""
+    scale_y: float
+
+
+@dataclass(frozen=True)
+class Preprocess:
+    """Resize in 8 bits, then `(value * scale - mean) / std`, with mean and std in the order of `channels`."""
+
+    width: int
+    height: int
+    resize: Literal["stretch", "letterbox", "letterbox_top_left"] = "stretch"
+    channels: Literal["rgb", "bgr", "gray"] = "rgb"
+    scale: float = 1 / 255
+    mean: tuple[float, ...] = (0.0,)
+    std: tuple[float, ...] = (1.0,)
+    pad: float = 114.0
+    """The letterbox's border, from 0 to 255."""
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        return (1 if self.channels == "gray" else 3, self.height, self.width)
+
+    def levels(self) -> NDArray[np.float32]:
+        """For each channel, the input value of each 8-bit level and then of the padding."""
+        values = np.append(np.arange(PAD_LEVEL), self.pad) * self.scale
+        table = (values - np.array(self.mean)[:, None]) / np.array(self.std)[:, None]
+        return np.ascontiguousarray(np.broadcast_to(table, (self.shape[0], PAD_LEVEL + 1)), np.float32)
+
+    def place(self, width: int, height: int) -> Placement:
+        if self.resize == "stretch":
+            return Placement(0, 0, self.width, self.height, width / self.width, height / self.height)
+        ratio = min(self.width / width, self.height / height)
+        if self.resize == "letterbox_top_left":  # YOLOX truncates the size
+            return Placement(0, 0, max(1, int(width * ratio)), max(1, int(height * ratio)), 1 / ratio, 1 / ratio)
+        new_width, new_height = max(1, round(width * ratio)), max(1, round(height * ratio))
+        left, top = (self.width - new_width) // 2, (self.height - new_height) // 2
+        return Placement(left, top, new_width, new_height, 1 / ratio, 1 / ratio)

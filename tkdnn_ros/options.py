@@ -1,0 +1,169 @@
+"""Every option, declared once for launch, the node, the command line and Python."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar
+
+from tkdnn_ros.errors import TkdnnError, suggest
+
+MAX_DETECTIONS = 1000
+MAX_BATCH = 64
+MAX_INPUT_SIDE = 4096
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Kind:
+    """A type of value. `parse` takes it as people type it, or as YAML and Python hold it."""
+
+    parse: Callable[[Any], Any]
+    expects: str
+    limits: tuple[float, float] | None = None
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    default: Any
+    kind: Kind
+    help: str
+    live: bool
+    """Whether it can change while the detector runs."""
+
+    def parse(self, value: Any) -> Any:
+        is_blank = value is None or (isinstance(value, str) and value.strip().lower() in ("", "none"))
+        if is_blank and self.default in (None, ()):
+            return self.default
+        try:
+            return self.kind.parse(value)
+        except (ValueError, TypeError, KeyError, OverflowError) as error:
+            raise TkdnnError(f"{self.name} cannot be {value!r}: give {self.kind.expects}.") from error
+
+
+def _parse_text(value: Any) -> str:
+    if not isinstance(value, str | Path) or not str(value).strip():
+        raise ValueError
+    return str(value).strip()
+
+
+def _parse_names(value: Any) -> tuple[str, ...]:
+    parts = value.strip().strip("[]").split(",") if isinstance(value, str) else value
+    names = (str(part).strip().strip("'\"") for part in parts)
+    return tuple(name for name in names if name)
+
+
+def _parse_size(value: Any) -> tuple[int, int]:
+    parts = value if isinstance(value, list | tuple) else re.split(r"[xX×,]", str(value))
+    width, height = map(int, [*parts, *parts] if len(parts) == 1 else parts)
+    if not (0 < width <= MAX_INPUT_SIDE and 0 < height <= MAX_INPUT_SIDE):
+        raise ValueError
+    return width, height
+
+
+def _choice(*choices: str) -> Kind:
+    return Kind(lambda value: choices[choices.index(str(value).strip().lower())], " or ".join(choices))
+
+
+def _number(low: float, high: float, whole: bool = False) -> Kind:
+    def parse(value: Any) -> float:
+        number = float(value)
+        if isinstance(value, bool) or not low <= number <= high or (whole and number != math.floor(number)):
+            raise ValueError
+        return int(number) if whole else number
+
+    return Kind(parse, f"a {'whole ' if whole else ''}number from {low:g} to {high:g}", (low, high))
+
+
+_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
+TEXT = Kind(_parse_text, "a name or a path")
+PATH = Kind(lambda value: Path(_parse_text(value)).expanduser(), "a path")
+NAMES = Kind(_parse_names, "names, separated by commas")
+SIZE = Kind(_parse_size, f"WxH, such as 416x416, up to {MAX_INPUT_SIDE} a side")
+FLAG = Kind(lambda value: _TRUTH[str(value).strip().lower()], "true or false")
+
+
+def _option(default: Any, kind: Kind, text: str, live: bool = False) -> Any:
+    metadata = {"default": default, "kind": kind, "help": text, "live": live}
+    return field(default=None if default is None else kind.parse(default), metadata=metadata)
+
+
+@dataclass(frozen=True)
+class Options:
+    """What a `Detector` takes. Make one with `parse_options`, which checks each value."""
+
+    model: str = _option("yolo4tiny", TEXT, "A zoo name, a model YAML file, a Darknet cfg or an ONNX file.")
+    weights: Path | None = _option(None, PATH, "The weights, where they are not the model's own.")
+    labels: Path | None = _option(None, PATH, "A class list, with one name on each line.")
+    family: str | None = _option(None, TEXT, "The kind of an ONNX detector, such as yolox or yolov8.")
+    input_size: tuple[int, int] | None = _option(None, SIZE, "The network's input size, if not its own.")
+    precision: str = _option("fp16", _choice("fp32", "fp16", "int8"), "The engine's arithmetic.")
+    calibration: Path | None = _option(None, PATH, "For int8: a file from `tkdnn calibrate`.")
+    backend: str = _option(
+        "auto", _choice("auto", "tensorrt", "cpu"), "auto takes the CPU only where there is no NVIDIA GPU."
+    )
+    threshold: float = _option(0.3, _number(0, 1), "The lowest score that is reported.", live=True)
+    nms_iou: float = _option(
+        0.45, _number(0, 1), "A box that overlaps a better one of its class by more is dropped.", live=True
+    )
+    max_detections: int = _option(
+        100, _number(1, MAX_DETECTIONS, whole=True), "The most boxes for one frame.", live=True
+    )
+    classes: tuple[str, ...] = _option((), NAMES, "The classes to report; empty for all.", live=True)
+    max_batch: int = _option(
+        1, _number(1, MAX_BATCH, whole=True), "The most frames in a batch. The node takes one for each camera."
+    )
+    model_dir: Path = _option("~/.cache/tkdnn_ros/models", PATH, "Where downloaded model files are kept.")
+    engine_dir: Path = _option("~/.cache/tkdnn_ros/engines", PATH, "Where built engines are kept.")
+    allow_build: bool = _option(True, FLAG, "Whether a missing engine is built, or is an error.")
+    device: int = _option(0, _number(0, 63, whole=True), "The number of the GPU.")
+    dla_core: int | None = _option(None, _number(0, 7, whole=True), "Run on this DLA core, with GPU fallback.")
+    optimization_level: int | None = _option(
+        None, _number(0, 5, whole=True), "TensorRT's build effort, if not its own. 0 builds fastest."
+    )
+    frame_memory: str = _option(
+        "auto",
+        _choice("auto", "device", "mapped"),
+        "Where the GPU reads frames. auto maps host memory on an integrated GPU, and copies on others.",
+    )
+
+
+@dataclass(frozen=True)
+class NodeOptions:
+    """What the node takes beside `Options`."""
+
+    cameras: tuple[str, ...] = _option(
+        ("image_raw",), NAMES, "Image topics. One that ends in /compressed carries CompressedImage."
+    )
+    camera_names: tuple[str, ...] = _option((), NAMES, "A name for each camera's result topics.")
+    batch_timeout_ms: float = _option(5.0, _number(0, 10_000), "How long a frame waits for other cameras.")
+    max_rate_hz: float = _option(0.0, _number(0, 10_000), "The most frames a second from a camera; 0 is off.")
+    max_frame_age_ms: float = _option(0.0, _number(0, 3_600_000), "Drop frames older than this; 0 is off.")
+    qos: str = _option("auto", _choice("auto", "reliable", "best_effort"), "auto follows each camera's reliability.")
+    autostart: bool = _option(True, FLAG, "Whether the node configures and activates itself.")
+
+
+def declared(group: type[Any]) -> dict[str, Option]:
+    """The declarations of `Options` or `NodeOptions`, by name."""
+    return {entry.name: Option(entry.name, **entry.metadata) for entry in fields(group)}
+
+
+def parse_options(group: type[T], given: Mapping[str, Any]) -> T:
+    """Checked options: the given values, and the default for the rest."""
+    known = declared(group)
+    for name in given:
+        if name not in known:
+            raise TkdnnError(f"there is no option {name!r}. {suggest(str(name), known)}")
+    return group(**{name: known[name].parse(value) for name, value in given.items()})
+
+
+def format_value(value: Any) -> str:
+    """An option's value as a user would type it."""
+    if isinstance(value, tuple):
+        return ("x" if value and isinstance(value[0], int) else ",").join(map(str, value))
+    if isinstance(value, bool):
+        return str(value).lower()
+    return "" if value is None else str(value)

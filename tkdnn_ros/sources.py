@@ -1,0 +1,80 @@
+"""Frames from the files that a user names: images, folders of images, videos."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import cv2
+import numpy as np
+
+from tkdnn_ros.compressed import declared_size
+from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.frame import Frame, check_size
+
+IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+VIDEO_SUFFIXES = (".avi", ".mp4", ".m4v", ".mkv", ".mov", ".webm", ".mpg", ".mpeg", ".ts", ".h264", ".wmv")
+
+
+@dataclass(frozen=True)
+class SourceFrame:
+    source: str
+    index: int
+    """The frame's number in its video; 0 for an image."""
+    frame: Frame
+    is_still: bool = True
+
+
+def read_frames(inputs: Iterable[Path]) -> Iterator[SourceFrame]:
+    """Every frame of every input, one at a time. A missing input is refused before any is read."""
+    files = [file for path in inputs for file in _files(path)]
+    return (frame for file in files for frame in _frames(file))
+
+
+def read_image(path: Path) -> Frame:
+    try:
+        data = np.fromfile(path, np.uint8)
+        if size := declared_size(data.data):
+            check_size(*size)
+        image = cv2.imdecode(data, cv2.IMREAD_COLOR) if data.size else None
+        if image is None:
+            raise BadFrameError("this is no image, or a damaged one. Give a JPEG or PNG file, or a video.")
+        return Frame.from_array(image)
+    except BadFrameError as error:
+        raise BadFrameError(f"{path}: {error}") from error
+    except OSError as error:
+        raise TkdnnError(f"{path}: cannot read the image: {error.strerror}. Check the path.") from error
+
+
+def _files(path: Path) -> list[Path]:
+    if not path.exists():
+        raise TkdnnError(f"{path}: no such file or folder. Check the path.")
+    if not path.is_dir():
+        return [path]
+    files = sorted(
+        file
+        for file in path.iterdir()
+        if file.suffix.lower() in IMAGE_SUFFIXES + VIDEO_SUFFIXES and not file.name.startswith(".")
+    )
+    if not files:
+        raise TkdnnError(f"{path}: no images or videos in this folder. Name the folder that holds them.")
+    return files
+
+
+def _frames(path: Path) -> Iterator[SourceFrame]:
+    if path.suffix.lower() in VIDEO_SUFFIXES:
+        yield from _video_frames(path)
+    else:
+        yield SourceFrame(str(path), 0, read_image(path))
+
+
+def _video_frames(path: Path) -> Iterator[SourceFrame]:
+    capture = cv2.VideoCapture(str(path.absolute()))
+    index = 0
+    try:
+        while (image := capture.read()[1]) is not None:
+            yield SourceFrame(str(path), index, Frame.from_array(image), is_still=False)
+            index += 1
+    finally:
+        capture.release()
+    if index == 0:
+        raise TkdnnError(f"{path}: this is no video that OpenCV can read. Convert it to H.264 in MP4.")
