@@ -1,0 +1,1 @@
+"""Where a model runs: TensorRT, or the CPU."""

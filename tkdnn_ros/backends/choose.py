@@ -1,0 +1,61 @@
+"""Opens the backend that the options ask for."""
+
+import ctypes
+import logging
+from pathlib import Path
+from threading import Event
+
+from tkdnn_ros.backends.interface import Backend, Runner
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.models.model import Model, Network
+from tkdnn_ros.options import Options
+
+log = logging.getLogger(__name__)
+
+_CUDA_ERROR_STUB_LIBRARY = 34
+_CUDA_ERROR_NO_DEVICE = 100
+_GPU_DEVICE_FILES = ("/dev/nvidia0", "/dev/nvgpu", "/dev/nvhost-gpu")
+
+
+def has_nvidia_gpu() -> bool:
+    """True for a GPU with a broken driver too, which must be an error and no reason to take the CPU."""
+    try:
+        status = ctypes.CDLL("libcuda.so.1").cuInit(0)
+    except OSError:
+        return any(Path(path).exists() for path in _GPU_DEVICE_FILES)
+    return status not in (_CUDA_ERROR_NO_DEVICE, _CUDA_ERROR_STUB_LIBRARY)
+
+
+def backend_name(options: Options) -> str:
+    """`tensorrt` or `cpu`."""
+    if options.backend != "cpu" and has_nvidia_gpu():
+        return "tensorrt"
+    if options.backend == "tensorrt":
+        raise TkdnnError("backend is tensorrt, but there is no NVIDIA GPU. Check the driver, or use backend cpu.")
+    if options.dla_core is not None:
+        raise TkdnnError("dla_core needs TensorRT on a Jetson with a DLA, but this runs on the CPU. Leave it out.")
+    if options.backend == "auto":
+        log.warning("There is no NVIDIA GPU: running on the CPU.")
+    return "cpu"
+
+
+def open_runner(network: Network, options: Options, cancel: Event | None = None) -> Runner:
+    if backend_name(options) == "cpu":
+        from tkdnn_ros.backends.cpu.runner import CpuRunner
+
+        return CpuRunner(network, options)
+    from tkdnn_ros.backends.tensorrt.runner import TensorRtRunner
+
+    return TensorRtRunner(network, options, cancel)
+
+
+def open_backend(model: Model, options: Options, cancel: Event | None = None) -> Backend:
+    """Setting `cancel` ends an engine build with `CancelledError`."""
+    if backend_name(options) == "cpu":
+        from tkdnn_ros.backends.cpu.backend import CpuBackend
+        from tkdnn_ros.backends.cpu.runner import CpuRunner
+
+        return CpuBackend(model, CpuRunner(model.network, options))
+    from tkdnn_ros.backends.tensorrt.backend import TensorRtBackend
+
+    return TensorRtBackend(model, options, cancel)

@@ -1,0 +1,68 @@
+"""Frames to boxes on the CPU."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from time import perf_counter
+
+import numpy as np
+
+from tkdnn_ros.backends.cpu.decode import decode
+from tkdnn_ros.backends.cpu.nms import best_boxes, to_source
+from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
+from tkdnn_ros.backends.interface import Runner, Selection, Tensors
+from tkdnn_ros.detections import Detections, Timing
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.models.model import Model
+
+
+@dataclass(frozen=True)
+class _Finished:
+    detections: list[Detections]
+
+    def ready(self) -> bool:
+        return True
+
+    def result(self) -> list[Detections]:
+        return self.detections
+
+
+class CpuBackend:
+    def __init__(self, model: Model, runner: Runner) -> None:
+        self._model = model
+        self.runner = runner
+
+    def submit(self, frames: Sequence[Frame], selection: Selection) -> _Finished:
+        model = self._model
+        start = perf_counter()
+        batch = np.stack([preprocess_frame(frame, model.preprocess) for frame in frames])
+        prepared = perf_counter()
+        outputs = self.runner.run({model.input_name: batch})
+        inferred = perf_counter()
+        results = [
+            postprocess({name: tensor[slot] for name, tensor in outputs.items()}, model, selection, frame)
+            for slot, frame in enumerate(frames)
+        ]
+        timing = Timing(
+            preprocess_ms=(prepared - start) * 1e3,
+            inference_ms=(inferred - prepared) * 1e3,
+            postprocess_ms=(perf_counter() - inferred) * 1e3,
+            batch_size=len(frames),
+        )
+        return _Finished([replace(result, timing=timing) for result in results])
+
+    def close(self) -> None:
+        self.runner.close()
+
+
+def postprocess(outputs: Tensors, model: Model, selection: Selection, frame: Frame) -> Detections:
+    """One frame's raw outputs as its final boxes."""
+    candidates = decode(outputs, model.head, selection)
+    kept = best_boxes(candidates, model.head, selection)
+    place = model.preprocess.place(frame.width, frame.height)
+    return Detections(
+        to_source(candidates.xyxy[kept], place, frame.width, frame.height),
+        candidates.score[kept],
+        candidates.class_id[kept],
+        model.labels,
+        non_finite=candidates.non_finite,
+    )

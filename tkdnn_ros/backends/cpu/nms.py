@@ -1,0 +1,42 @@
+"""Greedy per-class NMS and the way back to source pixels: the numpy twin of `kernels/nms.cu`."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.backends.cpu.decode import Candidates, Floats
+from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.models.head import Head, Nms
+from tkdnn_ros.models.preprocess import Placement
+
+
+def best_boxes(candidates: Candidates, head: Head, selection: Selection) -> NDArray[np.intp]:
+    """The indices of the candidates that survive, by falling score. Of equal scores, the earlier wins."""
+    waiting = np.argsort(-candidates.score, kind="stable")[: head.max_candidates]
+    if head.nms is Nms.NONE:
+        return waiting[: selection.max_detections]
+    kept: list[int] = []
+    while len(waiting) and len(kept) < selection.max_detections:
+        best, waiting = waiting[0], waiting[1:]
+        kept.append(best)
+        rivals = np.flatnonzero(candidates.class_id[waiting] == candidates.class_id[best])
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # NaN suppresses nothing
+            overlap = _overlap(candidates.xyxy[best], candidates.xyxy[waiting[rivals]], head)
+        waiting = np.delete(waiting, rivals[overlap > np.float32(selection.nms_iou)])
+    return np.array(kept, np.intp)
+
+
+def to_source(xyxy: Floats, place: Placement, width: int, height: int) -> Floats:
+    offset = np.array([place.left, place.top] * 2, np.float32)
+    scale = np.array([place.scale_x, place.scale_y] * 2, np.float32)
+    with np.errstate(over="ignore"):
+        return np.clip((xyxy - offset) * scale, 0, np.array([width, height] * 2, np.float32))
+
+
+def _overlap(box: Floats, others: Floats, head: Head) -> Floats:
+    shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(axis=1)
+    iou = shared / ((box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared)
+    if head.nms is Nms.IOU:
+        return iou
+    enclosing = np.maximum(box[2:], others[:, 2:]) - np.minimum(box[:2], others[:, :2])
+    apart = ((box[:2] + box[2:]) - (others[:, :2] + others[:, 2:])) / 2
+    return iou - ((apart**2).sum(axis=1) / (enclosing**2).sum(axis=1)) ** np.float32(head.nms_beta)

@@ -1,0 +1,43 @@
+"""The network, run by onnxruntime."""
+
+import logging
+import platform
+
+import onnxruntime
+
+from tkdnn_ros.backends.interface import Tensors
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.models.model import Network
+from tkdnn_ros.options import Options
+from tkdnn_ros.precision.lower import lower
+
+log = logging.getLogger(__name__)
+
+
+class CpuRunner:
+    def __init__(self, network: Network, options: Options) -> None:
+        if options.precision == "fp16":
+            log.info("The CPU runs fp16 as FP32.")
+        settings = onnxruntime.SessionOptions()
+        settings.log_severity_level = 3
+        # Threads that spin between frames would take the cores from everything else on the robot.
+        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        graph = lower(network, options).SerializeToString()
+        try:
+            self._session = onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise TkdnnError(f"{network.name}: onnxruntime cannot load it. Export it again. {error}") from error
+        self._output_names = [output.name for output in self._session.get_outputs()]
+        self.max_batch = options.max_batch if network.batchable else 1
+        self.identity = {
+            "backend": "cpu",
+            "device": f"CPU ({platform.machine()})",
+            "precision": "int8" if options.precision == "int8" else "fp32",
+            "runtime": f"onnxruntime {onnxruntime.__version__}",
+        }
+
+    def run(self, inputs: Tensors) -> Tensors:
+        return dict(zip(self._output_names, self._session.run(None, dict(inputs)), strict=True))
+
+    def close(self) -> None:
+        self._session = None

@@ -1,0 +1,74 @@
+"""What a backend does."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.errors import TkdnnError, suggest
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.models.head import IGNORED
+from tkdnn_ros.models.model import Model
+from tkdnn_ros.options import Options
+
+Tensors = Mapping[str, NDArray[np.float32]]
+
+
+@dataclass(frozen=True, eq=False)
+class Selection:
+    """Which boxes to report. It can differ from one batch to the next."""
+
+    threshold: float
+    nms_iou: float
+    max_detections: int
+    class_ids: NDArray[np.int32]
+    """The head's `class_ids`, with IGNORED for each class that is not wanted."""
+
+    @classmethod
+    def of(cls, model: Model, options: Options) -> "Selection":
+        for name in options.classes:
+            if name not in model.labels:
+                raise TkdnnError(f"classes: {model.name} has no class {name!r}. {suggest(name, model.labels)}")
+        wanted = set(options.classes or model.labels)
+        class_ids = [
+            class_id if class_id != IGNORED and model.labels[class_id] in wanted else IGNORED
+            for class_id in model.head.class_ids
+        ]
+        return cls(options.threshold, options.nms_iou, options.max_detections, np.array(class_ids, np.int32))
+
+
+class Runner(Protocol):
+    """The network alone: tensors in, tensors out."""
+
+    max_batch: int
+    identity: dict[str, str]
+    """What runs, for logs and reports: `backend`, `device`, `precision`, `runtime`, and more for an engine."""
+
+    def run(self, inputs: Tensors) -> Tensors: ...
+
+    def close(self) -> None: ...
+
+
+class Pending(Protocol):
+    """A batch on its way."""
+
+    def ready(self) -> bool:
+        """Whether `result` would return at once."""
+
+    def result(self) -> list[Detections]:
+        """Waits for the boxes of each frame."""
+
+
+class Backend(Protocol):
+    """Frames in, boxes out."""
+
+    @property
+    def runner(self) -> Runner: ...
+
+    def submit(self, frames: Sequence[Frame], selection: Selection) -> Pending:
+        """Starts 1 to `runner.max_batch` frames. Their memory is not read after it returns."""
+
+    def close(self) -> None: ...

@@ -1,0 +1,1 @@
+"""TensorRT, between our own CUDA kernels."""

@@ -1,0 +1,38 @@
+"""The declared options as command-line flags."""
+
+import argparse
+from collections.abc import Collection
+from typing import Any
+
+from tkdnn_ros.options import Options, declared, format_value
+
+_PREFIX = "option_"
+
+
+def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
+    parser.add_argument(
+        _PREFIX + "model", metavar="MODEL", nargs="?" if optional else None, help=declared(Options)["model"].help
+    )
+
+
+def add_options(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
+    """A flag for each option, but for those that the verb leaves out or declares in its own way."""
+    group = parser.add_argument_group("detector options")
+    for name, option in declared(Options).items():
+        if name != "model" and name not in without:
+            default = format_value(option.default)
+            group.add_argument(
+                "--" + name.replace("_", "-"),
+                dest=_PREFIX + name,
+                metavar=name.upper(),
+                help=f"{option.help} Takes {option.kind.expects}" + (f" (default {default})." if default else "."),
+            )
+
+
+def given_options(args: argparse.Namespace) -> dict[str, Any]:
+    """Only what the user typed, so that a model file's defaults hold for the rest."""
+    return {
+        name.removeprefix(_PREFIX): value
+        for name, value in vars(args).items()
+        if name.startswith(_PREFIX) and value is not None
+    }

@@ -1,0 +1,60 @@
+"""Finds the verb, runs it, and turns errors into exit statuses."""
+
+import argparse
+import logging
+import os
+import pkgutil
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+
+from tkdnn_ros.cli import verbs
+from tkdnn_ros.errors import TkdnnError
+
+BAD_INPUT = 2
+INTERRUPTED = 130
+PIPE_CLOSED = 141
+
+
+def make_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="tkdnn",
+        description="Object detection with TensorRT, or on the CPU.",
+        epilog="Exit status: 0 fine, 1 a check failed, 2 bad input or environment.",
+    )
+    subparsers = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
+    for found in pkgutil.iter_modules(verbs.__path__):
+        verb = import_module(f"{verbs.__name__}.{found.name}")
+        text = verb.__doc__ or ""
+        subparser = subparsers.add_parser(
+            found.name,
+            help=text.partition("\n")[0],
+            description=text,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # a new flag must never break a script that abbreviated an old one
+        )
+        verb.add_arguments(subparser)
+        subparser.add_argument("--json", action="store_true", help="Print JSON, and nothing else, on stdout.")
+        subparser.set_defaults(run=verb.run)
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    args = make_parser().parse_args(argv)
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("tkdnn_ros").setLevel(logging.INFO)
+    try:
+        status = args.run(args)
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or the flush at exit fails too
+        return PIPE_CLOSED
+    except TkdnnError as error:
+        print(f"tkdnn: {error}", file=sys.stderr)
+        return BAD_INPUT
+    except OSError as error:
+        print(f"tkdnn: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return INTERRUPTED

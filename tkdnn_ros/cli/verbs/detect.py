@@ -1,0 +1,40 @@
+"""Detect objects in images, folders and videos.
+
+example: tkdnn detect yolo4tiny street.jpg drive.mp4 --draw boxes/
+"""
+
+import argparse
+from pathlib import Path
+
+from tkdnn_ros.cli.arguments import add_model, add_options, given_options
+from tkdnn_ros.cli.output import print_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a folder or a video.")
+    parser.add_argument("--draw", metavar="DIR", type=Path, help="Save each frame here, with its boxes.")
+    add_options(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from tkdnn_ros.detector import Detector
+    from tkdnn_ros.sources import read_frames
+    from tkdnn_ros.tools.gallery import Gallery
+
+    frames = read_frames(args.inputs)
+    gallery = Gallery(args.draw, args.inputs) if args.draw else None
+    with Detector(**given_options(args)) as detector:
+        for item, detections in detector.stream(frames, lambda item: item.frame):
+            boxes = detections.to_json()
+            if args.json:
+                size = {"width": item.frame.width, "height": item.frame.height}
+                print_json({"source": item.source, "frame": item.index, **size, "detections": boxes})
+            else:
+                print(f"{item.source}{'' if item.is_still else f' frame {item.index}'}: {len(boxes)} found")
+                for box in boxes:
+                    corners = " ".join(f"{edge:7.1f}" for edge in box["xyxy"])
+                    print(f"  {box['class_name']:<16} {box['score']:.2f} {corners}")
+            if gallery:
+                gallery.save(item, detections)
+    return 0

@@ -1,0 +1,128 @@
+"""The Python interface."""
+
+import logging
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from itertools import islice
+from pathlib import Path
+from threading import Event
+from typing import Any, TypeVar
+
+from numpy.typing import NDArray
+
+from tkdnn_ros.backends.choose import open_backend
+from tkdnn_ros.backends.interface import Backend, Pending, Selection
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.errors import TkdnnError, suggest
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.models.load import load_model
+from tkdnn_ros.models.model import Model
+from tkdnn_ros.options import Options, declared, parse_options
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+Picture = Frame | NDArray[Any]
+
+
+@dataclass(frozen=True)
+class _Batches:
+    parts: list[Pending]
+
+    def ready(self) -> bool:
+        return all(part.ready() for part in self.parts)
+
+    def result(self) -> list[Detections]:
+        return [detections for part in self.parts for detections in part.result()]
+
+
+class Detector:
+    """Finds objects in pictures. Takes every field of `Options` as a keyword argument.
+
+    with Detector("yolo4tiny", precision="fp16", max_batch=2) as detector:
+        front, rear = detector.detect([front_bgr, rear_bgr])
+    """
+
+    def __init__(self, model: str | Path = Options.model, **options: Any) -> None:
+        self._open(*load_model({"model": model, **options}), cancel=None)
+
+    @classmethod
+    def from_model(cls, model: Model, options: Options, cancel: Event | None = None) -> "Detector":
+        """For the result of `load_model`. Setting `cancel` ends an engine build with `CancelledError`."""
+        detector = cls.__new__(cls)
+        detector._open(model, options, cancel)
+        return detector
+
+    def _open(self, model: Model, options: Options, cancel: Event | None) -> None:
+        self.model = model
+        self.options = options
+        self._selection = Selection.of(model, options)
+        if options.max_batch > 1 and not model.network.batchable:
+            log.warning("%s is fixed at batch 1, so the frames of a batch run in turn.", model.name)
+        self._backend: Backend | None = open_backend(model, options, cancel)
+        self.identity = {"model": model.name, **self._backend.runner.identity}
+        """What runs: `model`, `backend`, `device`, `precision`, `runtime`, and more for an engine."""
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        return self.model.labels
+
+    @property
+    def backend(self) -> Backend:
+        if self._backend is None:
+            raise TkdnnError("this Detector is closed. Make a new one.")
+        return self._backend
+
+    def detect(self, pictures: Sequence[Picture]) -> list[Detections]:
+        """The boxes in each picture: a `Frame`, or a BGR or grey array. They may differ in size."""
+        return self.submit(pictures).result()
+
+    def submit(self, pictures: Sequence[Picture]) -> Pending:
+        """Starts `detect` and returns. Submit the next batch before taking `.result()` to overlap the two."""
+        if getattr(pictures, "ndim", 4) != 4 or isinstance(pictures, Frame):
+            raise TkdnnError("detect takes a list of pictures. For one picture, write detect([picture])[0].")
+        frames = [picture if isinstance(picture, Frame) else Frame.from_array(picture) for picture in pictures]
+        backend, selection = self.backend, self._selection
+        size = backend.runner.max_batch
+        return _Batches([backend.submit(frames[at : at + size], selection) for at in range(0, len(frames), size)])
+
+    def stream(self, items: Iterable[T], picture_of: Callable[[T], Picture]) -> Iterator[tuple[T, Detections]]:
+        """Each item with its boxes, in order: in full batches, each read while the one before it runs."""
+        remaining = iter(items)
+        running: list[T] = []
+        pending = self.submit([])
+        while True:
+            batch: list[T] = []
+            try:
+                batch.extend(islice(remaining, self.options.max_batch))
+            except TkdnnError:
+                # A bad input does not take the results of the good ones before it along.
+                yield from zip(running, pending.result(), strict=True)
+                yield from zip(batch, self.detect([picture_of(item) for item in batch]), strict=True)
+                raise
+            following = self.submit([picture_of(item) for item in batch])
+            yield from zip(running, pending.result(), strict=True)
+            if not batch:
+                return
+            running, pending = batch, following
+
+    def update(self, **changes: Any) -> None:
+        """Changes `threshold`, `nms_iou`, `max_detections` or `classes`. After an error, all stay as they were."""
+        live = [name for name, option in declared(Options).items() if option.live]
+        for name in changes:
+            if name not in live:
+                raise TkdnnError(f"{name} cannot change while the detector runs. {suggest(name, live)}")
+        options = parse_options(Options, {**asdict(self.options), **changes})
+        self._selection = Selection.of(self.model, options)
+        self.options = options
+
+    def close(self) -> None:
+        backend, self._backend = self._backend, None
+        if backend is not None:
+            backend.close()
+
+    def __enter__(self) -> "Detector":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

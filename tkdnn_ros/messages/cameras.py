@@ -1,0 +1,63 @@
+"""Camera topics: what their results are called, and the frames that their messages carry."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from tkdnn_ros.compressed import decode_compressed
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.messages.results import Header
+
+_COMPRESSED = "/compressed"
+
+
+@dataclass(frozen=True)
+class Camera:
+    topic: str
+    name: str
+    """Its results are on `~/NAME/detections` and `~/NAME/timing`."""
+
+    @property
+    def compressed(self) -> bool:
+        return self.topic.endswith(_COMPRESSED)
+
+
+def name_cameras(topics: Sequence[str], names: Sequence[str] = ()) -> list[Camera]:
+    if not topics:
+        raise TkdnnError("cameras is empty. Give at least one image topic.")
+    if names and len(names) != len(topics):
+        raise TkdnnError(f"camera_names has {len(names)} names for {len(topics)} cameras. Give one for each.")
+    cameras: dict[str, Camera] = {}
+    for topic, name in zip(topics, names or map(_default_name, topics), strict=True):
+        if not re.fullmatch(r"[A-Za-z_]\w*(/[A-Za-z_]\w*)*", name, re.ASCII):
+            raise TkdnnError(
+                f"{name!r}, the name of camera {topic}, cannot be part of a topic. "
+                "Use letters, digits and underscores, with no digit first, in cameras and camera_names."
+            )
+        if name in cameras:
+            raise TkdnnError(
+                f"cameras {cameras[name].topic} and {topic} are both called {name!r}. "
+                "Give each its own name in camera_names."
+            )
+        cameras[name] = Camera(topic, name)
+    return list(cameras.values())
+
+
+def header_of(message: Any) -> Header:
+    """Takes a message from rclpy or from a bag, as `frame_of` does."""
+    return Header(message.header.stamp.sec, message.header.stamp.nanosec, message.header.frame_id)
+
+
+def frame_of(message: Any) -> Frame:
+    """The picture in a `sensor_msgs/Image` or `CompressedImage`. Raises `BadFrameError`."""
+    if hasattr(message, "format"):
+        return decode_compressed(message.data, message.format)
+    geometry = (message.width, message.height, message.step)
+    return Frame.from_buffer(message.data, *geometry, message.encoding, bool(message.is_bigendian))
+
+
+def _default_name(topic: str) -> str:
+    parts = topic.removesuffix(_COMPRESSED).strip("~/").split("/")
+    return "/".join(parts[:-1] or parts)

@@ -1,0 +1,30 @@
+"""Writes CDR, the wire format of ROS 2 messages."""
+
+import struct
+
+_LITTLE_ENDIAN_CDR = b"\x00\x01\x00\x00"
+
+
+class CdrWriter:
+    """Each value is aligned to its own size, counted from the end of the four-byte preamble."""
+
+    def __init__(self) -> None:
+        self._body = bytearray()
+
+    def pack(self, code: str, *values: float) -> None:
+        """Appends values of one `struct` type."""
+        self.raw(struct.pack(f"<{len(values)}{code}", *values), struct.calcsize(code))
+
+    def string(self, text: str) -> None:
+        self.raw(encode_string(text), 4)
+
+    def raw(self, data: bytes, alignment: int) -> None:
+        self._body += bytes(-len(self._body) % alignment) + data
+
+    def finish(self) -> bytes:
+        return _LITTLE_ENDIAN_CDR + self._body
+
+
+def encode_string(text: str) -> bytes:
+    encoded = text.encode()
+    return struct.pack("<I", len(encoded) + 1) + encoded + b"\0"

@@ -1,0 +1,98 @@
+"""The node's result messages, straight to CDR: Python message objects cost ten times as much."""
+
+import math
+import struct
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.messages.cdr import CdrWriter, encode_string
+
+# A hypothesis has a 3-D pose, which stays at its default: the identity, with a zero covariance.
+_NO_POSE = struct.pack("<43d", *[0] * 6, 1, *[0] * 36)
+_SCORE_POSE_BOX_ID = struct.Struct(f"<d{len(_NO_POSE)}s5d5s")
+_NO_ID = encode_string("")
+_STATUS_OK = 0
+
+
+@dataclass(frozen=True)
+class Header:
+    """A `std_msgs/Header`."""
+
+    sec: int
+    nanosec: int
+    frame_id: str
+
+    @property
+    def stamp_ns(self) -> int:
+        return self.sec * 1_000_000_000 + self.nanosec
+
+    def age_ms(self, now_ns: int) -> float:
+        """NaN for a zero stamp, which says nothing of when the picture was taken."""
+        return (now_ns - self.stamp_ns) / 1e6 if self.stamp_ns else math.nan
+
+    def encode(self) -> bytes:
+        return struct.pack("<iI", self.sec, self.nanosec) + encode_string(self.frame_id)
+
+
+def encode_detections(header: Header, detections: Detections) -> bytes:
+    """A `vision_msgs/Detection2DArray`."""
+    writer = CdrWriter()
+    stamp = header.encode()
+    writer.raw(stamp, 4)
+    writer.pack("I", len(detections))
+    opening = stamp + bytes(-len(stamp) % 4) + struct.pack("<I", 1)  # a header, then one result
+    columns = (detections.class_name, detections.score.tolist(), detections.xyxy.tolist())
+    for name, score, (x1, y1, x2, y2) in zip(*columns, strict=True):
+        writer.raw(opening + encode_string(name), 4)
+        box = ((x1 + x2) / 2, (y1 + y2) / 2, 0.0, x2 - x1, y2 - y1)
+        writer.raw(_SCORE_POSE_BOX_ID.pack(score, _NO_POSE, *box, _NO_ID), 8)
+    return writer.finish()
+
+
+def encode_timing(
+    header: Header,
+    name: str,
+    detections: Detections,
+    *,
+    queue_ms: float,
+    total_ms: float,
+    age_ms: float,
+    dropped: int,
+) -> bytes:
+    """A `diagnostic_msgs/DiagnosticArray` with one status, called `name`."""
+    stages = detections.timing
+    milliseconds = {
+        "queue_ms": queue_ms,
+        "upload_ms": stages.upload_ms,
+        "preprocess_ms": stages.preprocess_ms,
+        "inference_ms": stages.inference_ms,
+        "postprocess_ms": stages.postprocess_ms,
+        "total_ms": total_ms,
+        "age_ms": age_ms,
+    }
+    values = {key: f"{value:.3f}" for key, value in milliseconds.items()}
+    values |= {"batch_size": str(stages.batch_size), "dropped": str(dropped)}
+    writer = CdrWriter()
+    writer.raw(header.encode(), 4)
+    writer.pack("I", 1)
+    writer.pack("B", _STATUS_OK)
+    for text in (name, "", ""):  # name, message, hardware_id
+        writer.string(text)
+    writer.pack("I", len(values))
+    for key, value in values.items():
+        writer.string(key)
+        writer.string(value)
+    return writer.finish()
+
+
+def encode_label_info(header: Header, labels: Sequence[str], threshold: float) -> bytes:
+    """A `vision_msgs/LabelInfo`."""
+    writer = CdrWriter()
+    writer.raw(header.encode(), 4)
+    writer.pack("I", len(labels))
+    for class_id, name in enumerate(labels):
+        writer.pack("H", class_id)
+        writer.string(name)
+    writer.pack("f", threshold)
+    return writer.finish()

@@ -1,0 +1,1 @@
+"""ONNX to ONNX: the FP32 graph, lowered to the precision that an engine runs in."""

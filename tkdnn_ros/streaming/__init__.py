@@ -1,0 +1,1 @@
+"""Which frames form the next batch. No ROS and no CUDA."""
