@@ -1,0 +1,1 @@
+"""ONNX files from other tools, as networks and detectors."""
