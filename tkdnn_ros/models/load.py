@@ -1,20 +1,132 @@
 """From the `model` option to a `Model`."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import TkdnnError, suggest
+from tkdnn_ros.labels import read_labels
+from tkdnn_ros.models.darknet.cfg import read_cfg
+from tkdnn_ros.models.darknet.layers import Architecture, read_architecture
 from tkdnn_ros.models.darknet.load import load_darknet
+from tkdnn_ros.models.download import Remote, obtain
+from tkdnn_ros.models.locate import locate, refuse_foreign
 from tkdnn_ros.models.model import Model
+from tkdnn_ros.models.model_file import ModelFile
+from tkdnn_ros.models.package_path import resolve_path
+from tkdnn_ros.models.spec import ModelSpec
 from tkdnn_ros.options import Options, parse_options
+
+_WEIGHTS_OF = {
+    "darknet": "a .weights file, or tkDNN's exported layers/ folder",
+    "detr": "a .safetensors file, or an ONNX export",
+    "ssd": "tkDNN's exported layers/ folder, or an ONNX export",
+    "centernet": "tkDNN's exported layers/ folder, or an ONNX export",
+}
+"""The families whose graph is built here."""
 
 
 def load_model(given: Mapping[str, Any], fallback: Mapping[str, Any] | None = None) -> tuple[Model, Options]:
     """The model and the options in force: `given` beats the model file, which beats `fallback`."""
-    options = parse_options(Options, given)
-    path = Path(options.model).expanduser()
-    if path.suffix.lower() != ".cfg":
-        raise TkdnnError(f"{path}: this is no Darknet cfg. Name a .cfg file.")
-    model = load_darknet(path, options.weights, options.labels, options.input_size)
-    return model, parse_options(Options, {**(fallback or {}), **model.defaults, **given})
+    file, options = _describe(given, fallback or {})
+    model = _load_family(_make_spec(file, options))
+    return _adjust(model, file), options
+
+
+def darknet_architecture(given: Mapping[str, Any]) -> tuple[Path, Architecture]:
+    """The cfg that the options name, and its layers at their input size. No weights are read or downloaded."""
+    file, options = _describe(given, {})
+    if "cfg" not in file.files:
+        raise TkdnnError(f"{file.name} is no Darknet model. Give a cfg, or a Darknet model from `tkdnn models`.")
+    source = file.files["cfg"]
+    cfg = obtain(source, options.model_dir)[0] if isinstance(source, Remote) else source
+    return cfg, read_architecture(read_cfg(cfg), options.input_size)
+
+
+def _describe(given: Mapping[str, Any], fallback: Mapping[str, Any]) -> tuple[ModelFile, Options]:
+    typed = parse_options(Options, {**fallback, **given})
+    file = locate(typed.model)
+    # A blank value, such as a parameter file's `calibration: ""`, names nothing that could beat the model file's.
+    named = {name: value for name, value in given.items() if getattr(typed, name) is not None}
+    options = parse_options(Options, {**fallback, **file.defaults, **named})
+    paths: dict[str, Any] = {
+        name: resolve_path(value) for name, value in vars(options).items() if isinstance(value, Path)
+    }
+    return file, replace(options, **paths)
+
+
+def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
+    family = options.family.lower() if options.family else file.family
+    sources = _sources(file, options.weights)
+    if "cfg" in sources:
+        if family not in (None, "darknet"):
+            raise TkdnnError(f"{file.path}: a cfg is of the family darknet, not {family}. Leave family out.")
+        family = "darknet"
+    _check_sources(file, family, sources)
+    labels = options.labels or file.labels
+    names = read_labels(labels) if isinstance(labels, Path) else labels
+    files, checked = {}, {}
+    for role, source in sources.items():
+        if isinstance(source, Remote):
+            files[role], checked[role] = obtain(source, options.model_dir)
+        else:
+            refuse_foreign(source)
+            files[role] = source
+    return ModelSpec(file.name, files, family, names, options.input_size, checked)
+
+
+def _sources(file: ModelFile, weights: Path | None) -> dict[str, Path | Remote]:
+    sources = dict(file.files)
+    if weights is None:
+        if "cfg" in sources and isinstance(cfg := sources["cfg"], Path):
+            sources.setdefault("weights", cfg.with_suffix(".weights"))
+        return sources
+    refuse_foreign(weights)
+    is_onnx = weights.suffix.lower() == ".onnx"
+    if is_onnx and "cfg" in sources:
+        raise TkdnnError(f"{weights}: an ONNX file is a model of its own. Give it as the model, not as weights.")
+    if not is_onnx and "onnx" in sources:
+        raise TkdnnError(f"{weights}: {file.name} is an ONNX model, which holds its weights. Leave weights out.")
+    return {"onnx": weights} if is_onnx else {**sources, "weights": weights}
+
+
+def _check_sources(file: ModelFile, family: str | None, sources: Mapping[str, object]) -> None:
+    """Before any download."""
+    if "onnx" in sources:
+        return
+    if family not in _WEIGHTS_OF:
+        raise TkdnnError(
+            f"{file.path}: with no cfg or onnx under files, the family cannot be {family or 'left out'}. "
+            f"Add the file, or change the family. {suggest(family or '', _WEIGHTS_OF)}"
+        )
+    if family == "darknet" and "cfg" not in sources:
+        raise TkdnnError(f"{file.path}: a darknet model needs its cfg. Add `cfg:` under files.")
+    if "weights" not in sources:
+        raise TkdnnError(f"{file.name} comes with no weights. Give {_WEIGHTS_OF[family]}, with the weights option.")
+
+
+def _load_family(spec: ModelSpec) -> Model:
+    # Imported late: onnx takes long to import, and a start from a cached engine may not need it.
+    if "onnx" in spec.files:
+        from tkdnn_ros.models.onnx_export.load import load_onnx
+
+        return load_onnx(spec)
+    if spec.family == "detr":
+        from tkdnn_ros.models.detr.load import load_detr
+
+        return load_detr(spec)
+    return load_darknet(spec)
+
+
+def _adjust(model: Model, file: ModelFile) -> Model:
+    preprocess = replace(model.preprocess, **file.preprocess)
+    channels = model.preprocess.shape[0]
+    if preprocess.shape[0] != channels:
+        raise TkdnnError(
+            f"{file.path}: preprocess has channels: {preprocess.channels}, but the network takes {channels}. "
+            f"Use {'gray' if channels == 1 else 'rgb or bgr'}."
+        )
+    if not {len(preprocess.mean), len(preprocess.std)} <= {1, channels}:
+        raise TkdnnError(f"{file.path}: give mean and std one number, or one for each of the {channels} channels.")
+    return replace(model, preprocess=preprocess, head=replace(model.head, **file.nms), defaults=file.defaults)

@@ -1,8 +1,10 @@
 """What a family's loader is given, however the user named the model."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
+
+from tkdnn_ros.files import sha256_of
 
 
 @dataclass(frozen=True)
@@ -15,3 +17,8 @@ class ModelSpec:
     family: str | None = None
     labels: tuple[str, ...] | None = None
     input_size: tuple[int, int] | None = None
+    checked: Mapping[str, str] = field(default_factory=dict)
+    """The SHA-256 of each file that was just checked against its pinned hash, by role."""
+
+    def sha256(self, role: str) -> str:
+        return self.checked.get(role) or sha256_of(self.files[role])

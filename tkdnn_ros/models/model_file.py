@@ -1,0 +1,150 @@
+"""Model files: YAML that names a model's files, and says how to feed and read it. See docs/models.md."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote
+
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.models.download import Remote
+from tkdnn_ros.models.head import Nms
+from tkdnn_ros.models.package_path import resolve_path
+from tkdnn_ros.models.yaml_entry import Entry
+from tkdnn_ros.options import PATH, Options, declared
+
+VERSION = 1
+_KEYS = (
+    *("version", "description", "license", "family", "files", "labels"),
+    *("input_size", "preprocess", "nms", "calibration", "defaults"),
+)
+_ROLES = ("cfg", "weights", "onnx")
+_HASH_DIGITS = {"sha256": 64, "sha1": 40}
+_URL = re.compile(r"https?://[^/\s]+/\S+|hf://[\w.-]+/[\w.-]+/\S+")
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """A bare cfg or ONNX file is described in the same way, with only `files` filled in."""
+
+    name: str
+    path: Path
+    files: Mapping[str, Path | Remote]
+    family: str | None = None
+    labels: Path | tuple[str, ...] | None = None
+    description: str = ""
+    license: str = ""
+    preprocess: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Preprocess`."""
+    nms: Mapping[str, Any] = field(default_factory=dict)
+    """Fields of `Head`."""
+    defaults: Mapping[str, Any] = field(default_factory=dict)
+    """Option values, with `input_size` and `calibration` among them."""
+
+
+def read_model_file(path: Path) -> ModelFile:
+    root = Entry.read(path, "model file")
+    _check_version(root)
+    entries = root.mapping(_KEYS)
+    options = entries["defaults"].mapping(set(declared(Options)) - {"model"}) if "defaults" in entries else {}
+    for name in ("input_size", "calibration"):
+        if name in entries and options.setdefault(name, entries[name]) is not entries[name]:
+            raise entries[name].error("is in defaults too. Keep one.")
+    files = entries["files"].mapping(_ROLES) if "files" in entries else {}
+    if "onnx" in files and len(files) > 1:
+        raise entries["files"].error("holds onnx beside cfg or weights. Keep one kind of model.")
+    return ModelFile(
+        path.stem,
+        path,
+        files={role: _file(entry) for role, entry in files.items()},
+        family=entries["family"].text().lower() if "family" in entries else None,
+        labels=_labels(entries["labels"]) if "labels" in entries else None,
+        description=entries["description"].text() if "description" in entries else "",
+        license=entries["license"].text() if "license" in entries else "",
+        preprocess=_preprocess(entries["preprocess"]) if "preprocess" in entries else {},
+        nms=_nms(entries["nms"]) if "nms" in entries else {},
+        defaults={name: _option(name, entry) for name, entry in options.items()},
+    )
+
+
+def _check_version(root: Entry) -> None:
+    """Before the keys are checked: a later version may have others."""
+    version = root.mapping().get("version")
+    if version is None:
+        root.mapping(_KEYS)
+        raise root.error(f"has no version. Start it with `version: {VERSION}`.")
+    if version.text() != str(VERSION):
+        raise version.error(f"is {version.text()}, and this tkdnn_ros reads version {VERSION}. Upgrade tkdnn_ros.")
+
+
+def _path(entry: Entry) -> Path:
+    if _URL.fullmatch(entry.text()):
+        raise entry.error("is a URL. Give a path; under files, `{url: ..., sha256: ...}` pins a download.")
+    return resolve_path(entry.text(), entry.path.parent)
+
+
+def _file(entry: Entry) -> Path | Remote:
+    if entry.is_text:
+        return _path(entry)
+    fields = entry.mapping(("url", "name", *_HASH_DIGITS))
+    algorithms = [name for name in _HASH_DIGITS if name in fields]
+    if "url" not in fields or len(algorithms) != 1:
+        raise entry.error("needs a url and one hash. Give `url` and `sha256`, which sha256sum prints.")
+    url, algorithm = fields["url"].text(), algorithms[0]
+    if not _URL.fullmatch(url):
+        raise fields["url"].error("must be http://, https:// or hf://OWNER/REPOSITORY/FILE, with no spaces.")
+    digest = fields[algorithm].text().lower()
+    if not re.fullmatch(f"[0-9a-f]{{{_HASH_DIGITS[algorithm]}}}", digest):
+        raise fields[algorithm].error(f"must be {_HASH_DIGITS[algorithm]} hexadecimal digits.")
+    name = fields["name"].text() if "name" in fields else unquote(re.split("[?#]", url)[0].rpartition("/")[2])
+    if not re.fullmatch(r"[^./\0][^/\0]*", name):
+        raise entry.error(f"cannot be stored as {name!r}. Give a plain file name with `name`.")
+    return Remote(url, name, algorithm, digest)
+
+
+def _labels(entry: Entry) -> Path | tuple[str, ...]:
+    if entry.is_text:
+        return _path(entry)
+    if entry.is_list:
+        names = entry.items()
+    else:  # `0: person`, as in an Ultralytics data file
+        numbered = entry.mapping()
+        if set(numbered) != {str(number) for number in range(len(numbered))}:
+            raise entry.error("must be numbered from 0, with no gap.")
+        names = [numbered[str(number)] for number in range(len(numbered))]
+    if not names:
+        raise entry.error("is empty. List the class names, or name a file that does.")
+    return tuple(name.text() for name in names)
+
+
+def _preprocess(entry: Entry) -> dict[str, Any]:
+    readers = {
+        "resize": lambda value: value.choice(("stretch", "letterbox", "letterbox_top_left")),
+        "channels": lambda value: value.choice(("rgb", "bgr", "gray")),
+        "scale": lambda value: value.number(1e-6),
+        "mean": lambda value: tuple(item.number() for item in value.items()),
+        "std": lambda value: tuple(item.number(1e-6) for item in value.items()),
+        "pad": lambda value: value.number(0, 255),
+    }
+    return {name: readers[name](value) for name, value in entry.mapping(readers).items()}
+
+
+def _nms(entry: Entry) -> dict[str, Any]:
+    fields = {"kind": entry} if entry.is_text else entry.mapping(("kind", "beta"))
+    changes: dict[str, Any] = {}
+    if "kind" in fields:
+        changes["nms"] = Nms[fields["kind"].choice([kind.name.lower() for kind in Nms]).upper()]
+    if "beta" in fields:
+        changes["nms_beta"] = fields["beta"].number(0.01, 10)
+    return changes
+
+
+def _option(name: str, entry: Entry) -> Any:
+    option = declared(Options)[name]
+    value = [item.text() for item in entry.items()] if entry.is_list else entry.text()
+    try:
+        parsed = option.parse(value)
+    except TkdnnError as error:
+        raise TkdnnError(f"{entry.place}: {error}") from error
+    return _path(entry) if option.kind is PATH and parsed is not None else parsed
