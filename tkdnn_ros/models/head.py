@@ -92,6 +92,11 @@ class Head:
     def rows(self) -> int:
         return sum(len(level.priors) for level in self.levels)
 
+    @property
+    def class_count(self) -> int:
+        """How many labels the head needs."""
+        return max(self.class_ids, default=IGNORED) + 1
+
 
 def grid_priors(
     columns: int,

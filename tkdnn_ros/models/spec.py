@@ -22,3 +22,5 @@ class ModelSpec:
 
     def sha256(self, role: str) -> str:
         return self.checked.get(role) or sha256_of(self.files[role])
+    cache_dir: Path | None = None
+    """Where a loader may keep what it found out about the files, to start faster next time."""

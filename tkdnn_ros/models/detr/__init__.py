@@ -1,0 +1,1 @@
+"""DETR with a ResNet backbone, built from the safetensors that `transformers` saves."""
