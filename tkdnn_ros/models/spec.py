@@ -19,8 +19,8 @@ class ModelSpec:
     input_size: tuple[int, int] | None = None
     checked: Mapping[str, str] = field(default_factory=dict)
     """The SHA-256 of each file that was just checked against its pinned hash, by role."""
+    cache_dir: Path | None = None
+    """Where a loader may keep what it found out about the files, to start faster next time."""
 
     def sha256(self, role: str) -> str:
         return self.checked.get(role) or sha256_of(self.files[role])
-    cache_dir: Path | None = None
-    """Where a loader may keep what it found out about the files, to start faster next time."""

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.files import read_yaml, sha256_of
+from tkdnn_ros.files import read_yaml
 from tkdnn_ros.models.detr import head as detr
 from tkdnn_ros.models.detr.checkpoint import Checkpoint
 from tkdnn_ros.models.model import Model, Network
@@ -50,7 +50,7 @@ def load_detr(spec: ModelSpec) -> Model:
         return to_onnx(spec.name, weights, width, height)
 
     preprocess = detr.detr_preprocess(width, height)
-    network = Network(spec.name, sha256_of(weights.path), {detr.INPUT_NAME: preprocess.shape}, make_graph)
+    network = Network(spec.name, spec.sha256("weights"), {detr.INPUT_NAME: preprocess.shape}, make_graph)
     return Model(network, preprocess, head, spec.labels)
 
 
