@@ -1,0 +1,85 @@
+"""From a lowered ONNX graph to an engine's bytes."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from tkdnn_ros.backends.tensorrt import compat
+from tkdnn_ros.errors import TkdnnError
+
+BUILDER_VERSION = 1
+"""Raise it when the same graph gives another engine, so that cached engines are rebuilt."""
+
+
+@dataclass(frozen=True)
+class BuildSettings:
+    precision: str
+    max_batch: int = 1
+    optimization_level: int | None = None
+    dla_core: int | None = None
+
+
+@dataclass(frozen=True)
+class BuiltEngine:
+    plan: bytes
+    gpu_fallback: tuple[str, ...] = ()
+    """In a DLA engine, the layers that run on the GPU."""
+
+
+def batch_ranges(max_batch: int) -> list[tuple[int, int]]:
+    """One profile for each. A lone frame has its own, since it runs 1.5 to 1.8 times slower in a wide one."""
+    return [(1, 1), (2, max_batch)] if max_batch > 1 else [(1, 1)]
+
+
+def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltEngine:
+    logger = compat.logger(trt)
+    builder = trt.Builder(logger)
+    network = compat.create_network(trt, builder)
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse(onnx_bytes):
+        causes = "; ".join(parser.get_error(index).desc() for index in range(parser.num_errors))
+        raise TkdnnError(
+            f"TensorRT {trt.__version__} cannot read the graph ({causes}; {logger.take_errors()[:1500]}). "
+            "Export it with opset 17 and standard operators, or use backend cpu."
+        )
+    inputs = [network.get_input(index) for index in range(network.num_inputs)]
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+
+    config = compat.create_config(trt, builder)
+    if settings.optimization_level is not None:
+        config.builder_optimization_level = settings.optimization_level
+    if settings.precision != "fp32" and not compat.is_strongly_typed(trt):
+        config.set_flag(trt.BuilderFlag.FP16)
+        if settings.precision == "int8":
+            config.set_flag(trt.BuilderFlag.INT8)
+        for tensor in inputs + outputs:  # our kernels read and write FP16, which saves two conversions
+            tensor.dtype = trt.float16
+
+    gpu_fallback: tuple[str, ...] = ()
+    if settings.dla_core is not None:
+        for tensor in inputs:  # a DLA takes static shapes only
+            tensor.shape = (1, *tuple(tensor.shape)[1:])
+        gpu_fallback = _use_dla(trt, network, config, settings.dla_core)
+    elif any(tensor.shape[0] < 0 for tensor in inputs):
+        for low, high in batch_ranges(settings.max_batch):
+            profile = builder.create_optimization_profile()
+            for tensor in inputs:
+                profile.set_shape(tensor.name, *((batch, *tuple(tensor.shape)[1:]) for batch in (low, high, high)))
+            config.add_optimization_profile(profile)
+
+    plan = builder.build_serialized_network(network, config)
+    if plan is None:
+        raise TkdnnError(
+            f"TensorRT {trt.__version__} cannot build it in {settings.precision} ({logger.take_errors()}). "
+            "Free some memory, or try a smaller max_batch or another precision."
+        )
+    return BuiltEngine(bytes(plan), gpu_fallback)
+
+
+def _use_dla(trt: Any, network: Any, config: Any, core: int) -> tuple[str, ...]:
+    config.default_device_type = trt.DeviceType.DLA
+    config.DLA_core = core
+    config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
+    layers = (network.get_layer(index) for index in range(network.num_layers))
+    return tuple(
+        layer.name for layer in layers if layer.type != trt.LayerType.CONSTANT and not config.can_run_on_DLA(layer)
+    )

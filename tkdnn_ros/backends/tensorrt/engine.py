@@ -1,0 +1,71 @@
+"""The engine for a network and its options: from the cache, or built."""
+
+import logging
+from threading import Event
+from typing import Any
+
+from tkdnn_ros.backends.tensorrt import compat
+from tkdnn_ros.backends.tensorrt.build_process import build_in_child
+from tkdnn_ros.backends.tensorrt.builder import BUILDER_VERSION, BuildSettings
+from tkdnn_ros.backends.tensorrt.cache import EngineCache, EngineKey, Obtained, UnusableEngineError, cache_folders
+from tkdnn_ros.backends.tensorrt.gpu import Gpu
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.models.model import CONVERTER_VERSION, Network
+from tkdnn_ros.options import Options
+from tkdnn_ros.precision.lower import lower, lowering_digest
+
+log = logging.getLogger(__name__)
+
+
+def engine_batch(network: Network, options: Options) -> int:
+    return options.max_batch if network.batchable and options.dla_core is None else 1
+
+
+def obtain_engine(trt: Any, runtime: Any, gpu: Gpu, network: Network, options: Options, cancel: Event) -> Obtained[Any]:
+    if options.dla_core is not None:
+        _check_dla(runtime, gpu, options.dla_core, options.precision)
+        runtime.DLA_core = options.dla_core
+    settings = BuildSettings(
+        options.precision, engine_batch(network, options), options.optimization_level, options.dla_core
+    )
+    key = EngineKey(
+        model_content=network.digest,
+        input_shape=" ".join("x".join(map(str, shape)) for shape in network.inputs.values()),
+        calibration=lowering_digest(network, options),
+        converter=f"{CONVERTER_VERSION}.{BUILDER_VERSION}",
+        tensorrt=trt.__version__,
+        gpu=f"{gpu.name} ({gpu.architecture})",
+        **vars(settings),
+    )
+
+    def load(plan: bytes) -> Any:
+        engine = runtime.deserialize_cuda_engine(plan)
+        if engine is None:
+            raise UnusableEngineError(f"is refused by TensorRT ({compat.logger(trt).take_errors()})")
+        return engine
+
+    def make_onnx() -> bytes:
+        from tkdnn_ros.backends.tensorrt.operators import check_operators
+
+        graph = lower(network, options, typed=compat.is_strongly_typed(trt))
+        check_operators(graph, network.name)
+        return graph.SerializeToString()
+
+    obtained = EngineCache(cache_folders(options), network.name, key, load).obtain(
+        lambda: build_in_child(network.name, make_onnx, settings, options.device, cancel), options.allow_build, cancel
+    )
+    if options.dla_core is not None:
+        on_gpu = ", ".join(obtained.entry.gpu_fallback) or "none"
+        log.info("On DLA core %d, frames run in turn. Layers that fall back to the GPU: %s.", options.dla_core, on_gpu)
+    return obtained
+
+
+def _check_dla(runtime: Any, gpu: Gpu, core: int, precision: str) -> None:
+    cores = compat.dla_cores(runtime)
+    if core >= cores:
+        raise TkdnnError(
+            f"dla_core is {core}, but TensorRT finds {cores} DLA cores on {gpu.name}. Leave dla_core out. "
+            "AGX Orin and Orin NX have a DLA, which TensorRT 10.8 to 11.3 cannot use."
+        )
+    if precision != "fp16":
+        raise TkdnnError(f"dla_core runs fp16 only, but precision is {precision}. Set it to fp16.")

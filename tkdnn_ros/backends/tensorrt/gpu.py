@@ -1,0 +1,99 @@
+"""One GPU's primary context, and the memory that we take on it."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from threading import RLock
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tkdnn_ros.errors import GpuError, TkdnnError
+
+# Loading all of TensorRT's kernels up front costs seconds and hundreds of MB.
+os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")
+
+try:
+    import pycuda.driver as cuda
+except ImportError as error:
+    raise TkdnnError(
+        f"there is an NVIDIA GPU, but pycuda does not load ({error}). "
+        "Run `PATH=/usr/local/cuda/bin:$PATH pip install pycuda`, or use backend cpu."
+    ) from error
+
+__all__ = ["DeviceTensor", "Gpu", "Memory", "cuda", "mapped_address"]
+
+
+@dataclass(frozen=True)
+class DeviceTensor:
+    address: int
+    shape: tuple[int, ...]
+    """Of one frame."""
+    dtype: np.dtype[Any]
+
+
+class Gpu:
+    def __init__(self, number: int) -> None:
+        try:
+            cuda.init()
+            count = cuda.Device.count()
+            if number >= count:
+                raise TkdnnError(f"device is {number}, but the GPUs here are numbered 0 to {count - 1}.")
+            device = cuda.Device(number)
+            self._context = device.retain_primary_context()
+        except cuda.Error as error:
+            raise GpuError(f"CUDA does not start ({error}). Run `tkdnn doctor`, or use backend cpu.") from error
+        self.name: str = device.name()
+        self.architecture = "sm_{}{}".format(*device.compute_capability())
+        self.integrated = bool(device.get_attribute(cuda.device_attribute.INTEGRATED))
+        self._lock = RLock()
+
+    @contextmanager
+    def current(self) -> Iterator[None]:
+        """Every CUDA and TensorRT call stands in such a block, so any one thread at a time may make it."""
+        with self._lock:
+            try:
+                self._context.push()
+                try:
+                    yield
+                finally:
+                    cuda.Context.pop()
+            except cuda.MemoryError as error:
+                raise GpuError(f"the GPU is out of memory ({error}). Lower max_batch, or free some.") from error
+            except cuda.Error as error:
+                raise GpuError(f"the GPU failed ({error}). Restart the process; `dmesg` may say why.") from error
+
+
+class Memory:
+    """Allocations that are freed together. Use it inside `Gpu.current`."""
+
+    def __init__(self) -> None:
+        self._allocations: list[Any] = []
+
+    def device(self, size: int) -> int:
+        self._allocations.append(cuda.mem_alloc(max(size, 1)))
+        return int(self._allocations[-1])
+
+    def device_copy(self, array: NDArray[Any]) -> int:
+        address = self.device(array.nbytes)
+        cuda.memcpy_htod(address, array.tobytes())
+        cuda.Context.synchronize()  # a small copy returns before it lands, and our streams do not wait for it
+        return address
+
+    def pinned(self, count: int, dtype: DTypeLike = np.uint8) -> NDArray[Any]:
+        """Zeroed host memory that the GPU can copy from, or reach through `mapped_address`."""
+        size = count * np.dtype(dtype).itemsize
+        block = cuda.pagelocked_zeros(size, np.uint8, mem_flags=cuda.host_alloc_flags.DEVICEMAP)
+        self._allocations.append(block.base)
+        return block.view(dtype)
+
+    def free(self) -> None:
+        while self._allocations:
+            self._allocations.pop().free()
+
+
+def mapped_address(pinned: NDArray[Any]) -> int:
+    """On 64-bit Linux, host and GPU see mapped memory at the same address."""
+    return pinned.ctypes.data

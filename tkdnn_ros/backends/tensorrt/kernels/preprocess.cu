@@ -1,0 +1,104 @@
+// From a frame's bytes to the network's input. Colour conversion and resizing give OpenCV's values, bit for bit.
+#include "structs.cuh"
+
+struct Bgr {
+  int b, g, r;
+};
+
+__device__ inline int to_byte(int value) { return min(max(value, 0), 255); }
+
+// BT.601 with limited range, in 20-bit fixed point.
+__device__ inline Bgr from_yuv(int y, int u, int v) {
+  const int luma = max(y - 16, 0) * 1220542 + (1 << 19);
+  u -= 128;
+  v -= 128;
+  return {to_byte((luma + 2116026 * u) >> 20), to_byte((luma - 409993 * u - 852492 * v) >> 20),
+          to_byte((luma + 1673527 * v) >> 20)};
+}
+
+// Bilinear. The outermost pixels repeat their inner neighbours, so no read leaves the frame.
+__device__ inline Bgr from_bayer(const FrameParams& frame, int x, int y) {
+  x = min(max(x, 1), frame.width - 2);
+  y = min(max(y, 1), frame.height - 2);
+  const ptrdiff_t step = frame.step;
+  const uint8_t* site = frame.pixels + y * step + x;
+  const int own = site[0], across = site[-1] + site[1], along = site[-step] + site[step];
+  const bool red_column = (x & 1) == frame.offsets[0], red_row = (y & 1) == frame.offsets[1];
+  if (red_column != red_row) {
+    const int in_row = (across + 1) >> 1, in_column = (along + 1) >> 1;
+    return red_row ? Bgr{in_column, own, in_row} : Bgr{in_row, own, in_column};
+  }
+  const int green = (across + along + 2) >> 2;
+  const int diagonal = (site[-step - 1] + site[-step + 1] + site[step - 1] + site[step + 1] + 2) >> 2;
+  return red_row ? Bgr{diagonal, green, own} : Bgr{own, green, diagonal};
+}
+
+__device__ inline Bgr read_pixel(const FrameParams& frame, int x, int y) {
+  const ptrdiff_t step = frame.step;
+  const uint8_t* row = frame.pixels + y * step;
+  const uint8_t* pixel = row + x * frame.pixel_bytes;
+  const int* at = frame.offsets;
+  switch (frame.layout) {
+    case LAYOUT_PACKED:
+      return {pixel[at[0]], pixel[at[1]], pixel[at[2]]};
+    case LAYOUT_MONO16: {
+      const int grey = ((pixel[!frame.big_endian] << 8 | pixel[frame.big_endian]) + 128) / 257;
+      return {grey, grey, grey};
+    }
+    case LAYOUT_BAYER:
+      return from_bayer(frame, x, y);
+    case LAYOUT_YUV422: {
+      const uint8_t* pair = row + (x >> 1) * 4;
+      return from_yuv(pixel[at[0]], pair[at[1]], pair[at[2]]);
+    }
+    default: {
+      const uint8_t* plane = frame.pixels + frame.height * step;
+      const uint8_t* chroma = frame.layout == LAYOUT_YUV420_PLANES ? plane + (y >> 1) * step + (x & ~1)
+                                                                   : plane + 2 * (y * step + x);
+      return from_yuv(*pixel, chroma[at[1]], chroma[at[2]]);
+    }
+  }
+}
+
+__device__ inline int blend(int top_left, int top_right, int bottom_left, int bottom_right, Tap column, Tap row) {
+  const int top = top_left * column.first_weight + top_right * column.second_weight;
+  const int bottom = bottom_left * column.first_weight + bottom_right * column.second_weight;
+  return (((row.first_weight * (top >> 4)) >> 16) + ((row.second_weight * (bottom >> 4)) >> 16) + 2) >> 2;
+}
+
+// One thread for each input pixel; blockIdx.z is the frame. Each frame has `width` column taps, then `height`
+// row taps. `levels` maps each channel's 8-bit values, and PAD_LEVEL, to the network's range.
+extern "C" __global__ void preprocess(const FrameParams* __restrict__ frames, const Tap* __restrict__ taps,
+                                      const float* __restrict__ levels, void* tensor, StageClock* clock,
+                                      int width, int height, int channels, int red_first, int is_half) {
+  const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+  if (x >= width || y >= height) return;
+  if (x == 0 && y == 0 && blockIdx.z == 0) clock->started = now_ns();
+
+  const FrameParams frame = frames[blockIdx.z];
+  taps += blockIdx.z * (width + height);
+  const Tap column = taps[x], row = taps[width + y];
+  int values[3] = {PAD_LEVEL, PAD_LEVEL, PAD_LEVEL};
+  if (column.first >= 0 && row.first >= 0) {
+    const Bgr p = read_pixel(frame, column.first, row.first), q = read_pixel(frame, column.second, row.first);
+    const Bgr s = read_pixel(frame, column.first, row.second), t = read_pixel(frame, column.second, row.second);
+    const int blue = blend(p.b, q.b, s.b, t.b, column, row), green = blend(p.g, q.g, s.g, t.g, column, row);
+    const int red = blend(p.r, q.r, s.r, t.r, column, row);
+    const int grey = (blue * 3735 + green * 19235 + red * 9798 + (1 << 14)) >> 15;
+    values[0] = channels == 1 ? grey : red_first ? red : blue;
+    values[1] = green;
+    values[2] = red_first ? blue : red;
+  }
+#pragma unroll
+  for (int channel = 0; channel < 3; ++channel) {
+    if (channel == channels) break;
+    const float value = levels[channel * (PAD_LEVEL + 1) + values[channel]];
+    const size_t index = (size_t(blockIdx.z * channels + channel) * height + y) * width + x;
+    if (is_half) {
+      static_cast<__half*>(tensor)[index] = __float2half(value);
+    } else {
+      static_cast<float*>(tensor)[index] = value;
+    }
+  }
+  if (threadIdx.x == 0 && threadIdx.y == 0) atomicMax(&clock->preprocessed, now_ns());
+}

@@ -1,0 +1,75 @@
+// What the host and the kernels share. structs.py mirrors these layouts, and nvcc.py defines the
+// upper-case constants from the Python enums.
+#pragma once
+
+#include <cuda_fp16.h>
+#include <stdint.h>
+
+// Two neighbouring source columns or rows, and their weights out of 2048. `first` < 0 is padding.
+struct alignas(8) Tap {
+  int16_t first, second, first_weight, second_weight;
+};
+
+struct FrameParams {
+  const uint8_t* pixels;
+  int32_t width, height, step;
+  int32_t layout, pixel_bytes, big_endian;
+  int32_t offsets[3];
+  float left, top, scale_x, scale_y;
+};
+
+struct SelectionParams {
+  float threshold, nms_iou;
+  int32_t max_detections;
+};
+
+struct View {
+  const void* data;  // null where the head has no such value
+  int32_t is_half, frame_stride, channel_stride, cell_stride, anchor_stride;
+};
+
+struct Level {
+  View boxes, scores, objectness, class_index;
+  int32_t first_row, end_row, cells;
+};
+
+struct Head {
+  const Level* levels;
+  const float* priors;
+  int32_t rows, channels, corners;
+  int32_t centre_activation, size_activation, objectness_activation, score_activation;
+  int32_t nms, max_candidates;
+  float size_gain, nms_beta;
+};
+
+// Decode counts up, and NMS leaves them at zero for the next batch.
+struct Counts {
+  uint32_t candidates, non_finite;
+};
+
+// Events between the kernels of a graph would cost more than the kernels, so these read the clock themselves.
+struct StageClock {
+  unsigned long long started, preprocessed, inferred, finished;
+};
+
+struct Result {
+  StageClock clock;
+  int32_t count, non_finite;
+  float xyxy[MAX_DETECTIONS][4];
+  float score[MAX_DETECTIONS];
+  int32_t class_id[MAX_DETECTIONS];
+};
+
+// A candidate as one number: a larger key is a higher score or, at equal scores, an earlier row and channel.
+// Keys are unique, so their order does not depend on which thread wrote first.
+using Key = unsigned long long;
+
+__device__ inline Key make_key(float score, uint32_t index) { return Key(__float_as_uint(score)) << 32 | ~index; }
+__device__ inline float score_of(Key key) { return __uint_as_float(key >> 32); }
+__device__ inline uint32_t index_of(Key key) { return ~uint32_t(key); }
+
+__device__ inline unsigned long long now_ns() {
+  unsigned long long time;
+  asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
+  return time;
+}

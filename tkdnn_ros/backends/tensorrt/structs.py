@@ -1,0 +1,54 @@
+"""The structs of `kernels/structs.cuh` as numpy types, and the constants that the kernels are compiled with."""
+
+from typing import Any
+
+import numpy as np
+
+from tkdnn_ros.encodings import Layout
+from tkdnn_ros.models.head import Activation, Nms
+from tkdnn_ros.models.preprocess import PAD_LEVEL
+from tkdnn_ros.options import MAX_DETECTIONS
+
+NMS_THREADS = 512
+
+CONSTANTS = {
+    "MAX_DETECTIONS": MAX_DETECTIONS,
+    "NMS_THREADS": NMS_THREADS,
+    "PAD_LEVEL": PAD_LEVEL,
+    **{f"{kind.__name__.upper()}_{item.name}": item.value for kind in (Layout, Activation, Nms) for item in kind},
+}
+
+_POINTER = "u8"
+
+
+def struct(*groups: tuple[str, Any]) -> np.dtype[Any]:
+    """Each group is some field names and the type that they share. Padded as C pads it."""
+    return np.dtype([(name, kind) for names, kind in groups for name in names.split()], align=True)
+
+
+TAP = struct(("first second first_weight second_weight", "i2"))
+FRAME_PARAMS = struct(
+    ("pixels", _POINTER),
+    ("width height step layout pixel_bytes big_endian", "i4"),
+    ("offsets", ("i4", 3)),
+    ("left top scale_x scale_y", "f4"),
+)
+SELECTION_PARAMS = struct(("threshold nms_iou", "f4"), ("max_detections", "i4"))
+VIEW = struct(("data", _POINTER), ("is_half frame_stride channel_stride cell_stride anchor_stride", "i4"))
+LEVEL = struct(("boxes scores objectness class_index", VIEW), ("first_row end_row cells", "i4"))
+HEAD = struct(
+    ("levels priors", _POINTER),
+    ("rows channels corners", "i4"),
+    ("centre_activation size_activation objectness_activation score_activation", "i4"),
+    ("nms max_candidates", "i4"),
+    ("size_gain nms_beta", "f4"),
+)
+COUNTS = struct(("candidates non_finite", "u4"))
+STAGE_CLOCK = struct(("started preprocessed inferred finished", "u8"))
+RESULT = struct(
+    ("clock", STAGE_CLOCK),
+    ("count non_finite", "i4"),
+    ("xyxy", ("f4", (MAX_DETECTIONS, 4))),
+    ("score", ("f4", MAX_DETECTIONS)),
+    ("class_id", ("i4", MAX_DETECTIONS)),
+)

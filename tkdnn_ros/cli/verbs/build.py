@@ -1,0 +1,33 @@
+"""Build a TensorRT engine ahead of time.
+
+example: tkdnn build yolo4tiny --precision fp16 --max-batch 2
+example: tkdnn build --params-file robot.yaml
+"""
+
+import argparse
+from pathlib import Path
+
+from tkdnn_ros.cli.arguments import add_model, add_options, given_options
+from tkdnn_ros.cli.output import print_json
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, optional=True)
+    parser.add_argument(
+        "--params-file", metavar="FILE", type=Path, help="Build the engine that a node with these parameters asks for."
+    )
+    parser.add_argument(
+        "--node", default="/detector", help="That node's full name, if the file has several (default /detector)."
+    )
+    add_options(parser, without=("allow_build",))
+
+
+def run(args: argparse.Namespace) -> int:
+    from tkdnn_ros.tools.build import build, resolve
+
+    report = build(*resolve(given_options(args), args.params_file, args.node))
+    if args.json:
+        print_json(report)
+    else:
+        print(f"{'Built' if report['built'] else 'Already built'}: {report['engine']}")
+    return 0
