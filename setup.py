@@ -34,6 +34,7 @@ setup(
     install_requires=[
         "filelock",
         "huggingface_hub",
+        "mcap>=1.2",
         "numpy>=1.21",
         "onnx>=1.16",
         "onnxruntime>=1.17",
@@ -41,7 +42,8 @@ setup(
         "pycocotools",
         "PyYAML",
         "rich",
-        "rosbags>=0.10",
+        "rosbags>=0.11",
+        "zstandard",
     ],
     extras_require={"opencv": ["opencv-python-headless"], "test": ["pytest", "hypothesis"]},
     entry_points={

@@ -21,15 +21,15 @@ class Gallery:
         self._taken: set[str] = set()
 
     def save(self, item: SourceFrame, detections: Detections) -> Path:
-        stem = self._stem(item.source)
+        stem = self._stem(item.source, item.camera.replace("/", "_") or Path(item.source).stem)
         path = self._folder / (f"{stem}.jpg" if item.is_still else f"{stem}_{item.index:06d}.jpg")
         path.write_bytes(cv2.imencode(".jpg", draw(item.frame, detections))[1].tobytes())
         return path
 
-    def _stem(self, source: str) -> str:
+    def _stem(self, source: str, wanted: str) -> str:
         """Sources that share a name, such as left/0.jpg and right/0.jpg, each get their own."""
         if source not in self._stems:
-            stem = wanted = Path(source).stem
+            stem = wanted
             number = 1
             while stem in self._taken:
                 number += 1

@@ -1,4 +1,4 @@
-"""Detect objects in images, folders and videos.
+"""Detect objects in images, folders, videos and bags.
 
 example: tkdnn detect yolo4tiny street.jpg drive.mp4 --draw boxes/
 """
@@ -8,11 +8,13 @@ from pathlib import Path
 
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 from tkdnn_ros.cli.output import print_json
+from tkdnn_ros.options import NAMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a folder or a video.")
+    parser.add_argument("inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a folder, a video or a bag.")
+    parser.add_argument("--cameras", metavar="TOPICS", type=NAMES.parse, default=(), help="Only these topics of a bag.")
     parser.add_argument("--draw", metavar="DIR", type=Path, help="Save each frame here, with its boxes.")
     add_options(parser)
 
@@ -22,7 +24,7 @@ def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.tools.gallery import Gallery
 
-    frames = read_frames(args.inputs)
+    frames = read_frames(args.inputs, args.cameras)
     gallery = Gallery(args.draw, args.inputs) if args.draw else None
     with Detector(**given_options(args)) as detector:
         for item, detections in detector.stream(frames, lambda item: item.frame):

@@ -1,0 +1,130 @@
+"""A bag of any kind, as topics and messages."""
+
+import logging
+from collections import Counter
+from collections.abc import Collection, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tkdnn_ros.bags.layout import METADATA, Contents, Metadata, is_ros1, is_storage, read_metadata, storage_files
+from tkdnn_ros.bags.storage import Storage, unpack_file
+from tkdnn_ros.bags.types import Message, Topic
+from tkdnn_ros.errors import TkdnnError
+
+log = logging.getLogger(__name__)
+
+_NEVER = 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Window:
+    """A stretch of a bag, in seconds from its first message."""
+
+    start: float = 0.0
+    duration: float | None = None
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.start < 1e9:
+            raise TkdnnError(f"start cannot be {self.start}: give the seconds from the bag's beginning, 0 or more.")
+        if self.duration is not None and not 0 < self.duration < 1e9:
+            raise TkdnnError(f"duration cannot be {self.duration}: give a number of seconds above 0.")
+
+
+WHOLE = Window()
+
+
+class Bag:
+    """A ROS 2 bag's folder, one MCAP or sqlite3 file, or a ROS 1 bag. One file is open at a time."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        if self.path.name == METADATA:
+            self.path = self.path.parent
+        self.warnings: list[str] = []
+        """What could not be read so far."""
+        self._unpacked: dict[Path, TemporaryDirectory[str]] = {}
+        self.files = self._find_files()
+        self.metadata = self._read_metadata()
+        if self.metadata:
+            self.files = self.metadata.files
+        parts = [self.metadata.contents] if self.metadata else [self._open(file).contents() for file in self.files]
+        self.topics = _merged_topics(parts)
+        self.start_ns = min(part.start_ns for part in parts)
+        self.seconds = max(0, max(part.end_ns for part in parts) - self.start_ns) / 1e9
+        if not self.topics and self._damage(self.files[0]) in self.warnings:
+            raise TkdnnError(f"{self.path}: this is no bag, or nothing of it can be read. Record or copy it again.")
+
+    def messages(self, topics: Collection[str], window: Window = WHOLE) -> Iterator[Message]:
+        """In the order of recording."""
+        start_ns = min(_NEVER, self.start_ns + round(window.start * 1e9)) if window.start else 0
+        stop_ns = _NEVER
+        if window.duration is not None:
+            stop_ns = min(_NEVER, self.start_ns + round(window.start * 1e9) + round(window.duration * 1e9))
+        for file in self.files:
+            if file.exists():
+                yield from self._open(file).messages(topics, start_ns, stop_ns)
+            else:
+                self._warn(f"{file} is missing: going on without this part of the bag.")
+
+    def describe_topics(self) -> str:
+        """The end of an error message."""
+        lines = [f"  {topic.name} ({topic.type}, {topic.count} messages)" for topic in self.topics.values()]
+        return "\n".join(["Its topics:", *lines]) if lines else "It has no topics."
+
+    def close(self) -> None:
+        while self._unpacked:
+            self._unpacked.popitem()[1].cleanup()
+
+    def __enter__(self) -> "Bag":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _find_files(self) -> list[Path]:
+        if not self.path.exists():
+            raise TkdnnError(f"{self.path}: no such bag. Check the path.")
+        files = storage_files(self.path) if self.path.is_dir() else list(filter(is_storage, [self.path]))
+        if not files:
+            raise TkdnnError(f"{self.path}: this is no bag. Name a ROS 2 bag's folder, or a .mcap, .db3 or .bag file.")
+        return files
+
+    def _read_metadata(self) -> Metadata | None:
+        """None where the files have to speak for themselves."""
+        if not self.path.is_dir() or is_ros1(self.files[0]):
+            return None
+        try:
+            metadata = read_metadata(self.path)
+        except TkdnnError:
+            self._warn(f"{self.path} has no usable {METADATA}, as after a cut-off recording: reading its files.")
+            return None
+        return metadata if any(file.exists() for file in metadata.files) else None  # the files were renamed
+
+    def _open(self, file: Path) -> Storage:
+        readable = file
+        if file.suffix == ".zstd":
+            if file not in self._unpacked:
+                self.close()  # only one part at a time takes up the disk
+                self._unpacked[file] = TemporaryDirectory(prefix="tkdnn-bag-")
+                unpack_file(file, Path(self._unpacked[file].name, file.stem))
+            readable = Path(self._unpacked[file].name, file.stem)
+        return Storage(readable, lambda: self._warn(self._damage(file)))
+
+    @staticmethod
+    def _damage(file: Path) -> str:
+        return f"{file} is cut off or damaged: only what comes before the damage is read."
+
+    def _warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            log.warning("%s", text)
+
+
+def _merged_topics(parts: list[Contents]) -> dict[str, Topic]:
+    counts: Counter[str] = Counter()
+    types = {}
+    for topic in (topic for part in parts for topic in part.topics):
+        counts[topic.name] += topic.count
+        types[topic.name] = topic.type
+    return {name: Topic(name, types[name], counts[name]) for name in sorted(types)}

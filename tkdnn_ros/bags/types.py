@@ -1,0 +1,64 @@
+"""The message types that we read and write, and what a bag holds of them."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+from tkdnn_ros.errors import BadFrameError
+
+IMAGE = "sensor_msgs/msg/Image"
+COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
+DETECTIONS = "vision_msgs/msg/Detection2DArray"
+LABEL_INFO = "vision_msgs/msg/LabelInfo"
+TIMING = "diagnostic_msgs/msg/DiagnosticArray"
+
+# The wire layout of vision_msgs 4, which rosbags does not ship.
+_VISION_MSGS = {
+    "Detection2DArray": ("std_msgs/Header header", "Detection2D[] detections"),
+    "Detection2D": ("std_msgs/Header header", "ObjectHypothesisWithPose[] results", "BoundingBox2D bbox", "string id"),
+    "ObjectHypothesisWithPose": ("ObjectHypothesis hypothesis", "geometry_msgs/PoseWithCovariance pose"),
+    "ObjectHypothesis": ("string class_id", "float64 score"),
+    "BoundingBox2D": ("Pose2D center", "float64 size_x", "float64 size_y"),
+    "Pose2D": ("Point2D position", "float64 theta"),
+    "Point2D": ("float64 x", "float64 y"),
+    "LabelInfo": ("std_msgs/Header header", "VisionClass[] class_map", "float32 threshold"),
+    "VisionClass": ("uint16 class_id", "string class_name"),
+}
+
+
+@dataclass(frozen=True)
+class Topic:
+    name: str
+    type: str
+    count: int
+
+
+class Message(NamedTuple):
+    topic: str
+    type: str
+    time_ns: int
+    """When it was recorded, which is not its header's stamp."""
+    data: bytes
+    is_ros1: bool = False
+
+    def decode(self) -> Any:
+        """An object with the fields of the ROS 2 message. Its arrays share memory with `data`."""
+        try:
+            return typestore().deserialize_cdr(self.cdr(), self.type)
+        except Exception as error:  # rosbags checks lengths with assertions, struct and numpy
+            raise BadFrameError(f"the message is no valid {self.type}. Check what recorded it.") from error
+
+    def cdr(self) -> memoryview:
+        return typestore().ros1_to_cdr(self.data, self.type) if self.is_ros1 else memoryview(self.data)
+
+
+@cache
+def typestore() -> Any:
+    from rosbags.typesys import Stores, get_types_from_msg, get_typestore
+
+    store = get_typestore(Stores.ROS2_HUMBLE)
+    definitions: dict[str, Any] = {}
+    for name, fields in _VISION_MSGS.items():
+        definitions |= get_types_from_msg("\n".join(fields), f"vision_msgs/msg/{name}")
+    store.register(definitions)
+    return store
