@@ -1,0 +1,105 @@
+"""Check each precision and batch size against the FP32 graph on the CPU.
+
+example: tkdnn verify yolo4tiny --images frames/ --precision fp16,int8 --calibration yolo4tiny.int8.json
+"""
+
+import argparse
+import sys
+from collections import Counter
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from tkdnn_ros.cli.arguments import add_options, given_options
+from tkdnn_ros.cli.output import print_json, print_table
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.options import NAMES, Options, declared, parse_options
+
+if TYPE_CHECKING:
+    from tkdnn_ros.tools.verify.cell import Cell
+
+_MAX_FRAMES = 256
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", metavar="MODEL", nargs="+", help="Any model, or an ONNX network with no head.")
+    parser.add_argument(
+        "--precision", metavar="LIST", default="fp32,fp16,int8", help="The precisions to check (default %(default)s)."
+    )
+    parser.add_argument("--batch", metavar="LIST", default="1,4", help="The batch sizes (default %(default)s).")
+    parser.add_argument(
+        "--images",
+        metavar="INPUT",
+        type=Path,
+        action="append",
+        default=[],
+        help="An image, a folder, a video or a bag; can be repeated. Without it, pictures are made up.",
+    )
+    parser.add_argument(
+        "--frames", metavar="N", type=int, default=16, help="How many frames to sample from them (default %(default)s)."
+    )
+    parser.add_argument("--random-weights", action="store_true", help="Use seeded weights, for a cfg that has none.")
+    parser.add_argument("--junit", metavar="FILE", type=Path, help="Write the matrix here too, as JUnit XML.")
+    add_options(parser, without=("precision", "max_batch"))
+
+
+def run(args: argparse.Namespace) -> int:
+    from tkdnn_ros.backends.choose import backend_name
+    from tkdnn_ros.frame import Frame
+    from tkdnn_ros.sources import read_frames
+    from tkdnn_ros.tools.junit import write_junit
+    from tkdnn_ros.tools.sampling import Reservoir
+    from tkdnn_ros.tools.verify.matrix import verify
+    from tkdnn_ros.tools.verify.subject import Request
+
+    precisions, batches = _listed(args.precision, "precision", "precision"), _listed(args.batch, "max_batch", "batch")
+    if not 1 <= args.frames <= _MAX_FRAMES:
+        raise TkdnnError(f"--frames cannot be {args.frames}: give a whole number from 1 to {_MAX_FRAMES}.")
+    given = given_options(args)
+    given["backend"] = backend_name(parse_options(Options, given))
+    sample: Reservoir[Frame] = Reservoir(args.frames)
+    for item in read_frames(args.images):
+        sample.offer(item.frame)
+
+    request = Request(given, precisions, batches, sample.items, args.random_weights)
+    cells = verify(args.models, request, lambda step: print(f"Verifying {step}", file=sys.stderr))
+    counts = Counter(cell.status for cell in cells)
+    if args.json:
+        print_json({"passed": not counts["fail"], "cells": [cell.to_json() for cell in cells]})
+    else:
+        _print_matrix(cells)
+        print(f"{counts['pass']} passed, {counts['fail']} failed, {counts['skipped']} skipped")
+    if args.junit:
+        write_junit(args.junit, "tkdnn verify", [cell.to_junit() for cell in cells])
+    return 1 if counts["fail"] else 0
+
+
+def _listed(text: str, option: str, flag: str) -> list[Any]:
+    declaration = declared(Options)[option]
+    try:
+        return list(dict.fromkeys(declaration.parse(value) for value in NAMES.parse(text) or [text]))
+    except TkdnnError as error:
+        raise TkdnnError(
+            f"--{flag} cannot be {text!r}: give {declaration.kind.expects}, or several with commas between."
+        ) from error
+
+
+def _print_matrix(cells: "list[Cell]") -> None:
+    def shown(value: float | None, spec: str) -> str:
+        return "" if value is None else format(value, spec)
+
+    header = ("model", "precision", "batch", "result", "tensor error", "batch error")
+    box_header = ("boxes", "recall", "box precision", "IoU", "score drift", "engine ms")
+    rows = []
+    remarks: dict[tuple[str, str, str], list[str]] = {}
+    for cell in cells:
+        errors = (shown(cell.tensor_error, ".1e"), shown(cell.batch_error, ".1e"))
+        boxes = cell.boxes.to_json() if cell.boxes else {}
+        specs = {"expected": "d", "recall": ".3f", "precision": ".3f", "iou": ".3f", "score_drift": ".4f"}
+        figures = (*(shown(boxes.get(name), spec) for name, spec in specs.items()), shown(cell.engine_ms, ".3f"))
+        rows.append((Path(cell.model).name, cell.precision, cell.batch, cell.status, *errors, *figures))
+        for remark in filter(None, (cell.reason and f"{cell.status}: {cell.reason}", *cell.notes)):
+            remarks.setdefault((cell.model, cell.precision, remark), []).append(str(cell.batch))
+    runs = sorted({f"{cell.identity['runtime']} on {cell.identity['device']}" for cell in cells if cell.identity})
+    print_table((*header, *box_header), rows, ", ".join(runs))
+    for (model, precision, remark), sizes in remarks.items():
+        print(f"{Path(model).name} {precision} batch {','.join(sizes)}: {remark}")

@@ -1,0 +1,116 @@
+"""The checks of one cell: tensors, batching and boxes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.backends.interface import Backend, Runner, Tensors
+from tkdnn_ros.tools.agreement import measure_agreement, widened
+from tkdnn_ros.tools.verify.cell import TOLERANCES, Cell
+from tkdnn_ros.tools.verify.reference import Reference, run_batch
+
+
+def relative_error(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
+    """The RMS difference over the spread of `expected`; infinite for a NaN or another shape.
+
+    A detector's logits lie far below zero, so their plain size would hide errors that the spread shows.
+    """
+    if actual.shape != expected.shape or not (np.isfinite(actual).all() and np.isfinite(expected).all()):
+        return math.inf
+    exact = expected.astype(np.float64)
+    spread = max(exact.std(), 0.25 * _rms(exact), 1e-12)  # a nearly constant tensor has no spread to speak of
+    return float(_rms(actual - exact) / spread)
+
+
+def worst_error(actual: Tensors, expected: Tensors, ranks_rows: bool) -> tuple[float, str]:
+    """The largest error among one sample's outputs, and that output's name."""
+
+    def arranged(tensor: NDArray[np.float32]) -> NDArray[np.float32]:
+        return np.sort(tensor, axis=0) if ranks_rows and tensor.ndim else tensor
+
+    return max((relative_error(arranged(actual[name]), arranged(tensor)), name) for name, tensor in expected.items())
+
+
+def batches(count: int, size: int) -> list[list[int]]:
+    """Full batches that cover all samples, then a partial one that fills each slot anew."""
+    full = [[(start + slot) % count for slot in range(size)] for start in range(0, count, size)]
+    return [*full, full[-1][1:]] if size > 1 else full
+
+
+def check_tensors(cell: Cell, runner: Runner, reference: Reference, singles: Sequence[Tensors]) -> None:
+    """`singles` holds the runner's own result for each sample at batch 1."""
+    limit, ranks_rows = TOLERANCES[cell.precision].tensor_error, reference.ranks_rows
+    errors, slot_errors, mix_ups = [], [], []
+    for batch in batches(len(singles), cell.batch):
+        samples = [reference.inputs[sample] for sample in batch]
+        results = run_batch(runner, samples) if cell.batch > 1 else [singles[batch[0]]]
+        for slot, (sample, result) in enumerate(zip(batch, results, strict=True)):
+            errors.append(worst_error(result, reference.outputs[sample], ranks_rows))
+            if cell.batch > 1:
+                place = f"slot {slot} of {len(batch)}"
+                distances = [worst_error(result, singles[other], ranks_rows)[0] for other in batch]
+                slot_errors.append((distances[slot], place))
+                # Similar pictures can lie within INT8's tolerance of each other, so a mix-up needs its own test.
+                if distances[slot] > 2 * min(distances) + TOLERANCES["fp32"].tensor_error:
+                    mix_ups.append(f"batching: {place} holds the result of slot {np.argmin(distances)}")
+
+    cell.tensor_error, output = max(errors)
+    if not all(np.isfinite(outputs[output]).all() for outputs in reference.outputs):
+        cell.failures.append(f"tensors: the FP32 reference itself has NaN or infinity in {output}")
+    elif math.isinf(cell.tensor_error):
+        cell.failures.append(f"tensors: {output} has NaN, infinity or the wrong shape")
+    elif cell.tensor_error > limit:
+        cell.failures.append(f"tensors: {output} is off by {cell.tensor_error:.3g} (limit {limit:g})")
+    if slot_errors:
+        cell.batch_error, place = max(slot_errors)
+        if mix_ups:
+            cell.failures.append(mix_ups[0])
+        elif cell.batch_error > limit:
+            cell.failures.append(f"batching: {place} is off its batch-1 result by {cell.batch_error:.3g}")
+
+
+def check_boxes(cell: Cell, backend: Backend, reference: Reference) -> None:
+    """From frames to boxes, so the backend's own preprocessing, decoding and NMS are checked too."""
+    assert reference.selection is not None
+    pairs = []
+    for batch in batches(len(reference.frames), cell.batch):
+        found = backend.submit([reference.frames[sample] for sample in batch], widened(reference.selection)).result()
+        pairs += zip([reference.boxes[sample] for sample in batch], found, strict=True)
+    if dropped := sum(boxes.non_finite for _, boxes in pairs):
+        cell.failures.append(f"boxes: {dropped} predictions are NaN or infinite")
+    boxes, limits = measure_agreement(pairs, reference.selection), TOLERANCES[cell.precision]
+    if not boxes.expected and not boxes.reported:
+        cell.notes.append("no boxes to compare: give --images that show objects")
+        return
+    cell.boxes = boxes
+    # Rounding may tip one near tie in NMS, however few boxes there are.
+    spare = 0 if cell.precision == "fp32" or boxes.missed == boxes.expected else 1
+    if boxes.missed > max(spare, limits.unmatched * boxes.expected):
+        cell.failures.append(f"boxes: {boxes.missed} of the reference's {boxes.expected} are missing")
+    if boxes.extra > max(spare, limits.unmatched * boxes.reported):
+        cell.failures.append(f"boxes: {boxes.extra} of {boxes.reported} are not in the reference")
+    if boxes.iou < limits.iou:
+        cell.failures.append(f"boxes: mean IoU is {boxes.iou:.3f} (limit {limits.iou:g})")
+    if boxes.score_drift > limits.score_drift:
+        cell.failures.append(f"boxes: scores drift by {boxes.score_drift:.3g} (limit {limits.score_drift:g})")
+
+
+def check_cells(cells: Sequence[Cell], runner: Runner, backend: Backend | None, reference: Reference) -> None:
+    """Fills in the cells of one engine. Without a backend, boxes are left out."""
+    singles = [run_batch(runner, [sample])[0] for sample in reference.inputs]
+    for cell in cells:
+        cell.identity = runner.identity
+        check_tensors(cell, runner, reference, singles)
+        if backend is not None:
+            check_boxes(cell, backend, reference)
+        if time_engine := getattr(runner, "time_engine", None):
+            batch = reference.inputs[: cell.batch]
+            cell.engine_ms = time_engine(
+                cell.batch, {name: np.stack([one[name] for one in batch]) for name in batch[0]}
+            )
+
+
+def _rms(values: NDArray[np.float64]) -> float:
+    return math.sqrt(np.mean(np.square(values)))
