@@ -2,23 +2,53 @@
 
 from typing import TYPE_CHECKING
 
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.model import Network
 from tkdnn_ros.options import Options
+from tkdnn_ros.precision.calibration_file import read_calibration
 
 if TYPE_CHECKING:
     import onnx
 
+LOWERING_VERSION = 1
+"""Raise it when the same calibration gives another graph, so that cached INT8 engines are rebuilt."""
+
+_HALF_SCALES_OPSET = 19
+
 
 def lowering_digest(network: Network, options: Options) -> str:
     """Names what `lower` reads beside the network and the precision, for the engine cache. Makes no graph."""
-    if options.precision == "int8":
-        raise TkdnnError("int8 is not supported. Use fp16.")
-    return ""
+    if options.precision != "int8":
+        return ""
+    return f"{LOWERING_VERSION}-{read_calibration(options.calibration, network).digest}"
 
 
 def lower(network: Network, options: Options, typed: bool = False) -> "onnx.ModelProto":
     """`typed` is for a strongly typed TensorRT, which takes precisions from the graph and not from flags."""
-    if options.precision == "int8" or (typed and options.precision == "fp16"):
-        raise TkdnnError(f"{options.precision} is not supported with this TensorRT. Use fp32.")
-    return network.make_graph()
+    model = _quantised(network, options, typed) if options.precision == "int8" else network.make_graph()
+    if typed and options.precision != "fp32":
+        from tkdnn_ros.precision.half import to_half
+
+        return to_half(model)
+    return model
+
+
+def _quantised(network: Network, options: Options, typed: bool) -> "onnx.ModelProto":
+    from tkdnn_ros.precision.placement import place, quantisable_layers
+    from tkdnn_ros.precision.qdq import insert_qdq, quantisable_graph, with_opset
+
+    calibration = read_calibration(options.calibration, network)
+    model = quantisable_graph(network)
+    layers = quantisable_layers(model.graph)
+    for name in calibration.float_layers:
+        if name not in layers:
+            raise TkdnnError(
+                f"{options.calibration}: float_layers: there is no layer {name!r}. {suggest(name, layers)}"
+            )
+    placement = place(model.graph, set(layers) - set(calibration.float_layers))
+    try:
+        scales = placement.shared(calibration.scales)
+    except KeyError as error:
+        raise TkdnnError(f"{options.calibration}: {error} has no scale. Run `tkdnn calibrate` again.") from error
+    insert_qdq(model.graph, placement, scales)
+    return with_opset(model, _HALF_SCALES_OPSET) if typed else model

@@ -2,6 +2,8 @@
 
 import logging
 import platform
+import statistics
+from time import perf_counter
 
 import onnxruntime
 
@@ -22,6 +24,8 @@ class CpuRunner:
         settings.log_severity_level = 3
         # Threads that spin between frames would take the cores from everything else on the robot.
         settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        # Q/DQ is computed as written. Fused, it rounds the bias too and saturates on CPUs without VNNI.
+        settings.add_session_config_entry("session.disable_quant_qdq", "1")
         graph = lower(network, options).SerializeToString()
         try:
             self._session = onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
@@ -38,6 +42,15 @@ class CpuRunner:
 
     def run(self, inputs: Tensors) -> Tensors:
         return dict(zip(self._output_names, self._session.run(None, dict(inputs)), strict=True))
+
+    def time_engine(self, batch_size: int, inputs: Tensors, seconds: float = 0.3) -> float:
+        batch = {name: values[:batch_size] for name, values in inputs.items()}
+        times: list[float] = []
+        while sum(times) < seconds:
+            start = perf_counter()
+            self.run(batch)
+            times.append(perf_counter() - start)
+        return statistics.median(times) * 1e3
 
     def close(self) -> None:
         self._session = None

@@ -1,0 +1,93 @@
+"""Make the calibration file that int8 needs, from unlabelled frames. Needs no GPU.
+
+example: tkdnn calibrate yolo4tiny drive.mp4 night/ -o yolo4tiny.int8.json
+"""
+
+import argparse
+import sys
+from itertools import islice
+from pathlib import Path
+
+from tkdnn_ros.cli.arguments import add_model, add_options, given_options
+from tkdnn_ros.cli.output import print_json, print_table, progress
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.options import Options, declared
+
+_OPTIONS = ("weights", "labels", "family", "input_size", "model_dir", "threshold", "nms_iou", "classes")
+_FEW_BOXES = 30
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument("inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a folder, a video or a bag.")
+    parser.add_argument("-o", "--output", metavar="FILE", type=Path, required=True, help="The file to write.")
+    parser.add_argument(
+        "--max-loss",
+        metavar="LOSS",
+        type=float,
+        default=0.05,
+        help="Keep layers in float until the boxes differ from FP32's by no more than this. A box costs 1 - IoU, "
+        "or 1 without a partner (default %(default)s; 1 keeps none in float).",
+    )
+    parser.add_argument("--every", metavar="N", type=int, default=1, help="Take only each Nth frame.")
+    add_options(parser, without=set(declared(Options)) - set(_OPTIONS))
+
+
+def run(args: argparse.Namespace) -> int:
+    from tkdnn_ros.models.load import load_model
+    from tkdnn_ros.precision.calibration_file import write_calibration
+    from tkdnn_ros.sources import read_frames
+    from tkdnn_ros.tools.calibrate.workflow import calibrate
+
+    if not 0 < args.max_loss <= 1:
+        raise TkdnnError(f"--max-loss cannot be {args.max_loss}: give a number above 0, up to 1.")
+    if args.every < 1:
+        raise TkdnnError(f"--every cannot be {args.every}: give a whole number from 1.")
+    _check_output(args.output)
+    frames = (item.frame for item in islice(read_frames(args.inputs), 0, None, args.every))
+    model, options = load_model(given_options(args))
+    with progress() as report:
+        outcome = calibrate(model, options, frames, args.max_loss, report)
+
+    calibration, boxes = outcome.calibration, outcome.agreement
+    passed = boxes.loss <= args.max_loss
+    if passed:
+        write_calibration(args.output, calibration)
+    if args.json:
+        result = {"model": model.name, "passed": passed, "output": args.output if passed else None}
+        details = {"loss_before": outcome.loss_before, "float_layers": calibration.float_layers}
+        print_json({**result, **calibration.measured, **details})
+    else:
+        rows = [
+            ("frames", f"{outcome.calibration_frames} for the scales, {outcome.held_aside_frames} held aside"),
+            ("loss", f"{boxes.loss:.3f} on {boxes.expected} boxes ({outcome.loss_before:.3f} with none kept in float)"),
+            ("recall, precision", f"{boxes.recall:.3f}, {boxes.precision:.3f}"),
+            ("IoU, score drift", f"{boxes.iou:.3f}, {boxes.score_drift:.3f}"),
+            ("kept in float", f"the heads, and {len(calibration.float_layers)} of {outcome.layer_count} other layers"),
+            ("arithmetic in INT8", f"{outcome.int8_share:.1%}"),
+        ]
+        print_table((model.name, "INT8 against FP32"), rows)
+    if boxes.expected < _FEW_BOXES:
+        print(f"The loss rests on only {boxes.expected} boxes. Give more frames with objects.", file=sys.stderr)
+    if passed:
+        print(
+            f"Wrote {args.output}. Check the engine with `tkdnn verify`, giving it as --calibration.", file=sys.stderr
+        )
+    else:
+        print(
+            f"No choice of layers meets --max-loss {args.max_loss}, so nothing was written. Raise it, or use fp16.",
+            file=sys.stderr,
+        )
+    return 0 if passed else 1
+
+
+def _check_output(path: Path) -> None:
+    """Before the long part. `-o *.jpg`, with the file's name forgotten, must not cost a picture."""
+    from tkdnn_ros.precision.calibration_file import FORMAT
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if path.exists():
+        with path.open("rb") as file:
+            start = file.read(256)
+        if start and FORMAT.encode() not in start:
+            raise TkdnnError(f"{path} exists and is no calibration file. Give another name to -o, or remove it.")

@@ -1,0 +1,78 @@
+"""What the FP32 network's tensors hold, and where its arithmetic is."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import replace
+
+import onnx
+
+from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
+from tkdnn_ros.backends.cpu.runner import CpuRunner
+from tkdnn_ros.backends.interface import Tensors
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.models.model import Model
+from tkdnn_ros.options import Options
+from tkdnn_ros.precision.histogram import Histogram
+
+_DIGITS = 5
+
+
+class GraphRunner:
+    """Runs a variant of a model's graph on frames, with the preprocessing that inference uses."""
+
+    def __init__(self, model: Model, graph: onnx.ModelProto) -> None:
+        self._model = model
+        self._runner = CpuRunner(replace(model.network, make_graph=lambda: graph), Options(precision="fp32"))
+
+    def run(self, frame: Frame) -> Tensors:
+        """The outputs, and the input too."""
+        inputs = {self._model.input_name: preprocess_frame(frame, self._model.preprocess)[None]}
+        return {**inputs, **self._runner.run(inputs)}
+
+
+def copy_of(graph: onnx.ModelProto) -> onnx.ModelProto:
+    copy = onnx.ModelProto()
+    copy.CopyFrom(graph)
+    return copy
+
+
+class Observer:
+    def __init__(self, model: Model, graph: onnx.ModelProto, tensors: Iterable[str]) -> None:
+        self._name = model.name
+        self._histograms = {name: Histogram() for name in tensors}
+        self._runner = GraphRunner(model, _exposing(graph, self._histograms))
+
+    def add(self, frame: Frame) -> None:
+        values = self._runner.run(frame)
+        for name, histogram in self._histograms.items():
+            try:
+                histogram.add(values[name])
+            except ValueError as error:
+                raise TkdnnError(f"{self._name}: {name} holds NaN or infinity in FP32. Check the weights.") from error
+
+    def scales(self) -> dict[str, float]:
+        return {name: float(f"{histogram.scale():.{_DIGITS}g}") for name, histogram in self._histograms.items()}
+
+
+def multiplications(model: Model, graph: onnx.ModelProto, frame: Frame) -> dict[str, int]:
+    """For each convolution and matrix product, by the name of its output."""
+    nodes = [node for node in graph.graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]
+    shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.graph.initializer}
+    unknown = {name for node in nodes for name in (*node.input[:2], node.output[0])} - set(shapes)
+    shapes |= {name: value.shape for name, value in GraphRunner(model, _exposing(graph, unknown)).run(frame).items()}
+    counts = {}
+    for node in nodes:
+        source, weights, result = (shapes[name] for name in (*node.input[:2], node.output[0]))
+        if node.op_type in ("Gemm", "MatMul"):
+            counts[node.output[0]] = math.prod(result) * source[-1]
+        else:
+            counts[node.output[0]] = math.prod(result if node.op_type == "Conv" else source) * math.prod(weights[1:])
+    return counts
+
+
+def _exposing(graph: onnx.ModelProto, tensors: Iterable[str]) -> onnx.ModelProto:
+    probe = copy_of(graph)
+    visible = {entry.name for entry in (*probe.graph.input, *probe.graph.output)}
+    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors if name not in visible)
+    return probe

@@ -1,0 +1,142 @@
+"""From frames to a calibration: observe, measure, and keep the most harmful layers in float."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import onnx
+
+from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.models.model import Model
+from tkdnn_ros.options import Options
+from tkdnn_ros.precision.calibration_file import Calibration
+from tkdnn_ros.precision.placement import place, quantisable_layers
+from tkdnn_ros.precision.qdq import quantisable_graph
+from tkdnn_ros.tools.agreement import Agreement
+from tkdnn_ros.tools.calibrate.observe import Observer, multiplications
+from tkdnn_ros.tools.calibrate.trials import Trials
+from tkdnn_ros.tools.sampling import Reservoir
+
+Report = Callable[[str, int, int | None], None]
+
+_MOST_HELD_ASIDE = 32
+_HELD_ASIDE_SHARE = 3
+_LAYER_OVERHEAD = 0.25
+"""A float layer costs its arithmetic and its conversions, which are counted as this much of a mean layer."""
+
+
+@dataclass(frozen=True)
+class Outcome:
+    calibration: Calibration
+    agreement: Agreement
+    loss_before: float
+    """With every layer but the heads in INT8."""
+    int8_share: float
+    layer_count: int
+    calibration_frames: int
+    held_aside_frames: int
+
+
+def calibrate(
+    model: Model, options: Options, frames: Iterable[Frame], max_loss: float, report: Report = lambda *_: None
+) -> Outcome:
+    """Reads the frames once. If no choice of layers meets `max_loss`, the outcome is the closest one."""
+    selection = Selection.of(model, options)
+    graph, layers, observer = _prepare(model)
+    held, seen = _observe(observer, frames, report)
+    scales = observer.scales()
+    del observer
+
+    trials = Trials(model, graph, scales, held, selection)
+    if not trials.has_boxes:
+        raise TkdnnError(
+            f"{model.name} finds nothing in the {len(held)} frames held aside, so INT8's loss cannot be measured. "
+            "Give frames that show its objects, or a lower --threshold."
+        )
+    work = multiplications(model, graph, held[0])
+    float_layers: Sequence[str] = ()
+    agreement = before = trials.agreement(layers)
+    if agreement.loss > max_loss:
+        shared = place(graph.graph, layers).shared(scales)
+        ranking = _by_harm(trials, layers, shared, work, report)
+        float_layers, agreement = _fewest_float_layers(trials, ranking, before, max_loss, report)
+
+    kept = set(float_layers)
+    share = sum(work.get(layer, 0) for layer in layers if layer not in kept) / sum(work.values())
+    measured = {
+        "input_size": f"{model.preprocess.width}x{model.preprocess.height}",
+        "calibration_frames": seen - len(held),
+        "held_aside_frames": len(held),
+        "threshold": selection.threshold,
+        "int8_share": round(share, 4),
+        **{name: round(value, 4) for name, value in agreement.to_json().items()},
+    }
+    in_order = tuple(layer for layer in layers if layer in kept)
+    calibration = Calibration(model.name, model.network.digest, scales, in_order, measured)
+    return Outcome(calibration, agreement, before.loss, share, len(layers), seen - len(held), len(held))
+
+
+def scales_only(model: Model, frames: Iterable[Frame]) -> Calibration:
+    """Every layer in INT8, with nothing measured: for random weights, whose boxes mean nothing."""
+    _, _, observer = _prepare(model)
+    for frame in frames:
+        observer.add(frame)
+    return Calibration(model.name, model.network.digest, observer.scales())
+
+
+def _prepare(model: Model) -> tuple[onnx.ModelProto, list[str], Observer]:
+    graph = quantisable_graph(model.network)
+    if any("QuantizeLinear" in node.op_type for node in graph.graph.node):
+        raise TkdnnError(f"{model.name} is quantised already. Calibrate its FP32 export.")
+    layers = quantisable_layers(graph.graph)
+    if not layers:
+        raise TkdnnError(f"{model.name} has no convolution but its heads, so INT8 has nothing to do. Use fp16.")
+    quantised = set().union(*place(graph.graph, layers).groups)
+    in_order = [name for node in graph.graph.node for name in node.input if name in quantised]
+    return graph, layers, Observer(model, graph, in_order)
+
+
+def _observe(observer: Observer, frames: Iterable[Frame], report: Report) -> tuple[list[Frame], int]:
+    """The frames held aside, and how many there were in all."""
+    aside: Reservoir[Frame] = Reservoir(_MOST_HELD_ASIDE)
+    for frame in frames:
+        if (passed_on := aside.offer(frame)) is not None:
+            observer.add(passed_on)
+        report("Reading frames", aside.offered, None)
+    if aside.offered < 2:
+        raise TkdnnError("calibration needs at least 2 frames, one of them to hold aside. Give some hundreds.")
+    held: Reservoir[Frame] = Reservoir(max(1, aside.offered // _HELD_ASIDE_SHARE))
+    for frame in aside.items:
+        if (passed_on := held.offer(frame)) is not None:
+            observer.add(passed_on)
+    report("Reading frames", aside.offered, aside.offered)
+    return held.items, aside.offered
+
+
+def _by_harm(
+    trials: Trials, layers: Sequence[str], scales: Mapping[str, float], work: Mapping[str, int], report: Report
+) -> list[str]:
+    """First the layers that give back the most accuracy for what they cost in float."""
+    overhead = _LAYER_OVERHEAD * sum(work.values()) / len(work)
+    worth = {}
+    for done, layer in enumerate(layers, 1):
+        worth[layer] = trials.harm(layer, scales) / (work.get(layer, 0) + overhead)
+        report("Trying each layer", done, len(layers))
+    return sorted(layers, key=lambda layer: -worth[layer])
+
+
+def _fewest_float_layers(
+    trials: Trials, ranking: Sequence[str], before: Agreement, max_loss: float, report: Report
+) -> tuple[Sequence[str], Agreement]:
+    """Bisects the ranking. One layer always stays in INT8, or the engine would be FP16 under another name."""
+    tried = {0: before}
+    failing, passing = 0, len(ranking)
+    while passing - failing > 1:
+        count = (failing + passing) // 2
+        tried[count] = trials.agreement(ranking[count:])
+        failing, passing = (failing, count) if tried[count].loss <= max_loss else (count, passing)
+        report("Choosing float layers", len(tried) - 1, len(ranking).bit_length())
+    report("Choosing float layers", len(tried) - 1, len(tried) - 1)
+    best = passing if passing in tried else min(tried, key=lambda count: tried[count].loss)
+    return ranking[:best], tried[best]
