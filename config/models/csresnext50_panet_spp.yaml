@@ -1,11 +1,11 @@
 version: 1
-description: CSResNeXt50 with PANet and SPP
-license: public domain
+description: CSResNeXt50-PANet-SPP
+license: GPL-2.0 (cfg)
 family: darknet
-# No weights are published with a hash to check them by: give them with the weights option.
+# No download of the weights is pinned: give them with the weights option.
 files:
   cfg:
-    url: https://raw.githubusercontent.com/AlexeyAB/darknet/59596d7880f6504768df41d6daa586f5cb2b932f/cfg/csresnext50-panet-spp-original-optimal.cfg
-    sha256: c73a898daae777676d3da7450d2ac1ad24a0bcfc6696e23b6b49b0a1bdd97aa0
+    url: https://raw.githubusercontent.com/ceccocats/tkDNN/c95c2dbfbc12357ad26b041637a295a94d861c2e/tests/darknet/cfg/csresnext50-panet-spp.cfg
+    sha256: 4cb71adea9ec9689c82e6f204c0a5598e6b9a0ab1f8340b1a2c61b7d41fb7be5
 labels: coco.names
 input_size: 416x416

@@ -2,7 +2,7 @@ version: 1
 description: Scaled-YOLOv4 (CSP)
 license: public domain
 family: darknet
-# No weights are published with a hash to check them by: give them with the weights option.
+# No download of the weights is pinned: give them with the weights option.
 files:
   cfg:
     url: https://raw.githubusercontent.com/AlexeyAB/darknet/59596d7880f6504768df41d6daa586f5cb2b932f/cfg/yolov4-csp.cfg

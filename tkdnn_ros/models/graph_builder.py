@@ -40,6 +40,15 @@ class GraphBuilder:
         limits = (("start", start), ("end", end), ("axis", 1))
         return self.node("Slice", name, source, *(self.integers(f"{name}/{key}", at) for key, at in limits))
 
+    def reshape(self, name: str, source: str, *shape: int) -> str:
+        """`shape` is without the batch."""
+        return self.node("Reshape", name, source, self.integers(f"{name}/shape", 0, *shape))
+
+    def clip(self, name: str, source: str, low: float, high: float) -> str:
+        limits = (("low", low), ("high", high))
+        bounds = (self.constant(f"{name}/{key}", np.array(at, np.float32)) for key, at in limits)
+        return self.node("Clip", name, source, *bounds)
+
     def finish(self, outputs: Mapping[str, Sequence[int]]) -> onnx.ModelProto:
         """`outputs` gives each output's shape without the batch."""
         self._model.graph.output.extend(_tensors(outputs))

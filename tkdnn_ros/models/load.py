@@ -7,8 +7,10 @@ from typing import Any
 
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.labels import read_labels
+from tkdnn_ros.models.centernet.load import load_centernet
+from tkdnn_ros.models.darknet.architecture import read_architecture
 from tkdnn_ros.models.darknet.cfg import read_cfg
-from tkdnn_ros.models.darknet.layers import Architecture, read_architecture
+from tkdnn_ros.models.darknet.layers import Architecture
 from tkdnn_ros.models.darknet.load import load_darknet
 from tkdnn_ros.models.download import Remote, obtain
 from tkdnn_ros.models.locate import locate, refuse_foreign
@@ -16,6 +18,7 @@ from tkdnn_ros.models.model import Model
 from tkdnn_ros.models.model_file import ModelFile
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.spec import ModelSpec
+from tkdnn_ros.models.ssd.load import load_ssd
 from tkdnn_ros.options import Options, parse_options
 
 _WEIGHTS_OF = {
@@ -73,7 +76,17 @@ def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
         else:
             refuse_foreign(source)
             files[role] = source
-    return ModelSpec(file.name, files, family, names, options.input_size, checked)
+    origin = labels if isinstance(labels, Path) else file.path
+    return ModelSpec(
+        file.name,
+        files,
+        family,
+        names,
+        options.input_size,
+        checked=checked,
+        labels_origin=str(origin),
+        cache_dir=options.model_dir,
+    )
 
 
 def _sources(file: ModelFile, weights: Path | None) -> dict[str, Path | Remote]:
@@ -116,7 +129,7 @@ def _load_family(spec: ModelSpec) -> Model:
         from tkdnn_ros.models.detr.load import load_detr
 
         return load_detr(spec)
-    return load_darknet(spec)
+    return {"darknet": load_darknet, "ssd": load_ssd, "centernet": load_centernet}[str(spec.family)](spec)
 
 
 def _adjust(model: Model, file: ModelFile) -> Model:

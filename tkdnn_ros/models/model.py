@@ -10,6 +10,8 @@ from tkdnn_ros.models.preprocess import Preprocess
 if TYPE_CHECKING:
     import onnx
 
+    from tkdnn_ros.models.exported import ExportedTensors
+
 CONVERTER_VERSION = 1
 """Raise it when the same files give another graph, so that cached engines are rebuilt."""
 
@@ -37,6 +39,8 @@ class Model:
     labels: tuple[str, ...]
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Option values from the model file."""
+    exported: Callable[[], "ExportedTensors | None"] = lambda: None
+    """Reads the test input and the expected outputs that came with tkDNN's exported weights, if there are any."""
 
     @property
     def name(self) -> str:

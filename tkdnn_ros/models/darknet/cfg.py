@@ -11,6 +11,8 @@ from tkdnn_ros.files import read_text
 
 T = TypeVar("T", int, float)
 
+_ALIASES = {"network": "net", "conv": "convolutional", "max": "maxpool", "avg": "avgpool"}
+
 
 @dataclass
 class Section:
@@ -23,20 +25,21 @@ class Section:
     def error(self, problem: str, key: str = "") -> TkdnnError:
         return TkdnnError(f"{self.path}:{self.lines.get(key, self.line)}: [{self.kind}] {problem}")
 
-    def integer(self, key: str, default: int | None = None, minimum: int = 1) -> int:
+    def integer(self, key: str, default: int | None = None, minimum: int = 1, maximum: float = math.inf) -> int:
         if key not in self.values and default is not None:
             return default
         values = self.integers(key)
-        if len(values) != 1 or values[0] < minimum:
-            raise self.error(f"{key}={self.values[key]} must be one whole number, {minimum} or more.", key)
+        if len(values) != 1 or not minimum <= values[0] <= maximum:
+            limits = f"{minimum} or more" if maximum == math.inf else f"from {minimum} to {maximum}"
+            raise self.error(f"{key}={self.values[key]} must be one whole number, {limits}.", key)
         return values[0]
 
     def number(self, key: str, default: float) -> float:
         if key not in self.values:
             return default
         values = self.numbers(key)
-        if len(values) != 1:
-            raise self.error(f"{key}={self.values[key]} must be one number, with a decimal point.", key)
+        if len(values) != 1 or values[0] <= 0:
+            raise self.error(f"{key}={self.values[key]} must be one number above 0, with a decimal point.", key)
         return values[0]
 
     def integers(self, key: str) -> list[int]:
@@ -69,7 +72,7 @@ def read_cfg(path: Path) -> list[Section]:
         line = "".join(raw.partition("#")[0].partition(";")[0].split())  # Darknet ignores every space
         key, equals, value = line.partition("=")
         if line.startswith("[") and line.endswith("]"):
-            sections.append(Section(path, number, line[1:-1]))
+            sections.append(Section(path, number, _ALIASES.get(line[1:-1], line[1:-1])))
         elif equals and sections:
             if key not in sections[-1].values:  # of two lines with one key, Darknet reads the first
                 sections[-1].values[key] = value
@@ -79,6 +82,6 @@ def read_cfg(path: Path) -> list[Section]:
                 f"{path}:{number}: {raw.strip()[:60]!r} is neither a [section] nor a key=value line in one. "
                 "Mend it, or start it with #."
             )
-    if not sections or sections[0].kind not in ("net", "network"):
+    if not sections or sections[0].kind != "net":
         raise TkdnnError(f"{path}: a Darknet cfg starts with [net]. Check that this is the right file.")
     return sections

@@ -47,6 +47,13 @@ def to_onnx(name: str, architecture: Architecture, weights: Weights) -> onnx.Mod
                     coordinate_transformation_mode="asymmetric",
                     nearest_mode="floor",
                 )
+            case layers.Reorg():
+                result = _reorg(graph, label, result, architecture.shape(layer.sources[0]), layer)
+            case layers.AveragePool():
+                result = graph.node("GlobalAveragePool", f"{label}/average", result)
+            case layers.Product():
+                product = graph.node("Mul", f"{label}/product", inputs[1][0], result)
+                result = _activate(graph, label, product, layer.activation)
             case layers.Yolo():
                 outputs[graph.node("Identity", output_name(index), result)] = layer.shape
         tensors[index] = result
@@ -70,12 +77,26 @@ def _activate(graph: GraphBuilder, label: str, source: str, activation: str) -> 
             return graph.node("LeakyRelu", name, source, alpha=0.1)
         case "relu":
             return graph.node("Relu", name, source)
+        case "relu6":
+            return graph.clip(name, source, 0, 6)
+        case "swish":
+            return graph.node("Mul", name, source, graph.node("Sigmoid", f"{label}/sigmoid", source))
         case "logistic":
             return graph.node("Sigmoid", name, source)
         case "mish":  # TensorRT 8 has no Mish operator
             gate = graph.node("Tanh", f"{label}/tanh", graph.node("Softplus", f"{label}/softplus", source))
             return graph.node("Mul", name, source, gate)
     return source
+
+
+def _reorg(graph: GraphBuilder, label: str, source: str, shape: layers.Shape, layer: layers.Reorg) -> str:
+    """Darknet reads its input's memory as a larger map with fewer channels, and does SpaceToDepth on that."""
+    stride = layer.stride
+    misread = graph.reshape(
+        f"{label}/misread", source, shape.channels // stride**2, shape.height * stride, shape.width * stride
+    )
+    blocks = graph.node("SpaceToDepth", f"{label}/blocks", misread, blocksize=stride)
+    return graph.reshape(f"{label}/reorg", blocks, *layer.shape)
 
 
 def _route(graph: GraphBuilder, label: str, inputs: list[tuple[str, int]], layer: layers.Route) -> str:

@@ -1,4 +1,4 @@
-"""The head that Darknet's [yolo] layers describe."""
+"""The head that Darknet's [yolo] or [region] layers describe."""
 
 from tkdnn_ros.models.darknet.layers import Architecture, Shape, Yolo
 from tkdnn_ros.models.head import Activation, Head, Level, Nms, View, grid_priors
@@ -11,15 +11,17 @@ def output_name(layer_index: int) -> str:
 
 
 def darknet_head(architecture: Architecture) -> Head:
-    yolos = {index: layer for index, layer in enumerate(architecture.layers) if isinstance(layer, Yolo)}
-    last = yolos[max(yolos)]
+    heads = architecture.heads
+    last = heads[max(heads)]
+    logistic = Activation.NONE if last.new_coords else Activation.SIGMOID
     return Head(
-        levels=tuple(_level(output_name(index), layer, architecture.input) for index, layer in yolos.items()),
+        levels=tuple(_level(output_name(index), layer, architecture.input) for index, layer in heads.items()),
         class_ids=tuple(range(last.classes)),
-        centre_activation=Activation.SIGMOID,
-        size_activation=Activation.EXP,
-        objectness_activation=Activation.SIGMOID,
-        score_activation=Activation.SIGMOID,
+        centre_activation=logistic,
+        size_activation=Activation.SQUARE if last.new_coords else Activation.EXP,
+        size_gain=2.0 if last.new_coords else 1.0,
+        objectness_activation=logistic,
+        score_activation=Activation.SOFTMAX if last.softmax else logistic,
         # greedynms is plain IoU here, as in tkDNN. Darknet itself subtracts a distance term there too.
         nms=Nms.DIOU if last.nms_kind == "diounms" else Nms.IOU,
         nms_beta=last.nms_beta,

@@ -40,7 +40,7 @@ def check_weights(path: Path, architecture: Architecture, cfg: Path) -> int:
             f"Put them beside {cfg.name}, or name them with the weights option."
         ) from error
     header, size = (20 if (major, minor) >= (0, 2) else 16), path.stat().st_size
-    counts = {index: _value_count(layer) for index, layer in convolutions(architecture).items()}
+    counts = {index: value_count(layer) for index, layer in convolutions(architecture).items()}
     ends = dict(zip(counts, header + 4 * np.cumsum(list(counts.values())), strict=True))
     needed = header + 4 * sum(counts.values())
     if size < needed:
@@ -61,7 +61,7 @@ def read_weights(path: Path, architecture: Architecture, cfg: Path) -> Weights:
     values = np.fromfile(path, "<f4", offset=check_weights(path, architecture, cfg))
     weights = {}
     for index, layer in convolutions(architecture).items():
-        own, values = np.split(values, [_value_count(layer)])
+        own, values = np.split(values, [value_count(layer)])
         vectors, kernel = np.split(own, [own.size - math.prod(layer.kernel_shape)])
         vectors = vectors.reshape(-1, layer.shape.channels)
         if not np.isfinite(own).all() or (layer.batch_norm and (vectors[3] < 0).any()):
@@ -89,7 +89,7 @@ def seeded_weights(architecture: Architecture, seed: int = 0) -> Weights:
     weights = {}
     for index, layer in convolutions(architecture).items():
         filters, *window = layer.kernel_shape
-        gain = {"leaky": 1.3, "relu": 1.3, "mish": 1.4, "swish": 1.5}.get(layer.activation, 1.0)
+        gain = {"leaky": 1.3, "relu": 1.3, "relu6": 1.3, "mish": 1.4, "swish": 1.5}.get(layer.activation, 1.0)
         if any(index == other.sources[0] and len(other.sources) > 1 for other in architecture.layers):
             gain *= 0.5  # sums of many branches would grow
         kernel = random.standard_normal(layer.kernel_shape, np.float32) * (gain / math.sqrt(math.prod(window)))
@@ -99,5 +99,5 @@ def seeded_weights(architecture: Architecture, seed: int = 0) -> Weights:
     return weights
 
 
-def _value_count(layer: Convolution) -> int:
+def value_count(layer: Convolution) -> int:
     return math.prod(layer.kernel_shape) + layer.shape.channels * (4 if layer.batch_norm else 1)

@@ -1,0 +1,1 @@
+"""CenterNet, on ResNet-101 or DLA-34."""
