@@ -21,6 +21,8 @@ class ModelSpec:
     """The SHA-256 of each file that was just checked against its pinned hash, by role."""
     cache_dir: Path | None = None
     """Where a loader may keep what it found out about the files, to start faster next time."""
+    labels_origin: str = "labels"
+    """The file that `labels` came from, for messages."""
 
     def sha256(self, role: str) -> str:
         return self.checked.get(role) or sha256_of(self.files[role])
