@@ -9,7 +9,7 @@ import onnx
 from onnx import numpy_helper
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.onnx_export.walk import STANDARD_DOMAINS, all_nodes, attributes, constants
+from tkdnn_ros.models.onnx_export.walk import all_nodes, attributes, constants, is_standard
 
 MAX_TOP_K = 3840
 
@@ -56,7 +56,7 @@ def _objection(node: onnx.NodeProto, known: Mapping[str, onnx.TensorProto]) -> t
         if zero is not None and (zero.data_type == onnx.TensorProto.UINT8 or numpy_helper.to_array(zero).any()):
             return "TensorRT takes only signed, symmetric quantisation, with a zero point of 0", _USE_FLOAT
         return None
-    if node.domain not in STANDARD_DOMAINS or not onnx.defs.has(operator):
+    if not is_standard(node):
         return "it is no standard ONNX operator, and plugins are not loaded", _EXPORT_PLAIN
     if operator in _MISSING_OPERATORS:
         return "TensorRT does not have this operator", _EXPORT_PLAIN

@@ -1,10 +1,12 @@
-"""Looking things up in an ONNX graph."""
+"""Looking things up in an ONNX graph, and small edits to it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import onnx
-from onnx import helper
+from numpy.typing import ArrayLike, DTypeLike
+from onnx import helper, numpy_helper
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
@@ -41,5 +43,46 @@ def attributes(node: onnx.NodeProto) -> dict[str, Any]:
     return {attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute}
 
 
+def is_standard(node: onnx.NodeProto) -> bool:
+    return node.domain in STANDARD_DOMAINS and onnx.defs.has(node.op_type)
+
+
 def opset(model: onnx.ModelProto) -> int:
     return max((entry.version for entry in model.opset_import if entry.domain in STANDARD_DOMAINS), default=0)
+
+
+def rename(graph: onnx.GraphProto, names: Mapping[str, str]) -> None:
+    """Changes what the nodes read and write. The graph's inputs and outputs keep their names."""
+    for node in all_nodes(graph):
+        node.input[:] = [names.get(name, name) for name in node.input]
+        node.output[:] = [names.get(name, name) for name in node.output]
+
+
+def keep(entries: Any, wanted: Callable[[Any], bool]) -> None:
+    """Filters a list of a graph in place, without copying the weights."""
+    for index in reversed(range(len(entries))):
+        if not wanted(entries[index]):
+            del entries[index]
+
+
+def add_constant(graph: onnx.GraphProto, name: str, values: ArrayLike, dtype: DTypeLike = np.int64) -> str:
+    graph.initializer.append(numpy_helper.from_array(np.asarray(values, dtype), name))
+    return name
+
+
+def make_node(operator: str, name: str, *inputs: str, **settings: Any) -> onnx.NodeProto:
+    return helper.make_node(operator, inputs, [name], name, **settings)
+
+
+def insert_nodes(graph: onnx.GraphProto, at: int, nodes: Sequence[onnx.NodeProto]) -> None:
+    for index, node in enumerate(nodes, at):
+        graph.node.insert(index, node)
+
+
+def batch_shape_nodes(graph: onnx.GraphProto, name: str, source: str, rest: Sequence[int]) -> list[onnx.NodeProto]:
+    """Nodes that make `name` a shape: the batch of `source`, then `rest`."""
+    return [
+        make_node("Shape", f"{name}/source", source),
+        make_node("Gather", f"{name}/batch", f"{name}/source", add_constant(graph, f"{name}/first", [0])),
+        make_node("Concat", name, f"{name}/batch", add_constant(graph, f"{name}/rest", rest), axis=0),
+    ]
