@@ -87,6 +87,8 @@ class Head:
     """DIOU suppresses where IoU - (centre distance / enclosing diagonal) ** (2 * nms_beta) passes the limit."""
     max_candidates: int = MAX_CANDIDATES
     """Only this many of the best (box, class) pairs go into NMS."""
+    signed_outputs: tuple[str, ...] = ()
+    """Outputs in which a minus sign rules a score out. Rounding can flip it, so compare only their magnitudes."""
 
     @property
     def rows(self) -> int:

@@ -19,4 +19,5 @@ def centernet_head(size: tuple[int, int], classes: int) -> Head:
     columns, rows = (side // STRIDE for side in size)
     priors = grid_priors(columns, rows, (STRIDE, STRIDE), [(STRIDE, STRIDE)])
     boxes, scores = (View(name, channel_stride=columns * rows) for name in (BOXES, SCORES))
-    return Head((Level(priors, boxes, scores),), tuple(range(classes)), nms=Nms.NONE, max_candidates=_MOST_PEAKS)
+    levels = (Level(priors, boxes, scores),)
+    return Head(levels, tuple(range(classes)), nms=Nms.NONE, max_candidates=_MOST_PEAKS, signed_outputs=(SCORES,))

@@ -58,8 +58,4 @@ def load_centernet(spec: ModelSpec) -> Model:
 
 
 def _pair_heat(outputs: Mapping[str, Floats], logits: Floats) -> tuple[Floats, Floats]:
-    """The scores at our peaks, and each class's best. Rounding may move a peak, so the zeros are not compared."""
-    ours = outputs[SCORES]
-    theirs = sigmoid(logits).reshape(ours.shape)
-    peaks = ours != 0
-    return np.append(ours[peaks], ours.max(axis=(1, 2))), np.append(theirs[peaks], theirs.max(axis=(1, 2)))
+    return np.abs(outputs[SCORES]).ravel(), sigmoid(logits)

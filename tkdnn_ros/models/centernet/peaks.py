@@ -16,6 +16,8 @@ def append_peaks(
 ) -> None:
     """Makes SCORES and BOXES the only outputs. `shape` is the heat map's, without the batch. Needs opset 11.
 
+    A score that is no peak is negated, which no threshold passes, and which leaves the heat map there to be verified.
+
     A cell is compared with its eight neighbours, and not with a max-pool that includes it: where TensorRT rounds
     only one side to FP16, half of all peaks would fail that test. Of two equal neighbours the first is the peak,
     since FP16 makes such ties common, and no NMS follows.
@@ -34,11 +36,10 @@ def append_peaks(
             neighbours.append(graph.node("Slice", name, padded, starts, ends, axes))
     earlier = graph.node("Max", "peaks/earlier", *neighbours[:4])
     later = graph.node("Max", "peaks/later", *neighbours[4:])
-    # Each comparison is false for NaN, which therefore reaches the decoder, to be counted there.
     lower = graph.node("Less", "peaks/lower", heat, graph.node("Max", "peaks/highest", earlier, later))
     beaten = graph.node("Or", "peaks/beaten", lower, graph.node("Equal", "peaks/tied", heat, earlier))
     scores = heat if activated else graph.node("Sigmoid", "peaks/sigmoid", heat)
-    graph.node("Where", SCORES, beaten, graph.constant("peaks/zero", np.array(0, np.float32)), scores)
+    graph.node("Where", SCORES, beaten, graph.node("Neg", "peaks/ruled_out", scores), scores)
     graph.node("Concat", BOXES, offset, graph.node("Relu", "peaks/size", size), axis=1)
 
     tail = graph.finish({SCORES: shape, BOXES: (4, rows, columns)}).graph
