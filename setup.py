@@ -24,7 +24,7 @@ setup(
     license=manifest.findtext("license"),
     python_requires=">=3.10",
     packages=find_packages(include=[PACKAGE, f"{PACKAGE}.*"]),
-    package_data={PACKAGE: ["py.typed", "backends/tensorrt/kernels/*"]},
+    package_data={PACKAGE: ["py.typed", "backends/tensorrt/kernels/*", "tools/compare/*.css"]},
     data_files=[
         ("share/ament_index/resource_index/packages", [f"resource/{PACKAGE}"]),
         (f"share/{PACKAGE}", ["package.xml"]),
@@ -35,6 +35,7 @@ setup(
         "filelock",
         "huggingface_hub",
         "mcap>=1.2",
+        "matplotlib",
         "numpy>=1.21",
         "onnx>=1.16",
         "onnxruntime>=1.17",

@@ -40,7 +40,7 @@ def check_output(path: Path, source: Bag, overwrite: bool) -> None:
     if path.resolve() in {each.resolve() for each in (source.path, *source.files, source.files[0].parent)}:
         raise TkdnnError(f"{path} holds the recording that is being read. Choose another output.")
     if not overwrite:
-        raise TkdnnError(f"{path} exists already. Choose another output, or ask to overwrite it.")
+        raise TkdnnError(f"{path} exists already. Choose another output, or pass --overwrite.")
     if not all(is_storage(each) or each.name == METADATA for each in (path.iterdir() if path.is_dir() else [path])):
         raise TkdnnError(f"{path} holds more than a bag, so it is not overwritten. Choose another output.")
 

@@ -1,0 +1,1 @@
+"""Whether two bags of results show the same boxes, and where they do not."""

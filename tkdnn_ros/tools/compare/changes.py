@@ -1,0 +1,84 @@
+"""What became of each box of one frame."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+import numpy as np
+
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.labels import coco_spelling
+from tkdnn_ros.matching import match_boxes, pairwise_iou
+from tkdnn_ros.tools.compare.tolerances import Tolerances
+
+_NMS_MARGIN = 0.05
+"""Overlaps jitter as scores do, so one this far under `nms_iou` may have been over it in the other run."""
+_PIXEL = 1.0
+"""Edges that stay this close have not moved, however little a tiny box then overlaps its partner."""
+
+
+class Fate(Enum):
+    SAME = "same"
+    BORDERLINE = "borderline"
+    """In one bag only, with a score at the threshold."""
+    MISSED = "missed"
+    EXTRA = "extra"
+    MOVED = "moved"
+    RESCORED = "rescored"
+
+
+CHANGES = (Fate.MISSED, Fate.EXTRA, Fate.MOVED, Fate.RESCORED)
+
+
+@dataclass(frozen=True)
+class Rules:
+    """How a detector chose which boxes to report."""
+
+    threshold: float
+    nms_iou: float
+    max_detections: int
+
+
+@dataclass(frozen=True)
+class Outcome:
+    fate: Fate
+    class_name: str
+    reference: int | None
+    """The box's index on each side that has it."""
+    candidate: int | None
+
+
+def outcomes(
+    reference: Detections, candidate: Detections, rules: tuple[Rules, Rules], tolerances: Tolerances
+) -> list[Outcome]:
+    """One for each pair of boxes, and one for each box without a partner."""
+    matches = match_boxes(reference, candidate, min(0.5, tolerances.min_iou))
+    names_a, names_b = ([coco_spelling(name) for name in side.class_name] for side in (reference, candidate))
+    found = []
+    for a, b, iou in matches.pairs:
+        fate = Fate.SAME
+        if not abs(reference.score[a] - candidate.score[b]) <= tolerances.score_tolerance:  # NaN too
+            fate = Fate.RESCORED
+        elif iou < tolerances.min_iou and np.abs(reference.xyxy[a] - candidate.xyxy[b]).max() > _PIXEL:
+            fate = Fate.MOVED
+        found.append(Outcome(fate, names_a[a], a, b))
+    for a in matches.missed:
+        excuse = _excuse(reference, a, candidate, rules[0], tolerances.score_tolerance)
+        found.append(Outcome(excuse or Fate.MISSED, names_a[a], a, None))
+    for b in matches.extra:
+        excuse = _excuse(candidate, b, reference, rules[1], tolerances.score_tolerance)
+        found.append(Outcome(excuse or Fate.EXTRA, names_b[b], None, b))
+    return found
+
+
+def _excuse(own: Detections, index: int, other: Detections, rules: Rules, tolerance: float) -> Fate | None:
+    """Why rounding alone could have kept a box out of the other run's results, if it could."""
+    score = own.score[index]
+    lowest = own.score.min() if len(own) == rules.max_detections else rules.threshold
+    if score <= lowest + tolerance:
+        return Fate.BORDERLINE
+    # Of two near-equal boxes on one object, NMS keeps either. The object is still seen, by a box that lies elsewhere.
+    name = coco_spelling(own.class_name[index])
+    rivals = np.array([coco_spelling(each) == name for each in other.class_name], bool)
+    rivals &= other.score >= score - tolerance
+    overlap = pairwise_iou(own.xyxy[[index]], other.xyxy[rivals])
+    return Fate.MOVED if (overlap >= max(rules.nms_iou - _NMS_MARGIN, _NMS_MARGIN)).any() else None

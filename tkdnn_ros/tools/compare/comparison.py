@@ -1,0 +1,191 @@
+"""Pairs the frames of two bags, and adds up what changed."""
+
+import heapq
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from tkdnn_ros.bags.provenance import Provenance
+from tkdnn_ros.bags.reader import Bag
+from tkdnn_ros.bags.results import Result, Results
+from tkdnn_ros.options import Options, declared
+from tkdnn_ros.tools.compare.changes import CHANGES, Fate, Outcome, Rules, outcomes
+from tkdnn_ros.tools.compare.tolerances import Tolerances
+
+WORST_FRAMES = 12
+PERCENTILES = (50, 95, 99)
+
+
+@dataclass
+class Tally:
+    reference: int = 0
+    """How many boxes each side has in the frames that both have."""
+    candidate: int = 0
+    matched: int = 0
+    fates: Counter[Fate] = field(default_factory=Counter)
+
+    def add(self, outcome: Outcome) -> None:
+        self.reference += outcome.reference is not None
+        self.candidate += outcome.candidate is not None
+        self.matched += outcome.reference is not None and outcome.candidate is not None
+        self.fates[outcome.fate] += 1
+
+
+class Moment(NamedTuple):
+    """One frame of the reference, on the timeline."""
+
+    seconds: float
+    changes: tuple[int, ...] | None
+    """A count for each of `CHANGES`; None where the candidate lacks the frame."""
+
+
+@dataclass
+class CameraComparison:
+    paired_frames: int = 0
+    missing_frames: int = 0
+    """In the reference only."""
+    added_frames: int = 0
+    """In the candidate only."""
+    boxes: Tally = field(default_factory=Tally)
+    classes: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
+    timeline: list[Moment] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class FramePair:
+    reference: Result
+    candidate: Result
+    outcomes: list[Outcome]
+
+    @property
+    def weight(self) -> float:
+        """Sure boxes that come or go count most."""
+        weight = 0.0
+        for each in self.outcomes:
+            if each.fate in (Fate.MISSED, Fate.EXTRA):
+                result, index = (
+                    (self.candidate, each.candidate) if each.reference is None else (self.reference, each.reference)
+                )
+                weight += 1 + float(np.nan_to_num(result.detections.score[index]))
+            else:
+                weight += {Fate.RESCORED: 0.5, Fate.MOVED: 0.25}.get(each.fate, 0)
+        return weight
+
+
+@dataclass(frozen=True)
+class Side:
+    path: Path
+    provenance: Provenance
+    cameras: list[str]
+    threshold: float
+    latencies: dict[tuple[str, str], tuple[float, ...]]
+    """`PERCENTILES`, by camera and timing key."""
+
+
+@dataclass(frozen=True)
+class Comparison:
+    reference: Side
+    candidate: Side
+    tolerances: Tolerances
+    cameras: dict[str, CameraComparison]
+    worst: list[FramePair]
+    notes: list[str]
+
+
+def compare(
+    reference: str | Path,
+    candidate: str | Path,
+    tolerances: Tolerances = Tolerances(),  # noqa: B008 (frozen)
+    *,
+    threshold: float | None = None,
+    reference_node: str | None = None,
+    candidate_node: str | None = None,
+    progress: Callable[[str, int, int | None], None] = lambda *_: None,
+) -> Comparison:
+    """`threshold` is the detector's, for a bag that does not record it. See `verdict.checks` for pass or fail."""
+    assumed = declared(Options)["threshold"].parse(Options.threshold if threshold is None else threshold)
+    with Bag(reference) as bag_a, Bag(candidate) as bag_b:
+        sources = Results(bag_a, reference_node), Results(bag_b, candidate_node)
+        tallier = _Tallier(sources, tolerances, assumed, shares_threshold=threshold is None)
+        waiting = {}
+        for done, result in enumerate(sources[0], 1):
+            waiting[result.key] = result
+            progress("reference", done, sources[0].total)
+        for done, result in enumerate(sources[1], 1):
+            tallier.add(waiting.pop(result.key, None), result)
+            progress("candidate", done, sources[1].total)
+        for result in waiting.values():
+            tallier.add(result, None)
+    return tallier.finish()
+
+
+class _Tallier:
+    def __init__(
+        self, sources: tuple[Results, Results], tolerances: Tolerances, assumed: float, shares_threshold: bool
+    ) -> None:
+        self._sources = sources
+        self._tolerances = tolerances
+        self._assumed = assumed
+        self._shares_threshold = shares_threshold
+        self._thresholds = [assumed, assumed]
+        names = sorted({name for source in sources for name in source.cameras.values()})
+        self._cameras = {name: CameraComparison() for name in names}
+        self._worst: list[tuple[float, int, FramePair]] = []
+        self._pairs = 0
+
+    def add(self, reference: Result | None, candidate: Result | None) -> None:
+        if reference and candidate:
+            self._add_pair(reference, candidate)
+        elif reference:
+            camera = self._cameras[reference.key.camera]
+            camera.missing_frames += 1
+            camera.timeline.append(Moment(reference.seconds, None))
+        elif candidate:
+            self._cameras[candidate.key.camera].added_frames += 1
+
+    def finish(self) -> Comparison:
+        sides = [_side(source, threshold) for source, threshold in zip(self._sources, self._thresholds, strict=True)]
+        notes = list(dict.fromkeys(warning for source in self._sources for warning in source.bag.warnings))
+        if sides[0].threshold != sides[1].threshold:
+            notes.append(f"The thresholds differ: {sides[0].threshold:g} and {sides[1].threshold:g}.")
+        if added := sum(camera.added_frames for camera in self._cameras.values()):
+            notes.append(f"{added} frames are in the candidate only, and were not compared.")
+        worst = [pair for *_, pair in sorted(self._worst, reverse=True)]
+        return Comparison(sides[0], sides[1], self._tolerances, self._cameras, worst, notes)
+
+    def _add_pair(self, reference: Result, candidate: Result) -> None:
+        rules = self._rules(0, reference, candidate), self._rules(1, candidate, reference)
+        pair = FramePair(
+            reference, candidate, outcomes(reference.detections, candidate.detections, rules, self._tolerances)
+        )
+        camera = self._cameras[reference.key.camera]
+        camera.paired_frames += 1
+        for outcome in pair.outcomes:
+            camera.boxes.add(outcome)
+            camera.classes[outcome.class_name].add(outcome)
+        fates = Counter(outcome.fate for outcome in pair.outcomes)
+        camera.timeline.append(Moment(reference.seconds, tuple(fates[f] for f in CHANGES)))
+        self._pairs += 1
+        if weight := pair.weight:
+            keep = heapq.heappush if len(self._worst) < WORST_FRAMES else heapq.heappushpop
+            keep(self._worst, (weight, -self._pairs, pair))
+
+    def _rules(self, side: int, own: Result, other: Result) -> Rules:
+        """What a bag does not record is taken from the other bag, or else is the default."""
+        known = (own.threshold, other.threshold if self._shares_threshold else None, self._assumed)
+        self._thresholds[side] = next(each for each in known if each is not None)
+        options = self._sources[1 - side].provenance.options | self._sources[side].provenance.options
+        return Rules(
+            self._thresholds[side],
+            options.get("nms_iou", Options.nms_iou),
+            options.get("max_detections", Options.max_detections),
+        )
+
+
+def _side(source: Results, threshold: float) -> Side:
+    latencies = {key: tuple(np.percentile(values, PERCENTILES).tolist()) for key, values in source.latencies.items()}
+    return Side(source.bag.path, source.provenance, sorted(source.cameras.values()), threshold, latencies)

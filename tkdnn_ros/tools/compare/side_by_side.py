@@ -1,0 +1,80 @@
+"""One frame as the reference and the candidate saw it: SVG boxes over one embedded picture."""
+
+import base64
+from collections import Counter
+from collections.abc import Iterator
+from xml.etree.ElementTree import Element
+
+import cv2
+import numpy as np
+
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.tools.compare.changes import CHANGES, Fate
+from tkdnn_ros.tools.compare.comparison import FramePair
+from tkdnn_ros.tools.compare.markup import tag
+from tkdnn_ros.tools.compare.verdict import WORDS
+
+_PICTURE_SIDE = 960
+
+
+def side_by_side(rank: int, pair: FramePair, frame: Frame | None) -> Element:
+    result = pair.reference
+    size = (frame.width, frame.height) if frame else _extent(pair)
+    # The second panel refers to the first one's picture, which halves the report.
+    backdrops = [tag("rect", width=size[0], height=size[1], class_="blank")] * 2
+    if frame:
+        picture = tag("image", id=f"picture-{rank}", href=_data_url(frame), width=size[0], height=size[1])
+        backdrops = [picture, tag("use", href=f"#picture-{rank}")]
+    panels = [
+        tag(
+            "figure",
+            tag("figcaption", side),
+            tag("svg", backdrop, *_boxes(pair, side, max(size) / 48), viewBox=f"0 0 {size[0]} {size[1]}"),
+        )
+        for side, backdrop in zip(("reference", "candidate"), backdrops, strict=True)
+    ]
+    fates = Counter(each.fate for each in pair.outcomes)
+    chips = [tag("span", f"{fates[each]} {WORDS[each]}", class_=f"key {each.value}") for each in CHANGES if fates[each]]
+    seconds, nanoseconds = divmod(result.key.stamp_ns, 10**9)
+    where = tag("small", f"frame {result.index}, stamp {seconds}.{nanoseconds:09d}")
+    heading = tag("h3", f"{rank}. {result.key.camera} at {result.seconds:.2f} s ", where)
+    return tag("article", tag("header", heading, *chips), tag("div", *panels, class_="pair"), id=f"worst-{rank}")
+
+
+def _boxes(pair: FramePair, side: str, font_size: float) -> Iterator[Element]:
+    """Unchanged boxes first, so that changed ones lie on top. A box that only the other side has is dashed."""
+    other_side = "candidate" if side == "reference" else "reference"
+    for outcome in sorted(pair.outcomes, key=lambda each: each.fate in CHANGES):
+        index, style = getattr(outcome, side), f"box {outcome.fate.value}"
+        if index is not None:
+            yield _box(getattr(pair, side).detections, index, style, font_size if outcome.fate in CHANGES else 0)
+        elif outcome.fate is not Fate.BORDERLINE:
+            yield _box(getattr(pair, other_side).detections, getattr(outcome, other_side), f"{style} absent", 0)
+
+
+def _box(detections: Detections, index: int, style: str, font_size: float) -> Element:
+    x1, y1, x2, y2 = np.nan_to_num(detections.xyxy[index]).tolist()
+    caption = f"{detections.class_name[index]} {detections.score[index]:.2f}"
+    parts = [tag("title", caption), tag("rect", x=x1, y=y1, width=max(0.0, x2 - x1), height=max(0.0, y2 - y1))]
+    if font_size:
+        is_right = x1 > font_size * 38  # near the edge, a caption runs leftwards
+        place = {"x": x2, "text_anchor": "end"} if is_right else {"x": x1}
+        baseline = y1 - font_size * 0.3 if y1 > font_size * 1.2 else y1 + font_size
+        parts.append(tag("text", caption, y=baseline, font_size=font_size, stroke_width=font_size / 4, **place))
+    return tag("g", *parts, class_=style)
+
+
+def _extent(pair: FramePair) -> tuple[int, int]:
+    """With no picture, a canvas that holds the boxes."""
+    corners = np.vstack([pair.reference.detections.xyxy, pair.candidate.detections.xyxy])[:, 2:]
+    width, height = np.nan_to_num(corners, posinf=0).max(axis=0, initial=32) * 1.05
+    return round(max(width, height)), round(max(height, width / 2))
+
+
+def _data_url(frame: Frame) -> str:
+    scale = min(1, _PICTURE_SIDE / max(frame.width, frame.height))
+    size = max(1, round(frame.width * scale)), max(1, round(frame.height * scale))
+    picture = cv2.resize(frame.to_bgr(), size, interpolation=cv2.INTER_AREA)
+    jpeg = cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, 80])[1]
+    return "data:image/jpeg;base64," + base64.b64encode(jpeg.tobytes()).decode()

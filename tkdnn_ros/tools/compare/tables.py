@@ -1,0 +1,84 @@
+"""A comparison's figures, laid out once for the terminal, the report and JSON."""
+
+from dataclasses import asdict
+from typing import Any, NamedTuple
+
+from tkdnn_ros.bags.results import LATENCIES
+from tkdnn_ros.tools.compare.changes import CHANGES, Fate
+from tkdnn_ros.tools.compare.comparison import PERCENTILES, Comparison, Side, Tally
+from tkdnn_ros.tools.compare.verdict import WORDS, failures
+
+_BOX_COLUMNS = ("reference", "candidate", *(WORDS[fate] for fate in CHANGES), "at threshold")
+
+
+class Table(NamedTuple):
+    header: tuple[str, ...]
+    rows: list[tuple[object, ...]]
+    title: str
+
+
+def headline(comparison: Comparison) -> str:
+    cameras = comparison.cameras.values()
+    frames, boxes = sum(each.paired_frames for each in cameras), sum(each.boxes.fates.total() for each in cameras)
+    changed = sum(each.boxes.fates[fate] for each in cameras for fate in CHANGES)
+    return f"{changed} of {boxes} boxes changed, in {frames} frames that both bags have."
+
+
+def tables(comparison: Comparison) -> list[Table]:
+    cameras = comparison.cameras.items()
+    frames: list[tuple[object, ...]] = [
+        (name, each.paired_frames, each.missing_frames, each.added_frames) for name, each in cameras
+    ]
+    boxes: list[tuple[object, ...]] = [
+        (name, class_name, *_counts(tally).values())
+        for name, each in cameras
+        for class_name, tally in sorted(each.classes.items(), key=lambda item: (-item[1].fates.total(), item[0]))
+    ]
+    latencies: list[tuple[object, ...]] = [
+        (name, key, *(_percentiles(side, name, key) for side in (comparison.reference, comparison.candidate)))
+        for name in comparison.cameras
+        for key in LATENCIES
+        if (name, key) in comparison.reference.latencies or (name, key) in comparison.candidate.latencies
+    ]
+    found = [
+        Table(("camera", "compared", "missing", "candidate only"), frames, "Frames"),
+        Table(("camera", "class", *_BOX_COLUMNS), boxes, "Boxes"),
+        Table(("camera", "time", "reference", "candidate"), latencies, "Latency (p50 / p95 / p99)"),
+    ]
+    return [table for table in found if table.rows]
+
+
+def to_json(comparison: Comparison) -> dict[str, Any]:
+    failed = failures(comparison)
+    return {
+        "passed": not failed,
+        "failures": failed,
+        "notes": comparison.notes,
+        "tolerances": asdict(comparison.tolerances),
+        "reference": _side_json(comparison.reference),
+        "candidate": _side_json(comparison.candidate),
+        "cameras": {
+            name: {
+                "frames": {"compared": each.paired_frames, "missing": each.missing_frames, "added": each.added_frames},
+                "boxes": _counts(each.boxes),
+                "classes": {class_name: _counts(tally) for class_name, tally in sorted(each.classes.items())},
+            }
+            for name, each in comparison.cameras.items()
+        },
+    }
+
+
+def _counts(tally: Tally) -> dict[str, int]:
+    fates = {fate.value: tally.fates[fate] for fate in (*CHANGES, Fate.BORDERLINE)}
+    return {"reference": tally.reference, "candidate": tally.candidate, **fates}
+
+
+def _percentiles(side: Side, camera: str, key: str) -> str:
+    return " / ".join(f"{value:.2f}" for value in side.latencies.get((camera, key), ())) or "-"
+
+
+def _side_json(side: Side) -> dict[str, Any]:
+    latency: dict[str, dict[str, Any]] = {}
+    for (camera, key), values in side.latencies.items():
+        latency.setdefault(camera, {})[key] = {f"p{at}": value for at, value in zip(PERCENTILES, values, strict=True)}
+    return {"path": side.path, "threshold": side.threshold, "provenance": asdict(side.provenance), "latency": latency}

@@ -1,0 +1,73 @@
+"""Holds a comparison to its tolerances."""
+
+from collections.abc import Iterator
+
+from tkdnn_ros.tools.compare.changes import CHANGES, Fate
+from tkdnn_ros.tools.compare.comparison import PERCENTILES, CameraComparison, Comparison
+from tkdnn_ros.tools.junit import Case
+
+WORDS = {Fate.MISSED: "missed", Fate.EXTRA: "extra", Fate.MOVED: "moved", Fate.RESCORED: "re-scored"}
+
+
+def checks(comparison: Comparison) -> list[Case]:
+    cases = [Case("bags", "have something in common", _nothing_in_common(comparison))]
+    for name in comparison.reference.cameras:
+        cases.extend(_camera_checks(comparison, name))
+    return cases
+
+
+def failures(comparison: Comparison) -> list[str]:
+    """A line for each regression. The comparison has passed if there is none."""
+    return [f"{case.group}: {case.failure}" for case in checks(comparison) if case.failure]
+
+
+def _nothing_in_common(comparison: Comparison) -> str:
+    cameras = comparison.cameras.values()
+    ours, theirs = comparison.reference.cameras, comparison.candidate.cameras
+    if not set(ours) & set(theirs):
+        return f"no camera in common: the reference has {', '.join(ours)}, the candidate {', '.join(theirs)}."
+    if not any(camera.paired_frames for camera in cameras):
+        return "no frame in common. Make both bags from the same stretch of the same recording."
+    if not any(camera.boxes.reference or camera.boxes.candidate for camera in cameras):
+        return "neither bag has a box, so nothing is shown. Use a recording in which the model sees something."
+    if not any(camera.boxes.matched for camera in cameras):
+        return "no box in common. Check the two models' class names."
+    return ""
+
+
+def _camera_checks(comparison: Comparison, name: str) -> Iterator[Case]:
+    camera, tolerances = comparison.cameras[name], comparison.tolerances
+    frames = camera.paired_frames + camera.missing_frames
+    lost = _excess(camera.missing_frames, frames, "frames missing", "max_missing_frames", tolerances.max_missing_frames)
+    if frames and not camera.paired_frames:
+        lost = f"none of its {frames} frames is in the candidate."
+    yield Case(name, "missing frames", lost)
+    for fate in CHANGES:
+        option = f"max_{fate.value}"
+        boxes = camera.boxes.fates.total()
+        failure = _excess(camera.boxes.fates[fate], boxes, f"boxes {WORDS[fate]}", option, getattr(tolerances, option))
+        yield Case(name, f"{WORDS[fate]} boxes", failure and f"{failure} {_classes(camera, fate)}")
+    if tolerances.max_slowdown is not None:
+        yield Case(name, "latency", _slowdown(comparison, name, tolerances.max_slowdown))
+
+
+def _excess(count: int, total: int, what: str, option: str, limit: float) -> str:
+    if not count or count / total <= limit:
+        return ""
+    return f"{count} of {total} {what} ({100 * count / total:.3g}%); {option} allows {100 * limit:g}%."
+
+
+def _classes(camera: CameraComparison, fate: Fate) -> str:
+    counts = sorted((-tally.fates[fate], name) for name, tally in camera.classes.items() if tally.fates[fate])
+    listed = ", ".join(f"{name} {-count}" for count, name in counts[:5])
+    return f"By class: {listed}{', ...' if len(counts) > 5 else '.'}"
+
+
+def _slowdown(comparison: Comparison, name: str, limit: float) -> str:
+    timings = [side.latencies.get((name, "total_ms")) for side in (comparison.reference, comparison.candidate)]
+    if not (timings[0] and timings[1]):
+        return "max_slowdown needs its timing topic in both bags. Record it too."
+    before, after = timings[0][PERCENTILES.index(95)], timings[1][PERCENTILES.index(95)]
+    if after <= before * (1 + limit):
+        return ""
+    return f"p95 of total_ms rose from {before:.2f} to {after:.2f}; max_slowdown allows {100 * limit:g}% more."
