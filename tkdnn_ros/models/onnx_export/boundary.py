@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -103,13 +104,13 @@ def declare(graph: onnx.GraphProto, shapes: Mapping[str, Shape], batch: int | st
             value.CopyFrom(helper.make_tensor_value_info(value.name, TensorProto.FLOAT, [batch, *shapes[value.name]]))
 
 
-def _after_input(graph: onnx.GraphProto, name: str, operator: str, *inputs: str, **settings: int) -> None:
+def _after_input(graph: onnx.GraphProto, name: str, operator: str, *inputs: str, **settings: Any) -> None:
     inner = f"{name}/{operator}"
     walk.rename(graph, {name: inner})
     graph.node.insert(0, walk.make_node(operator, inner, name, *inputs, **settings))
 
 
-def _before_output(graph: onnx.GraphProto, name: str, operator: str, *inputs: str, **settings: int) -> None:
+def _before_output(graph: onnx.GraphProto, name: str, operator: str, *inputs: str, **settings: Any) -> None:
     inner = f"{name}/before_{operator}"
     walk.rename(graph, {name: inner})
     graph.node.append(helper.make_node(operator, [inner, *inputs], [name], f"{name}/{operator}", **settings))

@@ -1,0 +1,93 @@
+"""Which family an export is of. Several share a layout, so its shapes alone never decide."""
+
+import re
+from pathlib import Path
+
+from tkdnn_ros.errors import TkdnnError, suggest
+from tkdnn_ros.models.onnx_export import reexport
+from tkdnn_ros.models.onnx_export.families import FAMILIES
+from tkdnn_ros.models.onnx_export.families.family import Export, Family
+
+_OTHER_TASKS = {"segment": "segmentation", "obb": "oriented-box", "classify": "classification"}
+_SPELLINGS = {"yolov11": "yolo11", "yolov12": "yolo12", "yolov26": "yolo26", "rt-detr": "rtdetr", "rt_detr": "rtdetr"}
+
+
+class NoDetectorError(TkdnnError):
+    """The file is a sound network, but of no family."""
+
+
+def named_family(name: str) -> Family:
+    name = _SPELLINGS.get(name.lower(), name.lower())
+    if name not in FAMILIES:
+        raise TkdnnError(f"family cannot be {name!r} for an ONNX file. {suggest(name, FAMILIES)}")
+    return FAMILIES[name]
+
+
+def refuse_other_tasks(path: Path, export: Export) -> None:
+    task = export.metadata.get("task", "pose" if "kpt_shape" in export.metadata else "detect")
+    ranks = sorted(len(output.shape) for output in export.outputs)
+    if task == "detect" and (ranks == [2, 3] or any("mask" in output.name for output in export.outputs)):
+        task = "segment"  # a table of boxes, and the prototypes of masks
+    if task != "detect":
+        raise NoDetectorError(
+            f"{path}: this is a {_OTHER_TASKS.get(task, task)} model, and only detectors of upright boxes can run. "
+            "Export a model that was trained for detection."
+        )
+    if len(ranks) > 1 and set(ranks) == {4}:
+        raise TkdnnError(
+            f"{path}: it gives raw feature maps, as YOLOv7 does without --grid, and the anchors are not in the file. "
+            f"Export it again: `{reexport.YOLOV7}`."
+        )
+
+
+def identify(path: Path, export: Export, asked: Family | None) -> Family:
+    stated = _stated(export)
+    family = asked or (FAMILIES[stated] if stated else None)
+    outputs = ", ".join(f"{output.name} {list(output.shape)}" for output in export.outputs)
+    choices = ", ".join(_fitting(export))
+    if family is None:
+        if not choices:
+            raise NoDetectorError(
+                f"{path}: its outputs ({outputs}) fit no family of detectors. "
+                f"Export one of these, with no post-processing: {', '.join(FAMILIES)}."
+            )
+        raise TkdnnError(
+            f"{path}: the file does not say its family, and its outputs ({outputs}) fit: {choices}. "
+            f"Set the family option to the one that it was trained as, out of {', '.join(FAMILIES)}."
+        )
+    if stated and stated not in family.names and {stated, family.names[0]} != {"yolov8", "yolov10"}:
+        raise TkdnnError(f"{path}: its metadata says {stated}, but family is {family.names[0]}. Leave family out.")
+    if family.head(export) is None:
+        fix = f"They fit: {choices}." if choices else "Export it again, with no post-processing."
+        raise TkdnnError(f"{path}: {family.names[0]} gives {family.layout}, but the outputs are {outputs}. {fix}")
+    return family
+
+
+def _stated(export: Export) -> str | None:
+    """The family that the metadata of Ultralytics' exporters gives away."""
+    metadata, table = export.metadata, export.table()
+    if table is None:
+        return None
+    if "task" not in metadata and "head" not in metadata:
+        rows_first = table.shape[0] > table.shape[1] and not (table.shape[1] == 6 and table.last_column_whole)
+        return "yolov5" if {"stride", "names"} <= metadata.keys() and rows_first else None
+    if re.search("rt-?detr", metadata.get("head") or metadata.get("description", ""), re.IGNORECASE):
+        return "rtdetr"
+    if table.shape[1] == 6 and table.last_column_whole:
+        is_plain = "head" in metadata or not table.is_normalised
+        return "yolov10" if is_plain else None
+    # Before `head` was written, a renamed RT-DETR shows only in its rows of normalised boxes.
+    if "head" not in metadata and table.is_normalised and table.shape[0] > table.shape[1]:
+        return "rtdetr"
+    return "yolov8"
+
+
+def _fitting(export: Export) -> list[str]:
+    """The families that can read the outputs, and of those the likely ones, if any is."""
+    heads = {name: head for name, family in FAMILIES.items() if (head := family.head(export))}
+    likely = [
+        name
+        for name, head in heads.items()
+        if (head.class_count == len(export.labels) if export.labels else head.class_count <= head.rows)
+    ]
+    return likely or list(heads)
