@@ -1,6 +1,7 @@
 """The Python interface."""
 
 import logging
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -59,7 +60,8 @@ class Detector:
         self._selection = Selection.of(model, options)
         if options.max_batch > 1 and not model.network.batchable:
             log.warning("%s is fixed at batch 1, so the frames of a batch run in turn.", model.name)
-        self._backend: Backend | None = open_backend(model, options, cancel)
+        self._backend = open_backend(model, options, cancel)
+        self._close = weakref.finalize(self, self._backend.close)  # also at exit, while CUDA is still there
         self.identity = {"model": model.name, **self._backend.runner.identity}
         """What runs: `model`, `backend`, `device`, `precision`, `runtime`, and more for an engine."""
 
@@ -69,7 +71,7 @@ class Detector:
 
     @property
     def backend(self) -> Backend:
-        if self._backend is None:
+        if not self._close.alive:
             raise TkdnnError("this Detector is closed. Make a new one.")
         return self._backend
 
@@ -117,9 +119,7 @@ class Detector:
         self.options = options
 
     def close(self) -> None:
-        backend, self._backend = self._backend, None
-        if backend is not None:
-            backend.close()
+        self._close()
 
     def __enter__(self) -> "Detector":
         return self

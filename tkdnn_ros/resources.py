@@ -12,3 +12,8 @@ def share_dir() -> Path:
         if (folder / "package.xml").is_file():
             return folder
     raise TkdnnError(f"share/tkdnn_ros is in no folder above {package}. Install tkdnn_ros again.")
+
+
+def photographs_dir() -> Path:
+    """A few real pictures, for commands that are given none."""
+    return share_dir() / "config" / "photographs"

@@ -49,6 +49,9 @@ class Runner(Protocol):
 
     def run(self, inputs: Tensors) -> Tensors: ...
 
+    def time_engine(self, batch_size: int, inputs: Tensors, seconds: float = 0.3) -> float:
+        """Median ms of the network alone."""
+
     def close(self) -> None: ...
 
 

@@ -4,7 +4,8 @@ import argparse
 from collections.abc import Collection
 from typing import Any
 
-from tkdnn_ros.options import Options, declared, format_value
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.options import NAMES, Options, declared, format_value
 
 _PREFIX = "option_"
 
@@ -36,3 +37,14 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
         for name, value in vars(args).items()
         if name.startswith(_PREFIX) and value is not None
     }
+
+
+def listed(text: str, option: str, flag: str) -> list[Any]:
+    """The values of a flag that takes several of an option's, with commas between."""
+    declaration = declared(Options)[option]
+    try:
+        return list(dict.fromkeys(declaration.parse(value) for value in NAMES.parse(text) or [text]))
+    except TkdnnError as error:
+        raise TkdnnError(
+            f"--{flag} cannot be {text!r}: give {declaration.kind.expects}, or several with commas between."
+        ) from error

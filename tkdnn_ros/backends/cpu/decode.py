@@ -37,7 +37,8 @@ def _decode_level(outputs: Tensors, head: Head, level: Level, selection: Selecti
     def read(view: View, rows: NDArray[np.intp], channels: int = 1) -> Floats:
         anchor, cell = np.divmod(rows, level.cells)
         start = view.offset + anchor * view.anchor_stride + cell * view.cell_stride
-        return outputs[view.output].reshape(-1)[start[:, None] + np.arange(channels) * view.channel_stride]
+        indices = start[:, None] + np.arange(channels) * view.channel_stride
+        return outputs[view.output].reshape(-1)[indices].astype(np.float32, copy=False)
 
     threshold = np.float32(selection.threshold)
     rows = np.arange(len(level.priors))

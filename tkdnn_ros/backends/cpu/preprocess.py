@@ -1,5 +1,7 @@
 """A frame as the network's input."""
 
+from typing import Any
+
 import cv2
 import numpy as np
 from numpy.typing import NDArray
@@ -8,17 +10,19 @@ from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.preprocess import PAD_LEVEL, Preprocess
 
 
-def preprocess_frame(frame: Frame, preprocess: Preprocess) -> NDArray[np.float32]:
-    """(channels, height, width)."""
+def preprocess_frame(frame: Frame, preprocess: Preprocess, out: NDArray[Any] | None = None) -> NDArray[Any]:
+    """(channels, height, width): float32, or written into `out`, which may be float16."""
     place = preprocess.place(frame.width, frame.height)
     resized = cv2.resize(frame.to_bgr(), (place.width, place.height), interpolation=cv2.INTER_LINEAR)
     if preprocess.channels == "gray":
         planes = [cv2.cvtColor(resized, cv2.COLOR_BGR2GRAY)]
     else:
         planes = cv2.split(resized)[:: -1 if preprocess.channels == "rgb" else 1]
-    tensor = np.empty(preprocess.shape, np.float32)
+    tensor = np.empty(preprocess.shape, np.float32) if out is None else out
+    bits = f"i{tensor.itemsize}"  # OpenCV looks up integers of any width, but no half floats
     inside = np.s_[place.top : place.top + place.height, place.left : place.left + place.width]
-    for target, plane, levels in zip(tensor, planes, preprocess.levels(), strict=True):
-        target[:] = levels[PAD_LEVEL]
-        target[inside] = cv2.LUT(plane, levels[:PAD_LEVEL])
+    for target, plane, levels in zip(tensor, planes, preprocess.levels().astype(tensor.dtype), strict=True):
+        if plane.shape != target.shape:
+            target[:] = levels[PAD_LEVEL]
+        target.view(bits)[inside] = cv2.LUT(plane, levels[:PAD_LEVEL].view(bits))
     return tensor

@@ -1,0 +1,117 @@
+"""The cache treats a plan as opaque bytes, so its rules are tested with no GPU."""
+
+import logging
+import time
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from threading import Event
+
+import pytest
+
+from tkdnn_ros.backends.tensorrt.builder import BuiltEngine
+from tkdnn_ros.backends.tensorrt.cache import EngineCache, EngineKey
+from tkdnn_ros.errors import CancelledError, TkdnnError
+
+KEY = EngineKey("a" * 64, "3x416x416", "", "1.1", "fp16", 2, None, None, "10.3.0", "Orin (sm_87)")
+PLAN = bytes(range(256)) * 8
+
+
+def obtain(*folders, key=KEY, build=lambda: BuiltEngine(PLAN), allow_build=True, cancel=None):
+    return EngineCache(list(folders), "net", key, bytes).obtain(build, allow_build, cancel or Event())
+
+
+@pytest.fixture(autouse=True)
+def _log_everything(caplog):
+    caplog.set_level(logging.INFO, "tkdnn_ros")
+
+
+def test_a_second_start_builds_nothing(tmp_path):
+    first, second = obtain(tmp_path / "new"), obtain(tmp_path / "new")
+    assert (first.built, second.built, second.engine) == (True, False, PLAN)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("model_content", "b" * 64),
+        ("input_shape", "3x608x608"),
+        ("calibration", "c" * 64),
+        ("converter", "2.1"),
+        ("precision", "int8"),
+        ("max_batch", 3),
+        ("optimization_level", 0),
+        ("dla_core", 0),
+        ("tensorrt", "10.16.0"),
+        ("gpu", "Thor (sm_110)"),
+    ],
+)
+def test_each_part_of_the_key_forces_a_build_and_is_named(tmp_path, caplog, name, value):
+    obtain(tmp_path)
+    key = replace(KEY, **{name: value})
+    with pytest.raises(TkdnnError, match=rf"allow_build is false.* {name} is .*, not {str(value)[:4]}"):
+        obtain(tmp_path, key=key, allow_build=False)
+    assert obtain(tmp_path, key=key).built
+    assert f"{name} is" in caplog.text
+    assert not obtain(tmp_path).built
+
+
+def test_the_smallest_engine_that_is_large_enough_serves(tmp_path):
+    for size in (1, 4, 16):
+        obtain(tmp_path, key=replace(KEY, max_batch=size))
+    assert obtain(tmp_path, allow_build=False).entry.key.max_batch == 4
+
+
+def test_a_shipped_engine_serves_under_any_name_and_nothing_is_written(tmp_path):
+    obtain(tmp_path / "shipped").entry.path.rename(tmp_path / "shipped" / "fleet.engine")
+    assert obtain(tmp_path / "own", tmp_path / "shipped", allow_build=False).engine == PLAN
+    assert not (tmp_path / "own").exists()
+
+
+@pytest.mark.parametrize(
+    ("damage", "reason"),
+    [
+        (lambda data: data[:-100], "is cut off"),
+        (lambda data: data[:40], "damaged in its header"),
+        (lambda data: data[:-1] + b"x", "wrong checksum"),
+        (lambda data: PLAN, "not written by this version"),
+        (lambda data: b"", "not written by this version"),
+    ],
+)
+def test_a_bad_file_is_rebuilt_with_the_reason(tmp_path, caplog, damage, reason):
+    path = obtain(tmp_path).entry.path
+    path.write_bytes(damage(path.read_bytes()))
+    assert obtain(tmp_path).built
+    assert reason in caplog.text
+    assert obtain(tmp_path, allow_build=False).engine == PLAN
+
+
+def test_a_failed_build_leaves_nothing_behind(tmp_path):
+    def fail():
+        raise TkdnnError("no tactic")
+
+    with pytest.raises(TkdnnError, match="no tactic"):
+        obtain(tmp_path, build=fail)
+    assert [path for path in tmp_path.iterdir() if path.suffix != ".lock"] == []
+    assert obtain(tmp_path).built
+
+
+def test_of_several_starts_at_once_one_builds(tmp_path):
+    def slow():
+        time.sleep(0.3)
+        return BuiltEngine(PLAN)
+
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda _: obtain(tmp_path, build=slow), range(4)))
+    assert sorted(result.built for result in results) == [False, False, False, True]
+
+
+def test_waiting_for_another_build_can_be_cancelled(tmp_path):
+    cancelled = Event()
+    cancelled.set()
+
+    def build_while_another_waits():
+        with ThreadPoolExecutor(1) as pool, pytest.raises(CancelledError):
+            pool.submit(obtain, tmp_path, cancel=cancelled).result()
+        return BuiltEngine(PLAN)
+
+    assert obtain(tmp_path, build=build_while_another_waits).built

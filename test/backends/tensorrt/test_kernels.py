@@ -1,0 +1,177 @@
+"""Each kernel against its numpy twin, on plain tensors. Run these under compute-sanitizer too."""
+
+from contextlib import contextmanager
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import heads
+from support.boxes import assert_same_boxes
+from tkdnn_ros.backends.cpu.backend import postprocess
+from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
+from tkdnn_ros.encodings import ENCODINGS, Layout
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.models.head import Nms
+from tkdnn_ros.models.preprocess import Preprocess
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.fixture(scope="module")
+def kernels(gpu_options):
+    """A function that runs all three kernels, with given outputs in the engine's place."""
+    from tkdnn_ros.backends.tensorrt.gpu import DeviceTensor, Gpu, Memory, cuda
+    from tkdnn_ros.backends.tensorrt.lane import Lane
+    from tkdnn_ros.backends.tensorrt.row_copier import RowCopier
+    from tkdnn_ros.backends.tensorrt.stages import Stages
+
+    gpu, copier = Gpu(0), RowCopier()
+
+    @contextmanager
+    def prepared(model, outputs, dtype=np.float32, mapped=False):
+        batch, memory = len(outputs), Memory()
+        arrays = {name: np.stack([frame[name] for frame in outputs]) for name in outputs[0]}
+        arrays["images"] = np.full((batch, *model.preprocess.shape), np.nan, dtype)
+        with gpu.current():
+            tensors = {name: DeviceTensor(memory.device_copy(a), a.shape[1:], a.dtype) for name, a in arrays.items()}
+            stages = Stages(gpu, model, tensors, batch, [gpu_options["engine_dir"]])
+            lane, stream = Lane(model, batch, mapped, copier), cuda.Stream()
+
+            def run(frames, selection):
+                lane.upload(frames, selection, stream)
+                stages.preprocess(lane, len(frames), stream)
+                stages.postprocess(lane, len(frames), stream)
+                stream.synchronize()
+                cuda.memcpy_dtoh(arrays["images"], tensors["images"].address)
+                return arrays["images"][: len(frames)], lane.detections(len(frames))
+
+            yield run
+            stream = None
+            lane.close()
+            stages.close()
+            memory.free()
+
+    yield prepared
+    copier.close()
+
+
+def noise(width, height, encoding="bgr8", padding=0, big_endian=False):
+    layout = ENCODINGS[encoding]
+    if layout.layout in (Layout.YUV422, Layout.YUV420_PLANES):
+        width, height = width + width % 2, height + height % 2
+    if layout.layout is Layout.BAYER:
+        width, height = max(width, 3), max(height, 3)
+    step = width * layout.pixel_bytes + padding
+    data = np.random.default_rng(width * height).integers(0, 256, int(step * height * layout.plane_ratio), np.uint8)
+    return Frame.from_buffer(data, width, height, step, encoding, big_endian)
+
+
+def check_preprocess(kernels, frames, preprocess, dtype=np.float32, mapped=False):
+    plain, outputs = heads.sample(heads.corners_with_class_index)
+    model = heads.model_of(plain.head, preprocess)
+    with kernels(model, [outputs] * len(frames), dtype, mapped) as run:
+        tensors, _ = run(frames, heads.select(model))
+    for frame, tensor in zip(frames, tensors, strict=True):
+        expected = preprocess_frame(frame, preprocess).astype(dtype)
+        np.testing.assert_array_equal(tensor, expected, f"{frame.width}x{frame.height} {frame.encoding}")
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("mapped", [False, True], ids=["device", "mapped"])
+def test_preprocess_is_bit_exact_for_each_encoding(kernels, encoding, mapped):
+    frames = [
+        noise(1920, 1080, encoding),
+        noise(333, 517, encoding, padding=7, big_endian=True),
+        noise(40, 30, encoding, padding=64),
+        noise(416, 320, encoding),
+    ]
+    check_preprocess(kernels, frames, Preprocess(208, 160), mapped=mapped)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize(
+    "preprocess",
+    [
+        Preprocess(416, 416, "letterbox", pad=127.5),
+        Preprocess(300, 170, "letterbox_top_left", "bgr", scale=1.0),
+        Preprocess(97, 65, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)),
+        Preprocess(64, 96, "letterbox", "gray"),
+    ],
+)
+def test_preprocess_is_bit_exact_for_each_description(kernels, preprocess, dtype):
+    frames = [noise(1280, 720), noise(481, 853, "rgb8"), noise(1, 1, "mono8"), noise(8192, 9), noise(5, 8192, "nv12")]
+    check_preprocess(kernels, frames, preprocess, dtype)
+
+
+@settings(max_examples=200)
+@given(
+    st.builds(
+        noise,
+        st.integers(1, 300),
+        st.integers(1, 300),
+        st.sampled_from(list(ENCODINGS)),
+        st.integers(0, 9),
+        st.booleans(),
+    ),
+    st.builds(
+        Preprocess,
+        st.integers(1, 90),
+        st.integers(1, 90),
+        st.sampled_from(["stretch", "letterbox", "letterbox_top_left"]),
+    ),
+)
+def test_preprocess_holds_for_any_geometry(kernels, frame, preprocess):
+    # One frame in a new lane fills its allocation exactly, so compute-sanitizer sees any read past it.
+    check_preprocess(kernels, [frame], preprocess)
+
+
+def test_a_lane_follows_changes_of_size_and_encoding(kernels):
+    model, outputs = heads.sample(heads.corners_with_class_index)
+    small, large, bayer = noise(64, 48), noise(1280, 720), noise(64, 48, "bayer_grbg8")
+    selection = heads.select(model)
+    with kernels(model, [outputs] * 2) as run:
+        for frames in ([small], [small, large], [large, small], [bayer], [small], [small]):
+            expected = [preprocess_frame(frame, model.preprocess) for frame in frames]
+            np.testing.assert_array_equal(run(frames, selection)[0], expected)
+
+
+FRAMES = [noise(640, 480, "mono8"), noise(90, 300, "mono8"), noise(128, 128, "mono8")]
+
+
+@pytest.mark.parametrize("make", heads.ALL)
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("spoilt", [False, True], ids=["finite", "non_finite"])
+def test_decode_and_nms_match_numpy(kernels, make, dtype, spoilt):
+    samples = [heads.sample(make, seed, dtype) for seed in range(len(FRAMES))]
+    model, outputs = samples[0][0], [tensors for _, tensors in samples]
+    for tensors in outputs if spoilt else ():
+        heads.spoil(tensors)
+    with kernels(model, outputs) as run:
+        for options in (
+            {},
+            {"threshold": 0.001, "max_detections": 1000, "nms_iou": 0.3},
+            {"threshold": 0.1, "classes": ("class1", "class3"), "max_detections": 7},
+            {"threshold": 1.0},
+        ):
+            selection = heads.select(model, **options)
+            for frame, tensors, actual in zip(FRAMES, outputs, run(FRAMES, selection)[1], strict=True):
+                expected = postprocess(tensors, model, selection, frame)
+                assert len(expected) or options == {"threshold": 1.0}
+                assert_same_boxes(actual, expected, pixels=0.01, score=1e-5)
+                assert actual.non_finite == expected.non_finite
+                assert (np.diff(actual.score) <= 0).all()
+
+
+@pytest.mark.parametrize("nms", [Nms.IOU, Nms.NONE])
+@pytest.mark.parametrize(("nms_iou", "max_detections"), [(0.45, 100), (0.0, 1000), (0.2, 1000)])
+def test_a_crowded_frame_with_equal_scores_gives_the_same_boxes_every_time(kernels, nms, nms_iou, max_detections):
+    model, outputs = heads.sample(heads.plain_scores, rows=4000, classes=50, nms=nms)
+    selection = heads.select(model, threshold=0.001, nms_iou=nms_iou, max_detections=max_detections)
+    expected = postprocess(outputs, model, selection, FRAMES[0])
+    with kernels(model, [outputs]) as run:
+        for _ in range(5):
+            (actual,) = run(FRAMES[:1], selection)[1]
+            for column in ("xyxy", "score", "class_id"):
+                np.testing.assert_array_equal(getattr(actual, column), getattr(expected, column))

@@ -1,0 +1,42 @@
+import pytest
+
+from tkdnn_ros.backends.tensorrt import nvcc, structs
+from tkdnn_ros.errors import TkdnnError
+
+pytestmark = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="needs nvcc")
+
+STRUCTS = ["Tap", "FrameParams", "SelectionParams", "View", "Level", "Head", "Counts", "StageClock", "Result"]
+
+
+@pytest.mark.parametrize("architecture", ["sm_87", "sm_90", "sm_110"])
+@pytest.mark.parametrize("source", sorted(nvcc.KERNELS.glob("*.cu")), ids=lambda path: path.name)
+def test_each_kernel_compiles_without_warnings(source, architecture):
+    try:
+        code = nvcc.compile_kernel(source, architecture, ["-Werror", "all-warnings"])
+    except TkdnnError as error:
+        if "Unsupported gpu architecture" not in str(error):
+            raise
+        pytest.skip(f"this nvcc is too old for {architecture}")
+    assert code.startswith(b"\x7fELF") and source.stem.encode() in code
+
+
+def test_numpy_lays_the_structs_out_as_nvcc_does(tmp_path):
+    lines = ["#include <stddef.h>", '#include "structs.cuh"']
+    for name in STRUCTS:
+        dtype = getattr(structs, "".join("_" + c if c.isupper() else c for c in name)[1:].upper())
+        lines.append(f"static_assert(sizeof({name}) == {dtype.itemsize});")
+        lines += [f"static_assert(offsetof({name}, {field}) == {at});" for field, (_, at) in dtype.fields.items()]
+    (tmp_path / "layout.cu").write_text("\n".join(lines))
+    assert nvcc.compile_kernel(tmp_path / "layout.cu", "sm_87", ["-I", str(nvcc.KERNELS)])
+
+
+def test_a_shipped_cubin_is_used_and_a_cut_off_one_is_not(tmp_path):
+    own, shipped = tmp_path / "own", tmp_path / "shipped"
+    code = nvcc.cubin("preprocess", "sm_87", [shipped])
+    assert nvcc.cubin("preprocess", "sm_87", [own, shipped]) == code
+    assert not own.exists()
+
+    (path,) = shipped.iterdir()
+    path.write_bytes(code[:1000])
+    assert len(nvcc.cubin("preprocess", "sm_87", [own, shipped])) == len(code)
+    assert (own / path.name).exists()

@@ -1,0 +1,31 @@
+import cv2
+import numpy as np
+from hypothesis import example, given
+from hypothesis import strategies as st
+
+from tkdnn_ros.backends.tensorrt.upload_plan import plan_upload
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.models.preprocess import Preprocess
+
+sizes = st.tuples(st.integers(1, 700), st.integers(1, 700))
+
+
+@given(sizes, sizes)
+@example((1920, 1080), (416, 416))
+@example((832, 832), (416, 416))  # OpenCV takes another path for exactly half
+@example((8192, 3), (416, 416))
+def test_the_taps_and_the_uploaded_rows_give_opencvs_resize(source, target):
+    image = np.random.default_rng(0).integers(0, 256, source[::-1], np.uint8)
+    plan = plan_upload(Frame.from_array(image), Preprocess(*target))
+    columns, rows = plan.taps[: target[0]], plan.taps[target[0] :]
+
+    sent = image[plan.rows].astype(np.int32)
+    across = sent[:, columns["first"]] * columns["first_weight"] + sent[:, columns["second"]] * columns["second_weight"]
+    upper, lower = (rows[f"{side}_weight"][:, None] * (across[rows[side]] >> 4) >> 16 for side in ("first", "second"))
+
+    np.testing.assert_array_equal((upper + lower + 2) >> 2, cv2.resize(image, target))
+
+
+def test_only_the_rows_that_are_read_are_uploaded():
+    plan = plan_upload(Frame.from_array(np.zeros((2160, 16, 3), np.uint8)), Preprocess(416, 416))
+    assert plan.size == 2 * 416 * 16 * 3

@@ -1,0 +1,30 @@
+import json
+
+import pytest
+
+from support.cli import assert_refused, flags, tkdnn
+from tkdnn_ros.tools.build import resolve
+
+
+@pytest.fixture
+def params_file(toy_model, tmp_path):
+    parameters = {"model": str(toy_model), "cameras": list("abcd"), "precision": "fp32", "allow_build": False}
+    path = tmp_path / "robot.yaml"
+    path.write_text(json.dumps({"/**": {"ros__parameters": parameters}}))
+    return path
+
+
+def test_an_argument_beats_the_parameter_file_and_the_cameras_set_the_batch(params_file):
+    model, options = resolve({"precision": "fp16"}, params_file, "/detector")
+    assert (model.name, options.precision, options.max_batch, options.allow_build) == ("toy", "fp16", 4, True)
+
+
+def test_the_cpu_backend_has_nothing_to_build(toy_model):
+    assert_refused(tkdnn("build", toy_model, "--backend", "cpu"), "needs no build")
+
+
+@pytest.mark.gpu
+def test_a_second_build_finds_the_first(params_file, gpu_options):
+    command = ("build", "--params-file", params_file, "--precision", "fp16", "--json", *flags(gpu_options))
+    first, second = (json.loads(tkdnn(*command).stdout) for _ in range(2))
+    assert (second["built"], second["engine"], second["max_batch"]) == (False, first["engine"], 4)

@@ -1,0 +1,87 @@
+import logging
+
+import numpy as np
+import pytest
+
+from support import toy
+from tkdnn_ros import Detector, TkdnnError
+from tkdnn_ros.backends.choose import has_nvidia_gpu
+
+
+@pytest.fixture
+def detector(toy_model):
+    with Detector(toy_model, backend="cpu", max_batch=2) as detector:
+        yield detector
+
+
+def test_pictures_of_any_size_and_number_each_get_their_own_boxes(detector):
+    sizes = [(320, 240), (64, 640), (1920, 1080), (400, 400), (80, 80)]
+    pictures = [toy.picture(("green", at, 7 - at), width=w, height=h) for at, (w, h) in enumerate(sizes)]
+    for at, (size, found) in enumerate(zip(sizes, detector.detect(pictures), strict=True)):
+        assert (found.class_name, found.class_id.tolist()) == (["green"], [1])
+        np.testing.assert_allclose(found.xyxy, [toy.box(at, 7 - at, *size)], atol=0.01)
+
+
+def test_a_cropped_view_is_read_as_the_picture_it_shows(detector):
+    wide = np.hstack([toy.picture(("red", 0, 0)), toy.picture(("blue", 2, 3))])
+    assert detector.detect([wide[:, 320:]])[0].xyxy.tolist() == [toy.box(2, 3)]
+
+
+def test_nothing_seen_is_an_empty_result(detector):
+    (found,) = detector.detect([toy.picture()])
+    assert (found.xyxy.shape, found.class_name, found.to_json()) == ((0, 4), [], [])
+    assert detector.detect([]) == []
+
+
+def test_detections_can_be_filtered(detector):
+    (found,) = detector.detect([toy.picture(("red", 0, 0), ("blue", 1, 1))])
+    assert found[found.class_id == 2].xyxy.tolist() == [toy.box(1, 1)]
+    assert [one.class_name for one in found] == [["red"], ["blue"]]
+
+
+def test_an_update_applies_whole_or_not_at_all(detector):
+    picture = toy.picture(("red", 0, 0), ("blue", 1, 1))
+    detector.update(classes=["blue"])
+    with pytest.raises(TkdnnError, match=r"no class 'gren'\. Did you mean 'green'"):
+        detector.update(threshold=1, classes="gren")
+    with pytest.raises(TkdnnError, match="precision cannot change"):
+        detector.update(precision="fp32")
+    assert detector.detect([picture])[0].class_name == ["blue"]
+    assert detector.options.threshold == 0.3
+
+
+def test_a_stream_keeps_the_results_that_came_before_a_bad_input(detector):
+    def columns():
+        yield from range(5)
+        raise TkdnnError("unreadable")
+
+    results = []
+    with pytest.raises(TkdnnError, match="unreadable"):
+        results.extend(detector.stream(columns(), lambda column: toy.picture(("red", column, 0))))
+    assert [(column, found.xyxy.tolist()) for column, found in results] == [(n, [toy.box(n, 0)]) for n in range(5)]
+
+
+@pytest.mark.parametrize(
+    ("pictures", "message"),
+    [(toy.picture(), "a list of pictures"), ([None], "not NoneType"), ([np.zeros((9, 9, 3))], "float64")],
+)
+def test_what_is_no_list_of_pictures_is_refused(detector, pictures, message):
+    with pytest.raises(TkdnnError, match=message):
+        detector.detect(pictures)
+
+
+def test_a_closed_detector_says_so(detector):
+    detector.close()
+    with pytest.raises(TkdnnError, match="closed"):
+        detector.detect([toy.picture()])
+
+
+@pytest.mark.skipif(has_nvidia_gpu(), reason="needs a machine with no NVIDIA GPU")
+def test_without_a_gpu_auto_says_that_it_takes_the_cpu_and_tensorrt_is_refused(toy_model, caplog):
+    caplog.set_level(logging.INFO, "tkdnn_ros")
+    with Detector(toy_model) as detector:
+        assert (detector.identity["backend"], detector.identity["precision"]) == ("cpu", "fp32")
+    assert "no NVIDIA GPU" in caplog.text and "fp16 as FP32" in caplog.text
+    for options in ({"backend": "tensorrt"}, {"dla_core": 0}):
+        with pytest.raises(TkdnnError, match=next(iter(options))):
+            Detector(toy_model, **options)

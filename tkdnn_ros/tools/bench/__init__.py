@@ -1,0 +1,1 @@
+"""Speed: the engine alone, and the whole pipeline around it."""
