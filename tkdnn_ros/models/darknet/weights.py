@@ -10,7 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.darknet.layers import Architecture, Convolution
+from tkdnn_ros.models.darknet.layers import INPUT, Architecture, Convolution, Product, Shortcut
+
+_GAINS = {"leaky": 1.3, "relu": 1.3, "relu6": 1.3, "mish": 1.4, "swish": 1.5}
 
 
 @dataclass(frozen=True)
@@ -87,16 +89,30 @@ def seeded_weights(architecture: Architecture, seed: int = 0) -> Weights:
     """Random weights under which the signal neither dies nor explodes, for tests and benchmarks."""
     random = np.random.default_rng(seed)
     weights = {}
+    input_sizes = _input_sizes(architecture)
     for index, layer in convolutions(architecture).items():
         filters, *window = layer.kernel_shape
-        gain = {"leaky": 1.3, "relu": 1.3, "relu6": 1.3, "mish": 1.4, "swish": 1.5}.get(layer.activation, 1.0)
-        if any(index == other.sources[0] and len(other.sources) > 1 for other in architecture.layers):
-            gain *= 0.5  # sums of many branches would grow
+        gain = _GAINS.get(layer.activation, 1.0) / input_sizes[index]
         kernel = random.standard_normal(layer.kernel_shape, np.float32) * (gain / math.sqrt(math.prod(window)))
         bias, scale, mean, variance = random.uniform(-0.2, 0.2, (4, filters)).astype(np.float32)
         batch_norm = np.stack([1 + scale, mean, 1 + variance]) if layer.batch_norm else None
         weights[index] = ConvolutionWeights(kernel, bias, batch_norm)
     return weights
+
+
+def _input_sizes(architecture: Architecture) -> list[float]:
+    """An estimate of each layer's input, where a convolution's output has size 1: sums grow, and gates shrink."""
+    inputs, outputs = [], {INPUT: 1.0}
+    for index, layer in enumerate(architecture.layers):
+        sizes = [outputs[source] for source in layer.sources]
+        inputs.append(sizes[0])
+        if isinstance(layer, Shortcut):
+            outputs[index] = math.hypot(*sizes)
+        elif isinstance(layer, Product):
+            outputs[index] = sizes[1] / 2
+        else:
+            outputs[index] = 1.0 if isinstance(layer, Convolution) else max(sizes)
+    return inputs
 
 
 def value_count(layer: Convolution) -> int:
