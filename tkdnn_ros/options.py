@@ -139,9 +139,11 @@ class NodeOptions:
         ("image_raw",), NAMES, "Image topics. One that ends in /compressed carries CompressedImage."
     )
     camera_names: tuple[str, ...] = _option((), NAMES, "A name for each camera's result topics.")
-    batch_timeout_ms: float = _option(5.0, _number(0, 10_000), "How long a frame waits for other cameras.")
-    max_rate_hz: float = _option(0.0, _number(0, 10_000), "The most frames a second from a camera; 0 is off.")
-    max_frame_age_ms: float = _option(0.0, _number(0, 3_600_000), "Drop frames older than this; 0 is off.")
+    batch_timeout_ms: float = _option(5.0, _number(0, 10_000), "How long a frame waits for other cameras.", live=True)
+    max_rate_hz: float = _option(
+        0.0, _number(0, 10_000), "The most frames a second from a camera; 0 is off.", live=True
+    )
+    max_frame_age_ms: float = _option(0.0, _number(0, 3_600_000), "Drop frames older than this; 0 is off.", live=True)
     qos: str = _option("auto", _choice("auto", "reliable", "best_effort"), "auto follows each camera's reliability.")
     autostart: bool = _option(True, FLAG, "Whether the node configures and activates itself.")
 

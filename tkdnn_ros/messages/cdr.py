@@ -1,6 +1,7 @@
 """Writes CDR, the wire format of ROS 2 messages."""
 
 import struct
+from collections.abc import Iterable
 
 _LITTLE_ENDIAN_CDR = b"\x00\x01\x00\x00"
 
@@ -18,6 +19,11 @@ class CdrWriter:
     def string(self, text: str) -> None:
         self.raw(encode_string(text), 4)
 
+    def strings(self, texts: Iterable[str]) -> None:
+        body = self._body
+        for text in texts:
+            body += bytes(-len(body) % 4) + encode_string(text)
+
     def raw(self, data: bytes, alignment: int) -> None:
         self._body += bytes(-len(self._body) % alignment) + data
 
@@ -26,5 +32,5 @@ class CdrWriter:
 
 
 def encode_string(text: str) -> bytes:
-    encoded = text.encode()
+    encoded = text.encode(errors="replace")  # a path in a message need not be UTF-8
     return struct.pack("<I", len(encoded) + 1) + encoded + b"\0"

@@ -2,17 +2,18 @@
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 
 from tkdnn_ros.detections import Detections
+from tkdnn_ros.frame import Pixels
 from tkdnn_ros.messages.cdr import CdrWriter, encode_string
 
 # A hypothesis has a 3-D pose, which stays at its default: the identity, with a zero covariance.
 _NO_POSE = struct.pack("<43d", *[0] * 6, 1, *[0] * 36)
 _SCORE_POSE_BOX_ID = struct.Struct(f"<d{len(_NO_POSE)}s5d5s")
 _NO_ID = encode_string("")
-_STATUS_OK = 0
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,23 @@ class Header:
 
     def encode(self) -> bytes:
         return struct.pack("<iI", self.sec, self.nanosec) + encode_string(self.frame_id)
+
+
+class Level(IntEnum):
+    OK = 0
+    WARN = 1
+    ERROR = 2
+
+
+@dataclass(frozen=True)
+class Status:
+    """A `diagnostic_msgs/DiagnosticStatus`."""
+
+    name: str
+    values: Mapping[str, str]
+    level: Level = Level.OK
+    message: str = ""
+    hardware_id: str = ""
 
 
 def encode_detections(header: Header, detections: Detections) -> bytes:
@@ -73,17 +91,32 @@ def encode_timing(
     }
     values = {key: f"{value:.3f}" for key, value in milliseconds.items()}
     values |= {"batch_size": str(stages.batch_size), "dropped": str(dropped)}
+    return encode_diagnostics(header, [Status(name, values)])
+
+
+def encode_diagnostics(header: Header, statuses: Sequence[Status]) -> bytes:
+    """A `diagnostic_msgs/DiagnosticArray`."""
     writer = CdrWriter()
     writer.raw(header.encode(), 4)
-    writer.pack("I", 1)
-    writer.pack("B", _STATUS_OK)
-    for text in (name, "", ""):  # name, message, hardware_id
-        writer.string(text)
-    writer.pack("I", len(values))
-    for key, value in values.items():
-        writer.string(key)
-        writer.string(value)
+    writer.pack("I", len(statuses))
+    for status in statuses:
+        writer.pack("B", status.level)
+        writer.strings((status.name, status.message, status.hardware_id))
+        writer.pack("I", len(status.values))
+        writer.strings(text for pair in status.values.items() for text in pair)
     return writer.finish()
+
+
+def encode_bgr_image(header: Header, pixels: Pixels) -> bytes:
+    """A `sensor_msgs/Image`, from a contiguous (height, width, 3) picture."""
+    height, width = pixels.shape[:2]
+    writer = CdrWriter()
+    writer.raw(header.encode(), 4)
+    writer.pack("I", height, width)
+    writer.string("bgr8")
+    writer.pack("B", 0)
+    writer.pack("I", width * 3, pixels.size)
+    return b"".join((writer.finish(), pixels.data))
 
 
 def encode_label_info(header: Header, labels: Sequence[str], threshold: float) -> bytes:

@@ -1,0 +1,314 @@
+"""A real detector process, and a node in the test's own process that talks to it over DDS.
+
+with Probe() as probe, NodeProcess(model=toy_model, cameras="/front/image_raw") as node:
+    front = probe.camera("/front/image_raw", results="/detector/front")
+    boxes = front.detect(toy.picture(("red", 1, 2)))
+
+rclpy is imported only when it is used, so that tests can import this module and be skipped.
+"""
+
+import itertools
+import os
+import signal
+import subprocess
+import sys
+import threading
+import time
+from array import array
+
+import cv2
+import numpy as np
+
+from tkdnn_ros import Detections
+
+PATIENCE_S = 60.0
+_numbers = itertools.count(1)
+
+
+def wait_for(condition, what="the condition", timeout=PATIENCE_S):
+    """Returns the first true value of `condition()`."""
+    deadline = time.monotonic() + timeout
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"waited {timeout:g} s for {what}"
+        time.sleep(0.005)
+    return value
+
+
+class Process:
+    """A child process whose output is gathered in `log`, and printed when the block ends."""
+
+    def __init__(self, command, environment=None):
+        self.log = ""
+        self.popen = subprocess.Popen(
+            list(map(str, command)),
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            text=True,
+            errors="replace",
+            env={**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})},
+            start_new_session=True,
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def _read(self):
+        with self.popen.stdout as lines:
+            for line in lines:
+                self.log += line
+
+    def wait_for_log(self, text, timeout=PATIENCE_S):
+        wait_for(lambda: text in self.log or not self._reader.is_alive(), f"{text!r} in the log", timeout)
+        assert text in self.log, f"the process ended without logging {text!r}"
+
+    def wait(self, timeout=PATIENCE_S):
+        """The exit status."""
+        status = self.popen.wait(timeout)
+        self._reader.join(5)
+        return status
+
+    def stop(self, number=signal.SIGINT):
+        """The exit status, and the seconds from the signal to the exit."""
+        start = time.monotonic()
+        self.popen.send_signal(number)
+        wait_for(lambda: self.popen.poll() is not None, "the process to end")
+        seconds = time.monotonic() - start
+        return self.wait(), seconds
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        try:
+            if self.popen.poll() is None:
+                self.stop()  # a killed process leaves its shared memory behind, and stays in the graph
+        finally:
+            if self.popen.poll() is None:
+                os.killpg(self.popen.pid, signal.SIGKILL)
+            print(self.log)
+
+
+class NodeProcess(Process):
+    """The detector. Keyword arguments are its parameters, written as after `-p NAME:=`."""
+
+    def __init__(self, *ros_arguments, name="detector", environment=None, entry=("-m", "tkdnn_ros.node"), **parameters):
+        self.name = f"/{name}"
+        flags = [part for key, value in parameters.items() for part in ("-p", f"{key}:={value}")]
+        command = [sys.executable, *entry, "--ros-args", "-r", f"__node:={name}", *flags, *ros_arguments]
+        super().__init__(command, environment)
+
+
+class Probe:
+    """A node that spins in the background."""
+
+    def __init__(self):
+        import rclpy
+        from rclpy.executors import SingleThreadedExecutor
+
+        self._context = rclpy.Context()
+        self._context.init(args=[])
+        name = f"probe_{os.getpid()}_{next(_numbers)}"
+        self.node = rclpy.create_node(name, context=self._context, start_parameter_services=False)
+        self._executor = SingleThreadedExecutor(context=self._context)
+        self._executor.add_node(self.node)
+        self._clients = {}
+        self._diagnostics = None
+        self._closing = False
+        self._spinner = threading.Thread(target=self._spin, daemon=True)
+        self._spinner.start()
+
+    def _spin(self):
+        while not self._closing:
+            self._executor.spin_once()
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._closing = True
+        self._executor.create_task(lambda: None)  # a plain wake does not end spin_once
+        self._spinner.join()
+        self._executor.shutdown()
+        self.node.destroy_node()
+        self._context.shutdown()
+
+    def publisher(self, message_type, topic, qos=10):
+        from tkdnn_ros.node.endpoints import advertise
+
+        return advertise(self.node, message_type, topic, qos)
+
+    def listen(self, message_type, topic, latched=False):
+        """A list that grows by each message."""
+        from rclpy.qos import DurabilityPolicy, QoSProfile
+
+        durability = DurabilityPolicy.TRANSIENT_LOCAL if latched else DurabilityPolicy.VOLATILE
+        messages = []
+        self.node.create_subscription(
+            message_type, topic, lambda message: messages.append(message), QoSProfile(depth=500, durability=durability)
+        )
+        return messages
+
+    def camera(self, topic, results=None, reliable=True):
+        """`results` is where its results appear, such as /detector/front."""
+        return Camera(self, topic, results, reliable)
+
+    def call(self, service_type, name, timeout=PATIENCE_S, **fields):
+        if name not in self._clients:
+            self._clients[name] = self.node.create_client(service_type, name)
+            wait_for(self._clients[name].service_is_ready, f"the service {name}")
+        future = self._clients[name].call_async(service_type.Request(**fields))
+        wait_for(future.done, f"an answer from {name}", timeout)
+        return future.result()
+
+    def set_parameter(self, name, value, node="/detector"):
+        """The result, with `successful` and `reason`."""
+        from rcl_interfaces.srv import SetParameters
+        from rclpy.parameter import Parameter
+
+        parameters = [Parameter(name, value=value).to_parameter_msg()]
+        return self.call(SetParameters, f"{node}/set_parameters", parameters=parameters).results[0]
+
+    def get_parameter(self, name, node="/detector"):
+        from rcl_interfaces.srv import GetParameters
+        from rclpy.parameter import parameter_value_to_python
+
+        return parameter_value_to_python(self.call(GetParameters, f"{node}/get_parameters", names=[name]).values[0])
+
+    def state(self, node="/detector"):
+        from lifecycle_msgs.srv import GetState
+
+        return self.call(GetState, f"{node}/get_state").current_state.label
+
+    def transition(self, label, node="/detector", timeout=PATIENCE_S):
+        """Whether it succeeded."""
+        from lifecycle_msgs.msg import Transition
+        from lifecycle_msgs.srv import ChangeState
+
+        return self.call(ChangeState, f"{node}/change_state", timeout, transition=Transition(label=label)).success
+
+    @property
+    def diagnostics(self):
+        """Every message on /diagnostics since this was first read."""
+        from diagnostic_msgs.msg import DiagnosticArray
+
+        if self._diagnostics is None:
+            self._diagnostics = self.listen(DiagnosticArray, "/diagnostics")
+        return self._diagnostics
+
+    def diagnostic(self, name, condition=lambda _: True, timeout=PATIENCE_S):
+        """The next status called `name` that meets the condition: its values, `level` and `message` in one dict."""
+        start = len(self.diagnostics)
+
+        def find():
+            statuses = (status for message in self.diagnostics[start:] for status in message.status)
+            return next(filter(condition, (values_of(status) for status in statuses if status.name == name)), None)
+
+        return wait_for(find, f"a fitting diagnostic from {name}", timeout)
+
+
+class Camera:
+    """Publishes frames, and gathers the results in `detections` and `timing`."""
+
+    def __init__(self, probe, topic, results, reliable):
+        from diagnostic_msgs.msg import DiagnosticArray
+        from rclpy.qos import QoSProfile, ReliabilityPolicy
+        from sensor_msgs.msg import CompressedImage, Image
+        from vision_msgs.msg import Detection2DArray
+
+        self._probe = probe
+        self._compressed = topic.endswith("/compressed")
+        self._connected = False
+        self.frame_id = topic.strip("/").replace("/", "_")
+        qos = QoSProfile(
+            depth=10, reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT
+        )
+        self.publisher = probe.publisher(CompressedImage if self._compressed else Image, topic, qos)
+        if results:
+            self.detections = probe.listen(Detection2DArray, f"{results}/detections")
+            self.timing = probe.listen(DiagnosticArray, f"{results}/timing")
+
+    def send(self, picture, stamp_ns=None):
+        """Publishes a BGR array or a ready message, stamped now unless told otherwise. Returns its header."""
+        message = picture
+        if isinstance(picture, np.ndarray):
+            message = compressed_message(picture) if self._compressed else image_message(picture)
+        stamp = message.header.stamp
+        stamp.sec, stamp.nanosec = divmod(time.time_ns() if stamp_ns is None else stamp_ns, 10**9)
+        message.header.frame_id = self.frame_id
+        self.publisher.publish(message)
+        return message.header
+
+    def connect(self, picture=None, timeout=PATIENCE_S):
+        """Sends frames until results come back, since discovery loses the first. Then forgets those results."""
+        picture = np.zeros((16, 16, 3), np.uint8) if picture is None else picture
+        deadline = time.monotonic() + timeout
+        while True:
+            header = self.send(picture)
+            patience = time.monotonic() + (0.5 if self.publisher.get_subscription_count() else 0.05)
+            while time.monotonic() < patience:
+                if all(results and results[-1].header == header for results in (self.detections, self.timing)):
+                    self.detections.clear()
+                    self.timing.clear()
+                    self._connected = True
+                    return self
+                time.sleep(0.005)
+            assert time.monotonic() < deadline, f"no results for {self.frame_id}"
+
+    def result(self, header, since=0):
+        """Waits for the `Detection2DArray` with this header."""
+        return wait_for(lambda: [m for m in self.detections[since:] if m.header == header], f"boxes for {header}")[0]
+
+    def detect(self, picture, stamp_ns=None):
+        """Sends one frame, and waits for its `Detection2DArray`."""
+        if not self._connected:
+            self.connect()
+        since = len(self.detections)
+        return self.result(self.send(picture, stamp_ns), since)
+
+    def close(self):
+        self._probe.node.destroy_publisher(self.publisher)
+
+
+def image_message(pixels, encoding="bgr8", **fields):
+    """An Image that holds the array's bytes. `fields` override what its shape says."""
+    from sensor_msgs.msg import Image
+
+    shape = {"height": pixels.shape[0], "width": pixels.shape[1], "step": pixels[0].nbytes}
+    return Image(**{**shape, "encoding": encoding, "data": array("B", pixels.tobytes()), **fields})
+
+
+def compressed_message(bgr, kind="png"):
+    from sensor_msgs.msg import CompressedImage
+
+    return CompressedImage(format=kind, data=array("B", cv2.imencode(f".{kind}", bgr)[1].tobytes()))
+
+
+def values_of(status):
+    values = {pair.key: pair.value for pair in status.values}
+    return {**values, "level": int.from_bytes(status.level, "little"), "message": status.message}
+
+
+def boxes_of(message, labels):
+    """A `Detection2DArray` as `Detections`."""
+    boxes = [entry.bbox for entry in message.detections]
+    centres = np.array([(box.center.position.x, box.center.position.y) for box in boxes]).reshape(-1, 2)
+    halves = np.array([(box.size_x, box.size_y) for box in boxes]).reshape(-1, 2) / 2
+    hypotheses = [entry.results[0].hypothesis for entry in message.detections]
+    return Detections(
+        np.hstack([centres - halves, centres + halves]),
+        np.array([hypothesis.score for hypothesis in hypotheses]),
+        np.array([labels.index(hypothesis.class_id) for hypothesis in hypotheses], int),
+        tuple(labels),
+    )
+
+
+def squares_of(message, width=320, height=240):
+    """The toy model's boxes as sorted (colour, column, row). Fails for a box that is not a cell, to within 1 px."""
+    from support import toy
+
+    found = boxes_of(message, toy.LABELS)
+    squares = []
+    for colour, xyxy in zip(found.class_name, found.xyxy, strict=True):
+        column, row = round(xyxy[0] / width * toy.GRID), round(xyxy[1] / height * toy.GRID)
+        np.testing.assert_allclose(xyxy, toy.box(column, row, width, height), atol=1)
+        squares.append((colour, column, row))
+    return sorted(squares)

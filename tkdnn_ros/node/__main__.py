@@ -1,0 +1,5 @@
+import sys
+
+from tkdnn_ros.node.main import main
+
+sys.exit(main())

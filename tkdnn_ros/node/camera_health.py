@@ -1,0 +1,104 @@
+"""What is wrong with a camera, in words that lead to the fix."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from difflib import get_close_matches
+from typing import Any
+
+from tkdnn_ros.messages.results import Level
+from tkdnn_ros.node.camera_input import COMPRESSED_IMAGE, IMAGE, CameraInput
+from tkdnn_ros.streaming.tally import Report
+
+SILENT_S = 3.0
+_NOTABLE_SHARE = 0.1
+
+
+@dataclass(frozen=True)
+class Finding:
+    level: Level
+    cause: str
+    """One word that stays the same while the figures in the message change."""
+    message: str
+
+
+def examine(camera: CameraInput, report: Report, now: float, image_topics: Callable[[], list[str]]) -> Finding:
+    """`image_topics` lists those that have a publisher. It is slow, and only called for a camera that has none."""
+    if now - camera.heard_at > SILENT_S:
+        return _explain_silence(camera, now - camera.heard_at, image_topics)
+    recent = report.recent
+    level = Level.WARN if recent["processed"] else Level.ERROR
+    if recent["rejected"]:
+        return Finding(level, "rejected", f"{_share(report, 'rejected')} were rejected: {camera.rejection}")
+    if recent["dropped_age"]:
+        return Finding(
+            level,
+            "too_old",
+            f"{_share(report, 'dropped_age')} were older than max_frame_age_ms. Raise it, or check that the "
+            "camera's clock is the node's: a bag needs --clock and use_sim_time.",
+        )
+    if recent["non_finite"]:
+        return Finding(
+            Level.WARN,
+            "non_finite",
+            f"the network gave NaN or infinity for {recent['non_finite']} predictions, which were dropped. "
+            "Try precision fp32, and check the model with `tkdnn verify`.",
+        )
+    if recent["lost"] > _NOTABLE_SHARE * recent["received"]:
+        return Finding(
+            Level.WARN,
+            "lost",
+            f"{recent['lost']} of the last {recent['lost'] + recent['received']} frames were lost on their way here. "
+            "Give the camera's process the Fast DDS profile for large images (docs/dds.md).",
+        )
+    if recent["dropped_busy"] > _NOTABLE_SHARE * recent["received"]:
+        return Finding(
+            Level.WARN,
+            "busy",
+            f"{_share(report, 'dropped_busy')} gave way to a newer one. To keep up, use a faster model or "
+            "precision; to accept it, set max_rate_hz.",
+        )
+    return Finding(Level.OK, "", "ok" if report.totals["received"] else "waiting for the first frame")
+
+
+def _explain_silence(camera: CameraInput, silent_s: float, image_topics: Callable[[], list[str]]) -> Finding:
+    topic, publishers = camera.topic, camera.publishers
+    ever_heard = camera.tally["received"] > 0
+    fitting = [publisher for publisher in publishers if publisher.topic_type == camera.type_name]
+    if not publishers:
+        cause = "no_publisher"
+        message = f"no publisher on {topic}" + (f": it stopped {silent_s:.0f} s ago." if ever_heard else ".")
+        if similar := get_close_matches(topic, image_topics(), n=3, cutoff=0):
+            message += f" Start the camera, or set cameras to a topic that exists: {', '.join(similar)}."
+        else:
+            message += " No image topic has one: start the camera, and check ROS_DOMAIN_ID."
+    elif not fitting:
+        cause = "wrong_type"
+        found = publishers[0].topic_type
+        fixes = {
+            COMPRESSED_IMAGE: "Remap it to a name that ends in /compressed.",
+            IMAGE: "Remap it to a name that does not end in /compressed.",
+        }
+        message = f"wrong type: {topic} carries {found}, not {camera.type_name}. "
+        message += fixes.get(found, "Set cameras to an image topic.")
+    elif camera.reliable and (best_effort := camera.best_effort_publishers()):
+        cause = "qos_mismatch"
+        message = (
+            f"QoS mismatch: {_names(best_effort)} publishes {topic} as best effort, which a reliable "
+            "subscriber cannot hear. Set qos to auto or best_effort."
+        )
+    else:
+        cause = "stopped"
+        what = "has stopped: no frame for" if ever_heard else "has sent no frame in"
+        message = (
+            f"the publisher of {topic} ({_names(fitting)}) {what} {silent_s:.0f} s. Check the camera's driver. "
+            "If it does publish, its frames are lost on the way: see docs/dds.md."
+        )
+    return Finding(Level.ERROR, cause, message)
+
+
+def _share(report: Report, event: str) -> str:
+    return f"{report.recent[event]} of the last {max(report.recent['received'], report.recent[event])} frames"
+
+
+def _names(publishers: Iterable[Any]) -> str:
+    return ", ".join(f"{publisher.node_namespace.rstrip('/')}/{publisher.node_name}" for publisher in publishers)

@@ -1,0 +1,105 @@
+"""One camera's subscription, which follows the reliability of its publishers."""
+
+import logging
+import time
+from typing import Any
+
+from rclpy.exceptions import NameValidationException
+from rclpy.node import Node
+from rclpy.qos import QoSProfile, ReliabilityPolicy
+from rclpy.subscription import Subscription
+from sensor_msgs.msg import CompressedImage, Image
+
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.node.endpoints import subscribe
+from tkdnn_ros.streaming.tally import Tally
+
+log = logging.getLogger(__name__)
+
+IMAGE = "sensor_msgs/msg/Image"
+COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
+
+# Frames are taken as they come. The queue only bridges a hiccup, so that what is dropped is also counted.
+_DEPTH = 4
+
+
+class CameraInput:
+    def __init__(self, node: Node, camera: Camera, qos: str) -> None:
+        self._node = node
+        self._given_topic = camera.topic
+        self._qos = qos
+        self.name = camera.name
+        try:
+            self.topic: str = node.resolve_topic_name(camera.topic)
+        except (RuntimeError, ValueError, NameValidationException) as error:
+            raise TkdnnError(
+                f"cameras: {camera.topic!r} is no topic name. Use letters, digits, underscores and slashes."
+            ) from error
+        self.compressed = Camera(self.topic, camera.name).compressed  # a remapping has a say in it
+        self.type_name = COMPRESSED_IMAGE if self.compressed else IMAGE
+        self.subscription: Subscription | None = None
+        self.reliable = qos != "best_effort"
+        self.publishers: list[Any] = []
+        """All that were on the topic at the last look, of any type."""
+        self.tally = Tally(time.monotonic())
+        self.heard_at = time.monotonic()
+        """When the last frame came, or when listening began."""
+        self.picture = ""
+        """The size and encoding of the last good frame."""
+        self.rejection = ""
+        """What was wrong with the last bad frame."""
+        self._sequence_number: int | None = None
+
+    def follow_publishers(self) -> None:
+        """Subscribes, or subscribes anew if the publishers ask for another reliability."""
+        self.publishers = self._node.get_publishers_info_by_topic(self._given_topic)
+        # With no publisher it is reliable, the default of most drivers, so that their first frames arrive.
+        reliable = not self.best_effort_publishers() if self._qos == "auto" else self.reliable
+        if self.subscription is not None and reliable == self.reliable:
+            return
+        if self.subscription is None:
+            self.heard_at = time.monotonic()
+        elif self.publishers:
+            log.info("Camera %s: now %s, as its publisher is.", self.name, "reliable" if reliable else "best effort")
+        self.close()
+        self.reliable = reliable
+        reliability = ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT
+        message_type = CompressedImage if self.compressed else Image
+        qos = QoSProfile(depth=_DEPTH, reliability=reliability)
+        self.subscription = subscribe(self._node, message_type, self._given_topic, qos)
+
+    def best_effort_publishers(self) -> list[Any]:
+        return [
+            publisher
+            for publisher in self.publishers
+            if publisher.topic_type == self.type_name
+            and publisher.qos_profile.reliability == ReliabilityPolicy.BEST_EFFORT
+        ]
+
+    def take(self) -> Any:
+        """The next message, or None."""
+        assert self.subscription is not None
+        with self.subscription.handle:
+            taken = self.subscription.handle.take_message(self.subscription.msg_type, False)
+        if taken is None:
+            return None
+        message, info = taken
+        self.heard_at = time.monotonic()
+        self.tally.count("received")
+        self._count_lost(info.get("publication_sequence_number"))
+        return message
+
+    def close(self) -> None:
+        subscription, self.subscription = self.subscription, None
+        self._sequence_number = None
+        if subscription is not None:
+            self._node.destroy_subscription(subscription)
+
+    def _count_lost(self, number: int | None) -> None:
+        """Humble gives no sequence numbers, and those of several publishers cannot be told apart."""
+        if len(self.publishers) != 1:
+            number = None
+        if number and self._sequence_number and number > self._sequence_number + 1:
+            self.tally.count("lost", number - self._sequence_number - 1)
+        self._sequence_number = number

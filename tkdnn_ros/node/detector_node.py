@@ -1,0 +1,211 @@
+"""The lifecycle node."""
+
+import logging
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from threading import Event
+from typing import Any
+
+import numpy as np
+from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
+from rclpy.publisher import Publisher
+from rclpy.qos import DurabilityPolicy, QoSProfile
+from vision_msgs.msg import LabelInfo
+
+from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.detector import Detector
+from tkdnn_ros.errors import CancelledError, GpuError
+from tkdnn_ros.messages.cameras import name_cameras
+from tkdnn_ros.messages.results import Header, encode_label_info
+from tkdnn_ros.models.load import load_model
+from tkdnn_ros.models.model import Model
+from tkdnn_ros.node.camera_input import CameraInput
+from tkdnn_ros.node.camera_output import CameraOutput
+from tkdnn_ros.node.diagnostics import Diagnostics, NodeState
+from tkdnn_ros.node.endpoints import advertise
+from tkdnn_ros.node.parameters import Parameters
+from tkdnn_ros.node.pipeline import Pipeline
+from tkdnn_ros.node.process import BAD_INPUT, FAULT, release_memory, settle_memory
+from tkdnn_ros.node.ros_log import log_failure
+from tkdnn_ros.node.transitions import Transitions
+from tkdnn_ros.options import NodeOptions, Options, declared
+from tkdnn_ros.params_file import detector_arguments
+
+log = logging.getLogger(__name__)
+
+_LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+
+
+class DetectorNode(LifecycleNode):
+    """Add it to an executor, then call `begin`. `end_process` takes an exit status, from any thread."""
+
+    def __init__(self, end_process: Callable[[int], None]) -> None:
+        super().__init__("detector")
+        self._end_process = end_process
+        self._cancel = Event()
+        self._gpu_thread = ThreadPoolExecutor(1, "gpu")
+        self._transitions = Transitions(self)
+        self._node_options = NodeOptions()
+        self._model: Model | None = None
+        self._detector: Detector | None = None
+        self._inputs: list[CameraInput] = []
+        self._outputs: list[CameraOutput] = []
+        self._label_info: Publisher | None = None
+        self._pipeline: Pipeline | None = None
+        self._failure = ""
+
+    def begin(self) -> None:
+        self._settings = Parameters(self, self._apply_live)
+        self._diagnostics = Diagnostics(self, self._state)
+        if self._settings.node_options.autostart:
+            self._transitions.start(self._autostart)
+        else:
+            log.info("Unconfigured, since autostart is false: waiting for the configure transition.")
+
+    def cancel(self) -> None:
+        """Ends an engine build."""
+        self._cancel.set()
+
+    def close(self) -> None:
+        self._transitions.close()
+        self._deactivate()
+        self._unload()
+        self._gpu_thread.shutdown()
+
+    def fail(self, error: BaseException) -> None:
+        """Reports what the process cannot recover from, and ends it, so that launch can respawn it."""
+        try:
+            what = "The GPU failed" if isinstance(error, GpuError) else "The node failed"
+            self._failure = log_failure(what, error, logging.CRITICAL)
+            self._diagnostics.publish_last()
+        finally:
+            self._end_process(FAULT)
+
+    def on_configure(self, _: Any) -> TransitionCallbackReturn:
+        return self._attempt("configure", self._configure, undo=self._cleanup)
+
+    def on_activate(self, _: Any) -> TransitionCallbackReturn:
+        return self._attempt("activate", self._activate, undo=self._deactivate)
+
+    def on_deactivate(self, _: Any) -> TransitionCallbackReturn:
+        return self._attempt("deactivate", self._deactivate)
+
+    def on_cleanup(self, _: Any) -> TransitionCallbackReturn:
+        return self._attempt("clean up", self._cleanup)
+
+    def on_shutdown(self, _: Any) -> TransitionCallbackReturn:
+        return self._attempt("shut down", self._cleanup)
+
+    def _autostart(self) -> None:
+        success = TransitionCallbackReturn.SUCCESS
+        started = self.trigger_configure() == success and self.trigger_activate() == success
+        if not started and not self._cancel.is_set():
+            self._diagnostics.publish_last()
+            self._end_process(BAD_INPUT)
+
+    def _attempt(
+        self, what: str, step: Callable[[], None], undo: Callable[[], None] = lambda: None
+    ) -> TransitionCallbackReturn:
+        self._failure = ""
+        try:
+            step()
+            return TransitionCallbackReturn.SUCCESS
+        except CancelledError:
+            log.info("The engine build was cancelled.")
+        except GpuError as error:
+            self.fail(error)
+            return TransitionCallbackReturn.FAILURE
+        except Exception as error:  # rclpy would swallow it
+            self._failure = log_failure(f"Cannot {what}", error)
+        undo()
+        return TransitionCallbackReturn.FAILURE
+
+    def _configure(self) -> None:
+        with self._settings.lock:
+            given, self._node_options = self._settings.given, self._settings.node_options
+        cameras = name_cameras(self._node_options.cameras, self._node_options.camera_names)
+        self._inputs = [CameraInput(self, camera, self._node_options.qos) for camera in cameras]
+        self._model, options = load_model(*detector_arguments(given))
+        detector = self._gpu_thread.submit(Detector.from_model, self._model, options, self._cancel).result()
+        self._detector = detector
+        self._gpu_thread.submit(_warm_up, detector, len(cameras)).result()
+        for camera in cameras:
+            self._outputs.append(CameraOutput(self, camera.name))
+        with self._settings.lock:
+            self._label_info = advertise(self, LabelInfo, "~/label_info", _LATCHED)
+            self._apply_live(self._settings.live)  # they may have changed during the build
+            self._settings.show_in_force(detector.options, self._node_options)
+        log.info("Configured: %s.", ", ".join(f"{key} {value}" for key, value in detector.identity.items()))
+
+    def _activate(self) -> None:
+        assert self._detector is not None
+        settle_memory()
+        with self._settings.lock:
+            self._pipeline = Pipeline(self, self._detector, self._inputs, self._outputs, self._node_options)
+            self._pipeline.start(self._gpu_thread, self.fail)
+        for camera, output in zip(self._inputs, self._outputs, strict=True):
+            log.info("Camera %s: %s -> %s", camera.name, camera.topic, output.detections.topic_name)
+        log.info("Active.")
+
+    def _deactivate(self) -> None:
+        pipeline, self._pipeline = self._pipeline, None
+        if pipeline is None:
+            return
+        pipeline.stop()
+        for camera in self._inputs:
+            tally = camera.tally
+            counts = (tally["received"], tally["processed"], tally.dropped, tally["rejected"])
+            log.info("Camera %s: %d received, %d processed, %d dropped, %d rejected.", camera.name, *counts)
+
+    def _cleanup(self) -> None:
+        self._deactivate()
+        self._unload()
+        release_memory()
+
+    def _unload(self) -> None:
+        if not self._inputs:
+            return
+        with self._settings.lock:
+            detector, outputs, label_info = self._detector, self._outputs, self._label_info
+            self._model, self._detector, self._label_info, self._inputs, self._outputs = None, None, None, [], []
+            self._settings.forget_in_force()
+        for output in outputs:
+            output.close()
+        if label_info:
+            self.destroy_publisher(label_info)
+        if detector:
+            self._gpu_thread.submit(detector.close).result()
+
+    def _apply_live(self, changes: dict[str, Any]) -> None:
+        selection = {name: value for name, value in changes.items() if name in declared(Options)}
+        if self._detector:
+            self._detector.update(**selection)
+        elif self._model:
+            Selection.of(self._model, Options(**selection))  # refuses an unknown class while the engine builds
+        self._node_options = replace(self._node_options, **{name: changes[name] for name in changes.keys() - selection})
+        if pipeline := self._pipeline:
+            pipeline.update(self._node_options)
+        if self._detector and self._label_info:
+            header = Header(*self.get_clock().now().seconds_nanoseconds(), "")
+            self._label_info.publish(encode_label_info(header, self._detector.labels, self._detector.options.threshold))
+
+    def _state(self) -> NodeState:
+        detector = self._detector
+        return NodeState(
+            lifecycle=self._transitions.state,
+            failure=self._failure,
+            identity={**detector.identity, "max_batch": str(detector.options.max_batch)} if detector else {},
+            awaiting_configure=self._settings.awaiting_configure,
+            cameras=self._inputs,
+        )
+
+
+def _warm_up(detector: Detector, cameras: int) -> None:
+    """The first batch of each size is slow on a GPU, and would cost the cameras their first frames."""
+    largest = min(cameras, detector.options.max_batch) if detector.identity["backend"] == "tensorrt" else 0
+    started = time.monotonic()
+    for size in range(1, largest + 1):
+        detector.detect([np.zeros((64, 64, 3), np.uint8)] * size)
+    log.debug("Warmed up in %.2f s.", time.monotonic() - started)

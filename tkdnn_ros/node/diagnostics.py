@@ -1,0 +1,122 @@
+"""`/diagnostics`: the engine, each camera and the board, once a second."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from threading import Lock
+
+from diagnostic_msgs.msg import DiagnosticArray
+from rclpy.clock import Clock, ClockType
+from rclpy.duration import Duration
+from rclpy.node import Node
+
+from tkdnn_ros.messages.results import Header, Level, Status, encode_diagnostics
+from tkdnn_ros.node.camera_health import Finding, examine
+from tkdnn_ros.node.camera_input import COMPRESSED_IMAGE, IMAGE, CameraInput
+from tkdnn_ros.node.endpoints import advertise
+from tkdnn_ros.node.ros_log import Throttle
+from tkdnn_ros.streaming.tally import DROPS, Report, percentile
+
+log = logging.getLogger(__name__)
+
+_PERIOD_S = 1.0
+_REPEAT_LOG_S = 30.0
+
+
+@dataclass(frozen=True)
+class NodeState:
+    lifecycle: str
+    failure: str
+    """Why the last transition failed, or why the process is about to end."""
+    identity: Mapping[str, str]
+    awaiting_configure: Sequence[str]
+    cameras: Sequence[CameraInput]
+
+
+class Diagnostics:
+    def __init__(self, node: Node, read_state: Callable[[], NodeState]) -> None:
+        self._node = node
+        self._read_state = read_state
+        self._full_name = f"{node.get_namespace().rstrip('/')}/{node.get_name()}"
+        self._publisher = advertise(node, DiagnosticArray, "/diagnostics", 10)
+        self._lock = Lock()
+        self._throttle = Throttle(_REPEAT_LOG_S)
+        self._logged_errors: set[str] = set()
+        self._lifecycle = ("", 0.0)
+        """The state, and since when it has been seen."""
+        # On the steady clock, so that it goes on while sim time stands still.
+        node.create_timer(_PERIOD_S, self.publish, clock=Clock(clock_type=ClockType.STEADY_TIME))
+
+    def publish(self) -> None:
+        with self._lock:
+            state, now = self._read_state(), time.monotonic()
+            image_topics = cache(self._image_topics)
+            statuses = [self._engine(state, now)]
+            for camera in state.cameras:
+                report = camera.tally.report(now)
+                finding = Finding(Level.OK, "", "not listening")
+                if state.lifecycle == "active":
+                    finding = examine(camera, report, now, image_topics)
+                    self._log(camera.name, finding)
+                name = f"{self._full_name}: camera {camera.name}"
+                values = _camera_values(camera, report) | {"cause": finding.cause}
+                statuses.append(Status(name, values, finding.level, finding.message, camera.topic))
+            header = Header(*self._node.get_clock().now().seconds_nanoseconds(), "")
+            self._publisher.publish(encode_diagnostics(header, statuses))
+
+    def publish_last(self) -> None:
+        """For a process that is about to end."""
+        self.publish()
+        self._publisher.wait_for_all_acked(Duration(seconds=0.5))
+
+    def _engine(self, state: NodeState, now: float) -> Status:
+        if state.lifecycle != self._lifecycle[0]:
+            self._lifecycle = (state.lifecycle, now)
+        level, message = Level.OK, state.lifecycle
+        if state.failure:
+            level, message = Level.ERROR, state.failure
+        elif state.lifecycle == "configuring":
+            level = Level.WARN
+            message = f"configuring for {now - self._lifecycle[1]:.0f} s: a first engine build takes minutes"
+        elif state.awaiting_configure:
+            level = Level.WARN
+            message += f"; the new {', '.join(state.awaiting_configure)} waits for cleanup and configure"
+        values = {"state": state.lifecycle, **state.identity}
+        return Status(f"{self._full_name}: engine", values, level, message, state.identity.get("device", ""))
+
+    def _log(self, camera: str, finding: Finding) -> None:
+        if finding.level is not Level.ERROR and camera in self._logged_errors:
+            self._logged_errors.remove(camera)
+            log.info("Camera %s: frames are coming in again.", camera)
+        # Rejections are logged as they happen.
+        if finding.cause not in ("", "rejected") and self._throttle.allows((camera, finding.cause)):
+            log.warning("Camera %s: %s", camera, finding.message)
+            if finding.level is Level.ERROR:
+                self._logged_errors.add(camera)
+
+    def _image_topics(self) -> list[str]:
+        return [
+            topic
+            for topic, types in self._node.get_topic_names_and_types()
+            if (IMAGE in types or COMPRESSED_IMAGE in types)
+            and not topic.endswith("/annotated")
+            and self._node.count_publishers(topic)
+        ]
+
+
+def _camera_values(camera: CameraInput, report: Report) -> dict[str, str]:
+    totals = report.totals
+    counts = {event: totals[event] for event in ("received", "processed", "rejected", *DROPS, "lost", "non_finite")}
+    figures = {"input_hz": report.rate_hz("received"), "output_hz": report.rate_hz("processed")}
+    for name, ordered in (("total_ms", report.total_ms), ("age_ms", report.age_ms)):
+        figures |= {f"{name}_p{percent}": percentile(ordered, percent) for percent in (50, 90, 99)}
+    return {
+        "topic": camera.topic,
+        "qos": "reliable" if camera.reliable else "best_effort",
+        "picture": camera.picture,
+        "dropped": str(sum(totals[reason] for reason in DROPS)),
+        **{key: str(count) for key, count in counts.items()},
+        **{key: f"{figure:.2f}" for key, figure in figures.items()},
+    }

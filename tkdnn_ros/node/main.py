@@ -1,0 +1,43 @@
+"""The `detector` executable."""
+
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from queue import SimpleQueue
+from threading import Thread
+
+from tkdnn_ros.node.process import BAD_INPUT, FAULT, tune_for_frames
+
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_TIME_TO_CLOSE_S = 1.5
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    # The imports take a second, and until they are done there is nothing to tidy up.
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: os._exit(0))
+    tune_for_frames()
+    try:
+        from tkdnn_ros.node.runtime import Runtime
+    except ImportError as error:
+        print(f"detector: {error}. Source ROS 2 and install vision_msgs; `tkdnn doctor` says more.", file=sys.stderr)
+        return BAD_INPUT
+
+    statuses: SimpleQueue[int] = SimpleQueue()  # unlike an Event, safe to use in a signal handler
+    for number in _SIGNALS:
+        signal.signal(number, lambda *_: statuses.put(0))
+    runtime = Runtime(statuses.put)
+    runtime.start(argv)
+    status = statuses.get()
+
+    closing = Thread(target=runtime.close, kwargs={"after_fault": status == FAULT}, daemon=True)
+    closing.start()
+    closing.join(_TIME_TO_CLOSE_S)
+    if closing.is_alive() or status == FAULT:
+        # A download or a slow network cannot be interrupted, and a broken CUDA context fails its destructors.
+        sys.stderr.flush()
+        os._exit(status)
+    for number in _SIGNALS:
+        signal.signal(number, signal.SIG_IGN)  # Ctrl-C under launch comes twice
+    return status

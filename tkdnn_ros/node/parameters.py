@@ -1,0 +1,139 @@
+"""The options as ROS parameters."""
+
+import logging
+from array import array
+from collections.abc import Callable, Mapping
+from dataclasses import asdict
+from difflib import get_close_matches
+from threading import RLock
+from typing import Any
+
+from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescriptor, SetParametersResult
+from rclpy.node import Node
+from rclpy.parameter import Parameter
+
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.options import NAMES, NodeOptions, Option, Options, declared, format_value, parse_options
+
+log = logging.getLogger(__name__)
+
+OPTIONS = declared(Options) | declared(NodeOptions)
+
+
+class Parameters:
+    """Declares every option, and remembers which the user has set: a model file's defaults hold for the rest.
+
+    `apply` gets the live options that are about to change, and refuses them with a `TkdnnError`.
+    """
+
+    def __init__(self, node: Node, apply: Callable[[dict[str, Any]], None]) -> None:
+        self.lock = RLock()
+        """While it is held, no parameter changes."""
+        self._node = node
+        self._apply = apply
+        self._in_force: dict[str, Any] = {}
+        self._is_showing = False
+        overrides = node._parameter_overrides  # rclpy has no public way to tell a given value from a default
+        self.given = {name: _parse(overrides[name]) for name in OPTIONS if name in overrides}
+        for name in overrides.keys() - OPTIONS.keys():
+            # Only near misses: a file keyed /** holds other nodes' parameters too.
+            for meant in get_close_matches(name, OPTIONS, n=1, cutoff=0.8):
+                log.warning("There is no parameter %r, so it has no effect. Did you mean %r?", name, meant)
+        for name, option in OPTIONS.items():
+            value = _as_parameter(option, self.given.get(name, option.default))
+            node.declare_parameter(name, value, _describe(option), ignore_override=True)
+        node.add_on_set_parameters_callback(self._on_set)
+
+    @property
+    def node_options(self) -> NodeOptions:
+        return parse_options(
+            NodeOptions, {name: self.given[name] for name in self.given.keys() & declared(NodeOptions)}
+        )
+
+    @property
+    def live(self) -> dict[str, Any]:
+        return {name: value for name, value in self.given.items() if OPTIONS[name].live}
+
+    @property
+    def awaiting_configure(self) -> list[str]:
+        """The parameters whose new value is not in force yet."""
+        in_force = self._in_force
+        return [
+            name for name, value in self.given.items() if not OPTIONS[name].live and in_force.get(name, value) != value
+        ]
+
+    def show_in_force(self, options: Options, node_options: NodeOptions) -> None:
+        """Makes `ros2 param get` tell the truth about what the user left to the model file and the cameras."""
+        with self.lock:
+            self._in_force = asdict(options) | asdict(node_options)
+            shown = {
+                name: _as_parameter(OPTIONS[name], value)
+                for name, value in self._in_force.items()
+                if name not in self.given
+            }
+            self._is_showing = True
+            try:
+                for name, value in shown.items():
+                    if self._node.get_parameter(name).value != value:
+                        self._node.set_parameters([Parameter(name, value=value)])
+            finally:
+                self._is_showing = False
+
+    def forget_in_force(self) -> None:
+        self._in_force = {}
+
+    def _on_set(self, parameters: list[Parameter]) -> SetParametersResult:
+        with self.lock:
+            if self._is_showing:
+                return SetParametersResult(successful=True)
+            ours = [parameter for parameter in parameters if parameter.name in OPTIONS]
+            try:
+                for parameter in ours:
+                    if parameter.type_ == Parameter.Type.NOT_SET:
+                        raise TkdnnError(f"{parameter.name} cannot be deleted. Give it a value.")
+                changes = {parameter.name: _parse(parameter) for parameter in ours}
+                if live := {name: value for name, value in changes.items() if OPTIONS[name].live}:
+                    self._apply(live)
+            except TkdnnError as error:
+                log.warning("Refused: %s", error)
+                return SetParametersResult(successful=False, reason=str(error))
+            self.given = self.given | changes
+            return SetParametersResult(successful=True, reason=self._announce(changes))
+
+    def _announce(self, changes: Mapping[str, Any]) -> str:
+        for name, value in changes.items():
+            log.info("%s is set to %r.", name, format_value(value))
+        later = [name for name in self.awaiting_configure if name in changes]
+        if not later:
+            return ""
+        note = f"The new {', '.join(later)} takes effect after deactivate, cleanup and configure."
+        log.warning("%s", note)
+        return note
+
+
+def _parse(parameter: Parameter) -> Any:
+    option, value = OPTIONS[parameter.name], parameter.value
+    if option.kind is NAMES and isinstance(value, int) and not isinstance(value, bool):
+        value = str(value)  # YAML took a class called 7 for a number
+    return option.parse(value.tolist() if isinstance(value, array) else value)
+
+
+def _as_parameter(option: Option, value: Any) -> Any:
+    if option.kind is NAMES and value:
+        return list(value)
+    return value if isinstance(value, bool | int | float) else format_value(value)
+
+
+def _describe(option: Option) -> ParameterDescriptor:
+    when = "It can change while the node runs." if option.live else "It is read at configure."
+    # Dynamic typing lets `threshold:=1` and `cameras:=/a,/b` through to the option's own parser.
+    descriptor = ParameterDescriptor(
+        description=f"{option.help} {when}", additional_constraints=option.kind.expects, dynamic_typing=True
+    )
+    if option.kind.limits:
+        low, high = map(option.kind.parse, option.kind.limits)
+        if isinstance(low, int):
+            descriptor.integer_range = [IntegerRange(from_value=low, to_value=high, step=1)]
+        else:
+            descriptor.floating_point_range = [FloatingPointRange(from_value=low, to_value=high)]
+    return descriptor

@@ -1,0 +1,61 @@
+"""The package's log, as ROS log messages."""
+
+import logging
+import math
+import time
+from collections.abc import Hashable
+from typing import Any
+
+from tkdnn_ros.errors import TkdnnError
+
+log = logging.getLogger(__name__)
+
+
+class _RosHandler(logging.Handler):
+    def __init__(self, ros_logger: Any) -> None:
+        super().__init__()
+        self._ros_logger = ros_logger
+
+    def emit(self, record: logging.LogRecord) -> None:
+        text = self.format(record).encode(errors="replace").decode()  # a path need not be UTF-8
+        # rclpy ties a severity to each line of code that logs.
+        if record.levelno >= logging.CRITICAL:
+            self._ros_logger.fatal(text)
+        elif record.levelno >= logging.ERROR:
+            self._ros_logger.error(text)
+        elif record.levelno >= logging.WARNING:
+            self._ros_logger.warning(text)
+        elif record.levelno >= logging.INFO:
+            self._ros_logger.info(text)
+        else:
+            self._ros_logger.debug(text)
+
+
+def forward_log(ros_logger: Any) -> None:
+    package = logging.getLogger("tkdnn_ros")
+    package.handlers = [_RosHandler(ros_logger)]
+    package.propagate = False
+    package.setLevel(logging.DEBUG)  # ROS does the filtering, and its level can change while the node runs
+
+
+def log_failure(what: str, error: BaseException, level: int = logging.ERROR) -> str:
+    """Logs a user's mistake as a sentence, and a bug with its traceback. Returns the sentence."""
+    is_expected = isinstance(error, TkdnnError | OSError)
+    text = f"{what}: {error}" if is_expected else f"{what}: {error!r}"
+    log.log(level, "%s", text, exc_info=None if is_expected else error)
+    return text
+
+
+class Throttle:
+    """Lets each kind of message through once in a period, on a clock that sim time cannot stop."""
+
+    def __init__(self, period_s: float) -> None:
+        self._period_s = period_s
+        self._last: dict[Hashable, float] = {}
+
+    def allows(self, kind: Hashable = None) -> bool:
+        now = time.monotonic()
+        if now - self._last.get(kind, -math.inf) < self._period_s:
+            return False
+        self._last[kind] = now
+        return True

@@ -1,0 +1,66 @@
+"""Brings up ROS, the node and its executor, and takes them down again."""
+
+import logging
+from collections.abc import Callable, Sequence
+from threading import Thread
+
+import rclpy
+from rclpy.executors import SingleThreadedExecutor
+from rclpy.signals import SignalHandlerOptions
+
+from tkdnn_ros.node.detector_node import DetectorNode
+from tkdnn_ros.node.process import BAD_INPUT
+from tkdnn_ros.node.ros_log import forward_log, log_failure
+
+log = logging.getLogger(__name__)
+
+
+class Runtime:
+    """`end_process` takes an exit status, from any thread."""
+
+    def __init__(self, end_process: Callable[[int], None]) -> None:
+        self._end_process = end_process
+        self._node: DetectorNode | None = None
+        self._spinner = Thread(target=self._spin, name="executor", daemon=True)
+        self._closing = False
+
+    def start(self, argv: Sequence[str] | None) -> None:
+        try:
+            rclpy.init(args=argv and list(argv), signal_handler_options=SignalHandlerOptions.NO)
+            self._node = DetectorNode(self._end_process)
+        except Exception as error:  # rclpy's errors share no base class
+            log.error("detector: %s. Check the arguments after --ros-args, and the parameter file.", error)
+            self._end_process(BAD_INPUT)
+            return
+        forward_log(self._node.get_logger())
+        self._executor = SingleThreadedExecutor()
+        self._executor.add_node(self._node)
+        try:
+            self._node.begin()
+        except Exception as error:
+            log_failure("Cannot start", error)
+            self._end_process(BAD_INPUT)
+            return
+        self._spinner.start()
+
+    def close(self, after_fault: bool) -> None:
+        if self._node is None:
+            return
+        self._closing = True
+        self._node.cancel()
+        self._executor.create_task(lambda: None)  # a plain wake does not end spin_once
+        if self._spinner.is_alive():
+            self._spinner.join()
+        if not after_fault:
+            self._node.close()
+            self._executor.shutdown()
+            self._node.destroy_node()
+        rclpy.shutdown()
+
+    def _spin(self) -> None:
+        assert self._node is not None
+        try:
+            while not self._closing:
+                self._executor.spin_once()
+        except Exception as error:
+            self._node.fail(error)

@@ -1,0 +1,65 @@
+"""Lifecycle transitions on a thread of their own, so that the executor keeps answering while an engine builds."""
+
+import logging
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import rclpy.task
+from lifecycle_msgs.srv import ChangeState
+from rclpy.callback_groups import ReentrantCallbackGroup
+from rclpy.lifecycle import LifecycleNode
+
+log = logging.getLogger(__name__)
+
+
+class Transitions:
+    def __init__(self, node: LifecycleNode) -> None:
+        self._node = node
+        self._thread = ThreadPoolExecutor(1, "lifecycle")
+        self._current: Future[Any] | None = None
+        service = next(service for service in node.services if service.srv_type is ChangeState)
+        self._change_state, service.callback = service.callback, self._on_request
+        # In the default group, a request that is under way would keep every other callback waiting.
+        service.callback_group = ReentrantCallbackGroup()
+        service.callback_group.add_entity(service)
+
+    @property
+    def state(self) -> str:
+        return self._node._state_machine.current_state[1]  # rclpy has no public accessor
+
+    def start(self, transitions: Callable[[], Any]) -> Future[Any]:
+        self._current = self._thread.submit(transitions)
+        return self._current
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    async def _on_request(self, request: Any, response: Any) -> Any:
+        name = request.transition.label or f"transition {request.transition.id}"
+        state = self.state
+        response.success = False
+        if self._current and not self._current.done():
+            log.warning("Refused %s: the node is still %s. Ask again when that is done.", name, state)
+            return response
+        if not self._is_available(request.transition):
+            # rclpy would raise, and take the executor down.
+            log.warning("Refused %s: the node is %s, and has no such transition from there.", name, state)
+            return response
+        executor = self._node.executor
+        done = rclpy.task.Future(executor=executor)
+
+        def finish(_: object) -> None:
+            done.set_result(None)
+            executor.wake()
+
+        outcome = self.start(lambda: self._change_state(request, response))
+        outcome.add_done_callback(finish)
+        await done
+        return outcome.result()
+
+    def _is_available(self, transition: Any) -> bool:
+        return any(
+            transition.label == label if transition.label else transition.id == number
+            for number, label, *_ in self._node._state_machine.available_transitions
+        )

@@ -1,0 +1,85 @@
+"""What became of one camera's frames."""
+
+import math
+from collections import Counter, deque
+from dataclasses import dataclass
+from threading import Lock
+
+DROPS = ("dropped_busy", "dropped_rate", "dropped_age", "dropped_inactive")
+"""Why a good frame gave no result: a newer one came first, the rate cap, its age, or the stream's end."""
+
+_REPORTS_IN_WINDOW = 5
+
+
+@dataclass(frozen=True)
+class Report:
+    totals: Counter[str]
+    recent: Counter[str]
+    """The counts within the window, which spans the last few reports."""
+    window_s: float
+    total_ms: list[float]
+    """Sorted, within the window; and so is `age_ms`."""
+    age_ms: list[float]
+
+    def rate_hz(self, event: str) -> float:
+        return self.recent[event] / self.window_s if self.window_s else 0.0
+
+
+@dataclass(frozen=True)
+class _Period:
+    start: float
+    totals_at_start: Counter[str]
+    # Bounded, in case nobody asks for a report.
+    total_ms: deque[float]
+    age_ms: deque[float]
+
+
+class Tally:
+    """Counts events from any thread. Each frame is `received`, then `processed`, `rejected` or one of `DROPS`."""
+
+    def __init__(self, now: float) -> None:
+        self._lock = Lock()
+        self._totals: Counter[str] = Counter()
+        self._periods: deque[_Period] = deque(maxlen=_REPORTS_IN_WINDOW)
+        self._begin_period(now)
+
+    def count(self, event: str, times: int = 1) -> None:
+        with self._lock:
+            self._totals[event] += times
+
+    def count_processed(self, total_ms: float, age_ms: float) -> None:
+        with self._lock:
+            self._totals["processed"] += 1
+            self._periods[-1].total_ms.append(total_ms)
+            if not math.isnan(age_ms):
+                self._periods[-1].age_ms.append(age_ms)
+
+    def __getitem__(self, event: str) -> int:
+        return self._totals[event]
+
+    @property
+    def dropped(self) -> int:
+        return sum(self._totals[reason] for reason in DROPS)
+
+    def report(self, now: float) -> Report:
+        """Call it at a steady pace: each call moves the window on."""
+        with self._lock:
+            periods = list(self._periods)
+            totals = self._begin_period(now)
+        return Report(
+            totals,
+            totals - periods[0].totals_at_start,
+            now - periods[0].start,
+            sorted(value for period in periods for value in period.total_ms),
+            sorted(value for period in periods for value in period.age_ms),
+        )
+
+    def _begin_period(self, now: float) -> Counter[str]:
+        totals = self._totals.copy()
+        self._periods.append(_Period(now, totals, deque(maxlen=1000), deque(maxlen=1000)))
+        return totals
+
+
+def percentile(ordered: list[float], percent: float) -> float:
+    """By nearest rank, so it is a value that was measured. NaN if there is none."""
+    return ordered[max(0, math.ceil(len(ordered) * percent / 100) - 1)] if ordered else math.nan
