@@ -16,6 +16,10 @@ def add_model(parser: argparse.ArgumentParser, optional: bool = False) -> None:
     )
 
 
+def add_cameras(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--cameras", metavar="TOPICS", type=NAMES.parse, default=(), help="Only these topics of a bag.")
+
+
 def add_options(parser: argparse.ArgumentParser, without: Collection[str] = ()) -> None:
     """A flag for each option, but for those that the verb leaves out or declares in its own way."""
     group = parser.add_argument_group("detector options")

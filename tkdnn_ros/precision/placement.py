@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import onnx
 
 _MOVERS = ("Concat", "Identity", "MaxPool", "Resize", "Slice", "Split")
-_DECODERS = ("GridSample", "Gemm", "MatMul", "Softmax", "TopK", "Shape")
+_DECODERS = ("Gemm", "MatMul", "Softmax", "TopK", "Shape")
 """What feeds only these, or the outputs, is a head."""
 
 
@@ -33,15 +33,20 @@ class Placement:
 
 
 def quantisable_layers(graph: onnx.GraphProto) -> list[str]:
-    """All but the heads, in order."""
+    """In order. Heads are left out, and so is what says where a deformable convolution samples."""
     weights = {tensor.name for tensor in graph.initializer}
     features = _feature_maps(graph)
     feeds_convolution: set[str] = set()
+    positions: set[str] = set()
     layers = []
     for node in reversed(graph.node):
         is_inner = not feeds_convolution.isdisjoint(node.output)
         is_convolution = node.op_type == "Conv" and node.input[1] in weights
-        if is_inner and (is_convolution or (node.op_type == "Add" and features.issuperset(node.input))):
+        if not positions.isdisjoint(node.output):
+            positions.update(() if node.op_type == "Conv" else node.input)
+        elif node.op_type == "GridSample":
+            positions.add(node.input[1])
+        elif is_inner and (is_convolution or (node.op_type == "Add" and features.issuperset(node.input))):
             layers.append(node.output[0])
         if node.op_type == "Conv" or (is_inner and node.op_type not in _DECODERS):
             feeds_convolution.update(node.input)

@@ -1,4 +1,4 @@
-"""Made-up pictures, for checks that are given none."""
+"""Made-up pictures, for checks that need more than they are given."""
 
 import cv2
 import numpy as np

@@ -8,7 +8,7 @@ import sys
 from itertools import islice
 from pathlib import Path
 
-from tkdnn_ros.cli.arguments import add_model, add_options, given_options
+from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
 from tkdnn_ros.cli.output import print_json, print_table, progress
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
@@ -30,6 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "or 1 without a partner (default %(default)s; 1 keeps none in float).",
     )
     parser.add_argument("--every", metavar="N", type=int, default=1, help="Take only each Nth frame.")
+    add_cameras(parser)
     add_options(parser, without=set(declared(Options)) - set(_OPTIONS))
 
 
@@ -44,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
     if args.every < 1:
         raise TkdnnError(f"--every cannot be {args.every}: give a whole number from 1.")
     _check_output(args.output)
-    frames = (item.frame for item in islice(read_frames(args.inputs), 0, None, args.every))
+    frames = (item.frame for item in islice(read_frames(args.inputs, args.cameras), 0, None, args.every))
     model, options = load_model(given_options(args))
     with progress() as report:
         outcome = calibrate(model, options, frames, args.max_loss, report)

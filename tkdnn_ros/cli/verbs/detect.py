@@ -6,15 +6,14 @@ example: tkdnn detect yolo4tiny street.jpg drive.mp4 --draw boxes/
 import argparse
 from pathlib import Path
 
-from tkdnn_ros.cli.arguments import add_model, add_options, given_options
+from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
 from tkdnn_ros.cli.output import print_json
-from tkdnn_ros.options import NAMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument("inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a folder, a video or a bag.")
-    parser.add_argument("--cameras", metavar="TOPICS", type=NAMES.parse, default=(), help="Only these topics of a bag.")
+    add_cameras(parser)
     parser.add_argument("--draw", metavar="DIR", type=Path, help="Save each frame here, with its boxes.")
     add_options(parser)
 

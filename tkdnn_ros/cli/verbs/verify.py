@@ -7,12 +7,12 @@ import argparse
 import sys
 from collections import Counter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
-from tkdnn_ros.cli.arguments import add_options, given_options
+from tkdnn_ros.cli.arguments import add_cameras, add_options, given_options, listed
 from tkdnn_ros.cli.output import print_json, print_table
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.options import NAMES, Options, declared, parse_options
+from tkdnn_ros.options import Options, parse_options
 
 if TYPE_CHECKING:
     from tkdnn_ros.tools.verify.cell import Cell
@@ -32,11 +32,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         action="append",
         default=[],
-        help="An image, a folder, a video or a bag; can be repeated. Without it, pictures are made up.",
+        help="An image, a folder, a video or a bag; can be repeated. Without it, a few photographs are used.",
     )
     parser.add_argument(
         "--frames", metavar="N", type=int, default=16, help="How many frames to sample from them (default %(default)s)."
     )
+    add_cameras(parser)
     parser.add_argument("--random-weights", action="store_true", help="Use seeded weights, for a cfg that has none.")
     parser.add_argument("--junit", metavar="FILE", type=Path, help="Write the matrix here too, as JUnit XML.")
     add_options(parser, without=("precision", "max_batch"))
@@ -45,19 +46,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.backends.choose import backend_name
     from tkdnn_ros.frame import Frame
+    from tkdnn_ros.resources import photographs_dir
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.tools.junit import write_junit
     from tkdnn_ros.tools.sampling import Reservoir
     from tkdnn_ros.tools.verify.matrix import verify
     from tkdnn_ros.tools.verify.subject import Request
 
-    precisions, batches = _listed(args.precision, "precision", "precision"), _listed(args.batch, "max_batch", "batch")
+    precisions, batches = listed(args.precision, "precision", "precision"), listed(args.batch, "max_batch", "batch")
     if not 1 <= args.frames <= _MAX_FRAMES:
         raise TkdnnError(f"--frames cannot be {args.frames}: give a whole number from 1 to {_MAX_FRAMES}.")
     given = given_options(args)
     given["backend"] = backend_name(parse_options(Options, given))
     sample: Reservoir[Frame] = Reservoir(args.frames)
-    for item in read_frames(args.images):
+    for item in read_frames(args.images or [photographs_dir()], args.cameras):
         sample.offer(item.frame)
 
     request = Request(given, precisions, batches, sample.items, args.random_weights)
@@ -71,16 +73,6 @@ def run(args: argparse.Namespace) -> int:
     if args.junit:
         write_junit(args.junit, "tkdnn verify", [cell.to_junit() for cell in cells])
     return 1 if counts["fail"] else 0
-
-
-def _listed(text: str, option: str, flag: str) -> list[Any]:
-    declaration = declared(Options)[option]
-    try:
-        return list(dict.fromkeys(declaration.parse(value) for value in NAMES.parse(text) or [text]))
-    except TkdnnError as error:
-        raise TkdnnError(
-            f"--{flag} cannot be {text!r}: give {declaration.kind.expects}, or several with commas between."
-        ) from error
 
 
 def _print_matrix(cells: "list[Cell]") -> None:

@@ -9,7 +9,10 @@ from numpy.typing import NDArray
 from tkdnn_ros.backends.interface import Backend, Runner, Tensors
 from tkdnn_ros.tools.agreement import measure_agreement, widened
 from tkdnn_ros.tools.verify.cell import TOLERANCES, Cell
-from tkdnn_ros.tools.verify.reference import Reference, run_batch
+from tkdnn_ros.tools.verify.reference import Reference, run_batch, stacked
+
+_EXPORTED_ERROR = 0.01
+"""Another framework computed those, perhaps in TF32 and with another epsilon in its batch norm."""
 
 
 def relative_error(actual: NDArray[np.float32], expected: NDArray[np.float32]) -> float:
@@ -24,13 +27,9 @@ def relative_error(actual: NDArray[np.float32], expected: NDArray[np.float32]) -
     return float(_rms(actual - exact) / spread)
 
 
-def worst_error(actual: Tensors, expected: Tensors, ranks_rows: bool) -> tuple[float, str]:
+def worst_error(actual: Tensors, expected: Tensors) -> tuple[float, str]:
     """The largest error among one sample's outputs, and that output's name."""
-
-    def arranged(tensor: NDArray[np.float32]) -> NDArray[np.float32]:
-        return np.sort(tensor, axis=0) if ranks_rows and tensor.ndim else tensor
-
-    return max((relative_error(arranged(actual[name]), arranged(tensor)), name) for name, tensor in expected.items())
+    return max((relative_error(actual[name], tensor), name) for name, tensor in expected.items())
 
 
 def batches(count: int, size: int) -> list[list[int]]:
@@ -40,17 +39,17 @@ def batches(count: int, size: int) -> list[list[int]]:
 
 
 def check_tensors(cell: Cell, runner: Runner, reference: Reference, singles: Sequence[Tensors]) -> None:
-    """`singles` holds the runner's own result for each sample at batch 1."""
-    limit, ranks_rows = TOLERANCES[cell.precision].tensor_error, reference.ranks_rows
+    """`singles` holds the runner's own result for each sample at batch 1, made comparable."""
+    limit = TOLERANCES[cell.precision].tensor_error
     errors, slot_errors, mix_ups = [], [], []
     for batch in batches(len(singles), cell.batch):
         samples = [reference.inputs[sample] for sample in batch]
-        results = run_batch(runner, samples) if cell.batch > 1 else [singles[batch[0]]]
+        results = map(reference.comparable, run_batch(runner, samples)) if cell.batch > 1 else [singles[batch[0]]]
         for slot, (sample, result) in enumerate(zip(batch, results, strict=True)):
-            errors.append(worst_error(result, reference.outputs[sample], ranks_rows))
+            errors.append(worst_error(result, reference.comparable(reference.outputs[sample])))
             if cell.batch > 1:
                 place = f"slot {slot} of {len(batch)}"
-                distances = [worst_error(result, singles[other], ranks_rows)[0] for other in batch]
+                distances = [worst_error(result, singles[other])[0] for other in batch]
                 slot_errors.append((distances[slot], place))
                 # Similar pictures can lie within INT8's tolerance of each other, so a mix-up needs its own test.
                 if distances[slot] > 2 * min(distances) + TOLERANCES["fp32"].tensor_error:
@@ -97,19 +96,30 @@ def check_boxes(cell: Cell, backend: Backend, reference: Reference) -> None:
         cell.failures.append(f"boxes: scores drift by {boxes.score_drift:.3g} (limit {limits.score_drift:g})")
 
 
+def check_exported(cell: Cell, runner: Runner, reference: Reference) -> None:
+    """Against the tensors that tkDNN's exporter saved, which checks our reading of the weights as well."""
+    assert reference.exported is not None
+    outputs = runner.run(dict.fromkeys(reference.inputs[0], reference.exported.input))
+    error, file = max((relative_error(*pair), file) for file, pair in reference.exported.pairs(outputs).items())
+    limit = max(TOLERANCES[cell.precision].tensor_error, _EXPORTED_ERROR)
+    if error > limit:
+        cell.failures.append(f"exported tensors: {file} is off by {error:.3g} (limit {limit:g})")
+    else:
+        cell.notes.append(f"agrees with tkDNN's exported debug tensors, within {error:.1e}")
+
+
 def check_cells(cells: Sequence[Cell], runner: Runner, backend: Backend | None, reference: Reference) -> None:
     """Fills in the cells of one engine. Without a backend, boxes are left out."""
-    singles = [run_batch(runner, [sample])[0] for sample in reference.inputs]
+    singles = [reference.comparable(run_batch(runner, [sample])[0]) for sample in reference.inputs]
     for cell in cells:
         cell.identity = runner.identity
         check_tensors(cell, runner, reference, singles)
         if backend is not None:
             check_boxes(cell, backend, reference)
-        if time_engine := getattr(runner, "time_engine", None):
-            batch = reference.inputs[: cell.batch]
-            cell.engine_ms = time_engine(
-                cell.batch, {name: np.stack([one[name] for one in batch]) for name in batch[0]}
-            )
+        if reference.exported:
+            check_exported(cell, runner, reference)
+        if runner.identity["backend"] != "cpu":  # which only simulates INT8
+            cell.engine_ms = runner.time_engine(cell.batch, stacked(reference.inputs[: cell.batch]))
 
 
 def _rms(values: NDArray[np.float64]) -> float:

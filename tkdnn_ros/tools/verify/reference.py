@@ -1,6 +1,6 @@
 """What a model should give: its FP32 graph on the CPU, a frame at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +11,7 @@ from tkdnn_ros.backends.cpu.runner import CpuRunner
 from tkdnn_ros.backends.interface import Runner, Selection, Tensors
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.models.exported import ExportedTensors
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.options import Options
 from tkdnn_ros.tools.agreement import widened
@@ -27,14 +28,25 @@ class Reference:
     outputs: list[Tensors]
     ranks_rows: bool
     """Whether the graph picks its best rows itself, so that rounding can reorder them."""
+    signed_outputs: Collection[str] = ()
     frames: Sequence[Frame] = ()
     boxes: Sequence[Detections] = ()
     selection: Selection | None = None
+    exported: ExportedTensors | None = None
+
+    def comparable(self, outputs: Tensors) -> Tensors:
+        """Without what rounding can change by a leap: the order of ranked rows, and which cell is a peak."""
+        sizes = {name: np.abs(tensor) if name in self.signed_outputs else tensor for name, tensor in outputs.items()}
+        return {name: np.sort(np.atleast_1d(t), axis=0) for name, t in sizes.items()} if self.ranks_rows else sizes
+
+
+def stacked(samples: Sequence[Tensors]) -> Tensors:
+    return {name: np.stack([sample[name] for sample in samples]) for name in samples[0]}
 
 
 def run_batch(runner: Runner, samples: Sequence[Tensors]) -> list[Tensors]:
     """Each sample's outputs, from one batch."""
-    outputs = runner.run({name: np.stack([sample[name] for sample in samples]) for name in samples[0]})
+    outputs = runner.run(stacked(samples))
     return [{name: np.array(tensor[slot]) for name, tensor in outputs.items()} for slot in range(len(samples))]
 
 
@@ -45,7 +57,7 @@ def network_reference(network: Network, count: int) -> Reference:
 
 
 def model_reference(model: Model, options: Options, frames: Sequence[Frame], meaningful: bool = True) -> Reference:
-    """`meaningful` is false for made-up pictures or random weights, where no score stands out.
+    """`meaningful` is false for random weights, where no score stands out.
 
     Near ties then decide what passes the threshold and NMS, so the best few boxes are compared, without NMS.
     """
@@ -57,7 +69,8 @@ def model_reference(model: Model, options: Options, frames: Sequence[Frame], mea
         postprocess(outputs, model, widened(selection), frame)
         for outputs, frame in zip(reference.outputs, frames, strict=True)
     ]
-    return replace(reference, frames=frames, boxes=boxes, selection=selection)
+    signed, exported = model.head.signed_outputs, model.exported()
+    return replace(reference, signed_outputs=signed, frames=frames, boxes=boxes, selection=selection, exported=exported)
 
 
 def _run(network: Network, inputs: list[Tensors]) -> Reference:

@@ -1,0 +1,1 @@
+"""COCO AP of a detector on labelled images."""

@@ -1,0 +1,39 @@
+"""Precision-recall curves."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from tkdnn_ros.files import replacing
+from tkdnn_ros.tools.evaluate.scoring import ClassScore
+
+_NAMED_CLASSES = 8
+
+
+def write_plot(path: Path, title: str, classes: Sequence[ClassScore]) -> None:
+    """The mean in black, the classes with most boxes in colour, and the rest in grey."""
+    figure = Figure(figsize=(8.5, 5.5), layout="constrained")
+    axes = figure.subplots()
+    ranked = sorted(classes, key=lambda score: -score.boxes)
+    mean = np.mean([score.curve for score in ranked], axis=0)
+    recall = np.linspace(0, 1, len(mean))
+    lines = axes.plot(recall, mean, color="black", linewidth=3, zorder=3)
+    names = [f"all classes: {mean.mean():.3f}"]
+    for score in ranked[:_NAMED_CLASSES]:
+        lines += axes.plot(recall, score.curve)
+        names.append(f"{score.name}: {score.ap50:.3f}")
+    for score in ranked[_NAMED_CLASSES:]:
+        axes.plot(recall, score.curve, color="#dddddd", linewidth=0.7, zorder=1)
+    axes.set(xlabel="recall", ylabel="precision at IoU 0.5", xlim=(0, 1), ylim=(0, 1.02))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(lines, list(map(_literal, names)), title="AP50", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.set_title(_literal(title))
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=130)
+
+
+def _literal(text: str) -> str:
+    """Matplotlib reads a formula between dollar signs."""
+    return text.replace("$", r"\$")
