@@ -50,6 +50,7 @@ setup(
     entry_points={
         "console_scripts": [
             "detector = tkdnn_ros.node.main:main",
+            "player = tkdnn_ros.node.player_main:main",
             "tkdnn = tkdnn_ros.cli.main:main",
         ]
     },

@@ -1,13 +1,18 @@
-"""Recordings for tests and benchmarks, written by rosbags itself and not by the product."""
+"""Bags for tests and benchmarks. Camera recordings are written by rosbags itself, and not by the product."""
 
 from itertools import islice
 
 import cv2
 import numpy as np
+import pytest
 from rosbags import rosbag1, rosbag2
 from rosbags.typesys import Stores, get_typestore
 
 from support import toy
+from tkdnn_ros import Detections
+from tkdnn_ros.bags.types import DETECTIONS, LABEL_INFO, TIMING
+from tkdnn_ros.bags.writer import writing_bag
+from tkdnn_ros.messages.results import Header, encode_detections, encode_label_info, encode_timing
 
 ROS1, ROS2 = get_typestore(Stores.ROS1_NOETIC), get_typestore(Stores.ROS2_HUMBLE)
 EPOCH_NS = 1_700_000_000 * 10**9
@@ -75,3 +80,40 @@ def _looped(video):
         assert capture.isOpened(), f"cannot read {video}"
         while (picture := capture.read()[1]) is not None:
             yield picture
+
+
+def decode_with_mcap(path):
+    """Each topic's (time, message), by a reader that knows only the definitions that the file holds."""
+    reader = pytest.importorskip("mcap.reader")
+    decoder = pytest.importorskip("mcap_ros2.decoder")
+    topics = {}
+    with (next(path.glob("*.mcap")) if path.is_dir() else path).open("rb") as file:
+        decoded = reader.make_reader(file, decoder_factories=[decoder.DecoderFactory()]).iter_decoded_messages()
+        for _, channel, record, message in decoded:
+            topics.setdefault(channel.topic, []).append((record.log_time, message))
+    return topics
+
+
+def write_results(path, cameras, node="/detector", threshold=0.3, total_ms=None):
+    """A recording of a node. `cameras` gives each name's frames: (stamp, boxes), with boxes of (class, score, xyxy)."""
+    header = Header(0, 0, "")
+    with writing_bag(path) as writer:
+        if threshold is not None:
+            writer.add_topic(f"{node}/label_info", LABEL_INFO)
+            writer.write(f"{node}/label_info", EPOCH_NS, encode_label_info(header, [], threshold))
+        for name, frames in cameras.items():
+            writer.add_topic(f"{node}/{name}/detections", DETECTIONS)
+            writer.add_topic(f"{node}/{name}/timing", TIMING)
+            for index, (stamp, boxes) in enumerate(frames):
+                time_ns, header, found = EPOCH_NS + index * PERIOD_NS, Header(stamp, 0, ""), detections_of(boxes)
+                writer.write(f"{node}/{name}/detections", time_ns, encode_detections(header, found))
+                if total_ms:
+                    times = {"queue_ms": 0, "total_ms": total_ms[index], "age_ms": float("nan"), "dropped": 0}
+                    writer.write(f"{node}/{name}/timing", time_ns, encode_timing(header, name, found, **times))
+    return path
+
+
+def detections_of(boxes):
+    names, scores, corners = zip(*boxes, strict=True) if boxes else ((), (), ())
+    xyxy = np.array(corners, np.float32).reshape(-1, 4)
+    return Detections(xyxy, np.array(scores, np.float32), np.arange(len(names), dtype=np.int32), names)

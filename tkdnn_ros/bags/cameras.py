@@ -32,6 +32,11 @@ def find_cameras(bag: Bag, topics: Sequence[str] = (), names: Sequence[str] = ()
     return name_cameras(chosen, names or _names(chosen))
 
 
+def legal_name(topic: str) -> str:
+    """Without its leading slash, and with underscores where ROS 1 or a converter allowed more than ROS 2 does."""
+    return re.sub(r"\b(?=\d)", "_", re.sub(r"[^\w/]", "_", topic, flags=re.ASCII)).strip("/")
+
+
 def _resolve(bag: Bag, topic: str, available: list[str]) -> str:
     for candidate in (topic, f"/{topic}", topic.lstrip("/")):  # ROS 1 records relative names too
         if candidate in available:
@@ -74,7 +79,7 @@ def _is_depth(message: Message) -> bool:
 
 def _names(topics: list[str]) -> list[str]:
     """Where the node would ask for `camera_names`, the whole topic serves, in legal characters."""
-    legal = [re.sub(r"\b(?=\d)", "_", re.sub(r"[^\w/]", "_", topic, flags=re.ASCII)).strip("/") for topic in topics]
+    legal = list(map(legal_name, topics))
     usual = [name_cameras([topic])[0].name for topic in legal]
     counts = Counter(usual)
     return [name if counts[name] == 1 else topic for name, topic in zip(usual, legal, strict=True)]

@@ -7,6 +7,7 @@ from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.types import COMPRESSED_IMAGE, Message
@@ -18,7 +19,8 @@ from tkdnn_ros.messages.results import Header
 log = logging.getLogger(__name__)
 
 _DECODERS = min(8, os.cpu_count() or 1)
-_FRAMES_AHEAD = 2 * _DECODERS + 4
+_GROUP = 4  # waking a thread for each frame would cost as much as encoding its results
+_GROUPS_AHEAD = _DECODERS // 2 + 2
 
 _Decoded = tuple[Header, Frame] | BadFrameError
 
@@ -84,21 +86,21 @@ def _decode(message: Message) -> _Decoded:
 
 
 def _decode_ahead(messages: Iterator[Message]) -> Generator[tuple[Message, _Decoded], None, None]:
-    """One thread reads, and others decode JPEG and PNG. Memory is bounded by `_FRAMES_AHEAD`."""
+    """One thread reads a bounded number of frames ahead, and others decode JPEG and PNG."""
     reader, decoders = ThreadPoolExecutor(1, "bag-reader"), ThreadPoolExecutor(_DECODERS, "bag-decoder")
 
-    def read() -> tuple[Message, _Decoded | Future[_Decoded]] | None:
-        message = next(messages, None)
-        if message is None:
-            return None
-        return message, decoders.submit(_decode, message) if message.type == COMPRESSED_IMAGE else _decode(message)
+    def read() -> list[tuple[Message, _Decoded | Future[_Decoded]]]:
+        return [
+            (message, decoders.submit(_decode, message) if message.type == COMPRESSED_IMAGE else _decode(message))
+            for message in islice(messages, _GROUP)
+        ]
 
     try:
-        ahead = deque(reader.submit(read) for _ in range(_FRAMES_AHEAD))
-        while entry := ahead.popleft().result():
+        ahead = deque(reader.submit(read) for _ in range(_GROUPS_AHEAD))
+        while group := ahead.popleft().result():
             ahead.append(reader.submit(read))
-            message, result = entry
-            yield message, result.result() if isinstance(result, Future) else result
+            for message, result in group:
+                yield message, result.result() if isinstance(result, Future) else result
     finally:
         reader.shutdown(cancel_futures=True)
         decoders.shutdown(cancel_futures=True)

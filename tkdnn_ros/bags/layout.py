@@ -23,6 +23,7 @@ class Contents:
 
 @dataclass(frozen=True)
 class Metadata:
+    version: int
     files: list[Path]
     contents: Contents
     custom_data: Mapping[str, str] = field(default_factory=dict)
@@ -54,6 +55,7 @@ def read_metadata(folder: Path) -> Metadata:
         ]
         start = int(info["starting_time"]["nanoseconds_since_epoch"])
         return Metadata(
+            int(info["version"]),
             [folder / PurePosixPath(name).name for name in info["relative_file_paths"]],
             Contents(topics, start, start + int(info["duration"]["nanoseconds"])),
             dict(info.get("custom_data") or {}),

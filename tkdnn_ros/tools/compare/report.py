@@ -88,7 +88,7 @@ def _timelines(comparison: Comparison) -> Iterator[Element]:
         ranked = enumerate((pair.reference for pair in comparison.worst), 1)
         marks = {rank: result.seconds for rank, result in ranked if result.key.camera == name}
         parts += [tag("h3", name), timeline(moments, length, marks)]
-    note = tag("p", "Bars count changed boxes. A number leads to one of the worst frames.", class_="note")
+    note = tag("p", "Bars show changed boxes a frame. A number leads to one of the worst frames.", class_="note")
     yield tag("section", tag("h2", "Timeline"), *parts, note)
 
 
@@ -102,7 +102,7 @@ def _table(table: Table) -> Element:
     for row in table.rows:
         cells = zip(row, styles, strict=True)
         rows.append(tag("tr", *(tag("td", str(cell), class_=style + " zero" * (cell == 0)) for cell, style in cells)))
-    return tag("section", tag("h2", table.title), tag("table", *rows))
+    return tag("section", tag("h2", table.title), tag("div", tag("table", *rows), class_="scroll"))
 
 
 def _worst_frames(comparison: Comparison, images: str | Path | None) -> Iterator[Element]:

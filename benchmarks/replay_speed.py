@@ -1,0 +1,85 @@
+"""Replay's speed against its two limits: reading the bag, and the detector as `tkdnn bench` times it.
+
+    python benchmarks/replay_speed.py MODEL VIDEO [--frames 800] [--batch 4] [detector flags...]
+
+Each figure is the median of three runs, on two-camera bags that the page cache holds.
+"""
+
+import argparse
+import contextlib
+import io
+import json
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import cv2
+from rosbags.rosbag2 import Reader
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
+
+from support import bags
+from tkdnn_ros.cli.main import main as tkdnn
+from tkdnn_ros.sources import read_frames
+
+RUNS = 3
+BAGS = {"raw + raw": (bags.FRONT, "/rear/image_raw"), "raw + JPEG": (bags.FRONT, bags.REAR)}
+
+
+def messages_with_rosbags(path):
+    """No picture is decoded."""
+    with Reader(path) as reader:
+        for connection, _, data in reader.messages():
+            yield bags.ROS2.deserialize_cdr(memoryview(data), connection.msgtype)
+
+
+def median_fps(read):
+    rates = []
+    for _ in range(RUNS):
+        start = time.perf_counter()
+        rates.append(sum(1 for _ in read()) / (time.perf_counter() - start))
+    return statistics.median(rates)
+
+
+def run_json(*arguments):
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        if status := tkdnn([*map(str, arguments), "--json"]):
+            sys.exit(status)
+    return json.loads(output.getvalue())
+
+
+def bench_fps(model, picture, batch, flags):
+    return run_json("bench", model, picture, "--batch", batch, *flags)["runs"][0]["throughput_fps"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("model")
+    parser.add_argument("video", type=Path)
+    parser.add_argument("--frames", type=int, default=800, help="for each camera")
+    parser.add_argument("--batch", type=int, default=4)
+    args, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as name:
+        folder, rates = Path(name), {}
+        for number, (kind, topics) in enumerate(BAGS.items()):
+            bag = bags.write_bag(folder / f"bag{number}", bags.video_drive(args.video, args.frames, topics))
+            replay = ("replay", args.model, bag, "-o", folder / "out", "--overwrite", "--max-batch", args.batch, *flags)
+            rates[kind] = {
+                "messages": median_fps(lambda bag=bag: messages_with_rosbags(bag)),
+                "frames": median_fps(lambda bag=bag: read_frames([bag])),
+                "replay": statistics.median(run_json(*replay)["fps"] for _ in range(RUNS)),
+            }
+            print(kind, {key: round(value) for key, value in rates[kind].items()}, file=sys.stderr)
+        cv2.imwrite(str(folder / "frame.png"), cv2.VideoCapture(str(args.video)).read()[1])
+        bench = bench_fps(args.model, folder / "frame.png", args.batch, flags)
+    print("| bag | rosbags: messages only | read as frames | bench | replay | replay / slower of frames and bench |")
+    print("|---|---|---|---|---|---|")
+    for kind, fps in rates.items():
+        figures = " | ".join(f"{value:.0f}" for value in (fps["messages"], fps["frames"], bench, fps["replay"]))
+        print(f"| {kind} | {figures} | {fps['replay'] / min(fps['frames'], bench):.0%} |")
+
+
+if __name__ == "__main__":
+    main()

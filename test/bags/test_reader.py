@@ -1,0 +1,151 @@
+import shutil
+import sqlite3
+import struct
+
+import numpy as np
+import pytest
+import yaml
+
+from support import bags, toy
+from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
+from tkdnn_ros.bags.cameras import find_cameras
+from tkdnn_ros.bags.frames import BagFrames
+from tkdnn_ros.bags.reader import WHOLE, Bag, Window
+from tkdnn_ros.errors import TkdnnError
+
+KINDS = {
+    "mcap": ("drive", "MCAP", None),
+    "mcap, zstd chunks": ("drive", "MCAP", "STORAGE"),
+    "mcap, zstd file": ("drive", "MCAP", "FILE"),
+    "sqlite3": ("drive", "SQLITE3", None),
+    "sqlite3, zstd file": ("drive", "SQLITE3", "FILE"),
+    "sqlite3, zstd messages": ("drive", "SQLITE3", "MESSAGE"),
+    "ros1": ("drive.bag", None, None),
+    "ros1, lz4": ("drive.bag", None, "LZ4"),
+    "ros1, bz2": ("drive.bag", None, "BZ2"),
+}
+
+
+def record(folder, kind, indices):
+    name, storage, compression = KINDS[kind]
+    entries = bags.toy_drive(indices, store=bags.ROS2 if storage else bags.ROS1)
+    return bags.write_bag(folder / name, entries, storage, compression)
+
+
+def only_file(path):
+    return next(file for file in path.iterdir() if file.name != "metadata.yaml") if path.is_dir() else path
+
+
+def read(path, window=WHOLE):
+    """Each frame as (topic, index in the drive), once its pixels have been checked; and the warnings."""
+    found = []
+    with Bag(path) as bag:
+        for item in BagFrames(bag, find_cameras(bag), window):
+            topic, index = item.camera.topic, (item.header.stamp_ns - EPOCH_NS) // PERIOD_NS
+            assert np.array_equal(item.frame.to_bgr(), toy.picture(bags.toy_square(topic, index)))
+            found.append((topic, index))
+    return found, bag.warnings
+
+
+def both_cameras(indices):
+    return [(topic, index) for index in indices for topic in (FRONT, REAR)]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_every_kind_of_bag_gives_the_same_frames_as_a_folder_and_as_a_bare_file(tmp_path, kind):
+    path = record(tmp_path, kind, range(6))
+    for each in {path, only_file(path)}:
+        assert read(each) == (both_cameras(range(6)), [])
+        assert read(each, Window(0.2, 0.3)) == (both_cameras([2, 3, 4]), [])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_cut_off_bag_gives_what_comes_before_the_cut(tmp_path, kind):
+    path = record(tmp_path, kind, range(30))
+    file = only_file(path)
+    file.write_bytes(file.read_bytes()[: file.stat().st_size * 7 // 10])
+    for each in {path, file}:
+        frames, warnings = read(each)
+        assert 6 <= len(frames) < 60
+        assert frames == both_cameras(range(30))[: len(frames)]
+        assert len(warnings) == 1 and "cut off" in warnings[0]
+
+
+def test_a_ros1_recording_that_was_never_closed(tmp_path):
+    data = bytearray(record(tmp_path, "ros1", range(2)).read_bytes())
+    # As the recorder leaves it: no index, and zeros for the lengths that it fills in later.
+    struct.pack_into("<Q", data, data.index(b"index_pos=") + 10, 0)
+    chunk_header = data.index(b"compression=none")
+    struct.pack_into("<II", data, data.index(b"size=", chunk_header) + 5, 0, 0)
+    (tmp_path / "drive.bag.active").write_bytes(data[: data.index(b"op=\x04") - 8])
+    frames, warnings = read(tmp_path / "drive.bag.active")
+    assert frames == both_cameras(range(2))
+    assert "cut off" in warnings[0]
+
+
+def test_messages_in_a_killed_recorders_write_ahead_log_are_read(tmp_path):
+    file = only_file(record(tmp_path, "sqlite3", range(1)))
+    database = sqlite3.connect(file)
+    database.execute("PRAGMA journal_mode = WAL")
+    for number, (_, time_ns, message) in enumerate(bags.toy_drive([1]), 1):
+        row = (number, time_ns, bytes(bags.ROS2.serialize_cdr(message, message.__msgtype__)))
+        database.execute("INSERT INTO messages (topic_id, timestamp, data) VALUES (?, ?, ?)", row)
+    database.commit()
+    left = shutil.copytree(file.parent, tmp_path / "left", ignore=shutil.ignore_patterns("*.yaml"))
+    database.close()
+    assert read(left)[0] == both_cameras(range(2))
+
+
+@pytest.fixture
+def split(tmp_path):
+    """Eleven parts, so that their names do not sort as text."""
+    folder = tmp_path / "split"
+    folder.mkdir()
+    for index in range(11):
+        only_file(record(tmp_path / str(index), "mcap", [index])).rename(folder / f"split_{index}.mcap")
+    metadata = yaml.safe_load((record(tmp_path, "mcap", range(11)) / "metadata.yaml").read_text())
+    metadata["rosbag2_bagfile_information"]["relative_file_paths"] = [f"split_{index}.mcap" for index in range(11)]
+    (folder / "metadata.yaml").write_text(yaml.safe_dump(metadata))
+    return folder
+
+
+def test_a_split_bag_is_read_in_order_with_or_without_its_metadata(split):
+    assert read(split) == (both_cameras(range(11)), [])
+    (split / "metadata.yaml").write_text("rosbag2_bagfile_information:\n  version: 9\n")
+    for _ in ("cut short", "absent"):
+        frames, warnings = read(split)
+        assert frames == both_cameras(range(11))
+        assert "metadata.yaml" in warnings[0]
+        (split / "metadata.yaml").unlink(missing_ok=True)
+
+
+def test_a_lost_or_ruined_part_costs_only_its_own_frames(split):
+    (split / "split_3.mcap").unlink()
+    (split / "split_5.mcap").write_bytes(b"")
+    frames, warnings = read(split)
+    assert frames == both_cameras([0, 1, 2, 4, 6, 7, 8, 9, 10])
+    assert "split_3.mcap is missing" in warnings[0] and "split_5.mcap is cut off" in warnings[1]
+
+
+def test_a_path_that_would_upset_a_database_url(tmp_path):
+    path = record(tmp_path, "sqlite3", range(2)).rename(tmp_path / "run #2, 50%? é")
+    assert read(path) == (both_cameras(range(2)), [])
+
+
+@pytest.mark.parametrize("name", ["x.mcap", "x.db3", "x.bag", "x.db3.zstd", "x.txt"])
+@pytest.mark.parametrize("content", [b"", b"not a bag" * 200], ids=["empty", "text"])
+def test_what_is_no_bag_is_refused(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(TkdnnError, match="this is no bag"):
+        Bag(tmp_path / name)
+
+
+@pytest.mark.parametrize("window", [(-1, None), (float("nan"), None), (0, 0), (0, float("inf"))])
+def test_a_bad_window_is_refused(window):
+    with pytest.raises(TkdnnError, match="cannot be"):
+        Window(*window)
+
+
+def test_a_window_past_the_end_tells_the_bags_length(tmp_path):
+    with pytest.raises(TkdnnError, match=r"it is 0\.3 s long"):
+        read(record(tmp_path, "mcap", range(4)), Window(60))

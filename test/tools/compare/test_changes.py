@@ -1,0 +1,53 @@
+import pytest
+
+from support.bags import detections_of
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.tools.compare.changes import Rules, outcomes
+from tkdnn_ros.tools.compare.tolerances import Tolerances
+
+RULES = Rules(threshold=0.3, nms_iou=0.45, max_detections=3)
+
+
+def box(x=0, score=0.8, name="person", side=100):
+    """Two of them that are 100 px wide and `x` apart have an IoU of (100 - x) / (100 + x)."""
+    return name, score, (x, 0, x + side, side)
+
+
+CASES = {
+    "jitter": ([box()], [box(2, 0.77)], ["same"]),
+    "darknet's spelling": ([box(name="sofa")], [box(name="couch")], ["same"]),
+    "a pixel, in a tiny box": ([box(side=6)], [box(1, side=6)], ["same"]),
+    "shifted": ([box()], [box(10)], ["moved"]),
+    "new score": ([box()], [box(score=0.7)], ["rescored"]),
+    "no score": ([box()], [box(score=float("nan"))], ["rescored"]),
+    "gone": ([box()], [], ["missed"]),
+    "elsewhere": ([box()], [box(60)], ["missed", "extra"]),
+    "another class": ([box()], [box(name="dog")], ["missed", "extra"]),
+    "crosses the threshold": ([box(score=0.34)], [], ["borderline"]),
+    "well over the threshold": ([box(score=0.36)], [], ["missed"]),
+    "NMS kept the rival": ([box()], [box(36, 0.79)], ["moved", "moved"]),
+    "NMS just spared a second box": ([box(), box(39, 0.6)], [box()], ["same", "moved"]),
+    "a weaker box suppresses none": ([box(score=0.5), box(39, 0.9)], [box(score=0.5)], ["same", "missed"]),
+    "crosses max_detections": (
+        [box(0), box(200), box(400, 0.6)],
+        [box(0), box(200), box(600, 0.6)],
+        ["same", "same", "borderline", "borderline"],
+    ),
+}
+
+
+@pytest.mark.parametrize(("reference", "candidate", "fates"), CASES.values(), ids=CASES)
+def test_each_boxs_fate_and_its_mirror_image(reference, candidate, fates):
+    def judge(first, second):
+        found = outcomes(detections_of(first), detections_of(second), (RULES, RULES), Tolerances())
+        return [each.fate.value for each in found]
+
+    assert judge(reference, candidate) == fates
+    mirrored = [{"missed": "extra", "extra": "missed"}.get(fate, fate) for fate in fates]
+    assert sorted(judge(candidate, reference)) == sorted(mirrored)
+
+
+@pytest.mark.parametrize("value", [-0.1, 5, float("nan"), None, "1"])
+def test_a_bad_tolerance_is_refused(value):
+    with pytest.raises(TkdnnError, match="max_moved cannot be"):
+        Tolerances(max_moved=value)

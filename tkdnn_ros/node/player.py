@@ -1,0 +1,152 @@
+"""Publishes frames as cameras would, at their own pace or in step with a detector."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+from lifecycle_msgs.msg import State
+from lifecycle_msgs.srv import GetState
+from rclpy.executors import SingleThreadedExecutor
+from rclpy.node import Node
+from rosgraph_msgs.msg import Clock
+from sensor_msgs.msg import CompressedImage, Image
+from vision_msgs.msg import Detection2DArray
+
+from tkdnn_ros.bags.results import detections_topic
+from tkdnn_ros.messages.cameras import Camera
+
+log = logging.getLogger(__name__)
+
+_POLL_S = 0.05
+_CLOCK_PERIOD_S = 0.01
+_STATE_PATIENCE_S = 1.0
+_RESULT_PATIENCE_S = 10.0
+_QUIET_S = 2.0
+_SETTLE_S = 0.5
+
+
+class Cue(NamedTuple):
+    """One frame to publish."""
+
+    camera: Camera
+    time_ns: int
+    data: Any
+    """An `Image`, or a `CompressedImage` for a compressed camera: the message, or its CDR bytes."""
+
+
+class Player:
+    """Spins `node` in the calling thread whenever it waits. `detector` is the detector node's full name."""
+
+    def __init__(self, node: Node, detector: str, cameras: Sequence[Camera]) -> None:
+        self._node = node
+        self._detector = detector
+        self._cameras = cameras
+        self._executor = SingleThreadedExecutor(context=node.context)
+        self._executor.add_node(node)
+        self._publishers = {
+            camera: node.create_publisher(CompressedImage if camera.compressed else Image, camera.topic, 10)
+            for camera in cameras
+        }
+        self._clock: Any = None
+        self._waiting: set[Camera] = set()
+        self._answered_at = 0.0
+        self.sent: Counter[Camera] = Counter()
+        self.answered: Counter[Camera] = Counter()
+        for camera in cameras:
+            topic = detections_topic(detector, camera.name)
+            node.create_subscription(Detection2DArray, topic, self._counter(camera), 100, raw=True)
+
+    def wait_for_detector(self) -> None:
+        """Returns once it is active and connected both ways. There is no limit: an engine build can take an hour."""
+        client = self._node.create_client(GetState, f"{self._detector}/get_state")
+        while not self._is_active(client):
+            self.spin_until(lambda: False, _POLL_S)
+        self._node.destroy_client(client)
+        while not all(map(self._is_connected, self._cameras)):
+            self.spin_until(lambda: False, _POLL_S)
+        # Each side matches the other by itself, and nothing tells when the detector has.
+        self.spin_until(lambda: False, _SETTLE_S)
+
+    def play(self, cues: Iterable[Cue], rate: float = 1.0, clock: bool = False) -> None:
+        """At `rate` 0, each camera's next frame waits for its last one's result, so the detector drops none.
+
+        With `clock`, the cues' time is published on /clock.
+        """
+        if clock and self._clock is None:
+            self._clock = self._node.create_publisher(Clock, "/clock", 10)
+            self.spin_until(self._clock.get_subscription_count, _QUIET_S)
+        origin = None
+        for cue in cues:
+            origin = origin or (time.monotonic(), cue.time_ns)
+            if rate:
+                self._run_clock(origin, rate, cue.time_ns)
+            else:
+                self._await_result(cue.camera)
+                self._tell_time(cue.time_ns)
+            self._waiting.add(cue.camera)
+            self._publishers[cue.camera].publish(cue.data)
+            self.sent[cue.camera] += 1
+        for camera in () if rate else self._cameras:
+            self._await_result(camera)
+
+    def wait_for_results(self) -> None:
+        """Until each frame has its result, or none has come for a while: a dropped frame never gets one."""
+        self._answered_at = time.monotonic()
+        while not (self.sent and self.answered >= self.sent) and time.monotonic() - self._answered_at < _QUIET_S:
+            self._executor.spin_once(_POLL_S)
+
+    def spin_until(self, condition: Callable[[], object], timeout_s: float) -> bool:
+        deadline = time.monotonic() + timeout_s
+        while not condition():
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return False
+            self._executor.spin_once(min(left, _POLL_S))
+        return True
+
+    def _counter(self, camera: Camera) -> Callable[[bytes], None]:
+        def count(_: bytes) -> None:
+            self.answered[camera] += 1
+            self._answered_at = time.monotonic()
+            self._waiting.discard(camera)
+
+        return count
+
+    def _is_active(self, client: Any) -> bool:
+        if not client.service_is_ready():
+            return False
+        answer = client.call_async(GetState.Request())
+        if not self.spin_until(answer.done, _STATE_PATIENCE_S):
+            client.remove_pending_request(answer)
+            return False
+        return answer.result().current_state.id == State.PRIMARY_STATE_ACTIVE
+
+    def _is_connected(self, camera: Camera) -> bool:
+        publisher = self._publishers[camera]
+        listeners = self._node.get_subscriptions_info_by_topic(camera.topic)
+        return (
+            any(f"{each.node_namespace.rstrip('/')}/{each.node_name}" == self._detector for each in listeners)
+            and publisher.get_subscription_count() > 0
+            and self._node.count_publishers(detections_topic(self._detector, camera.name)) > 0
+        )
+
+    def _await_result(self, camera: Camera) -> None:
+        if not self.spin_until(lambda: camera not in self._waiting, _RESULT_PATIENCE_S):
+            log.warning("No result for a frame of %s in %g s: going on.", camera.topic, _RESULT_PATIENCE_S)
+
+    def _run_clock(self, origin: tuple[float, int], rate: float, until_ns: int) -> None:
+        began, first_ns = origin
+        while (now_ns := first_ns + round((time.monotonic() - began) * rate * 1e9)) < until_ns:
+            self._tell_time(now_ns)
+            self.spin_until(lambda: False, min(_CLOCK_PERIOD_S, (until_ns - now_ns) / 1e9 / rate))
+        self._tell_time(until_ns)
+        for _ in range(4 * len(self._cameras)):  # a player that runs late must still take its results
+            self._executor.spin_once(0)
+
+    def _tell_time(self, time_ns: int) -> None:
+        if self._clock is not None:
+            message = Clock()
+            message.clock.sec, message.clock.nanosec = divmod(time_ns, 10**9)
+            self._clock.publish(message)
