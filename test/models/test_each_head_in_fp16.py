@@ -10,8 +10,8 @@ from support.exported import write_centernet_export, write_ssd_export
 
 
 def conv(filters, stride=1, activation="mish"):
-    norm = int(activation == "mish")
-    return f"[convolutional]\nbatch_normalize={norm}\nfilters={filters}\nsize=3\nstride={stride}\npad=1\nactivation={activation}\n"
+    shape = f"filters={filters}\nsize=3\nstride={stride}\npad=1\n"
+    return f"[convolutional]\nbatch_normalize={int(activation == 'mish')}\n{shape}activation={activation}\n"
 
 
 BODY = "width=128\nheight=128\nchannels=3\n" + conv(16, 2) + conv(32, 2) + conv(32, 2)

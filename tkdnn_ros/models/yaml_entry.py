@@ -42,7 +42,7 @@ class Entry:
 
     @property
     def is_blank(self) -> bool:
-        return isinstance(self.node, yaml.ScalarNode) and self.node.value in ("", "~", "null")
+        return isinstance(self.node, yaml.ScalarNode) and not self.node.style and self.node.value in ("", "~", "null")
 
     def error(self, problem: str) -> TkdnnError:
         return TkdnnError(f"{self.place}: {self.name} {problem}")

@@ -1,0 +1,152 @@
+"""Model files, and the other forms of MODEL."""
+
+import pytest
+
+from support import toy
+from tkdnn_ros import Detector
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.models.head import Nms
+from tkdnn_ros.models.load import load_model
+
+PLAIN = "version: 1\nfamily: darknet\nfiles:\n  cfg: toy.cfg\n  weights: toy.weights\nlabels: toy.names\n"
+
+
+@pytest.fixture
+def write(tmp_path):
+    toy.write_model(tmp_path)
+
+    def write(text):
+        (tmp_path / "robot.yaml").write_text(text)
+        return tmp_path / "robot.yaml"
+
+    return write
+
+
+def names(model, **options):
+    with Detector(model, backend="cpu", **options) as detector:
+        return list(detector.detect([toy.picture(("red", 1, 2))])[0].class_name)
+
+
+def test_paths_start_at_the_model_file(write, tmp_path):
+    model, options = load_model({"model": write(PLAIN + "calibration: int8/robot.json\n")})
+    assert (model.name, model.labels) == ("robot", toy.LABELS)
+    assert options.calibration == tmp_path / "int8" / "robot.json"
+
+
+def test_an_argument_beats_the_model_file_which_beats_the_fallback(write):
+    path = write(PLAIN + "input_size: 128x32\ndefaults: {threshold: 0.6, max_batch: 3, classes: [red, blue]}\n")
+    model, options = load_model({"model": path, "threshold": 0.9, "input_size": ""}, {"max_batch": 2, "device": 1})
+    assert (options.threshold, options.max_batch, options.device, options.classes) == (0.9, 3, 1, ("red", "blue"))
+    assert model.preprocess.shape == (3, 32, 128)
+    assert load_model({"model": path, "input_size": "32x16"})[0].preprocess.shape == (3, 16, 32)
+
+
+def test_preprocess_and_nms_change_the_model(write):
+    path = write(PLAIN + "preprocess: {channels: BGR, scale: 2/255, std: [2, 2, 2]}\nnms: {kind: diou, beta: 0.8}\n")
+    assert names(path) == ["blue"]
+    head = load_model({"model": path})[0].head
+    assert (head.nms, head.nms_beta) == (Nms.DIOU, 0.8)
+    assert load_model({"model": write(PLAIN + "nms: none\n")})[0].head.nms is Nms.NONE
+
+
+@pytest.mark.parametrize("labels", ["[no, 007, null]", "{1: 007, 0: no, 2: 'null'}"])
+def test_class_names_stay_as_written(write, labels):
+    assert load_model({"model": write(PLAIN.replace("toy.names", labels))})[0].labels == ("no", "007", "null")
+
+
+def test_package_urls(write, tmp_path, monkeypatch):
+    share = tmp_path / "install" / "share"
+    (share / "ament_index/resource_index/packages").mkdir(parents=True)
+    (share / "ament_index/resource_index/packages/my_robot").touch()
+    (share / "my_robot").mkdir()
+    toy.write_model(share / "my_robot")
+    (share / "my_robot" / "door.yaml").write_text(PLAIN)
+    (share / "my_robot" / "other.names").write_text("a\nb\nc\n")
+    monkeypatch.setenv("AMENT_PREFIX_PATH", f"{tmp_path / 'elsewhere'}:{tmp_path / 'install'}")
+    assert names("package://my_robot/door.yaml") == ["red"]
+    assert names("package://my_robot/toy.cfg", labels="package://my_robot/other.names") == ["a"]
+    assert names(write(PLAIN.replace("toy.names", "package://my_robot/other.names"))) == ["a"]
+    with pytest.raises(TkdnnError, match="'my_rover' is not on AMENT_PREFIX_PATH"):
+        load_model({"model": "package://my_rover/door.yaml"})
+
+
+def test_files_as_people_save_them_load_the_same(write, tmp_path):
+    def save(path, text):
+        lines = (f"{line}  # für Jürgen \r\n\r\n" for line in text.splitlines())
+        path.write_bytes(("\ufeff" + "".join(lines)).encode())
+
+    clean, _ = load_model({"model": write(PLAIN)})
+    folder = tmp_path / "Türen und Tore"
+    folder.mkdir()
+    toy.write_model(folder, "mein Netz ü")
+    save(folder / "mein Netz ü.cfg", toy.CFG.replace("=", " =\t").replace(",", ", "))
+    save(folder / "mein Netz ü.names", " rot ä \n緑\ntraffic light")
+    save(folder / "Tür.YML", PLAIN.replace("toy", "mein Netz ü"))
+    model, _ = load_model({"model": folder / "Tür.YML"})
+    assert model.labels == ("rot ä", "緑", "traffic light")
+    assert (model.network.digest, model.preprocess) == (clean.network.digest, clean.preprocess)
+    assert names(folder / "Tür.YML") == ["rot ä"]
+
+
+def test_a_python_tag_runs_nothing(write, tmp_path):
+    with pytest.raises(TkdnnError, match="description must be one value"):
+        load_model({"model": write(PLAIN + f"description: !!python/object/apply:os.mkdir [{tmp_path / 'made'}]\n")})
+    assert not (tmp_path / "made").exists()
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("", "is empty"),
+        ("files: [", "not valid YAML"),
+        ("- 1", "must hold `key: value` lines"),
+        (PLAIN.replace("version: 1\n", ""), "Start it with `version: 1`"),
+        (PLAIN.replace("1", "2") + "novelty: 1", "is 2, and this tkdnn_ros reads version 1"),
+        (PLAIN.replace("labels", "lables"), "robot.yaml:6: .* Did you mean 'labels'"),
+        (PLAIN.replace("weights:", "weight:"), "robot.yaml:5: .* Did you mean 'weights'"),
+        (PLAIN + "labels: [a, b, c]", "robot.yaml:7: .* labels twice"),
+        (PLAIN + "defaults: {treshold: 0.5}", "Did you mean 'threshold'"),
+        (PLAIN + "defaults:\n  threshold: 50", "robot.yaml:8: threshold cannot be '50'"),
+        (PLAIN + "input_size: 64\ndefaults: {input_size: 32}", "in defaults too"),
+        (PLAIN + "preprocess: {resize: leterbox}", "Did you mean 'letterbox'"),
+        (PLAIN + "preprocess: {std: [1, 0, 1]}", "std cannot be '0'"),
+        (PLAIN + "preprocess: {scale: 1/0}", "scale cannot be '1/0'"),
+        (PLAIN + "preprocess: {mean: [1, 2]}", "each of the 3 channels"),
+        (PLAIN + "preprocess: {channels: gray}", "Use rgb or bgr"),
+        (PLAIN + "nms: soft", "none, iou, diou"),
+        (PLAIN.replace("toy.names", "[a, b]"), "robot.yaml: 2 names"),
+        (PLAIN.replace("toy.names", "{0: a, 2: b, 3: c}"), "no gap"),
+        (PLAIN.replace("darknet", "yolox"), "family darknet, not yolox"),
+        (PLAIN.replace("  cfg: toy.cfg\n", ""), "needs its cfg"),
+        (PLAIN.replace("toy.weights", "toy.pt"), "can run code"),
+        (PLAIN.replace("toy.weights", "http://127.0.0.1/w"), "pins a download"),
+        (PLAIN.replace("toy.weights", "{url: 'http://127.0.0.1/w'}"), "needs a url and one hash"),
+        (PLAIN.replace("toy.weights", "{url: 'http://127.0.0.1/w', sha256: 12}"), "64 hexadecimal digits"),
+        (PLAIN.replace("toy.weights", f"{{url: 'http://127.0.0.1/w', sha1: {'a' * 40}, name: ../w}}"), "plain file"),
+    ],
+)
+def test_a_bad_model_file(write, text, message):
+    with pytest.raises(TkdnnError, match=message):
+        load_model({"model": write(text)})
+
+
+@pytest.mark.parametrize(
+    ("given", "message"),
+    [
+        ({"model": "yolov4-tiny"}, "Did you mean 'yolo4tiny'"),
+        ({"model": "missing.yaml"}, "missing.yaml: cannot read the model file"),
+        ({"model": "best.pt"}, "yolo export"),
+        ({"model": "best.engine"}, "the .onnx file that it was built from"),
+        ({"model": "yolov4.weights"}, "weights alone are no model"),
+        ({"model": "http://127.0.0.1/best.onnx"}, "pin it with its hash"),
+        ({"model": "yolo4", "weights": "yolo4_fp32.rt"}, "tkDNN engine"),
+        ({"model": "yolo4", "weights": "best.onnx"}, "Give it as the model"),
+        ({"model": "best.onnx", "weights": "yolov4.weights"}, "Leave weights out"),
+        ({"model": "yolo4_csp"}, "comes with no weights"),
+        ({"model": "dla34_cnet"}, "exported layers/ folder"),
+    ],
+)
+def test_a_bad_model_option_is_refused_before_any_download(tmp_path, given, message):
+    with pytest.raises(TkdnnError, match=message):
+        load_model({**given, "model_dir": tmp_path / "models"})
+    assert not (tmp_path / "models").exists()
