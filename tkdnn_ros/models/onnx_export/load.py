@@ -45,7 +45,7 @@ def load_onnx(spec: ModelSpec) -> Model:
     classes = len(own_labels) if own_labels and head.levels[0].class_index else head.class_count
     if len(labels) != classes:
         raise TkdnnError(
-            f"{path}: {len(labels)} names, but as {family.names[0]} it has {classes} classes. "
+            f"{path}: as {family.names[0]} it has {classes} classes, but there are {len(labels)} names. "
             "Use the class list that the model was trained with, and check the family. "
             "A segmentation or pose export cannot run."
         )

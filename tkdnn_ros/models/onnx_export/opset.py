@@ -1,14 +1,11 @@
-"""Rewrites a graph of a newer opset as opset 17, the newest that TensorRT 8.6 documents.
-
-onnx's own converter has no way down for Split or Resize, which every YOLO has. The result is only a candidate:
-the caller runs it against the original.
-"""
+"""Moves a graph to another opset."""
 
 from collections.abc import Mapping
 
 import onnx
-from onnx import helper, numpy_helper
+from onnx import helper, numpy_helper, version_converter
 
+from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.graph_builder import IR_VERSION, OPSET
 from tkdnn_ros.models.onnx_export import walk
 
@@ -17,6 +14,10 @@ _GRID_SAMPLE_MODES = {b"linear": b"bilinear", b"cubic": b"bicubic"}
 
 
 def lower_opset(model: onnx.ModelProto) -> None:
+    """To 17, the newest that TensorRT 8.6 documents. The caller runs the result against the original.
+
+    onnx's own converter has no way down for the Split that every new YOLO has.
+    """
     known, version = walk.constants(model.graph), walk.opset(model)
     for node in walk.all_nodes(model.graph):
         if walk.is_standard(node):
@@ -29,6 +30,16 @@ def lower_opset(model: onnx.ModelProto) -> None:
         if entry.domain in walk.STANDARD_DOMAINS:
             entry.version = OPSET
     model.ir_version = IR_VERSION
+
+
+def raise_opset(model: onnx.ModelProto, version: int) -> None:
+    """For adding nodes to an old export."""
+    if walk.opset(model) >= version:
+        return
+    try:
+        model.CopyFrom(version_converter.convert_version(model, version))
+    except (RuntimeError, version_converter.ConvertError) as error:
+        raise TkdnnError(f"opset {walk.opset(model)} is too old for this. Export the model with opset=17.") from error
 
 
 def _lower_node(node: onnx.NodeProto, known: Mapping[str, onnx.TensorProto], version: int) -> None:

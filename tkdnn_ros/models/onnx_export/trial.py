@@ -11,8 +11,7 @@ from tkdnn_ros.models.onnx_export.survey import Output, Shape
 
 Tensors = dict[str, NDArray[np.float32]]
 
-_BRIGHTNESS = (1.0, 0.5, 2.0)
-"""Unlike frames, so that an operator which takes statistics over the batch shows."""
+_FRAMES = 3
 
 
 class TrialError(Exception):
@@ -20,11 +19,15 @@ class TrialError(Exception):
 
 
 def noise(shapes: Mapping[str, Shape]) -> list[Tensors]:
+    """Each frame has its own colour and brightness, so that an operator which mixes frames shows."""
     random = np.random.default_rng(0)
-    return [
-        {name: np.asarray(random.random(shape) * brightness, np.float32) for name, shape in shapes.items()}
-        for brightness in _BRIGHTNESS
-    ]
+
+    def tinted(shape: Shape, frame: int) -> NDArray[np.float32]:
+        channel = np.indices(shape, sparse=True)[1] if len(shape) > 1 else 0
+        gain = np.where(channel % _FRAMES == frame, 1, 0.2) * (1 - frame / 4)
+        return np.asarray(random.random(shape) * gain, np.float32)
+
+    return [{name: tinted(shape, frame) for name, shape in shapes.items()} for frame in range(_FRAMES)]
 
 
 def run(model: onnx.ModelProto, feeds: Sequence[Tensors]) -> list[Tensors]:
@@ -34,38 +37,55 @@ def run(model: onnx.ModelProto, feeds: Sequence[Tensors]) -> list[Tensors]:
     names = [value.name for value in model.graph.output]
     try:
         session = onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
-        return [dict(zip(names, session.run(names, feed), strict=True)) for feed in feeds]
+        results = [session.run(names, feed) for feed in feeds]
     except Exception as error:  # onnxruntime's errors share no base class
         raise TrialError(str(error)) from error
+    return [dict(zip(names, map(_finite, tensors), strict=True)) for tensors in results]
 
 
 def reproduces(model: onnx.ModelProto, feeds: Sequence[Tensors], expected: Sequence[Tensors]) -> bool:
-    try:
-        return all(map(_same, run(model, feeds), expected))
-    except TrialError:
-        return False
+    return _gives(model, feeds, expected, _slack(expected))
 
 
 def reproduces_in_batches(model: onnx.ModelProto, feeds: Sequence[Tensors], expected: Sequence[Tensors]) -> bool:
     """Whether frames give `expected` alone and together. Results that never vary would prove nothing."""
     frames, results = ([_first_frame(tensors) for tensors in side] for side in (feeds, expected))
-    if _same(results[0], results[1]):
+    slack = _slack(results)
+    if all(_same(results[0], other, slack) for other in results[1:]):
         return False
-    return reproduces(model, [frames[0], _stacked(frames)], [results[0], _stacked(results)])
+    return _gives(model, [frames[0], _stacked(frames)], [results[0], _stacked(results)], slack)
 
 
 def describe(name: str, shape: Shape, results: Sequence[Tensors]) -> Output:
-    values = np.nan_to_num(np.stack([np.atleast_1d(tensors[name]) for tensors in results]))
+    values = np.stack([np.atleast_1d(tensors[name]) for tensors in results])
     last = values[..., -1]
     limits = (float(values.min()), float(values.max()))
     return Output(name, shape, *limits, float(values[..., 0].max()), bool((last == np.floor(last)).all()))
 
 
-def _same(first: Tensors, second: Tensors) -> bool:
+def _gives(model: onnx.ModelProto, feeds: Sequence[Tensors], expected: Sequence[Tensors], slack: Tensors) -> bool:
+    try:
+        return all(_same(ours, theirs, slack) for ours, theirs in zip(run(model, feeds), expected, strict=True))
+    except TrialError:
+        return False
+
+
+def _slack(results: Sequence[Tensors]) -> Tensors:
+    """For each value, room for rounding. On noise, scores are tiny, so it stays well under what frames differ by."""
+    spreads = {name: np.ptp([tensors[name] for tensors in results], axis=0) for name in results[0]}
+    return {name: np.clip(spread / 20, 2e-7, 1e-4) for name, spread in spreads.items()}
+
+
+def _same(first: Tensors, second: Tensors, slack: Tensors) -> bool:
     return all(
-        tensor.shape == second[name].shape and np.allclose(tensor, second[name], rtol=1e-3, atol=1e-4, equal_nan=True)
+        tensor.shape == second[name].shape
+        and (np.abs(tensor - second[name]) <= 1e-3 * np.abs(tensor) + slack[name]).all()
         for name, tensor in first.items()
     )
+
+
+def _finite(tensor: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.asarray(np.nan_to_num(tensor, posinf=1e30, neginf=-1e30))
 
 
 def _first_frame(tensors: Tensors) -> Tensors:

@@ -11,6 +11,7 @@ from tkdnn_ros.models.onnx_export.survey import Output
 if TYPE_CHECKING:
     import onnx
 
+_PEAKS_OPSET = 11
 _NAMES = ("hm|heat", "wh|size", "reg|off")
 """Sizes and offsets have one shape, so only their names tell them apart."""
 
@@ -33,9 +34,12 @@ def _head(export: Export) -> Head | None:
 
 def _find_peaks(model: "onnx.ModelProto", export: Export) -> None:
     from tkdnn_ros.models.centernet.peaks import append_peaks
+    from tkdnn_ros.models.onnx_export.opset import raise_opset
 
+    raise_opset(model, _PEAKS_OPSET)
     heat, size, offset = _maps(export)
-    append_peaks(model, heat.name, size.name, offset.name, heat.shape, heat.is_activated)
+    classes, rows, columns = heat.shape
+    append_peaks(model, heat.name, size.name, offset.name, (classes, rows, columns), heat.is_activated)
 
 
 FAMILY = Family(

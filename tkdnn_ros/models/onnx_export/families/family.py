@@ -29,6 +29,9 @@ class Export:
     def scores_and_boxes(self) -> tuple[Output, Output] | None:
         """Two tables with the same rows, of which one has four columns. If both have, their names decide."""
         tables = [output for output in self.outputs if len(output.shape) == 2]
+        # `transformers` gives its hidden states too.
+        if len(tables) > 2:
+            tables = [output for output in tables if output.name in ("logits", "pred_boxes")]
         boxes = [output for output in tables if output.shape[1] == 4]
         if len(boxes) > 1:
             boxes = [output for output in boxes if "box" in output.name.lower() or "loc" in output.name.lower()]
