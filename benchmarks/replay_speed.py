@@ -2,7 +2,7 @@
 
     python benchmarks/replay_speed.py MODEL VIDEO [--frames 800] [--batch 4] [detector flags...]
 
-Each figure is the median of three runs, on two-camera bags that the page cache holds.
+But for bench's, each figure is the median of three runs, on two-camera bags that the page cache holds.
 """
 
 import argparse
@@ -50,8 +50,10 @@ def run_json(*arguments):
     return json.loads(output.getvalue())
 
 
-def bench_fps(model, picture, batch, flags):
-    return run_json("bench", model, picture, "--batch", batch, *flags)["runs"][0]["throughput_fps"]
+def bench_fps(model, video, batch, flags):
+    height, width = cv2.VideoCapture(str(video)).read()[1].shape[:2]
+    report = run_json("bench", model, video, "--batch", batch, f"--frame-size={width}x{height}", "--seconds=1", *flags)
+    return report["rows"][0]["sustained"]["fps"]
 
 
 def main():
@@ -72,8 +74,7 @@ def main():
                 "replay": statistics.median(run_json(*replay)["fps"] for _ in range(RUNS)),
             }
             print(kind, {key: round(value) for key, value in rates[kind].items()}, file=sys.stderr)
-        cv2.imwrite(str(folder / "frame.png"), cv2.VideoCapture(str(args.video)).read()[1])
-        bench = bench_fps(args.model, folder / "frame.png", args.batch, flags)
+    bench = bench_fps(args.model, args.video, args.batch, flags)
     print("| bag | rosbags: messages only | read as frames | bench | replay | replay / slower of frames and bench |")
     print("|---|---|---|---|---|---|")
     for kind, fps in rates.items():

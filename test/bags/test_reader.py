@@ -61,13 +61,14 @@ def test_every_kind_of_bag_gives_the_same_frames_as_a_folder_and_as_a_bare_file(
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_cut_off_bag_gives_what_comes_before_the_cut(tmp_path, kind):
-    path = record(tmp_path, kind, range(30))
+    count = 150 if "messages" in kind else 30  # enough to fill many of sqlite's pages
+    path = record(tmp_path, kind, range(count))
     file = only_file(path)
     file.write_bytes(file.read_bytes()[: file.stat().st_size * 7 // 10])
     for each in {path, file}:
         frames, warnings = read(each)
-        assert 6 <= len(frames) < 60
-        assert frames == both_cameras(range(30))[: len(frames)]
+        assert 6 <= len(frames) < 2 * count
+        assert frames == both_cameras(range(count))[: len(frames)]
         assert len(warnings) == 1 and "cut off" in warnings[0]
 
 

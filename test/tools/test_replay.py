@@ -174,7 +174,9 @@ def test_the_command(toy_model, drive, tmp_path):
     assert {name: camera["boxes"] for name, camera in summary["cameras"].items()} == {"front": 3, "rear": 3}
     assert provenance.read_provenance(Bag(tmp_path / "out")).options["max_batch"] == 2  # the node's engine serves
     assert_refused(tkdnn(*command), "--overwrite")
-    assert "6 frames" in tkdnn(*command, "--overwrite").stdout
+    (tmp_path / "robot.yaml").write_text("detector: {ros__parameters: {model: yolo4, threshold: 0.6, qos: auto}}")
+    assert "6 frames" in tkdnn(*command, "--overwrite", "--params-file", tmp_path / "robot.yaml").stdout
+    assert provenance.read_provenance(Bag(tmp_path / "out")).options["threshold"] == 0.6
 
 
 @pytest.mark.parametrize(("name", "frames"), [("tiny-mono8", 3), ("ros1-profile.mcap", 7)])

@@ -8,9 +8,10 @@ import signal
 from dataclasses import asdict
 from pathlib import Path
 
-from tkdnn_ros.cli.arguments import add_model, add_options, given_options
+from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
 from tkdnn_ros.cli.output import print_json, print_table, progress
 from tkdnn_ros.options import NAMES
+from tkdnn_ros.params_file import detector_arguments, read_parameters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -18,13 +19,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("bag", metavar="BAG", type=Path, help="A ROS 2 bag's folder, or a .mcap, .db3 or ROS 1 .bag file.")
     add("-o", "--output", metavar="OUT_BAG", type=Path, required=True, help="A new folder, or a new .mcap file.")
-    add("--cameras", metavar="TOPICS", type=NAMES.parse, default=(), help="Image topics (default: every camera).")
+    add_cameras(parser)
     add("--camera-names", metavar="NAMES", type=NAMES.parse, default=(), help="A name for each camera's results.")
     add("--start", metavar="SECONDS", type=float, default=0.0, help="Begin this far into the bag.")
     add("--duration", metavar="SECONDS", type=float, help="Stop after this much of the bag.")
     add("--with-images", action="store_true", help="Copy the frames into the output too.")
     add("--video", metavar="FILE", type=Path, help="Also draw the boxes into this .mp4 or .avi file.")
     add("--overwrite", action="store_true", help="Replace the outputs if they exist, once the run has succeeded.")
+    add("--params-file", metavar="FILE", type=Path, help="Take the detector's options from a node's parameter file.")
+    add("--node", default="/detector", help="That node's full name, if the file has several (default /detector).")
     add_options(parser)
 
 
@@ -37,8 +40,9 @@ def run(args: argparse.Namespace) -> int:
     job = Job(
         args.bag, args.output, args.cameras, args.camera_names, window, args.with_images, args.video, args.overwrite
     )
+    from_file = detector_arguments(read_parameters(args.params_file, args.node))[0] if args.params_file else {}
     with progress() as report:
-        summary = replay(job, given_options(args), report)
+        summary = replay(job, from_file | given_options(args), report)
     if args.json:
         print_json(asdict(summary))
         return 0
