@@ -20,11 +20,12 @@ def read_text(path: Path, what: str) -> str:
         raise TkdnnError(f"{path}: the {what} is not UTF-8 text. Save it as UTF-8.") from error
 
 
-def read_yaml(path: Path, what: str) -> Any:
+def read_yaml(path: Path, what: str, loader: Any = None) -> Any:
+    """`loader` is a subclass of `yaml.SafeLoader`."""
     import yaml
 
     try:
-        return yaml.safe_load(read_text(path, what))
+        return yaml.load(read_text(path, what), loader or yaml.SafeLoader)
     except yaml.YAMLError as error:
         raise TkdnnError(f"{path}: the {what} is not valid YAML. Mend it here: {error}") from error
 

@@ -5,14 +5,28 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.files import read_yaml
-from tkdnn_ros.options import NodeOptions, Options, declared, parse_options
+from tkdnn_ros.options import NodeOptions, Options, declared, format_value, parse_options
+
+
+class _MergingLoader(yaml.SafeLoader):
+    """Files get joined, so a key such as /** can stand twice. rcl reads both, where YAML would keep the last."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        first: dict[str, yaml.MappingNode] = {}
+        for key, value in node.value:
+            if isinstance(value, yaml.MappingNode) and first.setdefault(str(key.value), value) is not value:
+                first[str(key.value)].value += value.value
+                value.value = first[str(key.value)].value
+        return super().construct_mapping(node, deep)
 
 
 def read_parameters(path: Path, node_name: str = "/detector") -> dict[str, Any]:
     """The parameters that the file gives to the node with this full name."""
-    sections = dict(_sections(read_yaml(path, "parameter file"), ""))
+    sections = dict(_sections(read_yaml(path, "parameter file", _MergingLoader), ""))
     if not sections:
         raise TkdnnError(f"{path}: no `ros__parameters` section. Start the file as config/detector.yaml does.")
     full_name = "/" + node_name.strip("/")
@@ -30,6 +44,13 @@ def detector_arguments(parameters: Mapping[str, Any]) -> tuple[dict[str, Any], d
     own = {name: value for name, value in parameters.items() if name in declared(NodeOptions)}
     given = {name: value for name, value in parameters.items() if name in declared(Options)}
     return given, {"max_batch": len(parse_options(NodeOptions, own).cameras)}
+
+
+def as_parameter(value: Any) -> Any:
+    """An option's checked value, in a type that a ROS parameter can hold."""
+    if isinstance(value, tuple) and value and isinstance(value[0], str):
+        return list(value)
+    return value if isinstance(value, int | float) else format_value(value)
 
 
 def _sections(tree: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]:

@@ -1,0 +1,41 @@
+# The detector's parameters. Copy this file, and launch with params_file:=YOUR_COPY.
+# A launch argument beats this file, which beats the model file's defaults. So a line stays
+# commented out until you mean to set it; each shows the default. docs/node.md explains them.
+/**:  # any node name, in any namespace
+  ros__parameters:
+    model: yolo4tiny
+    cameras: [image_raw]
+
+    # Where the model does not say these itself
+    # weights: ""
+    # labels: ""
+    # family: ""
+    # input_size: ""  # such as 416x416
+
+    # Which boxes to report; these can change while the node runs
+    # threshold: 0.3
+    # nms_iou: 0.45
+    # max_detections: 100
+    # classes: ""  # such as [person, car]
+
+    # The engine
+    # precision: fp16
+    # calibration: ""
+    # backend: auto
+    # max_batch: 1  # if left out, one for each camera
+    # device: 0
+    # dla_core: ""
+    # optimization_level: ""
+    # frame_memory: auto
+    # allow_build: true
+    # model_dir: ~/.cache/tkdnn_ros/models
+    # engine_dir: ~/.cache/tkdnn_ros/engines
+
+    # The cameras
+    # camera_names: ""  # such as [front, rear]
+    # batch_timeout_ms: 5.0
+    # max_rate_hz: 0.0
+    # max_frame_age_ms: 0.0
+    # qos: auto
+
+    # autostart: true
