@@ -1,0 +1,13 @@
+"""Starts the detector.
+
+ros2 launch tkdnn_ros detect.launch.py model:=yolo4tiny precision:=fp16 cameras:=/front/image_raw,/rear/image_raw
+"""
+
+from launch.actions import OpaqueFunction
+
+from launch import LaunchDescription
+from tkdnn_ros.node.launch_actions import declare_arguments, detector_node
+
+
+def generate_launch_description() -> LaunchDescription:
+    return LaunchDescription([*declare_arguments(), OpaqueFunction(function=lambda context: [detector_node(context)])])

@@ -1,0 +1,125 @@
+"""The detector as launch actions, for the package's launch files.
+
+`ros2 launch` imports this with the system's Python, which may have none of the detector's own requirements.
+"""
+
+import atexit
+import json
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+from launch.actions import DeclareLaunchArgument
+from launch.logging import get_logger
+from launch_ros.actions import Node
+from launch_ros.utilities import make_namespace_absolute, prefix_namespace
+
+from launch import LaunchContext
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.files import read_text
+from tkdnn_ros.options import FLAG, NodeOptions, Option, Options, declared, format_value
+from tkdnn_ros.params_file import as_parameter, read_parameters
+from tkdnn_ros.resources import share_dir
+
+_RESPAWN_DELAY_S = 2.0
+_LOG_LEVELS = ("debug", "info", "warn", "error", "fatal")
+
+_PARAMETERS = {
+    **declared(Options),
+    **declared(NodeOptions),
+    "use_sim_time": Option("use_sim_time", False, FLAG, "Whether the clock is the one on /clock.", live=False),
+}
+_RESPAWN = Option("respawn", False, FLAG, "Whether to start the node again when it ends.", live=False)
+
+
+def declare_arguments(without: Collection[str] = ()) -> list[DeclareLaunchArgument]:
+    """An option's argument is empty unless it is given, so that it masks neither the parameter nor the model file."""
+    arguments = [
+        DeclareLaunchArgument(name, default_value="", description=_describe(option))
+        for name, option in _PARAMETERS.items()
+    ]
+    arguments += [
+        DeclareLaunchArgument("name", default_value="detector", description="The node's name."),
+        DeclareLaunchArgument("namespace", default_value="", description="The node's namespace."),
+        DeclareLaunchArgument(
+            "params_file",
+            default_value=str(share_dir() / "config" / "detector.yaml"),
+            description="A ROS 2 parameter file. An argument that is given beats it.",
+        ),
+        DeclareLaunchArgument("respawn", default_value="false", description=_RESPAWN.help),
+        DeclareLaunchArgument("log_level", default_value="info", description=f"One of {', '.join(_LOG_LEVELS)}."),
+    ]
+    return [argument for argument in arguments if argument.name not in without]
+
+
+def full_name(context: LaunchContext) -> str:
+    """The node's name with its namespace, including any that a parent launch file has pushed."""
+    given = context.launch_configurations
+    namespace = make_namespace_absolute(prefix_namespace(given.get("ros_namespace"), given["namespace"] or None))
+    return prefix_namespace(namespace or "/", given["name"])
+
+
+def given_parameters(context: LaunchContext) -> dict[str, Any]:
+    """The checked value of each argument that was given, in a type that a ROS parameter can hold."""
+    given = context.launch_configurations
+    return {name: as_parameter(option.parse(given[name])) for name, option in _PARAMETERS.items() if given.get(name)}
+
+
+def detector_node(context: LaunchContext, overrides: Mapping[str, Any] | None = None, **node_arguments: Any) -> Node:
+    """For an `OpaqueFunction` that follows `declare_arguments`. `overrides` beat the arguments."""
+    given = context.launch_configurations
+    name = full_name(context)
+    _warn_of_misspelt_arguments(context)
+    level = given["log_level"].strip().lower().removesuffix("ing")
+    if level not in _LOG_LEVELS:
+        raise TkdnnError(f"log_level cannot be {given['log_level']!r}: give {' or '.join(_LOG_LEVELS)}.")
+    files = [_checked_params_file(Path(given["params_file"]).expanduser(), name)] if given["params_file"] else []
+    if parameters := {**given_parameters(context), **(overrides or {})}:
+        files.append(_write_arguments(parameters))
+    return Node(
+        package="tkdnn_ros",
+        executable="detector",
+        name=given["name"],
+        namespace=given["namespace"] or None,
+        parameters=files,
+        # For this node's logger alone: at debug, rcl's own would drown it.
+        ros_arguments=["--log-level", f"{name.strip('/').replace('/', '.')}:={level}"],
+        respawn=_RESPAWN.parse(given.get("respawn", False)),
+        respawn_delay=_RESPAWN_DELAY_S,
+        output="screen",
+        **node_arguments,
+    )
+
+
+def _describe(option: Option) -> str:
+    default = "" if option.name == "max_batch" else format_value(option.default)
+    return f"{option.help} Takes {option.kind.expects}." + (f" Where nothing sets it: {default}." if default else "")
+
+
+def _checked_params_file(path: Path, node_name: str) -> Path:
+    read_text(path, "parameter file")  # launch_ros would start the node without a file that is missing
+    try:
+        read_parameters(path, node_name)
+    except TkdnnError as error:  # a robot's one file for all its nodes may have nothing for this one
+        get_logger(__name__).warning(str(error))
+    return path
+
+
+def _write_arguments(parameters: Mapping[str, Any]) -> Path:
+    # rcl merges sections that share a key, and applies them in the order in which each key first appeared. So only
+    # a key that no parameter file uses is sure to come last. JSON, because rcl would read a bare `y` as true.
+    with NamedTemporaryFile("w", encoding="utf-8", prefix="tkdnn_ros_", suffix=".yaml", delete=False) as file:
+        json.dump({"/**/**": {"ros__parameters": parameters}}, file, ensure_ascii=False)
+    path = Path(file.name)
+    atexit.register(path.unlink, missing_ok=True)
+    return path
+
+
+def _warn_of_misspelt_arguments(context: LaunchContext) -> None:
+    """Launch itself takes any name in silence."""
+    known = [argument.name for argument in declare_arguments()]
+    for typed in (argument.partition(":=")[0] for argument in context.argv):
+        if typed not in known and (close := get_close_matches(typed, known, n=1, cutoff=0.8)):
+            get_logger(__name__).warning(f"The detector has no argument {typed!r}. Did you mean {close[0]!r}?")
