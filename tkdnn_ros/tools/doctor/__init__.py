@@ -1,0 +1,1 @@
+"""Checks the machine. It imports none of what it checks, so it works where that is broken."""
