@@ -19,6 +19,8 @@ from array import array
 import cv2
 import numpy as np
 
+from support import toy
+from support.encodings import encode
 from tkdnn_ros import Detections
 
 PATIENCE_S = 60.0
@@ -136,15 +138,14 @@ class Probe:
 
         return advertise(self.node, message_type, topic, qos)
 
-    def listen(self, message_type, topic, latched=False):
-        """A list that grows by each message."""
+    def listen(self, message_type, topic, latched=False, raw=False):
+        """A list that grows by each message, or with `raw` by its bytes."""
         from rclpy.qos import DurabilityPolicy, QoSProfile
 
         durability = DurabilityPolicy.TRANSIENT_LOCAL if latched else DurabilityPolicy.VOLATILE
         messages = []
-        self.node.create_subscription(
-            message_type, topic, lambda message: messages.append(message), QoSProfile(depth=500, durability=durability)
-        )
+        qos = QoSProfile(depth=500, durability=durability)
+        self.node.create_subscription(message_type, topic, lambda message: messages.append(message), qos, raw=raw)
         return messages
 
     def camera(self, topic, results=None, reliable=True):
@@ -194,9 +195,9 @@ class Probe:
             self._diagnostics = self.listen(DiagnosticArray, "/diagnostics")
         return self._diagnostics
 
-    def diagnostic(self, name, condition=lambda _: True, timeout=PATIENCE_S):
+    def diagnostic(self, name, condition=lambda _: True, timeout=PATIENCE_S, since=None):
         """The next status called `name` that meets the condition: its values, `level` and `message` in one dict."""
-        start = len(self.diagnostics)
+        start = len(self.diagnostics) if since is None else since
 
         def find():
             statuses = (status for message in self.diagnostics[start:] for status in message.status)
@@ -276,6 +277,14 @@ def image_message(pixels, encoding="bgr8", **fields):
     return Image(**{**shape, "encoding": encoding, "data": array("B", pixels.tobytes()), **fields})
 
 
+def encoded_message(bgr, encoding, **layout):
+    """An Image of the picture in another encoding; see `support.encodings.encode`."""
+    from sensor_msgs.msg import Image
+
+    fields = encode(bgr, encoding, **layout)
+    return Image(**{**fields, "data": array("B", fields["data"])})
+
+
 def compressed_message(bgr, kind="png"):
     from sensor_msgs.msg import CompressedImage
 
@@ -303,8 +312,6 @@ def boxes_of(message, labels):
 
 def squares_of(message, width=320, height=240):
     """The toy model's boxes as sorted (colour, column, row). Fails for a box that is not a cell, to within 1 px."""
-    from support import toy
-
     found = boxes_of(message, toy.LABELS)
     squares = []
     for colour, xyxy in zip(found.class_name, found.xyxy, strict=True):

@@ -1,14 +1,12 @@
 """The lifecycle node."""
 
 import logging
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from threading import Event
 from typing import Any
 
-import numpy as np
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 from rclpy.publisher import Publisher
 from rclpy.qos import DurabilityPolicy, QoSProfile
@@ -77,8 +75,7 @@ class DetectorNode(LifecycleNode):
     def fail(self, error: BaseException) -> None:
         """Reports what the process cannot recover from, and ends it, so that launch can respawn it."""
         try:
-            what = "The GPU failed" if isinstance(error, GpuError) else "The node failed"
-            self._failure = log_failure(what, error, logging.CRITICAL)
+            self._failure = log_failure("Cannot go on", error, logging.CRITICAL)
             self._diagnostics.publish_last()
         finally:
             self._end_process(FAULT)
@@ -130,7 +127,6 @@ class DetectorNode(LifecycleNode):
         self._model, options = load_model(*detector_arguments(given))
         detector = self._gpu_thread.submit(Detector.from_model, self._model, options, self._cancel).result()
         self._detector = detector
-        self._gpu_thread.submit(_warm_up, detector, len(cameras)).result()
         for camera in cameras:
             self._outputs.append(CameraOutput(self, camera.name))
         with self._settings.lock:
@@ -200,12 +196,3 @@ class DetectorNode(LifecycleNode):
             awaiting_configure=self._settings.awaiting_configure,
             cameras=self._inputs,
         )
-
-
-def _warm_up(detector: Detector, cameras: int) -> None:
-    """The first batch of each size is slow on a GPU, and would cost the cameras their first frames."""
-    largest = min(cameras, detector.options.max_batch) if detector.identity["backend"] == "tensorrt" else 0
-    started = time.monotonic()
-    for size in range(1, largest + 1):
-        detector.detect([np.zeros((64, 64, 3), np.uint8)] * size)
-    log.debug("Warmed up in %.2f s.", time.monotonic() - started)

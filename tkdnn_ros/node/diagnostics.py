@@ -12,7 +12,9 @@ from rclpy.clock import Clock, ClockType
 from rclpy.duration import Duration
 from rclpy.node import Node
 
+from tkdnn_ros.jetson import read_board
 from tkdnn_ros.messages.results import Header, Level, Status, encode_diagnostics
+from tkdnn_ros.node.board_health import board_status
 from tkdnn_ros.node.camera_health import Finding, examine
 from tkdnn_ros.node.camera_input import COMPRESSED_IMAGE, IMAGE, CameraInput
 from tkdnn_ros.node.endpoints import advertise
@@ -42,6 +44,7 @@ class Diagnostics:
         self._full_name = f"{node.get_namespace().rstrip('/')}/{node.get_name()}"
         self._publisher = advertise(node, DiagnosticArray, "/diagnostics", 10)
         self._lock = Lock()
+        self._board = read_board()
         self._throttle = Throttle(_REPEAT_LOG_S)
         self._logged_errors: set[str] = set()
         self._lifecycle = ("", 0.0)
@@ -63,6 +66,12 @@ class Diagnostics:
                 name = f"{self._full_name}: camera {camera.name}"
                 values = _camera_values(camera, report) | {"cause": finding.cause}
                 statuses.append(Status(name, values, finding.level, finding.message, camera.topic))
+            if self._board and (board := read_board()):
+                status = board_status(f"{self._full_name}: board", board, since=self._board)
+                if status.level is not Level.OK and self._throttle.allows("board"):
+                    log.warning("%s", status.message)
+                statuses.append(status)
+                self._board = board
             header = Header(*self._node.get_clock().now().seconds_nanoseconds(), "")
             self._publisher.publish(encode_diagnostics(header, statuses))
 

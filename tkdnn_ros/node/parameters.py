@@ -14,6 +14,7 @@ from rclpy.parameter import Parameter
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import NAMES, NodeOptions, Option, Options, declared, format_value, parse_options
+from tkdnn_ros.params_file import as_parameter
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +41,7 @@ class Parameters:
             for meant in get_close_matches(name, OPTIONS, n=1, cutoff=0.8):
                 log.warning("There is no parameter %r, so it has no effect. Did you mean %r?", name, meant)
         for name, option in OPTIONS.items():
-            value = _as_parameter(option, self.given.get(name, option.default))
+            value = as_parameter(self.given.get(name, option.default))
             node.declare_parameter(name, value, _describe(option), ignore_override=True)
         node.add_on_set_parameters_callback(self._on_set)
 
@@ -66,11 +67,7 @@ class Parameters:
         """Makes `ros2 param get` tell the truth about what the user left to the model file and the cameras."""
         with self.lock:
             self._in_force = asdict(options) | asdict(node_options)
-            shown = {
-                name: _as_parameter(OPTIONS[name], value)
-                for name, value in self._in_force.items()
-                if name not in self.given
-            }
+            shown = {name: as_parameter(value) for name, value in self._in_force.items() if name not in self.given}
             self._is_showing = True
             try:
                 for name, value in shown.items():
@@ -116,12 +113,6 @@ def _parse(parameter: Parameter) -> Any:
     if option.kind is NAMES and isinstance(value, int) and not isinstance(value, bool):
         value = str(value)  # YAML took a class called 7 for a number
     return option.parse(value.tolist() if isinstance(value, array) else value)
-
-
-def _as_parameter(option: Option, value: Any) -> Any:
-    if option.kind is NAMES and value:
-        return list(value)
-    return value if isinstance(value, bool | int | float) else format_value(value)
 
 
 def _describe(option: Option) -> ParameterDescriptor:

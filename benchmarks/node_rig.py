@@ -1,0 +1,64 @@
+"""What the node's benchmarks share: a node process on loopback, and cameras that cost little to run."""
+
+import os
+import struct
+import sys
+import time
+from itertools import islice
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+sys.path[:0] = [str(REPOSITORY), str(REPOSITORY / "test")]
+os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"
+os.environ.setdefault("ROS_DOMAIN_ID", str(30 + os.getpid() % 70))
+if os.environ.get("ROS_DISTRO") == "humble":
+    os.environ["ROS_LOCALHOST_ONLY"] = "1"
+os.environ.setdefault("AMENT_PREFIX_PATH", sys.prefix)
+
+from support.ros import NodeProcess, Probe, boxes_of, values_of, wait_for  # noqa: E402
+from tkdnn_ros.sources import read_frames  # noqa: E402
+
+__all__ = ["Probe", "boxes_of", "values_of", "wait_for"]
+
+LARGE_IMAGES_PROFILE = REPOSITORY / "config" / "fastdds_large_images.xml"
+
+
+def add_node_arguments(parser):
+    parser.add_argument("model", help="As the node's `model`.")
+    parser.add_argument("pictures", type=Path, help="A video, or a folder of images.")
+    parser.add_argument("-p", dest="parameters", action="append", default=[], metavar="NAME:=VALUE")
+
+
+def node_parameters(args):
+    return {"model": args.model} | dict(entry.split(":=", 1) for entry in args.parameters)
+
+
+def start_node(parameters, cameras):
+    """Its cameras are /camN/image_raw."""
+    topics = ",".join(f"/cam{number}/image_raw" for number in range(cameras))
+    return NodeProcess(**parameters, cameras=topics)
+
+
+def read_pictures(path, count, step=1):
+    return [source.frame.to_bgr() for source in islice(read_frames([path]), 0, count * step, step)]
+
+
+def stamped(message, stamp_ns):
+    """A serialised message with another stamp."""
+    return b"".join((message[:4], struct.pack("<iI", *divmod(stamp_ns, 10**9)), memoryview(message)[12:]))
+
+
+def sleep_until(moment):
+    time.sleep(max(0.0, moment - time.monotonic()))
+
+
+def cpu_seconds(pid):
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
+def print_verdicts(checks):
+    """Takes (holds, text) pairs, and returns the exit status."""
+    for holds, text in checks:
+        print(f"{'PASS' if holds else 'FAIL'}  {text}")
+    return 0 if all(holds for holds, _ in checks) else 1

@@ -1,0 +1,165 @@
+"""Four cameras at twice what the node can take, which die, return, change size and send 1% bad frames.
+
+    python benchmarks/soak.py MODEL coco/images --seconds 600 -p backend:=cpu
+    python benchmarks/soak.py MODEL coco/images --frames 50000 --cycle 8 --side 320
+
+The first cycle is the warm-up. Device memory is that of the whole GPU, so run nothing else on it.
+"""
+
+import argparse
+import multiprocessing
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+from types import SimpleNamespace
+
+import node_rig as rig
+import numpy as np
+from rclpy.serialization import deserialize_message
+from soak_camera import CAMERAS, run_camera
+from vision_msgs.msg import Detection2DArray, LabelInfo
+
+from tkdnn_ros.matching import match_boxes
+
+OVERLOAD = 2.0
+MAX_GROWTH_MB = 20
+MIN_SHARE = 0.85
+
+
+def host_mb(pid):
+    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
+
+
+def device_mb():
+    command = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    return sum(map(int, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()))
+
+
+def drive(args, shared, pid, on_gpu):
+    """Holds the cameras' rate above twice the node's. Returns what was sampled after the warm-up."""
+    start, history = time.monotonic(), []
+    samples = SimpleNamespace(host=[], device=[], results=[], times=[])
+    while True:
+        time.sleep(0.25)
+        now, results = time.monotonic(), sum(shared.results)
+        history = [*history[-8:], (now, results)]
+        if now - start > 0.4:
+            # The margin covers the camera that is dead, and the frames that a returning one loses.
+            taken_hz = (results - history[0][1]) / (now - history[0][0])
+            shared.rate_hz.value = max(5.0, 1.35 * OVERLOAD * taken_hz / CAMERAS)
+        if now - start < args.cycle:
+            continue
+        if on_gpu and len(samples.times) % 20 == 0:
+            samples.device.append(device_mb())
+        samples.host.append(host_mb(pid))
+        samples.results.append(results)
+        samples.times.append(now)
+        if now - samples.times[0] >= args.seconds and results - samples.results[0] >= args.frames:
+            samples.device += [device_mb()] if on_gpu else []
+            return samples
+
+
+def soak(args):
+    context = multiprocessing.get_context("spawn")
+    shared = SimpleNamespace(
+        rate_hz=context.RawValue("d", 100.0),
+        results=context.RawArray("q", CAMERAS),
+        one_at_a_time=context.Lock(),
+        ready=context.Barrier(CAMERAS + 1),
+        stop=context.Event(),
+        records=context.Queue(),
+    )
+    with rig.Probe() as probe, rig.start_node(rig.node_parameters(args), CAMERAS) as node:
+        node.wait_for_log("Active.", timeout=3600)
+        for number in range(CAMERAS):
+            context.Process(target=run_camera, args=(number, args, shared), daemon=True).start()
+        label_info = probe.listen(LabelInfo, "/detector/label_info", latched=True)
+        labels = [entry.class_name for entry in rig.wait_for(lambda: label_info)[0].class_map]
+        engine = probe.diagnostic("/detector: engine")
+        shared.ready.wait(300)
+        samples = drive(args, shared, node.popen.pid, engine["backend"] == "tensorrt")
+        shared.stop.set()
+        records = dict(shared.records.get(timeout=300) for _ in range(CAMERAS))
+        accounts = [probe.diagnostic(f"/detector: camera cam{number}") for number in range(CAMERAS)]
+        status = node.stop()[0]
+    return engine, labels, samples, [records[number] for number in range(CAMERAS)], accounts, status
+
+
+def count_misplaced(records, labels):
+    """Results with another camera's frame id, or whose boxes fit some other picture better than their own."""
+    references = {
+        key: rig.boxes_of(deserialize_message(data, Detection2DArray), labels)
+        for record in records
+        for key, data in record.references.items()
+    }
+    if sum(len(boxes) > 0 for boxes in references.values()) < 0.75 * len(references):
+        sys.exit("Too few pictures have boxes to tell them apart. Give other pictures, or -p threshold:=0.1.")
+
+    def likeness(reference, boxes):
+        pairs = len(match_boxes(reference, boxes, min_iou=0.9).pairs)
+        return 2 * pairs / (len(reference) + len(boxes)) if len(reference) + len(boxes) else 1.0
+
+    misplaced = sum(record.strays for record in records)
+    for record in records:
+        for (key, data), times in record.answers.items():
+            message = deserialize_message(data, Detection2DArray)
+            boxes = rig.boxes_of(message, labels)
+            best = max(likeness(reference, boxes) for reference in references.values())
+            if message.header.frame_id != f"cam{key[0]}" or likeness(references[key], boxes) < max(best, 0.5):
+                misplaced += times
+    return misplaced
+
+
+def judge(engine, labels, samples, records, accounts, status):
+    received, processed, dropped, rejected = (
+        sum(int(account[key]) for account in accounts) for key in ("received", "processed", "dropped", "rejected")
+    )
+    seconds, frames = samples.times[-1] - samples.times[0], samples.results[-1] - samples.results[0]
+    rates = [record.answers.total() / record.alive_s for record in records]
+    total_ms, batch_ms = np.array([timing for record in records for timing in record.timings]).T
+    bound_ms = 3 * batch_ms.max() + 50  # a frame waits for the batch before its own, and for nothing else
+    growth, misplaced = max(samples.host) - samples.host[0], count_misplaced(records, labels)
+    checked, bad = sum(record.answers.total() for record in records), sum(record.bad for record in records)
+    print(", ".join(f"{key} {engine[key]}" for key in ("model", "backend", "device", "precision", "runtime")))
+    print(f"{frames} frames processed in {seconds:.0f} s after the warm-up: {frames / seconds:.0f} a second")
+    print(f"{sum(record.sent for record in records)} sent in all, {bad} of them bad")
+    checks = [
+        (received >= OVERLOAD * processed, f"the node received {received / processed:.2f} times what it processed"),
+        (
+            received == processed + dropped + rejected and 0 < rejected <= bad,
+            f"{received} received: {processed} processed, {dropped} dropped, {rejected} rejected",
+        ),
+        (growth < MAX_GROWTH_MB, f"host memory peaked {growth:.1f} MB above its {samples.host[0]:.0f} MB"),
+        (min(rates) >= MIN_SHARE * max(rates), f"results a second, while alive: {np.round(rates, 1).tolist()}"),
+        (
+            total_ms.max() <= bound_ms,
+            "total_ms p50 {:.1f}, p99 {:.1f}, max {:.1f}; ".format(*np.percentile(total_ms, [50, 99, 100]))
+            + f"the slowest batch took {batch_ms.max():.1f}",
+        ),
+        (misplaced == 0, f"{misplaced} of {checked} results on the wrong camera, stamp or picture"),
+        (status == 0, f"exit status {status} on SIGINT"),
+    ]
+    if samples.device:
+        growth = max(samples.device) - samples.device[0]
+        checks.append((growth == 0, f"device memory peaked {growth} MB above its {samples.device[0]} MB"))
+    return rig.print_verdicts(checks)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    rig.add_node_arguments(parser)
+    parser.add_argument("--seconds", type=float, default=0, help="Run at least this long after the warm-up.")
+    parser.add_argument("--frames", type=int, default=0, help="Process at least this many after the warm-up.")
+    parser.add_argument("--cycle", type=float, default=40, help="Seconds in which each camera dies once.")
+    parser.add_argument("--side", type=int, default=640, help="The longer side of the largest frames.")
+    parser.add_argument("--step", type=int, default=1, help="Use every Nth picture, so that a video's differ.")
+    args = parser.parse_args()
+    if not (args.seconds or args.frames):
+        parser.error("give --seconds or --frames")
+    return judge(*soak(args))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
