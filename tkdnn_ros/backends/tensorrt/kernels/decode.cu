@@ -9,10 +9,27 @@ struct Values {
   __device__ Values(const View& of, int frame, int anchor, int cell)
       : view(of), start(size_t(frame) * of.frame_stride + anchor * of.anchor_stride + cell * of.cell_stride) {}
 
-  __device__ float operator[](int channel) const {
-    const size_t index = start + channel * view.channel_stride;
-    return view.is_half ? __half2float(__ldg(static_cast<const __half*>(view.data) + index))
-                        : __ldg(static_cast<const float*>(view.data) + index);
+  template <typename Stored>
+  __device__ float load(int channel) const {
+    return float(__ldg(static_cast<const Stored*>(view.data) + start + channel * view.channel_stride));
+  }
+
+  __device__ float operator[](int channel) const { return view.is_half ? load<__half>(channel) : load<float>(channel); }
+
+  // The largest of the first `count` values, or NaN if one of them is not finite.
+  // With no branch between them, the loads of a step wait for memory together and not in turn.
+  template <typename Stored>
+  __device__ float peak(int count) const {
+    float largest = -INFINITY, zero_or_nan = 0;
+    for (int base = 0; base < count; base += 16) {
+#pragma unroll
+      for (int i = 0; i < 16; ++i) {
+        const float value = load<Stored>(min(base + i, count - 1));
+        largest = fmaxf(largest, value);
+        zero_or_nan += value - value;
+      }
+    }
+    return largest + zero_or_nan;
   }
 };
 
@@ -68,15 +85,8 @@ extern "C" __global__ void decode(const Head* __restrict__ head_params, const Se
   }
 
   const Values raw(level->scores, frame, anchor, cell);
-  float peak = -INFINITY;
-  bool sound = true;
-#pragma unroll 16
-  for (int i = 0; i < score_count; ++i) {
-    const float value = raw[i];
-    sound &= isfinite(value);
-    peak = fmaxf(peak, value);
-  }
-  if (!sound) return drop();
+  const float peak = raw.view.is_half ? raw.peak<__half>(score_count) : raw.peak<float>(score_count);
+  if (isnan(peak)) return drop();
 
   const bool softmax = head.score_activation == ACTIVATION_SOFTMAX;
   float total = 0;
@@ -87,6 +97,9 @@ extern "C" __global__ void decode(const Head* __restrict__ head_params, const Se
     return objectness * (softmax ? expf(value - peak) / total : activate(head.score_activation, value));
   };
   if (score(peak) < threshold) return;
+  // Most channels lie far below the threshold, and are spared their exponential. The margin covers rounding.
+  const float needed = 0.99f * threshold / objectness;
+  const float hopeless = head.score_activation == ACTIVATION_SIGMOID ? logf(needed / (1 - needed)) : -INFINITY;
 
   // 32 channels at a time, so that a crowded row takes a few atomic steps and not one for each class.
   bool box_written = false;
@@ -94,6 +107,7 @@ extern "C" __global__ void decode(const Head* __restrict__ head_params, const Se
     uint32_t passing = 0;
 #pragma unroll 8
     for (int i = base; i < min(base + 32, score_count); ++i) {
+      if (raw[i] < hopeless) continue;
       const float value = score(raw[i]);
       passing |= uint32_t(value >= threshold && value > 0 && class_ids[first_channel + i] >= 0) << (i - base);
     }
