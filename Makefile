@@ -1,15 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Sourcing another ROS 2, or none, makes the environment again.
+READY := .venv/.ready$(ROS_DISTRO:%=-%)
 
 .PHONY: setup lint test
 
-setup: .venv/.ready
+setup: $(READY)
 
-.venv/.ready: setup.py dev/requirements.txt dev/requirements-ros.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -e . -r dev/requirements.txt -r dev/requirements-ros.txt
-	dev/build-vision-msgs .venv
-	touch $@
+$(READY): setup.py dev/setup $(wildcard dev/requirements*.txt)
+	@dev/setup $(PYTHON) .venv
+	@touch $@
 
 lint: setup
 	$(BIN)/ruff check .
@@ -17,5 +17,6 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# The pytest plugins of a sourced ROS 2 do not load under a current pytest, and no test needs them.
 test: lint
-	$(BIN)/pytest
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest $(TESTS)

@@ -28,7 +28,7 @@ setup(
     data_files=[
         ("share/ament_index/resource_index/packages", [f"resource/{PACKAGE}"]),
         (f"share/{PACKAGE}", ["package.xml"]),
-        *shared_files("launch", "config", "engines"),
+        *shared_files("launch", "config", "engines", "examples"),
     ],
     # OpenCV, TensorRT and rclpy are not listed: a robot has its own, which pip must not shadow.
     install_requires=[
@@ -46,7 +46,12 @@ setup(
         "rosbags>=0.11",
         "zstandard",
     ],
-    extras_require={"opencv": ["opencv-python-headless"], "test": ["pytest", "hypothesis"]},
+    extras_require={
+        # JetPack's OpenCV and cv_bridge break under numpy 2.
+        "jetson": ["numpy<2", "pycuda>=2025.1.2"],
+        "opencv": ["opencv-python-headless"],
+        "test": ["pytest", "hypothesis"],
+    },
     entry_points={
         "console_scripts": [
             "detector = tkdnn_ros.node.main:main",

@@ -3,9 +3,9 @@
 ros2 launch tkdnn_ros detect.launch.py model:=yolo4tiny precision:=fp16 cameras:=/front/image_raw,/rear/image_raw
 """
 
+from launch import LaunchDescription
 from launch.actions import OpaqueFunction
 
-from launch import LaunchDescription
 from tkdnn_ros.node.launch_actions import declare_arguments, detector_node
 
 

@@ -54,7 +54,8 @@ def our_reading(path, full_name):
     try:
         return read_parameters(path, full_name)
     except TkdnnError as error:
-        assert "nothing is addressed" in str(error)
+        if "nothing is addressed" not in str(error):
+            raise
         return {}
 
 

@@ -11,12 +11,12 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
+from launch import LaunchContext
 from launch.actions import DeclareLaunchArgument
 from launch.logging import get_logger
 from launch_ros.actions import Node
 from launch_ros.utilities import make_namespace_absolute, prefix_namespace
 
-from launch import LaunchContext
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.files import read_text
 from tkdnn_ros.options import FLAG, NodeOptions, Option, Options, declared, format_value

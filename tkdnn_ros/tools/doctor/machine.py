@@ -18,7 +18,7 @@ from tkdnn_ros.tools.doctor.gpu import check_board, check_gpu
 from tkdnn_ros.tools.doctor.ros import check_ros
 
 _LIBRARIES = ("numpy", "onnx", "onnxruntime")
-_HELPERS = ("filelock", "huggingface_hub", "mcap", "pooch", "pycocotools", "rich", "rosbags", "yaml", "zstandard")
+_HELPERS = "filelock huggingface_hub matplotlib mcap pooch pycocotools rich rosbags yaml zstandard"
 _LEAST_FREE_BYTES = 1 << 30
 
 
@@ -52,8 +52,8 @@ def _check_libraries(is_jetson: bool) -> Iterator[Check]:
         opencv = Check("cv2", "problem", f"It is built for numpy 1: {opencv.detail}", pip_install("numpy<2"))
     yield opencv
 
-    packages = " ".join(_HELPERS).replace("yaml", "PyYAML")
-    statement = f"import {', '.join(_HELPERS)}; print('all import')"
+    packages = _HELPERS.replace("yaml", "PyYAML")
+    statement = f"import {_HELPERS.replace(' ', ', ')}; print('all import')"
     yield run_check("other libraries", statement, pip_install(packages + keep_numpy))
 
 
