@@ -148,8 +148,10 @@ def test_hugging_face(server, pin, tmp_path):
     given = pin("hf://owner/detector/toy.weights")
     environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
     environment |= {"HF_ENDPOINT": server.root, "HF_HOME": str(tmp_path / "hub")}
-    server.status = 404
-    assert_refused(detect(given, env=environment), f"{server.root}/owner/detector/resolve/main/toy.weights")
+    server.status = 503
+    refused = detect(given, env=environment)
+    assert_refused(refused, f"{server.root}/owner/detector/resolve/main/toy.weights")
+    assert "Retrying" not in refused.stderr
     server.status = 200
     assert "green" in detect(given, env=environment).stdout
     assert stored(given) == ["toy.weights"]

@@ -118,6 +118,8 @@ def test_ssd_decodes_a_known_prior(tmp_path):
         [105, 150 - half_height, 255, 150 + half_height], abs=0.01
     )
 
+    (tmp_path / "labels.txt").write_text("BACKGROUND\n" + "\n".join("abcdefghijklmnopqrst"))
+    assert list(boxes("mobilenetv2ssd", weights=layers, labels=tmp_path / "labels.txt").class_name) == ["o"]
     with pytest.raises(TkdnnError, match="20 classes beside the background, but mobilenetv2ssd512 has 80 names"):
         load_model({"model": "mobilenetv2ssd512", "weights": layers})
     with pytest.raises(TkdnnError, match="Use 300x300 or 512x512"):

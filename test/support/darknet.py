@@ -9,8 +9,10 @@ import pytest
 from tkdnn_ros.backends.cpu.decode import decode
 from tkdnn_ros.backends.cpu.runner import CpuRunner
 from tkdnn_ros.backends.interface import Selection
-from tkdnn_ros.models.darknet.weights import seeded_weights, write_weights
+from tkdnn_ros.models.darknet.weights import convolutions, seeded_weights, value_count, write_weights
 from tkdnn_ros.models.load import darknet_architecture, load_model
+
+_HEADER_VALUES = 5
 
 needs_opencv_darknet = pytest.mark.skipif(
     not hasattr(cv2.dnn, "readNetFromDarknet") or cv2.__version__.startswith(("4.5.", "5.")),
@@ -58,14 +60,19 @@ def opencv_heads(cfg, tensor, weights=None):
     """Each head's (anchors, rows, columns, 5 + classes): normalised cxcywh, objectness, and scores."""
     text = re.sub(r"(?m)^thresh\s*=.*", "", cfg.read_text())
     text = re.sub(r"(?m)^(\[yolo\]|\[region\])", r"\1\nthresh=0", text)  # or it zeroes the low scores
-    values = np.fromfile(weights or cfg.with_suffix(".weights"), np.uint8)
-    net = cv2.dnn.readNetFromDarknet(np.frombuffer(text.encode(), np.uint8), values)
+    architecture = darknet_architecture({"model": cfg})[1]
+    values = np.fromfile(weights or cfg.with_suffix(".weights"), "<f4")
+    start = _HEADER_VALUES
+    for layer in convolutions(architecture).values():
+        if layer.batch_norm:  # OpenCV's epsilon is 1e-6, and Darknet's 1e-5
+            values[start + 3 * layer.shape.channels : start + 4 * layer.shape.channels] += 9e-6
+        start += value_count(layer)
+    net = cv2.dnn.readNetFromDarknet(np.frombuffer(text.encode(), np.uint8), values.view(np.uint8))
     net.setInput(tensor[None])
     names = [name for name in net.getLayerNames() if net.getLayer(net.getLayerId(name)).type == "Region"]
-    heads = darknet_architecture({"model": cfg})[1].heads.values()
     return [
         output.reshape(*head.shape[1:], len(head.anchors), -1).transpose(2, 0, 1, 3)
-        for output, head in zip(net.forward(names), heads, strict=True)
+        for output, head in zip(net.forward(names), architecture.heads.values(), strict=True)
     ]
 
 

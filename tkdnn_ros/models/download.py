@@ -101,8 +101,10 @@ def _from_web(remote: Remote, target: Path) -> None:
 
 
 def _from_hub(remote: Remote, target: Path) -> None:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import get_hf_file_metadata, hf_hub_download
 
+    # With no network this fails at once, where the download would retry for half a minute.
+    get_hf_file_metadata(_address(remote), timeout=_CONNECT_SECONDS)
     staging = target.with_name(f".{remote.name}.hub")
     try:
         Path(hf_hub_download(*_hub_file(remote), local_dir=staging, etag_timeout=_CONNECT_SECONDS)).replace(target)

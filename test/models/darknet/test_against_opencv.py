@@ -8,7 +8,7 @@ from support.darknet import needs_opencv_darknet, opencv_predictions, our_predic
 
 pytestmark = needs_opencv_darknet
 
-PIXELS, SCORE = 0.05, 3e-4
+PIXELS, SCORE = 0.05, 1e-4
 FEATURES = {
     "darknet/yolov4": "mish, shortcut, SPP, scale_x_y",
     "darknet/yolov4-tiny": "route groups",
@@ -44,7 +44,7 @@ def assert_agrees(cfg):
     batch, frames = our_predictions({"model": cfg}, count=2)
     ours, theirs = frames[1], opencv_predictions(cfg, batch[1])
     sides = (theirs[:, 2:4] - theirs[:, :2]).max(axis=1, keepdims=True)
-    assert (np.abs(ours - theirs)[:, :4] <= PIXELS + 1e-3 * sides).all()
+    assert (np.abs(ours - theirs)[:, :4] <= PIXELS + 1e-4 * sides).all()
     scored = theirs[:, 4:] > 0  # OpenCV's [region] zeroes what its own NMS drops
     assert scored.mean() > 0.1
     np.testing.assert_allclose(ours[:, 4:][scored], theirs[:, 4:][scored], atol=SCORE)

@@ -7,7 +7,8 @@ from tkdnn_ros.models.exported_graph import ExportedGraph, Map
 def dla34(graph: ExportedGraph) -> Map:
     maps = _backbone(graph)
     # Each round lifts all coarser maps by one level, and its last result has seen them all.
-    lifted, summaries = [maps[-1]], []
+    lifted = [maps[-1]]
+    summaries: list[Map] = []
     for number, finer in enumerate(reversed(maps[:-1])):
         lifted = _aggregate(graph, f"dla_up-ida_{number}", [finer, *lifted])
         summaries.insert(0, lifted[-1])
