@@ -42,13 +42,13 @@ def models(folder):
 
 def assert_all_pass(folder, options, workers):
     def verify(arguments):
-        return tkdnn("verify", *arguments, "--batch=1", "--json", "--model-dir", folder, *flags(options))
+        result = tkdnn("verify", *arguments, "--batch=1", "--json", "--model-dir", folder, *flags(options))
+        print(result.stdout or result.stderr, flush=True)
+        return result
 
     arguments = models(folder)
     with ThreadPoolExecutor(workers) as pool:  # engines build side by side
         results = dict(zip(arguments, pool.map(verify, arguments.values()), strict=True))
-    for name, result in results.items():
-        print(name, result.stdout or result.stderr)
     for name, result in results.items():
         assert result.returncode == 0, name
         (cell,) = json.loads(result.stdout)["cells"]
