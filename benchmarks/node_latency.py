@@ -7,7 +7,6 @@ It passes if no frame is dropped, and the p99 of total_ms is at most 5 ms beyond
 
 import argparse
 import multiprocessing
-import os
 import sys
 import time
 
@@ -30,13 +29,11 @@ STAGES = ("queue_ms", "upload_ms", "preprocess_ms", "inference_ms", "postprocess
 
 def publish(args):
     """Frames of the warm-up have no frame id, and the rest have one."""
-    if not args.default_transport:
-        os.environ["FASTRTPS_DEFAULT_PROFILES_FILE"] = str(rig.LARGE_IMAGES_PROFILE)
     pictures = [cv2.resize(picture, args.size) for picture in rig.read_pictures(args.pictures, 16, step=4)]
     messages = {
         name: [encode_bgr_image(Header(0, 0, name), picture) for picture in pictures] for name in ("", "measured")
     }
-    with rig.Probe() as probe:
+    with rig.Probe(large_images=not args.default_transport) as probe:
         publishers = [probe.publisher(Image, f"/cam{number}/image_raw", 5) for number in range(args.cameras)]
         rig.wait_for(lambda: all(publisher.get_subscription_count() for publisher in publishers), "the node")
         start = time.monotonic()

@@ -20,8 +20,6 @@ from tkdnn_ros.sources import read_frames  # noqa: E402
 
 __all__ = ["Probe", "boxes_of", "values_of", "wait_for"]
 
-LARGE_IMAGES_PROFILE = REPOSITORY / "config" / "fastdds_large_images.xml"
-
 
 def add_node_arguments(parser):
     parser.add_argument("model", help="As the node's `model`.")

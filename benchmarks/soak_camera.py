@@ -1,6 +1,5 @@
 """One of the soak's cameras, as a process: it dies, returns, changes size, sends bad frames, and checks its results."""
 
-import os
 import random
 import struct
 import time
@@ -64,7 +63,8 @@ class SoakCamera:
                 stamp, patience = self._send(self._good[key]), time.monotonic() + 2
                 while time.monotonic() < patience and key not in self.record.references:
                     time.sleep(0.002)
-                    self.record.references |= {key: data for data in self._results if data[4:12] == stamp}
+                    if self._results and self._results[-1][4:12] == stamp:
+                        self.record.references[key] = self._results[-1]
         time.sleep(0.1)
         self._results.clear()
         self._timings.clear()
@@ -141,7 +141,6 @@ class SoakCamera:
 
 
 def run_camera(number, args, shared):
-    os.environ["FASTRTPS_DEFAULT_PROFILES_FILE"] = str(rig.LARGE_IMAGES_PROFILE)
     with rig.Probe() as probe:
         camera = SoakCamera(probe, number, args)
         with shared.one_at_a_time:

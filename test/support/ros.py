@@ -15,15 +15,18 @@ import sys
 import threading
 import time
 from array import array
+from unittest.mock import patch
 
 import cv2
 import numpy as np
 
 from support import toy
+from support.data import REPOSITORY
 from support.encodings import encode
 from tkdnn_ros import Detections
 
 PATIENCE_S = 60.0
+_PROFILE = REPOSITORY / "config" / "fastdds_large_images.xml"
 _numbers = itertools.count(1)
 
 
@@ -100,16 +103,19 @@ class NodeProcess(Process):
 
 
 class Probe:
-    """A node that spins in the background."""
+    """A node that spins in the background. The first in a process decides on the profile for large images."""
 
-    def __init__(self):
+    def __init__(self, large_images=True):
         import rclpy
         from rclpy.executors import SingleThreadedExecutor
 
         self._context = rclpy.Context()
         self._context.init(args=[])
         name = f"probe_{os.getpid()}_{next(_numbers)}"
-        self.node = rclpy.create_node(name, context=self._context, start_parameter_services=False)
+        # On Humble, the profile's own UDP transport would reach past loopback.
+        use_profile = large_images and os.environ.get("ROS_LOCALHOST_ONLY") != "1"
+        with patch.dict(os.environ, {"FASTRTPS_DEFAULT_PROFILES_FILE": str(_PROFILE)} if use_profile else {}):
+            self.node = rclpy.create_node(name, context=self._context, start_parameter_services=False)
         self._executor = SingleThreadedExecutor(context=self._context)
         self._executor.add_node(self.node)
         self._clients = {}
