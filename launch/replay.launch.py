@@ -7,11 +7,11 @@ import json
 import subprocess
 from pathlib import Path
 
+from launch import Action, LaunchContext, LaunchDescription
 from launch.actions import DeclareLaunchArgument, ExecuteProcess, OpaqueFunction, Shutdown
 from launch.events.process import ProcessExited
 from launch_ros.substitutions import ExecutableInPackage
 
-from launch import Action, LaunchContext, LaunchDescription
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.node.launch_actions import declare_arguments, detector_node, full_name, given_parameters
 

@@ -29,6 +29,7 @@ KINDS = {
 def record(folder, kind, indices):
     name, storage, compression = KINDS[kind]
     entries = bags.toy_drive(indices, store=bags.ROS2 if storage else bags.ROS1)
+    entries = ((topic, time_ns + (topic == REAR), message) for topic, time_ns, message in entries)  # ties have no order
     return bags.write_bag(folder / name, entries, storage, compression)
 
 

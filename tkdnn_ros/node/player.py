@@ -93,6 +93,7 @@ class Player:
 
     def wait_for_results(self) -> None:
         """Until each frame has its result, or none has come for a while: a dropped frame never gets one."""
+        self.spin_until(self.answered.total, _RESULT_PATIENCE_S)
         self._answered_at = time.monotonic()
         while not (self.sent and self.answered >= self.sent) and time.monotonic() - self._answered_at < _QUIET_S:
             self._executor.spin_once(_POLL_S)

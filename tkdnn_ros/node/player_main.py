@@ -6,8 +6,8 @@ import logging
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -16,9 +16,9 @@ from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.provenance import Provenance
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results import DEFAULT_NODE
-from tkdnn_ros.bags.types import COMPRESSED_IMAGE
+from tkdnn_ros.bags.types import COMPRESSED_IMAGE, Message
 from tkdnn_ros.bags.writer import writing_bag
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.node import player_ros2_bag
 from tkdnn_ros.node.process import BAD_INPUT, tune_for_frames
@@ -139,13 +139,13 @@ def _play(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], pla
     reason = "it was asked for" if args.player == "builtin" else player_ros2_bag.why_not(bag, args.rate)
     if reason:
         log.info("Playing %s with the built-in player: %s.", bag.path, reason)
-        # The detector answers no bad frame, so none is sent.
-        frames = BagFrames(bag, list(cameras))
-        cues = (Cue(cameras[each.camera], each.message.time_ns, bytes(each.message.cdr())) for each in frames)
+        live = {recorded.topic: camera for recorded, camera in cameras.items()}
+        messages = _playable(bag, list(cameras), in_step=not args.rate)
+        cues = (Cue(live[each.topic], each.time_ns, bytes(each.cdr())) for each in messages)
         player.play(cues, args.rate, clock=True)
         return
     log.info("Playing %s with ros2 bag.", bag.path)
-    topics = {recorded.topic: live.topic for recorded, live in cameras.items()}
+    topics = {recorded.topic: camera.topic for recorded, camera in cameras.items()}
     with subprocess.Popen(player_ros2_bag.play_command(bag, topics, args.rate), stdin=subprocess.DEVNULL) as process:
         try:
             player.spin_until(lambda: process.poll() is not None, float("inf"))
@@ -153,6 +153,17 @@ def _play(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], pla
             process.terminate()
     if process.returncode:
         raise TkdnnError(f"ros2 bag play ended with status {process.returncode}. Try player builtin.")
+
+
+def _playable(bag: Bag, cameras: list[Camera], in_step: bool) -> Iterator[Message]:
+    if in_step:  # a bad frame gets no result to wait for
+        yield from (each.message for each in BagFrames(bag, cameras))
+        return
+    # Decoding pictures here would take time from the detector that is being watched.
+    for message in bag.messages([camera.topic for camera in cameras]):
+        with suppress(BadFrameError):
+            message.decode()
+            yield message
 
 
 if __name__ == "__main__":

@@ -41,17 +41,23 @@ def write_report(path: Path, comparison: Comparison, images: str | Path | None =
         *(tag("p", note, class_="note") for note in comparison.notes),
         class_="fail" if failed else "pass",
     )
-    body = tag(
-        "body",
-        summary,
+    sections = [
         _runs(comparison),
         *_timelines(comparison),
-        *map(_table, tables(comparison)),
         *_worst_frames(comparison, images),
-    )
+        *map(_table, tables(comparison)),
+    ]
+    summary.append(_navigation(sections))
+    body = tag("body", summary, *sections)
     page = "<!DOCTYPE html>\n" + tostring(tag("html", head, body, lang="en"), encoding="unicode", method="html")
     with replacing(path) as scratch:
         scratch.write_text(page, encoding="utf-8", errors="replace")
+
+
+def _navigation(sections: list[Element]) -> Element:
+    for number, section in enumerate(sections):
+        section.set("id", f"section-{number}")
+    return tag("nav", *(tag("a", each.findtext("h2", ""), href=f"#{each.get('id')}") for each in sections))
 
 
 def _runs(comparison: Comparison) -> Element:
@@ -88,7 +94,7 @@ def _timelines(comparison: Comparison) -> Iterator[Element]:
         ranked = enumerate((pair.reference for pair in comparison.worst), 1)
         marks = {rank: result.seconds for rank, result in ranked if result.key.camera == name}
         parts += [tag("h3", name), timeline(moments, length, marks)]
-    note = tag("p", "Bars show changed boxes a frame. A number leads to one of the worst frames.", class_="note")
+    note = tag("p", "Bars show changed boxes per frame. A number leads to one of the worst frames.", class_="note")
     yield tag("section", tag("h2", "Timeline"), *parts, note)
 
 
@@ -102,7 +108,7 @@ def _table(table: Table) -> Element:
     for row in table.rows:
         cells = zip(row, styles, strict=True)
         rows.append(tag("tr", *(tag("td", str(cell), class_=style + " zero" * (cell == 0)) for cell, style in cells)))
-    return tag("section", tag("h2", table.title), tag("div", tag("table", *rows), class_="scroll"))
+    return tag("section", tag("h2", table.title), tag("table", *rows))
 
 
 def _worst_frames(comparison: Comparison, images: str | Path | None) -> Iterator[Element]:
