@@ -39,8 +39,9 @@ class Batcher(Generic[T]):
         self.timeout_s = timeout_s
         self._max_batch = max_batch
         self._rhythms = [_Rhythm() for _ in range(cameras)]
-        # In the order in which the cameras began to wait, and since when. A newer frame inherits both,
-        # so that a fast camera neither puts off its own deadline nor overtakes a slow one.
+        # Who has gone longest without a place in a batch. By arrival, the same cameras would win each time.
+        self._turns = list(range(cameras))
+        # Since when each camera waits, longest first. A newer frame inherits that, or it would put off the deadline.
         self._waiting: dict[int, tuple[float, T]] = {}
 
     def offer(self, camera: int, frame: T, now: float) -> T | None:
@@ -69,7 +70,9 @@ class Batcher(Generic[T]):
         """The batch that is due, longest wait first, or nothing."""
         if now < self.due():
             return []
-        return [self._waiting.pop(camera)[1] for camera in list(self._waiting)[: self._max_batch]]
+        chosen = [camera for camera in self._turns if camera in self._waiting][: self._max_batch]
+        self._turns = [camera for camera in self._turns if camera not in chosen] + chosen
+        return [self._waiting.pop(camera)[1] for camera in list(self._waiting) if camera in chosen]
 
     def clear(self) -> list[T]:
         """Takes out every frame that waits."""

@@ -1,0 +1,111 @@
+"""Each encoding against the picture that it was made from, and against OpenCV."""
+
+import cv2
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import encodings
+from tkdnn_ros.encodings import ENCODINGS
+from tkdnn_ros.errors import BadFrameError
+from tkdnn_ros.frame import Frame
+
+BLOCK = 8
+COLOURS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
+BLOCKS = COLOURS.repeat(BLOCK, 0).repeat(BLOCK, 1)
+NOISE = np.random.default_rng(1).integers(0, 256, (12, 18, 3), np.uint8)
+
+
+def frame_from(fields, **changes):
+    fields = fields | changes
+    return Frame.from_buffer(big_endian=bool(fields.pop("is_bigendian")), **fields)
+
+
+def test_the_tests_know_every_encoding():
+    assert sorted(encodings.ALL) == sorted(ENCODINGS)
+
+
+@pytest.mark.parametrize("encoding", encodings.ALL)
+def test_each_encoding_gives_back_its_colours(encoding):
+    centres = frame_from(encodings.encode(BLOCKS, encoding)).to_bgr()[BLOCK // 2 :: BLOCK, BLOCK // 2 :: BLOCK]
+    expected = COLOURS
+    if encoding in encodings.GREY:
+        expected = cv2.cvtColor(COLOURS, cv2.COLOR_BGR2GRAY)[..., None].repeat(3, 2)
+    is_exact = encoding in (*encodings.PACKED, *encodings.BAYER)
+    np.testing.assert_allclose(centres.astype(int), expected, atol=0 if is_exact else 2)
+
+
+@pytest.mark.parametrize("padding", [1, 6, 64])
+@pytest.mark.parametrize("encoding", encodings.ALL)
+def test_row_padding_and_trailing_bytes_change_nothing(encoding, padding):
+    padded = encodings.encode(NOISE, encoding, padding)
+    np.testing.assert_array_equal(
+        frame_from(padded, data=padded["data"] + b"tail").to_bgr(),
+        frame_from(encodings.encode(NOISE, encoding)).to_bgr(),
+    )
+
+
+@pytest.mark.parametrize("order", ["<", ">"])
+def test_mono16_is_scaled_as_opencv_scales_it_in_either_byte_order(order):
+    levels = np.arange(65536, dtype=np.uint16).reshape(256, 256)
+    frame = Frame.from_buffer(levels.astype(f"{order}u2").tobytes(), 256, 256, 512, "mono16", order == ">")
+    np.testing.assert_array_equal(frame.to_bgr()[..., 1], cv2.convertScaleAbs(levels, alpha=255 / 65535))
+
+
+@pytest.mark.parametrize("encoding", ["nv12", "nv21", "nv24"])
+def test_a_step_that_counts_the_chroma_plane_in_is_understood(encoding):
+    fields = encodings.encode(NOISE, encoding)
+    odd = frame_from(fields, step=len(fields["data"]) // fields["height"])
+    np.testing.assert_array_equal(odd.to_bgr(), frame_from(fields).to_bgr())
+
+
+def test_a_frame_is_read_in_place():
+    data = bytearray(NOISE.tobytes())
+    assert np.shares_memory(Frame.from_buffer(data, 18, 12, 54, "bgr8").rows, np.frombuffer(data, np.uint8))
+
+
+@pytest.mark.parametrize(
+    ("changes", "phrase"),
+    [
+        ({"data": bytes(30)}, "holds 30 bytes"),
+        ({"data": b""}, "holds 0 bytes"),
+        ({"width": 0}, "0x12"),
+        ({"height": 0}, "18x0"),
+        ({"width": 8193, "step": 8193 * 3}, "1 to 8192"),
+        ({"step": 53}, "step is 53"),
+        ({"step": 2**32 - 1}, "holds 648 bytes"),
+        ({"encoding": "bgr9"}, "Did you mean 'bgr8'"),
+        ({"encoding": ""}, "unknown encoding"),
+        ({"encoding": "16UC1"}, "depth image"),
+        ({"encoding": "32FC1"}, "depth image"),
+        ({"encoding": "uyvy", "width": 17}, "even width"),
+        ({"encoding": "nv12", "height": 5}, "even width and height"),
+        ({"encoding": "bayer_rggb8", "height": 2}, "3x3"),
+    ],
+)
+def test_a_bad_frame_is_refused_with_its_fault(changes, phrase):
+    with pytest.raises(BadFrameError, match=phrase):
+        frame_from(encodings.encode(NOISE, "bgr8"), **changes)
+
+
+@settings(max_examples=600)
+@given(st.sampled_from(encodings.ALL), st.integers(0, 12), st.integers(0, 12), st.integers(0, 60), st.integers(0, 1000))
+def test_any_geometry_is_refused_or_lies_inside_its_data(encoding, width, height, step, size):
+    try:
+        frame = Frame.from_buffer(bytes(size), width, height, step, encoding)
+    except BadFrameError:
+        return
+    assert frame.rows.nbytes <= size
+    assert frame.to_bgr().shape == (height, width, 3)
+
+
+@pytest.mark.parametrize("array", [NOISE.astype(np.float32), NOISE[..., :2], NOISE[:0], NOISE[0, 0], [[0]]])
+def test_an_array_that_is_no_picture_is_refused(array):
+    with pytest.raises(BadFrameError):
+        Frame.from_array(array)
+
+
+def test_a_view_of_an_array_is_the_picture_that_it_shows():
+    view = NOISE[::-1, 3:11, ::-1]
+    np.testing.assert_array_equal(Frame.from_array(view).to_bgr(), view)
