@@ -40,10 +40,10 @@ def assert_encodes(ours, message):
     assert all(our in (their, 0) for our, their in zip(ours, theirs, strict=False))
 
 
-def detections_of(boxes, timing=Timing()):
+def detections_of(boxes, **stages):
     xyxy, scores, names = zip(*boxes, strict=True) if boxes else ((), (), ())
     columns = (np.array(xyxy, np.float32).reshape(-1, 4), np.array(scores, np.float32), np.arange(len(names)))
-    return Detections(*columns, names, timing)
+    return Detections(*columns, names, Timing(**stages))
 
 
 @given(HEADERS, BOXES)
@@ -101,7 +101,7 @@ def test_timing_puts_each_figure_under_its_key():
     from diagnostic_msgs.msg import DiagnosticArray
     from rclpy.serialization import deserialize_message
 
-    detections = detections_of([], Timing(upload_ms=2, preprocess_ms=3, inference_ms=4, postprocess_ms=5, batch_size=7))
+    detections = detections_of([], upload_ms=2, preprocess_ms=3, inference_ms=4, postprocess_ms=5, batch_size=7)
     data = results.encode_timing(
         Header(1, 2, "a"), "front", detections, queue_ms=1, total_ms=6, age_ms=math.nan, dropped=8
     )

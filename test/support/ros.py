@@ -15,6 +15,7 @@ import sys
 import threading
 import time
 from array import array
+from contextlib import contextmanager
 from unittest.mock import patch
 
 import cv2
@@ -270,6 +271,23 @@ class Camera:
             self.connect()
         since = len(self.detections)
         return self.result(self.send(picture, stamp_ns), since)
+
+    @contextmanager
+    def streaming(self, picture, period_s=0.05):
+        """Sends the picture again and again while the block runs."""
+        stop = threading.Event()
+
+        def stream():
+            while not stop.wait(period_s):
+                self.send(picture)
+
+        thread = threading.Thread(target=stream)
+        thread.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            thread.join()
 
     def close(self):
         self._probe.node.destroy_publisher(self.publisher)

@@ -95,17 +95,14 @@ class Parameters:
                 log.warning("Refused: %s", error)
                 return SetParametersResult(successful=False, reason=str(error))
             self.given = self.given | changes
-            return SetParametersResult(successful=True, reason=self._announce(changes))
+            self._announce(changes)
+            return SetParametersResult(successful=True)
 
-    def _announce(self, changes: Mapping[str, Any]) -> str:
+    def _announce(self, changes: Mapping[str, Any]) -> None:
         for name, value in changes.items():
             log.info("%s is set to %r.", name, format_value(value))
-        later = [name for name in self.awaiting_configure if name in changes]
-        if not later:
-            return ""
-        note = f"The new {', '.join(later)} takes effect after deactivate, cleanup and configure."
-        log.warning("%s", note)
-        return note
+        if later := [name for name in self.awaiting_configure if name in changes]:
+            log.warning("The new %s takes effect after deactivate, cleanup and configure.", ", ".join(later))
 
 
 def _parse(parameter: Parameter) -> Any:
