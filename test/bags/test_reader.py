@@ -11,6 +11,7 @@ from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
 from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
+from tkdnn_ros.bags.types import IMAGE
 from tkdnn_ros.errors import TkdnnError
 
 KINDS = {
@@ -127,6 +128,20 @@ def test_a_lost_or_ruined_part_costs_only_its_own_frames(split):
     frames, warnings = read(split)
     assert frames == both_cameras([0, 1, 2, 4, 6, 7, 8, 9, 10])
     assert "split_3.mcap is missing" in warnings[0] and "split_5.mcap is cut off" in warnings[1]
+
+
+@pytest.mark.parametrize("chunks", [False, True], ids=["rosbag2's fastwrite", "no message index"])
+def test_an_mcap_without_an_index_is_read_whole_even_if_its_times_step_back(tmp_path, chunks):
+    from mcap.writer import IndexType, Writer
+
+    with (tmp_path / "drive.mcap").open("wb") as file:
+        writer = Writer(file, use_chunking=chunks, index_types=IndexType.CHUNK)
+        writer.start("ros2")
+        channel = writer.register_channel(FRONT, "cdr", writer.register_schema(IMAGE, "ros2msg", b""))
+        for _, time_ns, message in bags.toy_drive([0, 2, 1, 3], [FRONT]):
+            writer.add_message(channel, time_ns, bytes(bags.ROS2.serialize_cdr(message, IMAGE)), time_ns)
+        writer.finish()
+    assert read(tmp_path / "drive.mcap") == ([(FRONT, index) for index in (0, 2, 1, 3)], [])
 
 
 def test_a_path_that_would_upset_a_database_url(tmp_path):

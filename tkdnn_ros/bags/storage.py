@@ -56,9 +56,13 @@ class Storage:
         if salvage.has_write_ahead_log(self._path):
             return None
         try:
-            reader = rosbag1.Reader(self._path) if self._is_ros1 else rosbag2.Reader(self._path)
+            reader: Any = rosbag1.Reader(self._path) if self._is_ros1 else rosbag2.Reader(self._path)
             reader.open()
         except Exception:  # a damaged index can raise nearly anything
+            return None
+        # Without a message index, rosbags skips an MCAP's chunks in silence, or stops where its times step back.
+        if self._path.suffix == ".mcap" and not any(chunk.message_index_offsets for chunk in reader.storage.chunks):
+            reader.close()
             return None
         return reader
 
