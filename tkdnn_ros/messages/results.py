@@ -10,10 +10,10 @@ from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Pixels
 from tkdnn_ros.messages.cdr import CdrWriter, encode_string
 
-# A hypothesis has a 3-D pose, which stays at its default: the identity, with a zero covariance.
-_NO_POSE = struct.pack("<43d", *[0] * 6, 1, *[0] * 36)
-_SCORE_POSE_BOX_ID = struct.Struct(f"<d{len(_NO_POSE)}s5d5s")
-_NO_ID = encode_string("")
+# What follows a detection's class name: score, 3-D pose (the identity, with a zero covariance), box centre,
+# angle (zero), box size, and an empty id with the padding that brings the next detection to an eight-byte boundary.
+_AFTER_CLASS = struct.Struct("<d48xd288x2d8x2dI4x")
+_PADDING_AFTER_ID = 3
 
 
 @dataclass(frozen=True)
@@ -23,6 +23,10 @@ class Header:
     sec: int
     nanosec: int
     frame_id: str
+
+    @classmethod
+    def at(cls, stamp_ns: int) -> "Header":
+        return cls(*divmod(stamp_ns, 1_000_000_000), "")
 
     @property
     def stamp_ns(self) -> int:
@@ -59,12 +63,16 @@ def encode_detections(header: Header, detections: Detections) -> bytes:
     stamp = header.encode()
     writer.raw(stamp, 4)
     writer.pack("I", len(detections))
-    opening = stamp + bytes(-len(stamp) % 4) + struct.pack("<I", 1)  # a header, then one result
-    columns = (detections.class_name, detections.score.tolist(), detections.xyxy.tolist())
-    for name, score, (x1, y1, x2, y2) in zip(*columns, strict=True):
-        writer.raw(opening + encode_string(name), 4)
-        box = ((x1 + x2) / 2, (y1 + y2) / 2, 0.0, x2 - x1, y2 - y1)
-        writer.raw(_SCORE_POSE_BOX_ID.pack(score, _NO_POSE, *box, _NO_ID), 8)
+    if not len(detections):
+        return writer.finish()
+    opening = _padded(stamp, 4) + struct.pack("<I", 1)  # a header, then one result
+    names = detections.class_name
+    up_to_score = {name: _padded(opening + encode_string(name), 8) for name in set(names)}
+    parts = []
+    for name, score, (x1, y1, x2, y2) in zip(names, detections.score.tolist(), detections.xyxy.tolist(), strict=True):
+        parts += (up_to_score[name], _AFTER_CLASS.pack(score, 1, (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1, 1))
+    writer.raw(opening + encode_string(names[0]), 4)  # only the first can start off that boundary
+    writer.raw(b"".join(parts[1:])[:-_PADDING_AFTER_ID], 8)
     return writer.finish()
 
 
@@ -129,3 +137,7 @@ def encode_label_info(header: Header, labels: Sequence[str], threshold: float) -
         writer.string(name)
     writer.pack("f", threshold)
     return writer.finish()
+
+
+def _padded(data: bytes, alignment: int) -> bytes:
+    return data + bytes(-len(data) % alignment)

@@ -184,7 +184,7 @@ class DetectorNode(LifecycleNode):
         if pipeline := self._pipeline:
             pipeline.update(self._node_options)
         if self._detector and self._label_info:
-            header = Header(*self.get_clock().now().seconds_nanoseconds(), "")
+            header = Header.at(self.get_clock().now().nanoseconds)
             self._label_info.publish(encode_label_info(header, self._detector.labels, self._detector.options.threshold))
 
     def _state(self) -> NodeState:

@@ -72,7 +72,7 @@ class Diagnostics:
                     log.warning("%s", status.message)
                 statuses.append(status)
                 self._board = board
-            header = Header(*self._node.get_clock().now().seconds_nanoseconds(), "")
+            header = Header.at(self._node.get_clock().now().nanoseconds)
             self._publisher.publish(encode_diagnostics(header, statuses))
 
     def publish_last(self) -> None:

@@ -90,7 +90,7 @@ class Pipeline:
             if error := loop.exception():
                 fail(error)
 
-        helpers = [*self._decoders.values(), *self._painters]
+        helpers: list[NewestOnly[Any]] = [*self._decoders.values(), *self._painters]
         self._loops = [
             self._threads.submit(self._intake.run),
             gpu_thread.submit(self._dispatcher.run),
