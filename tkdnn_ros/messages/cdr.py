@@ -1,4 +1,4 @@
-"""Writes CDR, the wire format of ROS 2 messages."""
+"""Reads and writes CDR, the wire format of ROS 2 messages."""
 
 import struct
 from collections.abc import Iterable
@@ -29,6 +29,34 @@ class CdrWriter:
 
     def finish(self) -> bytes:
         return _LITTLE_ENDIAN_CDR + self._body
+
+
+class CdrReader:
+    """Raises `struct.error` where the data ends too soon."""
+
+    def __init__(self, data: memoryview) -> None:
+        (is_little_endian,) = struct.unpack_from("xB", data)
+        self._order = "<" if is_little_endian & 1 else ">"
+        self._body = data[len(_LITTLE_ENDIAN_CDR) :]
+        self._position = 0
+
+    def number(self, code: str) -> int:
+        """One integer of a `struct` type."""
+        size = struct.calcsize(code)
+        start = self._position + -self._position % size
+        self._position = start + size
+        return struct.unpack_from(self._order + code, self._body, start)[0]
+
+    def octets(self) -> memoryview:
+        """A `uint8[]`, without a copy."""
+        size = self.number("I")
+        start, self._position = self._position, self._position + size
+        if self._position > len(self._body):
+            raise struct.error
+        return self._body[start : self._position]
+
+    def string(self) -> str:
+        return str(self.octets()[:-1], "utf-8", "replace")
 
 
 def encode_string(text: str) -> bytes:

@@ -13,6 +13,7 @@ from sensor_msgs.msg import CompressedImage, Image
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.node.endpoints import subscribe
+from tkdnn_ros.node.serialized_take import take_serialized
 from tkdnn_ros.streaming.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -77,17 +78,16 @@ class CameraInput:
             and publisher.qos_profile.reliability == ReliabilityPolicy.BEST_EFFORT
         ]
 
-    def take(self) -> Any:
-        """The next message, or None."""
+    def take(self) -> memoryview | None:
+        """The next message as CDR, if there is one."""
         assert self.subscription is not None
-        with self.subscription.handle:
-            taken = self.subscription.handle.take_message(self.subscription.msg_type, False)
+        taken = take_serialized(self.subscription)
         if taken is None:
             return None
-        message, info = taken
+        message, sequence_number = taken
         self.heard_at = time.monotonic()
         self.tally.count("received")
-        self._count_lost(info.get("publication_sequence_number"))
+        self._count_lost(sequence_number)
         return message
 
     def close(self) -> None:
@@ -97,7 +97,7 @@ class CameraInput:
             self._node.destroy_subscription(subscription)
 
     def _count_lost(self, number: int | None) -> None:
-        """Humble gives no sequence numbers, and those of several publishers cannot be told apart."""
+        """The numbers of several publishers cannot be told apart."""
         if len(self.publishers) != 1:
             number = None
         if number and self._sequence_number and number > self._sequence_number + 1:

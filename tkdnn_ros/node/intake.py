@@ -19,9 +19,9 @@ _LOOK_PERIOD_S = 0.25
 
 
 class Intake:
-    """`receive` gets a camera's number and its message."""
+    """`receive` gets a camera's number and its message, as CDR."""
 
-    def __init__(self, node: Node, inputs: Sequence[CameraInput], receive: Callable[[int, Any], None]) -> None:
+    def __init__(self, node: Node, inputs: Sequence[CameraInput], receive: Callable[[int, memoryview], None]) -> None:
         self._inputs = inputs
         self._receive = receive
         self._context = node.context

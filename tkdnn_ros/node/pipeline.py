@@ -17,7 +17,8 @@ from tkdnn_ros.detector import Detector
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.messages.cameras import frame_of, header_of
+from tkdnn_ros.messages.cameras import frame_of
+from tkdnn_ros.messages.images import ImageMessage, read_image_message
 from tkdnn_ros.messages.results import Header, encode_bgr_image, encode_detections, encode_timing
 from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.node.camera_output import CameraOutput
@@ -71,7 +72,7 @@ class Pipeline:
             lambda jobs: detector.submit([job.frame for job in jobs]),
             self._publish,
         )
-        self._decoders: dict[int, NewestOnly[tuple[_Arrival, Any]]] = {
+        self._decoders: dict[int, NewestOnly[tuple[_Arrival, ImageMessage]]] = {
             number: NewestOnly(lambda item: self._read(*item))
             for number, camera in enumerate(inputs)
             if camera.compressed
@@ -116,8 +117,14 @@ class Pipeline:
         wait(self._loops)
         self._threads.shutdown()
 
-    def _receive(self, camera: int, message: Any) -> None:
-        arrival = _Arrival(camera, header_of(message), self._inputs[camera].heard_at)
+    def _receive(self, camera: int, data: memoryview) -> None:
+        source = self._inputs[camera]
+        try:
+            message = read_image_message(data, source.compressed)
+        except BadFrameError as error:
+            self._reject(source, error)
+            return
+        arrival = _Arrival(camera, message.header, source.heard_at)
         if not self._is_fresh(arrival):
             return
         if not self._rate_caps[camera].admits(arrival.at, self._options.max_rate_hz):
@@ -127,20 +134,23 @@ class Pipeline:
         elif self._decoders[camera].offer((arrival, message)):
             self._count(arrival, "dropped_busy")
 
-    def _read(self, arrival: _Arrival, message: Any) -> None:
+    def _read(self, arrival: _Arrival, message: ImageMessage) -> None:
         camera = self._inputs[arrival.camera]
         try:
             frame = frame_of(message)
         except BadFrameError as error:
-            camera.rejection = str(error)
-            camera.tally.count("rejected")
-            if self._rejection_log.allows(camera.name):
-                log.warning("Camera %s: rejected a frame (%d so far): %s", camera.name, camera.tally["rejected"], error)
+            self._reject(camera, error)
             return
         camera.picture = f"{frame.width}x{frame.height} {frame.encoding}"
         job = _Job(arrival, frame)
         if unwanted := self._dispatcher.offer(arrival.camera, job):
             self._count(arrival, "dropped_inactive" if unwanted is job else "dropped_busy")
+
+    def _reject(self, camera: CameraInput, error: BadFrameError) -> None:
+        camera.rejection = str(error)
+        camera.tally.count("rejected")
+        if self._rejection_log.allows(camera.name):
+            log.warning("Camera %s: rejected a frame (%d so far): %s", camera.name, camera.tally["rejected"], error)
 
     def _is_fresh(self, arrival: _Arrival) -> bool:
         """Counts the frame as dropped if it is not."""

@@ -1,0 +1,75 @@
+"""Takes a message's bytes from rcl without holding the GIL.
+
+rclpy's own take holds it over two or three copies of the frame, and the GPU thread stands still meanwhile.
+"""
+
+import ctypes
+import weakref
+
+import numpy as np
+from rclpy.subscription import Subscription
+
+_OK = 0
+_TAKE_FAILED = 401
+_NO_SEQUENCE_NUMBER = 2**64 - 1
+
+
+class _Allocator(ctypes.Structure):
+    """`rcutils_allocator_t`: four functions and their state."""
+
+    _fields_ = (("pointers", ctypes.c_void_p * 5),)
+
+
+class _MessageInfo(ctypes.Structure):
+    """The start of `rmw_message_info_t`, and room for the rest, whose size differs between releases."""
+
+    _fields_ = (
+        ("timestamps", ctypes.c_int64 * 2),
+        ("publication_sequence_number", ctypes.c_uint64),
+        ("rest", ctypes.c_uint8 * 232),
+    )
+
+
+# rclpy has loaded both libraries. Calls through PyDLL keep the GIL, which is quicker for those that are short.
+_rcutils = ctypes.PyDLL("librcutils.so")
+_rcutils.rcutils_get_default_allocator.restype = _Allocator
+_ALLOCATOR = _rcutils.rcutils_get_default_allocator()
+_take = ctypes.CDLL("librcl.so").rcl_take_serialized_message
+
+
+class _SerializedMessage(ctypes.Structure):
+    """`rmw_serialized_message_t`. The middleware allocates its buffer."""
+
+    _fields_ = (
+        ("buffer", ctypes.c_void_p),
+        ("length", ctypes.c_size_t),
+        ("capacity", ctypes.c_size_t),
+        ("allocator", _Allocator),
+    )
+
+
+class _Owner:
+    """Lends a message's buffer to numpy, and frees it when the last array over it has gone."""
+
+    def __init__(self, message: _SerializedMessage) -> None:
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (message.buffer, True),
+            "shape": (message.length,),
+            "typestr": "|u1",
+        }
+        weakref.finalize(self, _rcutils.rcutils_uint8_array_fini, ctypes.byref(message)).atexit = False
+
+
+def take_serialized(subscription: Subscription) -> tuple[memoryview, int | None] | None:
+    """The next message as CDR, and its number at the publisher if the middleware tells. None if there is none."""
+    message, info = _SerializedMessage(allocator=_ALLOCATOR), _MessageInfo()
+    with subscription.handle:
+        status = _take(ctypes.c_void_p(subscription.handle.pointer), ctypes.byref(message), ctypes.byref(info), None)
+    owner = _Owner(message)
+    if status == _TAKE_FAILED:
+        return None
+    if status != _OK:
+        raise RuntimeError(f"rcl cannot take a message from {subscription.topic_name}: error {status}")
+    number = info.publication_sequence_number
+    return np.asarray(owner).data, number if 0 < number < _NO_SEQUENCE_NUMBER else None
