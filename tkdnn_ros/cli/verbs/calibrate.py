@@ -5,13 +5,13 @@ example: tkdnn calibrate yolo4tiny drive.mp4 night/ -o yolo4tiny.int8.json
 
 import argparse
 import sys
-from itertools import islice
 from pathlib import Path
 
 from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
 from tkdnn_ros.cli.output import print_json, print_table, progress
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
+from tkdnn_ros.tools.calibrate.goal import DEFAULT_GOAL, Goal
 
 _OPTIONS = ("weights", "labels", "family", "input_size", "model_dir", "threshold", "nms_iou", "classes")
 _FEW_BOXES = 30
@@ -25,11 +25,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-loss",
         metavar="LOSS",
         type=float,
-        default=0.05,
         help="Keep layers in float until the boxes differ from FP32's by no more than this. A box costs 1 - IoU, "
-        "or 1 without a partner (default %(default)s; 1 keeps none in float).",
+        f"or 1 without a partner. The default is {DEFAULT_GOAL.aim}, eased up to {DEFAULT_GOAL.max_loss} where "
+        f"that keeps {DEFAULT_GOAL.int8_share:.0%}% of the arithmetic in INT8.",
     )
-    parser.add_argument("--every", metavar="N", type=int, default=1, help="Take only each Nth frame.")
+    parser.add_argument("--every", metavar="N", type=int, default=1, help="Take each Nth frame of videos and bags.")
     add_cameras(parser)
     add_options(parser, without=set(declared(Options)) - set(_OPTIONS))
 
@@ -40,18 +40,19 @@ def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.tools.calibrate.workflow import calibrate
 
-    if not 0 < args.max_loss <= 1:
+    goal = DEFAULT_GOAL if args.max_loss is None else Goal(args.max_loss, aim=args.max_loss)
+    if not 0 < goal.max_loss <= 1:
         raise TkdnnError(f"--max-loss cannot be {args.max_loss}: give a number above 0, up to 1.")
     if args.every < 1:
         raise TkdnnError(f"--every cannot be {args.every}: give a whole number from 1.")
     _check_output(args.output)
-    frames = (item.frame for item in islice(read_frames(args.inputs, args.cameras), 0, None, args.every))
+    frames = (item.frame for item in read_frames(args.inputs, args.cameras) if item.index % args.every == 0)
     model, options = load_model(given_options(args))
     with progress() as report:
-        outcome = calibrate(model, options, frames, args.max_loss, report)
+        outcome = calibrate(model, options, frames, goal, report)
 
     calibration, boxes = outcome.calibration, outcome.agreement
-    passed = boxes.loss <= args.max_loss
+    passed = boxes.loss <= goal.max_loss
     if passed:
         write_calibration(args.output, calibration)
     if args.json:
@@ -76,7 +77,7 @@ def run(args: argparse.Namespace) -> int:
         )
     else:
         print(
-            f"No choice of layers meets --max-loss {args.max_loss}, so nothing was written. Raise it, or use fp16.",
+            f"No choice of layers meets --max-loss {goal.max_loss}, so nothing was written. Raise it, or use fp16.",
             file=sys.stderr,
         )
     return 0 if passed else 1

@@ -14,6 +14,7 @@ from tkdnn_ros.precision.calibration_file import Calibration
 from tkdnn_ros.precision.placement import place, quantisable_layers
 from tkdnn_ros.precision.qdq import quantisable_graph
 from tkdnn_ros.tools.agreement import Agreement
+from tkdnn_ros.tools.calibrate.goal import Goal
 from tkdnn_ros.tools.calibrate.observe import Observer, multiplications
 from tkdnn_ros.tools.calibrate.trials import Trials
 from tkdnn_ros.tools.sampling import Reservoir
@@ -39,9 +40,9 @@ class Outcome:
 
 
 def calibrate(
-    model: Model, options: Options, frames: Iterable[Frame], max_loss: float, report: Report = lambda *_: None
+    model: Model, options: Options, frames: Iterable[Frame], goal: Goal, report: Report = lambda *_: None
 ) -> Outcome:
-    """Reads the frames once. If no choice of layers meets `max_loss`, the outcome is the closest one."""
+    """Reads the frames once. If no choice of layers meets the goal, the outcome is the closest one."""
     selection = Selection.of(model, options)
     graph, layers, observer = _prepare(model)
     held, seen = _observe(observer, frames, report)
@@ -55,15 +56,19 @@ def calibrate(
             "Give frames that show its objects, or a lower --threshold."
         )
     work = multiplications(model, graph, held[0])
+
+    def share_of(chosen: Iterable[str]) -> float:
+        return sum(work.get(layer, 0) for layer in chosen) / sum(work.values())
+
     float_layers: Sequence[str] = ()
     agreement = before = trials.agreement(layers)
-    if agreement.loss > max_loss:
+    if agreement.loss > goal.aim:
         shared = place(graph.graph, layers).shared(scales)
         ranking = _by_harm(trials, layers, shared, work, report)
-        float_layers, agreement = _fewest_float_layers(trials, ranking, before, max_loss, report)
+        float_layers, agreement = _fewest_float_layers(trials, ranking, before, goal, share_of, report)
 
     kept = set(float_layers)
-    share = sum(work.get(layer, 0) for layer in layers if layer not in kept) / sum(work.values())
+    share = share_of(set(layers) - kept)
     measured = {
         "input_size": f"{model.preprocess.width}x{model.preprocess.height}",
         "calibration_frames": seen - len(held),
@@ -127,15 +132,24 @@ def _by_harm(
 
 
 def _fewest_float_layers(
-    trials: Trials, ranking: Sequence[str], before: Agreement, max_loss: float, report: Report
+    trials: Trials,
+    ranking: Sequence[str],
+    before: Agreement,
+    goal: Goal,
+    share_of: Callable[[Iterable[str]], float],
+    report: Report,
 ) -> tuple[Sequence[str], Agreement]:
-    """Bisects the ranking. One layer always stays in INT8, or the engine would be FP16 under another name."""
+    """Bisects the ranking. Some arithmetic always stays in INT8, or the engine would be FP16 under another name."""
     tried = {0: before}
-    failing, passing = 0, len(ranking)
+    failing, passing = -1, max(count for count in range(len(ranking)) if share_of(ranking[count:])) + 1
     while passing - failing > 1:
         count = (failing + passing) // 2
-        tried[count] = trials.agreement(ranking[count:])
-        failing, passing = (failing, count) if tried[count].loss <= max_loss else (count, passing)
+        if count not in tried:
+            tried[count] = trials.agreement(ranking[count:])
+        if goal.is_met(tried[count].loss, share_of(ranking[count + 1 :])):
+            passing = count
+        else:
+            failing = count
         report("Choosing float layers", len(tried) - 1, len(ranking).bit_length())
     report("Choosing float layers", len(tried) - 1, len(tried) - 1)
     best = passing if passing in tried else min(tried, key=lambda count: tried[count].loss)

@@ -1,0 +1,114 @@
+import json
+
+import cv2
+import pytest
+
+from support import toy
+from support.cli import assert_refused, tkdnn
+from support.data import reference_ap
+
+SEEN = {"a": [("red", 1, 1), ("green", 4, 2)], "b": [("red", 6, 5)], "empty": []}
+# The model cannot see the second green square: AP is 1 for red, and 51 of 101 recall points for green.
+LABELLED = {**SEEN, "b": [("red", 6, 5), ("green", 0, 7)]}
+AP = {"red": 1, "green": 51 / 101}
+
+
+@pytest.fixture
+def images(tmp_path):
+    (tmp_path / "images").mkdir()
+    for name, squares in SEEN.items():
+        cv2.imwrite(str(tmp_path / "images" / f"{name}.png"), toy.picture(*squares))
+    return tmp_path / "images"
+
+
+def write_coco(folder, names, scale=1, more=()):
+    """`names` renames the colours."""
+    ids = {"green": 0, "red": 17, "other": 5}
+    squares = [(name, square) for name, squares in LABELLED.items() for square in squares] + list(more)
+    content = {
+        "images": [{"id": n, "file_name": f"{n}.png", "width": 320 * scale, "height": 240 * scale} for n in SEEN],
+        "categories": [{"id": number, "name": names.get(colour, colour)} for colour, number in ids.items()],
+        "annotations": [
+            {"image_id": name, "category_id": ids[colour], "bbox": [scale * v for v in (40 * x, 30 * y, 40, 30)]}
+            for name, (colour, x, y) in squares
+        ],
+    }
+    (folder / "coco.json").write_text(json.dumps(content))
+    return folder / "coco.json"
+
+
+def write_text_labels(folder, order):
+    for name in ("a", "b"):
+        lines = (f"{order.index(c)} {(x + 0.5) / 8} {(y + 0.5) / 8} 0.125 0.125\r\n" for c, x, y in LABELLED[name])
+        (folder / f"{name}.txt").write_bytes(("\ufeff" + "".join(lines) + "\r\n").encode())
+    return folder
+
+
+def evaluate(*arguments):
+    result = tkdnn("eval", *arguments, "--backend=cpu", "--threshold=0.3", "--json")
+    assert result.returncode == 0, result.stderr
+    report = json.loads(result.stdout)
+    return report, {entry["name"]: entry["AP"] for entry in report["classes"]}
+
+
+def test_coco_labels_made_at_another_size_with_a_class_that_matches_nothing(toy_model, images, tmp_path):
+    report, by_class = evaluate(toy_model, images, write_coco(tmp_path, {}, scale=2, more=[("a", ("other", 3, 3))]))
+    assert by_class == pytest.approx(AP)
+    assert report["AP"] == report["AP50"] == pytest.approx(sum(AP.values()) / 2) and report["AP_small"] is None
+    assert report["unmatched"] == {"annotations": ["other"], "model": ["blue"]}
+
+
+def test_darknets_spellings_match_cocos(toy_model, images, tmp_path):
+    (tmp_path / "darknet.names").write_text("tvmonitor\ntraffic_light\nsofa\n")
+    coco = write_coco(tmp_path, {"red": "tv", "green": "Traffic light"})
+    _, by_class = evaluate(toy_model, images, coco, "--labels", tmp_path / "darknet.names")
+    assert by_class == pytest.approx({"tv": AP["red"], "Traffic light": AP["green"]})
+
+
+def test_text_labels_in_the_models_order(toy_model, images):
+    report, by_class = evaluate(toy_model, images, write_text_labels(images, toy.LABELS))
+    assert by_class == pytest.approx(AP) and report["images"] == 3
+    assert any("1 of the 3 images have no label file" in note for note in report["notes"])
+
+
+def test_text_labels_with_their_own_class_list(toy_model, images, tmp_path):
+    (tmp_path / "classes.txt").write_text("green\nred\n")
+    assert evaluate(toy_model, images, write_text_labels(tmp_path, ["green", "red"]))[1] == pytest.approx(AP)
+
+
+def test_finding_nothing_scores_zero(toy_model, images, tmp_path):
+    for path in images.iterdir():
+        cv2.imwrite(str(path), toy.picture())
+    assert evaluate(toy_model, images, write_coco(tmp_path, {}))[0]["AP"] == 0
+
+
+def test_the_table_and_the_plot_keep_names_as_text(toy_model, images, tmp_path):
+    name = r"_[b]$\oops$"
+    (tmp_path / "odd.names").write_text(f"{name}\ngreen\nblue\n")
+    coco, plot = write_coco(tmp_path, {"red": name}), tmp_path / "curves.png"
+    result = tkdnn("eval", toy_model, images, coco, "--backend=cpu", "--labels", tmp_path / "odd.names", "--plot", plot)
+    assert [name, "2", "1.000", "1.000"] in [line.split() for line in result.stdout.splitlines()]
+    assert cv2.imread(str(plot)).std() > 0
+
+
+@pytest.mark.parametrize(("line", "phrase"), [("0 60 45 40 30", "fractions"), ("3 .5 .5 .1 .1", "no class 3")])
+def test_a_bad_text_label_is_refused_with_its_line(toy_model, images, line, phrase):
+    (images / "a.txt").write_text(f"\n{line}\n")
+    assert_refused(tkdnn("eval", toy_model, images, images, "--backend=cpu"), "a.txt:2", phrase)
+
+
+def test_annotations_that_cannot_be_scored_are_refused(toy_model, images, tmp_path):
+    coco = write_coco(tmp_path, {"red": "cat", "green": "dog"})
+    assert_refused(tkdnn("eval", toy_model, images, coco, "--backend=cpu"), "no labelled class", "dog")
+    assert_refused(tkdnn("eval", toy_model, tmp_path, coco), "no box belongs to an image")
+    coco.write_text("[]")
+    assert_refused(tkdnn("eval", toy_model, images, coco), "not COCO detection JSON")
+
+
+def test_a_trained_model_gets_the_reference_ap(data):
+    coco = (data / "coco" / "images", data / "coco" / "instances.json")
+    report = json.loads(
+        tkdnn("eval", data / "models" / "yolo-fastest-1.1.cfg", *coco, "--backend=cpu", "--json").stdout
+    )
+    assert report["AP"] == pytest.approx(reference_ap("yolo-fastest-1.1"), abs=0.0005)
+    assert report["unmatched"] == {"annotations": [], "model": []}
