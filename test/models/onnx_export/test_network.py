@@ -203,6 +203,13 @@ def test_refuses_what_is_no_onnx_file(tmp_path, content):
         load_network(path)
 
 
+def test_refuses_a_file_whose_names_are_damaged(tmp_path):
+    path = single(tmp_path, relu)
+    path.write_bytes(path.read_bytes().replace(b"Relu", b"Rel\xff"))
+    with pytest.raises(TkdnnError, match="damaged"):
+        load_network(path)
+
+
 def test_external_weights_are_read_and_count_in_the_digest(tmp_path):
     path, frame = single(tmp_path, BATCHABLE["lenet"], **EXTERNAL), values(1, 4, 6, 6)
     network = load_network(path, cache_dir=tmp_path)

@@ -12,6 +12,10 @@ pytestmark = pytest.mark.slow
 SIDE = 320
 
 
+def wide_picture():
+    return cv2.imread(str(coco_images()[0]))[:360, :640]
+
+
 @pytest.fixture
 def seeded(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -21,16 +25,18 @@ def seeded(data, tmp_path, monkeypatch):
     ultralytics.settings.update(sync=False)
 
     def make(config):
-        """A fresh network's activations fade to nothing, so its batch norms learn from a few pictures."""
+        """A fresh network's activations fade to nothing, so its batch norms learn from the picture."""
         torch.manual_seed(0)
         model = (ultralytics.RTDETR if "rtdetr" in config else ultralytics.YOLO)(config)
         for layer in model.model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = 1.0
                 layer.weight.data.fill_(0.2)
-        pictures = [cv2.imread(str(path)) for path in coco_images()[:4]]
+        pictures = [wide_picture(), np.pad(wide_picture(), [(140, 140), (0, 0), (0, 0)], constant_values=114)]
         with torch.no_grad():
-            model.model.train().predict(torch.tensor(cv2.dnn.blobFromImages(pictures, 1 / 255, (SIDE, SIDE))))
+            model.model.train().predict(
+                torch.tensor(cv2.dnn.blobFromImages(pictures, 1 / 255, (SIDE, SIDE), swapRB=True))
+            )
         model.model.eval()
         return model
 
@@ -52,7 +58,7 @@ def seeded(data, tmp_path, monkeypatch):
     ids=str,
 )
 def test_finds_ultralytics_best_boxes(seeded, tmp_path, config, settings, batchable):
-    model, picture = seeded(config), cv2.imread(str(coco_images()[0]))[:360, :640]
+    model, picture = seeded(config), wide_picture()
     path = model.export(format="onnx", imgsz=SIDE, **settings)
     head = {key: value for key, value in settings.items() if key == "nms"}
     [result] = model.predict(picture, imgsz=SIDE, rect=False, conf=1e-6, iou=1.0, max_det=20, **head)

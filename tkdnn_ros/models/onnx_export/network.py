@@ -52,7 +52,10 @@ def _survey(spec: ModelSpec, digest: str) -> Survey:
     if survey is None or not all((path.parent / file).is_file() for file in survey.weight_files):
         from tkdnn_ros.models.onnx_export.normalise import examine
 
-        survey = examine(path, spec.input_size)
-        if saved:
-            remember(survey, saved)
+        try:
+            survey = examine(path, spec.input_size)
+            if saved:
+                remember(survey, saved)
+        except (TypeError, UnicodeDecodeError) as error:  # protobuf hands out bytes for a name that is not text
+            raise TkdnnError(f"{path}: the file is damaged. Export or download it again. {error}") from error
     return survey
