@@ -1,6 +1,7 @@
 """Writes a placement into a graph, as QuantizeLinear and DequantizeLinear nodes."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 import onnx
@@ -36,7 +37,7 @@ def insert_qdq(graph: onnx.GraphProto, placement: Placement, scales: Mapping[str
     nodes: list[onnx.NodeProto] = []
     rounded: dict[str, str] = {}
 
-    def round_trip(name: str, scale: ArrayLike, **axis: int) -> str:
+    def round_trip(name: str, scale: ArrayLike, **axis: Any) -> str:
         if name not in rounded:
             steps = np.maximum(scale, SMALLEST_SCALE).astype(np.float32)
             constants = {f"{name}/int8_scale": steps, f"{name}/int8_zero": np.zeros_like(steps, np.int8)}

@@ -108,7 +108,7 @@ def _annotations(number: int, image: LabelledImage, frame: Frame, categories: Se
     entries = []
     for box in image.boxes:
         area = {} if box.area is None else {"area": box.area * scale[0] * scale[1]}
-        xywh = (box.xywh * scale).tolist()
+        xywh = (scale * box.xywh).tolist()
         entries.append(_entry(number, categories[box.class_index], xywh, iscrowd=int(box.is_crowd), **area))
     return entries
 

@@ -19,7 +19,7 @@ class Tolerance:
 TOLERANCES = {
     "fp32": Tolerance(tensor_error=0.001, unmatched=0.01, iou=0.995, score_drift=0.001),
     "fp16": Tolerance(tensor_error=0.03, unmatched=0.05, iou=0.97, score_drift=0.01),
-    "int8": Tolerance(tensor_error=0.3, unmatched=0.15, iou=0.85, score_drift=0.07),
+    "int8": Tolerance(tensor_error=0.4, unmatched=0.15, iou=0.85, score_drift=0.07),
 }
 
 

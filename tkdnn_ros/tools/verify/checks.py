@@ -7,6 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import Backend, Runner, Tensors
+from tkdnn_ros.detections import Detections
 from tkdnn_ros.tools.agreement import measure_agreement, widened
 from tkdnn_ros.tools.verify.cell import TOLERANCES, Cell
 from tkdnn_ros.tools.verify.reference import Reference, run_batch, stacked
@@ -73,7 +74,7 @@ def check_tensors(cell: Cell, runner: Runner, reference: Reference, singles: Seq
 def check_boxes(cell: Cell, backend: Backend, reference: Reference) -> None:
     """From frames to boxes, so the backend's own preprocessing, decoding and NMS are checked too."""
     assert reference.selection is not None
-    pairs = []
+    pairs: list[tuple[Detections, Detections]] = []
     for batch in batches(len(reference.frames), cell.batch):
         found = backend.submit([reference.frames[sample] for sample in batch], widened(reference.selection)).result()
         pairs += zip([reference.boxes[sample] for sample in batch], found, strict=True)
