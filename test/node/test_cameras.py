@@ -85,16 +85,13 @@ def test_each_frame_gives_one_result_whatever_its_stamp(rig):
 
 
 def test_live_cameras_share_a_batch_and_a_dead_one_holds_up_nobody(rig):
-    time.sleep(1.1)  # until the other tests' cameras count as dead
     assert rig.probe.set_parameter("batch_timeout_ms", 10_000).successful
     try:
-        sizes = set()
-        for _ in range(5):
-            headers = {camera: camera.send(PICTURE) for camera in (rig.front, rig.rear)}
-            sizes |= {timing_of(camera, header)["batch_size"] for camera, header in headers.items()}
-        assert "2" in sizes
+        with rig.front.streaming(PICTURE), rig.rear.streaming(PICTURE):
+            since = len(rig.rear.timing)
+            wait_for(lambda: "2" in [values_of(m.status[0])["batch_size"] for m in rig.rear.timing[since:]])
         waits = [float(timing_of(rig.front, rig.front.send(PICTURE))["queue_ms"]) for _ in range(4)]
-        assert waits[0] < 5000 and min(waits[1:]) < 200
+        assert max(waits) < 5000 and min(waits) < 200
     finally:
         rig.probe.set_parameter("batch_timeout_ms", 5)
 

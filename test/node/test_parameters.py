@@ -31,6 +31,7 @@ def rig(toy_model, tmp_path_factory):
         "max_detections": "'9'",
         "cameras": "[/cam/left, ignored/image]",
         "camera_names": "left,  right",
+        "engine_dir": "engines",
         "treshold": 0.1,
     }
     arguments = ("--params-file", folder / "params.yaml", "-r", "ignored/image:=/cam/right/compressed")

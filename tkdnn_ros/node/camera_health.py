@@ -24,7 +24,7 @@ class Finding:
 def examine(camera: CameraInput, report: Report, now: float, image_topics: Callable[[], list[str]]) -> Finding:
     """`image_topics` lists those that have a publisher. It is slow, and only called for a camera that has none."""
     if now - camera.heard_at > SILENT_S:
-        return _explain_silence(camera, now - camera.heard_at, image_topics)
+        return _explain_silence(camera, now, image_topics)
     recent = report.recent
     level = Level.WARN if recent["processed"] else Level.ERROR
     if recent["rejected"]:
@@ -60,8 +60,8 @@ def examine(camera: CameraInput, report: Report, now: float, image_topics: Calla
     return Finding(Level.OK, "", "ok" if report.totals["received"] else "waiting for the first frame")
 
 
-def _explain_silence(camera: CameraInput, silent_s: float, image_topics: Callable[[], list[str]]) -> Finding:
-    topic, publishers = camera.topic, camera.publishers
+def _explain_silence(camera: CameraInput, now: float, image_topics: Callable[[], list[str]]) -> Finding:
+    topic, publishers, silent_s = camera.topic, camera.publishers, now - camera.heard_at
     ever_heard = camera.tally["received"] > 0
     fitting = [publisher for publisher in publishers if publisher.topic_type == camera.type_name]
     if not publishers:
@@ -86,6 +86,8 @@ def _explain_silence(camera: CameraInput, silent_s: float, image_topics: Callabl
             f"QoS mismatch: {_names(best_effort)} publishes {topic} as best effort, which a reliable "
             "subscriber cannot hear. Set qos to auto or best_effort."
         )
+    elif now - camera.advertised_at < SILENT_S:
+        return Finding(Level.WARN, "", "waiting for the first frame of a new publisher")
     else:
         cause = "stopped"
         what = "has stopped: no frame for" if ever_heard else "has sent no frame in"

@@ -13,7 +13,7 @@ from sensor_msgs.msg import CompressedImage, Image
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.node.endpoints import subscribe
-from tkdnn_ros.node.serialized_take import take_serialized
+from tkdnn_ros.node.without_gil import take_serialized
 from tkdnn_ros.streaming.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -43,6 +43,8 @@ class CameraInput:
         self.reliable = qos != "best_effort"
         self.publishers: list[Any] = []
         """All that were on the topic at the last look, of any type."""
+        self.advertised_at = time.monotonic()
+        """When the topic last went from no publisher to some."""
         self.tally = Tally(time.monotonic())
         self.heard_at = time.monotonic()
         """When the last frame came, or when listening began."""
@@ -54,7 +56,10 @@ class CameraInput:
 
     def follow_publishers(self) -> None:
         """Subscribes, or subscribes anew if the publishers ask for another reliability."""
-        self.publishers = self._node.get_publishers_info_by_topic(self._given_topic)
+        publishers = self._node.get_publishers_info_by_topic(self._given_topic)
+        if publishers and not self.publishers:
+            self.advertised_at = time.monotonic()
+        self.publishers = publishers
         # With no publisher it is reliable, the default of most drivers, so that their first frames arrive.
         reliable = not self.best_effort_publishers() if self._qos == "auto" else self.reliable
         if self.subscription is not None and reliable == self.reliable:

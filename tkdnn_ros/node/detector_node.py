@@ -53,6 +53,7 @@ class DetectorNode(LifecycleNode):
         self._label_info: Publisher | None = None
         self._pipeline: Pipeline | None = None
         self._failure = ""
+        self._has_failed = False
 
     def begin(self) -> None:
         self._settings = Parameters(self, self._apply_live)
@@ -69,11 +70,13 @@ class DetectorNode(LifecycleNode):
     def close(self) -> None:
         self._transitions.close()
         self._deactivate()
-        self._unload()
+        if self._inputs and not self._has_failed:  # a failed GPU is best left alone
+            self._unload()
         self._gpu_thread.shutdown()
 
     def fail(self, error: BaseException) -> None:
         """Reports what the process cannot recover from, and ends it, so that launch can respawn it."""
+        self._has_failed = True
         try:
             self._failure = log_failure("Cannot go on", error, logging.CRITICAL)
             self._diagnostics.publish_last()
@@ -98,7 +101,7 @@ class DetectorNode(LifecycleNode):
     def _autostart(self) -> None:
         success = TransitionCallbackReturn.SUCCESS
         started = self.trigger_configure() == success and self.trigger_activate() == success
-        if not started and not self._cancel.is_set():
+        if not (started or self._cancel.is_set() or self._has_failed):
             self._diagnostics.publish_last()
             self._end_process(BAD_INPUT)
 
@@ -132,7 +135,7 @@ class DetectorNode(LifecycleNode):
         with self._settings.lock:
             self._label_info = advertise(self, LabelInfo, "~/label_info", _LATCHED)
             self._apply_live(self._settings.live)  # they may have changed during the build
-            self._settings.show_in_force(detector.options, self._node_options)
+            self._settings.show_in_force(given, detector.options, self._node_options)
         log.info("Configured: %s.", ", ".join(f"{key} {value}" for key, value in detector.identity.items()))
 
     def _activate(self) -> None:
@@ -161,8 +164,6 @@ class DetectorNode(LifecycleNode):
         release_memory()
 
     def _unload(self) -> None:
-        if not self._inputs:
-            return
         with self._settings.lock:
             detector, outputs, label_info = self._detector, self._outputs, self._label_info
             self._model, self._detector, self._label_info, self._inputs, self._outputs = None, None, None, [], []

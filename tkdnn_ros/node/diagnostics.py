@@ -15,7 +15,7 @@ from rclpy.node import Node
 from tkdnn_ros.jetson import read_board
 from tkdnn_ros.messages.results import Header, Level, Status, encode_diagnostics
 from tkdnn_ros.node.board_health import board_status
-from tkdnn_ros.node.camera_health import Finding, examine
+from tkdnn_ros.node.camera_health import SILENT_S, Finding, examine
 from tkdnn_ros.node.camera_input import COMPRESSED_IMAGE, IMAGE, CameraInput
 from tkdnn_ros.node.endpoints import advertise
 from tkdnn_ros.node.ros_log import Throttle
@@ -62,7 +62,8 @@ class Diagnostics:
                 finding = Finding(Level.OK, "", "not listening")
                 if state.lifecycle == "active":
                     finding = examine(camera, report, now, image_topics)
-                    self._log(camera.name, finding)
+                    is_working = now - camera.heard_at <= SILENT_S and report.recent["processed"] > 0
+                    self._log(camera.name, finding, is_working)
                 name = f"{self._full_name}: camera {camera.name}"
                 values = _camera_values(camera, report) | {"cause": finding.cause}
                 statuses.append(Status(name, values, finding.level, finding.message, camera.topic))
@@ -95,8 +96,8 @@ class Diagnostics:
         values = {"state": state.lifecycle, **state.identity}
         return Status(f"{self._full_name}: engine", values, level, message, state.identity.get("device", ""))
 
-    def _log(self, camera: str, finding: Finding) -> None:
-        if finding.level is not Level.ERROR and camera in self._logged_errors:
+    def _log(self, camera: str, finding: Finding, is_working: bool) -> None:
+        if is_working and camera in self._logged_errors:
             self._logged_errors.remove(camera)
             log.info("Camera %s: frames are coming in again.", camera)
         # Rejections are logged as they happen.

@@ -10,7 +10,7 @@ from threading import Thread
 from tkdnn_ros.node.process import BAD_INPUT, FAULT, tune_for_frames
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
-_TIME_TO_CLOSE_S = 1.5
+_TIME_TO_CLOSE_S = 1.2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +31,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     runtime.start(argv)
     status = statuses.get()
 
-    closing = Thread(target=runtime.close, kwargs={"after_fault": status == FAULT}, daemon=True)
+    closing = Thread(target=runtime.close, daemon=True)
     closing.start()
     closing.join(_TIME_TO_CLOSE_S)
     if closing.is_alive() or status == FAULT:

@@ -32,7 +32,8 @@ class Parameters:
         """While it is held, no parameter changes."""
         self._node = node
         self._apply = apply
-        self._in_force: dict[str, Any] = {}
+        self._in_force: dict[str, tuple[Any, Any]] = {}
+        """For each option at configure: what was given, and what that came to."""
         self._is_showing = False
         overrides = node._parameter_overrides  # rclpy has no public way to tell a given value from a default
         self.given = {name: _parse(overrides[name]) for name in OPTIONS if name in overrides}
@@ -58,16 +59,18 @@ class Parameters:
     @property
     def awaiting_configure(self) -> list[str]:
         """The parameters whose new value is not in force yet."""
-        in_force = self._in_force
         return [
-            name for name, value in self.given.items() if not OPTIONS[name].live and in_force.get(name, value) != value
+            name
+            for name, value in self.given.items()
+            if not OPTIONS[name].live and value not in self._in_force.get(name, (value,))
         ]
 
-    def show_in_force(self, options: Options, node_options: NodeOptions) -> None:
+    def show_in_force(self, given: Mapping[str, Any], options: Options, node_options: NodeOptions) -> None:
         """Makes `ros2 param get` tell the truth about what the user left to the model file and the cameras."""
         with self.lock:
-            self._in_force = asdict(options) | asdict(node_options)
-            shown = {name: as_parameter(value) for name, value in self._in_force.items() if name not in self.given}
+            values = asdict(options) | asdict(node_options)
+            self._in_force = {name: (given.get(name, value), value) for name, value in values.items()}
+            shown = {name: as_parameter(value) for name, value in values.items() if name not in self.given}
             self._is_showing = True
             try:
                 for name, value in shown.items():

@@ -24,6 +24,7 @@ from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.node.camera_output import CameraOutput
 from tkdnn_ros.node.intake import Intake
 from tkdnn_ros.node.ros_log import Throttle
+from tkdnn_ros.node.without_gil import publish_serialized
 from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.streaming.batcher import Batcher
 from tkdnn_ros.streaming.dispatcher import Dispatcher
@@ -73,7 +74,7 @@ class Pipeline:
             self._publish,
         )
         self._decoders: dict[int, NewestOnly[tuple[_Arrival, ImageMessage]]] = {
-            number: NewestOnly(lambda item: self._read(*item))
+            number: NewestOnly(lambda item: self._decode(*item))
             for number, camera in enumerate(inputs)
             if camera.compressed
         }
@@ -125,32 +126,45 @@ class Pipeline:
             self._reject(source, error)
             return
         arrival = _Arrival(camera, message.header, source.heard_at)
-        if not self._is_fresh(arrival):
-            return
-        if not self._rate_caps[camera].admits(arrival.at, self._options.max_rate_hz):
-            self._count(arrival, "dropped_rate")
-        elif camera not in self._decoders:
-            self._read(arrival, message)
-        elif self._decoders[camera].offer((arrival, message)):
-            self._count(arrival, "dropped_busy")
+        if source.compressed:
+            if self._is_wanted(arrival) and self._decoders[camera].offer((arrival, message)):
+                self._count(arrival, "dropped_busy")
+        # A raw frame is checked first, so that a bad one does not use up the rate of the good ones.
+        elif (frame := self._read(arrival, message)) and self._is_wanted(arrival):
+            self._enqueue(_Job(arrival, frame))
 
-    def _read(self, arrival: _Arrival, message: ImageMessage) -> None:
+    def _decode(self, arrival: _Arrival, message: ImageMessage) -> None:
+        if frame := self._read(arrival, message):
+            self._enqueue(_Job(arrival, frame))
+
+    def _read(self, arrival: _Arrival, message: ImageMessage) -> Frame | None:
         camera = self._inputs[arrival.camera]
         try:
             frame = frame_of(message)
         except BadFrameError as error:
             self._reject(camera, error)
-            return
+            return None
         camera.picture = f"{frame.width}x{frame.height} {frame.encoding}"
-        job = _Job(arrival, frame)
-        if unwanted := self._dispatcher.offer(arrival.camera, job):
-            self._count(arrival, "dropped_inactive" if unwanted is job else "dropped_busy")
+        return frame
+
+    def _enqueue(self, job: _Job) -> None:
+        if unwanted := self._dispatcher.offer(job.arrival.camera, job):
+            self._count(job.arrival, "dropped_inactive" if unwanted is job else "dropped_busy")
 
     def _reject(self, camera: CameraInput, error: BadFrameError) -> None:
         camera.rejection = str(error)
         camera.tally.count("rejected")
         if self._rejection_log.allows(camera.name):
             log.warning("Camera %s: rejected a frame (%d so far): %s", camera.name, camera.tally["rejected"], error)
+
+    def _is_wanted(self, arrival: _Arrival) -> bool:
+        """Counts the frame as dropped if it is not."""
+        if not self._is_fresh(arrival):
+            return False
+        if not self._rate_caps[arrival.camera].admits(arrival.at, self._options.max_rate_hz):
+            self._count(arrival, "dropped_rate")
+            return False
+        return True
 
     def _is_fresh(self, arrival: _Arrival) -> bool:
         """Counts the frame as dropped if it is not."""
@@ -188,7 +202,7 @@ class Pipeline:
 
     def _paint(self, job: _Job, detections: Detections) -> None:
         picture = encode_bgr_image(job.arrival.header, draw(job.frame, detections))
-        self._outputs[job.arrival.camera].annotated.publish(picture)
+        publish_serialized(self._outputs[job.arrival.camera].annotated, picture)
 
     def _age_ms(self, arrival: _Arrival) -> float:
         return arrival.header.age_ms(self._ros_clock.now().nanoseconds)

@@ -43,7 +43,7 @@ class Runtime:
             return
         self._spinner.start()
 
-    def close(self, after_fault: bool) -> None:
+    def close(self) -> None:
         if self._node is None:
             return
         self._closing = True
@@ -51,10 +51,9 @@ class Runtime:
         self._executor.create_task(lambda: None)  # a plain wake does not end spin_once
         if self._spinner.is_alive():
             self._spinner.join()
-        if not after_fault:
-            self._node.close()
-            self._executor.shutdown()
-            self._node.destroy_node()
+        self._node.close()
+        self._executor.shutdown()
+        self._node.destroy_node()
         rclpy.shutdown()
 
     def _spin(self) -> None:

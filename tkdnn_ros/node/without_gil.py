@@ -1,12 +1,13 @@
-"""Takes a message's bytes from rcl without holding the GIL.
+"""Takes and publishes large messages through rcl itself, without holding the GIL.
 
-rclpy's own take holds it over two or three copies of the frame, and the GPU thread stands still meanwhile.
+rclpy holds it over two or three copies of the frame, and the GPU thread stands still meanwhile.
 """
 
 import ctypes
 import weakref
 
 import numpy as np
+from rclpy.publisher import Publisher
 from rclpy.subscription import Subscription
 
 _OK = 0
@@ -34,11 +35,11 @@ class _MessageInfo(ctypes.Structure):
 _rcutils = ctypes.PyDLL("librcutils.so")
 _rcutils.rcutils_get_default_allocator.restype = _Allocator
 _ALLOCATOR = _rcutils.rcutils_get_default_allocator()
-_take = ctypes.CDLL("librcl.so").rcl_take_serialized_message
+_rcl = ctypes.CDLL("librcl.so")
 
 
 class _SerializedMessage(ctypes.Structure):
-    """`rmw_serialized_message_t`. The middleware allocates its buffer."""
+    """`rmw_serialized_message_t`."""
 
     _fields_ = (
         ("buffer", ctypes.c_void_p),
@@ -49,7 +50,7 @@ class _SerializedMessage(ctypes.Structure):
 
 
 class _Owner:
-    """Lends a message's buffer to numpy, and frees it when the last array over it has gone."""
+    """Lends the buffer that the middleware allocated to numpy, and frees it when the last array over it has gone."""
 
     def __init__(self, message: _SerializedMessage) -> None:
         self.__array_interface__ = {
@@ -65,7 +66,8 @@ def take_serialized(subscription: Subscription) -> tuple[memoryview, int | None]
     """The next message as CDR, and its number at the publisher if the middleware tells. None if there is none."""
     message, info = _SerializedMessage(allocator=_ALLOCATOR), _MessageInfo()
     with subscription.handle:
-        status = _take(ctypes.c_void_p(subscription.handle.pointer), ctypes.byref(message), ctypes.byref(info), None)
+        handle = ctypes.c_void_p(subscription.handle.pointer)
+        status = _rcl.rcl_take_serialized_message(handle, ctypes.byref(message), ctypes.byref(info), None)
     owner = _Owner(message)
     if status == _TAKE_FAILED:
         return None
@@ -73,3 +75,12 @@ def take_serialized(subscription: Subscription) -> tuple[memoryview, int | None]
         raise RuntimeError(f"rcl cannot take a message from {subscription.topic_name}: error {status}")
     number = info.publication_sequence_number
     return np.asarray(owner).data, number if 0 < number < _NO_SEQUENCE_NUMBER else None
+
+
+def publish_serialized(publisher: Publisher, data: bytes) -> None:
+    message = _SerializedMessage(ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p), len(data), len(data), _ALLOCATOR)
+    with publisher.handle:
+        handle = ctypes.c_void_p(publisher.handle.pointer)
+        status = _rcl.rcl_publish_serialized_message(handle, ctypes.byref(message), None)
+    if status != _OK:
+        raise RuntimeError(f"rcl cannot publish on {publisher.topic_name}: error {status}")

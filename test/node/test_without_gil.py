@@ -26,7 +26,7 @@ def test_each_message_keeps_its_bytes_for_as_long_as_any_view_lives_and_no_longe
     from sensor_msgs.msg import Image
 
     from tkdnn_ros.node.endpoints import subscribe
-    from tkdnn_ros.node.serialized_take import take_serialized
+    from tkdnn_ros.node.without_gil import publish_serialized, take_serialized
 
     with Probe() as probe:
         publisher = probe.publisher(Image, "/taken", 1)
@@ -36,7 +36,7 @@ def test_each_message_keeps_its_bytes_for_as_long_as_any_view_lives_and_no_longe
         tails, numbers = [], []
         for level in range(20):
             sent = encode_bgr_image(Header(0, 0, ""), np.full((500, 700, 3), level, np.uint8))
-            publisher.publish(sent)
+            publish_serialized(publisher, sent)
             data, number = wait_for(lambda: take_serialized(subscription))
             assert data[: len(sent)] == sent
             tails.append(np.frombuffer(data[1000:2000], np.uint8))
