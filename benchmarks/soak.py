@@ -8,11 +8,9 @@ The first cycle is the warm-up. Device memory is that of the whole GPU, so run n
 
 import argparse
 import multiprocessing
-import re
 import subprocess
 import sys
 import time
-from pathlib import Path
 from types import SimpleNamespace
 
 import node_rig as rig
@@ -28,16 +26,12 @@ MAX_GROWTH_MB = 20
 MIN_SHARE = 0.85
 
 
-def host_mb(pid):
-    return int(re.search(r"VmRSS:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1]) / 1024
-
-
 def device_mb():
     command = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
     return sum(map(int, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()))
 
 
-def drive(args, shared, pid, on_gpu):
+def drive(args, shared, node, on_gpu):
     """Holds the cameras' rate above twice the node's. Returns what was sampled after the warm-up."""
     start, history = time.monotonic(), []
     samples = SimpleNamespace(host=[], device=[], results=[], times=[])
@@ -53,7 +47,7 @@ def drive(args, shared, pid, on_gpu):
             continue
         if on_gpu and len(samples.times) % 20 == 0:
             samples.device.append(device_mb())
-        samples.host.append(host_mb(pid))
+        samples.host.append(node.resident_mb())
         samples.results.append(results)
         samples.times.append(now)
         if now - samples.times[0] >= args.seconds and results - samples.results[0] >= args.frames:
@@ -79,7 +73,7 @@ def soak(args):
         labels = [entry.class_name for entry in rig.wait_for(lambda: label_info)[0].class_map]
         engine = probe.diagnostic("/detector: engine")
         shared.ready.wait(300)
-        samples = drive(args, shared, node.popen.pid, engine["backend"] == "tensorrt")
+        samples = drive(args, shared, node, engine["backend"] == "tensorrt")
         shared.stop.set()
         records = dict(shared.records.get(timeout=300) for _ in range(CAMERAS))
         accounts = [probe.diagnostic(f"/detector: camera cam{number}") for number in range(CAMERAS)]

@@ -1,5 +1,6 @@
 """What cameras send, good and bad, through one node process."""
 
+import signal
 import time
 from types import SimpleNamespace
 
@@ -171,6 +172,20 @@ def test_max_rate_hz_caps_each_camera_by_itself(rig):
         assert counts(rig, "front")["dropped_rate"] > 0
     finally:
         rig.probe.set_parameter("max_rate_hz", 0)
+
+
+def test_frames_that_never_reach_the_node_are_counted_as_lost(rig):
+    small = toy.picture(width=32, height=24)
+    before = counts(rig, "rear")
+    rig.node.popen.send_signal(signal.SIGSTOP)
+    try:
+        last = [rig.rear.send(small) for _ in range(200)][-1]
+    finally:
+        rig.node.popen.send_signal(signal.SIGCONT)
+    rig.rear.result(last)
+    after = counts(rig, "rear")
+    lost, received = (after[key] - before[key] for key in ("lost", "received"))
+    assert lost > 0 and lost + received == 200
 
 
 def test_diagnostics_carry_rates_latencies_and_the_engine(rig):

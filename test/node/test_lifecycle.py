@@ -10,6 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from support import toy
+from support.darknet import write_seeded
 from support.ros import NodeProcess, Probe, squares_of, values_of, wait_for
 from tkdnn_ros.files import sha256_of
 
@@ -119,6 +120,21 @@ def test_the_whole_lifecycle_with_a_failure_and_a_new_model(probe, toy_model, ot
         assert probe.transition("shutdown", name) and probe.state(name) == "finalized"
         status, seconds = node.stop(signal.SIGTERM)
     assert status == 0 and seconds < 2 and "Traceback" not in node.log
+
+
+def test_cleanup_gives_the_memory_back_each_time(probe, tmp_path):
+    wide = "[convolutional]\nfilters=3072\nsize=1\nactivation=leaky\n\n"  # two of these hold 36 MB of weights
+    head = "[convolutional]\nfilters=8\nsize=1\nactivation=linear\n\n[yolo]"
+    cfg = write_seeded(toy.CFG.replace("[yolo]", 2 * wide + head), tmp_path)
+    with NodeProcess(name="heavy", autostart=False, backend="cpu", model=cfg) as node:
+        unloaded = []
+        for _ in range(3):
+            assert probe.transition("configure", "/heavy")
+            loaded = node.resident_mb()
+            assert probe.transition("cleanup", "/heavy")
+            unloaded.append(node.resident_mb())
+            assert unloaded[-1] < loaded - 30
+        assert max(unloaded) < unloaded[0] + 10
 
 
 def test_it_answers_while_it_configures(probe, slow_model):

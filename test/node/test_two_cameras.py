@@ -2,6 +2,7 @@
 
 import signal
 
+import numpy as np
 import pytest
 
 from support import toy
@@ -53,3 +54,16 @@ def test_two_cameras_get_their_own_boxes_headers_and_timing(toy_model):
         status, seconds = node.stop(signal.SIGINT)
         assert status == 0 and seconds < 2
         assert "Traceback" not in node.log
+
+
+def test_predictions_that_overflow_are_dropped_and_counted(tmp_path):
+    cfg = toy.write_model(tmp_path)
+    weights = np.fromfile(cfg.with_suffix(".weights"), "<f4")
+    kernel = weights[-8 * 3 * toy.CELL**2 :].reshape(8, 3, -1)
+    kernel[2, 2] = 3e38  # the width of a blue cell's box
+    weights.tofile(cfg.with_suffix(".weights"))
+    with Probe() as probe, NodeProcess(model=cfg, backend="cpu"):
+        camera = probe.camera("/image_raw", "/detector/image_raw")
+        assert squares_of(camera.detect(toy.picture(("red", 1, 1), ("blue", 5, 5)))) == [("red", 1, 1)]
+        status = probe.diagnostic("/detector: camera image_raw", lambda status: status["non_finite"] != "0")
+    assert (status["non_finite"], status["cause"], status["level"]) == ("1", "non_finite", 1)

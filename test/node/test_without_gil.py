@@ -37,12 +37,13 @@ def test_each_message_keeps_its_bytes_for_as_long_as_any_view_lives_and_no_longe
         for level in range(20):
             sent = encode_bgr_image(Header(0, 0, ""), np.full((500, 700, 3), level, np.uint8))
             publish_serialized(publisher, sent)
-            data, number = wait_for(lambda: take_serialized(subscription))
+            data, sender, number = wait_for(lambda: take_serialized(subscription))
             assert data[: len(sent)] == sent
             tails.append(np.frombuffer(data[1000:2000], np.uint8))
             numbers.append(number)
+            assert sender == bytes(probe.node.get_publishers_info_by_topic("/taken")[0].endpoint_gid[:16])
         assert [set(tail) for tail in tails] == [{level} for level in range(20)]
-        assert numbers in (list(range(1, 21)), [None] * 20)
+        assert numbers == list(range(1, 21))
         held = allocated_bytes()
         tails.clear()
         assert held - allocated_bytes() > 18 * len(sent)

@@ -9,98 +9,33 @@ rclpy is imported only when it is used, so that tests can import this module and
 
 import itertools
 import os
-import signal
-import subprocess
-import sys
 import threading
 import time
-from array import array
 from contextlib import contextmanager
 from unittest.mock import patch
 
-import cv2
 import numpy as np
 
-from support import toy
 from support.data import REPOSITORY
-from support.encodings import encode
-from tkdnn_ros import Detections
+from support.processes import PATIENCE_S, NodeProcess, Process, wait_for
+from support.ros_messages import boxes_of, compressed_message, encoded_message, image_message, squares_of, values_of
 
-PATIENCE_S = 60.0
+__all__ = [
+    "PATIENCE_S",
+    "NodeProcess",
+    "Probe",
+    "Process",
+    "boxes_of",
+    "compressed_message",
+    "encoded_message",
+    "image_message",
+    "squares_of",
+    "values_of",
+    "wait_for",
+]
+
 _PROFILE = REPOSITORY / "config" / "fastdds_large_images.xml"
 _numbers = itertools.count(1)
-
-
-def wait_for(condition, what="the condition", timeout=PATIENCE_S):
-    """Returns the first true value of `condition()`."""
-    deadline = time.monotonic() + timeout
-    while not (value := condition()):
-        assert time.monotonic() < deadline, f"waited {timeout:g} s for {what}"
-        time.sleep(0.005)
-    return value
-
-
-class Process:
-    """A child process whose output is gathered in `log`, and printed when the block ends."""
-
-    def __init__(self, command, environment=None):
-        self.log = ""
-        self.popen = subprocess.Popen(
-            list(map(str, command)),
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            text=True,
-            errors="replace",
-            env={**os.environ, "PYTHONUNBUFFERED": "1", **(environment or {})},
-            start_new_session=True,
-        )
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
-
-    def _read(self):
-        with self.popen.stdout as lines:
-            for line in lines:
-                self.log += line
-
-    def wait_for_log(self, text, timeout=PATIENCE_S):
-        wait_for(lambda: text in self.log or not self._reader.is_alive(), f"{text!r} in the log", timeout)
-        assert text in self.log, f"the process ended without logging {text!r}"
-
-    def wait(self, timeout=PATIENCE_S):
-        """The exit status."""
-        status = self.popen.wait(timeout)
-        self._reader.join(5)
-        return status
-
-    def stop(self, number=signal.SIGINT):
-        """The exit status, and the seconds from the signal to the exit."""
-        start = time.monotonic()
-        self.popen.send_signal(number)
-        wait_for(lambda: self.popen.poll() is not None, "the process to end")
-        seconds = time.monotonic() - start
-        return self.wait(), seconds
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *_):
-        try:
-            if self.popen.poll() is None:
-                self.stop()  # a killed process leaves its shared memory behind, and stays in the graph
-        finally:
-            if self.popen.poll() is None:
-                os.killpg(self.popen.pid, signal.SIGKILL)
-            print(self.log)
-
-
-class NodeProcess(Process):
-    """The detector. Keyword arguments are its parameters, written as after `-p NAME:=`."""
-
-    def __init__(self, *ros_arguments, name="detector", environment=None, entry=("-m", "tkdnn_ros.node"), **parameters):
-        self.name = f"/{name}"
-        flags = [part for key, value in parameters.items() for part in ("-p", f"{key}:={value}")]
-        command = [sys.executable, *entry, "--ros-args", "-r", f"__node:={name}", *flags, *ros_arguments]
-        super().__init__(command, environment)
 
 
 class Probe:
@@ -291,55 +226,3 @@ class Camera:
 
     def close(self):
         self._probe.node.destroy_publisher(self.publisher)
-
-
-def image_message(pixels, encoding="bgr8", **fields):
-    """An Image that holds the array's bytes. `fields` override what its shape says."""
-    from sensor_msgs.msg import Image
-
-    shape = {"height": pixels.shape[0], "width": pixels.shape[1], "step": pixels[0].nbytes}
-    return Image(**{**shape, "encoding": encoding, "data": array("B", pixels.tobytes()), **fields})
-
-
-def encoded_message(bgr, encoding, **layout):
-    """An Image of the picture in another encoding; see `support.encodings.encode`."""
-    from sensor_msgs.msg import Image
-
-    fields = encode(bgr, encoding, **layout)
-    return Image(**{**fields, "data": array("B", fields["data"])})
-
-
-def compressed_message(bgr, kind="png"):
-    from sensor_msgs.msg import CompressedImage
-
-    return CompressedImage(format=kind, data=array("B", cv2.imencode(f".{kind}", bgr)[1].tobytes()))
-
-
-def values_of(status):
-    values = {pair.key: pair.value for pair in status.values}
-    return {**values, "level": int.from_bytes(status.level, "little"), "message": status.message}
-
-
-def boxes_of(message, labels):
-    """A `Detection2DArray` as `Detections`."""
-    boxes = [entry.bbox for entry in message.detections]
-    centres = np.array([(box.center.position.x, box.center.position.y) for box in boxes]).reshape(-1, 2)
-    halves = np.array([(box.size_x, box.size_y) for box in boxes]).reshape(-1, 2) / 2
-    hypotheses = [entry.results[0].hypothesis for entry in message.detections]
-    return Detections(
-        np.hstack([centres - halves, centres + halves]),
-        np.array([hypothesis.score for hypothesis in hypotheses]),
-        np.array([labels.index(hypothesis.class_id) for hypothesis in hypotheses], int),
-        tuple(labels),
-    )
-
-
-def squares_of(message, width=320, height=240):
-    """The toy model's boxes as sorted (colour, column, row). Fails for a box that is not a cell, to within 1 px."""
-    found = boxes_of(message, toy.LABELS)
-    squares = []
-    for colour, xyxy in zip(found.class_name, found.xyxy, strict=True):
-        column, row = round(xyxy[0] / width * toy.GRID), round(xyxy[1] / height * toy.GRID)
-        np.testing.assert_allclose(xyxy, toy.box(column, row, width, height), atol=1)
-        squares.append((colour, column, row))
-    return sorted(squares)

@@ -68,7 +68,7 @@ def encode_detections(header: Header, detections: Detections) -> bytes:
     opening = _padded(stamp, 4) + struct.pack("<I", 1)  # a header, then one result
     names = detections.class_name
     up_to_score = {name: _padded(opening + encode_string(name), 8) for name in set(names)}
-    parts = []
+    parts: list[bytes] = []
     for name, score, (x1, y1, x2, y2) in zip(names, detections.score.tolist(), detections.xyxy.tolist(), strict=True):
         parts += (up_to_score[name], _AFTER_CLASS.pack(score, 1, (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1, 1))
     writer.raw(opening + encode_string(names[0]), 4)  # only the first can start off that boundary

@@ -23,6 +23,7 @@ COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
 
 # Frames are taken as they come. The queue only bridges a hiccup, so that what is dropped is also counted.
 _DEPTH = 4
+_PUBLISHERS_REMEMBERED = 16
 
 
 class CameraInput:
@@ -52,7 +53,7 @@ class CameraInput:
         """The size and encoding of the last good frame."""
         self.rejection = ""
         """What was wrong with the last bad frame."""
-        self._sequence_number: int | None = None
+        self._last_numbers: dict[bytes, int] = {}
 
     def follow_publishers(self) -> None:
         """Subscribes, or subscribes anew if the publishers ask for another reliability."""
@@ -89,22 +90,21 @@ class CameraInput:
         taken = take_serialized(self.subscription)
         if taken is None:
             return None
-        message, sequence_number = taken
         self.heard_at = time.monotonic()
         self.tally.count("received")
-        self._count_lost(sequence_number)
-        return message
+        if taken.sequence_number:
+            self._count_lost(taken.publisher, taken.sequence_number)
+        return taken.cdr
 
     def close(self) -> None:
         subscription, self.subscription = self.subscription, None
-        self._sequence_number = None
+        self._last_numbers.clear()
         if subscription is not None:
             self._node.destroy_subscription(subscription)
 
-    def _count_lost(self, number: int | None) -> None:
-        """The numbers of several publishers cannot be told apart."""
-        if len(self.publishers) != 1:
-            number = None
-        if number and self._sequence_number and number > self._sequence_number + 1:
-            self.tally.count("lost", number - self._sequence_number - 1)
-        self._sequence_number = number
+    def _count_lost(self, publisher: bytes, number: int) -> None:
+        if (gap := number - self._last_numbers.pop(publisher, number) - 1) > 0:
+            self.tally.count("lost", gap)
+        self._last_numbers[publisher] = number
+        if len(self._last_numbers) > _PUBLISHERS_REMEMBERED:
+            del self._last_numbers[next(iter(self._last_numbers))]

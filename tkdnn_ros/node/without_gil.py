@@ -5,6 +5,7 @@ rclpy holds it over two or three copies of the frame, and the GPU thread stands 
 
 import ctypes
 import weakref
+from typing import NamedTuple
 
 import numpy as np
 from rclpy.publisher import Publisher
@@ -27,7 +28,10 @@ class _MessageInfo(ctypes.Structure):
     _fields_ = (
         ("timestamps", ctypes.c_int64 * 2),
         ("publication_sequence_number", ctypes.c_uint64),
-        ("rest", ctypes.c_uint8 * 232),
+        ("reception_sequence_number", ctypes.c_uint64),
+        ("middleware", ctypes.c_void_p),
+        ("publisher", ctypes.c_uint8 * 16),
+        ("rest", ctypes.c_uint8 * 200),
     )
 
 
@@ -62,8 +66,15 @@ class _Owner:
         weakref.finalize(self, _rcutils.rcutils_uint8_array_fini, ctypes.byref(message)).atexit = False
 
 
-def take_serialized(subscription: Subscription) -> tuple[memoryview, int | None] | None:
-    """The next message as CDR, and its number at the publisher if the middleware tells. None if there is none."""
+class Taken(NamedTuple):
+    cdr: memoryview
+    publisher: bytes
+    sequence_number: int | None
+    """Its number at the publisher, if the middleware tells."""
+
+
+def take_serialized(subscription: Subscription) -> Taken | None:
+    """The next message, if there is one."""
     message, info = _SerializedMessage(allocator=_ALLOCATOR), _MessageInfo()
     with subscription.handle:
         handle = ctypes.c_void_p(subscription.handle.pointer)
@@ -74,7 +85,7 @@ def take_serialized(subscription: Subscription) -> tuple[memoryview, int | None]
     if status != _OK:
         raise RuntimeError(f"rcl cannot take a message from {subscription.topic_name}: error {status}")
     number = info.publication_sequence_number
-    return np.asarray(owner).data, number if 0 < number < _NO_SEQUENCE_NUMBER else None
+    return Taken(np.asarray(owner).data, bytes(info.publisher), number if 0 < number < _NO_SEQUENCE_NUMBER else None)
 
 
 def publish_serialized(publisher: Publisher, data: bytes) -> None:
