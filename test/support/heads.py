@@ -50,7 +50,7 @@ def softmax_with_background(random, rows=300):
 
 def corners_with_class_index(random, rows=200):
     corner = random.uniform(-10, SIDE, (rows, 2))
-    columns = (corner, corner + random.uniform(5, 50, (rows, 2)), random.random(rows), random.integers(0, 5, rows))
+    columns = (corner, corner + random.uniform(-2, 50, (rows, 2)), random.random(rows), random.integers(0, 5, rows))
     boxes, scores, class_index = (View("rows", at, cell_stride=6) for at in (0, 4, 5))
     level = Level(scaling_priors(rows), boxes, scores, class_index=class_index)
     return Head((level,), tuple(range(5)), corners=True), {"rows": np.column_stack(columns)}

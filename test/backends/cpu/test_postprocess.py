@@ -32,7 +32,7 @@ def every_candidate(head, outputs):
 
             t = [at(level.boxes, channel) for channel in range(4)]
             if head.corners:
-                box = (x + step_x * t[0], y + step_y * t[1], x + step_x * t[2], y + step_y * t[3])
+                box = (x + step_x * t[0], y + step_y * t[1], x + step_x * max(t[0::2]), y + step_y * max(t[1::2]))
             else:
                 centre, size = FUNCTIONS[head.centre_activation], FUNCTIONS[head.size_activation]
                 x, y = x + step_x * centre(t[0]), y + step_y * centre(t[1])
@@ -52,7 +52,7 @@ def every_candidate(head, outputs):
 
 def overlap(a, b, head):
     shared = max(0, min(a[2], b[2]) - max(a[0], b[0])) * max(0, min(a[3], b[3]) - max(a[1], b[1]))
-    iou = shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
+    iou = shared and shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
     distance = math.hypot(a[0] + a[2] - b[0] - b[2], a[1] + a[3] - b[1] - b[3]) / 2
     diagonal = math.hypot(max(a[2], b[2]) - min(a[0], b[0]), max(a[3], b[3]) - min(a[1], b[1]))
     return {Nms.NONE: 0, Nms.IOU: iou, Nms.DIOU: iou - (distance / diagonal) ** (2 * head.nms_beta)}[head.nms]

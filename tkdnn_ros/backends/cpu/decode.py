@@ -64,6 +64,7 @@ def _decode_level(outputs: Tensors, head: Head, level: Level, selection: Selecti
 
     boxes = _boxes(read(level.boxes, rows, 4), level.priors[rows], head)
     bad_box = passes.any(axis=1) & ~np.isfinite(boxes).all(axis=1)
+    boxes[:, 2:] = np.maximum(boxes[:, :2], boxes[:, 2:])  # a planner must never get a negative size
     row, column = np.nonzero(passes & ~bad_box[:, None])
     non_finite += int((~sound).sum() + bad_box.sum())
     return Candidates(boxes[row], scores[row, column], class_ids[row, column], non_finite)

@@ -115,7 +115,7 @@ extern "C" __global__ void decode(const Head* __restrict__ head_params, const Se
     if (!box_written) {
       const float4 box = decode_box(head, Values(level->boxes, frame, anchor, cell), head.priors + 6 * row);
       if (!(isfinite(box.x) && isfinite(box.y) && isfinite(box.z) && isfinite(box.w))) return drop();
-      boxes[size_t(frame) * head.rows + row] = box;
+      boxes[size_t(frame) * head.rows + row] = {box.x, box.y, fmaxf(box.x, box.z), fmaxf(box.y, box.w)};
       box_written = true;
     }
     Key* slot = keys + size_t(frame) * head.rows * head.channels + atomicAdd(&counts[frame].candidates, __popc(passing));
