@@ -50,8 +50,8 @@ setup(
         # JetPack's OpenCV and cv_bridge break under numpy 2.
         "jetson": ["numpy<2", "pycuda>=2025.1.2"],
         "opencv": ["opencv-python-headless"],
-        # For `colcon test`: Ubuntu 22.04's pytest is too old, and ROS's plugins do not load under the newest.
-        "test": ["pytest>=7,<8", "hypothesis"],
+        # For `colcon test`: Ubuntu 22.04's own are too old, and ROS's plugins do not load under the newest pytest.
+        "test": ["pytest>=7,<8", "hypothesis>=6.90"],
     },
     entry_points={
         "console_scripts": [

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from support.boards import AGX_ORIN, ORIN_NANO, write_board
-from support.cli import tkdnn
+from support.cli import assert_refused, tkdnn
 from tkdnn_ros.backends.choose import has_nvidia_gpu
 from tkdnn_ros.jetson import read_board
 from tkdnn_ros.tools.doctor.check import run_check
@@ -47,6 +47,13 @@ def test_each_problem_is_found_beside_the_others_and_has_its_fix(tmp_path):
     assert checks["onnxruntime"]["fix"].startswith(f"{sys.executable} -m pip install onnxruntime")
     assert "a_missing_part" in checks["other libraries"]["detail"]
     assert checks["engine folder"]["fix"].endswith(f"'{tmp_path}/a file/engines'")
+
+
+def test_a_verb_that_lacks_a_library_points_to_the_doctor(tmp_path, toy_model):
+    (tmp_path / "cv2.py").write_text("raise ImportError('no OpenCV here')")
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    result = tkdnn("detect", toy_model, tmp_path, env={**os.environ, "PYTHONPATH": path})
+    assert_refused(result, "no OpenCV here", "tkdnn doctor")
 
 
 def test_a_check_reports_the_cause_in_one_line():

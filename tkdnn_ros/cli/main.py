@@ -56,5 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(f"tkdnn: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
         return BAD_INPUT
+    except ImportError as error:
+        print(f"tkdnn: {error}. Run `tkdnn doctor` for the command that fixes it.", file=sys.stderr)
+        return BAD_INPUT
     except KeyboardInterrupt:
         return INTERRUPTED

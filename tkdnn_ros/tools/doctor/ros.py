@@ -41,7 +41,7 @@ def _check_launched_python() -> Iterator[Check]:
         if Path(python).parent == Path(sys.executable).parent:
             yield Check("launched node", "ok", f"{script} runs under {python}")
         else:
-            fix = f"rm -rf build/tkdnn_ros install/tkdnn_ros && {shlex.quote(sys.executable)} -m colcon build"
+            fix = f"{shlex.quote(sys.executable)} -m colcon build --packages-select tkdnn_ros  # in the workspace"
             yield Check("launched node", "problem", f"{script} runs under {python}, not under this Python.", fix)
 
 
