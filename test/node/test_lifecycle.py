@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from threading import Event, Thread
@@ -240,3 +241,11 @@ def test_a_node_that_cannot_start_says_why_and_exits_with_2(toy_model, arguments
     with NodeProcess(*arguments, name="hopeless", model=toy_model, backend="cpu") as node:
         assert node.wait() == 2
     assert phrase in node.log and "Traceback" not in node.log
+
+
+@pytest.mark.parametrize("package", ["vision_msgs", "onnxruntime"])
+def test_a_missing_package_is_named_with_the_interpreter(toy_model, package):
+    script = f"import runpy, sys; sys.modules['{package}'] = None; runpy.run_module('tkdnn_ros.node')"
+    with NodeProcess(name="bare", entry=("-c", script), model=toy_model, backend="cpu") as node:
+        assert node.wait() == 2
+    assert package in node.log and f"under {sys.executable}" in node.log and "Traceback" not in node.log

@@ -21,7 +21,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         from tkdnn_ros.node.runtime import Runtime
     except ImportError as error:
-        print(f"detector: {error}. Source ROS 2 and install vision_msgs; `tkdnn doctor` says more.", file=sys.stderr)
+        print(f"detector: {error} under {sys.executable}. Source ROS 2, and run `tkdnn doctor`.", file=sys.stderr)
         return BAD_INPUT
 
     statuses: SimpleQueue[int] = SimpleQueue()  # unlike an Event, safe to use in a signal handler

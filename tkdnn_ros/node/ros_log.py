@@ -2,6 +2,7 @@
 
 import logging
 import math
+import sys
 import time
 from collections.abc import Hashable
 from typing import Any
@@ -40,8 +41,10 @@ def forward_log(ros_logger: Any) -> None:
 
 def log_failure(what: str, error: BaseException, level: int = logging.ERROR) -> str:
     """Logs a user's mistake as a sentence, and a bug with its traceback. Returns the sentence."""
-    is_expected = isinstance(error, TkdnnError | OSError)
+    is_expected = isinstance(error, TkdnnError | OSError | ImportError)
     text = f"{what}: {error}" if is_expected else f"{what}: {error!r}"
+    if isinstance(error, ImportError):
+        text += f" under {sys.executable}. Run `tkdnn doctor`."
     log.log(level, "%s", text, exc_info=None if is_expected else error)
     return text
 
