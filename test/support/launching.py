@@ -12,8 +12,10 @@ from support.ros import Process
 
 needs_launch = pytest.mark.skipif(not importlib.util.find_spec("launch_ros"), reason="needs launch_ros: source ROS 2")
 
-ROS2 = (sys.executable, "-c", "import sys, ros2cli.cli; sys.exit(ros2cli.cli.main())")
-_WITHOUT_ROS2_COMMAND = """
+# A shell's background job inherits an ignored SIGINT, and launch would then never hear it.
+_HEAR_SIGINT = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
+ROS2 = (sys.executable, "-c", f"{_HEAR_SIGINT}; import sys, ros2cli.cli; sys.exit(ros2cli.cli.main())")
+_WITHOUT_ROS2_COMMAND = f"""{_HEAR_SIGINT}
 import sys, launch
 path, *arguments = sys.argv[1:]
 source = launch.launch_description_sources.AnyLaunchDescriptionSource(path)
