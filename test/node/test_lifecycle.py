@@ -1,6 +1,7 @@
 """The lifecycle, the clock, and how the process starts and ends."""
 
 import os
+import re
 import signal
 import sys
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -222,6 +223,8 @@ def test_a_fatal_error_is_published_and_ends_the_process(probe, toy_model):
     assert (
         "on purpose" in probe.diagnostic("/frail: engine", lambda status: status["level"] == ERROR, since=0)["message"]
     )
+    received, *ended = map(int, re.search(r"(\d+) received, (\d+) processed, (\d+) dropped", node.log).groups())
+    assert received == sum(ended)
     assert "[FATAL]" in node.log and "Traceback" not in node.log
 
 

@@ -117,6 +117,11 @@ class Pipeline:
             painter.stop()
         wait(self._loops)
         self._threads.shutdown()
+        if any(loop.exception() for loop in self._loops):  # it took the frames in its hands along
+            for tally in (camera.tally for camera in self._inputs):
+                tally.count(
+                    "dropped_inactive", tally["received"] - tally["processed"] - tally["rejected"] - tally.dropped
+                )
 
     def _receive(self, camera: int, data: memoryview) -> None:
         source = self._inputs[camera]
