@@ -1,3 +1,5 @@
+import cv2
+import numpy as np
 import pytest
 
 from support.bags import detections_of
@@ -51,3 +53,20 @@ def test_each_boxs_fate_and_its_mirror_image(reference, candidate, fates):
 def test_a_bad_tolerance_is_refused(value):
     with pytest.raises(TkdnnError, match="max_moved cannot be"):
         Tolerances(max_moved=value)
+
+
+def test_rounding_before_nms_only_ever_moves_boxes():
+    """In a crowd, one flip between near-equal boxes changes which weaker ones survive."""
+    random = np.random.default_rng(0)
+    rules = Rules(threshold=0.3, nms_iou=0.45, max_detections=100)
+
+    def detect(xywh, scores):
+        xywh, scores = xywh + random.uniform(-0.3, 0.3, xywh.shape), scores + random.uniform(-0.01, 0.01, len(scores))
+        kept = np.ravel(cv2.dnn.NMSBoxes(xywh.tolist(), scores.tolist(), rules.threshold, rules.nms_iou)).astype(int)
+        return detections_of([("person", scores[at], (*xywh[at, :2], *(xywh[at, :2] + xywh[at, 2:]))) for at in kept])
+
+    seen = set()
+    for _ in range(600):
+        crowd = np.hstack([random.uniform(0, 60, (25, 2)), random.uniform(60, 120, (25, 2))]), random.random(25)
+        seen |= {each.fate.value for each in outcomes(detect(*crowd), detect(*crowd), (rules, rules), Tolerances())}
+    assert seen == {"same", "moved", "borderline"}

@@ -57,7 +57,10 @@ def outcomes(
     for a, b, iou in matches.pairs:
         fate = Fate.SAME
         if not abs(reference.score[a] - candidate.score[b]) <= tolerances.score_tolerance:  # NaN too
-            fate = Fate.RESCORED
+            # Or these are two boxes: NMS dropped the better one on the other side, and so spared a weaker neighbour.
+            is_first_better = reference.score[a] > candidate.score[b]
+            better = (reference, a, candidate, rules[0]) if is_first_better else (candidate, b, reference, rules[1])
+            fate = Fate.MOVED if _has_rival(*better, tolerances.score_tolerance) else Fate.RESCORED
         elif iou < tolerances.min_iou and np.abs(reference.xyxy[a] - candidate.xyxy[b]).max() > _PIXEL:
             fate = Fate.MOVED
         found.append(Outcome(fate, names_a[a], a, b))
@@ -72,13 +75,16 @@ def outcomes(
 
 def _excuse(own: Detections, index: int, other: Detections, rules: Rules, tolerance: float) -> Fate | None:
     """Why rounding alone could have kept a box out of the other run's results, if it could."""
-    score = own.score[index]
     lowest = own.score.min() if len(own) == rules.max_detections else rules.threshold
-    if score <= lowest + tolerance:
+    if own.score[index] <= lowest + tolerance:
         return Fate.BORDERLINE
-    # Of two near-equal boxes on one object, NMS keeps either. The object is still seen, by a box that lies elsewhere.
+    return Fate.MOVED if _has_rival(own, index, other, rules, tolerance) else None
+
+
+def _has_rival(own: Detections, index: int, other: Detections, rules: Rules, tolerance: float) -> bool:
+    """Whether the other run has a box for which NMS could have dropped this one: of two near-equal, it keeps either."""
     name = coco_spelling(own.class_name[index])
     rivals = np.array([coco_spelling(each) == name for each in other.class_name], bool)
-    rivals &= other.score >= score - tolerance
+    rivals &= other.score >= own.score[index] - tolerance
     overlap = pairwise_iou(own.xyxy[[index]], other.xyxy[rivals])
-    return Fate.MOVED if (overlap >= max(rules.nms_iou - _NMS_MARGIN, _NMS_MARGIN)).any() else None
+    return bool((overlap >= max(rules.nms_iou - _NMS_MARGIN, _NMS_MARGIN)).any())

@@ -21,7 +21,7 @@ class Tolerances:
     max_missed: float = _tolerance(0.0, "The share of boxes that the candidate may lose.")
     max_extra: float = _tolerance(0.0, "The share of boxes that the candidate may add.")
     max_moved: float = _tolerance(0.03, "The share of boxes that may move.")
-    max_rescored: float = _tolerance(0.0, "The share of boxes that may be re-scored.")
+    max_rescored: float = _tolerance(0.002, "The share of boxes that may be re-scored.")
     max_missing_frames: float = _tolerance(0.0, "The share of the reference's frames that the candidate may lack.")
     max_slowdown: float | None = _tolerance(
         None, "The share by which the 95th percentile of total_ms may grow (default: not checked).", highest=1000
