@@ -143,7 +143,7 @@ def test_it_answers_during_a_build_and_a_signal_ends_both(cfg, gpu_options, tmp_
 def test_without_allow_build_a_missing_engine_ends_it_at_once(toy_model, gpu_options, tmp_path):
     with NodeProcess(model=toy_model, allow_build=False, **{**gpu_options, "engine_dir": tmp_path}) as node:
         assert node.wait() == 2
-    assert "allow_build is false" in node.log and "Traceback" not in node.log
+    assert "allow_build is false" in node.log and "Traceback" not in node.log and "Warning" not in node.log
 
 
 def test_a_prebuilt_engine_serves_through_two_lifecycles(toy_model, gpu_options):

@@ -36,10 +36,10 @@ class TensorRtRunner:
         self._host: dict[str, NDArray[Any]] = {}
         self.tensors: dict[str, DeviceTensor] = {}
         with self.gpu.current():
-            self.stream = cuda.Stream(NON_BLOCKING_STREAM)
             self._runtime = trt.Runtime(compat.logger(trt))
             obtained = obtain_engine(trt, self._runtime, self.gpu, network, options, cancel or Event())
             self._engine, self.entry, self.built = obtained.engine, obtained.entry, obtained.built
+            self.stream = cuda.Stream(NON_BLOCKING_STREAM)  # only now: a failed build would leave it behind
             # Batches run one after the other, so all contexts can work in the same memory.
             self._scratch = self._memory.device(compat.scratch_size(self._engine))
             self._allocate_tensors()
