@@ -17,6 +17,11 @@ class Timing:
     postprocess_ms: float = 0.0
     batch_size: int = 1
 
+    @property
+    def device_ms(self) -> float:
+        """All but the upload."""
+        return self.preprocess_ms + self.inference_ms + self.postprocess_ms
+
 
 @dataclass(frozen=True, eq=False)
 class Detections:

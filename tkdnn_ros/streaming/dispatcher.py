@@ -119,5 +119,4 @@ class Dispatcher(Generic[T]):
     def _land(self, flight: _Flight[T]) -> None:
         results = flight.pending.result()
         self._deliver(flight.frames, results, flight.left)
-        stages = results[0].timing
-        self._device_s[len(results)] = (stages.preprocess_ms + stages.inference_ms + stages.postprocess_ms) / 1e3
+        self._device_s[len(results)] = results[0].timing.device_ms / 1e3

@@ -18,6 +18,7 @@ from tkdnn_ros.backends.tensorrt.lane import Lane
 from tkdnn_ros.backends.tensorrt.row_copier import RowCopier
 from tkdnn_ros.backends.tensorrt.runner import NON_BLOCKING_STREAM, TensorRtRunner
 from tkdnn_ros.backends.tensorrt.stages import Stages
+from tkdnn_ros.backends.tensorrt.waiter import Waiter
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import GpuError
 from tkdnn_ros.frame import Frame
@@ -28,8 +29,9 @@ _LANES = 2  # one batch uploads while the other runs
 
 
 class _RunningBatch:
-    def __init__(self, gpu: Gpu, track: "_Track", size: int) -> None:
-        self._gpu, self._track, self._size = gpu, track, size
+    def __init__(self, gpu: Gpu, waiter: Waiter, track: "_Track", size: int) -> None:
+        self._gpu, self._waiter, self._track, self._size = gpu, waiter, track, size
+        self._earliest_end = waiter.expect(size)
         self._detections: list[Detections] | None = None
 
     def ready(self) -> bool:
@@ -39,8 +41,9 @@ class _RunningBatch:
     def result(self) -> list[Detections]:
         with self._gpu.current():
             if self._detections is None:
-                self._track.finished.synchronize()
+                self._waiter.wait(self._track.finished, self._earliest_end)
                 self._detections = self._track.lane.detections(self._size)
+                self._waiter.learn(self._size, self._detections[0].timing.device_ms / 1e3)
                 self._track.running = None
             return self._detections
 
@@ -59,6 +62,7 @@ class TensorRtBackend:
     def __init__(self, model: Model, options: Options, cancel: Event | None = None) -> None:
         self.runner = runner = TensorRtRunner(model.network, options, cancel)
         self._gpu = gpu = runner.gpu
+        self._waiter = Waiter()
         mapped = gpu.integrated if options.frame_memory == "auto" else options.frame_memory == "mapped"
         runner.identity["frame_memory"] = "mapped" if mapped else "device"
         with gpu.current():
@@ -79,7 +83,7 @@ class TensorRtBackend:
             stream.wait_for_event(track.lane.uploaded)
             track.graphs[len(frames)].launch()
             track.finished.record(stream)
-            track.running = _RunningBatch(self._gpu, track, len(frames))
+            track.running = _RunningBatch(self._gpu, self._waiter, track, len(frames))
             return track.running
 
     def close(self) -> None:
