@@ -1,14 +1,16 @@
 """Replay's speed against its two limits: reading the bag, and the detector as `tkdnn bench` times it.
 
-    python benchmarks/replay_speed.py MODEL VIDEO [--frames 800] [--batch 4] [detector flags...]
+    python benchmarks/replay_speed.py MODEL VIDEO [--frames 1200] [--batch 4] [detector flags...]
 
 But for bench's, each figure is the median of three runs, on two-camera bags that the page cache holds.
+The last two columns give replay as a share of that reader's rate, or of bench's where that is lower.
 """
 
 import argparse
 import contextlib
 import io
 import json
+import shutil
 import statistics
 import sys
 import tempfile
@@ -26,6 +28,14 @@ from tkdnn_ros.sources import read_frames
 
 RUNS = 3
 BAGS = {"raw + raw": (bags.FRONT, "/rear/image_raw"), "raw + JPEG": (bags.FRONT, bags.REAR)}
+
+
+def looped_drive(video, frames, topics):
+    """A hundred frames of each camera over and over, which is quicker to make."""
+    entries = list(bags.video_drive(video, min(frames, 100), topics, step=2))
+    for number in range(frames * len(topics)):
+        topic, _, message = entries[number % len(entries)]
+        yield topic, bags.EPOCH_NS + number // len(topics) * bags.PERIOD_NS, message
 
 
 def messages_with_rosbags(path):
@@ -60,13 +70,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("model")
     parser.add_argument("video", type=Path)
-    parser.add_argument("--frames", type=int, default=800, help="for each camera")
+    parser.add_argument("--frames", type=int, default=1200, help="for each camera")
     parser.add_argument("--batch", type=int, default=4)
     args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as name:
         folder, rates = Path(name), {}
-        for number, (kind, topics) in enumerate(BAGS.items()):
-            bag = bags.write_bag(folder / f"bag{number}", bags.video_drive(args.video, args.frames, topics))
+        for kind, topics in BAGS.items():
+            bag = bags.write_bag(folder / "drive", looped_drive(args.video, args.frames, topics))
             replay = ("replay", args.model, bag, "-o", folder / "out", "--overwrite", "--max-batch", args.batch, *flags)
             rates[kind] = {
                 "messages": median_fps(lambda bag=bag: messages_with_rosbags(bag)),
@@ -74,12 +84,14 @@ def main():
                 "replay": statistics.median(run_json(*replay)["fps"] for _ in range(RUNS)),
             }
             print(kind, {key: round(value) for key, value in rates[kind].items()}, file=sys.stderr)
+            shutil.rmtree(bag)
     bench = bench_fps(args.model, args.video, args.batch, flags)
-    print("| bag | rosbags: messages only | read as frames | bench | replay | replay / slower of frames and bench |")
-    print("|---|---|---|---|---|---|")
+    print("| bag | rosbags, messages only | our reader, to pixels | bench | replay | of rosbags | of our reader |")
+    print("|---|---|---|---|---|---|---|")
     for kind, fps in rates.items():
-        figures = " | ".join(f"{value:.0f}" for value in (fps["messages"], fps["frames"], bench, fps["replay"]))
-        print(f"| {kind} | {figures} | {fps['replay'] / min(fps['frames'], bench):.0%} |")
+        figures = [f"{value:.0f}" for value in (fps["messages"], fps["frames"], bench, fps["replay"])]
+        shares = [f"{fps['replay'] / min(fps[reader], bench):.0%}" for reader in ("messages", "frames")]
+        print("|", " | ".join([kind, *figures, *shares]), "|")
 
 
 if __name__ == "__main__":

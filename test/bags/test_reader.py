@@ -144,6 +144,25 @@ def test_an_mcap_without_an_index_is_read_whole_even_if_its_times_step_back(tmp_
     assert read(tmp_path / "drive.mcap") == ([(FRONT, index) for index in (0, 2, 1, 3)], [])
 
 
+def test_a_chunk_that_fails_its_checksum_ends_the_reading(tmp_path):
+    from mcap.writer import CompressionType, Writer
+
+    path = tmp_path / "drive.mcap"
+    with path.open("wb") as file:
+        writer = Writer(file, chunk_size=1, compression=CompressionType.NONE)
+        writer.start("ros2")
+        channel = writer.register_channel(FRONT, "cdr", writer.register_schema(IMAGE, "ros2msg", b""))
+        for _, time_ns, message in bags.toy_drive(range(4), [FRONT]):
+            writer.add_message(channel, time_ns, bytes(bags.ROS2.serialize_cdr(message, IMAGE)), time_ns)
+        writer.finish()
+    assert read(path) == ([(FRONT, index) for index in range(4)], [])
+    data = bytearray(path.read_bytes())
+    data[len(data) * 5 // 8] ^= 1
+    path.write_bytes(data)
+    frames, warnings = read(path)
+    assert frames == [(FRONT, 0), (FRONT, 1)] and "damaged" in warnings[0]
+
+
 def test_a_path_that_would_upset_a_database_url(tmp_path):
     path = record(tmp_path, "sqlite3", range(2)).rename(tmp_path / "run #2, 50%? é")
     assert read(path) == (both_cameras(range(2)), [])

@@ -8,6 +8,7 @@ from typing import Any
 
 from tkdnn_ros.bags import salvage
 from tkdnn_ros.bags.layout import Contents, is_ros1
+from tkdnn_ros.bags.plain_chunks import are_plain, read_plain
 from tkdnn_ros.bags.types import Message, Topic
 
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
@@ -44,8 +45,11 @@ class Storage:
             yield from (each for each in found if each.topic in topics and start_ns <= each.time_ns < stop_ns)
             return
         with closing(reader):
-            # To rosbags, no connections means all of them.
-            if connections := [each for each in reader.connections if each.topic in topics]:
+            connections = [each for each in reader.connections if each.topic in topics]
+            if self._path.suffix == ".mcap" and are_plain(reader.storage.chunks):
+                channels = {each.id: (each.topic, each.msgtype) for each in connections}
+                yield from read_plain(self._path, reader.storage.chunks, channels, start_ns, stop_ns)
+            elif connections:  # to rosbags, none means all
                 for connection, time_ns, data in reader.messages(connections, start_ns, stop_ns):
                     yield Message(connection.topic, connection.msgtype, time_ns, data, self._is_ros1)
 

@@ -38,7 +38,7 @@ class Message(NamedTuple):
     type: str
     time_ns: int
     """When it was recorded, which is not its header's stamp."""
-    data: bytes
+    data: bytes | memoryview
     is_ros1: bool = False
 
     def decode(self) -> Any:

@@ -21,8 +21,9 @@ class BagWriter:
         self._connections: dict[str, Any] = {}
 
     def add_topic(self, topic: str, message_type: str, latched: bool = False) -> None:
+        """Without a QoS profile, `ros2 bag play` publishes as the node does: reliable, depth 10."""
         self._connections[topic] = self._writer.add_connection(
-            topic, message_type, typestore=typestore(), offered_qos_profiles=[_reliable_qos(latched)]
+            topic, message_type, typestore=typestore(), offered_qos_profiles=[_latched_qos()] if latched else []
         )
 
     def write(self, topic: str, time_ns: int, data: bytes | memoryview) -> None:
@@ -58,15 +59,15 @@ def writing_bag(path: Path, overwrite: bool = False) -> Iterator[BagWriter]:
             next(folder.glob("*.mcap")).rename(scratch)
 
 
-def _reliable_qos(latched: bool) -> Any:
+def _latched_qos() -> Any:
     from rosbags.interfaces import Qos, QosDurability, QosHistory, QosLiveliness, QosReliability, QosTime
 
     unset = QosTime(0, 0)
     return Qos(
         history=QosHistory.KEEP_LAST,
-        depth=1 if latched else 10,
+        depth=1,
         reliability=QosReliability.RELIABLE,
-        durability=QosDurability.TRANSIENT_LOCAL if latched else QosDurability.VOLATILE,
+        durability=QosDurability.TRANSIENT_LOCAL,
         deadline=unset,
         lifespan=unset,
         liveliness=QosLiveliness.AUTOMATIC,
