@@ -31,7 +31,7 @@ class DeviceTensor:
     address: int
     shape: tuple[int, ...]
     """Of one frame."""
-    dtype: np.dtype[Any]
+    dtype: "np.dtype[Any]"
 
 
 class Gpu:

@@ -21,7 +21,7 @@ CONSTANTS = {
 _POINTER = "u8"
 
 
-def struct(*groups: tuple[str, Any]) -> np.dtype[Any]:
+def struct(*groups: tuple[str, Any]) -> "np.dtype[Any]":
     """Each group is some field names and the type that they share. Padded as C pads it."""
     return np.dtype([(name, kind) for names, kind in groups for name in names.split()], align=True)
 
