@@ -16,6 +16,8 @@ os.environ["ROS_DOMAIN_ID"] = str(30 + os.getpid() % 70)
 if os.environ.get("ROS_DISTRO") == "humble":
     os.environ["ROS_LOCALHOST_ONLY"] = "1"
 os.environ.setdefault("AMENT_PREFIX_PATH", sys.prefix)
+# Humble always checks the type and range of what a message's field is given. Later releases must be asked to.
+os.environ["ROS_PYTHON_CHECK_FIELDS"] = "1"
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
