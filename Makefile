@@ -3,13 +3,20 @@ BIN := .venv/bin
 # Sourcing another ROS 2, or none, makes the environment again.
 READY := .venv/.ready$(ROS_DISTRO:%=-%)
 
-.PHONY: setup lint test
+# For `make demo`. Only the command line sets them, and they reach the shell as text.
+export MODEL = detr_r50
+export INPUT =
+
+.PHONY: setup demo lint test
 
 setup: $(READY)
 
 $(READY): setup.py dev/setup $(wildcard dev/requirements*.txt)
 	@dev/setup $(PYTHON) .venv
 	@touch $@
+
+demo: setup
+	@$(BIN)/tkdnn demo -- "$$MODEL" $${INPUT:+"$$INPUT"}
 
 lint: setup
 	$(BIN)/ruff check .

@@ -16,6 +16,13 @@ def print_json(data: Any) -> None:
     print(json.dumps(_finite(data), default=str, allow_nan=False))
 
 
+def print_boxes(boxes: Iterable[dict[str, Any]]) -> None:
+    """Takes the result of `Detections.to_json`."""
+    for box in boxes:
+        corners = " ".join(f"{edge:7.1f}" for edge in box["xyxy"])
+        print(f"  {box['class_name']:<16} {box['score']:.2f} {corners}")
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
     from rich import box
     from rich.console import Console

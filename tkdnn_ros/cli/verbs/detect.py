@@ -7,7 +7,7 @@ import argparse
 from pathlib import Path
 
 from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
-from tkdnn_ros.cli.output import print_json
+from tkdnn_ros.cli.output import print_boxes, print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,9 +33,7 @@ def run(args: argparse.Namespace) -> int:
                 print_json({"source": item.source, "frame": item.index, **size, "detections": boxes})
             else:
                 print(f"{item.source}{'' if item.is_still else f' frame {item.index}'}: {len(boxes)} found")
-                for box in boxes:
-                    corners = " ".join(f"{edge:7.1f}" for edge in box["xyxy"])
-                    print(f"  {box['class_name']:<16} {box['score']:.2f} {corners}")
+                print_boxes(boxes)
             if gallery:
                 gallery.save(item, detections)
     return 0

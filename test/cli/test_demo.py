@@ -1,0 +1,106 @@
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import cv2
+import pytest
+
+from support import bags, toy
+from support.cli import assert_refused, flags, tkdnn
+from support.processes import Process, wait_for
+
+pytestmark = pytest.mark.ros
+
+SQUARES = [("red", 1, 2), ("green", 6, 3), ("blue", 4, 7)]
+
+
+@pytest.fixture
+def pictures(tmp_path):
+    folder = tmp_path / "my pictures"
+    folder.mkdir()
+    for number, square in enumerate(SQUARES):
+        cv2.imwrite(str(folder / f"{number}.png"), toy.picture(square))
+    return folder
+
+
+def demo(folder, *arguments):
+    result = tkdnn("demo", *arguments, "--draw", folder / "out", "--json")
+    assert result.returncode == 0, result.stderr
+    return [json.loads(line) for line in result.stdout.splitlines()], result.stderr
+
+
+def assert_found(lines, squares):
+    for line, (colour, *cell) in zip(lines, squares, strict=True):
+        [box] = line["detections"]
+        assert box["class_name"] == colour
+        assert box["xyxy"] == pytest.approx(toy.box(*cell), abs=0.5)
+        assert 0 < line["timing"]["inference_ms"] < line["timing"]["total_ms"]
+
+
+def test_two_cameras_get_their_boxes_timing_and_pictures(toy_model, pictures, tmp_path):
+    lines, _ = demo(tmp_path, toy_model, pictures, "--backend=cpu")
+    assert [line["camera"] for line in lines] == ["camera1", "camera2", "camera1"]
+    assert_found(lines, SQUARES)
+    for line, square in zip(lines, SQUARES, strict=True):
+        change = cv2.absdiff(cv2.imread(line["picture"]), toy.picture(square))
+        x1, y1, x2, _ = map(round, toy.box(*square[1:]))
+        assert change[y1 - 8 : y1, x1:x2].mean() > 50, "the caption stands above the box"
+        assert change[:20].mean() < 2
+
+
+@pytest.mark.gpu
+def test_it_runs_on_tensorrt(toy_model, pictures, tmp_path, gpu_options):
+    lines, log = demo(tmp_path, toy_model, pictures, "--precision=fp16", "--max-batch=4", *flags(gpu_options))
+    assert "backend tensorrt" in log
+    assert_found(lines, SQUARES)
+
+
+def test_each_topic_of_a_bag_keeps_its_camera(toy_model, tmp_path):
+    entries = [*bags.toy_drive([0, 1], [bags.FRONT]), *bags.toy_drive(range(2, 9))]
+    lines, _ = demo(tmp_path, toy_model, bags.write_bag(tmp_path / "drive", entries), "--backend=cpu", "--frames=6")
+    sent = [(topic, (time_ns - bags.EPOCH_NS) // bags.PERIOD_NS) for topic, time_ns, _ in entries[:6]]
+    assert [line["camera"] for line in lines] == ["camera1" if topic == bags.FRONT else "camera2" for topic, _ in sent]
+    assert_found(lines, [bags.toy_square(*each) for each in sent])
+
+
+def test_bad_input_is_refused_before_the_node_starts(toy_model, tmp_path):
+    (tmp_path / "broken.jpg").write_text("no picture")
+    for argument, phrase in (("broken.jpg", "no image"), ("--threshold=7", "threshold"), ("--frames=0", "--frames")):
+        result = tkdnn("demo", toy_model, argument, cwd=tmp_path)
+        assert_refused(result, phrase)
+        assert "Starting" not in result.stderr
+
+
+def test_a_node_that_cannot_start_ends_the_demo_with_its_reason(toy_model, tmp_path):
+    result = tkdnn("demo", toy_model, "--backend=cpu", "--classes=gren", "--draw", tmp_path)
+    assert_refused(result, "Did you mean 'green'?", "the detector ended with status 2")
+
+
+@pytest.mark.parametrize(("ending", "status"), [("ctrl-c", 130), ("terminated", 130), ("node stopped", 2)])
+def test_it_ends_cleanly_in_mid_run(toy_model, pictures, tmp_path, ending, status):
+    # A shell's background job inherits an ignored SIGINT.
+    main = "import signal; signal.signal(2, signal.default_int_handler); import tkdnn_ros.cli.__main__"
+    arguments = ["demo", toy_model, *[pictures] * 3000, "--backend=cpu", "--draw", tmp_path / "out"]
+    robot = {"ROS_DOMAIN_ID": "7"}
+    with Process([sys.executable, "-c", main, *arguments], robot) as process:
+        process.wait_for_log("camera2  1.jpg: 1 found in")
+        pid = process.popen.pid
+        [node] = [each.parent for each in Path("/proc").glob("[0-9]*/stat") if parent_of(each) == pid]
+        environment = dict(each.split("=", 1) for each in (node / "environ").read_text().split("\0") if "=" in each)
+        assert environment["ROS_DOMAIN_ID"] != "7" and environment["ROS_AUTOMATIC_DISCOVERY_RANGE"] == "LOCALHOST"
+        if ending == "ctrl-c":
+            os.killpg(pid, signal.SIGINT)
+        else:
+            os.kill(pid if ending == "terminated" else int(node.name), signal.SIGTERM)
+        assert process.wait() == status
+        wait_for(lambda: not node.exists(), "the node to end")
+    assert "Traceback" not in process.log
+
+
+def parent_of(stat):
+    try:
+        return int(stat.read_text().rpartition(")")[2].split()[1])
+    except OSError:  # it has just ended
+        return None
