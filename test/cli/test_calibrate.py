@@ -40,6 +40,7 @@ def test_only_the_sensitive_layer_stays_in_float_and_the_file_works(images, tmp_
     assert "3 found" in found.stdout
 
 
+@pytest.mark.slow
 def test_max_loss_1_keeps_nothing_in_float(images, tmp_path):
     cfg = deep_toy.write_model(tmp_path, loudness=1000)
     result = tkdnn("calibrate", cfg, images, "-o", tmp_path / "scales.json", "--max-loss=1")
@@ -78,6 +79,7 @@ def test_memory_does_not_grow_with_the_frames(tmp_path):
     assert peak(100) * 1.1 > peak(600)
 
 
+@pytest.mark.slow
 def test_a_loss_that_cannot_be_met_writes_nothing(tmp_path):
     cfg, output = tmp_path / "net.cfg", tmp_path / "scales.json"
     cfg.write_text(deep_toy.write_model(tmp_path).read_text())

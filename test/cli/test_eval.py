@@ -105,6 +105,7 @@ def test_annotations_that_cannot_be_scored_are_refused(toy_model, images, tmp_pa
     assert_refused(tkdnn("eval", toy_model, images, coco), "not COCO detection JSON")
 
 
+@pytest.mark.slow
 def test_a_trained_model_gets_the_reference_ap(data):
     coco = (data / "coco" / "images", data / "coco" / "instances.json")
     report = json.loads(

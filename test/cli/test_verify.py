@@ -47,6 +47,7 @@ def test_the_matrix_goes_on_after_a_broken_model(toy_model, images, tmp_path):
     assert [suite.get(key) for key in ("tests", "failures", "skipped")] == ["12", "6", "4"]
 
 
+@pytest.mark.slow
 def test_the_matrix_goes_on_after_a_process_dies(toy_model, tmp_path):
     stuck = tmp_path / "stuck.cfg"
     os.mkfifo(stuck)  # holds the child where the test can find it
