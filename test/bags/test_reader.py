@@ -11,8 +11,8 @@ from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
 from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.types import IMAGE
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.messages.topics import IMAGE
 
 KINDS = {
     "mcap": ("drive", "MCAP", None),

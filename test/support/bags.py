@@ -10,9 +10,9 @@ from rosbags.typesys import Stores, get_typestore
 
 from support import toy
 from tkdnn_ros import Detections
-from tkdnn_ros.bags.types import DETECTIONS, LABEL_INFO, TIMING
 from tkdnn_ros.bags.writer import writing_bag
 from tkdnn_ros.messages.results import Header, encode_detections, encode_label_info, encode_timing
+from tkdnn_ros.messages.topics import DETECTIONS, LABEL_INFO, TIMING
 
 ROS1, ROS2 = get_typestore(Stores.ROS1_NOETIC), get_typestore(Stores.ROS2_HUMBLE)
 EPOCH_NS = 1_700_000_000 * 10**9

@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from itertools import islice
 
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.types import COMPRESSED_IMAGE, IMAGE, Message
+from tkdnn_ros.bags.types import Message
 from tkdnn_ros.encodings import DEPTH_ENCODINGS
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
 from tkdnn_ros.messages.cameras import Camera, name_cameras
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 
 log = logging.getLogger(__name__)
 

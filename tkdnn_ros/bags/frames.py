@@ -10,11 +10,12 @@ from dataclasses import dataclass
 from itertools import islice
 
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.types import COMPRESSED_IMAGE, Message
+from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.messages.cameras import Camera, frame_of, header_of
+from tkdnn_ros.messages.cameras import Camera, frame_of
 from tkdnn_ros.messages.results import Header
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +81,7 @@ class BagFrames:
 def _decode(message: Message) -> _Decoded:
     try:
         image = message.decode()
-        return header_of(image), frame_of(image)
+        return image.header, frame_of(image)
     except BadFrameError as error:
         return error
 

@@ -11,25 +11,20 @@ import numpy as np
 
 from tkdnn_ros.bags.provenance import read_provenance
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.types import DETECTIONS, LABEL_INFO, TIMING, Message
+from tkdnn_ros.bags.types import Message
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
 from tkdnn_ros.messages.cameras import header_of
+from tkdnn_ros.messages.topics import (
+    DEFAULT_NODE,
+    DETECTIONS,
+    LABEL_INFO,
+    TIMING,
+    label_info_topic,
+    timing_topic,
+)
 
-DEFAULT_NODE = "/detector"
 LATENCIES = ("total_ms", "inference_ms", "age_ms")
-
-
-def detections_topic(node: str, camera: str) -> str:
-    return f"{node}/{camera}/detections"
-
-
-def timing_topic(node: str, camera: str) -> str:
-    return f"{node}/{camera}/timing"
-
-
-def label_info_topic(node: str) -> str:
-    return f"{node}/label_info"
 
 
 @dataclass(frozen=True)

@@ -5,12 +5,8 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tkdnn_ros.errors import BadFrameError
-
-IMAGE = "sensor_msgs/msg/Image"
-COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
-DETECTIONS = "vision_msgs/msg/Detection2DArray"
-LABEL_INFO = "vision_msgs/msg/LabelInfo"
-TIMING = "diagnostic_msgs/msg/DiagnosticArray"
+from tkdnn_ros.messages.images import read_image_message
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 
 # The wire layout of vision_msgs 4, which rosbags does not ship.
 _VISION_MSGS = {
@@ -42,8 +38,10 @@ class Message(NamedTuple):
     is_ros1: bool = False
 
     def decode(self) -> Any:
-        """An object with the fields of the ROS 2 message. Its arrays share memory with `data`."""
+        """A camera's message as the node reads it, or any other as rosbags does. Arrays share memory with `data`."""
         try:
+            if self.type in (IMAGE, COMPRESSED_IMAGE):
+                return read_image_message(self.cdr(), self.type == COMPRESSED_IMAGE)
             return typestore().deserialize_cdr(self.cdr(), self.type)
         except Exception as error:  # rosbags checks lengths with assertions, struct and numpy
             raise BadFrameError(f"the message is no valid {self.type}. Check what recorded it.") from error

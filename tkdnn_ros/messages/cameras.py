@@ -46,7 +46,7 @@ def name_cameras(topics: Sequence[str], names: Sequence[str] = ()) -> list[Camer
 
 
 def header_of(message: Any) -> Header:
-    """Takes a message from rclpy or from a bag, as `frame_of` does."""
+    """Takes a message from rclpy or from rosbags."""
     return Header(message.header.stamp.sec, message.header.stamp.nanosec, message.header.frame_id)
 
 

@@ -1,7 +1,8 @@
 """Reads and writes CDR, the wire format of ROS 2 messages."""
 
 import struct
-from collections.abc import Iterable
+from collections.abc import Sequence
+from functools import lru_cache
 
 _LITTLE_ENDIAN_CDR = b"\x00\x01\x00\x00"
 
@@ -19,10 +20,9 @@ class CdrWriter:
     def string(self, text: str) -> None:
         self.raw(encode_string(text), 4)
 
-    def strings(self, texts: Iterable[str]) -> None:
-        body = self._body
-        for text in texts:
-            body += bytes(-len(body) % 4) + encode_string(text)
+    def strings(self, texts: Sequence[str]) -> None:
+        if texts:
+            self.raw(b"".join(map(_aligned_string, texts[:-1])) + encode_string(texts[-1]), 4)
 
     def raw(self, data: bytes, alignment: int) -> None:
         self._body += bytes(-len(self._body) % alignment) + data
@@ -62,3 +62,12 @@ class CdrReader:
 def encode_string(text: str) -> bytes:
     encoded = text.encode(errors="replace")  # a path in a message need not be UTF-8
     return struct.pack("<I", len(encoded) + 1) + encoded + b"\0"
+
+
+def padded(data: bytes, alignment: int) -> bytes:
+    return data + bytes(-len(data) % alignment)
+
+
+@lru_cache(maxsize=256)  # keys, and a batch's stage times, come again in each timing message
+def _aligned_string(text: str) -> bytes:
+    return padded(encode_string(text), 4)

@@ -8,7 +8,7 @@ from enum import IntEnum
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Pixels
-from tkdnn_ros.messages.cdr import CdrWriter, encode_string
+from tkdnn_ros.messages.cdr import CdrWriter, encode_string, padded
 
 # What follows a detection's class name: score, 3-D pose (the identity, with a zero covariance), box centre,
 # angle (zero), box size, and an empty id with the padding that brings the next detection to an eight-byte boundary.
@@ -65,9 +65,9 @@ def encode_detections(header: Header, detections: Detections) -> bytes:
     writer.pack("I", len(detections))
     if not len(detections):
         return writer.finish()
-    opening = _padded(stamp, 4) + struct.pack("<I", 1)  # a header, then one result
+    opening = padded(stamp, 4) + struct.pack("<I", 1)  # a header, then one result
     names = detections.class_name
-    up_to_score = {name: _padded(opening + encode_string(name), 8) for name in set(names)}
+    up_to_score = {name: padded(opening + encode_string(name), 8) for name in set(names)}
     parts: list[bytes] = []
     for name, score, (x1, y1, x2, y2) in zip(names, detections.score.tolist(), detections.xyxy.tolist(), strict=True):
         parts += (up_to_score[name], _AFTER_CLASS.pack(score, 1, (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1, 1))
@@ -111,7 +111,7 @@ def encode_diagnostics(header: Header, statuses: Sequence[Status]) -> bytes:
         writer.pack("B", status.level)
         writer.strings((status.name, status.message, status.hardware_id))
         writer.pack("I", len(status.values))
-        writer.strings(text for pair in status.values.items() for text in pair)
+        writer.strings([text for pair in status.values.items() for text in pair])
     return writer.finish()
 
 
@@ -137,7 +137,3 @@ def encode_label_info(header: Header, labels: Sequence[str], threshold: float) -
         writer.string(name)
     writer.pack("f", threshold)
     return writer.finish()
-
-
-def _padded(data: bytes, alignment: int) -> bytes:
-    return data + bytes(-len(data) % alignment)

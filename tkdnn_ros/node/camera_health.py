@@ -6,7 +6,8 @@ from difflib import get_close_matches
 from typing import Any
 
 from tkdnn_ros.messages.results import Level
-from tkdnn_ros.node.camera_input import COMPRESSED_IMAGE, IMAGE, CameraInput
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
+from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.streaming.tally import Report
 
 SILENT_S = 3.0

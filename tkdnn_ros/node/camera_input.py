@@ -12,14 +12,12 @@ from sensor_msgs.msg import CompressedImage, Image
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 from tkdnn_ros.node.endpoints import subscribe
 from tkdnn_ros.node.without_gil import take_serialized
 from tkdnn_ros.streaming.tally import Tally
 
 log = logging.getLogger(__name__)
-
-IMAGE = "sensor_msgs/msg/Image"
-COMPRESSED_IMAGE = "sensor_msgs/msg/CompressedImage"
 
 # Frames are taken as they come. The queue only bridges a hiccup, so that what is dropped is also counted.
 _DEPTH = 4

@@ -17,6 +17,7 @@ from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import CancelledError, GpuError
 from tkdnn_ros.messages.cameras import name_cameras
 from tkdnn_ros.messages.results import Header, encode_label_info
+from tkdnn_ros.messages.topics import label_info_topic
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.node.camera_input import CameraInput
@@ -133,7 +134,7 @@ class DetectorNode(LifecycleNode):
         for camera in cameras:
             self._outputs.append(CameraOutput(self, camera.name))
         with self._settings.lock:
-            self._label_info = advertise(self, LabelInfo, "~/label_info", _LATCHED)
+            self._label_info = advertise(self, LabelInfo, label_info_topic("~"), _LATCHED)
             self._apply_live(self._settings.live)  # they may have changed during the build
             self._settings.show_in_force(given, detector.options, self._node_options)
         log.info("Configured: %s.", ", ".join(f"{key} {value}" for key, value in detector.identity.items()))

@@ -14,8 +14,8 @@ from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import CompressedImage, Image
 from vision_msgs.msg import Detection2DArray
 
-from tkdnn_ros.bags.results import detections_topic
 from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.topics import detections_topic
 
 log = logging.getLogger(__name__)
 

@@ -15,11 +15,11 @@ from tkdnn_ros.bags.cameras import find_cameras, legal_name
 from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.provenance import Provenance
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.results import DEFAULT_NODE
-from tkdnn_ros.bags.types import COMPRESSED_IMAGE, Message
+from tkdnn_ros.bags.types import Message
 from tkdnn_ros.bags.writer import writing_bag
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, DEFAULT_NODE
 from tkdnn_ros.node import player_ros2_bag
 from tkdnn_ros.node.process import BAD_INPUT, tune_for_frames
 from tkdnn_ros.options import NAMES

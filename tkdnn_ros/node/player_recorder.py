@@ -10,9 +10,9 @@ from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from vision_msgs.msg import Detection2DArray, LabelInfo
 
-from tkdnn_ros.bags.results import detections_topic, label_info_topic, timing_topic
 from tkdnn_ros.bags.writer import BagWriter
 from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.topics import detections_topic, label_info_topic, timing_topic
 from tkdnn_ros.tools.replay import add_result_topics
 
 _DEPTH = 1000

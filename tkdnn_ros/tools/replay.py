@@ -13,8 +13,6 @@ from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.frames import BagFrame, BagFrames
 from tkdnn_ros.bags.provenance import Provenance
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.results import DEFAULT_NODE, detections_topic, label_info_topic, timing_topic
-from tkdnn_ros.bags.types import DETECTIONS, LABEL_INFO, TIMING
 from tkdnn_ros.bags.writer import BagWriter, check_output, writing_bag
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
@@ -22,6 +20,15 @@ from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header, encode_detections, encode_label_info, encode_timing
+from tkdnn_ros.messages.topics import (
+    DEFAULT_NODE,
+    DETECTIONS,
+    LABEL_INFO,
+    TIMING,
+    detections_topic,
+    label_info_topic,
+    timing_topic,
+)
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.options import MAX_BATCH
 from tkdnn_ros.tools.video import check_video, writing_video
@@ -138,7 +145,7 @@ def _write_result(writer: BagWriter, item: BagFrame, detections: Detections) -> 
     name, time_ns, stages = item.camera.name, item.message.time_ns, detections.timing
     writer.write(detections_topic(DEFAULT_NODE, name), time_ns, encode_detections(item.header, detections))
     # Offline, a frame's wait says nothing about the detector, and its age nothing at all.
-    total_ms = stages.upload_ms + stages.preprocess_ms + stages.inference_ms + stages.postprocess_ms
+    total_ms = stages.upload_ms + stages.device_ms
     timing = encode_timing(
         item.header, name, detections, queue_ms=0, total_ms=total_ms, age_ms=math.nan, dropped=item.skipped
     )

@@ -9,7 +9,7 @@ from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.results import FrameKey
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.messages.cameras import frame_of, header_of
+from tkdnn_ros.messages.cameras import frame_of
 from tkdnn_ros.tools.compare.comparison import Comparison
 
 log = logging.getLogger(__name__)
@@ -42,7 +42,7 @@ def _find(bag: Bag, names: dict[str, str], wanted: set[FrameKey], window: Window
             break
         try:
             image = message.decode()
-            stamp = names[message.topic], header_of(image).stamp_ns
+            stamp = names[message.topic], image.header.stamp_ns
             if stamp in stamps:
                 frame = frame_of(image)
                 if (key := FrameKey(*stamp, repeats[stamp])) in wanted:
