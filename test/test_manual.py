@@ -1,0 +1,159 @@
+"""What the README and the other pages tell users to type."""
+
+import json
+import re
+import runpy
+import subprocess
+from pathlib import Path
+
+import cv2
+import pytest
+
+from support import bags, deep_toy, manual, toy
+from support.cli import tkdnn
+from support.data import REPOSITORY
+from support.toy_onnx import write_export
+from tkdnn_ros.cli.arguments import given_options
+from tkdnn_ros.cli.main import make_parser
+from tkdnn_ros.models.load import load_model
+from tkdnn_ros.options import NodeOptions, Options, declared, parse_options
+
+README, DOCS = REPOSITORY / "README.md", REPOSITORY / "docs"
+CPU = 'backend="cpu"'
+ZOO_MODEL = "yolo4tiny"
+each_page = pytest.mark.parametrize("page", manual.PAGES, ids=manual.name_of)
+
+
+@each_page
+def test_links_lead_somewhere(page):
+    for link in manual.links(page):
+        if not link.startswith("https://"):
+            path, _, anchor = link.partition("#")
+            target = page.parent / path if path else page
+            assert target.exists(), link
+            assert not anchor or anchor in manual.anchors(target), link
+
+
+def test_the_readme_lists_every_page():
+    assert {f"docs/{page.name}" for page in DOCS.glob("*.md")} <= set(manual.links(README))
+
+
+def test_the_readmes_figures_are_those_of_the_performance_page():
+    source = [row for table in manual.tables(DOCS / "performance.md") for row in table]
+    for model, batch, *cells in manual.tables(README)[0][1:]:
+        measured = {cell for row in source if row[:2] == [model, batch] for cell in row}
+        assert {re.search(r"[\d.]+", cell)[0] for cell in cells} <= measured, (model, batch)
+
+
+@each_page
+def test_tkdnn_commands_parse(page):
+    parser = make_parser()
+    for words in manual.commands(page, "tkdnn"):
+        parse_options(Options, given_options(parser.parse_args(words[1:])))
+    verbs = parser._subparsers._group_actions[0].choices
+    for _, verb, *words in manual.quoted_commands(page, "tkdnn"):
+        if verb != "VERB":
+            known = (parser if verb.startswith("-") else verbs[verb])._option_string_actions
+            assert [word for word in (verb, *words) if word.startswith("-") and word not in known] == []
+
+
+@each_page
+def test_launch_arguments_and_parameters_exist(page):
+    options = declared(Options) | declared(NodeOptions)
+    for words in manual.commands(page, "ros2 (?:launch|run) tkdnn_ros"):
+        # Read as text, since launch itself comes only with a sourced ROS 2.
+        files = [f"launch/{words[3]}", "tkdnn_ros/node/launch_actions.py"] if words[1] == "launch" else []
+        source = "".join((REPOSITORY / file).read_text() for file in files)
+        others = re.findall(r'(?:DeclareLaunchArgument\(\s*|^    (?="\w+": ))"(\w+)"', source, re.MULTILINE)
+        for name, value in (word.split(":=") for word in words if ":=" in word):
+            if name not in others:
+                options[name].parse(value)
+
+
+@each_page
+def test_make_targets_and_scripts_exist(page):
+    for words in manual.commands(page, "make"):
+        subprocess.run([*words, "--dry-run"], cwd=REPOSITORY, check=True, capture_output=True)
+        for variable in (word.partition("=")[0] for word in words if "=" in word):
+            assert variable in (REPOSITORY / "Makefile").read_text()
+    for path in re.findall(r"\b(?:benchmarks|test|examples|config)/[\w/]+\.\w+", page.read_text()):
+        assert (REPOSITORY / path).exists()
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch):
+    """The current folder, with each file that the pages name. Returns the toy model that stands in for the zoo's."""
+    monkeypatch.chdir(tmp_path)
+    pictures = deep_toy.pictures(12)
+    for name, picture in zip(("street", "front", "rear"), pictures, strict=False):
+        cv2.imwrite(f"{name}.jpg", picture)
+    for folder in ("frames", "other_frames", "images", "val2017"):
+        Path(folder).mkdir()
+        for number, picture in enumerate(pictures[:4]):
+            cv2.imwrite(f"{folder}/{number}.png", picture)
+    video = cv2.VideoWriter("drive.mp4", cv2.VideoWriter_fourcc(*"mp4v"), 10, (320, 240))
+    for picture in pictures:
+        video.write(picture)
+    video.release()
+    bags.write_bag(tmp_path / "drive", bags.toy_drive(range(4)))
+    bags.write_bag(tmp_path / "night_bag", bags.toy_drive(range(40)))
+    write_export(tmp_path, "yolov8").rename("best.onnx")
+    truth = {
+        "images": [{"id": 0, "file_name": "0.png", "width": 320, "height": 240}],
+        "categories": [{"id": 1, "name": "red"}],
+        "annotations": [{"image_id": 0, "category_id": 1, "bbox": [0, 0, 40, 30]}],
+    }
+    Path("instances_val2017.json").write_text(json.dumps(truth))
+    return deep_toy.write_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("page", "verbs", "made"),
+    [
+        ("usage.md", "detect", "boxes/street.jpg"),
+        pytest.param("usage.md", "demo", "demo-output/drive_000011.jpg", marks=pytest.mark.ros),
+        ("precision.md", "calibrate verify eval", "yolo4tiny.int8.json verify.xml curves.png"),
+        ("replay.md", "replay compare", "report.html junit.xml"),
+    ],
+)
+def test_commands_run_on_the_toy_model(workspace, page, verbs, made):
+    """On the CPU: all that name the default model, or what it gave."""
+    for _, verb, *words in manual.commands(DOCS / page, "tkdnn"):
+        if verb in verbs.split() and {ZOO_MODEL, "candidate"} & set(words):
+            more = [] if verb == "compare" else ["--model-dir=models"] + ["--backend=cpu"] * (verb != "calibrate")
+            result = tkdnn(verb, *(workspace if word == ZOO_MODEL else word for word in words), *more)
+            assert result.returncode == 0, (verb, words, result.stdout, result.stderr)
+    assert [name for name in made.split() if not Path(name).exists()] == []
+
+
+def run_python_example(page, model):
+    [code] = manual.blocks(DOCS / page, "python")
+    Path("example.py").write_text(code.replace(f'"{ZOO_MODEL}"', repr(str(model))).replace('precision="fp16"', CPU))
+    return runpy.run_path("example.py")
+
+
+def test_the_python_example_runs(workspace, capsys):
+    run_python_example("usage.md", workspace)
+    printed = capsys.readouterr().out
+    assert all(printed.count(repr(name)) == 2 for name in toy.LABELS)
+    assert "front.jpg 3 " in printed and "rear.jpg 3 " in printed
+
+
+def test_the_pytest_example_runs(workspace):
+    assert tkdnn("replay", workspace, "drive", "-o", "baseline", "--backend=cpu").returncode == 0
+    run_python_example("replay.md", workspace)["test_drive"]()
+    assert Path("report.html").exists()
+
+
+def test_the_json_example_has_the_real_keys(workspace):
+    shown = json.loads(*manual.blocks(DOCS / "usage.md", "json"))
+    real = json.loads(tkdnn("detect", workspace, "street.jpg", "--backend=cpu", "--json").stdout)
+    assert list(shown) == list(real) and list(shown["detections"][0]) == list(real["detections"][0])
+
+
+def test_the_model_file_example_loads(tmp_path):
+    toy.write_model(tmp_path, "door")
+    [text] = manual.blocks(DOCS / "models.md", "yaml")
+    (tmp_path / "door.yaml").write_text(text.replace("[door, handle]", "[door, handle, hinge]"))  # the toy has three
+    model, options = load_model({"model": tmp_path / "door.yaml"})
+    assert (model.preprocess.shape, options.threshold) == ((3, 320, 544), 0.4)
