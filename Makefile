@@ -2,6 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 # Sourcing another ROS 2, or none, makes the environment again.
 READY := .venv/.ready$(ROS_DISTRO:%=-%)
+TOOLS := .venv/.tools
 
 # For `make demo`. Only the command line sets them, and they reach the shell as text.
 export MODEL = detr_r50
@@ -9,13 +10,18 @@ export INPUT =
 
 .PHONY: setup demo lint test
 
-setup: $(READY)
+setup: $(TOOLS)
 
-$(READY): setup.py dev/setup $(wildcard dev/requirements*.txt)
+$(READY): setup.py dev/setup dev/requirements-ros.txt
 	@dev/setup $(PYTHON) .venv
 	@touch $@
 
-demo: setup
+$(TOOLS): $(READY) dev/requirements.txt
+	@echo "Installing the test tools, which takes a minute."
+	@$(BIN)/python -m pip install --disable-pip-version-check --quiet -r dev/requirements.txt
+	@touch $@
+
+demo: $(READY)
 	@$(BIN)/tkdnn demo -- "$$MODEL" $${INPUT:+"$$INPUT"}
 
 lint: setup
