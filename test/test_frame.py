@@ -109,3 +109,9 @@ def test_an_array_that_is_no_picture_is_refused(array):
 def test_a_view_of_an_array_is_the_picture_that_it_shows():
     view = NOISE[::-1, 3:11, ::-1]
     np.testing.assert_array_equal(Frame.from_array(view).to_bgr(), view)
+
+
+def test_a_step_past_the_limit_is_refused():
+    assert Frame.from_buffer(bytes(65536), 1, 1, 65536, "mono8").width == 1
+    with pytest.raises(BadFrameError, match="limit is 65536"):
+        Frame.from_buffer(bytes(65537), 1, 1, 65537, "mono8")

@@ -11,6 +11,7 @@ from tkdnn_ros.encodings import DEPTH_ENCODINGS, ENCODINGS, Layout
 from tkdnn_ros.errors import BadFrameError, suggest
 
 MAX_SIDE = 8192
+MAX_STEP = 65536  # padding is uploaded too, into buffers that never shrink
 
 Pixels = NDArray[np.uint8]
 
@@ -70,6 +71,8 @@ class Frame:
                 f"the data holds {flat.size} bytes, but {width}x{height} {encoding} with step {step} "
                 f"takes {row_count * step}. Mend the publisher."
             )
+        if step > MAX_STEP:
+            raise BadFrameError(f"step is {step}, and the limit is {MAX_STEP} bytes. Mend the publisher.")
         return cls(flat[: row_count * step].reshape(row_count, step), width, height, encoding, big_endian)
 
     @classmethod
