@@ -34,8 +34,9 @@ def lower(network: Network, options: Options, typed: bool = False) -> "onnx.Mode
 
 
 def _quantised(network: Network, options: Options, typed: bool) -> "onnx.ModelProto":
+    from tkdnn_ros.models.onnx_export.opset import raise_opset
     from tkdnn_ros.precision.placement import place, quantisable_layers
-    from tkdnn_ros.precision.qdq import insert_qdq, quantisable_graph, with_opset
+    from tkdnn_ros.precision.qdq import insert_qdq, quantisable_graph
 
     calibration = read_calibration(options.calibration, network)
     model = quantisable_graph(network)
@@ -51,4 +52,6 @@ def _quantised(network: Network, options: Options, typed: bool) -> "onnx.ModelPr
     except KeyError as error:
         raise TkdnnError(f"{options.calibration}: {error} has no scale. Run `tkdnn calibrate` again.") from error
     insert_qdq(model.graph, placement, scales)
-    return with_opset(model, _HALF_SCALES_OPSET) if typed else model
+    if typed:
+        raise_opset(model, _HALF_SCALES_OPSET, "int8")
+    return model

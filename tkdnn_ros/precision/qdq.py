@@ -6,28 +6,16 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import ArrayLike
-from onnx import helper, numpy_helper, version_converter
+from onnx import helper, numpy_helper
 
-from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import Network
+from tkdnn_ros.models.onnx_export.opset import raise_opset
 from tkdnn_ros.precision.placement import Placement
 
 INT8_MAX = 127
 _PER_CHANNEL_OPSET = 13
 SMALLEST_SCALE = 2.0**-23
 """For dead channels: TensorRT refuses a scale of zero, and this is still above zero in FP16."""
-
-
-def with_opset(model: onnx.ModelProto, opset: int) -> onnx.ModelProto:
-    """The model at this opset or a later one."""
-    if next(entry.version for entry in model.opset_import if entry.domain in ("", "ai.onnx")) >= opset:
-        return model
-    try:
-        model = version_converter.convert_version(model, opset)
-    except (RuntimeError, version_converter.ConvertError) as error:
-        raise TkdnnError(f"int8 needs opset {opset}, and onnx cannot convert the model. Use fp16. {error}") from error
-    model.ir_version = max(model.ir_version, helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True))
-    return model
 
 
 def insert_qdq(graph: onnx.GraphProto, placement: Placement, scales: Mapping[str, float]) -> None:
@@ -62,4 +50,6 @@ def insert_qdq(graph: onnx.GraphProto, placement: Placement, scales: Mapping[str
 
 def quantisable_graph(network: Network) -> onnx.ModelProto:
     """The FP32 graph that calibration measures and lowering changes, so both see the same tensor names."""
-    return with_opset(network.make_graph(), _PER_CHANNEL_OPSET)
+    model = network.make_graph()
+    raise_opset(model, _PER_CHANNEL_OPSET, "int8")
+    return model

@@ -1,10 +1,11 @@
-"""Generated pictures, for measuring where no real ones are given."""
+"""Generated pictures, for checks that need more than they are given."""
 
 import cv2
 import numpy as np
 
-from tkdnn_ros.frame import Pixels
+from tkdnn_ros.frame import Frame, Pixels
 
+_SIZES = ((640, 480), (848, 480), (480, 640), (641, 363))
 _DISCS = 1500
 _SMALLEST_RADIUS = 0.012
 _LARGEST_RADIUS = 0.4
@@ -27,3 +28,8 @@ def sample_picture(seed: int, width: int = 1920, height: int = 1080) -> Pixels:
         shape = (centre.tolist(), axes.tolist(), random.uniform(0, 180))
         cv2.ellipse(picture, shape, colour.clip(0, 255).tolist(), cv2.FILLED)
     return picture
+
+
+def made_up_frames(count: int) -> list[Frame]:
+    """All different, and of mixed sizes."""
+    return [Frame.from_array(sample_picture(seed, *_SIZES[seed % len(_SIZES)])) for seed in range(count)]

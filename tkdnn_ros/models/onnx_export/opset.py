@@ -32,14 +32,18 @@ def lower_opset(model: onnx.ModelProto) -> None:
     model.ir_version = IR_VERSION
 
 
-def raise_opset(model: onnx.ModelProto, version: int) -> None:
-    """For adding nodes to an old export."""
+def raise_opset(model: onnx.ModelProto, version: int, purpose: str) -> None:
+    """To this opset, unless it has a later one. `purpose` says in an error what needs it."""
     if walk.opset(model) >= version:
         return
     try:
         model.CopyFrom(version_converter.convert_version(model, version))
     except (RuntimeError, version_converter.ConvertError) as error:
-        raise TkdnnError(f"opset {walk.opset(model)} is too old for this. Export the model with opset=17.") from error
+        raise TkdnnError(
+            f"{purpose} needs opset {version}, and onnx cannot convert from {walk.opset(model)} ({error}). "
+            "Export the model with opset=17."
+        ) from error
+    model.ir_version = max(model.ir_version, helper.find_min_ir_version_for(model.opset_import, ignore_unknown=True))
 
 
 def _lower_node(node: onnx.NodeProto, known: Mapping[str, onnx.TensorProto], version: int) -> None:

@@ -36,7 +36,7 @@ def _find_peaks(model: "onnx.ModelProto", export: Export) -> None:
     from tkdnn_ros.models.centernet.peaks import append_peaks
     from tkdnn_ros.models.onnx_export.opset import raise_opset
 
-    raise_opset(model, _PEAKS_OPSET)
+    raise_opset(model, _PEAKS_OPSET, "the search for peaks")
     heat, size, offset = _maps(export)
     classes, rows, columns = heat.shape
     append_peaks(model, heat.name, size.name, offset.name, (classes, rows, columns), heat.is_activated)
