@@ -2,9 +2,12 @@
 
 import logging
 import multiprocessing
+import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+from tempfile import NamedTemporaryFile
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.tools.verify.cell import Cell
@@ -56,12 +59,17 @@ def _verify_model(model: str, request: Request, starting: Callable[[str], None],
     waiting = list(request.precisions)
     level = logging.getLogger("tkdnn_ros").getEffectiveLevel()
     while waiting:  # an error may have ruined the CUDA context, so a new child takes over after each
-        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_logging, (level,)) as child:
+        with (
+            NamedTemporaryFile(prefix="tkdnn-verify-") as file,
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), _start_logging, (level,)) as child,
+        ):
+            # Not as an argument: Python 3.10's pool hangs if its child dies before it has read a large one.
+            Path(file.name).write_bytes(pickle.dumps(request))
             try:
                 while waiting:
                     precision = waiting.pop(0)
                     starting(f"{model} {precision}")
-                    cells += child.submit(_verify_in_child, model, precision, request).result()
+                    cells += child.submit(_verify_in_child, model, precision, Path(file.name)).result()
             except _UnloadableError:
                 raise
             except BrokenProcessPool:
@@ -80,10 +88,10 @@ def _start_logging(level: int) -> None:
     logging.getLogger("tkdnn_ros").setLevel(level)
 
 
-def _verify_in_child(model: str, precision: str, request: Request) -> list[Cell]:
+def _verify_in_child(model: str, precision: str, request: Path) -> list[Cell]:
     if model not in _loaded:
         try:
-            _loaded[model] = Subject(model, request)
+            _loaded[model] = Subject(model, pickle.loads(request.read_bytes()))
         except TkdnnError as error:
             raise _UnloadableError(str(error)) from error
     return _loaded[model].verify(precision)
