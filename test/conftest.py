@@ -1,4 +1,5 @@
 import importlib.util
+import logging
 import os
 import sys
 from pathlib import Path
@@ -28,6 +29,16 @@ def pytest_runtest_setup(item):
         pytest.skip("needs an NVIDIA GPU")
     if item.get_closest_marker("ros") and not all(map(importlib.util.find_spec, ("rclpy", "vision_msgs"))):
         pytest.skip("needs rclpy and vision_msgs: run `make setup`, or source ROS 2")
+
+
+@pytest.fixture
+def caplog(caplog):
+    """Once ROS's `launch` is imported, as its pytest plugins do, each new logger keeps its records to itself."""
+    logging.setLoggerClass(logging.Logger)
+    for name, logger in logging.root.manager.loggerDict.items():
+        if name.startswith("tkdnn_ros"):
+            logger.propagate = True
+    return caplog
 
 
 @pytest.fixture(scope="session")
