@@ -85,7 +85,7 @@ class Results:
                 stamp_ns = header_of(array).stamp_ns
                 key = FrameKey(camera, stamp_ns, repeats[camera, stamp_ns])
                 seconds = (message.time_ns - self.bag.start_ns) / 1e9
-                yield Result(key, counts[camera], seconds, _detections_of(array), threshold)
+                yield Result(key, counts[camera], seconds, detections_of(array), threshold)
                 repeats[camera, stamp_ns] += 1
                 counts[camera] += 1
 
@@ -125,7 +125,7 @@ def _choose_node(bag: Bag, nodes: list[str], wanted: str | None) -> str:
     return wanted
 
 
-def _detections_of(array: Any) -> Detections:
+def detections_of(array: Any) -> Detections:
     rows, names = [], []
     for detection in array.detections:
         best = max((result.hypothesis for result in detection.results), key=lambda each: each.score, default=None)

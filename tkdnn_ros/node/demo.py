@@ -16,7 +16,7 @@ from rclpy.node import Node
 from rclpy.signals import SignalHandlerOptions
 from vision_msgs.msg import Detection2DArray
 
-from tkdnn_ros.bags.results import _detections_of
+from tkdnn_ros.bags.results import detections_of
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera, header_of
@@ -55,11 +55,11 @@ def run_demo(frames: Iterable[SourceFrame], options: Mapping[str, Any]) -> Gener
     parameters = {**options, "cameras": tuple(camera.topic for camera in cameras.values()), "camera_names": _CAMERAS}
     log.info("Starting the detector on loopback, with ROS_DOMAIN_ID=%s.", os.environ["ROS_DOMAIN_ID"])
     with ExitStack() as stack:
-        process = stack.enter_context(detector_process(namespace, parameters))
         rclpy.init(args=["demo", "--ros-args", NO_LOG_FILES], signal_handler_options=SignalHandlerOptions.NO)
         stack.callback(rclpy.shutdown)
         node = rclpy.create_node("demo", namespace=namespace, start_parameter_services=False)
         stack.callback(node.destroy_node)
+        process = stack.enter_context(detector_process(namespace, parameters))
         inbox, watch = _Inbox(node, detector), _Watch(node, process)
         player = Player(node, detector, list(cameras.values()))
         watch.waits_for("the detector to load its model")
@@ -112,7 +112,7 @@ class _Inbox:
                 "and check that no firewall blocks UDP on loopback."
             )
         timing = {pair.key: float(pair.value) for pair in self._timing.pop(header).status[0].values}
-        return Received(header.frame_id, item, _detections_of(self._boxes.pop(header)), timing)
+        return Received(header.frame_id, item, detections_of(self._boxes.pop(header)), timing)
 
     def _on_boxes(self, message: Any) -> None:
         self._boxes[header_of(message)] = message

@@ -4,6 +4,7 @@ import json
 import logging
 import os
 import shutil
+import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Mapping
@@ -53,8 +54,11 @@ def detector_process(namespace: str, parameters: Mapping[str, Any]) -> Iterator[
         command += ["-p", f"{name}:={json.dumps(as_parameter(value), ensure_ascii=False)}"]
     environment = {**os.environ, "RCUTILS_CONSOLE_OUTPUT_FORMAT": "[detector] {message}"}
     environment.pop("FASTRTPS_DEFAULT_PROFILES_FILE", None)  # only the sender of images needs it
+    # The child inherits the mask: a Ctrl-C while its Python starts would print a traceback.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGINT})
     process = subprocess.Popen(command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr)
     try:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
         yield process
     finally:
         process.terminate()
