@@ -19,6 +19,7 @@ $(READY): setup.py dev/setup dev/requirements-ros.txt
 $(TOOLS): $(READY) dev/requirements.txt
 	@echo "Installing the test tools, which takes a minute."
 	@$(BIN)/python -m pip install --disable-pip-version-check --quiet -r dev/requirements.txt
+	@$(BIN)/python -m compileall -qq -j0 .venv/lib || true # dev/setup skips it, and the tests start many processes
 	@touch $@
 
 demo: $(READY)

@@ -24,4 +24,4 @@ def test_help_imports_nothing_heavy():
     result = subprocess.run(command, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
     assert "argparse" in imported and all(verb in result.stdout for verb in VERBS)
-    assert not imported & {"numpy", "cv2", "onnx", "onnxruntime", "rclpy", "rich", "tensorrt"}
+    assert not imported & {"numpy", "cv2", "onnx", "onnxruntime", "rclpy", "rich", "tensorrt", "yaml"}

@@ -11,7 +11,6 @@ from pathlib import Path
 from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
 from tkdnn_ros.cli.output import print_json, print_table, progress
 from tkdnn_ros.options import NAMES
-from tkdnn_ros.params_file import detector_arguments, read_parameters
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.bags.reader import Window
+    from tkdnn_ros.params_file import detector_arguments, read_parameters
     from tkdnn_ros.tools.replay import Job, replay
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job leaves no scratch files
