@@ -6,7 +6,7 @@ import pytest
 from support import bags, toy
 from support.ros import NodeProcess, Process
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.node import player_ros2_bag
+from tkdnn_ros.node.player import ros2_bag
 from tkdnn_ros.tools.compare.comparison import compare
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.compare.verdict import failures
@@ -14,7 +14,7 @@ from tkdnn_ros.tools.replay import Job, replay
 
 
 def play(bag, *flags):
-    return Process([sys.executable, "-m", "tkdnn_ros.node.player_main", bag, *flags])
+    return Process([sys.executable, "-m", "tkdnn_ros.node.player.main", bag, *flags])
 
 
 @pytest.mark.ros
@@ -66,7 +66,7 @@ def test_ros2_bag_is_chosen_only_where_it_can_play_the_bag(tmp_path, monkeypatch
         monkeypatch.setenv(name, str(value))
 
     def why_not(path=drive, rate=1):
-        return player_ros2_bag.why_not(Bag(path), rate)
+        return ros2_bag.why_not(Bag(path), rate)
 
     assert why_not() == "ros2 bag is not installed"
     (packages / "ros2bag").touch()

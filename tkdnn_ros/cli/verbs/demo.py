@@ -21,7 +21,7 @@ from tkdnn_ros.options import Options, declared
 from tkdnn_ros.resources import photographs_dir
 
 if TYPE_CHECKING:
-    from tkdnn_ros.node.demo import Received
+    from tkdnn_ros.node.demo.run import Received
 
 _MODEL = "detr_r50"
 
@@ -37,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tkdnn_ros.node.demo import run_demo
+    from tkdnn_ros.node.demo.run import run_demo
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.tools.gallery import Gallery
 

@@ -22,8 +22,8 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera, header_of
 from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.messages.topics import detections_topic, timing_topic
-from tkdnn_ros.node.demo_process import NO_LOG_FILES, detector_process, keep_to_loopback
-from tkdnn_ros.node.player import Cue, Player
+from tkdnn_ros.node.demo.child import NO_LOG_FILES, detector_process, keep_to_loopback
+from tkdnn_ros.node.player.publisher import Cue, Player
 from tkdnn_ros.node.process import tune_for_frames
 from tkdnn_ros.sources import SourceFrame
 

@@ -20,12 +20,12 @@ from tkdnn_ros.bags.writer import writing_bag
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, DEFAULT_NODE
-from tkdnn_ros.node import player_ros2_bag
+from tkdnn_ros.node.player import ros2_bag
 from tkdnn_ros.node.process import BAD_INPUT, tune_for_frames
 from tkdnn_ros.options import NAMES
 
 if TYPE_CHECKING:
-    from tkdnn_ros.node.player import Player
+    from tkdnn_ros.node.player.publisher import Player
 
 log = logging.getLogger("tkdnn_ros.player")
 
@@ -82,7 +82,7 @@ def _check(args: argparse.Namespace, bag: Bag) -> None:
         raise TkdnnError(f"rate cannot be {args.rate}: give 1 for real time, or 0 to play in step with the detector.")
     if args.record and args.record.exists():
         raise TkdnnError(f"{args.record} exists already. Record to a new bag.")
-    if args.player == "ros2" and (reason := player_ros2_bag.why_not(bag, args.rate)):
+    if args.player == "ros2" and (reason := ros2_bag.why_not(bag, args.rate)):
         raise TkdnnError(f"player is ros2, but {reason}. Use player auto.")
 
 
@@ -99,8 +99,8 @@ def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_
     import rclpy
     from rclpy.signals import SignalHandlerOptions
 
-    from tkdnn_ros.node.player import Player
-    from tkdnn_ros.node.player_recorder import Recorder
+    from tkdnn_ros.node.player.publisher import Player
+    from tkdnn_ros.node.player.recorder import Recorder
 
     tune_for_frames()
     live = list(cameras.values())
@@ -134,9 +134,9 @@ def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_
 
 
 def _play(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], player: "Player") -> None:
-    from tkdnn_ros.node.player import Cue
+    from tkdnn_ros.node.player.publisher import Cue
 
-    reason = "it was asked for" if args.player == "builtin" else player_ros2_bag.why_not(bag, args.rate)
+    reason = "it was asked for" if args.player == "builtin" else ros2_bag.why_not(bag, args.rate)
     if reason:
         log.info("Playing %s with the built-in player: %s.", bag.path, reason)
         live = {recorded.topic: camera for recorded, camera in cameras.items()}
@@ -146,7 +146,7 @@ def _play(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], pla
         return
     log.info("Playing %s with ros2 bag.", bag.path)
     topics = {recorded.topic: camera.topic for recorded, camera in cameras.items()}
-    with subprocess.Popen(player_ros2_bag.play_command(bag, topics, args.rate), stdin=subprocess.DEVNULL) as process:
+    with subprocess.Popen(ros2_bag.play_command(bag, topics, args.rate), stdin=subprocess.DEVNULL) as process:
         try:
             player.spin_until(lambda: process.poll() is not None, float("inf"))
         finally:

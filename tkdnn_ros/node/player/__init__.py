@@ -1,0 +1,1 @@
+"""Plays bags and frames into a running detector, for `replay.launch.py` and the demo."""
