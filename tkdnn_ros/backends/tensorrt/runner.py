@@ -142,7 +142,9 @@ class TensorRtRunner:
         self._check(context is not None, "make an execution context")
         ranges = batch_ranges(self.entry.key.max_batch)
         if profile := next(index for index, (_, high) in enumerate(ranges) if batch <= high):
-            self._check(context.set_optimization_profile_async(profile, self.stream.handle), "choose a profile")
+            with suppress(RuntimeError):  # this call alone raises, where the others return False
+                context.set_optimization_profile_async(profile, self.stream.handle)
+            self._check(context.active_optimization_profile == profile, "choose a profile")
         for name, shape in self._network.inputs.items():
             self._check(context.set_input_shape(name, (batch, *shape)), f"take a batch of {batch}")
         return context
