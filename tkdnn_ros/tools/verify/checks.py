@@ -42,15 +42,19 @@ def batches(count: int, size: int) -> list[list[int]]:
 def check_tensors(cell: Cell, runner: Runner, reference: Reference, singles: Sequence[Tensors]) -> None:
     """`singles` holds the runner's own result for each sample at batch 1, made comparable."""
     limit = TOLERANCES[cell.precision].tensor_error
+
+    def error(actual: Tensors, expected: Tensors) -> tuple[float, str]:
+        return worst_error(reference.without_idle_queries(actual, expected), expected)
+
     errors, slot_errors, mix_ups = [], [], []
     for batch in batches(len(singles), cell.batch):
         samples = [reference.inputs[sample] for sample in batch]
         results = map(reference.comparable, run_batch(runner, samples)) if cell.batch > 1 else [singles[batch[0]]]
         for slot, (sample, result) in enumerate(zip(batch, results, strict=True)):
-            errors.append(worst_error(result, reference.comparable(reference.outputs[sample])))
+            errors.append(error(result, reference.comparable(reference.outputs[sample])))
             if cell.batch > 1:
                 place = f"slot {slot} of {len(batch)}"
-                distances = [worst_error(result, singles[other])[0] for other in batch]
+                distances = [error(result, singles[other])[0] for other in batch]
                 slot_errors.append((distances[slot], place))
                 # Similar pictures can lie within INT8's tolerance of each other, so a mix-up needs its own test.
                 if distances[slot] > 2 * min(distances) + TOLERANCES["fp32"].tensor_error:

@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tkdnn_ros.backends.cpu.backend import postprocess
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
@@ -12,6 +13,7 @@ from tkdnn_ros.backends.interface import Runner, Selection, Tensors
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.exported import ExportedTensors
+from tkdnn_ros.models.head import IGNORED, Activation, Nms
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.options import Options
 from tkdnn_ros.tools.agreement import widened
@@ -33,11 +35,28 @@ class Reference:
     boxes: Sequence[Detections] = ()
     selection: Selection | None = None
     exported: ExportedTensors | None = None
+    query_logits: str | None = None
+    """For a head like DETR's, the output whose last channel says that a query holds no object."""
 
     def comparable(self, outputs: Tensors) -> Tensors:
         """Without what rounding can change by a leap: the order of ranked rows, and which cell is a peak."""
         sizes = {name: np.abs(tensor) if name in self.signed_outputs else tensor for name, tensor in outputs.items()}
         return {name: np.sort(np.atleast_1d(t), axis=0) for name, t in sizes.items()} if self.ranks_rows else sizes
+
+    def without_idle_queries(self, actual: Tensors, expected: Tensors) -> Tensors:
+        """`actual`, with the expected values in each query that is finite and that both sides call empty.
+
+        Training leaves such a query free, and rounding can move its box across the picture.
+        """
+        name = self.query_logits
+        if name is None or any(actual[key].shape != tensor.shape for key, tensor in expected.items()):
+            return actual
+        idle = (_is_empty(actual[name]) & _is_empty(expected[name]))[:, None]
+        return {key: np.where(idle & np.isfinite(tensor), expected[key], tensor) for key, tensor in actual.items()}
+
+
+def _is_empty(logits: NDArray[np.float32]) -> NDArray[np.bool_]:
+    return logits.argmax(axis=1) == logits.shape[1] - 1
 
 
 def stacked(samples: Sequence[Tensors]) -> Tensors:
@@ -69,6 +88,14 @@ def model_reference(model: Model, options: Options, frames: Sequence[Frame], mea
         postprocess(outputs, model, widened(selection), frame)
         for outputs, frame in zip(reference.outputs, frames, strict=True)
     ]
+    head = model.head
+    if (
+        meaningful
+        and head.nms is Nms.NONE
+        and head.score_activation is Activation.SOFTMAX
+        and head.class_ids[-1] == IGNORED
+    ):
+        reference = replace(reference, query_logits=head.levels[0].scores.output)
     signed, exported = model.head.signed_outputs, model.exported()
     return replace(reference, signed_outputs=signed, frames=frames, boxes=boxes, selection=selection, exported=exported)
 
