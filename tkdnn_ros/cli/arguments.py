@@ -2,9 +2,11 @@
 
 import argparse
 from collections.abc import Collection
+from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.messages.topics import DEFAULT_NODE
 from tkdnn_ros.options import NAMES, Options, declared, format_value
 
 _PREFIX = "option_"
@@ -32,6 +34,13 @@ def add_options(parser: argparse.ArgumentParser, without: Collection[str] = ()) 
                 metavar=name.upper(),
                 help=f"{option.help} Takes {option.kind.expects}" + (f" (default {default})." if default else "."),
             )
+
+
+def add_params_file(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--params-file", metavar="FILE", type=Path, help=purpose)
+    parser.add_argument(
+        "--node", default=DEFAULT_NODE, help="That node's full name, if the file has several (default %(default)s)."
+    )
 
 
 def given_options(args: argparse.Namespace) -> dict[str, Any]:

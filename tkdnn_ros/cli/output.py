@@ -3,12 +3,11 @@
 import json
 import math
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-Report = Callable[[str, int, int | None], None]
-"""Takes a step's name, how much of it is done, and its total if that is known."""
+from tkdnn_ros.tools.progress import Report
 
 
 def print_json(data: Any) -> None:

@@ -1,7 +1,7 @@
 """Every frame of a bag through the detector, into a bag of the node's topics."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from operator import attrgetter
@@ -31,6 +31,7 @@ from tkdnn_ros.messages.topics import (
 )
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.options import MAX_BATCH
+from tkdnn_ros.tools.progress import Report
 from tkdnn_ros.tools.video import check_video, writing_video
 
 
@@ -69,9 +70,7 @@ class Summary:
     warnings: list[str]
 
 
-def replay(
-    job: Job, options: Mapping[str, Any], progress: Callable[[str, int, int | None], None] = lambda *_: None
-) -> Summary:
+def replay(job: Job, options: Mapping[str, Any], progress: Report = lambda *_: None) -> Summary:
     """`options` are a `Detector`'s. As in the node, `max_batch` is the number of cameras unless it is given."""
     with Bag(job.bag) as bag:
         _check_outputs(job, bag)
@@ -101,7 +100,7 @@ def _run(
     cameras: list[Camera],
     frames: BagFrames,
     detector: Detector,
-    progress: Callable[[str, int, int | None], None],
+    progress: Report,
 ) -> dict[str, CameraSummary]:
     summaries = {camera.name: CameraSummary(camera.topic) for camera in cameras}
     counts = [bag.topics[camera.topic].count for camera in cameras]

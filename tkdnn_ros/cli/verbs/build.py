@@ -5,20 +5,14 @@ example: tkdnn build --params-file robot.yaml
 """
 
 import argparse
-from pathlib import Path
 
-from tkdnn_ros.cli.arguments import add_model, add_options, given_options
+from tkdnn_ros.cli.arguments import add_model, add_options, add_params_file, given_options
 from tkdnn_ros.cli.output import print_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, optional=True)
-    parser.add_argument(
-        "--params-file", metavar="FILE", type=Path, help="Build the engine that a node with these parameters asks for."
-    )
-    parser.add_argument(
-        "--node", default="/detector", help="That node's full name, if the file has several (default /detector)."
-    )
+    add_params_file(parser, "Build the engine that a node with these parameters asks for.")
     add_options(parser, without=("allow_build",))
 
 

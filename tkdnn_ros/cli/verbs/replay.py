@@ -8,7 +8,7 @@ import signal
 from dataclasses import asdict
 from pathlib import Path
 
-from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
+from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, add_params_file, given_options
 from tkdnn_ros.cli.output import print_json, print_table, progress
 from tkdnn_ros.options import NAMES
 
@@ -25,8 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--with-images", action="store_true", help="Copy the frames into the output too.")
     add("--video", metavar="FILE", type=Path, help="Also draw the boxes into this .mp4 or .avi file.")
     add("--overwrite", action="store_true", help="Replace the outputs if they exist, once the run has succeeded.")
-    add("--params-file", metavar="FILE", type=Path, help="Take the detector's options from a node's parameter file.")
-    add("--node", default="/detector", help="That node's full name, if the file has several (default /detector).")
+    add_params_file(parser, "Take the detector's options from a node's parameter file.")
     add_options(parser)
 
 

@@ -17,9 +17,8 @@ from tkdnn_ros.tools.agreement import Agreement
 from tkdnn_ros.tools.calibrate.goal import Goal
 from tkdnn_ros.tools.calibrate.observe import Observer, multiplications
 from tkdnn_ros.tools.calibrate.trials import Trials
+from tkdnn_ros.tools.progress import Report
 from tkdnn_ros.tools.sampling import Reservoir
-
-Report = Callable[[str, int, int | None], None]
 
 _MOST_HELD_ASIDE = 32
 _HELD_ASIDE_SHARE = 3

@@ -2,7 +2,6 @@
 
 import heapq
 from collections import Counter, defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ from tkdnn_ros.bags.results import Result, Results
 from tkdnn_ros.options import Options, declared
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate, Outcome, Rules, outcomes
 from tkdnn_ros.tools.compare.tolerances import Tolerances
+from tkdnn_ros.tools.progress import Report
 
 WORST_FRAMES = 12
 PERCENTILES = (50, 95, 99)
@@ -104,7 +104,7 @@ def compare(
     threshold: float | None = None,
     reference_node: str | None = None,
     candidate_node: str | None = None,
-    progress: Callable[[str, int, int | None], None] = lambda *_: None,
+    progress: Report = lambda *_: None,
 ) -> Comparison:
     """`threshold` is the detector's, for a bag that does not record it. See `verdict.checks` for pass or fail."""
     assumed = declared(Options)["threshold"].parse(Options.threshold if threshold is None else threshold)
