@@ -6,6 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tkdnn_ros.tools.bench.results import Report
+from tkdnn_ros.tools.charts import literal, save
 
 
 def plot(report: Report, path: Path) -> None:
@@ -30,6 +31,5 @@ def plot(report: Report, path: Path) -> None:
     stated = [report.conditions.get(key) for key in ("model", "device", "runtime", "power_mode")]
     if level := report.conditions.get("optimization_level"):
         stated.append(f"optimization level {level}")
-    figure.suptitle(", ".join(filter(None, stated)).replace("$", r"\$"))
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=130)
+    figure.suptitle(literal(", ".join(filter(None, stated))))
+    save(figure, path)

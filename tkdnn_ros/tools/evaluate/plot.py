@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from tkdnn_ros.files import replacing
+from tkdnn_ros.tools.charts import literal, save
 from tkdnn_ros.tools.evaluate.scoring import ClassScore
 
 _NAMED_CLASSES = 8
@@ -28,12 +28,6 @@ def write_plot(path: Path, title: str, classes: Sequence[ClassScore]) -> None:
         axes.plot(recall, score.curve, color="#dddddd", linewidth=0.7, zorder=1)
     axes.set(xlabel="recall", ylabel="precision at IoU 0.5", xlim=(0, 1), ylim=(0, 1.02))
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(lines, list(map(_literal, names)), title="AP50", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
-    axes.set_title(_literal(title))
-    with replacing(path) as scratch:
-        figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=130)
-
-
-def _literal(text: str) -> str:
-    """Matplotlib reads a formula between dollar signs."""
-    return text.replace("$", r"\$")
+    axes.legend(lines, list(map(literal, names)), title="AP50", loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.set_title(literal(title))
+    save(figure, path)
