@@ -2,7 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -30,12 +30,18 @@ def read_yaml(path: Path, what: str, loader: Any = None) -> Any:
         raise TkdnnError(f"{path}: the {what} is not valid YAML. Mend it here: {error}") from error
 
 
-def sha256_of(path: Path) -> str:
-    digest = hashlib.sha256()
+def hashes_of(path: Path, algorithms: Iterable[str]) -> dict[str, str]:
+    """Each hex digest, from one read of the file."""
+    hashes = {name: hashlib.new(name) for name in algorithms}
     with path.open("rb") as file:
         while block := file.read(1 << 20):
-            digest.update(block)
-    return digest.hexdigest()
+            for running in hashes.values():
+                running.update(block)
+    return {name: running.hexdigest() for name, running in hashes.items()}
+
+
+def sha256_of(path: Path) -> str:
+    return hashes_of(path, ["sha256"])["sha256"]
 
 
 @contextmanager

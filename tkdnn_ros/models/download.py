@@ -1,6 +1,5 @@
 """Model files that are fetched once, and checked against a pinned hash at every start."""
 
-import hashlib
 import logging
 import shutil
 import time
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.files import replacing
+from tkdnn_ros.files import hashes_of, replacing
 
 log = logging.getLogger(__name__)
 
@@ -37,12 +36,8 @@ class Remote:
         return None
 
     def sha256_if_right(self, path: Path) -> str | None:
-        hashes = {name: hashlib.new(name) for name in {"sha256", self.algorithm}}
-        with path.open("rb") as file:
-            while block := file.read(1 << 20):
-                for running in hashes.values():
-                    running.update(block)
-        return hashes["sha256"].hexdigest() if hashes[self.algorithm].hexdigest() == self.digest else None
+        hashes = hashes_of(path, ["sha256", self.algorithm])
+        return hashes["sha256"] if hashes[self.algorithm] == self.digest else None
 
 
 def obtain(remote: Remote, model_dir: Path) -> tuple[Path, str]:
