@@ -97,6 +97,21 @@ def test_image(header, width, height):
     assert_encodes(results.encode_bgr_image(header, pixels), image_message(pixels, header=ros_header(header)))
 
 
+@given(HEADERS, TEXTS, st.floats(0, 1e6), st.integers(0, 10**6))
+def test_timing_is_laid_out_as_any_diagnostics(header, name, total_ms, dropped):
+    from diagnostic_msgs.msg import DiagnosticArray
+    from rclpy.serialization import deserialize_message
+
+    data = results.encode_timing(
+        header, name, detections_of([]), queue_ms=0, total_ms=total_ms, age_ms=0, dropped=dropped
+    )
+    message = deserialize_message(data, DiagnosticArray)
+    assert_encodes(data, message)
+    (status,) = message.status
+    assert (message.header, status.name, status.hardware_id) == (ros_header(header), name, "")
+    assert (values_of(status)["total_ms"], values_of(status)["dropped"]) == (f"{total_ms:.3f}", str(dropped))
+
+
 def test_timing_puts_each_figure_under_its_key():
     from diagnostic_msgs.msg import DiagnosticArray
     from rclpy.serialization import deserialize_message

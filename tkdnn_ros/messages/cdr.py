@@ -4,7 +4,7 @@ import struct
 from collections.abc import Sequence
 from functools import lru_cache
 
-_LITTLE_ENDIAN_CDR = b"\x00\x01\x00\x00"
+PREAMBLE = b"\x00\x01\x00\x00"  # little-endian CDR
 
 
 class CdrWriter:
@@ -20,15 +20,11 @@ class CdrWriter:
     def string(self, text: str) -> None:
         self.raw(encode_string(text), 4)
 
-    def strings(self, texts: Sequence[str]) -> None:
-        if texts:
-            self.raw(b"".join(map(_aligned_string, texts[:-1])) + encode_string(texts[-1]), 4)
-
     def raw(self, data: bytes, alignment: int) -> None:
         self._body += bytes(-len(self._body) % alignment) + data
 
     def finish(self) -> bytes:
-        return _LITTLE_ENDIAN_CDR + self._body
+        return PREAMBLE + self._body
 
 
 class CdrReader:
@@ -37,7 +33,7 @@ class CdrReader:
     def __init__(self, data: memoryview) -> None:
         (is_little_endian,) = struct.unpack_from("xB", data)
         self._order = "<" if is_little_endian & 1 else ">"
-        self._body = data[len(_LITTLE_ENDIAN_CDR) :]
+        self._body = data[len(PREAMBLE) :]
         self._position = 0
 
     def number(self, code: str) -> int:
@@ -62,6 +58,11 @@ class CdrReader:
 def encode_string(text: str) -> bytes:
     encoded = text.encode(errors="replace")  # a path in a message need not be UTF-8
     return struct.pack("<I", len(encoded) + 1) + encoded + b"\0"
+
+
+def encode_strings(texts: Sequence[str]) -> bytes:
+    """One after the other, from a four-byte boundary."""
+    return b"".join(map(_aligned_string, texts[:-1])) + encode_string(texts[-1]) if texts else b""
 
 
 def padded(data: bytes, alignment: int) -> bytes:

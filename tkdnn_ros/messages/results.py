@@ -5,10 +5,11 @@ import struct
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import lru_cache
 
-from tkdnn_ros.detections import Detections
+from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import Pixels
-from tkdnn_ros.messages.cdr import CdrWriter, encode_string, padded
+from tkdnn_ros.messages.cdr import PREAMBLE, CdrWriter, encode_string, encode_strings, padded
 
 # What follows a detection's class name: score, 3-D pose (the identity, with a zero covariance), box centre,
 # angle (zero), box size, and an empty id with the padding that brings the next detection to an eight-byte boundary.
@@ -59,21 +60,18 @@ class Status:
 
 def encode_detections(header: Header, detections: Detections) -> bytes:
     """A `vision_msgs/Detection2DArray`."""
-    writer = CdrWriter()
-    stamp = header.encode()
-    writer.raw(stamp, 4)
-    writer.pack("I", len(detections))
-    if not len(detections):
-        return writer.finish()
-    opening = padded(stamp, 4) + struct.pack("<I", 1)  # a header, then one result
-    names = detections.class_name
+    stamp, names = padded(header.encode(), 4), detections.class_name
+    start = stamp + struct.pack("<I", len(names))
+    if not names:
+        return PREAMBLE + start
+    opening = stamp + struct.pack("<I", 1)  # a header, then one result
     up_to_score = {name: padded(opening + encode_string(name), 8) for name in set(names)}
-    parts: list[bytes] = []
+    parts = [PREAMBLE]
     for name, score, (x1, y1, x2, y2) in zip(names, detections.score.tolist(), detections.xyxy.tolist(), strict=True):
         parts += (up_to_score[name], _AFTER_CLASS.pack(score, 1, (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1, 1))
-    writer.raw(opening + encode_string(names[0]), 4)  # only the first can start off that boundary
-    writer.raw(b"".join(parts[1:])[:-_PADDING_AFTER_ID], 8)
-    return writer.finish()
+    parts[1] = padded(start + opening + encode_string(names[0]), 8)  # only the first can start off that boundary
+    parts[-1] = parts[-1][:-_PADDING_AFTER_ID]
+    return b"".join(parts)
 
 
 def encode_timing(
@@ -87,7 +85,18 @@ def encode_timing(
     dropped: int,
 ) -> bytes:
     """A `diagnostic_msgs/DiagnosticArray` with one status, called `name`."""
-    stages = detections.timing
+    values = _timing_values(detections.timing, queue_ms, total_ms, age_ms, dropped)
+    return b"".join((PREAMBLE, padded(header.encode(), 4), _timing_status(name), values))
+
+
+@lru_cache(maxsize=256)
+def _timing_status(name: str) -> bytes:
+    """From the header up to the values."""
+    return padded(struct.pack("<IB", 1, Level.OK), 4) + padded(encode_strings((name, "", "")), 4)
+
+
+@lru_cache(maxsize=1)  # in a replay, the frames of a batch have the same
+def _timing_values(stages: Timing, queue_ms: float, total_ms: float, age_ms: float, dropped: int) -> bytes:
     milliseconds = {
         "queue_ms": queue_ms,
         "upload_ms": stages.upload_ms,
@@ -99,7 +108,7 @@ def encode_timing(
     }
     values = {key: f"{value:.3f}" for key, value in milliseconds.items()}
     values |= {"batch_size": str(stages.batch_size), "dropped": str(dropped)}
-    return encode_diagnostics(header, [Status(name, values)])
+    return _key_values(values)
 
 
 def encode_diagnostics(header: Header, statuses: Sequence[Status]) -> bytes:
@@ -109,10 +118,13 @@ def encode_diagnostics(header: Header, statuses: Sequence[Status]) -> bytes:
     writer.pack("I", len(statuses))
     for status in statuses:
         writer.pack("B", status.level)
-        writer.strings((status.name, status.message, status.hardware_id))
-        writer.pack("I", len(status.values))
-        writer.strings([text for pair in status.values.items() for text in pair])
+        writer.raw(encode_strings((status.name, status.message, status.hardware_id)), 4)
+        writer.raw(_key_values(status.values), 4)
     return writer.finish()
+
+
+def _key_values(values: Mapping[str, str]) -> bytes:
+    return struct.pack("<I", len(values)) + encode_strings([text for pair in values.items() for text in pair])
 
 
 def encode_bgr_image(header: Header, pixels: Pixels) -> bytes:
