@@ -13,9 +13,9 @@ from dataclasses import asdict
 from pathlib import Path
 from threading import Event, Thread
 
-import tkdnn_ros
 from tkdnn_ros.backends.tensorrt.builder import BuildSettings, BuiltEngine, build_engine
 from tkdnn_ros.backends.tensorrt.compat import import_tensorrt
+from tkdnn_ros.child_process import child_process
 from tkdnn_ros.errors import CancelledError, TkdnnError
 
 log = logging.getLogger(__name__)
@@ -33,19 +33,9 @@ def build_in_child(
         request = json.dumps({"folder": scratch, "device": device, "settings": asdict(settings)})
         with (
             (folder / "log").open("wb") as output,
-            subprocess.Popen(
-                [sys.executable, "-m", __name__, request],
-                cwd=Path(tkdnn_ros.__file__).parents[1],  # the child imports this very package
-                stdin=subprocess.PIPE,
-                stdout=output,
-                stderr=output,
-                start_new_session=True,  # Ctrl-C is the parent's to handle
-            ) as child,
+            child_process(__name__, request, stdin=subprocess.PIPE, stdout=output, stderr=output) as child,
         ):
-            try:
-                _wait(child, name, cancel)
-            finally:
-                child.kill()
+            _wait(child, name, cancel)
         if child.returncode:
             raise TkdnnError(f"{name}: {_failure(child.returncode, folder)}")
         return BuiltEngine((folder / "plan").read_bytes(), tuple(json.loads((folder / "fallback").read_text())))
