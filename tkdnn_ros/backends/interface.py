@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.frame import Frame
+from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.head import IGNORED
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
@@ -72,6 +72,14 @@ class Backend(Protocol):
     def runner(self) -> Runner: ...
 
     def submit(self, frames: Sequence[Frame], selection: Selection) -> Pending:
-        """Starts 1 to `runner.max_batch` frames. Their memory is not read after it returns."""
+        """Starts 1 to `runner.max_batch` frames. Unless it is pinned, their memory is not read after it returns."""
+
+    def pin(self, memory: Pixels) -> None:
+        """Saves a copy of each frame that starts where `memory` does, until `unpin` or `close`.
+
+        Such a frame must stay as it is until its batch's result has been taken.
+        """
+
+    def unpin(self, memory: Pixels) -> None: ...
 
     def close(self) -> None: ...

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import mmap
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,7 @@ import pytest
 from support import toy
 from support.boxes import assert_same_boxes
 from support.data import coco_images
-from tkdnn_ros import Detector, TkdnnError
+from tkdnn_ros import Detector, Frame, TkdnnError
 from tkdnn_ros.errors import CancelledError
 from tkdnn_ros.models.load import load_model
 
@@ -56,6 +57,49 @@ def test_overlapping_batches_of_every_size_keep_their_frames_apart(toy_options, 
     assert len(results) == first
     for number, detections in enumerate(reversed(results)):
         assert_numbered(number, detections)
+
+
+def in_block(block, picture):
+    placed = block[: picture.size].reshape(picture.shape)
+    placed[:] = picture
+    return placed
+
+
+@pytest.mark.parametrize("frame_memory", ["device", "mapped"])
+def test_pinned_memory_can_be_reused_after_its_result_and_mixed_with_other_memory(toy_options, frame_memory):
+    halves = [[np.frombuffer(mmap.mmap(-1, 2 << 20), np.uint8) for _ in range(4)] for _ in range(2)]
+    with Detector(**toy_options, frame_memory=frame_memory) as detector:
+        for block in halves[0][:3] + halves[1]:
+            detector.backend.pin(block)
+        results, first, pending = [], 0, detector.submit([])
+        for turn, size in enumerate(np.random.default_rng(0).integers(1, 5, 150)):
+            if turn == 100:
+                detector.backend.unpin(halves[1][1])
+            following = detector.submit([in_block(halves[turn % 2][at], numbered(first + at)[0]) for at in range(size)])
+            results += pending.result()
+            pending, first = following, first + size
+        results += pending.result()
+    assert len(results) == first
+    for number, detections in enumerate(results):
+        assert_numbered(number, detections)
+
+
+def test_only_frames_that_lie_in_page_locked_memory_count_as_pinned():
+    from tkdnn_ros.backends.tensorrt.gpu import Gpu
+    from tkdnn_ros.backends.tensorrt.pins import Pins
+
+    memory = np.frombuffer(mmap.mmap(-1, 1 << 20), np.uint8)
+    inside, beyond = (Frame.from_buffer(memory, 1024, height, 1024, "mono8") for height in (512, 1024))
+    block, pins, rival = memory[: inside.rows.size], Pins(), Pins()
+    with Gpu(0).current():
+        pins.add(block)
+        assert pins.hold([inside]) and not pins.hold([inside, beyond])
+        rival.add(block)  # the driver refuses memory that is locked already
+        assert not rival.hold([inside])
+        pins.close()
+        rival.add(block)
+        assert rival.hold([inside]) and not pins.hold([inside])
+        rival.close()
 
 
 @pytest.mark.parametrize(("precision", "pixels", "score"), [("fp32", 0.05, 1e-4), ("fp16", 6.0, 0.03)])

@@ -39,8 +39,8 @@ def kernels(gpu_options):
             stages = Stages(gpu, model, tensors, batch, [gpu_options["engine_dir"]])
             lane, stream = Lane(model, batch, mapped, copier), cuda.Stream()
 
-            def run(frames, selection):
-                lane.upload(frames, selection, stream)
+            def run(frames, selection, pinned=False):
+                lane.upload(frames, selection, stream, pinned)
                 stages.preprocess(lane, len(frames), stream)
                 stages.postprocess(lane, len(frames), stream)
                 stream.synchronize()
@@ -125,6 +125,16 @@ def test_preprocess_is_bit_exact_for_each_description(kernels, preprocess, dtype
 def test_preprocess_holds_for_any_geometry(kernels, frame, preprocess):
     # One frame in a new lane fills its allocation exactly, so compute-sanitizer sees any read past it.
     check_preprocess(kernels, [frame], preprocess)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_frames_that_go_whole_give_the_same_input_as_picked_rows(kernels, encoding):
+    model, outputs = heads.sample(heads.corners_with_class_index)
+    frames = [noise(1280, 720, encoding), noise(333, 517, encoding, padding=7)]
+    expected = [preprocess_frame(frame, model.preprocess) for frame in frames]
+    with kernels(model, [outputs] * 2) as run:
+        for pinned in (False, True, False):
+            np.testing.assert_array_equal(run(frames, heads.select(model), pinned)[0], expected)
 
 
 def test_a_lane_follows_changes_of_size_and_encoding(kernels):

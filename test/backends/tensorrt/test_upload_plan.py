@@ -10,16 +10,17 @@ from tkdnn_ros.models.preprocess import Preprocess
 sizes = st.tuples(st.integers(1, 700), st.integers(1, 700))
 
 
-@given(sizes, sizes)
-@example((1920, 1080), (416, 416))
-@example((832, 832), (416, 416))  # OpenCV takes another path for exactly half
-@example((8192, 3), (416, 416))
-def test_the_taps_and_the_uploaded_rows_give_opencvs_resize(source, target):
+@given(sizes, sizes, st.booleans())
+@example((1920, 1080), (416, 416), False)
+@example((1920, 1080), (416, 416), True)
+@example((832, 832), (416, 416), False)  # OpenCV takes another path for exactly half
+@example((8192, 3), (416, 416), False)
+def test_the_taps_and_the_uploaded_rows_give_opencvs_resize(source, target, whole):
     image = np.random.default_rng(0).integers(0, 256, source[::-1], np.uint8)
-    plan = plan_upload(Frame.from_array(image), Preprocess(*target))
+    plan = plan_upload(Frame.from_array(image), Preprocess(*target), whole)
     columns, rows = plan.taps[: target[0]], plan.taps[target[0] :]
 
-    sent = image[plan.rows].astype(np.int32)
+    sent = (image if whole else image[plan.rows]).astype(np.int32)
     across = sent[:, columns["first"]] * columns["first_weight"] + sent[:, columns["second"]] * columns["second_weight"]
     upper, lower = (rows[f"{side}_weight"][:, None] * (across[rows[side]] >> 4) >> 16 for side in ("first", "second"))
 

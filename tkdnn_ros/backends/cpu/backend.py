@@ -11,7 +11,7 @@ from tkdnn_ros.backends.cpu.nms import best_boxes, to_source
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
 from tkdnn_ros.backends.interface import Runner, Selection, Tensors
 from tkdnn_ros.detections import Detections, Timing
-from tkdnn_ros.frame import Frame
+from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.model import Model
 
 
@@ -49,6 +49,12 @@ class CpuBackend:
             batch_size=len(frames),
         )
         return _Finished([replace(result, timing=timing) for result in results])
+
+    def pin(self, memory: Pixels) -> None:
+        """The CPU reads all memory alike."""
+
+    def unpin(self, memory: Pixels) -> None:
+        pass
 
     def close(self) -> None:
         self.runner.close()

@@ -15,13 +15,14 @@ from tkdnn_ros.backends.tensorrt.cache import cache_folders
 from tkdnn_ros.backends.tensorrt.cuda_graph import CudaGraph
 from tkdnn_ros.backends.tensorrt.gpu import Gpu, cuda
 from tkdnn_ros.backends.tensorrt.lane import Lane
+from tkdnn_ros.backends.tensorrt.pins import Pins
 from tkdnn_ros.backends.tensorrt.row_copier import RowCopier
 from tkdnn_ros.backends.tensorrt.runner import NON_BLOCKING_STREAM, TensorRtRunner
 from tkdnn_ros.backends.tensorrt.stages import Stages
 from tkdnn_ros.backends.tensorrt.waiter import Waiter
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import GpuError
-from tkdnn_ros.frame import Frame
+from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 
@@ -63,7 +64,8 @@ class TensorRtBackend:
         self.runner = runner = TensorRtRunner(model.network, options, cancel)
         self._gpu = gpu = runner.gpu
         self._waiter = Waiter()
-        mapped = gpu.integrated if options.frame_memory == "auto" else options.frame_memory == "mapped"
+        self._pins = Pins()
+        self._mapped = mapped = gpu.integrated if options.frame_memory == "auto" else options.frame_memory == "mapped"
         runner.identity["frame_memory"] = "mapped" if mapped else "device"
         with gpu.current():
             self._stages = Stages(gpu, model, runner.tensors, runner.max_batch, cache_folders(options))
@@ -79,17 +81,28 @@ class TensorRtBackend:
             track = self._tracks[0]
             if track.running:
                 track.running.result()  # it keeps its boxes for whoever asks later
-            track.lane.upload(frames, selection, self._upload_stream)
+            track.lane.upload(frames, selection, self._upload_stream, self._pins.hold(frames))
             stream.wait_for_event(track.lane.uploaded)
             track.graphs[len(frames)].launch()
             track.finished.record(stream)
             track.running = _RunningBatch(self._gpu, self._waiter, track, len(frames))
             return track.running
 
+    def pin(self, memory: Pixels) -> None:
+        if not self._mapped:  # then nothing is fetched: the kernels read the lane's own memory
+            with self._gpu.current():
+                self._pins.add(memory)
+
+    def unpin(self, memory: Pixels) -> None:
+        with self._gpu.current():
+            self._upload_stream.synchronize()
+            self._pins.remove(memory)
+
     def close(self) -> None:
         self._copier.close()
         with suppress(GpuError), self._gpu.current():  # a failed GPU has nothing left to give back
             self._upload_stream.synchronize()
+            self._pins.close()
             for track in self._tracks:
                 if track.running:
                     track.running.result()

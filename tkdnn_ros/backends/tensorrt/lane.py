@@ -33,6 +33,7 @@ class Lane:
         self._params_address = self._memory.device(self._layout.itemsize)
         self._described: tuple[Selection, list[UploadPlan]] | None = None
         self._slot_bytes = 0
+        self._fetching: tuple[Frame, ...] = ()
         results = self._memory.pinned(max_batch, structs.RESULT)
         self.results_address = mapped_address(results)
         self._results = {name: results[name] for name in structs.RESULT.names or ()}
@@ -43,21 +44,30 @@ class Lane:
         """Of `frames`, `taps`, `selection` or `class_ids`, on the GPU."""
         return self._params_address + self._params[part].ctypes.data - self._params.ctypes.data
 
-    def upload(self, frames: Sequence[Frame], selection: Selection, stream: Any) -> None:
-        """Returns once the frames are out of the caller's memory. `uploaded` marks when the GPU has them."""
+    def upload(self, frames: Sequence[Frame], selection: Selection, stream: Any, pinned: bool = False) -> None:
+        """Returns once the frames are out of the caller's memory. `uploaded` marks when the GPU has them.
+
+        But the GPU fetches `pinned` frames itself, and whole, so they are held until `detections` is called.
+        """
         self._upload_started.record(stream)
-        plans = [plan_upload(frame, self._model.preprocess) for frame in frames]
+        plans = [plan_upload(frame, self._model.preprocess, whole=pinned) for frame in frames]
         if self._described != (selection, plans):  # steady cameras send the same block each time
             self._make_room(max(plan.size for plan in plans))
             self._describe(plans, selection)
             cuda.memcpy_htod_async(self._params_address, self._params.view(np.uint8), stream)
-        for copy in self._copier.run(self._copies(frames, plans)):
-            if not self._mapped:
-                cuda.memcpy_htod_async(self._pixels_address + copy.offset, copy.target, stream)
+        if pinned:
+            self._fetching = tuple(frames)
+            for slot, frame in enumerate(frames):
+                cuda.memcpy_htod_async(self._pixels_address + slot * self._slot_bytes, frame.rows, stream)
+        else:
+            for copy in self._copier.run(self._copies(frames, plans)):
+                if not self._mapped:
+                    cuda.memcpy_htod_async(self._pixels_address + copy.offset, copy.target, stream)
         self.uploaded.record(stream)
 
     def detections(self, batch: int) -> list[Detections]:
         """What the kernels wrote. Call it once they have finished."""
+        self._fetching = ()
         results = self._results
         clocks = results["clock"][:batch].tolist()
         started, preprocessed, inferred, _ = clocks[0]

@@ -28,8 +28,8 @@ class UploadPlan:
     """A FRAME_PARAMS, but for its address."""
 
 
-def plan_upload(frame: Frame, preprocess: Preprocess) -> UploadPlan:
-    return _plan(preprocess, frame.width, frame.height, frame.rows.shape, frame.encoding, frame.big_endian)
+def plan_upload(frame: Frame, preprocess: Preprocess, whole: bool = False) -> UploadPlan:
+    return _plan(preprocess, frame.width, frame.height, frame.rows.shape, frame.encoding, frame.big_endian, whole)
 
 
 def resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
@@ -49,13 +49,19 @@ def resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
 
 @lru_cache(maxsize=128)
 def _plan(
-    preprocess: Preprocess, width: int, height: int, shape: tuple[int, int], encoding_name: str, big_endian: bool
+    preprocess: Preprocess,
+    width: int,
+    height: int,
+    shape: tuple[int, int],
+    encoding_name: str,
+    big_endian: bool,
+    whole: bool,
 ) -> UploadPlan:
     encoding, place = ENCODINGS[encoding_name], preprocess.place(width, height)
     row_count, step = shape
     row_taps = resize_taps(height, place.height, vertical=True)
     rows = np.arange(row_count)
-    if encoding.layout in _SELF_CONTAINED_ROWS:
+    if encoding.layout in _SELF_CONTAINED_ROWS and not whole:
         rows = np.union1d(row_taps["first"], row_taps["second"]).astype(np.intp)
         for side in ("first", "second"):
             row_taps[side] = np.searchsorted(rows, row_taps[side])
