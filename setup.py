@@ -51,7 +51,7 @@ setup(
         "jetson": ["numpy<2", "pycuda>=2025.1.2"],
         "opencv": ["opencv-python-headless"],
         # For `colcon test`: Ubuntu 22.04's own are too old, and ROS's plugins do not load under the newest pytest.
-        "test": ["pytest>=7,<8", "hypothesis>=6.90"],
+        "test": ["pytest>=7,<8", "hypothesis>=6.90", "psutil"],
     },
     entry_points={
         "console_scripts": [

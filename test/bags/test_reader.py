@@ -8,6 +8,7 @@ import yaml
 
 from support import bags, toy
 from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
+from tkdnn_ros.bags import plain_chunks
 from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
@@ -46,6 +47,7 @@ def read(path, window=WHOLE):
             topic, index = item.camera.topic, (item.header.stamp_ns - EPOCH_NS) // PERIOD_NS
             assert np.array_equal(item.frame.to_bgr(), toy.picture(bags.toy_square(topic, index)))
             found.append((topic, index))
+        assert list(bag.messages(bag.topics, window, mapped=True)) == list(bag.messages(bag.topics, window))
     return found, bag.warnings
 
 
@@ -161,6 +163,15 @@ def test_a_chunk_that_fails_its_checksum_ends_the_reading(tmp_path):
     path.write_bytes(data)
     frames, warnings = read(path)
     assert frames == [(FRONT, 0), (FRONT, 1)] and "damaged" in warnings[0]
+
+
+@pytest.mark.parametrize("stretch", [1, 3_000_000])
+def test_a_file_is_mapped_a_stretch_at_a_time_and_earlier_messages_stay_whole(tmp_path, monkeypatch, stretch):
+    monkeypatch.setattr(plain_chunks, "_MAPPED_BYTES", stretch)
+    entries = list(bags.toy_drive(range(40), [FRONT]))
+    messages = list(Bag(bags.write_bag(tmp_path / "drive", entries)).messages([FRONT], mapped=True))
+    assert [each.data for each in messages] == [bags.ROS2.serialize_cdr(entry[2], IMAGE) for entry in entries]
+    assert len({id(each.data.obj) for each in messages}) > 2
 
 
 def test_a_path_that_would_upset_a_database_url(tmp_path):

@@ -18,14 +18,15 @@ def play(bag, *flags):
 
 
 @pytest.mark.ros
-def test_a_raw_and_a_jpeg_camera_give_the_same_boxes_offline_and_live(data, tmp_path):
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("tensorrt", marks=pytest.mark.gpu)])
+def test_a_raw_and_a_jpeg_camera_give_the_same_boxes_offline_and_live(data, gpu_options, tmp_path, backend):
     drive = bags.write_bag(tmp_path / "drive", bags.video_drive(data / "video/vtest.avi", 20, step=10))
-    options = {"model": data / "models/yolo-fastest-1.1.cfg", "backend": "cpu"}
+    options = {**gpu_options, "model": data / "models/yolo-fastest-1.1.cfg", "backend": backend, "precision": "fp32"}
+    replay(Job(drive, tmp_path / "offline"), options)
     with play(drive, "--rate=0", f"--record={tmp_path / 'live'}") as player:
         player.wait_for_log("Waiting for /detector")  # and it loses nothing by being first
         with NodeProcess(cameras=f"{bags.FRONT},{bags.REAR}", **options):
             assert player.wait(120) == 0
-    replay(Job(drive, tmp_path / "offline"), options)
 
     comparison = compare(tmp_path / "offline", tmp_path / "live", Tolerances(0.999, 1e-4, max_moved=0))
     assert failures(comparison) == []

@@ -6,6 +6,7 @@ import sys
 
 import cv2
 import numpy as np
+import psutil
 import pytest
 import yaml
 
@@ -29,6 +30,13 @@ def run(toy_model):
 @pytest.fixture
 def drive(tmp_path):
     return bags.write_bag(tmp_path / "drive", bags.toy_drive(range(5)))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
 
 
 def contents(folder):
@@ -98,6 +106,31 @@ def test_images_are_copied_along_as_ros2_messages_even_from_ros1(run, tmp_path):
     assert bytes(topics[FRONT][2][1].data) == toy.picture(bags.toy_square(FRONT, 2)).tobytes()
 
 
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"backend": "cpu"},
+        *(pytest.param({"frame_memory": each}, marks=pytest.mark.gpu) for each in ("device", "mapped")),
+    ],
+    ids=str,
+)
+def test_in_a_long_bag_of_changing_sizes_each_picture_keeps_its_box(toy_model, gpu_options, tmp_path, options):
+    rng, entries, expected = np.random.default_rng(0), [], []
+    for number in range(400):
+        size = {"width": 160 * rng.integers(1, 3 + number // 100), "height": 80 * rng.integers(2, 6)}
+        cell, topic = (number % 8, number // 8 % 8), (FRONT, REAR)[number % 2]
+        entries.append((topic, number, bags.image_message(topic, toy.picture(("red", *cell), **size), number)))
+        expected.append(toy.box(*cell, **size))
+    job = Job(bags.write_bag(tmp_path / "drive", entries), tmp_path / "out", with_images=True)
+    replay(job, {**gpu_options, **options, "model": toy_model, "max_batch": 4})
+    topics = bags.decode_with_mcap(job.output)
+    for topic, number, message in entries:
+        assert bytes(topics[topic][number // 2][1].data) == message.data.tobytes()
+        (found,) = topics[f"/detector/{message.header.frame_id}/detections"][number // 2][1].detections
+        (x1, y1, x2, y2), box = expected[number], found.bbox
+        assert (box.center.position.x, box.center.position.y) == pytest.approx(((x1 + x2) / 2, (y1 + y2) / 2), abs=0.5)
+
+
 def test_a_bad_frame_is_counted_and_skipped(run, tmp_path):
     entries = list(bags.toy_drive(range(3)))
     for _, _, message in entries[2:4]:
@@ -146,7 +179,9 @@ def test_nothing_is_overwritten_unasked_and_never_what_is_no_output(run, drive, 
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_an_interrupted_run_leaves_nothing_that_looks_complete(toy_model, tmp_path, number):
+def test_an_interrupted_run_leaves_nothing_that_looks_complete(
+    toy_model, tmp_path, tmp_path_factory, monkeypatch, number
+):
     message = bags.image_message(REAR, toy.picture(width=2000, height=2000), 0)
     drive = bags.write_bag(tmp_path / "drive", ((REAR, time_ns, message) for time_ns in range(1000)))
     command = [
@@ -160,10 +195,15 @@ def test_an_interrupted_run_leaves_nothing_that_looks_complete(toy_model, tmp_pa
         tmp_path / "out",
         "--backend=cpu",
     ]
+    scratch = tmp_path_factory.mktemp("scratch")
+    monkeypatch.setenv("TMPDIR", str(scratch))
     with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
         wait_for(lambda: list(tmp_path.glob(".out*/out/*.mcap")), "the output to be begun")
+        (reader,) = psutil.Process(process.pid).children()
         process.send_signal(number)
         assert process.wait(60) == (-9 if number == signal.SIGKILL else 130)
+    wait_for(lambda: has_ended(reader), "the reader to end")
+    assert not list(scratch.glob("tkdnn*"))
     assert not (tmp_path / "out").exists()
     assert list(tmp_path.rglob("metadata.yaml")) == [drive / "metadata.yaml"]
     assert number == signal.SIGKILL or list(tmp_path.iterdir()) == [drive]

@@ -23,7 +23,7 @@ _DECODERS = min(8, os.cpu_count() or 1)
 _GROUP = 4  # waking a thread for each frame would cost as much as encoding its results
 _GROUPS_AHEAD = _DECODERS // 2 + 2
 
-_Decoded = tuple[Header, Frame] | BadFrameError
+Decoded = tuple[Header, Frame] | BadFrameError
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,11 @@ class BagFrames:
         """What was wrong with each topic's first bad frame."""
 
     def __iter__(self) -> Generator[BagFrame, None, None]:
-        with closing(_decode_ahead(self._bag.messages(self._cameras, self._window))) as decoded:
+        return self.among(_decode_ahead(self._bag.messages(self._cameras, self._window)))
+
+    def among(self, decoded: Generator[tuple[Message, Decoded], None, None]) -> Generator[BagFrame, None, None]:
+        """For the same messages, read by other means."""
+        with closing(decoded):
             for message, result in decoded:
                 topic, index = message.topic, self.seen[message.topic]
                 self.seen[topic] += 1
@@ -78,7 +82,7 @@ class BagFrames:
         return f"{bag.path}: no frame of it can be read. Record or copy it again."
 
 
-def _decode(message: Message) -> _Decoded:
+def decode(message: Message) -> Decoded:
     try:
         image = message.decode()
         return image.header, frame_of(image)
@@ -86,13 +90,13 @@ def _decode(message: Message) -> _Decoded:
         return error
 
 
-def _decode_ahead(messages: Iterator[Message]) -> Generator[tuple[Message, _Decoded], None, None]:
+def _decode_ahead(messages: Iterator[Message]) -> Generator[tuple[Message, Decoded], None, None]:
     """One thread reads a bounded number of frames ahead, and others decode JPEG and PNG."""
     reader, decoders = ThreadPoolExecutor(1, "bag-reader"), ThreadPoolExecutor(_DECODERS, "bag-decoder")
 
-    def read() -> list[tuple[Message, _Decoded | Future[_Decoded]]]:
+    def read() -> list[tuple[Message, Decoded | Future[Decoded]]]:
         return [
-            (message, decoders.submit(_decode, message) if message.type == COMPRESSED_IMAGE else _decode(message))
+            (message, decoders.submit(decode, message) if message.type == COMPRESSED_IMAGE else decode(message))
             for message in islice(messages, _GROUP)
         ]
 

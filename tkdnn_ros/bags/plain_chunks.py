@@ -4,10 +4,12 @@ rosbags copies each message twice more while it holds the GIL, which halves the 
 read once, and its messages are views of it.
 """
 
+import mmap
 import os
 import struct
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import pairwise
 from operator import attrgetter
 from pathlib import Path
@@ -19,6 +21,8 @@ _CHUNK = struct.Struct("<33xI4xQ")  # its checksum, and the length of its record
 _RECORD = struct.Struct("<BQ")  # kind, length
 _MESSAGE = struct.Struct("<H4xQ8x")  # channel, time of recording
 _MESSAGE_KIND = 5
+_MAPPED_BYTES = 32 << 20  # all that is mapped counts as resident
+_MAP_FLAGS = mmap.MAP_PRIVATE  # some FUSE file systems refuse a shared mapping
 
 
 def are_plain(chunks: Sequence[Any]) -> bool:
@@ -28,16 +32,39 @@ def are_plain(chunks: Sequence[Any]) -> bool:
 
 
 def read_plain(
-    path: Path, chunks: Sequence[Any], channels: Mapping[int, tuple[str, str]], start_ns: int, stop_ns: int
+    path: Path,
+    chunks: Sequence[Any],
+    channels: Mapping[int, tuple[str, str]],
+    start_ns: int,
+    stop_ns: int,
+    mapped: bool,
 ) -> Iterator[Message]:
-    """`channels` gives the topic and the type of each wanted channel."""
+    """`channels` gives the topic and the type of each wanted channel. `mapped` is as for `Bag.messages`."""
     with path.open("rb", buffering=0) as file:
+        read = _Mapper(file.fileno()).read if mapped else partial(os.pread, file.fileno())
         for chunk in chunks:
             is_in_time = chunk.message_end_time >= start_ns and chunk.message_start_time < stop_ns
             if is_in_time and any(map(chunk.channel_count.get, channels)):
-                data = memoryview(os.pread(file.fileno(), chunk.chunk_length, chunk.chunk_start_offset))
+                data = memoryview(read(chunk.chunk_length, chunk.chunk_start_offset))
                 found = (each for each in _messages(data, channels) if start_ns <= each.time_ns < stop_ns)
                 yield from sorted(found, key=attrgetter("time_ns"))
+
+
+class _Mapper:
+    """Maps one stretch of a file at a time. An earlier one lasts as long as its messages do."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor, self._file_size = descriptor, os.fstat(descriptor).st_size
+        self._start, self._stretch = 0, memoryview(b"")
+
+    def read(self, size: int, offset: int) -> memoryview:
+        if offset < self._start or offset + size > self._start + len(self._stretch):
+            self._start = start = offset - offset % mmap.ALLOCATIONGRANULARITY
+            length = min(self._file_size - start, max(_MAPPED_BYTES, offset + size - start))
+            self._stretch = memoryview(mmap.mmap(self._descriptor, length, _MAP_FLAGS, mmap.PROT_READ, offset=start))
+        # Page faults alone read a disk at half its speed.
+        os.posix_fadvise(self._descriptor, offset + size, 2 * size, os.POSIX_FADV_WILLNEED)
+        return self._stretch[offset - self._start :][:size]
 
 
 def _messages(chunk: memoryview, channels: Mapping[int, tuple[str, str]]) -> Iterator[Message]:

@@ -55,22 +55,27 @@ class Bag:
         if not self.topics and self._damage(self.files[0]) in self.warnings:
             raise TkdnnError(f"{self.path}: this is no bag, or nothing of it can be read. Record or copy it again.")
 
-    def messages(self, topics: Collection[str], window: Window = WHOLE) -> Iterator[Message]:
-        """In the order of recording."""
+    def messages(self, topics: Collection[str], window: Window = WHOLE, mapped: bool = False) -> Iterator[Message]:
+        """In the order of recording. `mapped` saves a copy where it can, but then a failing disk kills the process."""
         start_ns = min(_NEVER, self.start_ns + round(window.start * 1e9)) if window.start else 0
         stop_ns = _NEVER
         if window.duration is not None:
             stop_ns = min(_NEVER, self.start_ns + round(window.start * 1e9) + round(window.duration * 1e9))
         for file in self.files:
             if file.exists():
-                yield from self._open(file).messages(topics, start_ns, stop_ns)
+                yield from self._open(file).messages(topics, start_ns, stop_ns, mapped)
             else:
-                self._warn(f"{file} is missing: going on without this part of the bag.")
+                self.warn(f"{file} is missing: going on without this part of the bag.")
 
     def describe_topics(self) -> str:
         """The end of an error message."""
         lines = [f"  {topic.name} ({topic.type}, {topic.count} messages)" for topic in self.topics.values()]
         return "\n".join(["Its topics:", *lines]) if lines else "It has no topics."
+
+    def warn(self, text: str) -> None:
+        if text not in self.warnings:
+            self.warnings.append(text)
+            log.warning("%s", text)
 
     def close(self) -> None:
         while self._unpacked:
@@ -97,7 +102,7 @@ class Bag:
         try:
             metadata = read_metadata(self.path)
         except TkdnnError:
-            self._warn(f"{self.path} has no usable {METADATA}, as after a cut-off recording: reading its files.")
+            self.warn(f"{self.path} has no usable {METADATA}, as after a cut-off recording: reading its files.")
             return None
         return metadata if any(file.exists() for file in metadata.files) else None  # the files were renamed
 
@@ -109,16 +114,11 @@ class Bag:
                 self._unpacked[file] = TemporaryDirectory(prefix="tkdnn-bag-")
                 unpack_file(file, Path(self._unpacked[file].name, file.stem))
             readable = Path(self._unpacked[file].name, file.stem)
-        return Storage(readable, lambda: self._warn(self._damage(file)))
+        return Storage(readable, lambda: self.warn(self._damage(file)))
 
     @staticmethod
     def _damage(file: Path) -> str:
         return f"{file} is cut off or damaged: only what comes before the damage is read."
-
-    def _warn(self, text: str) -> None:
-        if text not in self.warnings:
-            self.warnings.append(text)
-            log.warning("%s", text)
 
 
 def _merged_topics(parts: list[Contents]) -> dict[str, Topic]:

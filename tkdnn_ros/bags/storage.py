@@ -35,10 +35,10 @@ class Storage:
             start_ns, end_ns = min(start_ns, message.time_ns), max(end_ns, message.time_ns)
         return Contents([Topic(*key, count) for key, count in counts.items()], start_ns, end_ns)
 
-    def messages(self, topics: Collection[str], start_ns: int, stop_ns: int) -> Iterator[Message]:
-        return self._until_damage(map(_unpacked, self._messages(topics, start_ns, stop_ns)))
+    def messages(self, topics: Collection[str], start_ns: int, stop_ns: int, mapped: bool) -> Iterator[Message]:
+        return self._until_damage(map(_unpacked, self._messages(topics, start_ns, stop_ns, mapped)))
 
-    def _messages(self, topics: Collection[str], start_ns: int, stop_ns: int) -> Iterator[Message]:
+    def _messages(self, topics: Collection[str], start_ns: int, stop_ns: int, mapped: bool) -> Iterator[Message]:
         reader = self._open_indexed()
         if reader is None:
             found = salvage.scan(self._path)
@@ -48,7 +48,7 @@ class Storage:
             connections = [each for each in reader.connections if each.topic in topics]
             if self._path.suffix == ".mcap" and are_plain(reader.storage.chunks):
                 channels = {each.id: (each.topic, each.msgtype) for each in connections}
-                yield from read_plain(self._path, reader.storage.chunks, channels, start_ns, stop_ns)
+                yield from read_plain(self._path, reader.storage.chunks, channels, start_ns, stop_ns, mapped)
             elif connections:  # to rosbags, none means all
                 for connection, time_ns, data in reader.messages(connections, start_ns, stop_ns):
                     yield Message(connection.topic, connection.msgtype, time_ns, data, self._is_ros1)

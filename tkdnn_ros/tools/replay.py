@@ -1,7 +1,7 @@
 """Every frame of a bag through the detector, into a bag of the node's topics."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import asdict, dataclass
 from operator import attrgetter
@@ -13,6 +13,8 @@ from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.frames import BagFrame, BagFrames
 from tkdnn_ros.bags.provenance import Provenance
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
+from tkdnn_ros.bags.reader_process import ReaderProcess
+from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.bags.writer import BagWriter, check_output, writing_bag
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
@@ -65,7 +67,7 @@ class Summary:
     cameras: dict[str, CameraSummary]
     frames: int
     seconds: float
-    """From the first read until the output is on disk; without loading the model."""
+    """From the end of start-up, which includes loading the model, until the output is on disk."""
     fps: float
     warnings: list[str]
 
@@ -76,9 +78,15 @@ def replay(job: Job, options: Mapping[str, Any], progress: Report = lambda *_: N
         _check_outputs(job, bag)
         cameras = find_cameras(bag, job.cameras, job.camera_names)
         frames = BagFrames(bag, cameras, job.window)
-        with Detector.from_model(*load_model(options, {"max_batch": min(len(cameras), MAX_BATCH)})) as detector:
+        model, settled = load_model(options, {"max_batch": min(len(cameras), MAX_BATCH)})
+        held = 2 * settled.max_batch + 1  # the two batches of `Detector.stream`, and the frame that was written last
+        with (
+            closing(ReaderProcess(bag, [each.topic for each in cameras], job.window, held, job.with_images)) as reader,
+            Detector.from_model(model, settled) as detector,
+        ):
+            typestore()  # loading the message types is start-up too
             began = perf_counter()
-            summaries = _run(job, bag, cameras, frames, detector, progress)
+            summaries = _run(job, bag, cameras, frames.among(reader.decoded(detector.backend)), detector, progress)
             seconds = perf_counter() - began
     for summary in summaries.values():
         summary.skipped, summary.skip_reason = frames.skipped[summary.topic], frames.reasons.get(summary.topic, "")
@@ -98,7 +106,7 @@ def _run(
     job: Job,
     bag: Bag,
     cameras: list[Camera],
-    frames: BagFrames,
+    frames: Iterable[BagFrame],
     detector: Detector,
     progress: Report,
 ) -> dict[str, CameraSummary]:
@@ -115,8 +123,7 @@ def _run(
         add_result_topics(writer, DEFAULT_NODE, cameras)
         for camera in cameras if job.with_images else ():
             writer.add_topic(camera.topic, bag.topics[camera.topic].type)
-        items = stack.enter_context(closing(iter(frames)))
-        for done, (item, detections) in enumerate(detector.stream(items, attrgetter("frame")), 1):
+        for done, (item, detections) in enumerate(detector.stream(frames, attrgetter("frame")), 1):
             if done == 1:
                 header = Header(item.header.sec, item.header.nanosec, "")
                 labels = encode_label_info(header, detector.labels, detector.options.threshold)
