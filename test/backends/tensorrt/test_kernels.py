@@ -128,12 +128,14 @@ def test_preprocess_holds_for_any_geometry(kernels, frame, preprocess):
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)
-def test_frames_that_go_whole_give_the_same_input_as_picked_rows(kernels, encoding):
+@pytest.mark.parametrize("mapped", [False, True], ids=["device", "mapped"])
+def test_frames_that_go_whole_give_the_same_input_as_picked_rows(kernels, encoding, mapped):
     model, outputs = heads.sample(heads.corners_with_class_index)
     frames = [noise(1280, 720, encoding), noise(333, 517, encoding, padding=7)]
-    expected = [preprocess_frame(frame, model.preprocess) for frame in frames]
-    with kernels(model, [outputs] * 2) as run:
-        for pinned in (False, True, False):
+    with kernels(model, [outputs] * 2, mapped=mapped) as run:
+        for pinned in (False, True, False, True):
+            frames.reverse()  # so that no run can pass on what the one before left
+            expected = [preprocess_frame(frame, model.preprocess) for frame in frames]
             np.testing.assert_array_equal(run(frames, heads.select(model), pinned)[0], expected)
 
 

@@ -65,7 +65,7 @@ class TensorRtBackend:
         self._gpu = gpu = runner.gpu
         self._waiter = Waiter()
         self._pins = Pins()
-        self._mapped = mapped = gpu.integrated if options.frame_memory == "auto" else options.frame_memory == "mapped"
+        mapped = gpu.integrated if options.frame_memory == "auto" else options.frame_memory == "mapped"
         runner.identity["frame_memory"] = "mapped" if mapped else "device"
         with gpu.current():
             self._stages = Stages(gpu, model, runner.tensors, runner.max_batch, cache_folders(options))
@@ -89,9 +89,8 @@ class TensorRtBackend:
             return track.running
 
     def pin(self, memory: Pixels) -> None:
-        if not self._mapped:  # then nothing is fetched: the kernels read the lane's own memory
-            with self._gpu.current():
-                self._pins.add(memory)
+        with self._gpu.current():
+            self._pins.add(memory)
 
     def unpin(self, memory: Pixels) -> None:
         with self._gpu.current():

@@ -11,14 +11,15 @@ from tkdnn_ros.backends.tensorrt.gpu import Memory, cuda, mapped_address
 from tkdnn_ros.backends.tensorrt.row_copier import RowCopier, RowCopy
 from tkdnn_ros.backends.tensorrt.upload_plan import UploadPlan, plan_upload
 from tkdnn_ros.detections import Detections, Timing
-from tkdnn_ros.frame import Frame
+from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.model import Model
 
 _MIN_COPY_BYTES = 1 << 20  # below this, waking a thread costs more than it saves
+_NO_STAGING: Pixels = np.empty(0, np.uint8)
 
 
 class Lane:
-    """Use it inside `Gpu.current`. With `mapped`, kernels read the frames in pinned host memory."""
+    """Use it inside `Gpu.current`. With `mapped`, kernels read the copied frames in host memory."""
 
     def __init__(self, model: Model, max_batch: int, mapped: bool, copier: RowCopier) -> None:
         self._model, self._max_batch, self._mapped, self._copier = model, max_batch, mapped, copier
@@ -32,7 +33,7 @@ class Lane:
         self._params = self._memory.pinned(1, self._layout)
         self._params_address = self._memory.device(self._layout.itemsize)
         self._described: tuple[Selection, list[UploadPlan]] | None = None
-        self._slot_bytes = 0
+        self._slot_bytes, self._staging, self._device_address = 0, _NO_STAGING, 0
         self._fetching: tuple[Frame, ...] = ()
         results = self._memory.pinned(max_batch, structs.RESULT)
         self.results_address = mapped_address(results)
@@ -52,7 +53,7 @@ class Lane:
         self._upload_started.record(stream)
         plans = [plan_upload(frame, self._model.preprocess, whole=pinned) for frame in frames]
         if self._described != (selection, plans):  # steady cameras send the same block each time
-            self._make_room(max(plan.size for plan in plans))
+            self._make_room(max(plan.size for plan in plans), pinned)
             self._describe(plans, selection)
             cuda.memcpy_htod_async(self._params_address, self._params.view(np.uint8), stream)
         if pinned:
@@ -97,14 +98,18 @@ class Lane:
         self._frame_memory.free()
         self._memory.free()
 
-    def _make_room(self, frame_bytes: int) -> None:
+    def _make_room(self, frame_bytes: int, pinned: bool) -> None:
+        """Takes each kind of memory when it is first needed."""
+        self._described = None
         if frame_bytes > self._slot_bytes:
-            self._slot_bytes, self._described = 0, None
+            self._slot_bytes, self._staging, self._device_address = frame_bytes, _NO_STAGING, 0
             self._frame_memory.free()
-            size = self._max_batch * frame_bytes
+        size, on_device = self._max_batch * self._slot_bytes, pinned or not self._mapped
+        if not pinned and self._staging is _NO_STAGING:
             self._staging = self._frame_memory.pinned(size)
-            self._pixels_address = mapped_address(self._staging) if self._mapped else self._frame_memory.device(size)
-            self._slot_bytes = frame_bytes
+        if on_device and not self._device_address:
+            self._device_address = self._frame_memory.device(size)
+        self._pixels_address = self._device_address if on_device else mapped_address(self._staging)
 
     def _describe(self, plans: list[UploadPlan], selection: Selection) -> None:
         params = self._params[0]
