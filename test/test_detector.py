@@ -1,4 +1,6 @@
 import logging
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -85,3 +87,12 @@ def test_without_a_gpu_auto_says_that_it_takes_the_cpu_and_tensorrt_is_refused(t
     for options in ({"backend": "tensorrt"}, {"dla_core": 0}):
         with pytest.raises(TkdnnError, match=next(iter(options))):
             Detector(toy_model, **options)
+
+
+def test_onnxruntime_starts_no_telemetry_session(toy_model, tmp_path, monkeypatch):
+    """Where it has telemetry, it keeps a session file in the temporary folder."""
+    monkeypatch.delenv("ORT_DISABLE_TELEMETRY")
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    program = "import sys, tkdnn_ros; tkdnn_ros.Detector(sys.argv[1], backend='cpu')"
+    subprocess.run([sys.executable, "-c", program, toy_model], check=True)
+    assert list(tmp_path.iterdir()) == []

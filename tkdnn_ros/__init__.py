@@ -1,5 +1,6 @@
 """Batched TensorRT object detection for ROS 2."""
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,9 @@ if TYPE_CHECKING:
     from tkdnn_ros.options import Options
 
 __all__ = ["Detections", "Detector", "Frame", "Options", "TkdnnError"]
+
+# Recent builds of onnxruntime report to Microsoft unless this is set before they load. A robot should not.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
     "Detections": "detections",
