@@ -7,20 +7,28 @@ import argparse
 import subprocess
 import sys
 import tempfile
+import time
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 
 from support import bags
 
-# The process reports its own peak: the one that the kernel gives a parent includes the parent's, from before exec.
-MEASURED = """
-import sys
-from tkdnn_ros.cli.main import main
-status = main(sys.argv[1:])
-print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
-sys.exit(status)
-"""
+
+def peak_memory(command):
+    """The summed PSS of the command and its reader, in which what they share counts once. Sampled 50 times a second."""
+    peak = 0
+    with psutil.Popen(command, stdout=subprocess.DEVNULL) as process:
+        while process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                peak = max(peak, sum(each.memory_full_info().pss for each in (process, *process.children())))
+            time.sleep(0.02)
+    if process.returncode:
+        sys.exit(process.returncode)
+    return peak
 
 
 def main():
@@ -29,14 +37,14 @@ def main():
     parser.add_argument("video", type=Path)
     parser.add_argument("--frames", type=int, default=150, help="for each camera, in the shorter bag")
     args, flags = parser.parse_known_args()
-    print("| frames | bag, MiB | peak resident memory, MiB |\n|---|---|---|")
+    print("| frames | bag, MiB | peak memory, MiB |\n|---|---|---|")
     for frames in (args.frames, 10 * args.frames):
         with tempfile.TemporaryDirectory() as folder:
-            bag = bags.write_bag(Path(folder, "drive"), bags.video_drive(args.video, frames))
-            command = [sys.executable, "-c", MEASURED, "replay", args.model, bag, "-o", Path(folder, "out"), *flags]
-            peak_kib = int(subprocess.check_output(command, text=True).split()[-1])
+            bag = bags.write_bag(Path(folder, "drive"), bags.looped_drive(args.video, frames))
+            command = [sys.executable, "-m", "tkdnn_ros.cli", "replay", args.model, bag, "-o", Path(folder, "out")]
+            peak = peak_memory([*command, *flags])
             size = sum(file.stat().st_size for file in bag.iterdir())
-            print(f"| {2 * frames} | {size / 2**20:.0f} | {peak_kib / 1024:.0f} |", flush=True)
+            print(f"| {2 * frames} | {size / 2**20:.0f} | {peak / 2**20:.0f} |", flush=True)
 
 
 if __name__ == "__main__":

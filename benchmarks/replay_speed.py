@@ -1,21 +1,23 @@
 """Replay's speed against its two limits: reading the bag, and the detector as `tkdnn bench` times it.
 
-    python benchmarks/replay_speed.py MODEL VIDEO [--frames 1200] [--batch 4] [detector flags...]
+    python benchmarks/replay_speed.py MODEL VIDEO [--frames 1200] [--batch 2,4] [detector flags...]
 
 But for bench's, each figure is the median of three runs, on two-camera bags that the page cache holds.
-The last two columns give replay as a share of that reader's rate, or of bench's where that is lower.
+Replay's share is of the fastest reader's rate, or of bench's where that is lower.
 """
 
 import argparse
-import contextlib
-import io
 import json
+import os
 import shutil
 import statistics
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import cv2
 from rosbags.rosbag2 import Reader
@@ -23,19 +25,12 @@ from rosbags.rosbag2 import Reader
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 
 from support import bags
-from tkdnn_ros.cli.main import main as tkdnn
+from tkdnn_ros.bags.reader import WHOLE, Bag
+from tkdnn_ros.bags.reader_process import ReaderProcess
 from tkdnn_ros.sources import read_frames
 
 RUNS = 3
-BAGS = {"raw + raw": (bags.FRONT, "/rear/image_raw"), "raw + JPEG": (bags.FRONT, bags.REAR)}
-
-
-def looped_drive(video, frames, topics):
-    """A hundred frames of each camera over and over, which is quicker to make."""
-    entries = list(bags.video_drive(video, min(frames, 100), topics, step=2))
-    for number in range(frames * len(topics)):
-        topic, _, message = entries[number % len(entries)]
-        yield topic, bags.EPOCH_NS + number // len(topics) * bags.PERIOD_NS, message
+BAGS = {"raw + JPEG": (bags.FRONT, bags.REAR), "raw + raw": (bags.FRONT, "/rear/image_raw")}
 
 
 def messages_with_rosbags(path):
@@ -45,25 +40,48 @@ def messages_with_rosbags(path):
             yield bags.ROS2.deserialize_cdr(memoryview(data), connection.msgtype)
 
 
-def median_fps(read):
-    rates = []
-    for _ in range(RUNS):
-        start = time.perf_counter()
-        rates.append(sum(1 for _ in read()) / (time.perf_counter() - start))
-    return statistics.median(rates)
+def rate(items):
+    start = time.perf_counter()
+    return sum(1 for _ in items) / (time.perf_counter() - start)
 
 
-def run_json(*arguments):
-    with contextlib.redirect_stdout(io.StringIO()) as output:
-        if status := tkdnn([*map(str, arguments), "--json"]):
-            sys.exit(status)
-    return json.loads(output.getvalue())
+def reader_process_rate(path):
+    """From its first frame on, as replay's clock leaves out start-up."""
+    bag, no_pinning = Bag(path), SimpleNamespace(pin=lambda _: None, unpin=lambda _: None)
+    with closing(ReaderProcess(bag, list(bag.topics), WHOLE, held=9, keep_data=False)) as reader:
+        decoded = reader.decoded(no_pinning)
+        next(decoded)
+        return rate(decoded)
+
+
+READERS = {
+    "rosbags, undecoded": lambda path: rate(messages_with_rosbags(path)),
+    "`detect`'s reader": lambda path: rate(read_frames([path])),
+    "replay's reader": reader_process_rate,
+}
+
+
+def tkdnn(*arguments):
+    """The command's JSON, and its time from start to exit."""
+    start = time.perf_counter()
+    output = subprocess.check_output([sys.executable, "-m", "tkdnn_ros.cli", *map(str, arguments), "--json"])
+    return json.loads(output), time.perf_counter() - start
 
 
 def bench_fps(model, video, batch, flags):
     height, width = cv2.VideoCapture(str(video)).read()[1].shape[:2]
-    report = run_json("bench", model, video, "--batch", batch, f"--frame-size={width}x{height}", "--seconds=1", *flags)
+    report, _ = tkdnn("bench", model, video, "--batch", batch, f"--frame-size={width}x{height}", "--seconds=1", *flags)
     return report["rows"][0]["sustained"]["fps"]
+
+
+def replay_fps_and_seconds(model, bag, batch, flags):
+    command = ("replay", model, bag, "-o", bag.with_name("out"), "--overwrite", "--max-batch", batch, *flags)
+    summaries, seconds = zip(*(tkdnn(*command) for _ in range(RUNS)), strict=True)
+    return statistics.median(summary["fps"] for summary in summaries), statistics.median(seconds)
+
+
+def print_row(*cells):
+    print("|", " | ".join(f"{cell:.0f}" if isinstance(cell, float) else cell for cell in cells), "|", flush=True)
 
 
 def main():
@@ -71,27 +89,23 @@ def main():
     parser.add_argument("model")
     parser.add_argument("video", type=Path)
     parser.add_argument("--frames", type=int, default=1200, help="for each camera")
-    parser.add_argument("--batch", type=int, default=4)
+    parser.add_argument("--batch", default="2,4")
     args, flags = parser.parse_known_args()
-    with tempfile.TemporaryDirectory() as name:
-        folder, rates = Path(name), {}
+    benches = {batch: bench_fps(args.model, args.video, batch, flags) for batch in args.batch.split(",")}
+    columns = ("bag", "batch", *READERS, "`tkdnn bench`", "replay", "share", "whole command")
+    print_row(*columns)
+    print_row(*["---"] * len(columns))
+    with tempfile.TemporaryDirectory() as folder:
         for kind, topics in BAGS.items():
-            bag = bags.write_bag(folder / "drive", looped_drive(args.video, args.frames, topics))
-            replay = ("replay", args.model, bag, "-o", folder / "out", "--overwrite", "--max-batch", args.batch, *flags)
-            rates[kind] = {
-                "messages": median_fps(lambda bag=bag: messages_with_rosbags(bag)),
-                "frames": median_fps(lambda bag=bag: read_frames([bag])),
-                "replay": statistics.median(run_json(*replay)["fps"] for _ in range(RUNS)),
-            }
-            print(kind, {key: round(value) for key, value in rates[kind].items()}, file=sys.stderr)
+            bag = bags.write_bag(Path(folder, "drive"), bags.looped_drive(args.video, args.frames, topics))
+            os.sync()  # or replay would wait for this bag to reach the disk, along with its own
+            reading = [statistics.median(read(bag) for _ in range(RUNS)) for read in READERS.values()]
+            for batch, bench in benches.items():
+                fps, seconds = replay_fps_and_seconds(args.model, bag, batch, flags)
+                print_row(
+                    kind, batch, *reading, bench, fps, f"{fps / min(max(reading), bench):.0%}", f"{seconds:.1f} s"
+                )
             shutil.rmtree(bag)
-    bench = bench_fps(args.model, args.video, args.batch, flags)
-    print("| bag | rosbags, messages only | our reader, to pixels | bench | replay | of rosbags | of our reader |")
-    print("|---|---|---|---|---|---|---|")
-    for kind, fps in rates.items():
-        figures = [f"{value:.0f}" for value in (fps["messages"], fps["frames"], bench, fps["replay"])]
-        shares = [f"{fps['replay'] / min(fps[reader], bench):.0%}" for reader in ("messages", "frames")]
-        print("|", " | ".join([kind, *figures, *shares]), "|")
 
 
 if __name__ == "__main__":

@@ -74,6 +74,14 @@ def video_drive(video, count, topics=(FRONT, REAR), step=1):
             yield topic, time_ns, image_message(topic, seen, time_ns, suffix=".jpg")
 
 
+def looped_drive(video, frames, topics=(FRONT, REAR)):
+    """A hundred frames of each camera over and over, which is quicker to make."""
+    entries = list(video_drive(video, min(frames, 100), topics, step=2))
+    for number in range(frames * len(topics)):
+        topic, _, message = entries[number % len(entries)]
+        yield topic, EPOCH_NS + number // len(topics) * PERIOD_NS, message
+
+
 def _looped(video):
     while True:
         capture = cv2.VideoCapture(str(video))
