@@ -1,6 +1,8 @@
 import shutil
 import sqlite3
 import struct
+from contextlib import ExitStack, closing
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from tkdnn_ros.bags import plain_chunks
 from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
+from tkdnn_ros.bags.reader_process import ReaderProcess
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.topics import IMAGE
 
@@ -39,11 +42,15 @@ def only_file(path):
     return next(file for file in path.iterdir() if file.name != "metadata.yaml") if path.is_dir() else path
 
 
-def read(path, window=WHOLE):
+def read(path, window=WHOLE, in_child=False):
     """Each frame as (topic, index in the drive), once its pixels have been checked; and the warnings."""
     found = []
-    with Bag(path) as bag:
-        for item in BagFrames(bag, find_cameras(bag), window):
+    with Bag(path) as bag, ExitStack() as stack:
+        frames = BagFrames(bag, find_cameras(bag), window)
+        if in_child:
+            reader = stack.enter_context(closing(ReaderProcess(bag, list(bag.topics), window, 1, keep_data=False)))
+            frames = frames.among(reader.decoded(SimpleNamespace(pin=id, unpin=id)))
+        for item in frames:
             topic, index = item.camera.topic, (item.header.stamp_ns - EPOCH_NS) // PERIOD_NS
             assert np.array_equal(item.frame.to_bgr(), toy.picture(bags.toy_square(topic, index)))
             found.append((topic, index))
@@ -74,6 +81,15 @@ def test_a_cut_off_bag_gives_what_comes_before_the_cut(tmp_path, kind):
         assert 6 <= len(frames) < 2 * count
         assert frames == both_cameras(range(count))[: len(frames)]
         assert len(warnings) == 1 and "cut off" in warnings[0]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("tenths", [10, 7], ids=["whole", "cut off"])
+def test_the_reader_process_finds_the_same_in_every_kind_of_bag(tmp_path, kind, tenths):
+    path = record(tmp_path, kind, range(150 if "messages" in kind else 30))
+    file = only_file(path)
+    file.write_bytes(file.read_bytes()[: file.stat().st_size * tenths // 10])
+    assert read(path, in_child=True) == read(path)
 
 
 def test_a_ros1_recording_that_was_never_closed(tmp_path):

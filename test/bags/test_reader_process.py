@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import tempfile
@@ -117,6 +118,7 @@ def test_stopping_early_leaves_no_process_descriptor_or_unpacked_file(tmp_path, 
     scratch, this = tmp_path / "scratch", psutil.Process()
     scratch.mkdir()
     monkeypatch.setattr(tempfile, "tempdir", os.fspath(scratch))
+    gc.collect()  # or what an earlier test left open could be closed meanwhile
     before = (this.children(), this.num_fds())
     with reading(Bag(next(path.glob("*.zstd")))) as reader:
         next(reader.decoded(PinRecord()))

@@ -8,8 +8,9 @@ import os
 import signal
 import sys
 from collections.abc import Collection, Generator, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
-from itertools import chain
+from itertools import chain, islice
 from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -104,10 +105,21 @@ def _serve(link: "Connection[Any, Any]") -> None:
         return fill(slot, descriptors[slot], message, keep_data)
 
     with bag:
-        tasks = zip(bag.messages(topics, window, mapped=True), free_slots, strict=False)
+        messages = bag.messages(topics, window, mapped=True)
+        is_mcap = all(file.suffix == ".mcap" for file in bag.files)
+        tasks = zip(messages if is_mcap else _on_one_thread(messages), free_slots, strict=False)
         InOrder(tasks, work, lambda parcels: link.send((parcels, bag.warnings)), _GROUP).run(threads)
     for _ in free_slots:  # the parent hands slots back until it has caught up
         pass
+
+
+def _on_one_thread(messages: Iterator[Message]) -> Iterator[Message]:
+    """Any thread may take from this. In rosbags 0.11.0, a database serves only the thread that opened it."""
+    with ThreadPoolExecutor(1, "bag-reader") as reader:
+        following = reader.submit(list, islice(messages, _GROUP))
+        while group := following.result():
+            following = reader.submit(list, islice(messages, _GROUP))
+            yield from group
 
 
 if __name__ == "__main__":
