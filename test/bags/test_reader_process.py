@@ -120,7 +120,20 @@ def test_stopping_early_leaves_no_process_descriptor_or_unpacked_file(tmp_path, 
     monkeypatch.setattr(tempfile, "tempdir", os.fspath(scratch))
     gc.collect()  # or what an earlier test left open could be closed meanwhile
     before = (this.children(), this.num_fds())
-    with reading(Bag(next(path.glob("*.zstd")))) as reader:
+    with reading(Bag(path)) as reader:
         next(reader.decoded(PinRecord()))
         assert len(list(scratch.rglob("*.mcap"))) == 1
     assert (this.children(), this.num_fds()) == before and not list(scratch.iterdir())
+
+
+def test_a_file_that_the_parent_has_unpacked_is_not_unpacked_again(tmp_path, monkeypatch):
+    path = bags.write_bag(tmp_path / "drive", bags.toy_drive(range(5)), "MCAP", "FILE")
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setattr(tempfile, "tempdir", os.fspath(scratch))
+    with Bag(next(path.glob("*.zstd"))) as bag:
+        (unpacked,) = scratch.rglob("*.mcap")
+        with reading(bag) as reader:
+            assert sum(1 for _ in reader.decoded(PinRecord())) == 10
+            assert list(scratch.rglob("*.mcap")) == [unpacked]
+    assert not list(scratch.iterdir())

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 from collections.abc import Collection, Iterator
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -43,7 +44,8 @@ class Bag:
             self.path = self.path.parent
         self.warnings: list[str] = []
         """What could not be read so far."""
-        self._unpacked: dict[Path, TemporaryDirectory[str]] = {}
+        self._unpacked: dict[Path, Path] = {}
+        self._scratch = ExitStack()
         self.files = self._find_files()
         self.metadata = self._read_metadata()
         if self.metadata:
@@ -78,8 +80,12 @@ class Bag:
             log.warning("%s", text)
 
     def close(self) -> None:
-        while self._unpacked:
-            self._unpacked.popitem()[1].cleanup()
+        self._unpacked.clear()
+        self._scratch.close()
+
+    def __getstate__(self) -> dict[str, object]:
+        """A copy in another process reads what this one has unpacked, and leaves its removal to this one."""
+        return {**vars(self), "_scratch": ExitStack()}
 
     def __enter__(self) -> "Bag":
         return self
@@ -107,14 +113,12 @@ class Bag:
         return metadata if any(file.exists() for file in metadata.files) else None  # the files were renamed
 
     def _open(self, file: Path) -> Storage:
-        readable = file
-        if file.suffix == ".zstd":
-            if file not in self._unpacked:
-                self.close()  # only one part at a time takes up the disk
-                self._unpacked[file] = TemporaryDirectory(prefix="tkdnn-bag-")
-                unpack_file(file, Path(self._unpacked[file].name, file.stem))
-            readable = Path(self._unpacked[file].name, file.stem)
-        return Storage(readable, lambda: self.warn(self._damage(file)))
+        if file.suffix == ".zstd" and file not in self._unpacked:
+            self.close()  # only one part at a time takes up the disk
+            folder = self._scratch.enter_context(TemporaryDirectory(prefix="tkdnn-bag-"))
+            self._unpacked[file] = Path(folder, file.stem)
+            unpack_file(file, self._unpacked[file])
+        return Storage(self._unpacked.get(file, file), lambda: self.warn(self._damage(file)))
 
     @staticmethod
     def _damage(file: Path) -> str:

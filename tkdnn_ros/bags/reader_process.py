@@ -39,7 +39,8 @@ class ReaderProcess:
 
     def __init__(self, bag: Bag, topics: Collection[str], window: Window, held: int, keep_data: bool) -> None:
         self._bag, self._childs_slots = bag, 0
-        bag.close()  # the child unpacks for itself
+        if len(bag.files) > 1:
+            bag.close()  # or its last part would stay unpacked beside those that the child unpacks
         is_compressed = any(bag.topics[topic].type == COMPRESSED_IMAGE for topic in topics)
         threads = min(_DECODING_THREADS if is_compressed else _COPYING_THREADS, len(os.sched_getaffinity(0)))
         with ExitStack() as stack:
