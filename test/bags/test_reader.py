@@ -1,3 +1,5 @@
+import errno
+import os
 import shutil
 import sqlite3
 import struct
@@ -178,7 +180,17 @@ def test_a_chunk_that_fails_its_checksum_ends_the_reading(tmp_path):
     data[len(data) * 5 // 8] ^= 1
     path.write_bytes(data)
     frames, warnings = read(path)
-    assert frames == [(FRONT, 0), (FRONT, 1)] and "damaged" in warnings[0]
+    assert frames == [(FRONT, 0), (FRONT, 1)] and "damaged chunk" in warnings[0]
+
+
+def test_a_disk_error_is_named_in_the_warning(tmp_path, monkeypatch):
+    def fail(*_):
+        raise OSError(errno.EIO, os.strerror(errno.EIO))
+
+    with Bag(bags.write_bag(tmp_path / "drive", bags.toy_drive(range(2)))) as bag:
+        monkeypatch.setattr(os, "pread", fail)
+        assert not list(bag.messages([FRONT]))
+    assert len(bag.warnings) == 1 and "Input/output error" in bag.warnings[0]
 
 
 @pytest.mark.parametrize("stretch", [1, 3_000_000])

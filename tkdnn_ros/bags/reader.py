@@ -5,8 +5,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from textwrap import shorten
+from traceback import format_exception_only
 
 from tkdnn_ros.bags.layout import METADATA, Contents, Metadata, is_ros1, is_storage, read_metadata, storage_files
 from tkdnn_ros.bags.storage import Storage, unpack_file
@@ -44,6 +47,7 @@ class Bag:
             self.path = self.path.parent
         self.warnings: list[str] = []
         """What could not be read so far."""
+        self._damaged: set[Path] = set()
         self._unpacked: dict[Path, Path] = {}
         self._scratch = ExitStack()
         self.files = self._find_files()
@@ -54,7 +58,7 @@ class Bag:
         self.topics = _merged_topics(parts)
         self.start_ns = min(part.start_ns for part in parts)
         self.seconds = max(0, max(part.end_ns for part in parts) - self.start_ns) / 1e9
-        if not self.topics and self._damage(self.files[0]) in self.warnings:
+        if not self.topics and self.files[0] in self._damaged:
             raise TkdnnError(f"{self.path}: this is no bag, or nothing of it can be read. Record or copy it again.")
 
     def messages(self, topics: Collection[str], window: Window = WHOLE, mapped: bool = False) -> Iterator[Message]:
@@ -118,11 +122,14 @@ class Bag:
             folder = self._scratch.enter_context(TemporaryDirectory(prefix="tkdnn-bag-"))
             self._unpacked[file] = Path(folder, file.stem)
             unpack_file(file, self._unpacked[file])
-        return Storage(self._unpacked.get(file, file), lambda: self.warn(self._damage(file)))
+        return Storage(self._unpacked.get(file, file), partial(self._report_damage, file))
 
-    @staticmethod
-    def _damage(file: Path) -> str:
-        return f"{file} is cut off or damaged: only what comes before the damage is read."
+    def _report_damage(self, file: Path, error: Exception) -> None:
+        """Names the error, since a failing disk or a lack of memory looks just like a cut."""
+        if file not in self._damaged:
+            self._damaged.add(file)
+            cause = shorten(format_exception_only(error)[-1], 120)
+            self.warn(f"{file} is cut off or damaged ({cause}): only what comes before the damage is read.")
 
 
 def _merged_topics(parts: list[Contents]) -> dict[str, Topic]:

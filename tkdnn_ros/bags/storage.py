@@ -17,7 +17,7 @@ _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 class Storage:
     """Gives all that can be read, and calls `on_damage` where that is not all."""
 
-    def __init__(self, path: Path, on_damage: Callable[[], None]) -> None:
+    def __init__(self, path: Path, on_damage: Callable[[Exception], None]) -> None:
         path.open("rb").close()  # a file that we may not read is not a damaged one
         self._path = path
         self._is_ros1 = is_ros1(path)
@@ -75,8 +75,8 @@ class Storage:
             yield from messages
         except ImportError:
             raise
-        except Exception:  # each container and codec has errors of its own
-            self._on_damage()
+        except Exception as error:  # each container and codec has errors of its own
+            self._on_damage(error)
 
 
 def unpack_file(packed: Path, target: Path) -> None:
