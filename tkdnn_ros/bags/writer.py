@@ -8,7 +8,7 @@ from typing import Any, Final
 from tkdnn_ros.bags.layout import METADATA, is_storage
 from tkdnn_ros.bags.provenance import Provenance
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.staging import staging
+from tkdnn_ros.bags.staging import staging, syncing
 from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.errors import TkdnnError
 
@@ -54,9 +54,11 @@ def writing_bag(path: Path, overwrite: bool = False) -> Iterator[BagWriter]:
     with staging(path, overwrite) as scratch:
         folder = scratch.with_name("bag") if path.suffix == ".mcap" else scratch
         with Writer(folder, version=_METADATA_VERSION, storage_plugin=StoragePlugin.MCAP) as writer:
-            yield BagWriter(writer)
+            file = next(folder.glob("*.mcap"))
+            with syncing(file):
+                yield BagWriter(writer)
         if folder != scratch:
-            next(folder.glob("*.mcap")).rename(scratch)
+            file.rename(scratch)
 
 
 def _latched_qos() -> Any:
