@@ -52,14 +52,32 @@ def test_an_update_applies_whole_or_not_at_all(detector):
     assert detector.options.threshold == 0.3
 
 
-def test_a_stream_keeps_the_results_that_came_before_a_bad_input(detector):
+@pytest.mark.parametrize("ahead", [0, 1, 2])
+def test_a_stream_reads_as_many_batches_ahead_as_it_is_asked_to(detector, ahead):
+    pictures = []
+
+    def picture_of(column):
+        pictures.append(toy.picture(("red", column, 0)))
+        return pictures[-1]
+
+    results = [(len(pictures), n, found.xyxy.tolist()) for n, found in detector.stream(range(7), picture_of, ahead)]
+    assert results == [(min(7, 2 * (n // 2 + 1 + ahead)), n, [toy.box(n, 0)]) for n in range(7)]
+
+
+def test_a_stream_cannot_lag_behind(detector):
+    with pytest.raises(TkdnnError, match="ahead cannot be -1"):
+        next(detector.stream([toy.picture()], np.copy, ahead=-1))
+
+
+@pytest.mark.parametrize("ahead", [1, 2])
+def test_a_stream_keeps_the_results_that_came_before_a_bad_input(detector, ahead):
     def columns():
         yield from range(5)
         raise TkdnnError("unreadable")
 
     results = []
     with pytest.raises(TkdnnError, match="unreadable"):
-        results.extend(detector.stream(columns(), lambda column: toy.picture(("red", column, 0))))
+        results.extend(detector.stream(columns(), lambda column: toy.picture(("red", column, 0)), ahead))
     assert [(column, found.xyxy.tolist()) for column, found in results] == [(n, [toy.box(n, 0)]) for n in range(5)]
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import weakref
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
 from itertools import islice
@@ -88,25 +89,34 @@ class Detector:
         size = backend.runner.max_batch
         return _Batches([backend.submit(frames[at : at + size], selection) for at in range(0, len(frames), size)])
 
-    def stream(self, items: Iterable[T], picture_of: Callable[[T], Picture]) -> Iterator[tuple[T, Detections]]:
-        """Each item with its boxes, in order: in full batches, each read while the one before it runs."""
+    def stream(
+        self, items: Iterable[T], picture_of: Callable[[T], Picture], ahead: int = 1
+    ) -> Iterator[tuple[T, Detections]]:
+        """Each item with its boxes, in order. While the caller handles a batch's results, `ahead` more batches run."""
+        if ahead < 0:
+            raise TkdnnError(f"ahead cannot be {ahead}: give a number of batches, 0 or more.")
         remaining = iter(items)
-        running: list[T] = []
-        pending = self.submit([])
+        running: deque[tuple[list[T], Pending]] = deque()
+
+        def results(leaving: int) -> Iterator[tuple[T, Detections]]:
+            while len(running) > leaving:
+                oldest, pending = running.popleft()
+                yield from zip(oldest, pending.result(), strict=True)
+
         while True:
             batch: list[T] = []
             try:
                 batch.extend(islice(remaining, self.options.max_batch))
             except TkdnnError:
                 # A bad input does not take the results of the good ones before it along.
-                yield from zip(running, pending.result(), strict=True)
+                yield from results(leaving=0)
                 yield from zip(batch, self.detect([picture_of(item) for item in batch]), strict=True)
                 raise
-            following = self.submit([picture_of(item) for item in batch])
-            yield from zip(running, pending.result(), strict=True)
             if not batch:
-                return
-            running, pending = batch, following
+                break
+            running.append((batch, self.submit([picture_of(item) for item in batch])))
+            yield from results(leaving=ahead)
+        yield from results(leaving=0)
 
     def update(self, **changes: Any) -> None:
         """Changes `threshold`, `nms_iou`, `max_detections` or `classes`. After an error, all stay as they were."""

@@ -36,6 +36,8 @@ from tkdnn_ros.options import MAX_BATCH
 from tkdnn_ros.tools.progress import Report
 from tkdnn_ros.tools.video import check_video, writing_video
 
+_BATCHES_AHEAD = 2  # with one, the GPU would wait for an upload that starts only once the results are written
+
 
 @dataclass(frozen=True)
 class Job:
@@ -79,7 +81,7 @@ def replay(job: Job, options: Mapping[str, Any], progress: Report = lambda *_: N
         cameras = find_cameras(bag, job.cameras, job.camera_names)
         frames = BagFrames(bag, cameras, job.window)
         model, settled = load_model(options, {"max_batch": min(len(cameras), MAX_BATCH)})
-        held = 2 * settled.max_batch + 1  # the two batches of `Detector.stream`, and the frame that was written last
+        held = (_BATCHES_AHEAD + 1) * settled.max_batch + 1  # by `Detector.stream`, and the frame that was written last
         with (
             closing(ReaderProcess(bag, [each.topic for each in cameras], job.window, held, job.with_images)) as reader,
             Detector.from_model(model, settled) as detector,
@@ -123,7 +125,7 @@ def _run(
         add_result_topics(writer, DEFAULT_NODE, cameras)
         for camera in cameras if job.with_images else ():
             writer.add_topic(camera.topic, bag.topics[camera.topic].type)
-        for done, (item, detections) in enumerate(detector.stream(frames, attrgetter("frame")), 1):
+        for done, (item, detections) in enumerate(detector.stream(frames, attrgetter("frame"), _BATCHES_AHEAD), 1):
             if done == 1:
                 header = Header(item.header.sec, item.header.nanosec, "")
                 labels = encode_label_info(header, detector.labels, detector.options.threshold)
