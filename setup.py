@@ -56,7 +56,7 @@ setup(
     entry_points={
         "console_scripts": [
             "detector = tkdnn_ros.node.main:main",
-            "player = tkdnn_ros.node.player.main:main",
+            "player = tkdnn_ros.playback.player.main:main",
             "tkdnn = tkdnn_ros.cli.main:main",
         ]
     },

@@ -17,7 +17,7 @@ from tkdnn_ros.backends.interface import Selection
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 from tkdnn_ros.options import Options
 from tkdnn_ros.sources import read_image
-from tkdnn_ros.tools.random_weights import with_random_weights
+from tkdnn_ros.tools.shared.random_weights import with_random_weights
 
 
 def all_scores(detector, frame):

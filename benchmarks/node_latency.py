@@ -20,7 +20,7 @@ from vision_msgs.msg import Detection2DArray
 
 from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.options import SIZE
-from tkdnn_ros.tools.random_weights import with_random_weights
+from tkdnn_ros.tools.shared.random_weights import with_random_weights
 
 WARM_UP_S = 2.0
 ALLOWANCE_MS = 5.0

@@ -19,7 +19,7 @@ from rclpy.serialization import deserialize_message
 from soak_camera import CAMERAS, run_camera
 from vision_msgs.msg import Detection2DArray, LabelInfo
 
-from tkdnn_ros.matching import match_boxes
+from tkdnn_ros.perception.matching import match_boxes
 
 OVERLOAD = 2.0
 MAX_GROWTH_MB = 20

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import encodings
-from tkdnn_ros.encodings import ENCODINGS
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.encodings import ENCODINGS
 
 BLOCK = 8
 COLOURS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)

@@ -7,7 +7,7 @@ import cv2
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Frame, Pixels
-from tkdnn_ros.labels import coco_spelling
+from tkdnn_ros.models.labels import coco_spelling
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 

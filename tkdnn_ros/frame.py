@@ -7,8 +7,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.encodings import DEPTH_ENCODINGS, ENCODINGS, Layout
 from tkdnn_ros.errors import BadFrameError, suggest
+from tkdnn_ros.images.encodings import DEPTH_ENCODINGS, ENCODINGS, Layout
 
 MAX_SIDE = 8192
 MAX_STEP = 65536  # padding is uploaded too, into buffers that never shrink

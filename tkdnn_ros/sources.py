@@ -7,13 +7,13 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from tkdnn_ros.bags.cameras import find_cameras
-from tkdnn_ros.bags.frames import BagFrames
-from tkdnn_ros.bags.layout import METADATA, is_storage, storage_files
+from tkdnn_ros.bags.frames.bag_frames import BagFrames
+from tkdnn_ros.bags.frames.cameras import find_cameras
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.compressed import declared_size
+from tkdnn_ros.bags.storage.layout import METADATA, is_storage, storage_files
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame, check_size
+from tkdnn_ros.images.compressed import declared_size
 
 IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
 VIDEO_SUFFIXES = (".avi", ".mp4", ".m4v", ".mkv", ".mov", ".webm", ".mpg", ".mpeg", ".ts", ".h264", ".wmv")

@@ -5,8 +5,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tkdnn_ros.bags.provenance import read_provenance
 from tkdnn_ros.bags.reader import Bag, Window
+from tkdnn_ros.bags.results.provenance import read_provenance
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.tools.compare.comparison import Comparison, compare
 from tkdnn_ros.tools.compare.report import write_report

@@ -4,7 +4,7 @@ from threading import Event
 
 import pytest
 
-from tkdnn_ros.bags.in_order import InOrder
+from tkdnn_ros.bags.frames.in_order import InOrder
 
 
 @pytest.fixture(autouse=True)

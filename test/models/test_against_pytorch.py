@@ -6,7 +6,7 @@ import pytest
 
 from support.boxes import assert_same_boxes
 from tkdnn_ros import Detections, Detector
-from tkdnn_ros.tools.sample_pictures import sample_picture
+from tkdnn_ros.tools.shared.sample_pictures import sample_picture
 
 pytestmark = pytest.mark.slow
 PICTURES = [sample_picture(seed, 640, 480) for seed in range(4)]

@@ -10,7 +10,7 @@ from support.boxes import assert_same_boxes
 from support.cli import tkdnn
 from support.data import coco_images
 from tkdnn_ros import Detector
-from tkdnn_ros.labels import coco_spelling, read_labels
+from tkdnn_ros.models.labels import coco_spelling, read_labels
 from tkdnn_ros.models.load import darknet_architecture
 from tkdnn_ros.models.model_file import read_model_file
 from tkdnn_ros.models.zoo import zoo_files

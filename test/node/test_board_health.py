@@ -1,9 +1,9 @@
 from dataclasses import replace
 
 from support.boards import ORIN_NANO, write_board
-from tkdnn_ros.jetson import read_board
 from tkdnn_ros.messages.results import Level
 from tkdnn_ros.node.board_health import board_status
+from tkdnn_ros.system.jetson import read_board
 
 
 def test_the_board_is_reported_and_only_new_throttling_raises_a_warning(tmp_path):

@@ -14,7 +14,7 @@ import pytest
 from support import toy
 from support.darknet import write_seeded
 from support.ros import NodeProcess, Probe, squares_of, values_of, wait_for
-from tkdnn_ros.files import sha256_of
+from tkdnn_ros.system.files import sha256_of
 
 pytestmark = pytest.mark.ros
 

@@ -3,9 +3,9 @@
 import re
 
 from support.data import REPOSITORY
-from tkdnn_ros.encodings import ENCODINGS
+from tkdnn_ros.images.encodings import ENCODINGS
 from tkdnn_ros.options import NodeOptions, Options, declared, format_value
-from tkdnn_ros.streaming.tally import DROPS
+from tkdnn_ros.pipeline.tally import DROPS
 
 PAGE = (REPOSITORY / "docs" / "node.md").read_text()
 

@@ -16,7 +16,7 @@ from tkdnn_ros.backends.tensorrt.builder import BuildSettings, build_engine
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.precision.lower import lower, lowering_digest
-from tkdnn_ros.tools.sample_pictures import made_up_frames
+from tkdnn_ros.tools.shared.sample_pictures import made_up_frames
 
 PICTURES = [frame.to_bgr() for frame in made_up_frames(1)]
 

@@ -10,7 +10,7 @@ import pytest
 from support.boards import AGX_ORIN, ORIN_NANO, write_board
 from support.cli import assert_refused, tkdnn
 from tkdnn_ros.backends.choose import has_nvidia_gpu
-from tkdnn_ros.jetson import read_board
+from tkdnn_ros.system.jetson import read_board
 from tkdnn_ros.tools.doctor.check import run_check
 from tkdnn_ros.tools.doctor.gpu import check_board, check_gpu
 from tkdnn_ros.tools.doctor.ros import check_ros

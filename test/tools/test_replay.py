@@ -14,8 +14,8 @@ from support import bags, toy
 from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
 from support.cli import assert_refused, tkdnn
 from support.ros import wait_for
-from tkdnn_ros.bags import provenance
 from tkdnn_ros.bags.reader import Bag, Window
+from tkdnn_ros.bags.results import provenance
 from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.topics import DETECTIONS, LABEL_INFO

@@ -11,8 +11,16 @@ from tempfile import TemporaryDirectory
 from textwrap import shorten
 from traceback import format_exception_only
 
-from tkdnn_ros.bags.layout import METADATA, Contents, Metadata, is_ros1, is_storage, read_metadata, storage_files
-from tkdnn_ros.bags.storage import Storage, unpack_file
+from tkdnn_ros.bags.storage.file import Storage, unpack_file
+from tkdnn_ros.bags.storage.layout import (
+    METADATA,
+    Contents,
+    Metadata,
+    is_ros1,
+    is_storage,
+    read_metadata,
+    storage_files,
+)
 from tkdnn_ros.bags.types import Message, Topic
 from tkdnn_ros.errors import TkdnnError
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tkdnn_ros.tools.progress import Report
+from tkdnn_ros.tools.shared.progress import Report
 
 
 def print_json(data: Any) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tkdnn_ros.compressed import decode_compressed
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.compressed import decode_compressed
 from tkdnn_ros.messages.results import Header
 
 _COMPRESSED = "/compressed"

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.files import hashes_of, replacing
+from tkdnn_ros.system.files import hashes_of, replacing
 
 log = logging.getLogger(__name__)
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.files import sha256_of
+from tkdnn_ros.system.files import sha256_of
 
 log = logging.getLogger(__name__)
 

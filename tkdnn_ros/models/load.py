@@ -6,13 +6,13 @@ from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.labels import read_labels
 from tkdnn_ros.models.centernet.load import load_centernet
 from tkdnn_ros.models.darknet.architecture import read_architecture
 from tkdnn_ros.models.darknet.cfg import read_cfg
 from tkdnn_ros.models.darknet.layers import Architecture
 from tkdnn_ros.models.darknet.load import load_darknet
 from tkdnn_ros.models.download import Remote, obtain
+from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.locate import locate, refuse_foreign
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.models.model_file import ModelFile

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from tkdnn_ros.files import sha256_of
+from tkdnn_ros.system.files import sha256_of
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.files import read_text
+from tkdnn_ros.system.files import read_text
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tkdnn_ros.labels import read_labels
 from tkdnn_ros.models.download import Remote
+from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model_file import read_model_file
 from tkdnn_ros.options import format_value
-from tkdnn_ros.resources import share_dir
+from tkdnn_ros.system.resources import share_dir
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from dataclasses import fields
 
-from tkdnn_ros.jetson import BoardState, board_warnings
 from tkdnn_ros.messages.results import Level, Status
+from tkdnn_ros.system.jetson import BoardState, board_warnings
 
 # A capped mode or a floating clock is often the owner's choice: it is named, but raises no alarm.
 _THROTTLING = ("over_current", "heat")

@@ -8,7 +8,7 @@ from typing import Any
 from tkdnn_ros.messages.results import Level
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 from tkdnn_ros.node.camera_input import CameraInput
-from tkdnn_ros.streaming.tally import Report
+from tkdnn_ros.pipeline.tally import Report
 
 SILENT_S = 3.0
 _NOTABLE_SHARE = 0.1

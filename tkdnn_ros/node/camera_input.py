@@ -15,7 +15,7 @@ from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 from tkdnn_ros.node.endpoints import subscribe
 from tkdnn_ros.node.without_gil import take_serialized
-from tkdnn_ros.streaming.tally import Tally
+from tkdnn_ros.pipeline.tally import Tally
 
 log = logging.getLogger(__name__)
 

@@ -30,7 +30,7 @@ from tkdnn_ros.node.process import BAD_INPUT, FAULT, release_memory, settle_memo
 from tkdnn_ros.node.ros_log import log_failure
 from tkdnn_ros.node.transitions import Transitions
 from tkdnn_ros.options import NodeOptions, Options, declared
-from tkdnn_ros.params_file import detector_arguments
+from tkdnn_ros.system.params_file import detector_arguments
 
 log = logging.getLogger(__name__)
 

@@ -12,7 +12,6 @@ from rclpy.clock import Clock, ClockType
 from rclpy.duration import Duration
 from rclpy.node import Node
 
-from tkdnn_ros.jetson import read_board
 from tkdnn_ros.messages.results import Header, Level, Status, encode_diagnostics
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 from tkdnn_ros.node.board_health import board_status
@@ -20,7 +19,8 @@ from tkdnn_ros.node.camera_health import SILENT_S, Finding, examine
 from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.node.endpoints import advertise
 from tkdnn_ros.node.ros_log import Throttle
-from tkdnn_ros.streaming.tally import DROPS, Report, percentile
+from tkdnn_ros.pipeline.tally import DROPS, Report, percentile
+from tkdnn_ros.system.jetson import read_board
 
 log = logging.getLogger(__name__)
 

@@ -18,10 +18,10 @@ from launch_ros.actions import Node
 from launch_ros.utilities import make_namespace_absolute, prefix_namespace
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.files import read_text
 from tkdnn_ros.options import FLAG, NodeOptions, Option, Options, declared, format_value
-from tkdnn_ros.params_file import as_parameter, read_parameters
-from tkdnn_ros.resources import share_dir
+from tkdnn_ros.system.files import read_text
+from tkdnn_ros.system.params_file import as_parameter, read_parameters
+from tkdnn_ros.system.resources import share_dir
 
 _RESPAWN_DELAY_S = 2.0
 _LOG_LEVELS = ("debug", "info", "warn", "error", "fatal")

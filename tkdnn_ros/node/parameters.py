@@ -14,7 +14,7 @@ from rclpy.parameter import Parameter
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import NAMES, NodeOptions, Option, Options, declared, format_value, parse_options
-from tkdnn_ros.params_file import as_parameter
+from tkdnn_ros.system.params_file import as_parameter
 
 log = logging.getLogger(__name__)
 

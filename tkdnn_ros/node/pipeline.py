@@ -26,10 +26,10 @@ from tkdnn_ros.node.intake import Intake
 from tkdnn_ros.node.ros_log import Throttle
 from tkdnn_ros.node.without_gil import publish_serialized
 from tkdnn_ros.options import NodeOptions
-from tkdnn_ros.streaming.batcher import Batcher
-from tkdnn_ros.streaming.dispatcher import Dispatcher
-from tkdnn_ros.streaming.newest import NewestOnly
-from tkdnn_ros.streaming.rate_cap import RateCap
+from tkdnn_ros.pipeline.batcher import Batcher
+from tkdnn_ros.pipeline.dispatcher import Dispatcher
+from tkdnn_ros.pipeline.newest import NewestOnly
+from tkdnn_ros.pipeline.rate_cap import RateCap
 
 log = logging.getLogger(__name__)
 

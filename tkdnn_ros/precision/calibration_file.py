@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.files import read_text, replacing
 from tkdnn_ros.models.model import Network
+from tkdnn_ros.system.files import read_text, replacing
 
 FORMAT = "tkdnn_ros calibration"
 VERSION = 1

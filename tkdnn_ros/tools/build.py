@@ -9,7 +9,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
-from tkdnn_ros.params_file import detector_arguments, read_parameters
+from tkdnn_ros.system.params_file import detector_arguments, read_parameters
 
 
 def resolve(given: Mapping[str, Any], params_file: Path | None, node_name: str) -> tuple[Model, Options]:

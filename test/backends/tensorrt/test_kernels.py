@@ -11,8 +11,8 @@ from support import heads
 from support.boxes import assert_same_boxes
 from tkdnn_ros.backends.cpu.backend import postprocess
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
-from tkdnn_ros.encodings import ENCODINGS, Layout
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.encodings import ENCODINGS, Layout
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.preprocess import Preprocess
 

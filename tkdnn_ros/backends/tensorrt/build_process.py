@@ -15,8 +15,8 @@ from threading import Event, Thread
 
 from tkdnn_ros.backends.tensorrt.builder import BuildSettings, BuiltEngine, build_engine
 from tkdnn_ros.backends.tensorrt.compat import import_tensorrt
-from tkdnn_ros.child_process import child_process
 from tkdnn_ros.errors import CancelledError, TkdnnError
+from tkdnn_ros.system.child_process import child_process
 
 log = logging.getLogger(__name__)
 

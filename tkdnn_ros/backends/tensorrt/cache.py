@@ -15,9 +15,9 @@ from typing import Any, Generic, TypeVar
 
 from tkdnn_ros.backends.tensorrt.builder import BuiltEngine
 from tkdnn_ros.errors import CancelledError, TkdnnError
-from tkdnn_ros.files import replacing
 from tkdnn_ros.options import Options
-from tkdnn_ros.resources import share_dir
+from tkdnn_ros.system.files import replacing
+from tkdnn_ros.system.resources import share_dir
 
 log = logging.getLogger(__name__)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from tkdnn_ros.encodings import Layout
+from tkdnn_ros.images.encodings import Layout
 from tkdnn_ros.models.head import Activation, Nms
 from tkdnn_ros.models.preprocess import PAD_LEVEL
 from tkdnn_ros.options import MAX_DETECTIONS

@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, TAP
-from tkdnn_ros.encodings import ENCODINGS, Layout
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.encodings import ENCODINGS, Layout
 from tkdnn_ros.models.preprocess import Preprocess
 
 _UNIT_WEIGHT = 2048

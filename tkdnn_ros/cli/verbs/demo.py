@@ -18,10 +18,10 @@ from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_o
 from tkdnn_ros.cli.output import print_boxes, print_json
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
-from tkdnn_ros.resources import photographs_dir
+from tkdnn_ros.system.resources import photographs_dir
 
 if TYPE_CHECKING:
-    from tkdnn_ros.node.demo.run import Received
+    from tkdnn_ros.playback.demo.run import Received
 
 _MODEL = "detr_r50"
 
@@ -37,9 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tkdnn_ros.node.demo.run import run_demo
+    from tkdnn_ros.playback.demo.run import run_demo
     from tkdnn_ros.sources import read_frames
-    from tkdnn_ros.tools.gallery import Gallery
+    from tkdnn_ros.tools.shared.gallery import Gallery
 
     if args.frames is not None and args.frames < 1:
         raise TkdnnError(f"--frames cannot be {args.frames}: give 1 or more.")

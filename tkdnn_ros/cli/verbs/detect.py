@@ -21,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.detector import Detector
     from tkdnn_ros.sources import read_frames
-    from tkdnn_ros.tools.gallery import Gallery
+    from tkdnn_ros.tools.shared.gallery import Gallery
 
     frames = read_frames(args.inputs, args.cameras)
     gallery = Gallery(args.draw, args.inputs) if args.draw else None

@@ -46,10 +46,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.backends.choose import backend_name
     from tkdnn_ros.frame import Frame
-    from tkdnn_ros.resources import photographs_dir
     from tkdnn_ros.sources import read_frames
-    from tkdnn_ros.tools.junit import write_junit
-    from tkdnn_ros.tools.sampling import Reservoir
+    from tkdnn_ros.system.resources import photographs_dir
+    from tkdnn_ros.tools.shared.junit import write_junit
+    from tkdnn_ros.tools.shared.sampling import Reservoir
     from tkdnn_ros.tools.verify.matrix import verify
     from tkdnn_ros.tools.verify.subject import Request
 

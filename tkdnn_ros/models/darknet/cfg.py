@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.files import read_text
+from tkdnn_ros.system.files import read_text
 
 T = TypeVar("T", int, float)
 

@@ -5,13 +5,13 @@ import json
 from typing import TYPE_CHECKING
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.labels import read_labels
 from tkdnn_ros.models.darknet.architecture import read_architecture
 from tkdnn_ros.models.darknet.cfg import read_cfg
 from tkdnn_ros.models.darknet.exported import check_folder, debug_tensors, read_folder, with_exported_anchors
 from tkdnn_ros.models.darknet.head import INPUT_NAME, darknet_head
 from tkdnn_ros.models.darknet.weights import check_weights, read_weights
 from tkdnn_ros.models.exported import LayerFolder
+from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.models.spec import ModelSpec

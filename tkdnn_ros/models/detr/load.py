@@ -4,11 +4,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.files import read_yaml
 from tkdnn_ros.models.detr import head as detr
 from tkdnn_ros.models.detr.checkpoint import Checkpoint
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.models.spec import ModelSpec
+from tkdnn_ros.system.files import read_yaml
 
 if TYPE_CHECKING:
     import onnx

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.labels import read_labels
 from tkdnn_ros.models.head import IGNORED, Head
+from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.models.onnx_export.families.family import Export, Family
 from tkdnn_ros.models.onnx_export.families.scores_boxes import without_background

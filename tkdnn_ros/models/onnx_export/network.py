@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.files import sha256_of
 from tkdnn_ros.models.model import Network
 from tkdnn_ros.models.onnx_export.survey import VERSION, Survey, recall, remember
 from tkdnn_ros.models.spec import ModelSpec
 from tkdnn_ros.options import format_value
+from tkdnn_ros.system.files import sha256_of
 
 if TYPE_CHECKING:
     import onnx

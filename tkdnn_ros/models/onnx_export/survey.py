@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from tkdnn_ros.files import replacing
+from tkdnn_ros.system.files import replacing
 
 VERSION = 1
 """Raise it when the same file would give another survey."""

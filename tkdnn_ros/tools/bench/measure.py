@@ -9,7 +9,7 @@ from time import perf_counter, process_time, sleep
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.frame import Pixels
-from tkdnn_ros.jetson import BoardSampler
+from tkdnn_ros.system.jetson import BoardSampler
 from tkdnn_ros.tools.bench.results import EndToEnd, Latency, Sustained
 
 Detect = Callable[[Sequence[Pixels]], list[Detections]]

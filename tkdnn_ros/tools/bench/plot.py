@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from tkdnn_ros.tools.bench.results import Report
-from tkdnn_ros.tools.charts import literal, save
+from tkdnn_ros.tools.shared.charts import literal, save
 
 
 def plot(report: Report, path: Path) -> None:

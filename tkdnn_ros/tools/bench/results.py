@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tkdnn_ros.jetson import BoardRun
+from tkdnn_ros.system.jetson import BoardRun
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,12 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.options import Options, format_value, parse_options
-from tkdnn_ros.resources import photographs_dir
 from tkdnn_ros.sources import read_frames
+from tkdnn_ros.system.resources import photographs_dir
 from tkdnn_ros.tools.bench.baseline import UsualPipeline
 from tkdnn_ros.tools.bench.measure import batches, one_at_a_time, overlapped
 from tkdnn_ros.tools.bench.results import Baseline, Report, Row
-from tkdnn_ros.tools.random_weights import with_random_weights
+from tkdnn_ros.tools.shared.random_weights import with_random_weights
 
 # A camera's frame is new memory. So many of them do not fit into a CPU's cache either.
 _PICTURES = 32

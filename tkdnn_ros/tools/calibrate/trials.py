@@ -9,13 +9,13 @@ from tkdnn_ros.backends.cpu.backend import postprocess
 from tkdnn_ros.backends.interface import Selection
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.matching import match_boxes
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.model import Model
+from tkdnn_ros.perception.matching import match_boxes
 from tkdnn_ros.precision.placement import place
 from tkdnn_ros.precision.qdq import insert_qdq
-from tkdnn_ros.tools.agreement import Agreement, measure_agreement, widened
 from tkdnn_ros.tools.calibrate.observe import GraphRunner, copy_of
+from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, widened
 
 _PROBE_FRAMES = 4
 _PROBE_BOXES = 200

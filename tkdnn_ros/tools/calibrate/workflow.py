@@ -13,12 +13,12 @@ from tkdnn_ros.options import Options
 from tkdnn_ros.precision.calibration_file import Calibration
 from tkdnn_ros.precision.placement import place, quantisable_layers
 from tkdnn_ros.precision.qdq import quantisable_graph
-from tkdnn_ros.tools.agreement import Agreement
 from tkdnn_ros.tools.calibrate.goal import Goal
 from tkdnn_ros.tools.calibrate.observe import Observer, multiplications
 from tkdnn_ros.tools.calibrate.trials import Trials
-from tkdnn_ros.tools.progress import Report
-from tkdnn_ros.tools.sampling import Reservoir
+from tkdnn_ros.tools.shared.agreement import Agreement
+from tkdnn_ros.tools.shared.progress import Report
+from tkdnn_ros.tools.shared.sampling import Reservoir
 
 _MOST_HELD_ASIDE = 32
 _HELD_ASIDE_SHARE = 3

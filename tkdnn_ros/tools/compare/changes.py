@@ -6,8 +6,8 @@ from enum import Enum
 import numpy as np
 
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.labels import coco_spelling
-from tkdnn_ros.matching import match_boxes, pairwise_iou
+from tkdnn_ros.models.labels import coco_spelling
+from tkdnn_ros.perception.matching import match_boxes, pairwise_iou
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 
 _NMS_MARGIN = 0.05

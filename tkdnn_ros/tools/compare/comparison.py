@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tkdnn_ros.bags.provenance import Provenance
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.results import Result, Results
+from tkdnn_ros.bags.results.provenance import Provenance
+from tkdnn_ros.bags.results.reader import Result, Results
 from tkdnn_ros.options import Options, declared
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate, Outcome, Rules, outcomes
 from tkdnn_ros.tools.compare.tolerances import Tolerances
-from tkdnn_ros.tools.progress import Report
+from tkdnn_ros.tools.shared.progress import Report
 
 WORST_FRAMES = 12
 PERCENTILES = (50, 95, 99)

@@ -4,9 +4,9 @@ import logging
 from collections import Counter
 from pathlib import Path
 
-from tkdnn_ros.bags.cameras import find_cameras, image_topics
+from tkdnn_ros.bags.frames.cameras import find_cameras, image_topics
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.results import FrameKey
+from tkdnn_ros.bags.results.reader import FrameKey
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.messages.cameras import frame_of

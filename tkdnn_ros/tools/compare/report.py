@@ -6,8 +6,8 @@ from importlib import resources
 from pathlib import Path
 from xml.etree.ElementTree import Element, tostring
 
-from tkdnn_ros.files import replacing
 from tkdnn_ros.options import format_value
+from tkdnn_ros.system.files import replacing
 from tkdnn_ros.tools.compare.changes import CHANGES
 from tkdnn_ros.tools.compare.comparison import Comparison, Side
 from tkdnn_ros.tools.compare.markup import tag

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Any, NamedTuple
 
-from tkdnn_ros.bags.results import LATENCIES
+from tkdnn_ros.bags.results.reader import LATENCIES
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate
 from tkdnn_ros.tools.compare.comparison import PERCENTILES, Comparison, Side, Tally
 from tkdnn_ros.tools.compare.verdict import WORDS, failures

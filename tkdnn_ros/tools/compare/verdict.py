@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate
 from tkdnn_ros.tools.compare.comparison import PERCENTILES, CameraComparison, Comparison
-from tkdnn_ros.tools.junit import Case
+from tkdnn_ros.tools.shared.junit import Case
 
 WORDS = {Fate.MISSED: "missed", Fate.EXTRA: "extra", Fate.MOVED: "moved", Fate.RESCORED: "re-scored"}
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from tkdnn_ros.jetson import BoardState, board_warnings
+from tkdnn_ros.system.jetson import BoardState, board_warnings
 from tkdnn_ros.tools.doctor.check import Check, Status, pip_install, run_check
 
 _JETPACK = "sudo apt install nvidia-jetpack"

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from xml.etree import ElementTree
 
-from tkdnn_ros.jetson import read_board
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import Options
-from tkdnn_ros.resources import share_dir
+from tkdnn_ros.system.jetson import read_board
+from tkdnn_ros.system.resources import share_dir
 from tkdnn_ros.tools.doctor.check import Check, pip_install, run_check
 from tkdnn_ros.tools.doctor.gpu import check_board, check_gpu
 from tkdnn_ros.tools.doctor.ros import check_ros

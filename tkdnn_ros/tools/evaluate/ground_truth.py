@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.files import read_text
-from tkdnn_ros.labels import read_labels
+from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.sources import IMAGE_SUFFIXES
+from tkdnn_ros.system.files import read_text
 
 _CLASS_LISTS = ("classes.txt", "obj.names")
 _LARGEST_FRACTION = 1.5  # a box may hang over the edge, but pixels are far larger

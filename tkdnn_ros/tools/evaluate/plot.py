@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 from matplotlib.figure import Figure
 
-from tkdnn_ros.tools.charts import literal, save
 from tkdnn_ros.tools.evaluate.scoring import ClassScore
+from tkdnn_ros.tools.shared.charts import literal, save
 
 _NAMED_CLASSES = 8
 

@@ -16,7 +16,7 @@ from pycocotools.cocoeval import COCOeval
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.labels import coco_spelling
+from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.sources import read_image
 from tkdnn_ros.tools.evaluate.ground_truth import GroundTruth, LabelledImage
 

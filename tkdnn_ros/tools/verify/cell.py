@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from tkdnn_ros.tools.agreement import Agreement
-from tkdnn_ros.tools.junit import Case
+from tkdnn_ros.tools.shared.agreement import Agreement
+from tkdnn_ros.tools.shared.junit import Case
 
 
 @dataclass(frozen=True)

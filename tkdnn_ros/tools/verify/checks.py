@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import Backend, Runner, Tensors
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.tools.agreement import measure_agreement, widened
+from tkdnn_ros.tools.shared.agreement import measure_agreement, widened
 from tkdnn_ros.tools.verify.cell import TOLERANCES, Cell
 from tkdnn_ros.tools.verify.reference import Reference, run_batch, stacked
 

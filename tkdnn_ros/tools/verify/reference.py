@@ -16,7 +16,7 @@ from tkdnn_ros.models.exported import ExportedTensors
 from tkdnn_ros.models.head import IGNORED, Activation, Nms
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.options import Options
-from tkdnn_ros.tools.agreement import widened
+from tkdnn_ros.tools.shared.agreement import widened
 
 _BEST_FEW = 10
 _LOWEST_THRESHOLD = 0.01

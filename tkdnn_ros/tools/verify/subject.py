@@ -17,8 +17,8 @@ from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import Options, parse_options
 from tkdnn_ros.precision.calibration_file import write_calibration
 from tkdnn_ros.tools.calibrate.workflow import scales_only
-from tkdnn_ros.tools.random_weights import with_random_weights
-from tkdnn_ros.tools.sample_pictures import made_up_frames
+from tkdnn_ros.tools.shared.random_weights import with_random_weights
+from tkdnn_ros.tools.shared.sample_pictures import made_up_frames
 from tkdnn_ros.tools.verify.cell import Cell
 from tkdnn_ros.tools.verify.checks import check_cells
 from tkdnn_ros.tools.verify.reference import Reference, model_reference, network_reference

@@ -1,0 +1,1 @@
+"""The camera frames in a bag: which topics hold them, and how they are read and decoded."""

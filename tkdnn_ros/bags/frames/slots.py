@@ -1,0 +1,91 @@
+"""Frames pass from one process to another in slots: files in memory, which grow to fit."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Protocol
+
+import numpy as np
+
+from tkdnn_ros.bags.frames.bag_frames import Decoded, decode
+from tkdnn_ros.bags.types import Message
+from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.messages.results import Header
+
+# Plain tuples, which pickle several times faster than classes do.
+_Origin = tuple[str, str, int, bool]
+_Contents = tuple[int, tuple[int, ...], tuple[int, int, str, bool], tuple[int, int, str]]
+Parcel = tuple[int, _Origin, _Contents | BadFrameError]
+"""What `fill` tells `Slots.open`."""
+
+_MFD_CLOEXEC = 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+class Pinner(Protocol):
+    """A backend, which may read faster from memory that it has been told of."""
+
+    def pin(self, memory: Pixels) -> None: ...
+
+    def unpin(self, memory: Pixels) -> None: ...
+
+
+def fill(slot: int, descriptor: int, message: Message, keep_data: bool) -> Parcel:
+    """Decodes a camera message into a slot. `keep_data` puts the message itself behind the frame."""
+    decoded, origin = decode(message), (message.topic, message.type, message.time_ns, message.is_ros1)
+    if isinstance(decoded, BadFrameError):
+        return slot, origin, decoded
+    header, frame = decoded
+    parts = [frame.rows.data, memoryview(message.data if keep_data else b"")]
+    size = parts[0].nbytes + parts[1].nbytes
+    if os.pwritev(descriptor, parts, 0) < size:
+        raise TkdnnError("there is no memory left for the frames that are read ahead. Add swap, or lower max_batch.")
+    picture = (frame.width, frame.height, frame.encoding, frame.big_endian)
+    return slot, origin, (size, frame.rows.shape, picture, (header.sec, header.nanosec, header.frame_id))
+
+
+class Slots:
+    """The receiving side. The sender is a child process, which inherits the descriptors."""
+
+    def __init__(self, count: int) -> None:
+        self.descriptors = [_file_in_memory() for _ in range(count)]
+        self.free = list(range(count))
+        """A slot comes back here once nothing refers to its frame any more."""
+        self._mapped: dict[int, Pixels] = {}
+
+    def open(self, parcel: Parcel, pinner: Pinner) -> tuple[Message, Decoded]:
+        """Without a copy."""
+        slot, (topic, kind, time_ns, is_ros1), contents = parcel
+        if isinstance(contents, BadFrameError):
+            self.free.append(slot)
+            return Message(topic, kind, time_ns, b"", is_ros1), contents
+        size, (row_count, step), picture, header = contents
+        # An array of its own, which every view of this frame keeps alive.
+        lent = np.frombuffer(self._map(slot, size, pinner).data, np.uint8, size)
+        weakref.finalize(lent, self.free.append, slot)
+        frame = Frame(lent[: row_count * step].reshape(row_count, step), *picture)
+        return Message(topic, kind, time_ns, lent.data[row_count * step :], is_ros1), (Header(*header), frame)
+
+    def close(self) -> None:
+        self._mapped.clear()
+        while self.descriptors:
+            os.close(self.descriptors.pop())
+
+    def _map(self, slot: int, size: int, pinner: Pinner) -> Pixels:
+        memory = self._mapped.get(slot)
+        if memory is None or memory.size < size:
+            if memory is not None:
+                pinner.unpin(memory)
+            memory = self._mapped[slot] = np.frombuffer(mmap.mmap(self.descriptors[slot], size), np.uint8)
+            pinner.pin(memory)
+        return memory
+
+
+def _file_in_memory() -> int:
+    """Unlike /dev/shm, it is not capped in a container, and cannot be left behind."""
+    descriptor: int = _libc.memfd_create(b"tkdnn-frame", _MFD_CLOEXEC)  # portable builds of Python lack `os`'s
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor

@@ -1,0 +1,1 @@
+"""Pictures as cameras and files hold them: pixel encodings, compressed pictures and video."""

@@ -1,0 +1,1 @@
+"""What follows from boxes, in numpy alone."""

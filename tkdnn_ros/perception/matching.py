@@ -1,0 +1,46 @@
+"""One-to-one matching of two sets of boxes: the measure behind `verify`, `calibrate` and `compare`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.models.labels import coco_spelling
+
+
+@dataclass(frozen=True)
+class Matches:
+    pairs: list[tuple[int, int, float]]
+    """Index in the reference, index in the candidate, IoU."""
+    missed: list[int]
+    """Reference boxes with no partner."""
+    extra: list[int]
+    """Candidate boxes with no partner."""
+
+
+def pairwise_iou(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float64]:
+    """IoU of each xyxy box in `first` with each in `second`."""
+    # Clipping can flatten a box to a line; the margin lets two such boxes still match.
+    margin = np.array([-1e-3, -1e-3, 1e-3, 1e-3])
+    a, b = (first + margin)[:, None], (second + margin)[None]
+    overlap = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(-1)
+    areas = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1)
+    return overlap / (areas - overlap)
+
+
+def match_boxes(reference: Detections, candidate: Detections, min_iou: float = 0.5) -> Matches:
+    """Pairs boxes of one class, best overlap first. Classes are compared by name, as COCO spells it."""
+    names_a = np.array([coco_spelling(name) for name in reference.class_name], dtype=object)
+    names_b = np.array([coco_spelling(name) for name in candidate.class_name], dtype=object)
+    iou = pairwise_iou(reference.xyxy, candidate.xyxy)
+    rows, columns = np.nonzero((names_a[:, None] == names_b[None]) & (iou >= min_iou))
+    missed, extra = set(range(len(reference))), set(range(len(candidate)))
+    pairs = []
+    for best in np.argsort(-iou[rows, columns], kind="stable"):
+        row, column = int(rows[best]), int(columns[best])
+        if row in missed and column in extra:
+            missed.remove(row)
+            extra.remove(column)
+            pairs.append((row, column, float(iou[row, column])))
+    return Matches(sorted(pairs), sorted(missed), sorted(extra))

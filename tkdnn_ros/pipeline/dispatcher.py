@@ -1,0 +1,122 @@
+"""Carries batches from a `Batcher` through a detector, on the thread that owns the GPU."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from threading import Condition
+from typing import TYPE_CHECKING, Generic, TypeVar
+
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.pipeline.batcher import Batcher
+
+if TYPE_CHECKING:
+    from tkdnn_ros.backends.interface import Pending
+
+T = TypeVar("T")
+
+_POLL_S = 0.001
+
+
+@dataclass(frozen=True)
+class _Flight(Generic[T]):
+    frames: list[T]
+    pending: "Pending"
+    left: float
+    upload_s: float
+
+
+class Dispatcher(Generic[T]):
+    """`offer` and `stop` may be called from any thread. `run` calls the functions given here.
+
+    `is_fresh` has the last word on each frame, `submit` starts a batch, and `deliver` gets the frames, their
+    boxes, and the time at which the batch left.
+    """
+
+    def __init__(
+        self,
+        batcher: Batcher[T],
+        is_fresh: Callable[[T], bool],
+        submit: Callable[[list[T]], "Pending"],
+        deliver: Callable[[list[T], list[Detections], float], None],
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._batcher = batcher
+        self._is_fresh = is_fresh
+        self._submit = submit
+        self._deliver = deliver
+        self._clock = clock
+        self._changed = Condition()
+        self._stopped = False
+        self._wakes_at = -math.inf
+        self._device_s: dict[int, float] = {}
+        """How long the device last took, by batch size."""
+
+    def offer(self, camera: int, frame: T) -> T | None:
+        """Returns the frame that will not be processed: the camera's older one, or this one after `stop`."""
+        with self._changed:
+            if self._stopped:
+                return frame
+            replaced = self._batcher.offer(camera, frame, self._clock())
+            if self._batcher.due() < self._wakes_at:  # a needless wake would take the GIL from the caller
+                self._changed.notify()
+        return replaced
+
+    def set_timeout(self, timeout_s: float) -> None:
+        with self._changed:
+            self._batcher.timeout_s = timeout_s
+            self._changed.notify()
+
+    def stop(self) -> list[T]:
+        """Returns the frames that waited. `run` delivers what is on the device, and returns."""
+        with self._changed:
+            self._stopped = True
+            self._changed.notify()
+            return self._batcher.clear()
+
+    def run(self) -> None:
+        while not self._stopped:
+            flight = self._launch(self._await_batch())
+            while flight:
+                following = self._launch(self._batch_to_overlap(flight))
+                self._land(flight)
+                flight = following
+
+    def _await_batch(self) -> list[T]:
+        with self._changed:
+            while not self._stopped:
+                now = self._clock()
+                if frames := self._batcher.take(now):
+                    self._wakes_at = -math.inf
+                    return frames
+                self._wakes_at = self._batcher.due()
+                self._changed.wait(self._wakes_at - now if self._wakes_at < math.inf else None)
+        return []
+
+    def _batch_to_overlap(self, flight: _Flight[T]) -> list[T]:
+        """The next batch, taken just in time for its upload to end as `flight` does.
+
+        Taken sooner, its frames would age in the device's queue. Taken later, it would hold back the results.
+        """
+        start = flight.left + self._device_s.get(len(flight.frames), 0.0)
+        if start < flight.left + flight.upload_s:
+            return []
+        while not flight.pending.ready():
+            if (wait := start - self._clock()) <= 0:
+                with self._changed:
+                    return self._batcher.take(self._clock())
+            time.sleep(min(wait, _POLL_S))
+        return []
+
+    def _launch(self, batch: list[T]) -> _Flight[T] | None:
+        left = self._clock()
+        frames = [frame for frame in batch if self._is_fresh(frame)]
+        if not frames:
+            return None
+        pending = self._submit(frames)
+        return _Flight(frames, pending, left, self._clock() - left)
+
+    def _land(self, flight: _Flight[T]) -> None:
+        results = flight.pending.result()
+        self._deliver(flight.frames, results, flight.left)
+        self._device_s[len(results)] = results[0].timing.device_ms / 1e3

@@ -1,0 +1,170 @@
+"""Plays a bag into a running detector, and records its results if asked. `replay.launch.py` runs it."""
+
+import argparse
+import json
+import logging
+import signal
+import subprocess
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from tkdnn_ros.bags.frames.bag_frames import BagFrames
+from tkdnn_ros.bags.frames.cameras import find_cameras, legal_name
+from tkdnn_ros.bags.reader import Bag
+from tkdnn_ros.bags.results.provenance import Provenance
+from tkdnn_ros.bags.results.writer import writing_bag
+from tkdnn_ros.bags.types import Message
+from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, DEFAULT_NODE
+from tkdnn_ros.node.process import BAD_INPUT, tune_for_frames
+from tkdnn_ros.options import NAMES
+from tkdnn_ros.playback.player import ros2_bag
+
+if TYPE_CHECKING:
+    from tkdnn_ros.playback.player.publisher import Player
+
+log = logging.getLogger("tkdnn_ros.player")
+
+_INTERRUPTED = 130
+_RECORDER_PATIENCE_S = 10.0
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    argv = list(sys.argv[1:] if argv is None else argv)
+    own = argv[: argv.index("--ros-args")] if "--ros-args" in argv else argv
+    args = _parser().parse_args(own)
+    logging.basicConfig(format="%(message)s", level=logging.WARNING if args.plan else logging.INFO)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+    try:
+        with Bag(args.bag) as bag:
+            _check(args, bag)
+            cameras = {each: _as_published(each, bag) for each in find_cameras(bag, args.cameras, args.camera_names)}
+            if args.plan:
+                print(json.dumps({live.name: live.topic for live in cameras.values()}))
+            else:
+                _run(args, bag, cameras, argv[len(own) :])
+    except (TkdnnError, OSError) as error:
+        print(error, file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("player", description=__doc__, allow_abbrev=False)
+    add = parser.add_argument
+    add("bag", type=Path)
+    add("--cameras", type=NAMES.parse, default=(), help="Image topics (default: every camera).")
+    add("--camera-names", type=NAMES.parse, default=(), help="A name for each camera's results.")
+    add("--detector", default=DEFAULT_NODE, help="The detector node's full name.")
+    add("--rate", type=float, default=1.0, help="1 is real time. At 0, each frame waits for the last one's result.")
+    add("--player", choices=("auto", "builtin", "ros2"), default="auto", help="auto prefers `ros2 bag play`.")
+    add("--record", type=Path, help="Write the results to this new bag.")
+    add("--options", type=json.loads, default={}, help="The detector's options as JSON, to note in that bag.")
+    add("--plan", action="store_true", help="Only check all this, and print each camera's name and topic as JSON.")
+    return parser
+
+
+def _interrupt(*_: object) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)  # Ctrl-C under launch comes twice
+    raise KeyboardInterrupt
+
+
+def _check(args: argparse.Namespace, bag: Bag) -> None:
+    if not 0 <= args.rate < 1e6:
+        raise TkdnnError(f"rate cannot be {args.rate}: give 1 for real time, or 0 to play in step with the detector.")
+    if args.record and args.record.exists():
+        raise TkdnnError(f"{args.record} exists already. Record to a new bag.")
+    if args.player == "ros2" and (reason := ros2_bag.why_not(bag, args.rate)):
+        raise TkdnnError(f"player is ros2, but {reason}. Use player auto.")
+
+
+def _as_published(camera: Camera, bag: Bag) -> Camera:
+    """Under a legal ROS 2 name that ends in /compressed just if it is, which is how the detector knows the type."""
+    topic = "/" + legal_name(camera.topic)
+    if (bag.topics[camera.topic].type == COMPRESSED_IMAGE) != camera.compressed:
+        topic += "/raw" if camera.compressed else "/compressed"
+    return Camera(topic, camera.name)
+
+
+def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_arguments: list[str]) -> None:
+    """`cameras` gives each recorded camera as it is published."""
+    import rclpy
+    from rclpy.signals import SignalHandlerOptions
+
+    from tkdnn_ros.playback.player.publisher import Player
+    from tkdnn_ros.playback.player.recorder import Recorder
+
+    tune_for_frames()
+    live = list(cameras.values())
+    with ExitStack() as stack:
+        rclpy.init(args=["player", *ros_arguments], signal_handler_options=SignalHandlerOptions.NO)
+        stack.callback(rclpy.shutdown)
+        node = rclpy.create_node("player", start_parameter_services=False)
+        stack.callback(node.destroy_node)
+        player, recorder = Player(node, args.detector, live), None
+        if args.record:
+            writer = stack.enter_context(writing_bag(args.record))
+            topics = {camera.name: camera.topic for camera in cameras}
+            writer.describe(Provenance("live", str(args.bag), topics, options=args.options))
+            recorder = Recorder(node, args.detector, live, writer)
+        log.info("Waiting for %s to be active and subscribed.", args.detector)
+        player.wait_for_detector()
+        if recorder:
+            player.spin_until(recorder.is_connected, _RECORDER_PATIENCE_S)
+        _play(args, bag, cameras, player)
+        player.wait_for_results()
+        if not player.answered:
+            raise TkdnnError(f"{args.detector} gave no result for any frame. Its log says why.")
+        if recorder:
+            player.spin_until(lambda: recorder.has_all(player.answered.total()), _RECORDER_PATIENCE_S)
+    for recorded, camera in cameras.items():
+        log.info(
+            "%s: %d results for %d frames.", camera.name, player.answered[camera], bag.topics[recorded.topic].count
+        )
+    if args.record:
+        log.info("Wrote %s.", args.record)
+
+
+def _play(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], player: "Player") -> None:
+    from tkdnn_ros.playback.player.publisher import Cue
+
+    reason = "it was asked for" if args.player == "builtin" else ros2_bag.why_not(bag, args.rate)
+    if reason:
+        log.info("Playing %s with the built-in player: %s.", bag.path, reason)
+        live = {recorded.topic: camera for recorded, camera in cameras.items()}
+        messages = _playable(bag, list(cameras), in_step=not args.rate)
+        cues = (Cue(live[each.topic], each.time_ns, bytes(each.cdr())) for each in messages)
+        player.play(cues, args.rate, clock=True)
+        return
+    log.info("Playing %s with ros2 bag.", bag.path)
+    topics = {recorded.topic: camera.topic for recorded, camera in cameras.items()}
+    with subprocess.Popen(ros2_bag.play_command(bag, topics, args.rate), stdin=subprocess.DEVNULL) as process:
+        try:
+            player.spin_until(lambda: process.poll() is not None, float("inf"))
+        finally:
+            process.terminate()
+    if process.returncode:
+        raise TkdnnError(f"ros2 bag play ended with status {process.returncode}. Try player builtin.")
+
+
+def _playable(bag: Bag, cameras: list[Camera], in_step: bool) -> Iterator[Message]:
+    if in_step:  # a bad frame gets no result to wait for
+        yield from (each.message for each in BagFrames(bag, cameras))
+        return
+    # Decoding pictures here would take time from the detector that is being watched.
+    for message in bag.messages([camera.topic for camera in cameras]):
+        with suppress(BadFrameError):
+            message.decode()
+            yield message
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,5 @@
+"""Runs every frame of a bag through the detector, and writes the node's topics to a new bag."""
+
+from tkdnn_ros.tools.replay.run import CameraSummary, Job, Summary, replay
+
+__all__ = ["CameraSummary", "Job", "Summary", "replay"]

@@ -1,0 +1,17 @@
+"""What the matplotlib charts share."""
+
+from pathlib import Path
+
+from matplotlib.figure import Figure
+
+from tkdnn_ros.system.files import replacing
+
+
+def literal(text: str) -> str:
+    """Matplotlib reads a formula between dollar signs."""
+    return text.replace("$", r"\$")
+
+
+def save(figure: Figure, path: Path) -> None:
+    with replacing(path) as scratch:
+        figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=130)

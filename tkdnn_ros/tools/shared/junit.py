@@ -1,0 +1,40 @@
+"""JUnit XML, which CI servers display."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from xml.etree import ElementTree
+
+from tkdnn_ros.system.files import replacing
+
+
+@dataclass(frozen=True)
+class Case:
+    group: str
+    name: str
+    failure: str = ""
+    skipped: str = ""
+
+
+def write_junit(path: Path, suite_name: str, cases: Sequence[Case]) -> None:
+    suite = ElementTree.Element(
+        "testsuite",
+        name=_legal(suite_name),
+        tests=str(len(cases)),
+        failures=str(sum(bool(case.failure) for case in cases)),
+        skipped=str(sum(bool(case.skipped) for case in cases)),
+    )
+    for case in cases:
+        element = ElementTree.SubElement(suite, "testcase", classname=_legal(case.group), name=_legal(case.name))
+        for tag, reason in (("failure", case.failure), ("skipped", case.skipped)):
+            if reason:
+                ElementTree.SubElement(element, tag, message=_legal(reason))
+    ElementTree.indent(suite)
+    with replacing(path) as scratch:
+        ElementTree.ElementTree(suite).write(scratch, encoding="utf-8", xml_declaration=True)
+
+
+def _legal(text: str) -> str:
+    """XML cannot hold control characters, even escaped."""
+    return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)
