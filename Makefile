@@ -3,6 +3,8 @@ BIN := .venv/bin
 # Sourcing another ROS 2, or none, makes the environment again.
 READY := .venv/.ready$(ROS_DISTRO:%=-%)
 TOOLS := .venv/.tools
+# The node's tests mostly wait, so even two cores gain from a third process.
+WORKERS ?= 3
 
 # For `make demo`. Only the command line sets them, and they reach the shell as text.
 export MODEL = detr_r50
@@ -33,4 +35,4 @@ lint: setup
 
 # The pytest plugins of a sourced ROS 2 do not load under a current pytest, and no test needs them.
 test: lint
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest $(TESTS)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist -n $(WORKERS) --dist worksteal $(TESTS)

@@ -32,6 +32,7 @@ setup(
     ],
     # OpenCV, TensorRT and rclpy are not listed: a robot has its own, which pip must not shadow.
     install_requires=[
+        "av>=14.1",
         "filelock",
         "huggingface_hub",
         "mcap>=1.2",
@@ -39,11 +40,13 @@ setup(
         "numpy>=1.21",
         "onnx>=1.16",
         "onnxruntime>=1.17",
+        "pillow",
         "pooch",
         "pycocotools",
         "PyYAML",
         "rich",
         "rosbags>=0.11",
+        "simplejpeg>=1.8",
         "zstandard",
     ],
     extras_require={

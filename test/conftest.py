@@ -13,7 +13,9 @@ from tkdnn_ros.backends.choose import has_nvidia_gpu
 
 # No test may reach, or hear, a robot on the same network.
 os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"
-os.environ["ROS_DOMAIN_ID"] = str(30 + os.getpid() % 70)
+# The workers of pytest-xdist count on from their parent's domain, so that no two share one.
+_worker = os.environ.get("PYTEST_XDIST_WORKER")
+os.environ["ROS_DOMAIN_ID"] = str(30 + (os.getppid() + 1 + int(_worker[2:]) if _worker else os.getpid()) % 70)
 if os.environ.get("ROS_DISTRO") == "humble":
     os.environ["ROS_LOCALHOST_ONLY"] = "1"
 os.environ.setdefault("AMENT_PREFIX_PATH", sys.prefix)

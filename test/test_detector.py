@@ -1,6 +1,9 @@
 import logging
 import subprocess
 import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -114,3 +117,38 @@ def test_onnxruntime_starts_no_telemetry_session(toy_model, tmp_path, monkeypatc
     program = "import sys, tkdnn_ros; tkdnn_ros.Detector(sys.argv[1], backend='cpu')"
     subprocess.run([sys.executable, "-c", program, toy_model], check=True)
     assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize("source", ["items", "picture_of", "picture"])
+@pytest.mark.parametrize("ahead", [0, 2])
+def test_stream_yields_each_good_result_before_an_error_whoever_raises_it(toy_model, source, ahead):
+    def items():
+        yield from range(5)
+        yield 1 // (source != "items") + 4
+
+    def picture_of(index):
+        return toy.picture(("red", index, 0)) if index < 5 else {"picture": None}[source]
+
+    seen = []
+    with Detector(toy_model, backend="cpu", max_batch=2) as detector:
+        results = detector.stream(items(), picture_of, ahead)
+        with pytest.raises({"items": ZeroDivisionError, "picture_of": KeyError, "picture": TkdnnError}[source]):
+            seen.extend((index, found.xyxy.tolist()) for index, found in results)
+    assert seen == [(index, [toy.box(index, 0)]) for index in range(5)]
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("tensorrt", marks=pytest.mark.gpu)])
+def test_closing_while_other_threads_detect_gives_them_our_own_error(toy_model, gpu_options, backend):
+    detector, has_run = Detector(toy_model, **{**gpu_options, "backend": backend}), threading.Barrier(4)
+
+    def work():
+        has_run.wait()
+        while True:
+            assert len(detector.detect([toy.picture(("red", 1, 1))] * 50)[-1]) == 1
+
+    with ThreadPoolExecutor(3) as pool:
+        jobs = [pool.submit(work) for _ in range(3)]
+        has_run.wait()
+        time.sleep(0.05)
+        detector.close()
+    assert all(isinstance(job.exception(), TkdnnError) for job in jobs)

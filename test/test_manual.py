@@ -10,7 +10,7 @@ import cv2
 import pytest
 
 from support import bags, deep_toy, manual, toy
-from support.cli import tkdnn
+from support.cli import tkdnn, tkdnn_process
 from support.data import REPOSITORY
 from support.toy_onnx import write_export
 from tkdnn_ros.cli.arguments import given_options
@@ -121,7 +121,8 @@ def test_commands_run_on_the_toy_model(workspace, page, verbs, made):
     for _, verb, *words in manual.commands(DOCS / page, "tkdnn"):
         if verb in verbs.split() and {ZOO_MODEL, "candidate"} & set(words):
             more = [] if verb == "compare" else ["--model-dir=models"] + ["--backend=cpu"] * (verb != "calibrate")
-            result = tkdnn(verb, *(workspace if word == ZOO_MODEL else word for word in words), *more)
+            run = tkdnn_process if verb == "demo" else tkdnn
+            result = run(verb, *(workspace if word == ZOO_MODEL else word for word in words), *more)
             assert result.returncode == 0, (verb, words, result.stdout, result.stderr)
     assert [name for name in made.split() if not Path(name).exists()] == []
 

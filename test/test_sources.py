@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from support import bags, toy
+from support import video as videos
 from support.cli import tkdnn
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.sources import read_frames
@@ -63,3 +64,54 @@ def test_detect_takes_a_bag(toy_model, tmp_path):
     assert [(line["source"], line["frame"]) for line in lines] == [(f"{bag}:{bags.REAR}", index) for index in (0, 1)]
     assert [line["detections"][0]["xyxy"] for line in lines] == [toy.box(7, 5), toy.box(6, 5)]
     assert sorted(file.name for file in (tmp_path / "drawn").iterdir()) == ["rear_000000.jpg", "rear_000001.jpg"]
+
+
+def test_a_video_is_read_on_past_a_damaged_spot_and_the_loss_is_counted(tmp_path, caplog):
+    path = videos.write_video(tmp_path / "drive.avi", 12)
+    parts = path.read_bytes().split(b"\xff\xd8\xff")
+    size = int.from_bytes(parts[5][-4:], "little")
+    path.write_bytes(b"\xff\xd8\xff".join(parts[:6]) + bytes(size) + b"\xff\xd8\xff".join(parts[6:])[size - 3 :])
+    items = list(read_frames([path]))
+    assert [item.index for item in items] == [0, 1, 2, 3, 4, 6, 7, 8, 9, 10, 11]
+    assert all(np.abs(item.frame.to_bgr() - videos.picture(item.index).astype(int)).mean() < 1 for item in items)
+    assert "1 of its 12 frames" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["drive.avi", "drive.mkv"])
+def test_a_video_that_is_cut_off_says_so_and_a_whole_one_says_nothing(tmp_path, caplog, name):
+    path = videos.write_video(tmp_path / name, 40)
+    assert len(list(read_frames([path]))) == 40 and caplog.text == ""
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    assert 10 < len(list(read_frames([path]))) < 25 and "damaged or missing" in caplog.text
+
+
+@pytest.mark.parametrize("rotation", [0, 90, -90, 180])
+def test_a_phones_video_is_turned_as_opencv_turns_it(tmp_path, rotation):
+    path = videos.write_video(tmp_path / "phone.mp4", 3, "libx264", rotation)
+    first, expected = next(read_frames([path])).frame.to_bgr(), cv2.VideoCapture(str(path)).read()[1]
+    assert first.shape[0] == (320 if rotation % 180 else 240) and np.abs(first - expected.astype(int)).max() <= 3
+
+
+def test_what_is_left_out_of_a_folder_is_counted(tmp_path, caplog):
+    save(tmp_path / "a.png"), save(tmp_path / "night/b.png"), (tmp_path / "c.heic").touch()
+    assert len(list(read_frames([tmp_path]))) == 1 and "leaving out 2 files or folders, such as c.heic" in caplog.text
+
+
+def test_a_list_names_pictures_as_darknet_ultralytics_and_cvat_write_them(tmp_path, monkeypatch):
+    pictures = [save(tmp_path / "set" / name) for name in ("a b.png", "images/b.png", "images/c.png", "images/d.png")]
+    monkeypatch.chdir(tmp_path)
+    lines = [str(pictures[0]), "", ".\\images\\b.png", "data/images/c.png", "set/images/d.png "]
+    (tmp_path / "set/val.txt").write_bytes("\r\n".join(lines).encode("utf-8-sig"))
+    assert [(tmp_path / item.source).resolve() for item in read_frames([tmp_path / "set/val.txt"])] == pictures
+    pictures[1].unlink()
+    with pytest.raises(TkdnnError, match=r"val\.txt:3: the list names './images/b.png'"):
+        read_frames([tmp_path / "set/val.txt"])
+
+
+def test_a_drawing_replaces_an_earlier_drawing_but_never_a_users_picture(toy_model, tmp_path):
+    own, picture = save(tmp_path / "album/a.jpg"), save(tmp_path / "new/a.png", ("red", 1, 1))
+    before = own.read_bytes()
+    for _ in range(2):
+        assert tkdnn("detect", toy_model, picture, "--backend=cpu", "--draw", own.parent).returncode == 0
+    assert own.read_bytes() == before and sorted(each.name for each in own.parent.iterdir()) == ["a.boxes.jpg", "a.jpg"]
+    assert cv2.imread(str(own.with_suffix(".boxes.jpg")))[45, 60] == pytest.approx(toy.BGR["red"], abs=9)

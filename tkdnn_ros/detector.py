@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.backends.choose import open_backend
 from tkdnn_ros.backends.interface import Backend, Pending, Selection
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.errors import TkdnnError, suggest
+from tkdnn_ros.errors import ClosedError, TkdnnError, suggest
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
@@ -73,7 +73,7 @@ class Detector:
     @property
     def backend(self) -> Backend:
         if not self._close.alive:
-            raise TkdnnError("this Detector is closed. Make a new one.")
+            raise ClosedError
         return self._backend
 
     def detect(self, pictures: Sequence[Picture]) -> list[Detections]:
@@ -84,7 +84,7 @@ class Detector:
         """Starts `detect` and returns. Submit the next batch before taking `.result()` to overlap the two."""
         if getattr(pictures, "ndim", 4) != 4 or isinstance(pictures, Frame):
             raise TkdnnError("detect takes a list of pictures. For one picture, write detect([picture])[0].")
-        frames = [picture if isinstance(picture, Frame) else Frame.from_array(picture) for picture in pictures]
+        frames = list(map(_as_frame, pictures))
         backend, selection = self.backend, self._selection
         size = backend.runner.max_batch
         return _Batches([backend.submit(frames[at : at + size], selection) for at in range(0, len(frames), size)])
@@ -105,16 +105,20 @@ class Detector:
 
         while True:
             batch: list[T] = []
+            frames: list[Frame] = []
             try:
-                batch.extend(islice(remaining, self.options.max_batch))
-            except TkdnnError:
-                # A bad input does not take the results of the good ones before it along.
-                yield from results(leaving=0)
-                yield from zip(batch, self.detect([picture_of(item) for item in batch]), strict=True)
+                try:
+                    for item in islice(remaining, self.options.max_batch):
+                        frames.append(_as_frame(picture_of(item)))
+                        batch.append(item)
+                finally:
+                    if batch:
+                        running.append((batch, self.submit(frames)))
+            except Exception:
+                yield from results(leaving=0)  # an error does not take the results before it along
                 raise
             if not batch:
                 break
-            running.append((batch, self.submit([picture_of(item) for item in batch])))
             yield from results(leaving=ahead)
         yield from results(leaving=0)
 
@@ -136,3 +140,7 @@ class Detector:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+
+def _as_frame(picture: Picture) -> Frame:
+    return picture if isinstance(picture, Frame) else Frame.from_array(picture)

@@ -1,11 +1,22 @@
 """The errors that reach users. Each message gives the cause and the fix."""
 
+import re
 from collections.abc import Iterable
 from difflib import get_close_matches
+
+# Control characters but for the tab and the line feed, and the marks that reverse the direction of text.
+_STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
 class TkdnnError(Exception):
     """Bad input or a broken environment: exit status 2, with no traceback."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
+
+class LimitError(TkdnnError):
+    """An input is past a stated limit. Unlike a damaged file, it is never read in part or passed over."""
 
 
 class BadFrameError(TkdnnError):
@@ -18,6 +29,18 @@ class GpuError(TkdnnError):
 
 class CancelledError(TkdnnError):
     """The caller gave up on a long step, such as an engine build."""
+
+
+class ClosedError(TkdnnError):
+    """A detector was used after `close`, which another thread may have called meanwhile."""
+
+    def __init__(self, message: str = "this Detector is closed. Make a new one.") -> None:
+        super().__init__(message)
+
+
+def printable(text: str) -> str:
+    """The text with each character that could steer a terminal written out, in the way that JSON writes it."""
+    return _STEERING.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
 def suggest(wrong: str, valid: Iterable[str]) -> str:

@@ -1,6 +1,6 @@
 """One camera picture, read in place."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
@@ -15,33 +15,32 @@ MAX_STEP = 65536  # padding is uploaded too, into buffers that never shrink
 
 Pixels = NDArray[np.uint8]
 
-_TO_BGR = {
+_NAMED_CONVERSIONS = {
     "rgb8": cv2.COLOR_RGB2BGR,
     "bgra8": cv2.COLOR_BGRA2BGR,
     "rgba8": cv2.COLOR_RGBA2BGR,
     "mono8": cv2.COLOR_GRAY2BGR,
-    "8UC1": cv2.COLOR_GRAY2BGR,
     "bayer_rggb8": cv2.COLOR_BayerBG2BGR,
     "bayer_bggr8": cv2.COLOR_BayerRG2BGR,
     "bayer_gbrg8": cv2.COLOR_BayerGR2BGR,
     "bayer_grbg8": cv2.COLOR_BayerGB2BGR,
     "yuv422": cv2.COLOR_YUV2BGR_UYVY,
-    "uyvy": cv2.COLOR_YUV2BGR_UYVY,
-    "yuv422_yuy2": cv2.COLOR_YUV2BGR_YUY2,
     "yuyv": cv2.COLOR_YUV2BGR_YUY2,
     "nv12": cv2.COLOR_YUV2BGR_NV12,
     "nv21": cv2.COLOR_YUV2BGR_NV21,
 }
+_TO_BGR = {ENCODINGS[name]: code for name, code in _NAMED_CONVERSIONS.items()}
 
 
 def check_size(width: int, height: int) -> None:
+    """Refuses a picture that is empty or too large."""
     if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
         raise BadFrameError(f"the frame is {width}x{height}; each side must be 1 to {MAX_SIDE} px.")
 
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """Made by `from_buffer` or `from_array`, which check that every pixel lies inside the data."""
+    """One picture in a camera's own encoding. Make it with `from_buffer` or `from_array`, which check the data."""
 
     rows: Pixels
     """The bytes, contiguous and shaped (rows of all planes, step)."""
@@ -95,18 +94,18 @@ class Frame:
         """The picture as (height, width, 3). May share memory with the frame: copy it before drawing."""
         encoding = ENCODINGS[self.encoding]
         pixels = self.rows[:, : self.width * encoding.pixel_bytes].reshape(len(self.rows), self.width, -1)
-        if encoding.layout is Layout.MONO16:
-            high, low = (0, 1) if self.big_endian else (1, 0)
-            wide = pixels[..., high].astype(np.uint32) << 8 | pixels[..., low]
-            return cv2.cvtColor(((wide + 128) // 257).astype(np.uint8), cv2.COLOR_GRAY2BGR)
+        if encoding.sample_bytes == 2:
+            wide = np.ascontiguousarray(pixels).view(">u2" if self.big_endian else "<u2")
+            pixels = cv2.convertScaleAbs(wide.astype(np.uint16, copy=False), alpha=1 / 257).reshape(wide.shape)
+            encoding = replace(encoding, pixel_bytes=encoding.pixel_bytes // 2, sample_bytes=1)
         if encoding.layout is Layout.YUV444_PLANES:
             # OpenCV has no NV24: convert a YUY2 picture in which every pixel stands twice.
             luma = pixels[: self.height, :, 0]
             chroma = self.rows[self.height :].reshape(self.height, -1, 2)[:, : self.width]
             doubled = np.dstack([luma, chroma[..., 0], luma, chroma[..., 1]]).reshape(self.height, -1, 2)
             return np.ascontiguousarray(cv2.cvtColor(doubled, cv2.COLOR_YUV2BGR_YUY2)[:, ::2])
-        if self.encoding in _TO_BGR:
-            return cv2.cvtColor(pixels, _TO_BGR[self.encoding])
+        if encoding in _TO_BGR:
+            return cv2.cvtColor(pixels, _TO_BGR[encoding])
         return pixels
 
 

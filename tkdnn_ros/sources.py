@@ -1,26 +1,48 @@
-"""Frames from the files that a user names: images, folders of images, videos, bags."""
+"""Frames from the files that a user names: images, videos, folders or lists of them, and bags."""
 
+import logging
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-import cv2
-import numpy as np
 
 from tkdnn_ros.bags.frames.bag_frames import BagFrames
 from tkdnn_ros.bags.frames.cameras import find_cameras
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.storage.layout import METADATA, is_storage, storage_files
 from tkdnn_ros.errors import BadFrameError, TkdnnError
-from tkdnn_ros.frame import Frame, check_size
-from tkdnn_ros.images.compressed import declared_size
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.compressed import decode_file
+from tkdnn_ros.system.image_list import is_list, read_list
 
-IMAGE_SUFFIXES = (".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
-VIDEO_SUFFIXES = (".avi", ".mp4", ".m4v", ".mkv", ".mov", ".webm", ".mpg", ".mpeg", ".ts", ".h264", ".wmv")
+log = logging.getLogger(__name__)
+
+IMAGE_SUFFIXES = (".jfif", ".jpg", ".jpeg", ".png", ".bmp", ".webp", ".tif", ".tiff", ".ppm", ".pgm")
+VIDEO_SUFFIXES = (
+    ".avi",
+    ".mp4",
+    ".m4v",
+    ".mkv",
+    ".mov",
+    ".webm",
+    ".mpg",
+    ".mpeg",
+    ".ts",
+    ".h264",
+    ".wmv",
+    ".h265",
+    ".hevc",
+    ".264",
+    ".265",
+    ".mts",
+    ".mjpeg",
+    ".flv",
+)
 
 
 @dataclass(frozen=True)
 class SourceFrame:
+    """A frame, and where it came from."""
+
     source: str
     """The file; for a bag, `BAG:TOPIC`."""
     index: int
@@ -36,19 +58,18 @@ def read_frames(inputs: Iterable[Path], cameras: Sequence[str] = ()) -> Iterator
 
     Of a bag it takes the topics in `cameras`, or else every camera, and skips bad frames with a warning.
     """
-    files = [file for path in inputs for file in _files(path)]
-    return (frame for file in files for frame in _frames(file, cameras))
+    return (frame for file in input_files(inputs) for frame in _frames(file, cameras))
+
+
+def input_files(inputs: Iterable[Path]) -> list[Path]:
+    """The images, videos and bags that the inputs name. A warning counts what is left out of a folder."""
+    return [file for path in inputs for file in _files(path)]
 
 
 def read_image(path: Path) -> Frame:
+    """The picture in one file, turned as its EXIF tag says."""
     try:
-        data = np.fromfile(path, np.uint8)
-        if size := declared_size(data.data):
-            check_size(*size)
-        image = cv2.imdecode(data, cv2.IMREAD_COLOR) if data.size else None
-        if image is None:
-            raise BadFrameError("this is no image, or a damaged one. Give a JPEG or PNG file, a video or a bag.")
-        return Frame.from_array(image)
+        return decode_file(path.read_bytes())
     except BadFrameError as error:
         raise BadFrameError(f"{path}: {error}") from error
     except OSError as error:
@@ -59,39 +80,36 @@ def _files(path: Path) -> list[Path]:
     if not path.exists():
         raise TkdnnError(f"{path}: no such file or folder. Check the path.")
     if not path.is_dir():
-        return [path]
-    files = sorted(
-        file
-        for file in path.iterdir()
-        if file.suffix.lower() in IMAGE_SUFFIXES + VIDEO_SUFFIXES and not file.name.startswith(".")
-    )
+        return read_list(path) if is_list(path) else [path]
+    entries = sorted(entry for entry in path.iterdir() if not entry.name.startswith("."))
+    files = [
+        entry for entry in entries if entry.suffix.lower() in IMAGE_SUFFIXES + VIDEO_SUFFIXES and not entry.is_dir()
+    ]
     if storage_files(path) and (not files or (path / METADATA).exists()):
+        _warn_of_left_out(path, files, "it is read as a bag")
         return [path]
     if not files:
         raise TkdnnError(f"{path}: no images, videos or bag in this folder. Name the folder that holds them.")
+    _warn_of_left_out(path, sorted(set(entries) - set(files)), "only its own images and videos are read")
     return files
+
+
+def _warn_of_left_out(folder: Path, entries: list[Path], reason: str) -> None:
+    if entries:
+        log.warning(
+            "%s: leaving out %d files or folders, such as %s: %s.", folder, len(entries), entries[0].name, reason
+        )
 
 
 def _frames(path: Path, cameras: Sequence[str]) -> Iterator[SourceFrame]:
     if path.is_dir() or is_storage(path):
         yield from _bag_frames(path, cameras)
     elif path.suffix.lower() in VIDEO_SUFFIXES:
-        yield from _video_frames(path)
+        from tkdnn_ros.images.video_file import read_video
+
+        yield from (SourceFrame(str(path), index, frame, is_still=False) for index, frame in read_video(path))
     else:
         yield SourceFrame(str(path), 0, read_image(path))
-
-
-def _video_frames(path: Path) -> Iterator[SourceFrame]:
-    capture = cv2.VideoCapture(str(path.absolute()))
-    index = 0
-    try:
-        while (image := capture.read()[1]) is not None:
-            yield SourceFrame(str(path), index, Frame.from_array(image), is_still=False)
-            index += 1
-    finally:
-        capture.release()
-    if index == 0:
-        raise TkdnnError(f"{path}: this is no video that OpenCV can read. Convert it to H.264 in MP4.")
 
 
 def _bag_frames(path: Path, topics: Sequence[str]) -> Iterator[SourceFrame]:

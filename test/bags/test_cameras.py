@@ -13,11 +13,13 @@ def bag_of(folder, *topics):
     def message(topic):
         if topic.startswith(DEPTH):
             return bags.image_message(topic, np.zeros((4, 4), np.uint16), 0, encoding="16UC1")
+        if "mono16" in topic:
+            return bags.image_message(topic, np.zeros((4, 4), np.uint16), 0, encoding="mono16")
         if topic == "/chatter":
             return bags.ROS2.types["std_msgs/msg/String"]("hello")
         return bags.image_message(topic, toy.picture(width=8, height=8), 0)
 
-    return Bag(bags.write_bag(folder / "drive", [(topic, 1, message(topic)) for topic in topics]))
+    return Bag(bags.write_bag(folder / "drive", [(topic, at, message(topic)) for at, topic in enumerate(topics)]))
 
 
 @pytest.mark.parametrize(
@@ -27,6 +29,12 @@ def bag_of(folder, *topics):
         (["/a/image", "/a/image/compressed"], {"a": "/a/image"}),
         (["/zed/left/image", DEPTH, DEPTH + "/compressedDepth"], {"zed/left": "/zed/left/image"}),
         (["/a/raw", "/a/rect", "/b/raw"], {"a/raw": "/a/raw", "a/rect": "/a/rect", "b": "/b/raw"}),
+        (["/mono16/Depth_0/image/data", "/mono16/aligned_depth_to_color/raw", "/b/raw"], {"b": "/b/raw"}),
+        (["/mono16/depth_camera/ir/image"], {"mono16/depth_camera/ir": "/mono16/depth_camera/ir/image"}),
+        (["/coloured/depth/image_raw", "/depth_camera/image"], {"depth_camera": "/depth_camera/image"}),
+        (["/b/raw"] * 300 + [DEPTH], {"b": "/b/raw"}),
+        (["/a/image"] + ["/a/image/compressed"] * 5, {"a": "/a/image/compressed"}),
+        (["/a/image"] * 19 + ["/a/image/compressed"] * 20, {"a": "/a/image"}),
         (["/cam-1/0/image"], {"cam_1/_0": "/cam-1/0/image"}),
     ],
 )

@@ -4,11 +4,13 @@ import shutil
 import sqlite3
 import struct
 from contextlib import ExitStack, closing
+from itertools import islice
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import yaml
+import zstandard
 
 from support import bags, toy
 from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
@@ -164,7 +166,7 @@ def test_an_mcap_without_an_index_is_read_whole_even_if_its_times_step_back(tmp_
     assert read(tmp_path / "drive.mcap") == ([(FRONT, index) for index in (0, 2, 1, 3)], [])
 
 
-def test_a_chunk_that_fails_its_checksum_ends_the_reading(tmp_path):
+def test_a_chunk_that_fails_its_checksum_costs_only_its_own_frames(tmp_path):
     from mcap.writer import CompressionType, Writer
 
     path = tmp_path / "drive.mcap"
@@ -180,17 +182,59 @@ def test_a_chunk_that_fails_its_checksum_ends_the_reading(tmp_path):
     data[len(data) * 5 // 8] ^= 1
     path.write_bytes(data)
     frames, warnings = read(path)
-    assert frames == [(FRONT, 0), (FRONT, 1)] and "damaged chunk" in warnings[0]
+    assert frames == [(FRONT, 0), (FRONT, 1), (FRONT, 3)] and "damaged chunk" in warnings[0]
 
 
-def test_a_disk_error_is_named_in_the_warning(tmp_path, monkeypatch):
+@pytest.mark.parametrize("error", [OSError(errno.EIO, "Input/output error"), MemoryError(), AttributeError("chunks")])
+def test_a_fault_of_the_machine_or_of_a_library_is_an_error_and_no_damage(tmp_path, monkeypatch, error):
     def fail(*_):
-        raise OSError(errno.EIO, os.strerror(errno.EIO))
+        raise error
 
     with Bag(bags.write_bag(tmp_path / "drive", bags.toy_drive(range(2)))) as bag:
         monkeypatch.setattr(os, "pread", fail)
-        assert not list(bag.messages([FRONT]))
-    assert len(bag.warnings) == 1 and "Input/output error" in bag.warnings[0]
+        with pytest.raises(type(error)):
+            list(bag.messages([FRONT]))
+    assert bag.warnings == []
+
+
+def test_where_rosbags_fails_on_a_sound_bag_every_message_is_still_read_once(tmp_path, monkeypatch):
+    from rosbags.rosbag2 import Reader
+
+    def first_three(*arguments, real=Reader.messages):
+        yield from islice(real(*arguments), 3)
+        raise TypeError("a later rosbags")
+
+    with Bag(bags.write_bag(tmp_path / "drive", bags.toy_drive(range(4)), "SQLITE3")) as bag:
+        whole = list(bag.messages(bag.topics))
+        monkeypatch.setattr(Reader, "messages", first_three)
+        assert sorted(bag.messages(bag.topics)) == sorted(whole) and len(whole) == 8
+    assert bag.warnings == []
+
+
+@pytest.mark.parametrize("window", [WHOLE, Window(0.1, 0.2)])
+def test_a_topic_that_a_damaged_index_hides_is_damage(tmp_path, window):
+    file = only_file(record(tmp_path, "mcap, zstd chunks", range(4)))
+    head, name, tail = file.read_bytes().rpartition(b"\x10\0\0\0" + FRONT.encode())
+    file.write_bytes(head + name.replace(b"front", b"frons") + tail)
+    with Bag(file.parent) as bag:
+        assert {message.topic for message in bag.messages(bag.topics, window)} == {REAR}
+    assert f"0 of 4 on {FRONT}" in bag.damage[0]
+
+
+def test_a_message_that_unpacks_past_the_limit_costs_only_itself(tmp_path):
+    packer = zstandard.ZstdCompressor().compressobj()
+    huge = b"".join(packer.compress(bytes(1 << 20)) for _ in range(257)) + packer.flush()
+    file = only_file(record(tmp_path, "sqlite3", range(2)))
+    with closing(sqlite3.connect(file)) as database, database:
+        database.execute("UPDATE messages SET data = ? WHERE id = 3", [huge])
+    assert read(file) == ([(FRONT, 0), (REAR, 0), (REAR, 1)], [])
+
+
+def test_files_that_the_metadata_does_not_list_are_counted_but_are_no_damage(tmp_path):
+    path = record(tmp_path, "mcap", range(2))
+    shutil.copy(only_file(path), path / "other.mcap")
+    bag = Bag(path)
+    assert "1 files are not in its metadata.yaml" in bag.warnings[0] and bag.damage == []
 
 
 @pytest.mark.parametrize("stretch", [1, 3_000_000])

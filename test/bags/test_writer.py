@@ -7,6 +7,7 @@ import pytest
 from support.bags import FRONT
 from tkdnn_ros.bags.results.writer import writing_bag
 from tkdnn_ros.messages.topics import IMAGE
+from tkdnn_ros.system.staging import Staging
 
 
 def test_a_disk_that_fails_while_the_bag_grows_fails_the_run_and_leaves_the_old_bag(tmp_path, monkeypatch):
@@ -17,7 +18,7 @@ def test_a_disk_that_fails_while_the_bag_grows_fails_the_run_and_leaves_the_old_
         raise OSError(errno.EIO, os.strerror(errno.EIO))
 
     def write():
-        with writing_bag(path, overwrite=True) as writer:
+        with Staging() as staging, writing_bag(staging.add(path, guard=id)) as writer:
             writer.add_topic(FRONT, IMAGE)
             writer.write(FRONT, 1, bytes(5 << 20))
             assert has_failed.wait(60)

@@ -8,7 +8,8 @@ import cv2
 import pytest
 
 from support import bags, toy
-from support.cli import assert_refused, flags, tkdnn
+from support.cli import assert_refused, flags
+from support.cli import tkdnn_process as tkdnn
 from support.processes import Process, wait_for
 
 pytestmark = pytest.mark.ros

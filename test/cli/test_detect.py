@@ -36,7 +36,7 @@ def test_drawings_of_pictures_with_one_name_do_not_overwrite_each_other(toy_mode
     assert_refused(detect(toy_model, *inputs, "--draw", tmp_path / "left"), "could overwrite")
 
 
-@pytest.mark.parametrize("name", ["notes.jpg", "notes.txt", "notes.mp4"])
+@pytest.mark.parametrize("name", ["notes.jpg", "notes.doc", "notes.mp4"])
 def test_a_file_that_is_no_picture_is_named_and_earlier_results_stay(toy_model, tmp_path, name):
     (tmp_path / name).write_text("hello")
     result = detect(toy_model, save(tmp_path / "good.png", ("blue", 0, 0)), tmp_path / name)

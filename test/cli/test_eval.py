@@ -1,4 +1,6 @@
 import json
+import math
+import shutil
 
 import cv2
 import pytest
@@ -100,7 +102,8 @@ def test_a_bad_text_label_is_refused_with_its_line(toy_model, images, line, phra
 def test_annotations_that_cannot_be_scored_are_refused(toy_model, images, tmp_path):
     coco = write_coco(tmp_path, {"red": "cat", "green": "dog"})
     assert_refused(tkdnn("eval", toy_model, images, coco, "--backend=cpu"), "no labelled class", "dog")
-    assert_refused(tkdnn("eval", toy_model, tmp_path, coco), "no box belongs to an image")
+    (tmp_path / "other").mkdir()
+    assert_refused(tkdnn("eval", toy_model, tmp_path / "other", coco), "no box belongs to an image")
     coco.write_text("[]")
     assert_refused(tkdnn("eval", toy_model, images, coco), "not COCO detection JSON")
 
@@ -113,3 +116,60 @@ def test_a_trained_model_gets_the_reference_ap(data):
     )
     assert report["AP"] == pytest.approx(reference_ap("yolo-fastest-1.1"), abs=0.0005)
     assert report["unmatched"] == {"annotations": [], "model": []}
+
+
+def polygon(x, y):
+    """A diamond whose bounds are a cell, in fractions."""
+    return [(x + 0.5) / 8, y / 8, (x + 1) / 8, (y + 0.5) / 8, (x + 0.5) / 8, (y + 1) / 8, x / 8, (y + 0.5) / 8]
+
+
+@pytest.mark.parametrize(
+    ("pictures", "labels", "class_file", "classes"),
+    [
+        ("images/val", "labels/val", "data.yaml", "path: .\nnames:\n  0: green\n  1: red\n"),
+        ("valid/images", "valid/labels", "data.yaml", "nc: 2\nnames: ['green', 'red']\nroboflow: {version: 1}"),
+        ("valid", "valid", "valid/_darknet.labels", "green\nred"),
+        ("obj_train_data", "obj_train_data", "obj.names", "green\nred"),
+    ],
+    ids=["Ultralytics", "Roboflow", "Roboflow for Darknet", "CVAT"],
+)
+def test_a_data_set_has_its_own_class_list_and_polygons(
+    toy_model, images, tmp_path, pictures, labels, class_file, classes
+):
+    root = tmp_path / "set"
+    shutil.copytree(images, root / pictures)
+    (root / labels).mkdir(parents=True, exist_ok=True)
+    (root / class_file).write_text(classes)
+    for name, squares in LABELLED.items():
+        lines = (" ".join(map(str, [int(colour == "red"), *polygon(x, y)])) for colour, x, y in squares)
+        (root / labels / f"{name}.txt").write_text("\n".join(lines))
+    (root / "val.txt").write_text("".join(f"./{pictures}/{name}.png\n" for name in SEEN))
+    forms = [(pictures, labels), ("val.txt", labels)] + [(pictures, class_file)] * class_file.endswith(".yaml")
+    for first, second in forms:
+        assert evaluate(toy_model, root / first, root / second)[1] == pytest.approx(AP)
+
+
+def test_cvats_xml_with_polygons_and_turned_boxes(toy_model, images, tmp_path):
+    def shape(colour, x, y):
+        if colour == "red":
+            points = ";".join(f"{320 * a},{240 * b}" for a, b in zip(*[iter(polygon(x, y))] * 2, strict=True))
+            return f'<polygon label="red" points="{points}"/>'
+        edges = f'xtl="{40 * x + 5}" ytl="{30 * y - 5}" xbr="{40 * x + 35}" ybr="{30 * y + 35}"'
+        return f'<box label="green" {edges} rotation="90"/>'
+
+    pictures = (
+        f'<image name="default/{name}.png" width="320" height="240">{"".join(shape(*each) for each in squares)}</image>'
+        for name, squares in LABELLED.items()
+    )
+    (tmp_path / "annotations.xml").write_text(f"<annotations>{''.join(pictures)}</annotations>")
+    assert evaluate(toy_model, images, tmp_path / "annotations.xml")[1] == pytest.approx(AP)
+
+
+@pytest.mark.parametrize(
+    "change", [{"bbox": [0, math.nan, 9, 9]}, {"area": math.inf}, {"bbox": [0, 0, -9, 9]}], ids=str
+)
+def test_a_coco_label_that_is_no_number_is_refused(toy_model, images, tmp_path, change):
+    content = json.loads((path := write_coco(tmp_path, {})).read_text())
+    content["annotations"][0] |= change
+    path.write_text(json.dumps(content))
+    assert_refused(tkdnn("eval", toy_model, images, path, "--backend=cpu"), "are no label")

@@ -13,6 +13,7 @@ from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.messages.cameras import header_of
 from tkdnn_ros.messages.images import read_image_message
 from tkdnn_ros.messages.results import Header, encode_bgr_image
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 
 TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=9)
 NUMBERS = st.integers(0, 2**32 - 1)
@@ -26,12 +27,12 @@ def test_it_reads_what_rclpy_writes(frame_id, text, height, width, step, is_bige
     from sensor_msgs.msg import CompressedImage
 
     fields = {"height": height, "width": width, "step": step, "is_bigendian": is_bigendian, "encoding": text}
-    messages = {False: image_message(PIXELS, **fields), True: CompressedImage(format=text)}
-    for compressed, message in messages.items():
+    messages = {IMAGE: image_message(PIXELS, **fields), COMPRESSED_IMAGE: CompressedImage(format=text)}
+    for kind, message in messages.items():
         message.header.stamp.sec, message.header.stamp.nanosec, message.header.frame_id = -5, step, frame_id
         message.data = array("B", data)
-        read = read_image_message(memoryview(serialize_message(message)), compressed)
-        expected = {"format": text} if compressed else fields
+        read = read_image_message(memoryview(serialize_message(message)), kind)
+        expected = {"format": text} if kind == COMPRESSED_IMAGE else fields
         assert vars(read) == {"header": header_of(message), "data": data, **expected}
 
 
@@ -40,11 +41,11 @@ def test_it_reads_big_endian_cdr():
     little = encode_bgr_image(Header(1, 2, "front"), PIXELS)
     big = bytes(store.serialize_cdr(store.deserialize_cdr(little, name), name, little_endian=False))
     assert big != little
-    assert read_image_message(memoryview(big), False) == read_image_message(memoryview(little), False)
+    assert read_image_message(memoryview(big), IMAGE) == read_image_message(memoryview(little), IMAGE)
 
 
 def test_a_message_that_is_cut_off_anywhere_is_refused():
     data = memoryview(encode_bgr_image(Header(1, 2, "front"), PIXELS))
     for size in range(len(data)):
         with pytest.raises(BadFrameError, match="cut off"):
-            read_image_message(data[:size], False)
+            read_image_message(data[:size], IMAGE)

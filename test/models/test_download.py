@@ -11,7 +11,7 @@ import cv2
 import pytest
 
 from support import toy
-from support.cli import assert_refused, tkdnn
+from support.cli import assert_refused, tkdnn, tkdnn_process
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import darknet_architecture, load_model
 
@@ -68,7 +68,8 @@ def stored(given):
 def detect(given, **run_options):
     picture = given["model"].with_name("picture.png")
     cv2.imwrite(str(picture), toy.picture(("green", 1, 1)))
-    return tkdnn("detect", given["model"], picture, "--model-dir", given["model_dir"], "--backend=cpu", **run_options)
+    run = tkdnn_process if run_options else tkdnn
+    return run("detect", given["model"], picture, "--model-dir", given["model_dir"], "--backend=cpu", **run_options)
 
 
 @pytest.mark.parametrize("algorithm", ["sha256", "sha1"])

@@ -142,7 +142,7 @@ def test_a_file_for_other_weights_is_refused(calibrated, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "phrase"),
     [
-        ({"version": 2, "scales": "of a new kind"}, "version 2.*Update"),
+        ({"version": 3, "scales": "of a new kind"}, "version 3.*Update"),
         ({"scales": {"images": 0}}, "scale of images"),
         ({"scales": {"images": float("nan")}}, "scale of images"),
         ({"scales": {}}, "has no scale"),

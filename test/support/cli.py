@@ -1,10 +1,32 @@
-"""Runs the real `tkdnn` command."""
+"""Runs the `tkdnn` command: in this process, which saves its start-up, or as the real thing."""
 
+import io
+import logging
+import signal
 import subprocess
 import sys
+from contextlib import redirect_stderr, redirect_stdout
+
+from tkdnn_ros.cli.main import main
 
 
-def tkdnn(*arguments, **run_options):
+def tkdnn(*arguments):
+    """Calls the command's `main`. The result looks like that of `subprocess.run`."""
+    out, err, root, package = io.StringIO(), io.StringIO(), logging.getLogger(), logging.getLogger("tkdnn_ros")
+    handlers, root.handlers, level, on_term = root.handlers, [], package.level, signal.getsignal(signal.SIGTERM)
+    try:
+        with redirect_stdout(out), redirect_stderr(err):
+            status = main(list(map(str, arguments)))
+    except SystemExit as ending:
+        status = ending.code
+    finally:
+        root.handlers = handlers
+        package.setLevel(level)
+        signal.signal(signal.SIGTERM, on_term)
+    return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
+
+
+def tkdnn_process(*arguments, **run_options):
     command = [sys.executable, "-m", "tkdnn_ros.cli", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=600, **run_options)
 

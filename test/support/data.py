@@ -42,4 +42,4 @@ def coco_ap(results):
         evaluation.evaluate()
         evaluation.accumulate()
         evaluation.summarize()
-    return evaluation.stats[0]
+    return float(evaluation.stats[0])

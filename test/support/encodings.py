@@ -2,9 +2,10 @@
 
 import numpy as np
 
-PACKED = {"bgr8": "bgr", "rgb8": "rgb", "bgra8": "bgra", "rgba8": "rgba", "8UC3": "bgr"}
+PACKED = {"bgr8": "bgr", "rgb8": "rgb", "bgra8": "bgra", "rgba8": "rgba", "8UC3": "bgr", "8UC4": "bgra"}
+PACKED |= {name.replace("8", "16"): order for name, order in PACKED.items()}
 GREY = ("mono8", "8UC1", "mono16")
-BAYER = tuple(f"bayer_{pattern}8" for pattern in ("rggb", "bggr", "gbrg", "grbg"))
+BAYER = tuple(f"bayer_{pattern}{bits}" for pattern in ("rggb", "bggr", "gbrg", "grbg") for bits in (8, 16))
 YUV422 = {"yuv422": "uyvy", "uyvy": "uyvy", "yuv422_yuy2": "yuyv", "yuyv": "yuyv"}
 PLANAR = ("nv12", "nv21", "nv24")
 ALL = (*PACKED, *GREY, *BAYER, *YUV422, *PLANAR)
@@ -29,6 +30,11 @@ def encode(bgr, encoding, padding=0, big_endian=False):
 
 
 def _planes(bgr, encoding, big_endian):
+    if "16" in encoding and encoding != "mono16":
+        (narrow,) = _planes(bgr, encoding.replace("16", "8"), big_endian)
+        # Off by up to half a level, so that the two bytes differ and their order matters.
+        wide = narrow.astype(int) * 257 + np.random.default_rng(0).integers(-128, 129, narrow.shape)
+        return [wide.clip(0, 65535).astype(">u2" if big_endian else "<u2", order="C").view(np.uint8)]
     channel = dict(zip("bgr", bgr.transpose(2, 0, 1), strict=True), a=np.full(bgr.shape[:2], 77, np.uint8))
     b, g, r = (channel[name].astype(float) for name in "bgr")
     grey = 0.299 * r + 0.587 * g + 0.114 * b

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 from support.boards import AGX_ORIN, ORIN_NANO, write_board
-from support.cli import assert_refused, tkdnn
+from support.cli import assert_refused
+from support.cli import tkdnn_process as tkdnn
 from tkdnn_ros.backends.choose import has_nvidia_gpu
 from tkdnn_ros.system.jetson import read_board
 from tkdnn_ros.tools.doctor.check import run_check

@@ -166,7 +166,8 @@ def test_nothing_is_overwritten_unasked_and_never_what_is_no_output(run, drive, 
         ({"output": tmp_path / "new", "video": tmp_path / "boxes.gif"}, "cannot be a video"),
         ({"output": drive, "overwrite": True}, "being read"),
         ({"output": drive / "drive.mcap", "overwrite": True}, "being read"),
-        ({"output": tmp_path, "overwrite": True}, "more than a bag"),
+        ({"output": tmp_path, "overwrite": True}, "being read"),
+        ({"output": tmp_path.parent, "overwrite": True}, "more than a bag"),
         ({"output": tmp_path / "out", "overwrite": True, "window": Window(99)}, "no frames"),
     ]
     for flags, message in refused:
@@ -228,6 +229,6 @@ def test_odd_bags_that_hold_frames(run, data, tmp_path, name, frames):
 
 @pytest.mark.parametrize("name", ["short-data-mcap", "short-data-sqlite3"])
 def test_odd_bags_that_hold_none(run, data, tmp_path, name):
-    with pytest.raises(TkdnnError, match=r"(?s)none of its 4 frames.*not a whole JPEG.*holds 30 bytes"):
+    with pytest.raises(TkdnnError, match=r"(?s)none of its 4 frames.*no image.*holds 30 bytes"):
         run(data / "bags" / name, tmp_path / "out")
     assert list(tmp_path.iterdir()) == []

@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack
+from copy import copy
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -22,7 +23,7 @@ from tkdnn_ros.bags.storage.layout import (
     storage_files,
 )
 from tkdnn_ros.bags.types import Message, Topic
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import LimitError, TkdnnError
 
 log = logging.getLogger(__name__)
 
@@ -54,13 +55,19 @@ class Bag:
         if self.path.name == METADATA:
             self.path = self.path.parent
         self.warnings: list[str] = []
-        """What could not be read so far."""
+        """All that was amiss so far."""
+        self.damage: list[str] = []
+        """Those of the warnings that mean lost messages."""
         self._damaged: set[Path] = set()
         self._unpacked: dict[Path, Path] = {}
         self._scratch = ExitStack()
         self.files = self._find_files()
         self.metadata = self._read_metadata()
         if self.metadata:
+            if unlisted := [file.name for file in self.files if not _is_listed(file, self.metadata)]:
+                self.warn(
+                    f"{self.path}: {len(unlisted)} files are not in its {METADATA}, and are left out: {unlisted[0]}."
+                )
             self.files = self.metadata.files
         parts = [self.metadata.contents] if self.metadata else [self._open(file).contents() for file in self.files]
         self.topics = _merged_topics(parts)
@@ -70,25 +77,37 @@ class Bag:
             raise TkdnnError(f"{self.path}: this is no bag, or nothing of it can be read. Record or copy it again.")
 
     def messages(self, topics: Collection[str], window: Window = WHOLE, mapped: bool = False) -> Iterator[Message]:
-        """In the order of recording. `mapped` saves a copy where it can, but then a failing disk kills the process."""
+        """The messages of these topics, in the order of recording. `damage` is complete once they have ended.
+
+        `mapped` saves a copy where it can, but then a failing disk kills the process.
+        """
         start_ns = min(_NEVER, self.start_ns + round(window.start * 1e9)) if window.start else 0
         stop_ns = _NEVER
         if window.duration is not None:
             stop_ns = min(_NEVER, self.start_ns + round(window.start * 1e9) + round(window.duration * 1e9))
+        given: Counter[str] = Counter()
+        held: Counter[str] = Counter()
         for file in self.files:
-            if file.exists():
-                yield from self._open(file).messages(topics, start_ns, stop_ns, mapped)
-            else:
-                self.warn(f"{file} is missing: going on without this part of the bag.")
+            if not file.exists():
+                self.warn(f"{file} is missing: going on without this part of the bag.", is_damage=True)
+                continue
+            storage = self._open(file)
+            for message in storage.messages(topics, start_ns, stop_ns, mapped):
+                given[message.topic] += 1
+                yield message
+            held += storage.held
+        self._check_counts(topics, given if window == WHOLE else held)
 
     def describe_topics(self) -> str:
         """The end of an error message."""
         lines = [f"  {topic.name} ({topic.type}, {topic.count} messages)" for topic in self.topics.values()]
         return "\n".join(["Its topics:", *lines]) if lines else "It has no topics."
 
-    def warn(self, text: str) -> None:
+    def warn(self, text: str, is_damage: bool = False) -> None:
+        """Logs what is amiss, once, and keeps it."""
         if text not in self.warnings:
             self.warnings.append(text)
+            self.damage += [text] * is_damage
             log.warning("%s", text)
 
     def close(self) -> None:
@@ -98,6 +117,12 @@ class Bag:
     def __getstate__(self) -> dict[str, object]:
         """A copy in another process reads what this one has unpacked, and leaves its removal to this one."""
         return {**vars(self), "_scratch": ExitStack()}
+
+    def reopened(self) -> "Bag":
+        """The same bag, to read a second stretch while this one is being read. Both note what is amiss here."""
+        twin = copy(self)
+        twin._unpacked = {}
+        return twin
 
     def __enter__(self) -> "Bag":
         return self
@@ -119,6 +144,8 @@ class Bag:
             return None
         try:
             metadata = read_metadata(self.path)
+        except LimitError:
+            raise
         except TkdnnError:
             self.warn(f"{self.path} has no usable {METADATA}, as after a cut-off recording: reading its files.")
             return None
@@ -133,11 +160,23 @@ class Bag:
         return Storage(self._unpacked.get(file, file), partial(self._report_damage, file))
 
     def _report_damage(self, file: Path, error: Exception) -> None:
-        """Names the error, since a failing disk or a lack of memory looks just like a cut."""
         if file not in self._damaged:
             self._damaged.add(file)
             cause = shorten(format_exception_only(error)[-1], 120)
-            self.warn(f"{file} is cut off or damaged ({cause}): only what comes before the damage is read.")
+            self.warn(f"{file} is cut off or damaged ({cause}): going on with what can be read.", is_damage=True)
+
+    def _check_counts(self, topics: Collection[str], found: Counter[str]) -> None:
+        """Finds the loss that no reader notices, as when a damaged index hides a topic."""
+        counted = (self.topics[name] for name in topics if name in self.topics)
+        lacking = [
+            f"{found[each.name]} of {each.count} on {each.name}" for each in counted if found[each.name] < each.count
+        ]
+        if lacking and not self.damage:
+            self.warn(f"{self.path} yields fewer messages than it counts: {', '.join(lacking)}.", is_damage=True)
+
+
+def _is_listed(file: Path, metadata: Metadata) -> bool:
+    return file in metadata.files or file.with_name(f"{file.name}.zstd") in metadata.files
 
 
 def _merged_topics(parts: list[Contents]) -> dict[str, Topic]:

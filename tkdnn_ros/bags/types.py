@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.messages.images import read_image_message
-from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
+from tkdnn_ros.messages.topics import CAMERA_TYPES
 
 # The wire layout of vision_msgs 4, which rosbags does not ship.
 _VISION_MSGS = {
@@ -24,25 +24,35 @@ _VISION_MSGS = {
 
 @dataclass(frozen=True)
 class Topic:
+    """A topic of a bag, with the number of its messages."""
+
     name: str
     type: str
     count: int
 
 
 class Message(NamedTuple):
+    """One recorded message, still serialised."""
+
     topic: str
     type: str
     time_ns: int
     """When it was recorded, which is not its header's stamp."""
     data: bytes | memoryview
     is_ros1: bool = False
+    problem: str = ""
+    """Why it has no data, for a message that could not be unpacked."""
 
     def decode(self) -> Any:
         """A camera's message as the node reads it, or any other as rosbags does. Arrays share memory with `data`."""
+        if self.problem:
+            raise BadFrameError(self.problem)
         try:
-            if self.type in (IMAGE, COMPRESSED_IMAGE):
-                return read_image_message(self.cdr(), self.type == COMPRESSED_IMAGE)
+            if self.type in CAMERA_TYPES:
+                return read_image_message(self.cdr(), self.type)
             return typestore().deserialize_cdr(self.cdr(), self.type)
+        except (MemoryError, ImportError, AttributeError):  # the machine's fault or a library's, not the message's
+            raise
         except Exception as error:  # rosbags checks lengths with assertions, struct and numpy
             raise BadFrameError(f"the message is no valid {self.type}. Check what recorded it.") from error
 

@@ -10,6 +10,7 @@ from importlib import import_module
 
 from tkdnn_ros.cli import verbs
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.system.terminal import guarded_output
 
 BAD_INPUT = 2
 INTERRUPTED = 130
@@ -39,6 +40,7 @@ def make_parser() -> argparse.ArgumentParser:
     return parser
 
 
+@guarded_output()
 def main(argv: Sequence[str] | None = None) -> int:
     args = make_parser().parse_args(argv)
     logging.basicConfig(format="%(message)s")
@@ -55,6 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return BAD_INPUT
     except OSError as error:
         print(f"tkdnn: {error}. Check the path, its permissions and the free space.", file=sys.stderr)
+        return BAD_INPUT
+    except MemoryError:
+        print("tkdnn: out of memory. Free some, add swap, or lower max_batch.", file=sys.stderr)
         return BAD_INPUT
     except ImportError as error:
         print(f"tkdnn: {error}. Run `tkdnn doctor` for the command that fixes it.", file=sys.stderr)

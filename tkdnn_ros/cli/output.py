@@ -7,6 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from tkdnn_ros.errors import printable
+from tkdnn_ros.system.terminal import unguarded
 from tkdnn_ros.tools.shared.progress import Report
 
 
@@ -27,13 +29,14 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
     from rich.console import Console
     from rich.table import Table
 
-    table = Table(*header, title=title or None, title_justify="left", box=box.SIMPLE_HEAD)
+    table = Table(*map(printable, header), title=printable(title) or None, title_justify="left", box=box.SIMPLE_HEAD)
     for column in table.columns:
         column.overflow = "fold"
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*(printable(str(cell)) for cell in row))
     # No markup: class names and paths are users' text.
-    Console(markup=False, emoji=False, highlight=False, width=None if sys.stdout.isatty() else 200).print(table)
+    width = None if sys.stdout.isatty() else 200
+    Console(file=unguarded(sys.stdout), markup=False, emoji=False, highlight=False, width=width).print(table)
 
 
 @contextmanager
@@ -43,11 +46,12 @@ def progress() -> Iterator[Report]:
 
     columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
     tasks: dict[str, TaskID] = {}
-    with Progress(*columns, TimeElapsedColumn(), console=Console(stderr=True), redirect_stdout=False) as bars:
+    console = Console(file=unguarded(sys.stderr))
+    with Progress(*columns, TimeElapsedColumn(), console=console, redirect_stdout=False, redirect_stderr=False) as bars:
 
         def report(step: str, done: int, total: int | None) -> None:
             if step not in tasks:
-                tasks[step] = bars.add_task(step, total=total)
+                tasks[step] = bars.add_task(printable(step), total=total)
             bars.update(tasks[step], completed=done, total=total)
 
         yield report

@@ -1,80 +1,84 @@
-"""JPEG and PNG pictures, as a `sensor_msgs/CompressedImage` carries them."""
+"""Decodes compressed pictures, from files and from `sensor_msgs/CompressedImage`."""
 
 import re
-import struct
 from typing import Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.frame import Frame, check_size
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.images import jpeg
+from tkdnn_ros.images.encodings import DEPTH_ENCODINGS, ENCODINGS, Layout
+from tkdnn_ros.images.header import read_header
+from tkdnn_ros.images.video import video_codec, video_refusal
 
-_JPEG = b"\xff\xd8"
-_PNG = b"\x89PNG\r\n\x1a\n\x00\x00\x00\x0dIHDR"
-_JPEG_END = b"\xff\xd9"
 _PNG_END = b"IEND\xaeB`\x82"
-_JPEG_FRAME_MARKERS = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
-_JPEG_SEGMENT_MARKERS = {0xC4, 0xCC, 0xDB, 0xDD, *range(0xE0, 0xF0), 0xFE}
-"""All that may come before the frame's. Past any other, a decoder could find another size than we do."""
-_MAX_JPEG_SEGMENTS = 1000
-_USUAL_TAIL = 64
+_EXIF_ORIENTATION = 0x112
+_TRANSPORT_FORMAT = re.compile(r"(\w+); (\w+) compressed ?(\w*)")
+"""As image_transport writes it: the camera's encoding, the codec, and the encoding that was packed if it is another."""
 
 
 def decode_compressed(data: Any, image_format: str = "") -> Frame:
-    """`image_format` is the message's `format`, such as "rgb8; jpeg compressed bgr8"."""
-    if "compressedDepth" in image_format or image_format.startswith(("16UC1", "32FC1")):
+    """The picture in a message whose `format` is `image_format`, such as "rgb8; jpeg compressed bgr8".
+
+    Boxes refer to the pixels as the camera stored them, so an EXIF rotation is ignored.
+    """
+    if is_depth_format(image_format):
         raise BadFrameError("this is a compressed depth image. Use the camera's colour or infrared topic.")
+    if codec := video_codec(image_format):
+        raise BadFrameError(video_refusal(codec))
     buffer = np.frombuffer(data, np.uint8)
-    header = _read_header(buffer.data)
-    if header is None:
-        raise BadFrameError("the data is not a whole JPEG or PNG picture. Check the publisher's format.")
-    width, height, position = header
-    check_size(width, height)
-    # OpenCV would fill in the missing rows with grey, and the objects in them would go unreported.
-    if not _has_end(buffer.data[position:], _JPEG_END if buffer.data[:2] == _JPEG else _PNG_END):
-        raise BadFrameError("the JPEG or PNG data is cut off. Check the publisher and the link.")
-    # image_transport packs a Bayer mosaic as a grey picture, and names its pattern first.
-    mosaic = re.match(r"(bayer_[rgb]{4}8); \w+ compressed ?(mono8|bayer\w*)?$", image_format)
-    # Boxes refer to the pixels as the camera stored them, whatever an EXIF tag says.
-    flags = (cv2.IMREAD_GRAYSCALE if mosaic else cv2.IMREAD_COLOR) | cv2.IMREAD_IGNORE_ORIENTATION
+    encoding = _unconverted_encoding(image_format)
+    if encoding is None:
+        return Frame.from_array(_decode(buffer, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION))
+    is_mosaic = ENCODINGS[encoding].layout is Layout.BAYER
+    image = _decode(buffer, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION if is_mosaic else cv2.IMREAD_UNCHANGED)
+    if is_mosaic:  # a JPEG holds 8 bits, whatever the camera gave
+        image, encoding = image[..., 0] if image.ndim == 3 else image, f"{encoding[:10]}{8 * image.itemsize}"
+    if image[0, 0].nbytes != ENCODINGS[encoding].pixel_bytes:
+        raise BadFrameError(f"the picture is not in {encoding}, as its format says. Mend the publisher.")
+    return Frame.from_buffer(np.ascontiguousarray(image), image.shape[1], len(image), image[0].nbytes, encoding)
+
+
+def decode_file(data: bytes) -> Frame:
+    """The picture in a file, turned as its EXIF tag says, which is how viewers and labelling tools show it."""
+    buffer = np.frombuffer(data, np.uint8)
+    image = _decode(buffer, cv2.IMREAD_COLOR)
+    if data.startswith(jpeg.START) and read_header(data).getexif().get(_EXIF_ORIENTATION, 1) != 1:
+        image = _decode_with_opencv(buffer, cv2.IMREAD_COLOR)
+    return Frame.from_array(image)
+
+
+def is_depth_format(image_format: str) -> bool:
+    """Whether a message's encoding or format says that it holds depth."""
+    return "compressedDepth" in image_format or image_format.startswith(DEPTH_ENCODINGS)
+
+
+def _unconverted_encoding(image_format: str) -> str | None:
+    """The camera's encoding, where image_transport packed its pixels with no conversion to BGR or grey.
+
+    It does that for every TIFF, and for a Bayer mosaic unless the format ends in bgr8 or mono8.
+    """
+    parts = _TRANSPORT_FORMAT.fullmatch(image_format.strip())
+    if parts is None or parts[1] not in ENCODINGS or parts[3] not in ("", parts[1]):
+        return None
+    return parts[1] if parts[2] == "tiff" or ENCODINGS[parts[1]].layout is Layout.BAYER else None
+
+
+def _decode(buffer: NDArray[np.uint8], flags: int) -> NDArray[Any]:
+    """Decodes with these flags of `cv2.imdecode`, but a JPEG always as BGR and as it is stored."""
+    if buffer.data[:2] == jpeg.START:
+        return jpeg.decode_jpeg(buffer.data)
+    data = buffer.tobytes()
+    if read_header(data).format == "PNG" and data.rfind(_PNG_END) < 0:
+        raise BadFrameError("the PNG data is cut off. Check the publisher and the link.")
+    return _decode_with_opencv(buffer, flags)
+
+
+def _decode_with_opencv(buffer: NDArray[np.uint8], flags: int) -> NDArray[Any]:
     image = cv2.imdecode(buffer, flags)
     if image is None:
-        raise BadFrameError("the JPEG or PNG data is corrupt. Check the publisher and the link.")
-    return Frame.from_buffer(image, width, height, width, mosaic[1]) if mosaic else Frame.from_array(image)
-
-
-def declared_size(data: memoryview) -> tuple[int, int] | None:
-    """Width and height from a JPEG's or PNG's header, so that a huge one is refused undecoded."""
-    header = _read_header(data)
-    return header[:2] if header else None
-
-
-def _read_header(data: memoryview) -> tuple[int, int, int] | None:
-    """Width, height, and where they stand: in a JPEG, that is past any thumbnail."""
-    try:
-        if data[: len(_PNG)] == _PNG:
-            width, height = struct.unpack_from(">II", data, len(_PNG))
-            return width, height, len(_PNG)
-        position = len(_JPEG)
-        for _ in range(_MAX_JPEG_SEGMENTS if data[:2] == _JPEG else 0):
-            prefix, marker, length = struct.unpack_from(">BBH", data, position)
-            if prefix != 0xFF:
-                break
-            if marker in _JPEG_FRAME_MARKERS:
-                height, width = struct.unpack_from(">HH", data, position + 5)
-                return width, height, position
-            if marker == 0xFF:  # a fill byte
-                position += 1
-            elif marker in _JPEG_SEGMENT_MARKERS:
-                position += 2 + length
-            else:
-                break
-    except struct.error:
-        pass
-    return None
-
-
-def _has_end(data: memoryview, end: bytes) -> bool:
-    """USB cameras pad their frames, so the marker need not come last."""
-    return end in bytes(data[-_USUAL_TAIL:]) or end in bytes(data)
+        raise BadFrameError("the picture's data is corrupt. Check what wrote it.")
+    return image

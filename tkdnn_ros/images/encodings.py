@@ -8,21 +8,24 @@ class Layout(IntEnum):
     """The CUDA kernels are compiled with these numbers."""
 
     PACKED = 0
-    MONO16 = 1
-    BAYER = 2
-    YUV422 = 3
-    YUV420_PLANES = 4
-    YUV444_PLANES = 5
+    BAYER = 1
+    YUV422 = 2
+    YUV420_PLANES = 3
+    YUV444_PLANES = 4
 
 
 @dataclass(frozen=True)
 class Encoding:
+    """How one encoding lays out its pixels."""
+
     layout: Layout
     pixel_bytes: int
     """Bytes for each pixel of a row; for two planes, of the luma plane."""
     offsets: tuple[int, int, int] = (0, 0, 0)
     """PACKED: where blue, green and red sit in a pixel. YUV: where Y, U and V sit in their group of bytes.
     BAYER: the column and the row of the red site."""
+    sample_bytes: int = 1
+    """2 for 16 bits, whose full range is scaled to 8 bits before anything else."""
 
     @property
     def plane_ratio(self) -> float:
@@ -33,19 +36,25 @@ class Encoding:
 _UYVY = Encoding(Layout.YUV422, 2, (1, 0, 2))
 _YUY2 = Encoding(Layout.YUV422, 2, (0, 1, 3))
 
+_PACKED = {"bgr": (3, (0, 1, 2)), "rgb": (3, (2, 1, 0)), "bgra": (4, (0, 1, 2)), "rgba": (4, (2, 1, 0))}
+_RED_SITES = {"rggb": (0, 0, 0), "grbg": (1, 0, 0), "gbrg": (0, 1, 0), "bggr": (1, 1, 0)}
+
+
+def _with_samples_of(size: int) -> dict[str, Encoding]:
+    bits = 8 * size
+    packed = {**_PACKED, "mono": (1, (0, 0, 0))}
+    return {
+        **{f"{name}{bits}": Encoding(Layout.PACKED, count * size, at, size) for name, (count, at) in packed.items()},
+        **{f"bayer_{name}{bits}": Encoding(Layout.BAYER, size, at, size) for name, at in _RED_SITES.items()},
+    }
+
+
+_NAMED = _with_samples_of(1) | _with_samples_of(2)
+_AS_IN_OPENCV = {"8UC1": "mono8", "8UC3": "bgr8", "8UC4": "bgra8", "16UC3": "bgr16", "16UC4": "bgra16"}
+
 ENCODINGS = {
-    "bgr8": Encoding(Layout.PACKED, 3, (0, 1, 2)),
-    "rgb8": Encoding(Layout.PACKED, 3, (2, 1, 0)),
-    "bgra8": Encoding(Layout.PACKED, 4, (0, 1, 2)),
-    "rgba8": Encoding(Layout.PACKED, 4, (2, 1, 0)),
-    "mono8": Encoding(Layout.PACKED, 1),
-    "mono16": Encoding(Layout.MONO16, 2),
-    "8UC1": Encoding(Layout.PACKED, 1),
-    "8UC3": Encoding(Layout.PACKED, 3, (0, 1, 2)),
-    "bayer_rggb8": Encoding(Layout.BAYER, 1, (0, 0, 0)),
-    "bayer_grbg8": Encoding(Layout.BAYER, 1, (1, 0, 0)),
-    "bayer_gbrg8": Encoding(Layout.BAYER, 1, (0, 1, 0)),
-    "bayer_bggr8": Encoding(Layout.BAYER, 1, (1, 1, 0)),
+    **_NAMED,
+    **{name: _NAMED[meaning] for name, meaning in _AS_IN_OPENCV.items()},
     "yuv422": _UYVY,
     "uyvy": _UYVY,
     "yuv422_yuy2": _YUY2,
@@ -55,4 +64,4 @@ ENCODINGS = {
     "nv24": Encoding(Layout.YUV444_PLANES, 1, (0, 0, 1)),
 }
 
-DEPTH_ENCODINGS = ("16UC1", "32FC1")
+DEPTH_ENCODINGS = ("16UC1", "16SC1", "32FC1", "64FC1")

@@ -5,12 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.images.compressed import decode_compressed
+from tkdnn_ros.images.compressed import decode_compressed, is_depth_format
 from tkdnn_ros.messages.results import Header
 
 _COMPRESSED = "/compressed"
+_DEPTH_WORDS = re.compile(r"depth|disparity|(?<![a-z])range")
+_INFRARED_WORDS = re.compile(r"(?<![a-z])(n?ir|infra(red)?|amplitude|intensity|thermal)(?![a-z])")
 
 
 @dataclass(frozen=True)
@@ -50,8 +52,21 @@ def header_of(message: Any) -> Header:
     return Header(message.header.stamp.sec, message.header.stamp.nanosec, message.header.frame_id)
 
 
-def frame_of(message: Any) -> Frame:
-    """The picture in a `sensor_msgs/Image` or `CompressedImage`. Raises `BadFrameError`."""
+def is_depth(message: Any, topic: str) -> bool:
+    """Whether an image holds depth. Some drivers call that mono16, and then only its topic or its frame tells."""
+    encoding = message.format if hasattr(message, "format") else message.encoding
+    if not encoding.startswith("mono16"):
+        return is_depth_format(encoding)
+    # A depth camera's infrared picture is mono16 too, and is often in the same frame.
+    *before, after = _DEPTH_WORDS.split(topic.lower())
+    is_named = bool(before) or "depth" in message.header.frame_id.lower()
+    return is_named and not _INFRARED_WORDS.search(after)
+
+
+def frame_of(message: Any, topic: str = "") -> Frame:
+    """The picture in a `sensor_msgs/Image` or `CompressedImage` from this topic. Raises `BadFrameError`."""
+    if is_depth(message, topic):
+        raise BadFrameError("this is a depth image. Use the camera's colour or infrared topic.")
     if hasattr(message, "format"):
         return decode_compressed(message.data, message.format)
     geometry = (message.width, message.height, message.step)

@@ -20,6 +20,7 @@ Pairing = Callable[[Mapping[str, Floats], Floats], tuple[Floats, Floats]]
 """From one frame's raw outputs and the flat values of a debug file: ours and theirs, in one shape and meaning."""
 
 INPUT_NAME = "images"
+_NEGLIGIBLE_VARIANCE = 1e-7  # a hundredth of the epsilon that is added to it
 _TEST_FILES = ("input.bin", "output.bin")
 
 
@@ -71,7 +72,7 @@ class LayerFolder:
         self.check(name, math.prod(kernel_shape) + vectors * filters)
         values = np.fromfile(self.file(name), "<f4")
         kernel, rest = np.split(values, [math.prod(kernel_shape)])
-        if not np.isfinite(values).all() or (vectors >= 4 and (rest[-filters:] < 0).any()):
+        if not np.isfinite(values).all() or (vectors >= 4 and has_negative_variance(rest[-filters:])):
             raise TkdnnError(f"{self.file(name)}: it holds NaN, infinity or a negative variance. Export it again.")
         return kernel.reshape(kernel_shape), rest.reshape(vectors, filters)
 
@@ -96,6 +97,11 @@ class LayerFolder:
                 )
         expected = {path: (np.fromfile(path, "<f4"), pair) for path, (_, pair) in present.items()}
         return ExportedTensors(np.fromfile(source, "<f4").reshape(1, *shape), expected)
+
+
+def has_negative_variance(variance: Floats) -> bool:
+    """Whether a batch norm is damaged. Training can leave a dead channel's variance a hair under zero."""
+    return bool((variance < -_NEGLIGIBLE_VARIANCE).any())
 
 
 def sigmoid(values: Floats) -> Floats:

@@ -16,6 +16,7 @@ from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.locate import locate, refuse_foreign
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.models.model_file import ModelFile
+from tkdnn_ros.models.onnx_export.plausibility import check_outputs
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.spec import ModelSpec
 from tkdnn_ros.models.ssd.load import load_ssd
@@ -33,8 +34,11 @@ _WEIGHTS_OF = {
 def load_model(given: Mapping[str, Any], fallback: Mapping[str, Any] | None = None) -> tuple[Model, Options]:
     """The model and the options in force: `given` beats the model file, which beats `fallback`."""
     file, options = _describe(given, fallback or {})
-    model = _load_family(_make_spec(file, options))
-    return _adjust(model, file), options
+    spec = _make_spec(file, options)
+    model = _adjust(_load_family(spec), file)
+    if "onnx" in spec.files:  # the other graphs are built here, to fit their heads
+        check_outputs(model, spec.files["onnx"], options.model_dir, is_nms_given="nms" in file.nms)
+    return model, options
 
 
 def darknet_architecture(given: Mapping[str, Any]) -> tuple[Path, Architecture]:
@@ -142,4 +146,5 @@ def _adjust(model: Model, file: ModelFile) -> Model:
         )
     if not {len(preprocess.mean), len(preprocess.std)} <= {1, channels}:
         raise TkdnnError(f"{file.path}: give mean and std one number, or one for each of the {channels} channels.")
-    return replace(model, preprocess=preprocess, head=replace(model.head, **file.nms), defaults=file.defaults)
+    network, head = replace(model.network, preprocess=preprocess), replace(model.head, **file.nms)
+    return replace(model, network=network, preprocess=preprocess, head=head, defaults=file.defaults)

@@ -29,10 +29,14 @@ class Network:
     """Makes a new graph, which the caller may change. A start from a cached engine never calls it."""
     batchable: bool = True
     """False for a graph that is fixed at batch 1."""
+    preprocess: Preprocess | None = None
+    """How its input is made, which a calibration depends on. None for a network that is no detector's."""
 
 
 @dataclass(frozen=True, eq=False)
 class Model:
+    """A detector: its network, how to feed that, how to read its outputs, and its class names."""
+
     network: Network
     preprocess: Preprocess
     head: Head

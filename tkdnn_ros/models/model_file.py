@@ -10,6 +10,7 @@ from urllib.parse import unquote
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.download import Remote
 from tkdnn_ros.models.head import Nms
+from tkdnn_ros.models.labels import listed_labels
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.yaml_entry import Entry
 from tkdnn_ros.options import PATH, Options, declared
@@ -104,18 +105,7 @@ def _file(entry: Entry) -> Path | Remote:
 
 
 def _labels(entry: Entry) -> Path | tuple[str, ...]:
-    if entry.is_text:
-        return _path(entry)
-    if entry.is_list:
-        names = entry.items()
-    else:  # `0: person`, as in an Ultralytics data file
-        numbered = entry.mapping()
-        if set(numbered) != {str(number) for number in range(len(numbered))}:
-            raise entry.error("must be numbered from 0, with no gap.")
-        names = [numbered[str(number)] for number in range(len(numbered))]
-    if not names:
-        raise entry.error("is empty. List the class names, or name a file that does.")
-    return tuple(name.text() for name in names)
+    return _path(entry) if entry.is_text else listed_labels(entry)
 
 
 def _preprocess(entry: Entry) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """How a picture becomes the network's input. Both backends read this description."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,6 +40,12 @@ class Preprocess:
     @property
     def shape(self) -> tuple[int, int, int]:
         return (1 if self.channels == "gray" else 3, self.height, self.width)
+
+    def recipe(self) -> dict[str, Any]:
+        """All but the size, as plain values that are equal just where two descriptions give the same input."""
+        mean, std = (np.broadcast_to(values, self.shape[:1]).astype(float).tolist() for values in (self.mean, self.std))
+        pad = {} if self.resize == "stretch" else {"pad": float(self.pad)}
+        return {"resize": self.resize, "channels": self.channels, "scale": self.scale, "mean": mean, "std": std, **pad}
 
     def levels(self) -> NDArray[np.float32]:
         """For each channel, the input value of each 8-bit level and then of the padding."""

@@ -8,7 +8,7 @@ from pathlib import Path
 import yaml
 
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.system.files import read_text
+from tkdnn_ros.system.yaml_files import NodeLoader, read_yaml
 
 
 @dataclass(frozen=True)
@@ -19,11 +19,8 @@ class Entry:
 
     @classmethod
     def read(cls, path: Path, what: str) -> "Entry":
-        """Builds no Python object from the file, so no tag in it can run code."""
-        try:
-            node = yaml.compose(read_text(path, what), yaml.BaseLoader)
-        except (yaml.YAMLError, RecursionError) as error:
-            raise TkdnnError(f"{path}: the {what} is not valid YAML. Mend it here: {error}") from error
+        """The root of a file. No Python object is built from it, so no tag in it can run code."""
+        node = read_yaml(path, what, NodeLoader)
         if node is None:
             raise TkdnnError(f"{path}: the {what} is empty. See docs/models.md for what it holds.")
         return cls(path, f"the {what}", node)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
+from tkdnn_ros.images.video import video_refusal
 from tkdnn_ros.messages.results import Level
-from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE, VIDEO_TYPES
 from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.pipeline.tally import Report
 
@@ -78,6 +79,7 @@ def _explain_silence(camera: CameraInput, now: float, image_topics: Callable[[],
         fixes = {
             COMPRESSED_IMAGE: "Remap it to a name that ends in /compressed.",
             IMAGE: "Remap it to a name that does not end in /compressed.",
+            **dict.fromkeys(VIDEO_TYPES, "T" + video_refusal()[1:]),
         }
         message = f"wrong type: {topic} carries {found}, not {camera.type_name}. "
         message += fixes.get(found, "Set cameras to an image topic.")

@@ -17,7 +17,7 @@ from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 from tkdnn_ros.node.board_health import board_status
 from tkdnn_ros.node.camera_health import SILENT_S, Finding, examine
 from tkdnn_ros.node.camera_input import CameraInput
-from tkdnn_ros.node.endpoints import advertise
+from tkdnn_ros.node.endpoints import advertise, full_name
 from tkdnn_ros.node.ros_log import Throttle
 from tkdnn_ros.pipeline.tally import DROPS, Report, percentile
 from tkdnn_ros.system.jetson import read_board
@@ -42,7 +42,7 @@ class Diagnostics:
     def __init__(self, node: Node, read_state: Callable[[], NodeState]) -> None:
         self._node = node
         self._read_state = read_state
-        self._full_name = f"{node.get_namespace().rstrip('/')}/{node.get_name()}"
+        self._full_name = full_name(node)
         self._publisher = advertise(node, DiagnosticArray, "/diagnostics", 10)
         self._lock = Lock()
         self._board = read_board()

@@ -27,3 +27,8 @@ def subscribe(node: Node, message_type: Any, topic: str, qos: QoSProfile) -> Sub
     return node.create_subscription(
         message_type, topic, lambda _: None, qos, callback_group=_NeverExecuted(), event_callbacks=no_events
     )
+
+
+def full_name(node: Node) -> str:
+    """The node's name with its namespace."""
+    return f"{node.get_namespace().rstrip('/')}/{node.get_name()}"

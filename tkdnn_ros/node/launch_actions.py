@@ -19,9 +19,9 @@ from launch_ros.utilities import make_namespace_absolute, prefix_namespace
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import FLAG, NodeOptions, Option, Options, declared, format_value
-from tkdnn_ros.system.files import read_text
-from tkdnn_ros.system.params_file import as_parameter, read_parameters
+from tkdnn_ros.system.params_file import as_parameter
 from tkdnn_ros.system.resources import share_dir
+from tkdnn_ros.system.yaml_files import NodeLoader, read_yaml
 
 _RESPAWN_DELAY_S = 2.0
 _LOG_LEVELS = ("debug", "info", "warn", "error", "fatal")
@@ -75,7 +75,7 @@ def detector_node(context: LaunchContext, overrides: Mapping[str, Any] | None = 
     level = given["log_level"].strip().lower().removesuffix("ing")
     if level not in _LOG_LEVELS:
         raise TkdnnError(f"log_level cannot be {given['log_level']!r}: give {' or '.join(_LOG_LEVELS)}.")
-    files = [_checked_params_file(Path(given["params_file"]).expanduser(), name)] if given["params_file"] else []
+    files = [_checked_params_file(Path(given["params_file"]).expanduser())] if given["params_file"] else []
     if parameters := {**given_parameters(context), **(overrides or {})}:
         files.append(_write_arguments(parameters))
     return Node(
@@ -98,12 +98,8 @@ def _describe(option: Option) -> str:
     return f"{option.help} Takes {option.kind.expects}." + (f" Where nothing sets it: {default}." if default else "")
 
 
-def _checked_params_file(path: Path, node_name: str) -> Path:
-    read_text(path, "parameter file")  # launch_ros would start the node without a file that is missing
-    try:
-        read_parameters(path, node_name)
-    except TkdnnError as error:  # a robot's one file for all its nodes may have nothing for this one
-        get_logger(__name__).warning(str(error))
+def _checked_params_file(path: Path) -> Path:
+    read_yaml(path, "parameter file", NodeLoader)  # launch_ros would start the node without a file that is missing
     return path
 
 

@@ -4,7 +4,6 @@ import logging
 from array import array
 from collections.abc import Callable, Mapping
 from dataclasses import asdict
-from difflib import get_close_matches
 from threading import RLock
 from typing import Any
 
@@ -14,7 +13,7 @@ from rclpy.parameter import Parameter
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import NAMES, NodeOptions, Option, Options, declared, format_value, parse_options
-from tkdnn_ros.system.params_file import as_parameter
+from tkdnn_ros.system.params_file import as_parameter, warn_of_unknown
 
 log = logging.getLogger(__name__)
 
@@ -37,10 +36,7 @@ class Parameters:
         self._is_showing = False
         overrides = node._parameter_overrides  # rclpy has no public way to tell a given value from a default
         self.given = {name: _parse(overrides[name]) for name in OPTIONS if name in overrides}
-        for name in overrides.keys() - OPTIONS.keys():
-            # Only near misses: a file keyed /** holds other nodes' parameters too.
-            for meant in get_close_matches(name, OPTIONS, n=1, cutoff=0.8):
-                log.warning("There is no parameter %r, so it has no effect. Did you mean %r?", name, meant)
+        warn_of_unknown(overrides)
         for name, option in OPTIONS.items():
             value = as_parameter(self.given.get(name, option.default))
             node.declare_parameter(name, value, _describe(option), ignore_override=True)

@@ -126,7 +126,7 @@ class Pipeline:
     def _receive(self, camera: int, data: memoryview) -> None:
         source = self._inputs[camera]
         try:
-            message = read_image_message(data, source.compressed)
+            message = read_image_message(data, source.type_name)
         except BadFrameError as error:
             self._reject(source, error)
             return
@@ -145,7 +145,7 @@ class Pipeline:
     def _read(self, arrival: _Arrival, message: ImageMessage) -> Frame | None:
         camera = self._inputs[arrival.camera]
         try:
-            frame = frame_of(message)
+            frame = frame_of(message, camera.topic)
         except BadFrameError as error:
             self._reject(camera, error)
             return None

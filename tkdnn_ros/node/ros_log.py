@@ -7,7 +7,7 @@ import time
 from collections.abc import Hashable
 from typing import Any
 
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import TkdnnError, printable
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +18,7 @@ class _RosHandler(logging.Handler):
         self._ros_logger = ros_logger
 
     def emit(self, record: logging.LogRecord) -> None:
-        text = self.format(record).encode(errors="replace").decode()  # a path need not be UTF-8
+        text = printable(self.format(record)).encode(errors="replace").decode()  # a path need not be UTF-8
         # rclpy ties a severity to each line of code that logs.
         if record.levelno >= logging.CRITICAL:
             self._ros_logger.fatal(text)

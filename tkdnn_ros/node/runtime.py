@@ -1,16 +1,22 @@
 """Brings up ROS, the node and its executor, and takes them down again."""
 
 import logging
+import sys
 from collections.abc import Callable, Sequence
+from itertools import pairwise
+from pathlib import Path
 from threading import Thread
 
 import rclpy
 from rclpy.executors import SingleThreadedExecutor
 from rclpy.signals import SignalHandlerOptions
 
+from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.node.detector_node import DetectorNode
+from tkdnn_ros.node.endpoints import full_name
 from tkdnn_ros.node.process import BAD_INPUT
 from tkdnn_ros.node.ros_log import forward_log, log_failure
+from tkdnn_ros.system.params_file import read_parameters
 
 log = logging.getLogger(__name__)
 
@@ -33,6 +39,7 @@ class Runtime:
             self._end_process(BAD_INPUT)
             return
         forward_log(self._node.get_logger())
+        _warn_of_idle_files(argv or sys.argv, full_name(self._node))
         self._executor = SingleThreadedExecutor()
         self._executor.add_node(self._node)
         try:
@@ -63,3 +70,13 @@ class Runtime:
                 self._executor.spin_once()
         except Exception as error:
             self._node.fail(error)
+
+
+def _warn_of_idle_files(argv: Sequence[str], node_name: str) -> None:
+    """Names each parameter file that has nothing for this node, which ROS passes over in silence."""
+    for flag, path in pairwise(argv):
+        if flag == "--params-file" and Path(path).is_file():
+            try:
+                read_parameters(Path(path), node_name)
+            except TkdnnError as error:  # a robot's one file for all its nodes is no mistake, so the node goes on
+                log.warning("%s", error)

@@ -7,17 +7,22 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import Network
 from tkdnn_ros.system.files import read_text, replacing
 
 FORMAT = "tkdnn_ros calibration"
-VERSION = 1
+VERSION = 2
+"""Version 1 lacks `preprocess`."""
 _LARGEST_SCALE = 1e30
 
 
 @dataclass(frozen=True)
 class Calibration:
+    """The scales with which one network runs in INT8."""
+
     model: str
     model_digest: str
     scales: Mapping[str, float]
@@ -26,6 +31,8 @@ class Calibration:
     """The layers that are too sensitive for INT8. The heads always stay in float, and are not listed."""
     measured: Mapping[str, Any] = field(default_factory=dict)
     """For the reader: nothing depends on it."""
+    preprocess: Mapping[str, Any] | None = None
+    """How the frames were fed to the network, if the file says."""
 
     @property
     def digest(self) -> str:
@@ -34,14 +41,14 @@ class Calibration:
 
 
 def write_calibration(path: Path, calibration: Calibration) -> None:
-    fields = ("model", "model_digest", "measured", "float_layers", "scales")
+    fields = ("model", "model_digest", "preprocess", "measured", "float_layers", "scales")
     content = {"format": FORMAT, "version": VERSION, **{name: getattr(calibration, name) for name in fields}}
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
 
 
 def read_calibration(path: Path | None, network: Network) -> Calibration:
-    """Refuses a file that was made for other layers or weights than this network's."""
+    """Refuses a file that was made for other layers, weights or preprocessing than this network's."""
     remedy = "`tkdnn calibrate MODEL IMAGES -o FILE`"
     if path is None:
         raise TkdnnError(
@@ -63,6 +70,7 @@ def read_calibration(path: Path | None, network: Network) -> Calibration:
             {name: float(scale) for name, scale in content["scales"].items()},
             tuple(map(str, content["float_layers"])),
             content.get("measured", {}),
+            content.get("preprocess") and dict(content["preprocess"]),
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise TkdnnError(
@@ -74,7 +82,28 @@ def read_calibration(path: Path | None, network: Network) -> Calibration:
             f"{path}: this calibration is for another model ({calibration.model}, {calibration.model_digest[:12]}), "
             f"whose layers or weights differ from {network.name} ({network.digest[:12]}). Make a new one with {remedy}."
         )
+    if (
+        calibration.preprocess
+        and network.preprocess
+        and (changes := _changes(calibration.preprocess, network.preprocess.recipe()))
+    ):
+        raise TkdnnError(
+            f"{path}: the preprocess of {network.name} has changed since this calibration was made ({changes}), "
+            f"so its scales no longer fit. Make a new one with {remedy}."
+        )
     for name, scale in calibration.scales.items():
         if not 0 < scale < _LARGEST_SCALE:
             raise TkdnnError(f"{path}: the scale of {name} is {scale}, but must be above 0. Run {remedy} again.")
     return calibration
+
+
+def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> str:
+    def is_same(old: Any, new: Any) -> bool:
+        try:  # 1/255 can be written as 0.00392157 too
+            return bool(np.allclose(old, new, rtol=1e-4))
+        except (TypeError, ValueError):
+            return old == new
+
+    return ", ".join(
+        f"{key} was {then[key]} and is {now[key]}" for key in now if key in then and not is_same(then[key], now[key])
+    )

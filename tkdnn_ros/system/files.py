@@ -5,29 +5,22 @@ import os
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import LimitError, TkdnnError
 
 
-def read_text(path: Path, what: str) -> str:
-    """`what` names the kind of file in errors, as in "class list"."""
+def read_text(path: Path, what: str, limit: int | None = None) -> str:
+    """A text file's content, of at most `limit` characters. `what` names the kind of file in errors."""
     try:
-        return path.read_text(encoding="utf-8-sig")
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(limit and limit + 1)
     except OSError as error:
         raise TkdnnError(f"{path}: cannot read the {what}: {error.strerror}. Check the path.") from error
     except UnicodeDecodeError as error:
         raise TkdnnError(f"{path}: the {what} is not UTF-8 text. Save it as UTF-8.") from error
-
-
-def read_yaml(path: Path, what: str, loader: Any = None) -> Any:
-    """`loader` is a subclass of `yaml.SafeLoader`."""
-    import yaml
-
-    try:
-        return yaml.load(read_text(path, what), loader or yaml.SafeLoader)
-    except yaml.YAMLError as error:
-        raise TkdnnError(f"{path}: the {what} is not valid YAML. Mend it here: {error}") from error
+    if limit and len(text) > limit:
+        raise LimitError(f"{path}: the {what} is longer than {limit} characters. Check that it is the right file.")
+    return text
 
 
 def hashes_of(path: Path, algorithms: Iterable[str]) -> dict[str, str]:
@@ -47,6 +40,8 @@ def sha256_of(path: Path) -> str:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Yields a scratch path that takes the place of `path` once the block has succeeded."""
+    if path.exists() and not path.is_file():
+        raise TkdnnError(f"{path} is a folder or a device, which is not replaced. Name a file.")
     path.parent.mkdir(parents=True, exist_ok=True)
     scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:

@@ -1,7 +1,9 @@
 """ROS 2 parameter files, read without ROS, so that `tkdnn build` makes the engine that a node will ask for."""
 
+import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +11,9 @@ import yaml
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import NodeOptions, Options, declared, format_value, parse_options
-from tkdnn_ros.system.files import read_yaml
+from tkdnn_ros.system.yaml_files import read_yaml
+
+log = logging.getLogger(__name__)
 
 
 class _MergingLoader(yaml.SafeLoader):
@@ -25,7 +29,7 @@ class _MergingLoader(yaml.SafeLoader):
 
 
 def read_parameters(path: Path, node_name: str = "/detector") -> dict[str, Any]:
-    """The parameters that the file gives to the node with this full name."""
+    """The parameters that the file gives to the node with this full name. Nested names are joined with dots."""
     sections = dict(_sections(read_yaml(path, "parameter file", _MergingLoader), ""))
     if not sections:
         raise TkdnnError(f"{path}: no `ros__parameters` section. Start the file as config/detector.yaml does.")
@@ -36,7 +40,33 @@ def read_parameters(path: Path, node_name: str = "/detector") -> dict[str, Any]:
             f"{path}: nothing is addressed to {full_name}, only to {', '.join(sections)}. "
             "Give the node's name, or key the file with /**."
         )
-    return {name: value for values in matching for name, value in values.items()}
+    for pattern in sections:
+        if pattern == "/" + full_name.rpartition("/")[2] != full_name:
+            log.warning("%s: its section %s has no effect on %s. Key it /**%s.", path, pattern, full_name, pattern)
+    return {name: value for values in matching for name, value in _flattened(values, "")}
+
+
+def warn_of_unknown(names: Collection[str]) -> None:
+    """Names the parameters that look meant for the detector, but that it does not have.
+
+    Other plain names pass in silence, since a file keyed /** holds other nodes' parameters too.
+    """
+    known = declared(Options) | declared(NodeOptions)
+    strangers = []
+    for name in sorted(set(names) - known.keys()):
+        if meant := get_close_matches(name.rpartition(".")[2], known, n=1, cutoff=0.8):
+            log.warning("There is no parameter %r, so it has no effect. Did you mean %r?", name, meant[0])
+        elif "." in name:
+            strangers.append(name)
+    if strangers:
+        log.warning("These parameters are not the detector's, and have no effect on it: %s.", ", ".join(strangers))
+
+
+def read_detector_arguments(path: Path, node_name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `detector_arguments` of the node with this full name, from its parameter file."""
+    parameters = read_parameters(path, node_name)
+    warn_of_unknown(parameters)
+    return detector_arguments(parameters)
 
 
 def detector_arguments(parameters: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -60,6 +90,14 @@ def _sections(tree: Any, name: str) -> Iterator[tuple[str, dict[str, Any]]]:
                 yield name, value if isinstance(value, dict) else {}
             else:
                 yield from _sections(value, f"{name}/{str(key).strip('/')}")
+
+
+def _flattened(values: Mapping[Any, Any], prefix: str) -> Iterator[tuple[str, Any]]:
+    for key, value in values.items():
+        if isinstance(value, dict):
+            yield from _flattened(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
 
 
 def _matches(pattern: str, full_name: str) -> bool:

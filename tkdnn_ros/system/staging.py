@@ -1,40 +1,93 @@
-"""Outputs that appear whole or not at all."""
+"""Outputs that take their places together, and only once all of them are whole."""
 
 import os
-from collections.abc import Iterator
+import shutil
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import mkdtemp
 from threading import Event
+from typing import NamedTuple
 
 from tkdnn_ros.errors import TkdnnError
 
 _SYNC_BYTES = 4 << 20
 _SYNC_POLL_S = 0.03
 
+Guard = Callable[[Path], None]
+"""Raises `TkdnnError` unless what is at this path may be replaced."""
 
-@contextmanager
-def staging(path: Path, overwrite: bool) -> Iterator[Path]:
-    """As `files.replacing`, for a folder too, and for writers that go by the name: the scratch path has `path`'s."""
-    path = path.resolve()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(prefix=f".{path.name}.", suffix=".partial", dir=path.parent) as folder:
-        scratch = Path(folder, path.name)
-        yield scratch
-        for file in scratch.iterdir() if scratch.is_dir() else [scratch]:
-            with file.open("rb") as written:
-                os.fsync(written.fileno())
+
+class _Output(NamedTuple):
+    path: Path
+    scratch: Path
+    guard: Guard
+
+    @property
+    def aside(self) -> Path:
+        return self.scratch.parent / f"{self.path.name}.replaced"
+
+
+def refuse_to_replace(path: Path) -> None:
+    """The guard of an output that must be new."""
+    raise TkdnnError(f"{path} exists already. Choose another output, or pass --overwrite.")
+
+
+class Staging:
+    """A block that writes files or folders beside their places, and moves them there if it succeeds."""
+
+    def __init__(self) -> None:
+        self._outputs: list[_Output] = []
+
+    def add(self, path: Path, guard: Guard = refuse_to_replace) -> Path:
+        """Returns where to write what will become `path`. It has the same name, as some writers go by that."""
+        path = path.resolve()
         if path.exists():
-            if not overwrite:
-                raise TkdnnError(f"{path} was made by something else meanwhile. Choose another output.")
-            path.rename(Path(folder, f"{path.name}.replaced"))
-        scratch.rename(path)
+            guard(path)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        folder = mkdtemp(prefix=f".{path.name}.", suffix=".partial", dir=path.parent)
+        self._outputs.append(_Output(path, Path(folder, path.name), guard))
+        return self._outputs[-1].scratch
+
+    def __enter__(self) -> "Staging":
+        return self
+
+    def __exit__(self, failure: object, *_: object) -> None:
+        is_done = False
+        try:
+            if failure is None:
+                self._commit()
+                is_done = True
+        finally:
+            for output in self._outputs:
+                if is_done or not output.aside.exists():  # an old output that could not be put back is kept
+                    shutil.rmtree(output.scratch.parent)
+
+    def _commit(self) -> None:
+        for _, scratch, _ in self._outputs:
+            for file in scratch.iterdir() if scratch.is_dir() else [scratch]:
+                with file.open("rb") as written:
+                    os.fsync(written.fileno())
+        with ExitStack() as undo:
+            for output in self._outputs:
+                if os.path.lexists(output.path):
+                    output.guard(output.path)  # a long run gives people time to put something else there
+                    undo.callback(_put_back, output.aside, output.path)
+                    output.path.rename(output.aside)
+                undo.callback(_put_back, output.path, output.scratch)
+                output.scratch.rename(output.path)
+            undo.pop_all()
+
+
+def _put_back(moved: Path, origin: Path) -> None:
+    if not os.path.lexists(origin):
+        moved.rename(origin)
 
 
 @contextmanager
 def syncing(file: Path) -> Iterator[None]:
-    """Sends a file to the disk as it grows, so that `staging` has little to wait for at the end."""
+    """Sends a file to the disk as it grows, so that `Staging` has little to wait for at the end."""
     ended = Event()
 
     def keep_up(descriptor: int) -> None:

@@ -35,6 +35,16 @@ CASES = {
         [box(0), box(200), box(600, 0.6)],
         ["same", "same", "borderline", "borderline"],
     ),
+    "the last of a full frame, where the other has room": (
+        [box(0), box(200), box(400, 0.6)],
+        [box(0), box(200)],
+        ["same", "same", "missed"],
+    ),
+    "a sure box in a full frame": (
+        [box(0), box(200), box(400)],
+        [box(0), box(200), box(600)],
+        ["same", "same", "missed", "extra"],
+    ),
 }
 
 
@@ -47,6 +57,17 @@ def test_each_boxs_fate_and_its_mirror_image(reference, candidate, fates):
     assert judge(reference, candidate) == fates
     mirrored = [{"missed": "extra", "extra": "missed"}.get(fate, fate) for fate in fates]
     assert sorted(judge(candidate, reference)) == sorted(mirrored)
+
+
+@pytest.mark.parametrize(
+    ("own", "boxes"),
+    [(Rules(0.78, 0.45, 3), [box(300)]), (Rules(0.3, 0.1, 3), [box(70)]), (Rules(0.3, 0.45, 2), [box(300, 0.6)])],
+    ids=["threshold", "nms_iou", "max_detections"],
+)
+def test_one_sides_own_settings_excuse_nothing_that_the_other_would_have_shown(own, boxes):
+    for rules in ((own, RULES), (RULES, own)):
+        found = outcomes(detections_of([box(), *boxes]), detections_of([box()]), rules, Tolerances())
+        assert [each.fate.value for each in found] == ["same", "missed"]
 
 
 @pytest.mark.parametrize("value", [-0.1, 5, float("nan"), None, "1"])

@@ -7,7 +7,7 @@ from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.writer import writing_bag
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.tools.compare.comparison import compare
-from tkdnn_ros.tools.compare.tables import to_json
+from tkdnn_ros.tools.compare.tables import headline, to_json
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.compare.verdict import failures
 
@@ -95,6 +95,17 @@ def test_the_threshold_comes_from_the_bag_or_else_from_the_other_or_the_caller(b
     assert failures(compare(*unknown)) and not failures(compare(*unknown, threshold=0.5))
     raised = compare(bag(faint, threshold=0.3), bag(plain, threshold=0.6))
     assert "missed" in only_failure(raised) and raised.notes == ["The thresholds differ: 0.3 and 0.6."]
+
+
+def test_the_headline_counts_excused_boxes_and_names_thresholds_that_differ(bag):
+    comparison = compare(bag([(1, [person(0), person(1, 0.32)])]), bag([(1, [person(0)])], threshold=0.31))
+    assert "1 more were excused. The thresholds differ: 0.3 and 0.31." in headline(comparison)
+
+
+def test_the_threshold_cannot_excuse_most_of_a_cameras_boxes(bag):
+    frames = [(stamp, [person(0, 0.93)]) for stamp in range(12)]
+    blind = [frames[0], *((stamp, []) for stamp in range(1, 12))]
+    assert "11 boxes were excused" in only_failure(compare(bag(frames, threshold=0.9), bag(blind, threshold=0.9)))
 
 
 def test_latency_is_reported_and_checked_only_when_asked(bag):

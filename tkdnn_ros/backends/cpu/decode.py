@@ -1,14 +1,14 @@
 """One frame's raw outputs as candidates: the numpy twin of `kernels/decode.cu`."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import Selection, Tensors
-from tkdnn_ros.models.head import IGNORED, Activation, Head, Level, View
-
-Floats = NDArray[np.float32]
+from tkdnn_ros.models.head import IGNORED, Head, Level
+from tkdnn_ros.models.head_values import Floats, activate, decode_boxes, read_view
 
 
 @dataclass(frozen=True)
@@ -34,25 +34,20 @@ def decode(outputs: Tensors, head: Head, selection: Selection) -> Candidates:
 
 
 def _decode_level(outputs: Tensors, head: Head, level: Level, selection: Selection) -> Candidates:
-    def read(view: View, rows: NDArray[np.intp], channels: int = 1) -> Floats:
-        anchor, cell = np.divmod(rows, level.cells)
-        start = view.offset + anchor * view.anchor_stride + cell * view.cell_stride
-        indices = start[:, None] + np.arange(channels) * view.channel_stride
-        return outputs[view.output].reshape(-1)[indices].astype(np.float32, copy=False)
-
+    read = partial(read_view, outputs, level)
     threshold = np.float32(selection.threshold)
     rows = np.arange(len(level.priors))
     objectness = np.ones((len(rows), 1), np.float32)
     non_finite = 0
     if level.objectness is not None:
         raw = read(level.objectness, rows)
-        objectness = _activate(head.objectness_activation, raw)
+        objectness = activate(head.objectness_activation, raw)
         non_finite += int((~np.isfinite(raw)).sum())
         rows = np.flatnonzero(np.isfinite(raw) & (objectness >= threshold))
 
     channel_count = len(head.class_ids)
     raw = read(level.scores, rows, 1 if level.class_index else channel_count)
-    scores = objectness[rows] * _activate(head.score_activation, raw)
+    scores = objectness[rows] * activate(head.score_activation, raw)
     sound = np.asarray(np.isfinite(raw).all(axis=1))
     class_ids = np.broadcast_to(selection.class_ids, (len(rows), channel_count))
     if level.class_index is not None:
@@ -62,32 +57,9 @@ def _decode_level(outputs: Tensors, head: Head, level: Level, selection: Selecti
         class_ids = selection.class_ids[np.where(in_range, channel, 0).astype(int)]
     passes = sound[:, None] & (scores >= threshold) & (scores > 0) & (class_ids != IGNORED)
 
-    boxes = _boxes(read(level.boxes, rows, 4), level.priors[rows], head)
+    boxes = decode_boxes(read(level.boxes, rows, 4), level.priors[rows], head)
     bad_box = passes.any(axis=1) & ~np.isfinite(boxes).all(axis=1)
     boxes[:, 2:] = np.maximum(boxes[:, :2], boxes[:, 2:])  # a planner must never get a negative size
     row, column = np.nonzero(passes & ~bad_box[:, None])
     non_finite += int((~sound).sum() + bad_box.sum())
     return Candidates(boxes[row], scores[row, column], class_ids[row, column], non_finite)
-
-
-def _boxes(values: Floats, priors: Floats, head: Head) -> Floats:
-    origin, step, base = priors[:, 0:2], priors[:, 2:4], priors[:, 4:6]
-    if head.corners:
-        return np.hstack([origin + step * values[:, :2], origin + step * values[:, 2:]])
-    centre = origin + step * _activate(head.centre_activation, values[:, :2])
-    half = base * _activate(head.size_activation, np.float32(head.size_gain) * values[:, 2:]) / 2
-    return np.hstack([centre - half, centre + half])
-
-
-def _activate(activation: Activation, values: Floats) -> Floats:
-    match activation:
-        case Activation.SIGMOID:
-            return 1 / (1 + np.exp(-values))
-        case Activation.EXP:
-            return np.exp(values)
-        case Activation.SQUARE:
-            return values * values
-        case Activation.SOFTMAX:
-            powers = np.exp(values - values.max(axis=1, keepdims=True))
-            return powers / powers.sum(axis=1, keepdims=True)
-    return values

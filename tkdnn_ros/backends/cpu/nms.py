@@ -3,9 +3,10 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.cpu.decode import Candidates, Floats
+from tkdnn_ros.backends.cpu.decode import Candidates
 from tkdnn_ros.backends.interface import Selection
 from tkdnn_ros.models.head import Head, Nms
+from tkdnn_ros.models.head_values import Floats
 from tkdnn_ros.models.preprocess import Placement
 
 

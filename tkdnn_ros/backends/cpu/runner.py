@@ -8,7 +8,7 @@ from time import perf_counter
 import onnxruntime
 
 from tkdnn_ros.backends.interface import Tensors
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import ClosedError, TkdnnError
 from tkdnn_ros.models.model import Network
 from tkdnn_ros.options import Options
 from tkdnn_ros.precision.lower import lower
@@ -41,7 +41,9 @@ class CpuRunner:
         }
 
     def run(self, inputs: Tensors) -> Tensors:
-        return dict(zip(self._output_names, self._session.run(None, dict(inputs)), strict=True))
+        if (session := self._session) is None:
+            raise ClosedError
+        return dict(zip(self._output_names, session.run(None, dict(inputs)), strict=True))
 
     def time_engine(self, batch_size: int, inputs: Tensors, seconds: float = 0.3) -> float:
         batch = {name: values[:batch_size] for name, values in inputs.items()}

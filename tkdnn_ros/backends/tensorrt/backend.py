@@ -1,8 +1,8 @@
 """Frames to boxes on the GPU: an upload, then one CUDA graph from preprocessing to NMS."""
 
 from collections import deque
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from threading import Event
@@ -21,7 +21,7 @@ from tkdnn_ros.backends.tensorrt.runner import NON_BLOCKING_STREAM, TensorRtRunn
 from tkdnn_ros.backends.tensorrt.stages import Stages
 from tkdnn_ros.backends.tensorrt.waiter import Waiter
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.errors import GpuError
+from tkdnn_ros.errors import ClosedError, GpuError
 from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
@@ -65,6 +65,7 @@ class TensorRtBackend:
         self._gpu = gpu = runner.gpu
         self._waiter = Waiter()
         self._pins = Pins()
+        self._is_closed = False
         mapped = gpu.integrated if options.frame_memory == "auto" else options.frame_memory == "mapped"
         runner.identity["frame_memory"] = "mapped" if mapped else "device"
         with gpu.current():
@@ -75,8 +76,8 @@ class TensorRtBackend:
             self._tracks = deque(self._capture(lane, Selection.of(model, options)) for lane in lanes)
 
     def submit(self, frames: Sequence[Frame], selection: Selection) -> _RunningBatch:
-        stream = self.runner.stream
-        with self._gpu.current():
+        with self._open_gpu():
+            stream = self.runner.stream
             self._tracks.rotate()
             track = self._tracks[0]
             if track.running:
@@ -89,16 +90,16 @@ class TensorRtBackend:
             return track.running
 
     def pin(self, memory: Pixels) -> None:
-        with self._gpu.current():
+        with self._open_gpu():
             self._pins.add(memory)
 
     def unpin(self, memory: Pixels) -> None:
-        with self._gpu.current():
+        with self._open_gpu():
             self._upload_stream.synchronize()
             self._pins.remove(memory)
 
     def close(self) -> None:
-        self._copier.close()
+        self._is_closed = True
         with suppress(GpuError), self._gpu.current():  # a failed GPU has nothing left to give back
             self._upload_stream.synchronize()
             self._pins.close()
@@ -112,7 +113,15 @@ class TensorRtBackend:
                 track.finished = None
             self._stages.close()
             self._upload_stream = None
+        self._copier.close()
         self.runner.close()
+
+    @contextmanager
+    def _open_gpu(self) -> Iterator[None]:
+        with self._gpu.current():
+            if self._is_closed:
+                raise ClosedError
+            yield
 
     def _capture(self, lane: Lane, selection: Selection) -> _Track:
         """All batch sizes up front, so that no frame ever waits for a capture."""

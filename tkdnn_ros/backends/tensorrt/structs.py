@@ -29,7 +29,7 @@ def struct(*groups: tuple[str, Any]) -> "np.dtype[Any]":
 TAP = struct(("first second first_weight second_weight", "i2"))
 FRAME_PARAMS = struct(
     ("pixels", _POINTER),
-    ("width height step layout pixel_bytes big_endian", "i4"),
+    ("width height step layout pixel_bytes sample_bytes big_endian", "i4"),
     ("offsets", ("i4", 3)),
     ("left top scale_x scale_y", "f4"),
 )

@@ -13,7 +13,7 @@ from tkdnn_ros.images.encodings import ENCODINGS, Layout
 from tkdnn_ros.models.preprocess import Preprocess
 
 _UNIT_WEIGHT = 2048
-_SELF_CONTAINED_ROWS = (Layout.PACKED, Layout.MONO16, Layout.YUV422)
+_SELF_CONTAINED_ROWS = (Layout.PACKED, Layout.YUV422)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,6 +70,6 @@ def _plan(
     taps["first"] = -1
     taps[place.left :][: place.width] = resize_taps(width, place.width, vertical=False)
     taps[preprocess.width + place.top :][: place.height] = row_taps
-    pixel_format = (int(encoding.layout), encoding.pixel_bytes, big_endian, encoding.offsets)
+    pixel_format = (int(encoding.layout), encoding.pixel_bytes, encoding.sample_bytes, big_endian, encoding.offsets)
     params = (0, width, height, step, *pixel_format, place.left, place.top, place.scale_x, place.scale_y)
     return UploadPlan(rows, len(rows) * step, taps, np.array(params, FRAME_PARAMS))

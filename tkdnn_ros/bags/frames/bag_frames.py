@@ -9,6 +9,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from itertools import islice
 
+from tkdnn_ros.bags.frames.video import picture_messages
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
@@ -52,7 +53,7 @@ class BagFrames:
         """What was wrong with each topic's first bad frame."""
 
     def __iter__(self) -> Generator[BagFrame, None, None]:
-        return self.among(_decode_ahead(self._bag.messages(self._cameras, self._window)))
+        return self.among(_decode_ahead(picture_messages(self._bag, self._cameras, self._window)))
 
     def among(self, decoded: Generator[tuple[Message, Decoded], None, None]) -> Generator[BagFrame, None, None]:
         """For the same messages, read by other means."""
@@ -85,7 +86,7 @@ class BagFrames:
 def decode(message: Message) -> Decoded:
     try:
         image = message.decode()
-        return image.header, frame_of(image)
+        return image.header, frame_of(image, message.topic)
     except BadFrameError as error:
         return error
 

@@ -4,22 +4,30 @@ import logging
 import re
 from collections import Counter
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import islice
 
+from tkdnn_ros.bags.frames.video import video_packet
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
-from tkdnn_ros.images.encodings import DEPTH_ENCODINGS
-from tkdnn_ros.messages.cameras import Camera, name_cameras
-from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
+from tkdnn_ros.messages.cameras import Camera, is_depth, name_cameras
+from tkdnn_ros.messages.topics import CAMERA_TYPES, IMAGE
 
 log = logging.getLogger(__name__)
 
 _MESSAGES_TO_PROBE = 200
+_TRANSPORT = re.compile(r"(?<=\w)/(compressed|ffmpeg|foxglove)$")
+"""What image_transport adds to the name of a camera's raw topic."""
+_PICTURE_OF_DEPTH = re.compile(
+    r"/(depth|disparity|aligned_depth_to_\w+)(_\d+|_registered)?/image(?!_color)[^/]*(/data)?$", re.I
+)
+_NEARLY_ALL = 0.9
 
 
 def image_topics(bag: Bag) -> list[str]:
-    return [topic.name for topic in bag.topics.values() if topic.type in (IMAGE, COMPRESSED_IMAGE) and topic.count]
+    """The topics that hold pictures or video."""
+    return [topic.name for topic in bag.topics.values() if topic.type in CAMERA_TYPES and topic.count]
 
 
 def find_cameras(bag: Bag, topics: Sequence[str] = (), names: Sequence[str] = ()) -> list[Camera]:
@@ -33,8 +41,14 @@ def find_cameras(bag: Bag, topics: Sequence[str] = (), names: Sequence[str] = ()
     return name_cameras(chosen, names or _names(chosen))
 
 
+def picture_types(bag: Bag, topics: Sequence[str]) -> dict[str, str]:
+    """The type of the messages that `picture_messages` gives for each topic."""
+    videos = [topic for topic, message in _first_messages(bag, topics).items() if video_packet(message)]
+    return {topic: IMAGE if topic in videos else bag.topics[topic].type for topic in topics}
+
+
 def legal_name(topic: str) -> str:
-    """Without its leading slash, and with underscores where ROS 1 or a converter allowed more than ROS 2 does."""
+    """The topic without its leading slash, and with underscores where ROS 1 or a converter allowed more than ROS 2."""
     return re.sub(r"\b(?=\d)", "_", re.sub(r"[^\w/]", "_", topic, flags=re.ASCII)).strip("/")
 
 
@@ -46,41 +60,60 @@ def _resolve(bag: Bag, topic: str, available: list[str]) -> str:
 
 
 def _distinct_cameras(bag: Bag, available: list[str]) -> list[str]:
-    reasons = dict.fromkeys(_depth_topics(bag, available), "it holds depth images")
+    first = _first_messages(bag, available)
+    reasons = {}
     for topic in available:
-        original = topic.removesuffix("/compressed")
-        if original != topic and original in available:
-            reasons.setdefault(topic, f"it repeats {original}")
+        if topic.endswith("/compressedDepth") or (topic in first and _holds_depth(first[topic])):
+            reasons[topic] = "it holds depth images"
         elif topic.endswith("/annotated") and topic.removesuffix("annotated") + "detections" in bag.topics:
             reasons[topic] = "it is a detector's drawing"
+    # Depth that was coloured for people has a camera's encoding, so its name counts only beside another camera.
+    coloured = [topic for topic in available if _PICTURE_OF_DEPTH.search(_TRANSPORT.sub("", topic))]
+    if set(available) - set(coloured) - set(reasons):
+        reasons = dict.fromkeys(coloured, "it is a picture of depth") | reasons
+    reasons |= _copies(bag, [topic for topic in available if topic not in reasons])
     if len(reasons) == len(available):
         raise TkdnnError(f"{bag.path} holds no colour or grey camera images. Record some. {bag.describe_topics()}")
     for topic, reason in reasons.items():
-        log.info("Leaving out %s: %s.", topic, reason)
+        log.info("Leaving out %s, with %d frames: %s.", topic, bag.topics[topic].count, reason)
     return [topic for topic in available if topic not in reasons]
 
 
-def _depth_topics(bag: Bag, topics: list[str]) -> list[str]:
-    first: dict[str, bool] = {}
-    for message in islice(bag.messages(topics), _MESSAGES_TO_PROBE):
-        if message.topic not in first:
-            first[message.topic] = _is_depth(message)
-        if len(first) == len(topics):
+def _copies(bag: Bag, topics: list[str]) -> dict[str, str]:
+    """Why each second topic of a camera is left out. The raw one is kept, unless it has lost many of the frames."""
+    reasons = {}
+    for topic in topics:
+        twins = {
+            each: bag.topics[each].count for each in topics if _TRANSPORT.sub("", each) == _TRANSPORT.sub("", topic)
+        }
+        kept = min(each for each, count in twins.items() if count >= _NEARLY_ALL * max(twins.values()))
+        if topic != kept:
+            reasons[topic] = f"it repeats {kept}, which has {twins[kept]}"
+    return reasons
+
+
+def _first_messages(bag: Bag, topics: Sequence[str]) -> dict[str, Message]:
+    """Each topic's first message. A topic that starts late is sought without the others, which need not be read."""
+    first: dict[str, Message] = {}
+    while waiting := [topic for topic in topics if topic not in first]:
+        for message in islice(bag.messages(waiting), _MESSAGES_TO_PROBE):
+            first.setdefault(message.topic, message)
+            if len(first) == len(topics):
+                break
+        if first.keys().isdisjoint(waiting):
             break
-    return [topic for topic in topics if first.get(topic) or topic.endswith("/compressedDepth")]
+    return first
 
 
-def _is_depth(message: Message) -> bool:
-    try:
-        image = message.decode()
-    except BadFrameError:
-        return False
-    return (image.encoding if message.type == IMAGE else image.format).startswith(DEPTH_ENCODINGS)
+def _holds_depth(message: Message) -> bool:
+    with suppress(BadFrameError):
+        return is_depth(message.decode(), message.topic)
+    return False
 
 
 def _names(topics: list[str]) -> list[str]:
     """Where the node would ask for `camera_names`, the whole topic serves, in legal characters."""
     legal = list(map(legal_name, topics))
-    usual = [name_cameras([topic])[0].name for topic in legal]
+    usual = [name_cameras([_TRANSPORT.sub("/compressed", topic)])[0].name for topic in legal]
     counts = Counter(usual)
     return [name if counts[name] == 1 else topic for name, topic in zip(usual, legal, strict=True)]

@@ -19,6 +19,7 @@ from typing import Any
 from tkdnn_ros.bags.frames.bag_frames import Decoded
 from tkdnn_ros.bags.frames.in_order import InOrder
 from tkdnn_ros.bags.frames.slots import Parcel, Pinner, Slots, fill
+from tkdnn_ros.bags.frames.video import picture_messages
 from tkdnn_ros.bags.reader import Bag, Window
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import TkdnnError
@@ -44,8 +45,8 @@ class ReaderProcess:
         is_compressed = any(bag.topics[topic].type == COMPRESSED_IMAGE for topic in topics)
         threads = min(_DECODING_THREADS if is_compressed else _COPYING_THREADS, len(os.sched_getaffinity(0)))
         with ExitStack() as stack:
-            self._slots = stack.enter_context(closing(Slots(held + 3 * threads + 2 * _GROUP)))
             scratch = stack.enter_context(TemporaryDirectory(prefix="tkdnn-reader-"))  # a killed child cannot tidy up
+            self._slots = stack.enter_context(closing(Slots(held + 3 * threads + 2 * _GROUP)))
             self._link, far_end = map(stack.enter_context, Pipe())
             inherited, environment = [far_end.fileno(), *self._slots.descriptors], {**os.environ, "TMPDIR": scratch}
             self._child = stack.enter_context(
@@ -62,9 +63,9 @@ class ReaderProcess:
         while True:
             with self._child_alive():
                 self._hand_over()
-                parcels, warnings = self._link.recv()
+                parcels, warnings, damage = self._link.recv()
             for text in warnings:
-                self._bag.warn(text)
+                self._bag.warn(text, is_damage=text in damage)
             if isinstance(parcels, Exception):
                 raise parcels
             self._childs_slots -= len(parcels)
@@ -106,10 +107,10 @@ def _serve(link: "Connection[Any, Any]") -> None:
         return fill(slot, descriptors[slot], message, keep_data)
 
     with bag:
-        messages = bag.messages(topics, window, mapped=True)
+        messages = picture_messages(bag, topics, window, mapped=True)
         is_mcap = all(file.suffix == ".mcap" for file in bag.files)
         tasks = zip(messages if is_mcap else _on_one_thread(messages), free_slots, strict=False)
-        InOrder(tasks, work, lambda parcels: link.send((parcels, bag.warnings)), _GROUP).run(threads)
+        InOrder(tasks, work, lambda parcels: link.send((parcels, bag.warnings, bag.damage)), _GROUP).run(threads)
     for _ in free_slots:  # the parent hands slots back until it has caught up
         pass
 

@@ -50,10 +50,15 @@ class Slots:
     """The receiving side. The sender is a child process, which inherits the descriptors."""
 
     def __init__(self, count: int) -> None:
-        self.descriptors = [_file_in_memory() for _ in range(count)]
         self.free = list(range(count))
         """A slot comes back here once nothing refers to its frame any more."""
         self._mapped: dict[int, Pixels] = {}
+        self.descriptors: list[int] = []
+        try:
+            self.descriptors.extend(_file_in_memory() for _ in range(count))
+        except OSError:
+            self.close()
+            raise
 
     def open(self, parcel: Parcel, pinner: Pinner) -> tuple[Message, Decoded]:
         """Without a copy."""

@@ -1,14 +1,14 @@
 """The record of what made a bag of results: JSON under one key of the bag's `custom_data`."""
 
 import json
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
 from typing import Any
 
-import yaml
-
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.bags.storage.salvage import DAMAGE_ERRORS
+from tkdnn_ros.errors import LimitError, TkdnnError
+from tkdnn_ros.system.yaml_files import parse_yaml
 
 KEY = "tkdnn_ros"
 FORMAT_VERSION = 1
@@ -17,6 +17,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Provenance:
+    """What made a bag of results, and from what."""
+
     made_by: str = ""
     """`replay`, or `live` for a recording of the node."""
     source: str = ""
@@ -28,14 +30,16 @@ class Provenance:
     identity: dict[str, str] = field(default_factory=dict)
     """What ran: `Detector.identity`, and `model_digest`."""
     options: dict[str, Any] = field(default_factory=dict)
+    damage: list[str] = field(default_factory=list)
+    """What could not be read of the source. The results are then only a part of what they should be."""
 
     def to_custom_data(self) -> dict[str, str]:
         return {KEY: json.dumps({"version": FORMAT_VERSION, **asdict(self)}, default=str)}
 
 
 def read_provenance(bag: Bag) -> Provenance:
-    """An empty record for a bag that something else wrote."""
-    text = _custom_data(bag).get(KEY)
+    """A bag's record, which is empty if something else wrote the bag."""
+    text = bag.metadata.custom_data.get(KEY) if bag.metadata else read_embedded_record(bag.files[-1])
     if text is None:
         return Provenance()
     try:
@@ -50,17 +54,17 @@ def read_provenance(bag: Bag) -> Provenance:
         raise TkdnnError(f"{bag.path}: its {KEY} record is damaged. Replay the recording again.") from error
 
 
-def _custom_data(bag: Bag) -> Mapping[str, str]:
-    if bag.metadata:
-        return bag.metadata.custom_data
-    if bag.files[-1].suffix != ".mcap":
-        return {}
+def read_embedded_record(file: Path) -> str | None:
+    """The record's text from an MCAP file, which ends with a copy of its folder's metadata."""
     from mcap.reader import make_reader
 
-    # An MCAP file ends with a copy of its folder's metadata.
+    if file.suffix != ".mcap":
+        return None
     try:
-        with bag.files[-1].open("rb") as file:
-            copies = [each for each in make_reader(file).iter_metadata() if each.name == "rosbag2"]
-        return yaml.safe_load(copies[-1].metadata["serialized_metadata"])["custom_data"] or {}
-    except Exception:  # cut off, or from a recorder that writes none
-        return {}
+        with file.open("rb") as stream:
+            copies = [each for each in make_reader(stream).iter_metadata() if each.name == "rosbag2"]
+        return parse_yaml(copies[-1].metadata["serialized_metadata"], f"{file}: its metadata")["custom_data"][KEY]
+    except LimitError:
+        raise
+    except (*DAMAGE_ERRORS, TkdnnError, TypeError, OSError):  # cut off, or from a recorder that writes none
+        return None

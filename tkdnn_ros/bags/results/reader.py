@@ -11,7 +11,6 @@ import numpy as np
 
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import read_provenance
-from tkdnn_ros.bags.types import Message
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
 from tkdnn_ros.messages.cameras import header_of
@@ -50,7 +49,7 @@ class Result:
 
 
 class Results:
-    """Iterate over it once; `latencies` is whole after that."""
+    """One detector's results in a bag, frame by frame. Iterate over it once; `latencies` is whole after that."""
 
     def __init__(self, bag: Bag, node: str | None = None) -> None:
         self.bag = bag
@@ -76,24 +75,24 @@ class Results:
         repeats: Counter[tuple[str, int]] = Counter()
         counts: Counter[str] = Counter()
         for message in self.bag.messages({*self.cameras, *timings, label_info_topic(self.node)}):
+            try:
+                content = message.decode()
+            except BadFrameError as error:
+                self.bag.warn(
+                    f"{self.bag.path}, {message.topic}: {error} It must be of Humble or later.", is_damage=True
+                )
+                continue
             if message.type == LABEL_INFO:
-                threshold = round(self._decode(message).threshold, 6)
+                threshold = round(content.threshold, 6)
             elif message.type == TIMING:
-                self._note_latencies(timings[message.topic], self._decode(message))
+                self._note_latencies(timings[message.topic], content)
             elif message.topic in self.cameras:
-                camera, array = self.cameras[message.topic], self._decode(message)
-                stamp_ns = header_of(array).stamp_ns
+                camera, stamp_ns = self.cameras[message.topic], header_of(content).stamp_ns
                 key = FrameKey(camera, stamp_ns, repeats[camera, stamp_ns])
                 seconds = (message.time_ns - self.bag.start_ns) / 1e9
-                yield Result(key, counts[camera], seconds, detections_of(array), threshold)
+                yield Result(key, counts[camera], seconds, detections_of(content), threshold)
                 repeats[camera, stamp_ns] += 1
                 counts[camera] += 1
-
-    def _decode(self, message: Message) -> Any:
-        try:
-            return message.decode()
-        except BadFrameError as error:
-            raise TkdnnError(f"{self.bag.path}, {message.topic}: {error} It must be of Humble or later.") from error
 
     def _note_latencies(self, camera: str, array: Any) -> None:
         for pair in (pair for status in array.status for pair in status.values if pair.key in LATENCIES):

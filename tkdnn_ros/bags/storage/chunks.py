@@ -1,53 +1,72 @@
-"""The fast way through the usual MCAP file, whose chunks are uncompressed and in order.
+"""Reads an indexed MCAP file chunk by chunk, so that a damaged chunk costs only its own messages.
 
-rosbags copies each message twice more while it holds the GIL, which halves the speed of a replay. Here a chunk is
-read once, and its messages are views of it.
+rosbags stops at such a chunk. It also copies each message twice more while it holds the GIL, which halves the speed of
+a replay. Here a chunk is read once, and its messages are views of it.
 """
 
 import mmap
 import os
 import struct
 import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
-from itertools import pairwise
+from itertools import zip_longest
 from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+import zstandard
+
+from tkdnn_ros.bags.storage.salvage import DAMAGE_ERRORS, lz4_errors
 from tkdnn_ros.bags.types import Message
 
-_CHUNK = struct.Struct("<33xI4xQ")  # its checksum, and the length of its records
+_CHUNK = struct.Struct("<25xQII")  # its size when unpacked, its checksum, and the length of its codec's name
+_LENGTH = struct.Struct("<Q")
 _RECORD = struct.Struct("<BQ")  # kind, length
 _MESSAGE = struct.Struct("<H4xQ8x")  # channel, time of recording
 _MESSAGE_KIND = 5
+_TIME = attrgetter("time_ns")
+_MAX_UNPACKED_BYTES = 1 << 30
 _MAPPED_BYTES = 32 << 20  # all that is mapped counts as resident
 _MAP_FLAGS = mmap.MAP_PRIVATE  # some FUSE file systems refuse a shared mapping
 
 
-def are_plain(chunks: Sequence[Any]) -> bool:
-    """Takes the chunk index as rosbags has read it."""
-    in_order = all(first.message_end_time <= second.message_start_time for first, second in pairwise(chunks))
-    return in_order and not any(chunk.compression for chunk in chunks)
-
-
-def read_plain(
+def read_chunks(
     path: Path,
     chunks: Sequence[Any],
     channels: Mapping[int, tuple[str, str]],
     start_ns: int,
     stop_ns: int,
     mapped: bool,
+    on_damage: Callable[[Exception], None],
 ) -> Iterator[Message]:
-    """`channels` gives the topic and the type of each wanted channel. `mapped` is as for `Bag.messages`."""
+    """The messages in the order of their times, which overlapping chunks do not have.
+
+    `chunks` is the index as rosbags has read it, and `channels` gives the topic and the type of each wanted channel.
+    `mapped` is as for `Bag.messages`.
+    """
+    wanted = (each for each in chunks if any(map(each.channel_count.get, channels)))
+    in_time = [each for each in wanted if each.message_end_time >= start_ns and each.message_start_time < stop_ns]
+    in_time.sort(key=attrgetter("message_start_time"))
+    waiting: list[Message] = []
     with path.open("rb", buffering=0) as file:
         read = _Mapper(file.fileno()).read if mapped else partial(os.pread, file.fileno())
-        for chunk in chunks:
-            is_in_time = chunk.message_end_time >= start_ns and chunk.message_start_time < stop_ns
-            if is_in_time and any(map(chunk.channel_count.get, channels)):
-                data = memoryview(read(chunk.chunk_length, chunk.chunk_start_offset))
-                found = (each for each in _messages(data, channels) if start_ns <= each.time_ns < stop_ns)
-                yield from sorted(found, key=attrgetter("time_ns"))
+        size = path.stat().st_size
+        for chunk, following in zip_longest(in_time, in_time[1:]):
+            try:
+                if chunk.chunk_start_offset + chunk.chunk_length > size:
+                    raise EOFError
+                records = _records(memoryview(read(chunk.chunk_length, chunk.chunk_start_offset)))
+                for message in _messages(records, channels, sum(chunk.channel_count.get(each, 0) for each in channels)):
+                    if start_ns <= message.time_ns < stop_ns:
+                        waiting.append(message)
+            except DAMAGE_ERRORS as error:
+                on_damage(error)
+            waiting.sort(key=_TIME)
+            due = bisect_right(waiting, following.message_start_time, key=_TIME) if following else len(waiting)
+            yield from waiting[:due]
+            del waiting[:due]
 
 
 class _Mapper:
@@ -67,11 +86,31 @@ class _Mapper:
         return self._stretch[offset - self._start :][:size]
 
 
-def _messages(chunk: memoryview, channels: Mapping[int, tuple[str, str]]) -> Iterator[Message]:
-    checksum, length = _CHUNK.unpack_from(chunk)
-    records = chunk[_CHUNK.size :][:length]
-    if len(records) < length or (checksum and zlib.crc32(records) != checksum):
+def _records(chunk: memoryview) -> memoryview:
+    size, checksum, name_length = _CHUNK.unpack_from(chunk)
+    codec = bytes(chunk[_CHUNK.size :][:name_length])
+    (length,) = _LENGTH.unpack_from(chunk, _CHUNK.size + name_length)
+    records = chunk[_CHUNK.size + name_length + _LENGTH.size :][:length]
+    if codec:
+        records = memoryview(_unpack(records, codec, size))
+    if len(records) != size or (checksum and zlib.crc32(records) != checksum):
         raise ValueError("damaged chunk")
+    return records
+
+
+def _unpack(data: memoryview, codec: bytes, size: int) -> bytes:
+    if size > _MAX_UNPACKED_BYTES:
+        raise ValueError("a chunk claims more than 1 GiB")
+    if codec == b"zstd":
+        return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(size)
+    import lz4.frame
+
+    with lz4_errors():
+        return lz4.frame.LZ4FrameDecompressor().decompress(data, size)
+
+
+def _messages(records: memoryview, channels: Mapping[int, tuple[str, str]], indexed: int) -> Iterator[Message]:
+    """`indexed` is how many of the wanted messages the index counts in this chunk."""
     while records:
         kind, size = _RECORD.unpack_from(records)
         body, records = records[_RECORD.size :][:size], records[_RECORD.size + size :]
@@ -80,4 +119,7 @@ def _messages(chunk: memoryview, channels: Mapping[int, tuple[str, str]]) -> Ite
         if kind == _MESSAGE_KIND:
             channel, time_ns = _MESSAGE.unpack_from(body)
             if channel in channels:
+                indexed -= 1
                 yield Message(*channels[channel], time_ns, body[_MESSAGE.size :])
+    if indexed > 0:
+        raise ValueError("a chunk holds fewer messages than its index counts")

@@ -7,7 +7,7 @@ from pathlib import Path, PurePosixPath
 
 from tkdnn_ros.bags.types import Topic
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.system.files import read_yaml
+from tkdnn_ros.system.yaml_files import read_yaml
 
 METADATA = "metadata.yaml"
 _ROS1_SUFFIXES = (".bag", ".bag.active")

@@ -19,7 +19,9 @@ _FEW_BOXES = 30
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a folder, a video or a bag.")
+    parser.add_argument(
+        "inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a video, a folder, a list or a bag."
+    )
     parser.add_argument("-o", "--output", metavar="FILE", type=Path, required=True, help="The file to write.")
     parser.add_argument(
         "--max-loss",
@@ -54,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
     calibration, boxes = outcome.calibration, outcome.agreement
     passed = boxes.loss <= goal.max_loss
     if passed:
+        _check_output(args.output)
         write_calibration(args.output, calibration)
     if args.json:
         result = {"model": model.name, "passed": passed, "output": args.output if passed else None}
@@ -84,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_output(path: Path) -> None:
-    """Before the long part. `-o *.jpg`, with the file's name forgotten, must not cost a picture."""
+    """Refuses to replace anything but a calibration: `-o *.jpg` must not cost a picture."""
     from tkdnn_ros.precision.calibration_file import FORMAT
 
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--threshold", metavar="SCORE", type=float, help="The detector's threshold, for a bag that does not record it.")
     add("--reference-node", metavar="NAME", help="Which detector, where BAG_A holds several.")
     add("--candidate-node", metavar="NAME", help="Which detector, where BAG_B holds several.")
+    add("--allow-partial", action="store_true", help="Take a bag that is damaged, or made from a damaged recording.")
     group = parser.add_argument_group("tolerances, for each camera")
     for each in fields(Tolerances):
         text = each.metadata["help"] + ("" if each.default is None else f" (default {each.default:g})")
@@ -37,9 +38,9 @@ def run(args: argparse.Namespace) -> int:
 
     _check_paths(args)
     tolerances = Tolerances(**{each.name: getattr(args, each.name) for each in fields(Tolerances)})
-    nodes = {"reference_node": args.reference_node, "candidate_node": args.candidate_node}
+    choices = {name: getattr(args, name) for name in ("threshold", "reference_node", "candidate_node", "allow_partial")}
     with progress() as report:
-        result = compare(args.reference, args.candidate, tolerances, threshold=args.threshold, progress=report, **nodes)
+        result = compare(args.reference, args.candidate, tolerances, progress=report, **choices)
     if args.junit:
         write_junit(args.junit, "tkdnn compare", checks(result))
     if args.html:

@@ -29,7 +29,7 @@ _MODEL = "detr_r50"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, optional=True)
     add = parser.add_argument
-    add("inputs", metavar="INPUT", type=Path, nargs="*", help="An image, a folder, a video or a bag.")
+    add("inputs", metavar="INPUT", type=Path, nargs="*", help="An image, a video, a folder, a list or a bag.")
     add_cameras(parser)
     add("--frames", metavar="N", type=int, help="Stop after this many frames.")
     add("--draw", metavar="DIR", type=Path, default="demo-output", help="For the pictures (default demo-output).")

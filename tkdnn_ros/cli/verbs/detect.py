@@ -12,7 +12,9 @@ from tkdnn_ros.cli.output import print_boxes, print_json
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a folder, a video or a bag.")
+    parser.add_argument(
+        "inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a video, a folder, a list or a bag."
+    )
     add_cameras(parser)
     parser.add_argument("--draw", metavar="DIR", type=Path, help="Save each frame here, with its boxes.")
     add_options(parser)
@@ -20,11 +22,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.detector import Detector
-    from tkdnn_ros.sources import read_frames
+    from tkdnn_ros.sources import input_files, read_frames
     from tkdnn_ros.tools.shared.gallery import Gallery
 
-    frames = read_frames(args.inputs, args.cameras)
-    gallery = Gallery(args.draw, args.inputs) if args.draw else None
+    files = input_files(args.inputs)
+    frames = read_frames(files, args.cameras)
+    gallery = Gallery(args.draw, files) if args.draw else None
     with Detector(**given_options(args)) as detector:
         for item, detections in detector.stream(frames, lambda item: item.frame):
             boxes = detections.to_json()

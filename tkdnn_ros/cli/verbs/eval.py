@@ -18,18 +18,20 @@ _THRESHOLD = 0.001
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
-    parser.add_argument("images", metavar="IMAGES", type=Path, help="The folder of images.")
+    parser.add_argument(
+        "images", metavar="IMAGES", type=Path, help="A folder of images, or a text file that lists them."
+    )
     parser.add_argument(
         "annotations",
         metavar="ANNOTATIONS",
         type=Path,
-        help="A COCO JSON file, or a folder with a Darknet/YOLO text file for each image.",
+        help="COCO JSON, CVAT XML, a data.yaml, or a folder with a Darknet/YOLO text file for each image.",
     )
     parser.add_argument(
         "--names",
         metavar="FILE",
         type=Path,
-        help="The class list of text labels (default: classes.txt or obj.names among them, else the model's).",
+        help="The class list of text labels (default: the data set's own, else the model's).",
     )
     parser.add_argument("--plot", metavar="FILE", type=Path, help="Draw the precision-recall curves: PNG, SVG or PDF.")
     add_options(parser)

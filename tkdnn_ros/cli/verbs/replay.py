@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--duration", metavar="SECONDS", type=float, help="Stop after this much of the bag.")
     add("--with-images", action="store_true", help="Copy the frames into the output too.")
     add("--video", metavar="FILE", type=Path, help="Also draw the boxes into this .mp4 or .avi file.")
-    add("--overwrite", action="store_true", help="Replace the outputs if they exist, once the run has succeeded.")
+    add("--overwrite", action="store_true", help="Replace earlier outputs, once the run has succeeded.")
     add_params_file(parser, "Take the detector's options from a node's parameter file.")
     add_options(parser)
 
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.bags.reader import Window
     from tkdnn_ros.system.heap import reuse_freed_pages
-    from tkdnn_ros.system.params_file import detector_arguments, read_parameters
+    from tkdnn_ros.system.params_file import read_detector_arguments
     from tkdnn_ros.tools.replay import Job, replay
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job leaves no scratch files
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
     job = Job(
         args.bag, args.output, args.cameras, args.camera_names, window, args.with_images, args.video, args.overwrite
     )
-    from_file = detector_arguments(read_parameters(args.params_file, args.node))[0] if args.params_file else {}
+    from_file = read_detector_arguments(args.params_file, args.node)[0] if args.params_file else {}
     with progress() as report:
         summary = replay(job, from_file | given_options(args), report)
     if args.json:
@@ -51,4 +51,6 @@ def run(args: argparse.Namespace) -> int:
     print_table(("camera", "topic", "frames", "boxes", "bad frames"), rows)
     ran = "{model} at {precision} on {device}".format_map(summary.identity)
     print(f"Wrote {summary.output}: {summary.frames} frames in {summary.seconds:.1f} s ({summary.fps:.0f} fps), {ran}.")
+    if summary.damage:
+        print("It is PARTIAL, since the recording is damaged. `tkdnn compare` takes it only with --allow-partial.")
     return 0

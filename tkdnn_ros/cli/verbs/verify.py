@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=Path,
         action="append",
         default=[],
-        help="An image, a folder, a video or a bag; can be repeated. Without it, a few photographs are used.",
+        help="An image, a video, a folder, a list or a bag; can be repeated. Without it, a few photographs are used.",
     )
     parser.add_argument(
         "--frames", metavar="N", type=int, default=16, help="How many frames to sample from them (default %(default)s)."

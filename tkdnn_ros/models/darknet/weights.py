@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.darknet.layers import INPUT, Architecture, Convolution, Product, Shortcut
+from tkdnn_ros.models.exported import has_negative_variance
 
 _GAINS = {"leaky": 1.3, "relu": 1.3, "relu6": 1.3, "mish": 1.4, "swish": 1.5}
 
@@ -66,7 +67,7 @@ def read_weights(path: Path, architecture: Architecture, cfg: Path) -> Weights:
         own, values = np.split(values, [value_count(layer)])
         vectors, kernel = np.split(own, [own.size - math.prod(layer.kernel_shape)])
         vectors = vectors.reshape(-1, layer.shape.channels)
-        if not np.isfinite(own).all() or (layer.batch_norm and (vectors[3] < 0).any()):
+        if not np.isfinite(own).all() or (layer.batch_norm and has_negative_variance(vectors[3])):
             raise TkdnnError(
                 f"{path}: layer {index} holds NaN, infinity or a negative variance. The file is damaged, "
                 f"its training diverged, or it does not belong to {cfg.name}: use other weights."

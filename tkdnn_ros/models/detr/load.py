@@ -8,7 +8,7 @@ from tkdnn_ros.models.detr import head as detr
 from tkdnn_ros.models.detr.checkpoint import Checkpoint
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.models.spec import ModelSpec
-from tkdnn_ros.system.files import read_yaml
+from tkdnn_ros.system.yaml_files import read_yaml
 
 if TYPE_CHECKING:
     import onnx

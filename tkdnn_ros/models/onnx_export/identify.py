@@ -4,9 +4,11 @@ import re
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError, suggest
+from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.onnx_export import reexport
 from tkdnn_ros.models.onnx_export.families import FAMILIES
 from tkdnn_ros.models.onnx_export.families.family import Export, Family
+from tkdnn_ros.models.onnx_export.families.tables import MOST_RANKED_ROWS
 
 _OTHER_TASKS = {"segment": "segmentation", "obb": "oriented-box", "classify": "classification"}
 _SPELLINGS = {"yolov11": "yolo11", "yolov12": "yolo12", "yolov26": "yolo26", "rt-detr": "rtdetr", "rt_detr": "rtdetr"}
@@ -73,11 +75,11 @@ def _stated(export: Export) -> str | None:
         return "yolov5" if {"stride", "names"} <= metadata.keys() and rows_first else None
     if re.search("rt-?detr", metadata.get("head") or metadata.get("description", ""), re.IGNORECASE):
         return "rtdetr"
-    if table.shape[1] == 6 and table.last_column_whole:
+    if table.shape[1] == 6 and table.last_column_whole and table.shape[0] <= MOST_RANKED_ROWS:
         is_plain = "head" in metadata or not table.is_normalised
         return "yolov10" if is_plain else None
     # Before `head` was written, a renamed RT-DETR shows only in its rows of normalised boxes.
-    if "head" not in metadata and table.is_normalised and table.shape[0] > table.shape[1]:
+    if "head" not in metadata and table.is_normalised and table.shape[1] < table.shape[0] <= MOST_RANKED_ROWS:
         return "rtdetr"
     return "yolov8"
 
@@ -89,5 +91,6 @@ def _fitting(export: Export) -> list[str]:
         name
         for name, head in heads.items()
         if (head.class_count == len(export.labels) if export.labels else head.class_count <= head.rows)
+        and (head.nms is Nms.NONE or head.rows > MOST_RANKED_ROWS or not head.levels[0].class_index)
     ]
     return likely or list(heads)

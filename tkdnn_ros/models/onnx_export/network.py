@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import Network
 from tkdnn_ros.models.onnx_export.survey import VERSION, Survey, recall, remember
+from tkdnn_ros.models.onnx_export.weight_files import weight_file
 from tkdnn_ros.models.spec import ModelSpec
 from tkdnn_ros.options import format_value
 from tkdnn_ros.system.files import sha256_of
@@ -26,7 +27,7 @@ def surveyed_network(spec: ModelSpec) -> tuple[Network, Survey]:
         digest = spec.sha256("onnx")
         survey = _survey(spec, digest)
         for name in survey.weight_files:
-            digest = extend_digest(digest, sha256_of(path.parent / name))
+            digest = extend_digest(digest, sha256_of(weight_file(path, name)))
     except OSError as error:
         raise TkdnnError(
             f"{error.filename or path}: cannot read the model: {error.strerror}. Check the path."

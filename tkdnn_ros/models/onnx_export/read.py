@@ -9,6 +9,7 @@ from onnx import external_data_helper as external
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.onnx_export.walk import all_tensors
+from tkdnn_ros.models.onnx_export.weight_files import weight_file
 
 MAX_BYTES = 2**31 - 2**24
 """A little under what one protobuf message holds."""
@@ -27,10 +28,12 @@ def read_onnx(path: Path) -> tuple[onnx.ModelProto, list[str]]:
     if not model.graph.node or not model.graph.output:
         raise TkdnnError(f"{path}: there is no network in this file. Export or download it again.")
 
+    if model.functions:
+        model = onnx.inliner.inline_local_functions(model)
     outside = [tensor for tensor in all_tensors(model.graph) if external.uses_external_data(tensor)]
     try:
         places = [external.ExternalDataInfo(tensor) for tensor in outside]
-        files = {name: _weight_file(path, name) for name in sorted({place.location for place in places})}
+        files = {name: weight_file(path, name) for name in sorted({place.location for place in places})}
         _check_size(path, sum(file.stat().st_size for file in {path, *files.values()}))
         for tensor, place in zip(outside, places, strict=True):
             tensor.raw_data = _read_bytes(files[place.location], place.offset or 0, place.length)
@@ -38,20 +41,7 @@ def read_onnx(path: Path) -> tuple[onnx.ModelProto, list[str]]:
             tensor.ClearField("external_data")
     except ValueError as error:
         raise TkdnnError(f"{path}: its list of weight files is damaged. Export it again. {error}") from error
-    return onnx.inliner.inline_local_functions(model) if model.functions else model, list(files)
-
-
-def _weight_file(model: Path, name: str) -> Path:
-    # Links are followed, as Hugging Face's cache and colcon's --symlink-install are made of them.
-    if Path(name).is_absolute() or ".." in Path(name).parts:
-        raise TkdnnError(
-            f"{model}: it asks for weights in {name!r}, outside its own folder. "
-            "Export it again with the weights beside it."
-        )
-    file = model.parent / name
-    if not file.is_file():
-        raise TkdnnError(f"{file}: {model.name} keeps its weights in this file, which is missing. Copy it there too.")
-    return file
+    return model, list(files)
 
 
 def _read_bytes(path: Path, offset: int, length: int | None) -> bytes:

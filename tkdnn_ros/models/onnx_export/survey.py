@@ -4,10 +4,11 @@ import contextlib
 import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from tkdnn_ros.system.files import replacing
 
-VERSION = 1
+VERSION = 2
 """Raise it when the same file would give another survey."""
 
 Shape = tuple[int, ...]
@@ -25,6 +26,12 @@ class Output:
     """The highest value at index 0 of the last axis: for a list of boxes, the highest x."""
     last_column_whole: bool
     """Whether the last axis ends in whole numbers, as a class index does."""
+    first_column_lowest: float = 0.0
+    last_column_peak: float = 0.0
+    holds_corners: bool = False
+    """Whether the first four columns are x1, y1, x2, y2: a centre and a size would not always ascend."""
+    transposed: "Output | None" = None
+    """For a table, the same of its rows."""
 
     @property
     def is_activated(self) -> bool:
@@ -35,6 +42,11 @@ class Output:
     def is_normalised(self) -> bool:
         """Boxes in fractions of the picture, and not in pixels."""
         return self.first_column_peak <= 2
+
+    @property
+    def spans_fractions(self) -> bool:
+        """Whether x runs from about 0 to about 1, as in boxes all over the picture, and not as in offsets."""
+        return -0.25 < self.first_column_lowest < 0.25 and 0.7 < self.first_column_peak < 1.25
 
 
 @dataclass(frozen=True)
@@ -56,7 +68,7 @@ def recall(path: Path) -> Survey | None:
     try:
         saved = json.loads(path.read_bytes())
         saved["inputs"] = {name: tuple(shape) for name, shape in saved["inputs"].items()}
-        saved["outputs"] = [Output(**{**output, "shape": tuple(output["shape"])}) for output in saved["outputs"]]
+        saved["outputs"] = list(map(_output, saved["outputs"]))
         return Survey(**saved)
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         return None
@@ -65,3 +77,8 @@ def recall(path: Path) -> Survey | None:
 def remember(survey: Survey, path: Path) -> None:
     with contextlib.suppress(OSError), replacing(path) as scratch:  # a read-only robot just starts more slowly
         scratch.write_text(json.dumps(asdict(survey)))
+
+
+def _output(saved: dict[str, Any]) -> Output:
+    transposed = saved["transposed"] and _output(saved["transposed"])
+    return Output(**{**saved, "shape": tuple(saved["shape"]), "transposed": transposed})

@@ -1,6 +1,7 @@
 """Runs a graph on noise, to learn its outputs and to prove that a rewrite keeps them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from tkdnn_ros.models.onnx_export.survey import Output, Shape
 Tensors = dict[str, NDArray[np.float32]]
 
 _FRAMES = 3
+_NEARLY_ALL = 0.98
 
 
 class TrialError(Exception):
@@ -57,10 +59,25 @@ def reproduces_in_batches(model: onnx.ModelProto, feeds: Sequence[Tensors], expe
 
 
 def describe(name: str, shape: Shape, results: Sequence[Tensors]) -> Output:
+    """What one output's values were like."""
     values = np.stack([np.atleast_1d(tensors[name]) for tensors in results])
-    last = values[..., -1]
-    limits = (float(values.min()), float(values.max()))
-    return Output(name, shape, *limits, float(values[..., 0].max()), bool((last == np.floor(last)).all()))
+    transposed = _described(name, shape[::-1], values.swapaxes(-1, -2)) if len(shape) == 2 else None
+    return replace(_described(name, shape, values), transposed=transposed)
+
+
+def _described(name: str, shape: Shape, values: NDArray[np.float32]) -> Output:
+    first, last = values[..., 0], values[..., -1]
+    return Output(
+        name,
+        shape,
+        lowest=float(values.min()),
+        highest=float(values.max()),
+        first_column_peak=float(first.max()),
+        last_column_whole=bool((last == np.floor(last)).all()),
+        first_column_lowest=float(first.min()),
+        last_column_peak=float(last.max()),
+        holds_corners=values.shape[-1] >= 4 and bool((values[..., 2:4] > values[..., :2]).mean() > _NEARLY_ALL),
+    )
 
 
 def _gives(model: onnx.ModelProto, feeds: Sequence[Tensors], expected: Sequence[Tensors], slack: Tensors) -> bool:

@@ -27,7 +27,13 @@ def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
 def all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
     for part in all_graphs(graph):
         yield from part.initializer
-        yield from (attribute.t for node in part.node for attribute in node.attribute if attribute.HasField("t"))
+        settings = [attribute for node in part.node for attribute in node.attribute]
+        yield from (each.t for each in settings if each.HasField("t"))
+        for sparse in (
+            *part.sparse_initializer,
+            *(each.sparse_tensor for each in settings if each.HasField("sparse_tensor")),
+        ):
+            yield from (sparse.values, sparse.indices)
 
 
 def constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:

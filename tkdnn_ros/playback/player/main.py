@@ -12,7 +12,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tkdnn_ros.bags.frames.bag_frames import BagFrames
-from tkdnn_ros.bags.frames.cameras import find_cameras, legal_name
+from tkdnn_ros.bags.frames.cameras import find_cameras, legal_name, picture_types
+from tkdnn_ros.bags.frames.video import picture_messages
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import Provenance
 from tkdnn_ros.bags.results.writer import writing_bag
@@ -23,6 +24,8 @@ from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, DEFAULT_NODE
 from tkdnn_ros.node.process import BAD_INPUT, tune_for_frames
 from tkdnn_ros.options import NAMES
 from tkdnn_ros.playback.player import ros2_bag
+from tkdnn_ros.system.staging import Staging
+from tkdnn_ros.system.terminal import guarded_output
 
 if TYPE_CHECKING:
     from tkdnn_ros.playback.player.publisher import Player
@@ -33,6 +36,7 @@ _INTERRUPTED = 130
 _RECORDER_PATIENCE_S = 10.0
 
 
+@guarded_output()
 def main(argv: Sequence[str] | None = None) -> int:
     argv = list(sys.argv[1:] if argv is None else argv)
     own = argv[: argv.index("--ros-args")] if "--ros-args" in argv else argv
@@ -42,8 +46,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(number, _interrupt)
     try:
         with Bag(args.bag) as bag:
-            _check(args, bag)
-            cameras = {each: _as_published(each, bag) for each in find_cameras(bag, args.cameras, args.camera_names)}
+            found = find_cameras(bag, args.cameras, args.camera_names)
+            _check(args, bag, found)
+            types = picture_types(bag, [camera.topic for camera in found])
+            cameras = {camera: _as_published(camera, types[camera.topic]) for camera in found}
             if args.plan:
                 print(json.dumps({live.name: live.topic for live in cameras.values()}))
             else:
@@ -77,19 +83,19 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _check(args: argparse.Namespace, bag: Bag) -> None:
+def _check(args: argparse.Namespace, bag: Bag, cameras: list[Camera]) -> None:
     if not 0 <= args.rate < 1e6:
         raise TkdnnError(f"rate cannot be {args.rate}: give 1 for real time, or 0 to play in step with the detector.")
     if args.record and args.record.exists():
         raise TkdnnError(f"{args.record} exists already. Record to a new bag.")
-    if args.player == "ros2" and (reason := ros2_bag.why_not(bag, args.rate)):
+    if args.player == "ros2" and (reason := ros2_bag.why_not(bag, args.rate, cameras)):
         raise TkdnnError(f"player is ros2, but {reason}. Use player auto.")
 
 
-def _as_published(camera: Camera, bag: Bag) -> Camera:
+def _as_published(camera: Camera, message_type: str) -> Camera:
     """Under a legal ROS 2 name that ends in /compressed just if it is, which is how the detector knows the type."""
     topic = "/" + legal_name(camera.topic)
-    if (bag.topics[camera.topic].type == COMPRESSED_IMAGE) != camera.compressed:
+    if (message_type == COMPRESSED_IMAGE) != camera.compressed:
         topic += "/raw" if camera.compressed else "/compressed"
     return Camera(topic, camera.name)
 
@@ -111,9 +117,7 @@ def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_
         stack.callback(node.destroy_node)
         player, recorder = Player(node, args.detector, live), None
         if args.record:
-            writer = stack.enter_context(writing_bag(args.record))
-            topics = {camera.name: camera.topic for camera in cameras}
-            writer.describe(Provenance("live", str(args.bag), topics, options=args.options))
+            writer = stack.enter_context(writing_bag(stack.enter_context(Staging()).add(args.record)))
             recorder = Recorder(node, args.detector, live, writer)
         log.info("Waiting for %s to be active and subscribed.", args.detector)
         player.wait_for_detector()
@@ -125,6 +129,8 @@ def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_
             raise TkdnnError(f"{args.detector} gave no result for any frame. Its log says why.")
         if recorder:
             player.spin_until(lambda: recorder.has_all(player.answered.total()), _RECORDER_PATIENCE_S)
+            topics = {camera.name: camera.topic for camera in cameras}
+            writer.describe(Provenance("live", str(args.bag), topics, options=args.options, damage=bag.damage))
     for recorded, camera in cameras.items():
         log.info(
             "%s: %d results for %d frames.", camera.name, player.answered[camera], bag.topics[recorded.topic].count
@@ -136,7 +142,7 @@ def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_
 def _play(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], player: "Player") -> None:
     from tkdnn_ros.playback.player.publisher import Cue
 
-    reason = "it was asked for" if args.player == "builtin" else ros2_bag.why_not(bag, args.rate)
+    reason = "it was asked for" if args.player == "builtin" else ros2_bag.why_not(bag, args.rate, list(cameras))
     if reason:
         log.info("Playing %s with the built-in player: %s.", bag.path, reason)
         live = {recorded.topic: camera for recorded, camera in cameras.items()}
@@ -160,7 +166,7 @@ def _playable(bag: Bag, cameras: list[Camera], in_step: bool) -> Iterator[Messag
         yield from (each.message for each in BagFrames(bag, cameras))
         return
     # Decoding pictures here would take time from the detector that is being watched.
-    for message in bag.messages([camera.topic for camera in cameras]):
+    for message in picture_messages(bag, [camera.topic for camera in cameras]):
         with suppress(BadFrameError):
             message.decode()
             yield message

@@ -77,7 +77,7 @@ def calibrate(
         **{name: round(value, 4) for name, value in agreement.to_json().items()},
     }
     in_order = tuple(layer for layer in layers if layer in kept)
-    calibration = Calibration(model.name, model.network.digest, scales, in_order, measured)
+    calibration = Calibration(model.name, model.network.digest, scales, in_order, measured, model.preprocess.recipe())
     return Outcome(calibration, agreement, before.loss, share, len(layers), seen - len(held), len(held))
 
 
@@ -86,7 +86,7 @@ def scales_only(model: Model, frames: Iterable[Frame]) -> Calibration:
     _, _, observer = _prepare(model)
     for frame in frames:
         observer.add(frame)
-    return Calibration(model.name, model.network.digest, observer.scales())
+    return Calibration(model.name, model.network.digest, observer.scales(), preprocess=model.preprocess.recipe())
 
 
 def _prepare(model: Model) -> tuple[onnx.ModelProto, list[str], Observer]:

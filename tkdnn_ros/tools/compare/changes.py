@@ -12,6 +12,8 @@ from tkdnn_ros.tools.compare.tolerances import Tolerances
 
 _NMS_MARGIN = 0.05
 """Overlaps jitter as scores do, so one this far under `nms_iou` may have been over it in the other run."""
+_SURE = 0.7
+"""A box with this score is never excused as the last one of a full frame."""
 _PIXEL = 1.0
 """Edges that stay this close have not moved, however little a tiny box then overlaps its partner."""
 
@@ -19,7 +21,7 @@ _PIXEL = 1.0
 class Fate(Enum):
     SAME = "same"
     BORDERLINE = "borderline"
-    """In one bag only, with a score at the threshold."""
+    """In one bag only, with a score at the threshold or at the end of a full frame."""
     MISSED = "missed"
     EXTRA = "extra"
     MOVED = "moved"
@@ -37,6 +39,15 @@ class Rules:
     nms_iou: float
     max_detections: int
 
+    @classmethod
+    def least_excusing(cls, first: "Rules", second: "Rules") -> "Rules":
+        """The rules that excuse a box only where those of both runs would."""
+        return cls(
+            min(first.threshold, second.threshold),
+            max(first.nms_iou, second.nms_iou),
+            max(first.max_detections, second.max_detections),
+        )
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -53,30 +64,32 @@ def outcomes(
     """One for each pair of boxes, and one for each box without a partner."""
     matches = match_boxes(reference, candidate, min(0.5, tolerances.min_iou))
     names_a, names_b = ([coco_spelling(name) for name in side.class_name] for side in (reference, candidate))
+    shared = Rules.least_excusing(*rules)
     found = []
     for a, b, iou in matches.pairs:
         fate = Fate.SAME
         if not abs(reference.score[a] - candidate.score[b]) <= tolerances.score_tolerance:  # NaN too
             # Or these are two boxes: NMS dropped the better one on the other side, and so spared a weaker neighbour.
             is_first_better = reference.score[a] > candidate.score[b]
-            better = (reference, a, candidate, rules[0]) if is_first_better else (candidate, b, reference, rules[1])
-            fate = Fate.MOVED if _has_rival(*better, tolerances.score_tolerance) else Fate.RESCORED
+            better = (reference, a, candidate) if is_first_better else (candidate, b, reference)
+            fate = Fate.MOVED if _has_rival(*better, shared, tolerances.score_tolerance) else Fate.RESCORED
         elif iou < tolerances.min_iou and np.abs(reference.xyxy[a] - candidate.xyxy[b]).max() > _PIXEL:
             fate = Fate.MOVED
         found.append(Outcome(fate, names_a[a], a, b))
     for a in matches.missed:
-        excuse = _excuse(reference, a, candidate, rules[0], tolerances.score_tolerance)
+        excuse = _excuse(reference, a, candidate, shared, tolerances.score_tolerance)
         found.append(Outcome(excuse or Fate.MISSED, names_a[a], a, None))
     for b in matches.extra:
-        excuse = _excuse(candidate, b, reference, rules[1], tolerances.score_tolerance)
+        excuse = _excuse(candidate, b, reference, shared, tolerances.score_tolerance)
         found.append(Outcome(excuse or Fate.EXTRA, names_b[b], None, b))
     return found
 
 
 def _excuse(own: Detections, index: int, other: Detections, rules: Rules, tolerance: float) -> Fate | None:
     """Why rounding alone could have kept a box out of the other run's results, if it could."""
-    lowest = own.score.min() if len(own) == rules.max_detections else rules.threshold
-    if own.score[index] <= lowest + tolerance:
+    score = own.score[index]
+    is_full = min(len(own), len(other)) >= rules.max_detections
+    if score <= rules.threshold + tolerance or (is_full and score < _SURE and score <= other.score.min() + tolerance):
         return Fate.BORDERLINE
     return Fate.MOVED if _has_rival(own, index, other, rules, tolerance) else None
 

@@ -11,6 +11,7 @@ import numpy as np
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import Provenance
 from tkdnn_ros.bags.results.reader import Result, Results
+from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate, Outcome, Rules, outcomes
 from tkdnn_ros.tools.compare.tolerances import Tolerances
@@ -84,6 +85,8 @@ class Side:
     threshold: float
     latencies: dict[tuple[str, str], tuple[float, ...]]
     """`PERCENTILES`, by camera and timing key."""
+    damage: list[str]
+    """What is lost of this bag, or of the recording that it was made from."""
 
 
 @dataclass(frozen=True)
@@ -105,8 +108,13 @@ def compare(
     reference_node: str | None = None,
     candidate_node: str | None = None,
     progress: Report = lambda *_: None,
+    allow_partial: bool = False,
 ) -> Comparison:
-    """`threshold` is the detector's, for a bag that does not record it. See `verdict.checks` for pass or fail."""
+    """Compares the results in two bags. `verdict.failures` says whether the comparison has passed.
+
+    `threshold` is the detector's, for a bag that does not record it. A bag that is damaged, or was made from a damaged
+    recording, is refused unless `allow_partial` is set.
+    """
     assumed = declared(Options)["threshold"].parse(Options.threshold if threshold is None else threshold)
     with Bag(reference) as bag_a, Bag(candidate) as bag_b:
         sources = Results(bag_a, reference_node), Results(bag_b, candidate_node)
@@ -120,7 +128,14 @@ def compare(
             progress("candidate", done, sources[1].total)
         for result in waiting.values():
             tallier.add(result, None)
-    return tallier.finish()
+    comparison = tallier.finish()
+    for name, side in (("reference", comparison.reference), ("candidate", comparison.candidate)):
+        if side.damage and not allow_partial:
+            raise TkdnnError(
+                f"the {name} {side.path} is partial, so a regression could go unseen: {' '.join(side.damage)} "
+                "Make it again from a whole recording, or pass --allow-partial (in Python, allow_partial=True)."
+            )
+    return comparison
 
 
 class _Tallier:
@@ -149,7 +164,9 @@ class _Tallier:
 
     def finish(self) -> Comparison:
         sides = [_side(source, threshold) for source, threshold in zip(self._sources, self._thresholds, strict=True)]
-        notes = list(dict.fromkeys(warning for source in self._sources for warning in source.bag.warnings))
+        notes = [each for source in self._sources for each in source.bag.warnings if each not in source.bag.damage]
+        for name, side in zip(("reference", "candidate"), sides, strict=True):
+            notes += [f"The {name} is partial: {each}" for each in side.damage]
         if sides[0].threshold != sides[1].threshold:
             notes.append(f"The thresholds differ: {sides[0].threshold:g} and {sides[1].threshold:g}.")
         if added := sum(camera.added_frames for camera in self._cameras.values()):
@@ -188,4 +205,5 @@ class _Tallier:
 
 def _side(source: Results, threshold: float) -> Side:
     latencies = {key: tuple(np.percentile(values, PERCENTILES).tolist()) for key, values in source.latencies.items()}
-    return Side(source.bag.path, source.provenance, sorted(source.cameras.values()), threshold, latencies)
+    damage = [*source.provenance.damage, *source.bag.damage]
+    return Side(source.bag.path, source.provenance, sorted(source.cameras.values()), threshold, latencies, damage)

@@ -5,6 +5,7 @@ from collections import Counter
 from pathlib import Path
 
 from tkdnn_ros.bags.frames.cameras import find_cameras, image_topics
+from tkdnn_ros.bags.frames.video import picture_messages
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.results.reader import FrameKey
 from tkdnn_ros.errors import BadFrameError
@@ -37,7 +38,7 @@ def _find(bag: Bag, names: dict[str, str], wanted: set[FrameKey], window: Window
     stamps = {(key.camera, key.stamp_ns) for key in wanted}
     repeats: Counter[tuple[str, int]] = Counter()
     found: dict[FrameKey, Frame] = {}
-    for message in bag.messages(names, window):
+    for message in picture_messages(bag, names, window):
         if len(found) == len(wanted):
             break
         try:

@@ -25,6 +25,8 @@ def write_report(path: Path, comparison: Comparison, images: str | Path | None =
     """`images` is the recording, whose pictures go under the boxes of the worst frames."""
     failed = failures(comparison)
     verdict = "Regression" if failed else "No regression"
+    if comparison.reference.damage or comparison.candidate.damage:
+        verdict += " in the part that could be read"
     head = tag(
         "head",
         tag("meta", charset="utf-8"),

@@ -18,10 +18,18 @@ class Table(NamedTuple):
 
 
 def headline(comparison: Comparison) -> str:
+    """The comparison in one line, with all that limits what it shows."""
     cameras = comparison.cameras.values()
     frames, boxes = sum(each.paired_frames for each in cameras), sum(each.boxes.fates.total() for each in cameras)
     changed = sum(each.boxes.fates[fate] for each in cameras for fate in CHANGES)
-    return f"{changed} of {boxes} boxes changed, in {frames} frames that both bags have."
+    excused = sum(each.boxes.fates[Fate.BORDERLINE] for each in cameras)
+    reference, candidate = comparison.reference, comparison.candidate
+    text = f"{changed} of {boxes} boxes changed, in {frames} frames that both bags have. {excused} more were excused."
+    if reference.threshold != candidate.threshold:
+        text += f" The thresholds differ: {reference.threshold:g} and {candidate.threshold:g}."
+    if reference.damage or candidate.damage:
+        text += " The comparison is PARTIAL."
+    return text
 
 
 def tables(comparison: Comparison) -> list[Table]:
@@ -52,6 +60,7 @@ def to_json(comparison: Comparison) -> dict[str, Any]:
     failed = failures(comparison)
     return {
         "passed": not failed,
+        "partial": bool(comparison.reference.damage or comparison.candidate.damage),
         "failures": failed,
         "notes": comparison.notes,
         "tolerances": asdict(comparison.tolerances),

@@ -7,10 +7,14 @@ from tkdnn_ros.tools.compare.comparison import PERCENTILES, CameraComparison, Co
 from tkdnn_ros.tools.shared.junit import Case
 
 WORDS = {Fate.MISSED: "missed", Fate.EXTRA: "extra", Fate.MOVED: "moved", Fate.RESCORED: "re-scored"}
+_MANY_EXCUSED = 10
 
 
 def checks(comparison: Comparison) -> list[Case]:
     cases = [Case("bags", "have something in common", _nothing_in_common(comparison))]
+    for name, side in (("reference", comparison.reference), ("candidate", comparison.candidate)):
+        if side.damage:
+            cases.append(Case("bags", f"the {name} is whole", skipped=f"It is partial: {' '.join(side.damage)}"))
     for name in comparison.reference.cameras:
         cases.extend(_camera_checks(comparison, name))
     return cases
@@ -47,6 +51,12 @@ def _camera_checks(comparison: Comparison, name: str) -> Iterator[Case]:
         boxes = camera.boxes.fates.total()
         failure = _excess(camera.boxes.fates[fate], boxes, f"boxes {WORDS[fate]}", option, getattr(tolerances, option))
         yield Case(name, f"{WORDS[fate]} boxes", failure and f"{failure} {_classes(camera, fate)}")
+    excused = camera.boxes.fates[Fate.BORDERLINE]
+    if excused >= max(_MANY_EXCUSED, camera.boxes.matched + 1):  # rounding does not explain most of a camera's boxes
+        advice = "Lower the threshold, or score_tolerance."
+        yield Case(
+            name, "excused boxes", f"{excused} boxes were excused, and only {camera.boxes.matched} matched. {advice}"
+        )
     if tolerances.max_slowdown is not None:
         yield Case(name, "latency", _slowdown(comparison, name, tolerances.max_slowdown))
 

@@ -18,7 +18,7 @@ from tkdnn_ros.tools.doctor.gpu import check_board, check_gpu
 from tkdnn_ros.tools.doctor.ros import check_ros
 
 _LIBRARIES = ("numpy", "onnx", "onnxruntime")
-_HELPERS = "filelock huggingface_hub matplotlib mcap pooch pycocotools rich rosbags yaml zstandard"
+_HELPERS = "av filelock huggingface_hub matplotlib mcap PIL pooch pycocotools rich rosbags simplejpeg yaml zstandard"
 _LEAST_FREE_BYTES = 1 << 30
 
 
@@ -52,7 +52,7 @@ def _check_libraries(is_jetson: bool) -> Iterator[Check]:
         opencv = Check("cv2", "problem", f"It is built for numpy 1: {opencv.detail}", pip_install("numpy<2"))
     yield opencv
 
-    packages = _HELPERS.replace("yaml", "PyYAML")
+    packages = _HELPERS.replace("yaml", "PyYAML").replace("PIL", "pillow")
     statement = f"import {_HELPERS.replace(' ', ', ')}; print('all import')"
     yield run_check("other libraries", statement, pip_install(packages + keep_numpy))
 

@@ -18,7 +18,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.sources import read_image
-from tkdnn_ros.tools.evaluate.ground_truth import GroundTruth, LabelledImage
+from tkdnn_ros.tools.evaluate.labelled import GroundTruth, LabelledImage
 
 _SUMMARY = ("AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large", "AR1", "AR10", "AR100")
 

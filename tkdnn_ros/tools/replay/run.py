@@ -3,18 +3,19 @@
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from operator import attrgetter
 from pathlib import Path
 from time import perf_counter
 from typing import Any
 
 from tkdnn_ros.bags.frames.bag_frames import BagFrame, BagFrames
-from tkdnn_ros.bags.frames.cameras import find_cameras
+from tkdnn_ros.bags.frames.cameras import find_cameras, picture_types
 from tkdnn_ros.bags.frames.reader_process import ReaderProcess
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.results.provenance import Provenance
-from tkdnn_ros.bags.results.writer import BagWriter, check_output, writing_bag
+from tkdnn_ros.bags.results.provenance import Provenance, read_provenance
+from tkdnn_ros.bags.results.replacing import refuse_all_but_one_bag, refuse_input
+from tkdnn_ros.bags.results.writer import BagWriter, writing_bag
 from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
@@ -33,7 +34,8 @@ from tkdnn_ros.messages.topics import (
 )
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.options import MAX_BATCH
-from tkdnn_ros.tools.replay.video import check_video, writing_video
+from tkdnn_ros.system.staging import Guard, Staging, refuse_to_replace
+from tkdnn_ros.tools.replay.video import check_video_name, refuse_all_but_our_video, writing_video
 from tkdnn_ros.tools.shared.progress import Report
 
 _BATCHES_AHEAD = 2  # with one, the GPU would wait for an upload that starts only once the results are written
@@ -72,12 +74,14 @@ class Summary:
     """From the end of start-up, which includes loading the model, until the output is on disk."""
     fps: float
     warnings: list[str]
+    damage: list[str]
+    """Those of the warnings that mean lost messages."""
 
 
 def replay(job: Job, options: Mapping[str, Any], progress: Report = lambda *_: None) -> Summary:
     """`options` are a `Detector`'s. As in the node, `max_batch` is the number of cameras unless it is given."""
-    with Bag(job.bag) as bag:
-        _check_outputs(job, bag)
+    with Bag(job.bag) as bag, Staging() as staging:
+        staged = _stage(job, bag, staging)
         cameras = find_cameras(bag, job.cameras, job.camera_names)
         frames = BagFrames(bag, cameras, job.window)
         model, settled = load_model(options, {"max_batch": min(len(cameras), MAX_BATCH)})
@@ -88,20 +92,30 @@ def replay(job: Job, options: Mapping[str, Any], progress: Report = lambda *_: N
         ):
             typestore()  # loading the message types is start-up too
             began = perf_counter()
-            summaries = _run(job, bag, cameras, frames.among(reader.decoded(detector.backend)), detector, progress)
-            seconds = perf_counter() - began
+            summaries = _run(staged, bag, cameras, frames.among(reader.decoded(detector.backend)), detector, progress)
+    seconds = perf_counter() - began
     for summary in summaries.values():
         summary.skipped, summary.skip_reason = frames.skipped[summary.topic], frames.reasons.get(summary.topic, "")
     count = sum(summary.frames for summary in summaries.values())
-    return Summary(job.output, detector.identity, summaries, count, seconds, count / seconds, bag.warnings)
+    return Summary(job.output, detector.identity, summaries, count, seconds, count / seconds, bag.warnings, bag.damage)
 
 
-def _check_outputs(job: Job, bag: Bag) -> None:
-    check_output(job.output, bag, job.overwrite)
+def _stage(job: Job, bag: Bag, staging: Staging) -> Job:
+    """The job, with the scratch paths of its outputs."""
+
+    def guard(if_overwriting: Guard) -> Guard:
+        def check(path: Path) -> None:
+            refuse_input(path, bag)
+            (if_overwriting if job.overwrite else refuse_to_replace)(path)
+
+        return check
+
     if job.video:
-        check_video(job.video, job.overwrite)
+        check_video_name(job.video)
         if job.video.resolve().is_relative_to(job.output.resolve()):
             raise TkdnnError(f"the video {job.video} would be part of the bag {job.output}. Put it beside the bag.")
+    output = staging.add(job.output, guard(refuse_all_but_one_bag))
+    return replace(job, output=output, video=job.video and staging.add(job.video, guard(refuse_all_but_our_video)))
 
 
 def _run(
@@ -119,12 +133,11 @@ def _run(
         mosaic = None
         if job.video:
             fps = (max(counts) - 1) / bag.seconds if bag.seconds else 1
-            mosaic = stack.enter_context(writing_video(job.video, list(summaries), fps, job.overwrite))
-        writer = stack.enter_context(writing_bag(job.output, job.overwrite))
-        writer.describe(_provenance(job, cameras, detector))
+            mosaic = stack.enter_context(writing_video(job.video, list(summaries), fps))
+        writer = stack.enter_context(writing_bag(job.output))
         add_result_topics(writer, DEFAULT_NODE, cameras)
-        for camera in cameras if job.with_images else ():
-            writer.add_topic(camera.topic, bag.topics[camera.topic].type)
+        for topic, message_type in picture_types(bag, [each.topic for each in cameras if job.with_images]).items():
+            writer.add_topic(topic, message_type)
         for done, (item, detections) in enumerate(detector.stream(frames, attrgetter("frame"), _BATCHES_AHEAD), 1):
             if done == 1:
                 header = Header(item.header.sec, item.header.nanosec, "")
@@ -139,6 +152,7 @@ def _run(
             summaries[item.camera.name].boxes += len(detections)
             progress("frames", done, max(done, total))
         progress("frames", done, done)
+        writer.describe(_provenance(job, bag, cameras, detector))
     return summaries
 
 
@@ -165,7 +179,7 @@ def _share(window: Window, seconds: float) -> float:
     return max(0, min(seconds - window.start, window.duration or seconds)) / seconds if seconds else 1
 
 
-def _provenance(job: Job, cameras: list[Camera], detector: Detector) -> Provenance:
+def _provenance(job: Job, bag: Bag, cameras: list[Camera], detector: Detector) -> Provenance:
     return Provenance(
         made_by="replay",
         source=str(job.bag),
@@ -174,4 +188,5 @@ def _provenance(job: Job, cameras: list[Camera], detector: Detector) -> Provenan
         duration=job.window.duration,
         identity={**detector.identity, "model_digest": detector.model.network.digest},
         options=asdict(detector.options),
+        damage=[*read_provenance(bag).damage, *bag.damage],  # an output with its images can be replayed again
     )

@@ -2,7 +2,8 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from fractions import Fraction
 from pathlib import Path
 from typing import Any
 
@@ -11,29 +12,32 @@ import numpy as np
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Pixels
-from tkdnn_ros.system.staging import staging
 
-_CODECS = {".mp4": "mp4v", ".mkv": "mp4v", ".mov": "mp4v", ".avi": "MJPG"}
+_MPEG4 = ("mpeg4", "yuv420p")
+_CODECS = {".mp4": _MPEG4, ".mkv": _MPEG4, ".mov": _MPEG4, ".avi": ("mjpeg", "yuvj420p")}
+_QUALITY = {"qmin": "3", "qmax": "3"}
+_MARK = "Drawn by tkdnn replay"
 _MAX_WIDTH = 3840
 _MIN_SIDE = 16
 
 
 class Mosaic:
-    """Each camera has a tile, of the first picture's shape. Every picture is shown at least once."""
+    """A video in which each camera has a tile, of the first picture's shape. Every picture is shown at least once."""
 
-    def __init__(self, path: Path, cameras: Sequence[str], fps: float) -> None:
-        self._path = path
+    def __init__(self, container: Any, suffix: str, cameras: Sequence[str], fps: float) -> None:
+        self._container, self._suffix = container, suffix
         self._cameras = list(cameras)
         self._columns = math.ceil(math.sqrt(len(cameras)))
-        self._fps = round(min(max(fps, 1), 240), 2)
+        self._fps = Fraction(round(100 * min(max(fps, 1), 240)), 100)
         self._unshown: set[str] = set()
-        self._writer: Any = None
+        self._stream: Any = None
 
     def add(self, camera: str, picture: Pixels) -> None:
-        if self._writer is None:
+        """Puts a picture in its camera's tile."""
+        if self._stream is None:
             self._open(picture)
         if camera in self._unshown:
-            self._writer.write(self._canvas)
+            self._show()
             self._unshown.clear()
         self._unshown.add(camera)
         width, height = self._tile_size
@@ -44,10 +48,16 @@ class Mosaic:
         tile[:] = 0
         tile[: size[1], : size[0]] = cv2.resize(picture, size, interpolation=cv2.INTER_AREA)
 
-    def close(self) -> None:
-        if self._writer is not None:
-            self._writer.write(self._canvas)
-            self._writer.release()
+    def finish(self) -> None:
+        """Writes the last pictures."""
+        if self._stream is not None:
+            self._show()
+            self._container.mux(self._stream.encode())
+
+    def _show(self) -> None:
+        import av
+
+        self._container.mux(self._stream.encode(av.VideoFrame.from_ndarray(self._canvas, format="bgr24")))
 
     def _open(self, picture: Pixels) -> None:
         scale = min(1, _MAX_WIDTH / self._columns / max(picture.shape))
@@ -55,25 +65,44 @@ class Mosaic:
         rows = math.ceil(len(self._cameras) / self._columns)
         self._tile_size = width, height
         self._canvas = np.zeros((rows * height, self._columns * width, 3), np.uint8)
-        codec = cv2.VideoWriter_fourcc(*_CODECS[self._path.suffix.lower()])
-        writer = cv2.VideoWriter(str(self._path), codec, self._fps, self._canvas.shape[1::-1])
-        if not writer.isOpened():
-            raise TkdnnError(f"this OpenCV cannot write {self._path.name}. Give the video a name that ends in .avi.")
-        self._writer = writer
+        codec, pixel_format = _CODECS[self._suffix]
+        self._stream = self._container.add_stream(codec, self._fps, options=_QUALITY)
+        self._stream.height, self._stream.width = self._canvas.shape[:2]
+        self._stream.pix_fmt = pixel_format
 
 
-def check_video(path: Path, overwrite: bool) -> None:
+def check_video_name(path: Path) -> None:
+    """Refuses a name under which no video can be written."""
     if path.suffix.lower() not in _CODECS or path.is_dir():
         raise TkdnnError(f"{path} cannot be a video. Name a file that ends in {', '.join(_CODECS)}.")
-    if path.exists() and not overwrite:
-        raise TkdnnError(f"{path} exists already. Choose another name, or pass --overwrite.")
+
+
+def refuse_all_but_our_video(path: Path) -> None:
+    """Refuses a file that is not marked as an earlier video of ours."""
+    import av
+
+    with (
+        suppress(av.FFmpegError),
+        av.open(str(path), options={"protocol_whitelist": "file"}, metadata_errors="replace") as old,
+    ):
+        if _MARK in old.metadata.values():
+            return
+    raise TkdnnError(
+        f"{path} is no earlier video of tkdnn_ros, so it is not overwritten. Choose another name, or remove it."
+    )
 
 
 @contextmanager
-def writing_video(path: Path, cameras: Sequence[str], fps: float, overwrite: bool) -> Iterator[Mosaic]:
-    with staging(path, overwrite) as scratch:
-        mosaic = Mosaic(scratch, cameras, fps)
-        try:
-            yield mosaic
-        finally:
-            mosaic.close()
+def writing_video(path: Path, cameras: Sequence[str], fps: float) -> Iterator[Mosaic]:
+    """Writes a new video. Give it a path from `Staging`. A failed write raises `OSError`."""
+    import av
+
+    container = av.open(str(path), "w")
+    try:
+        container.metadata["comment"] = _MARK
+        yield (mosaic := Mosaic(container, path.suffix.lower(), cameras, fps))
+        mosaic.finish()
+        container.close()
+    finally:
+        with suppress(av.FFmpegError):
+            container.close()

@@ -16,20 +16,28 @@ __device__ inline Bgr from_yuv(int y, int u, int v) {
           to_byte((luma + 1673527 * v) >> 20)};
 }
 
+// The sample that lies `index` samples after `bytes`, in 8 bits.
+__device__ inline int sample(const FrameParams& frame, const uint8_t* bytes, int index) {
+  if (frame.sample_bytes == 1) return bytes[index];
+  bytes += 2 * index;
+  return ((bytes[!frame.big_endian] << 8 | bytes[frame.big_endian]) + 128) / 257;
+}
+
 // Bilinear. The outermost pixels repeat their inner neighbours, so no read leaves the frame.
 __device__ inline Bgr from_bayer(const FrameParams& frame, int x, int y) {
   x = min(max(x, 1), frame.width - 2);
   y = min(max(y, 1), frame.height - 2);
   const ptrdiff_t step = frame.step;
-  const uint8_t* site = frame.pixels + y * step + x;
-  const int own = site[0], across = site[-1] + site[1], along = site[-step] + site[step];
+  const uint8_t* centre = frame.pixels + y * step + x * frame.sample_bytes;
+  const auto site = [&](int right, int down) { return sample(frame, centre + down * step, right); };
+  const int own = site(0, 0), across = site(-1, 0) + site(1, 0), along = site(0, -1) + site(0, 1);
   const bool red_column = (x & 1) == frame.offsets[0], red_row = (y & 1) == frame.offsets[1];
   if (red_column != red_row) {
     const int in_row = (across + 1) >> 1, in_column = (along + 1) >> 1;
     return red_row ? Bgr{in_column, own, in_row} : Bgr{in_row, own, in_column};
   }
   const int green = (across + along + 2) >> 2;
-  const int diagonal = (site[-step - 1] + site[-step + 1] + site[step - 1] + site[step + 1] + 2) >> 2;
+  const int diagonal = (site(-1, -1) + site(1, -1) + site(-1, 1) + site(1, 1) + 2) >> 2;
   return red_row ? Bgr{diagonal, green, own} : Bgr{own, green, diagonal};
 }
 
@@ -40,11 +48,7 @@ __device__ inline Bgr read_pixel(const FrameParams& frame, int x, int y) {
   const int* at = frame.offsets;
   switch (frame.layout) {
     case LAYOUT_PACKED:
-      return {pixel[at[0]], pixel[at[1]], pixel[at[2]]};
-    case LAYOUT_MONO16: {
-      const int grey = ((pixel[!frame.big_endian] << 8 | pixel[frame.big_endian]) + 128) / 257;
-      return {grey, grey, grey};
-    }
+      return {sample(frame, pixel, at[0]), sample(frame, pixel, at[1]), sample(frame, pixel, at[2])};
     case LAYOUT_BAYER:
       return from_bayer(frame, x, y);
     case LAYOUT_YUV422: {

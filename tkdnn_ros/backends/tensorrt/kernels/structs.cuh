@@ -13,7 +13,7 @@ struct alignas(8) Tap {
 struct FrameParams {
   const uint8_t* pixels;
   int32_t width, height, step;
-  int32_t layout, pixel_bytes, big_endian;
+  int32_t layout, pixel_bytes, sample_bytes, big_endian;
   int32_t offsets[3];
   float left, top, scale_x, scale_y;
 };

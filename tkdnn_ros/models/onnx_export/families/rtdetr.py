@@ -2,19 +2,20 @@
 
 from tkdnn_ros.models.head import Activation, Head, Level, Nms, View, scaling_priors
 from tkdnn_ros.models.onnx_export.families.family import Export, Family
+from tkdnn_ros.models.onnx_export.families.tables import MOST_RANKED_ROWS, best_class_head
 from tkdnn_ros.models.onnx_export.families.yolov10 import ranked_head
 from tkdnn_ros.models.preprocess import Preprocess
 
 
 def _ultralytics(export: Export) -> Head | None:
     table = export.table()
-    if table is None or table.shape[1] < 5 or not table.is_normalised:
+    if table is None or table.shape[1] < 5 or not table.is_normalised or table.shape[0] > MOST_RANKED_ROWS:
         return None
     rows, columns = table.shape
     boxes, scores = (View(table.name, first, cell_stride=columns) for first in (0, 4))
     level = Level(scaling_priors(rows, *export.size), boxes, scores)
     older = Head((level,), tuple(range(columns - 4)), nms=Nms.NONE)
-    return ranked_head(export, corners=False, scale=export.size) or older
+    return ranked_head(export, corners=False) or older
 
 
 def _authors(export: Export) -> Head | None:
@@ -38,9 +39,14 @@ def _transformers(export: Export) -> Head | None:
     return Head((level,), tuple(range(classes)), score_activation=Activation.SIGMOID, nms=Nms.NONE)
 
 
+def _deepstream(export: Export) -> Head | None:
+    head = best_class_head(export, Nms.NONE)
+    return head if head and head.rows <= MOST_RANKED_ROWS else None
+
+
 FAMILY = Family(
     ("rtdetr",),
     "[300, 4+C] or [300, 6] with normalised boxes; or labels, boxes and scores; or logits [N, C] and boxes [N, 4]",
     Preprocess,
-    lambda export: _ultralytics(export) or _authors(export) or _transformers(export),
+    lambda export: _ultralytics(export) or _authors(export) or _transformers(export) or _deepstream(export),
 )

@@ -1,26 +1,26 @@
-"""YOLOv10 and 26: the best boxes as corners in pixels, a score and a class. They need no NMS."""
+"""YOLOv10 and 26: the best boxes as corners, a score and a class. They need no NMS."""
 
-from tkdnn_ros.models.head import Head, Level, Nms, View, scaling_priors
+from dataclasses import replace
+
+from tkdnn_ros.models.head import Head, Nms, scaling_priors
 from tkdnn_ros.models.onnx_export.families import yolov8
 from tkdnn_ros.models.onnx_export.families.family import Export, Family
+from tkdnn_ros.models.onnx_export.families.tables import MOST_RANKED_ROWS, best_class_head
 from tkdnn_ros.models.onnx_export.families.yolov5 import letterbox
 
 
-def ranked_head(export: Export, corners: bool, scale: tuple[int, int] = (1, 1)) -> Head | None:
-    """For rows of a box, its score and its class."""
-    table = export.table()
-    if table is None or table.shape[1] != 6 or not table.last_column_whole:
+def ranked_head(export: Export, corners: bool) -> Head | None:
+    """The head for one table of the best boxes. They can lie anywhere, so their values do not show their form."""
+    table, head = export.table(), best_class_head(export, Nms.NONE)
+    if table is None or head is None or head.rows > MOST_RANKED_ROWS:
         return None
-    boxes, score, class_index = (View(table.name, first, cell_stride=6) for first in (0, 4, 5))
-    level = Level(scaling_priors(table.shape[0], *scale), boxes, score, class_index=class_index)
-    return Head((level,), tuple(range(len(export.labels or ()))), corners=corners, nms=Nms.NONE)
+    priors = scaling_priors(head.rows, *(export.size if table.is_normalised else (1, 1)))
+    return replace(head, levels=(replace(head.levels[0], priors=priors),), corners=corners)
 
 
 def _head(export: Export) -> Head | None:
-    if table := export.table():
-        # These models have a second head, for use with NMS, which Ultralytics can export instead.
-        return ranked_head(export, corners=True) if table.shape[1] == 6 else yolov8.FAMILY.head(export)
-    return None
+    # These models have a second head, for use with NMS, which can be exported instead.
+    return ranked_head(export, corners=True) or yolov8.FAMILY.head(export)
 
 
 FAMILY = Family(("yolov10", "yolo26"), "[300, 6] or [4+C, N]", letterbox, _head)

@@ -1,0 +1,156 @@
+"""Checks that an export's outputs make sense for its family, by running it on real photographs.
+
+Noise would not do, since it holds no objects. A model that has passed is noted, and is not run again.
+"""
+
+import hashlib
+import logging
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.models.head import IGNORED, Head, Level, Nms
+from tkdnn_ros.models.head_values import Floats, activate, decode_boxes, read_view
+from tkdnn_ros.models.model import Model
+from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.system.resources import photographs_dir
+
+log = logging.getLogger(__name__)
+
+_VERSION = 1
+"""Raise it when the same model could get another verdict."""
+_BEST_ROWS = 100
+_ROUNDING = 0.01
+_SURE = 0.3
+_TWIN_IOU = 0.7
+_FEW_BOXES = 8
+_AGAIN = "Check the family, or export the model again with its own box decoding and score activation."
+
+
+@dataclass(frozen=True)
+class _Predictions:
+    """Every row of the head, for one picture."""
+
+    xyxy: Floats
+    score: Floats
+    """Of the row's best class."""
+    channel: Floats
+    factors: tuple[float, float]
+    """The lowest and the highest of all scores and objectness values."""
+
+
+def check_outputs(model: Model, path: Path, cache_dir: Path, is_nms_given: bool) -> None:
+    """Refuses a model whose scores or boxes cannot be what its head takes them for."""
+    head = model.head
+    reading = (head.corners, head.nms, head.score_activation, len(head.class_ids), head.levels[0].priors[0].tolist())
+    subject = repr((_VERSION, model.network.digest, model.preprocess, reading, head.levels[0].scores, is_nms_given))
+    passed = cache_dir / "surveys" / f"{hashlib.sha256(subject.encode()).hexdigest()}.passed"
+    if passed.exists():
+        return
+    pictures = _run_on_photographs(model)
+    problem = _score_problem(pictures, head) or _box_problem(pictures, model.preprocess)
+    if not problem and head.nms is Nms.NONE and not is_nms_given:
+        problem = _nms_problem(pictures)
+    if problem:
+        raise TkdnnError(f"{path}: on the package's photographs, {problem}")
+    if "person" in model.labels and max(each.score.max() for each in pictures) < _SURE / 3:
+        log.warning(
+            "%s finds nothing in a portrait, though it has the class person. Check its family and preprocess.", path
+        )
+    with suppress(OSError):  # a read-only robot just starts more slowly
+        passed.parent.mkdir(parents=True, exist_ok=True)
+        passed.touch()
+
+
+def _run_on_photographs(model: Model) -> list[_Predictions]:
+    import cv2
+
+    from tkdnn_ros.models.onnx_export import trial
+
+    preprocess, feeds = model.preprocess, []
+    for file in sorted(photographs_dir().glob("*.jpg")):
+        picture = cv2.imread(str(file), cv2.IMREAD_GRAYSCALE if preprocess.channels == "gray" else cv2.IMREAD_COLOR)
+        planes = cv2.split(cv2.resize(picture, (preprocess.width, preprocess.height)))
+        ordered = planes[::-1] if preprocess.channels == "rgb" else planes
+        tensor = np.stack([levels[plane] for levels, plane in zip(preprocess.levels(), ordered, strict=True)])
+        feeds.append({model.input_name: tensor[None]})
+    try:
+        results = trial.run(model.network.make_graph(), feeds)
+    except trial.TrialError as error:
+        raise TkdnnError(f"{model.name} does not run on a photograph. Export it again. {error}") from error
+    with np.errstate(all="ignore"):
+        return [_predictions(outputs, model.head, level) for outputs in results for level in model.head.levels]
+
+
+def _predictions(outputs: Mapping[str, Floats], head: Head, level: Level) -> _Predictions:
+    rows = np.arange(len(level.priors))
+    raw = read_view(outputs, level, level.scores, rows, 1 if level.class_index else len(head.class_ids))
+    scores = activate(head.score_activation, raw)
+    if level.scores.output in head.signed_outputs:
+        scores = scores.clip(0)
+    objectness = np.ones_like(scores[:, :1])
+    if level.objectness:
+        objectness = activate(head.objectness_activation, read_view(outputs, level, level.objectness, rows))
+    factors = float(min(scores.min(), objectness.min())), float(max(scores.max(), objectness.max()))
+    if level.class_index:
+        channel = read_view(outputs, level, level.class_index, rows)[:, 0]
+    else:
+        scores = np.where(np.array(head.class_ids) == IGNORED, 0, scores)
+        channel = scores.argmax(axis=1).astype(np.float32)
+    boxes = decode_boxes(read_view(outputs, level, level.boxes, rows, 4), level.priors, head)
+    return _Predictions(boxes, (objectness * scores).max(axis=1), channel, factors)
+
+
+def _score_problem(pictures: list[_Predictions], head: Head) -> str:
+    lowest, highest = min(each.factors[0] for each in pictures), max(each.factors[1] for each in pictures)
+    if lowest < -_ROUNDING or highest > 1 + _ROUNDING:
+        return f"its scores run from {lowest:.3g} to {highest:.3g}, and not from 0 to 1. {_AGAIN}"
+    channels = np.concatenate([each.channel[each.score > 0] for each in pictures])
+    if (channels != np.floor(channels)).any():
+        return f"the column that should hold class numbers holds fractions. {_AGAIN}"
+    if channels.max(initial=0) >= len(head.class_ids):
+        return (
+            f"it reports class number {channels.max():.0f}, but there are only {len(head.class_ids)} names. "
+            "Use the class list that the model was trained with."
+        )
+    return ""
+
+
+def _box_problem(pictures: list[_Predictions], preprocess: Preprocess) -> str:
+    size = np.array([preprocess.width, preprocess.height] * 2)
+    best = np.concatenate([each.xyxy[np.argsort(-each.score, kind="stable")[:_BEST_ROWS]] for each in pictures]) / size
+    sides, centres = best[:, 2:] - best[:, :2], (best[:, 2:] + best[:, :2]) / 2
+    if (sides < 0).any(axis=1).mean() > 0.4:
+        return (
+            f"many of its boxes have a negative size: they are still offsets from priors, or in another form. {_AGAIN}"
+        )
+    if max(np.abs(each.xyxy / size).max() for each in pictures) < 0.1:
+        return f"all of its boxes lie in the input's corner: they are still offsets, or in another scale. {_AGAIN}"
+    if (np.abs(centres - 0.5) > 1).any(axis=1).mean() > 0.5:
+        return f"most of its boxes lie far outside the input: they are in another scale. {_AGAIN}"
+    return ""
+
+
+def _nms_problem(pictures: list[_Predictions]) -> str:
+    sure = twins = 0
+    for each in pictures:
+        rows = [row for row in np.argsort(-each.score, kind="stable")[:_BEST_ROWS] if each.score[row] >= _SURE]
+        boxes, channel = each.xyxy[rows], each.channel[rows]
+        shared = (
+            (np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2]))
+            .clip(0)
+            .prod(2)
+        )
+        areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
+        repeats = (shared > _TWIN_IOU * (areas[:, None] + areas - shared)) & (channel[:, None] == channel)
+        sure, twins = sure + len(rows), twins + int(np.tril(repeats, -1).any(axis=1).sum())
+    if sure >= _FEW_BOXES and twins > sure / 2:
+        return (
+            f"{twins} of its {sure} boxes repeat a better one: its rows have had no NMS, and its family adds none. "
+            "Check the family, or set `nms: iou` in a model file."
+        )
+    return ""
