@@ -34,7 +34,7 @@ def node_parameters(args):
 def start_node(parameters, cameras):
     """Its cameras are /camN/image_raw."""
     topics = ",".join(f"/cam{number}/image_raw" for number in range(cameras))
-    return NodeProcess(**parameters, cameras=topics)
+    return NodeProcess(**{"diagnostics_period_s": 1.0, **parameters}, cameras=topics)
 
 
 def read_pictures(path, count, step=1):

@@ -56,7 +56,7 @@ def reader_process_rate(path):
 
 READERS = {
     "rosbags, undecoded": lambda path: rate(messages_with_rosbags(path)),
-    "`detect`'s reader": lambda path: rate(read_frames([path])),
+    "with a copy, as for `detect`": lambda path: rate(read_frames([path])),
     "replay's reader": reader_process_rate,
 }
 

@@ -38,4 +38,5 @@
     # max_frame_age_ms: 0.0
     # qos: auto
 
+    # diagnostics_period_s: 1.0
     # autostart: true

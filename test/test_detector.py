@@ -4,12 +4,13 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 
 from support import toy
-from tkdnn_ros import Detector, TkdnnError
+from tkdnn_ros import Detector, Options, TkdnnError
 from tkdnn_ros.backends.choose import has_nvidia_gpu
 
 
@@ -152,3 +153,21 @@ def test_closing_while_other_threads_detect_gives_them_our_own_error(toy_model, 
         time.sleep(0.05)
         detector.close()
     assert all(isinstance(job.exception(), TkdnnError) for job in jobs)
+
+
+def test_options_can_be_given_as_an_object_and_beat_the_model_file_only_where_they_were_set(toy_model, tmp_path):
+    (path := tmp_path / "toy.yaml").write_text(f"version: 1\nfiles: {{cfg: {toy_model}}}\ndefaults: {{threshold: 0.7}}")
+    for given, threshold in (({}, 0.7), ({"threshold": 0.3}, 0.3)):
+        with Detector(Options(str(path), backend="cpu", **given), max_batch=2) as detector:
+            assert (detector.options.threshold, detector.options.max_batch) == (threshold, 2)
+            assert Detector(detector.options).options == detector.options
+    with pytest.raises(TkdnnError, match="threshold cannot be 7"):
+        Detector(Options(str(path), threshold=7))
+
+
+def test_indexing_carries_an_optional_column_along_and_json_shows_it_only_where_it_is_there(toy_model):
+    with Detector(toy_model, backend="cpu") as detector:
+        (found,) = detector.detect([toy.picture(("red", 0, 0), ("red", 4, 4), ("red", 6, 6))])
+    assert found[1:].track_id is None and "track_id" not in found.to_json()[0]
+    tracked = replace(found, track_id=np.array([7, -1, 9]))
+    assert [box["track_id"] for box in tracked[[2, 1]].to_json()] == [9, None]

@@ -1,6 +1,7 @@
 """What the detector saw in one frame."""
 
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
@@ -19,8 +20,13 @@ class Timing:
 
     @property
     def device_ms(self) -> float:
-        """All but the upload."""
+        """The time of all stages but the upload."""
         return self.preprocess_ms + self.inference_ms + self.postprocess_ms
+
+
+def _optional_column(to_json: Callable[[Any], Any]) -> Any:
+    """Declares a field with a row for each box, which most results lack. `to_json` takes one row."""
+    return field(default=None, metadata={"to_json": to_json})
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,9 +41,12 @@ class Detections:
     timing: Timing = field(default=Timing(), repr=False)
     non_finite: int = 0
     """How many predictions were dropped because the network gave NaN or infinity for them."""
+    track_id: NDArray[np.int64] | None = _optional_column(lambda number: int(number) if number >= 0 else None)
+    """Each box's id from a `Tracker`, or -1 while its track is unconfirmed."""
 
     @property
     def class_name(self) -> list[str]:
+        """The class of each box, by name."""
         return [self.labels[class_id] for class_id in self.class_id.tolist()]
 
     def __len__(self) -> int:
@@ -45,16 +54,21 @@ class Detections:
 
     def __getitem__(self, index: Any) -> "Detections":
         rows = np.atleast_1d(np.arange(len(self))[index])
-        return replace(self, xyxy=self.xyxy[rows], score=self.score[rows], class_id=self.class_id[rows])
+        columns = {name: getattr(self, name) for name in ("xyxy", "score", "class_id", *_OPTIONAL_COLUMNS)}
+        return replace(self, **{name: column[rows] for name, column in columns.items() if column is not None})
 
     def to_json(self) -> list[dict[str, Any]]:
+        """The boxes as `tkdnn detect --json` prints them, with each optional column that is there."""
         columns = (self.class_id.tolist(), self.class_name, self.score.tolist(), self.xyxy.tolist())
-        return [
-            {
-                "class_id": class_id,
-                "class_name": name,
-                "score": round(score, 5),
-                "xyxy": [round(edge, 2) for edge in box],
-            }
+        boxes = [
+            {"class_id": class_id, "class_name": name, "score": round(score, 5), "xyxy": [round(at, 2) for at in box]}
             for class_id, name, score, box in zip(*columns, strict=True)
         ]
+        for name, convert in _OPTIONAL_COLUMNS.items():
+            if (column := getattr(self, name)) is not None:
+                for entry, row in zip(boxes, column, strict=True):
+                    entry[name] = convert(row)
+        return boxes
+
+
+_OPTIONAL_COLUMNS = {each.name: each.metadata["to_json"] for each in fields(Detections) if each.metadata}

@@ -1,11 +1,10 @@
-"""The Python interface."""
+"""`Detector`: finds objects in pictures, from Python."""
 
 import logging
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import asdict, dataclass
-from itertools import islice
 from pathlib import Path
 from threading import Event
 from typing import Any, TypeVar
@@ -13,7 +12,8 @@ from typing import Any, TypeVar
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.choose import open_backend
-from tkdnn_ros.backends.interface import Backend, Pending, Selection
+from tkdnn_ros.backends.interface import Backend, Pending, Selection, Slot
+from tkdnn_ros.backends.overlap import overlapped
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import ClosedError, TkdnnError, suggest
 from tkdnn_ros.frame import Frame
@@ -39,18 +39,19 @@ class _Batches:
 
 
 class Detector:
-    """Finds objects in pictures. Takes every field of `Options` as a keyword argument.
+    """Finds objects in pictures. It takes `Options`, or a model and any of their fields as keyword arguments.
 
     with Detector("yolo4tiny", precision="fp16", max_batch=2) as detector:
         front, rear = detector.detect([front_bgr, rear_bgr])
     """
 
-    def __init__(self, model: str | Path = Options.model, **options: Any) -> None:
-        self._open(*load_model({"model": model, **options}), cancel=None)
+    def __init__(self, model: str | Path | Options = Options.model, **options: Any) -> None:
+        given = model.given() if isinstance(model, Options) else {"model": model}
+        self._open(*load_model({**given, **options}), cancel=None)
 
     @classmethod
     def from_model(cls, model: Model, options: Options, cancel: Event | None = None) -> "Detector":
-        """For the result of `load_model`. Setting `cancel` ends an engine build with `CancelledError`."""
+        """Makes one from the result of `load_model`. Setting `cancel` ends an engine build with `CancelledError`."""
         detector = cls.__new__(cls)
         detector._open(model, options, cancel)
         return detector
@@ -58,7 +59,7 @@ class Detector:
     def _open(self, model: Model, options: Options, cancel: Event | None) -> None:
         self.model = model
         self.options = options
-        self._selection = Selection.of(model, options)
+        self.selection = Selection.of(model, options)
         if options.max_batch > 1 and not model.network.batchable:
             log.warning("%s is fixed at batch 1, so the frames of a batch run in turn.", model.name)
         self._backend = open_backend(model, options, cancel)
@@ -68,10 +69,12 @@ class Detector:
 
     @property
     def labels(self) -> tuple[str, ...]:
+        """The model's class names, by id."""
         return self.model.labels
 
     @property
     def backend(self) -> Backend:
+        """What runs the model."""
         if not self._close.alive:
             raise ClosedError
         return self._backend
@@ -84,43 +87,27 @@ class Detector:
         """Starts `detect` and returns. Submit the next batch before taking `.result()` to overlap the two."""
         if getattr(pictures, "ndim", 4) != 4 or isinstance(pictures, Frame):
             raise TkdnnError("detect takes a list of pictures. For one picture, write detect([picture])[0].")
-        frames = list(map(_as_frame, pictures))
-        backend, selection = self.backend, self._selection
+        return self.submit_slots([Slot(_as_frame(picture), self.selection) for picture in pictures])
+
+    def submit_slots(self, slots: Sequence[Slot]) -> Pending:
+        """As `submit`, for frames that each have a view and a selection of their own."""
+        backend = self.backend
         size = backend.runner.max_batch
-        return _Batches([backend.submit(frames[at : at + size], selection) for at in range(0, len(frames), size)])
+        return _Batches([backend.submit(slots[at : at + size]) for at in range(0, len(slots), size)])
 
     def stream(
         self, items: Iterable[T], picture_of: Callable[[T], Picture], ahead: int = 1
     ) -> Iterator[tuple[T, Detections]]:
         """Each item with its boxes, in order. While the caller handles a batch's results, `ahead` more batches run."""
-        if ahead < 0:
-            raise TkdnnError(f"ahead cannot be {ahead}: give a number of batches, 0 or more.")
-        remaining = iter(items)
-        running: deque[tuple[list[T], Pending]] = deque()
+        taken: deque[T] = deque()
 
-        def results(leaving: int) -> Iterator[tuple[T, Detections]]:
-            while len(running) > leaving:
-                oldest, pending = running.popleft()
-                yield from zip(oldest, pending.result(), strict=True)
+        def frames() -> Iterator[Frame]:
+            for item in items:
+                taken.append(item)
+                yield _as_frame(picture_of(item))
 
-        while True:
-            batch: list[T] = []
-            frames: list[Frame] = []
-            try:
-                try:
-                    for item in islice(remaining, self.options.max_batch):
-                        frames.append(_as_frame(picture_of(item)))
-                        batch.append(item)
-                finally:
-                    if batch:
-                        running.append((batch, self.submit(frames)))
-            except Exception:
-                yield from results(leaving=0)  # an error does not take the results before it along
-                raise
-            if not batch:
-                break
-            yield from results(leaving=ahead)
-        yield from results(leaving=0)
+        for detections in overlapped(frames(), self.submit, self.options.max_batch, ahead):
+            yield taken.popleft(), detections
 
     def update(self, **changes: Any) -> None:
         """Changes `threshold`, `nms_iou`, `max_detections` or `classes`. After an error, all stay as they were."""
@@ -129,10 +116,11 @@ class Detector:
             if name not in live:
                 raise TkdnnError(f"{name} cannot change while the detector runs. {suggest(name, live)}")
         options = parse_options(Options, {**asdict(self.options), **changes})
-        self._selection = Selection.of(self.model, options)
+        self.selection = Selection.of(self.model, options)
         self.options = options
 
     def close(self) -> None:
+        """Frees the engine."""
         self._close()
 
     def __enter__(self) -> "Detector":

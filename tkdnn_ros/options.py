@@ -4,6 +4,7 @@ import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -27,6 +28,8 @@ class Kind:
 
 @dataclass(frozen=True)
 class Option:
+    """The declaration of one option."""
+
     name: str
     default: Any
     kind: Kind
@@ -35,6 +38,7 @@ class Option:
     """Whether it can change while the detector runs."""
 
     def parse(self, value: Any) -> Any:
+        """The checked value. Raises `TkdnnError` with what the option takes."""
         is_blank = value is None or (isinstance(value, str) and value.strip().lower() in ("", "none"))
         if is_blank and self.default in (None, ()):
             return self.default
@@ -91,9 +95,23 @@ def _option(default: Any, kind: Kind, text: str, live: bool = False) -> Any:
     return field(default=None if default is None else kind.parse(default), metadata=metadata)
 
 
+def _remembering_what_is_given(cls: Any) -> Any:
+    """Makes a dataclass note the names that its constructor was given, and keeps its signature."""
+    construct = cls.__init__
+
+    @wraps(construct)
+    def remember(self: Any, *by_place: Any, **by_name: Any) -> None:
+        construct(self, *by_place, **by_name)
+        vars(self)["_given"] = {*(each.name for each in fields(cls)[: len(by_place)]), *by_name}
+
+    cls.__init__ = remember
+    return cls
+
+
+@_remembering_what_is_given
 @dataclass(frozen=True)
 class Options:
-    """What a `Detector` takes. Make one with `parse_options`, which checks each value."""
+    """What a `Detector` takes, which checks each value."""
 
     model: str = _option("yolo4tiny", TEXT, "A zoo name, a model YAML file, a Darknet cfg or an ONNX file.")
     weights: Path | None = _option(None, PATH, "The weights, where they are not the model's own.")
@@ -130,6 +148,10 @@ class Options:
         "Where the GPU reads frames. auto maps host memory on an integrated GPU, and copies on others.",
     )
 
+    def given(self) -> dict[str, Any]:
+        """The values that it was made with. For the others, a model file's defaults beat those shown here."""
+        return {name: getattr(self, name) for name in vars(self)["_given"]}
+
 
 @dataclass(frozen=True)
 class NodeOptions:
@@ -145,6 +167,7 @@ class NodeOptions:
     )
     max_frame_age_ms: float = _option(0.0, _number(0, 3_600_000), "Drop frames older than this; 0 is off.", live=True)
     qos: str = _option("auto", _choice("auto", "reliable", "best_effort"), "auto follows each camera's reliability.")
+    diagnostics_period_s: float = _option(1.0, _number(0.05, 60), "How often /diagnostics is published.")
     autostart: bool = _option(True, FLAG, "Whether the node configures and activates itself.")
 
 

@@ -2,7 +2,9 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 
 from tkdnn_ros.bags.frames.bag_frames import BagFrames
@@ -12,6 +14,8 @@ from tkdnn_ros.bags.storage.layout import METADATA, is_storage, storage_files
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.compressed import decode_file
+from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.results import Header
 from tkdnn_ros.system.image_list import is_list, read_list
 
 log = logging.getLogger(__name__)
@@ -37,6 +41,8 @@ VIDEO_SUFFIXES = (
     ".mjpeg",
     ".flv",
 )
+_FILE_CAMERA = Camera("", "camera")
+_IMAGES_A_SECOND = 30
 
 
 @dataclass(frozen=True)
@@ -51,6 +57,19 @@ class SourceFrame:
     is_still: bool = True
     camera: str = ""
     """The camera's name, for a frame from a bag."""
+    header: Header | None = None
+    """The header of its message, for a frame from a bag."""
+    time: float = 0.0
+    """In seconds: when it was recorded, or where it is in its video. Images count as a film of 30 frames a second."""
+
+
+@dataclass(frozen=True)
+class Recording:
+    """Frames that belong together: those of a bag, of a video, or of a run of images."""
+
+    cameras: list[Camera]
+    frames: Iterator[SourceFrame]
+    bag: Bag | None = None
 
 
 def read_frames(inputs: Iterable[Path], cameras: Sequence[str] = ()) -> Iterator[SourceFrame]:
@@ -58,7 +77,23 @@ def read_frames(inputs: Iterable[Path], cameras: Sequence[str] = ()) -> Iterator
 
     Of a bag it takes the topics in `cameras`, or else every camera, and skips bad frames with a warning.
     """
-    return (frame for file in input_files(inputs) for frame in _frames(file, cameras))
+    return (frame for each in recordings(input_files(inputs), cameras) for frame in each.frames)
+
+
+def recordings(files: Sequence[Path], cameras: Sequence[str] = ()) -> Iterator[Recording]:
+    """The recordings in these `input_files`. Each is open until the next is asked for."""
+    for is_image, paths in groupby(files, _is_image):
+        if is_image:
+            yield Recording([_FILE_CAMERA], _image_frames(paths))
+            continue
+        for path in paths:
+            if path.suffix.lower() in VIDEO_SUFFIXES and not path.is_dir():
+                yield Recording([_FILE_CAMERA], _video_frames(path))
+                continue
+            with Bag(path) as bag:
+                found = find_cameras(bag, cameras)
+                with closing(BagFrames(bag, found)) as frames:
+                    yield Recording(found, _bag_frames(path, frames), bag)
 
 
 def input_files(inputs: Iterable[Path]) -> list[Path]:
@@ -101,18 +136,23 @@ def _warn_of_left_out(folder: Path, entries: list[Path], reason: str) -> None:
         )
 
 
-def _frames(path: Path, cameras: Sequence[str]) -> Iterator[SourceFrame]:
-    if path.is_dir() or is_storage(path):
-        yield from _bag_frames(path, cameras)
-    elif path.suffix.lower() in VIDEO_SUFFIXES:
-        from tkdnn_ros.images.video_file import read_video
-
-        yield from (SourceFrame(str(path), index, frame, is_still=False) for index, frame in read_video(path))
-    else:
-        yield SourceFrame(str(path), 0, read_image(path))
+def _is_image(path: Path) -> bool:
+    return not (path.is_dir() or is_storage(path) or path.suffix.lower() in VIDEO_SUFFIXES)
 
 
-def _bag_frames(path: Path, topics: Sequence[str]) -> Iterator[SourceFrame]:
-    with Bag(path) as bag:
-        for item in BagFrames(bag, find_cameras(bag, topics)):
-            yield SourceFrame(f"{path}:{item.camera.topic}", item.index, item.frame, False, item.camera.name)
+def _image_frames(paths: Iterable[Path]) -> Iterator[SourceFrame]:
+    for number, path in enumerate(paths):
+        yield SourceFrame(str(path), 0, read_image(path), time=number / _IMAGES_A_SECOND)
+
+
+def _video_frames(path: Path) -> Iterator[SourceFrame]:
+    from tkdnn_ros.images.video_file import read_video
+
+    for index, seconds, frame in read_video(path):
+        yield SourceFrame(str(path), index, frame, is_still=False, time=seconds)
+
+
+def _bag_frames(path: Path, frames: BagFrames) -> Iterator[SourceFrame]:
+    for each in frames:
+        source, seconds = f"{path}:{each.camera.topic}", each.message.time_ns / 1e9
+        yield SourceFrame(source, each.index, each.frame, False, each.camera.name, each.header, seconds)

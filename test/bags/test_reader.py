@@ -5,7 +5,6 @@ import sqlite3
 import struct
 from contextlib import ExitStack, closing
 from itertools import islice
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,10 +15,10 @@ from support import bags, toy
 from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
 from tkdnn_ros.bags.frames.bag_frames import BagFrames
 from tkdnn_ros.bags.frames.cameras import find_cameras
-from tkdnn_ros.bags.frames.reader_process import ReaderProcess
+from tkdnn_ros.bags.frames.slots import decode
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.storage import chunks as plain_chunks
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.messages.topics import IMAGE
 
 KINDS = {
@@ -50,13 +49,15 @@ def read(path, window=WHOLE, in_child=False):
     """Each frame as (topic, index in the drive), once its pixels have been checked; and the warnings."""
     found = []
     with Bag(path) as bag, ExitStack() as stack:
-        frames = BagFrames(bag, find_cameras(bag), window)
+        cameras = find_cameras(bag)
         if in_child:
-            reader = stack.enter_context(closing(ReaderProcess(bag, list(bag.topics), window, 1, keep_data=False)))
-            frames = frames.among(reader.decoded(SimpleNamespace(pin=id, unpin=id)))
-        for item in frames:
-            topic, index = item.camera.topic, (item.header.stamp_ns - EPOCH_NS) // PERIOD_NS
-            assert np.array_equal(item.frame.to_bgr(), toy.picture(bags.toy_square(topic, index)))
+            frames = stack.enter_context(closing(BagFrames(bag, cameras, window)))
+            decoded = [(each.camera.topic, (each.header, each.frame)) for each in frames]
+        else:  # the child's own steps, without the time that it takes to start
+            decoded = [(each.topic, decode(each)) for each in bag.messages([each.topic for each in cameras], window)]
+        for topic, (header, frame) in (each for each in decoded if not isinstance(each[1], BadFrameError)):
+            index = (header.stamp_ns - EPOCH_NS) // PERIOD_NS
+            assert np.array_equal(frame.to_bgr(), toy.picture(bags.toy_square(topic, index)))
             found.append((topic, index))
         assert list(bag.messages(bag.topics, window, mapped=True)) == list(bag.messages(bag.topics, window))
     return found, bag.warnings
@@ -267,4 +268,4 @@ def test_a_bad_window_is_refused(window):
 
 def test_a_window_past_the_end_tells_the_bags_length(tmp_path):
     with pytest.raises(TkdnnError, match=r"it is 0\.3 s long"):
-        read(record(tmp_path, "mcap", range(4)), Window(60))
+        read(record(tmp_path, "mcap", range(4)), Window(60), in_child=True)

@@ -5,7 +5,7 @@ import re
 from support.data import REPOSITORY
 from tkdnn_ros.images.encodings import ENCODINGS
 from tkdnn_ros.options import NodeOptions, Options, declared, format_value
-from tkdnn_ros.pipeline.tally import DROPS
+from tkdnn_ros.pipeline.live.tally import DROPS
 
 PAGE = (REPOSITORY / "docs" / "node.md").read_text()
 

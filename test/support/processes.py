@@ -82,6 +82,7 @@ class NodeProcess(Process):
 
     def __init__(self, *ros_arguments, name="detector", environment=None, entry=("-m", "tkdnn_ros.node"), **parameters):
         self.name = f"/{name}"
+        parameters = {"diagnostics_period_s": 0.4, **parameters}
         flags = [part for key, value in parameters.items() for part in ("-p", f"{key}:={value}")]
         command = [sys.executable, *entry, "--ros-args", "-r", f"__node:={name}", *flags, *ros_arguments]
         super().__init__(command, environment)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.images.view import WHOLE_FRAME, View
 from tkdnn_ros.models.head import IGNORED
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
@@ -19,7 +20,7 @@ Tensors = Mapping[str, NDArray[np.float32]]
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """Which boxes to report. It can differ from one batch to the next."""
+    """Which boxes to report. It can differ from one slot of a batch to the next."""
 
     threshold: float
     nms_iou: float
@@ -29,6 +30,7 @@ class Selection:
 
     @classmethod
     def of(cls, model: Model, options: Options) -> "Selection":
+        """The selection that the options ask for. It refuses a class that the model does not have."""
         for name in options.classes:
             if name not in model.labels:
                 raise TkdnnError(f"classes: {model.name} has no class {name!r}. {suggest(name, model.labels)}")
@@ -38,6 +40,14 @@ class Selection:
             for class_id in model.head.class_ids
         ]
         return cls(options.threshold, options.nms_iou, options.max_detections, np.array(class_ids, np.int32))
+
+
+class Slot(NamedTuple):
+    """One place in a batch. Slots that share a frame upload it once."""
+
+    frame: Frame
+    selection: Selection
+    view: View = WHOLE_FRAME
 
 
 class Runner(Protocol):
@@ -62,7 +72,7 @@ class Pending(Protocol):
         """Whether `result` would return at once."""
 
     def result(self) -> list[Detections]:
-        """Waits for the boxes of each frame."""
+        """Waits for the boxes of each slot, in its frame's pixels. Batches finish in the order of submission."""
 
 
 class Backend(Protocol):
@@ -71,8 +81,8 @@ class Backend(Protocol):
     @property
     def runner(self) -> Runner: ...
 
-    def submit(self, frames: Sequence[Frame], selection: Selection) -> Pending:
-        """Starts 1 to `runner.max_batch` frames. Unless it is pinned, their memory is not read after it returns."""
+    def submit(self, slots: Sequence[Slot]) -> Pending:
+        """Starts 1 to `runner.max_batch` slots. Unless it is pinned, a frame's memory is not read afterwards."""
 
     def pin(self, memory: Pixels) -> None:
         """Saves a copy of each frame that starts where `memory` does, until `unpin` or `close`.

@@ -15,10 +15,14 @@ log = logging.getLogger(__name__)
 
 _ERRORS_IN_A_ROW = 1000
 _ROUNDING_FRAMES = 2
+_USUAL_RATE_HZ = 25
 
 
-def read_video(path: Path) -> Iterator[tuple[int, Frame]]:
-    """Each good frame with its number, turned as a player shows it. A warning counts the frames that are lost."""
+def read_video(path: Path) -> Iterator[tuple[int, float, Frame]]:
+    """Each good frame after its number and its time in seconds, turned as a player shows it.
+
+    A warning counts the frames that are lost.
+    """
     no_video = f"{path}: this is no video that FFmpeg can read. Convert it to H.264 in MP4."
     path.open("rb").close()  # a file that we may not read is not a damaged one
     try:
@@ -38,7 +42,7 @@ def read_video(path: Path) -> Iterator[tuple[int, Frame]]:
             promised -= packet.is_discard  # cut by an editor, and kept only to decode the others
             for picture in decode_packet(stream.codec_context, packet):
                 if picture is not None:
-                    yield count, _upright(path, picture)
+                    yield count, _seconds(stream, picture, count), _upright(path, picture)
                     good += 1
                 count += 1
     if not good:
@@ -79,6 +83,13 @@ def _promised_frames(container: Any, stream: Any) -> int:
     if len(container.streams) > 1 or not (container.duration and stream.average_rate):  # sound may run longer
         return 0
     return round(container.duration / av.time_base * stream.average_rate) - _ROUNDING_FRAMES
+
+
+def _seconds(stream: Any, picture: Any, number: int) -> float:
+    """A bare stream has no times, and goes by its rate."""
+    if picture.pts is None:
+        return float(number / (stream.guessed_rate or _USUAL_RATE_HZ))
+    return float(picture.pts * stream.time_base)
 
 
 def _upright(path: Path, picture: Any) -> Frame:

@@ -9,6 +9,7 @@ from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.compressed import decode_compressed, is_depth_format
 from tkdnn_ros.messages.results import Header
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 
 _COMPRESSED = "/compressed"
 _DEPTH_WORDS = re.compile(r"depth|disparity|(?<![a-z])range")
@@ -17,16 +18,25 @@ _INFRARED_WORDS = re.compile(r"(?<![a-z])(n?ir|infra(red)?|amplitude|intensity|t
 
 @dataclass(frozen=True)
 class Camera:
+    """An image topic, and the name of its results."""
+
     topic: str
     name: str
     """Its results are on `~/NAME/detections` and `~/NAME/timing`."""
 
     @property
     def compressed(self) -> bool:
+        """Whether the node expects `CompressedImage` messages on its topic."""
         return self.topic.endswith(_COMPRESSED)
+
+    @property
+    def type(self) -> str:
+        """The type of message that the node expects on its topic."""
+        return COMPRESSED_IMAGE if self.compressed else IMAGE
 
 
 def name_cameras(topics: Sequence[str], names: Sequence[str] = ()) -> list[Camera]:
+    """The cameras on these topics. Without `names`, each is named after its topic."""
     if not topics:
         raise TkdnnError("cameras is empty. Give at least one image topic.")
     if names and len(names) != len(topics):
@@ -48,7 +58,7 @@ def name_cameras(topics: Sequence[str], names: Sequence[str] = ()) -> list[Camer
 
 
 def header_of(message: Any) -> Header:
-    """Takes a message from rclpy or from rosbags."""
+    """The header of a message from rclpy or from rosbags."""
     return Header(message.header.stamp.sec, message.header.stamp.nanosec, message.header.frame_id)
 
 

@@ -14,12 +14,15 @@ DEFAULT_NODE = "/detector"
 
 
 def detections_topic(node: str, camera: str) -> str:
+    """The topic of a camera's boxes."""
     return f"{node}/{camera}/detections"
 
 
 def timing_topic(node: str, camera: str) -> str:
+    """The topic of a camera's timing."""
     return f"{node}/{camera}/timing"
 
 
 def label_info_topic(node: str) -> str:
+    """The topic of the class names."""
     return f"{node}/label_info"

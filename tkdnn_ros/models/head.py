@@ -95,6 +95,11 @@ class Head:
         return sum(len(level.priors) for level in self.levels)
 
     @property
+    def decoded_outputs(self) -> tuple[str, ...]:
+        """The outputs whose boxes are relative to the whole input, and not to a prior's place."""
+        return tuple(level.boxes.output for level in self.levels if not level.priors[:, :2].any())
+
+    @property
     def class_count(self) -> int:
         """How many labels the head needs."""
         return max(self.class_ids, default=IGNORED) + 1

@@ -9,28 +9,36 @@ from tkdnn_ros.images.video import video_refusal
 from tkdnn_ros.messages.results import Level
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE, VIDEO_TYPES
 from tkdnn_ros.node.camera_input import CameraInput
-from tkdnn_ros.pipeline.tally import Report
+from tkdnn_ros.pipeline.live.tally import Report
 
-SILENT_S = 3.0
+SILENT_PERIODS = 3
+"""A camera is silent after this many periods of the diagnostics without a frame."""
 _NOTABLE_SHARE = 0.1
 
 
 @dataclass(frozen=True)
 class Finding:
+    """How a camera is doing."""
+
     level: Level
     cause: str
     """One word that stays the same while the figures in the message change."""
     message: str
 
 
-def examine(camera: CameraInput, report: Report, now: float, image_topics: Callable[[], list[str]]) -> Finding:
-    """`image_topics` lists those that have a publisher. It is slow, and only called for a camera that has none."""
-    if now - camera.heard_at > SILENT_S:
-        return _explain_silence(camera, now, image_topics)
+def examine(
+    camera: CameraInput, report: Report, now: float, patience_s: float, image_topics: Callable[[], list[str]]
+) -> Finding:
+    """The most important finding about a camera.
+
+    `image_topics` lists those that have a publisher. It is slow, and only called for a camera that has none.
+    """
+    if now - camera.heard_at > patience_s:
+        return _explain_silence(camera, now, patience_s, image_topics)
     recent = report.recent
     level = Level.WARN if recent["processed"] else Level.ERROR
     if recent["rejected"]:
-        return Finding(level, "rejected", f"{_share(report, 'rejected')} were rejected: {camera.rejection}")
+        return Finding(level, "rejected", f"{_share(report, 'rejected')} were rejected: {camera.tally.rejection}")
     if recent["dropped_age"]:
         return Finding(
             level,
@@ -62,7 +70,9 @@ def examine(camera: CameraInput, report: Report, now: float, image_topics: Calla
     return Finding(Level.OK, "", "ok" if report.totals["received"] else "waiting for the first frame")
 
 
-def _explain_silence(camera: CameraInput, now: float, image_topics: Callable[[], list[str]]) -> Finding:
+def _explain_silence(
+    camera: CameraInput, now: float, patience_s: float, image_topics: Callable[[], list[str]]
+) -> Finding:
     topic, publishers, silent_s = camera.topic, camera.publishers, now - camera.heard_at
     ever_heard = camera.tally["received"] > 0
     fitting = [publisher for publisher in publishers if publisher.topic_type == camera.type_name]
@@ -89,7 +99,7 @@ def _explain_silence(camera: CameraInput, now: float, image_topics: Callable[[],
             f"QoS mismatch: {_names(best_effort)} publishes {topic} as best effort, which a reliable "
             "subscriber cannot hear. Set qos to auto or best_effort."
         )
-    elif now - camera.advertised_at < SILENT_S:
+    elif now - camera.advertised_at < patience_s:
         return Finding(Level.WARN, "", "waiting for the first frame of a new publisher")
     else:
         cause = "stopped"

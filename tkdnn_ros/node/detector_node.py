@@ -8,37 +8,33 @@ from threading import Event
 from typing import Any
 
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
-from rclpy.publisher import Publisher
-from rclpy.qos import DurabilityPolicy, QoSProfile
-from vision_msgs.msg import LabelInfo
 
 from tkdnn_ros.backends.interface import Selection
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import CancelledError, GpuError
 from tkdnn_ros.messages.cameras import name_cameras
-from tkdnn_ros.messages.results import Header, encode_label_info
-from tkdnn_ros.messages.topics import label_info_topic
+from tkdnn_ros.messages.results import Header
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
+from tkdnn_ros.node.activity import Activity
 from tkdnn_ros.node.camera_input import CameraInput
-from tkdnn_ros.node.camera_output import CameraOutput
 from tkdnn_ros.node.diagnostics import Diagnostics, NodeState
-from tkdnn_ros.node.endpoints import advertise
 from tkdnn_ros.node.parameters import Parameters
-from tkdnn_ros.node.pipeline import Pipeline
 from tkdnn_ros.node.process import BAD_INPUT, FAULT, release_memory, settle_memory
+from tkdnn_ros.node.publishers import Publishers
+from tkdnn_ros.node.rclpy_internals import fast_path_problem
 from tkdnn_ros.node.ros_log import log_failure
 from tkdnn_ros.node.transitions import Transitions
 from tkdnn_ros.options import NodeOptions, Options, declared
+from tkdnn_ros.pipeline.outputs import ModelState, When
+from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.system.params_file import detector_arguments
 
 log = logging.getLogger(__name__)
 
-_LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-
 
 class DetectorNode(LifecycleNode):
-    """Add it to an executor, then call `begin`. `end_process` takes an exit status, from any thread."""
+    """The detector node. Add it to an executor, then call `begin`. Any thread may call `end_process` with a status."""
 
     def __init__(self, end_process: Callable[[int], None]) -> None:
         super().__init__("detector")
@@ -48,17 +44,23 @@ class DetectorNode(LifecycleNode):
         self._transitions = Transitions(self)
         self._node_options = NodeOptions()
         self._model: Model | None = None
-        self._detector: Detector | None = None
         self._inputs: list[CameraInput] = []
-        self._outputs: list[CameraOutput] = []
-        self._label_info: Publisher | None = None
+        self._detector: Detector | None = None
         self._pipeline: Pipeline | None = None
+        self._outlet: Publishers | None = None
+        self._activity: Activity | None = None
         self._failure = ""
         self._has_failed = False
 
     def begin(self) -> None:
+        """Declares the parameters, and starts the node unless `autostart` is false."""
         self._settings = Parameters(self, self._apply_live)
-        self._diagnostics = Diagnostics(self, self._state)
+        self._diagnostics = Diagnostics(self, self._state, self._settings.node_options.diagnostics_period_s)
+        self._is_fast = not (problem := fast_path_problem(self))
+        if problem:
+            log.warning(
+                "Using rclpy's own take and publish, which is slower and cannot count lost frames: %s.", problem
+            )
         if self._settings.node_options.autostart:
             self._transitions.start(self._autostart)
         else:
@@ -69,6 +71,7 @@ class DetectorNode(LifecycleNode):
         self._cancel.set()
 
     def close(self) -> None:
+        """Stops all work, and frees the engine."""
         self._transitions.close()
         self._deactivate()
         if self._inputs and not self._has_failed:  # a failed GPU is best left alone
@@ -131,29 +134,34 @@ class DetectorNode(LifecycleNode):
         self._model, options = load_model(*detector_arguments(given))
         detector = self._gpu_thread.submit(Detector.from_model, self._model, options, self._cancel).result()
         self._detector = detector
-        for camera in cameras:
-            self._outputs.append(CameraOutput(self, camera.name))
+        pipeline = Pipeline(detector, [each.camera for each in self._inputs])
         with self._settings.lock:
-            self._label_info = advertise(self, LabelInfo, label_info_topic("~"), _LATCHED)
+            self._pipeline, self._outlet = pipeline, Publishers(self, pipeline.topics, self._is_fast)
             self._apply_live(self._settings.live)  # they may have changed during the build
             self._settings.show_in_force(given, detector.options, self._node_options)
         log.info("Configured: %s.", ", ".join(f"{key} {value}" for key, value in detector.identity.items()))
 
     def _activate(self) -> None:
-        assert self._detector is not None
+        pipeline, publishers = self._pipeline, self._outlet
+        assert pipeline is not None and publishers is not None
         settle_memory()
         with self._settings.lock:
-            self._pipeline = Pipeline(self, self._detector, self._inputs, self._outputs, self._node_options)
-            self._pipeline.start(self._gpu_thread, self.fail)
-        for camera, output in zip(self._inputs, self._outputs, strict=True):
-            log.info("Camera %s: %s -> %s", camera.name, camera.topic, output.detections.topic_name)
+            self._activity = Activity(self, pipeline, self._inputs, publishers, self._node_options, self._is_fast)
+            self._activity.start(self._gpu_thread, self.fail)
+        for camera in pipeline.cameras:
+            log.info(
+                "Camera %s: %s -> %s",
+                camera.name,
+                camera.topic,
+                publishers.name_of(pipeline.due(When.FIRST, camera)[0]),
+            )
         log.info("Active.")
 
     def _deactivate(self) -> None:
-        pipeline, self._pipeline = self._pipeline, None
-        if pipeline is None:
+        activity, self._activity = self._activity, None
+        if activity is None:
             return
-        pipeline.stop()
+        activity.stop()
         for camera in self._inputs:
             tally = camera.tally
             counts = (tally["received"], tally["processed"], tally.dropped, tally["rejected"])
@@ -166,13 +174,11 @@ class DetectorNode(LifecycleNode):
 
     def _unload(self) -> None:
         with self._settings.lock:
-            detector, outputs, label_info = self._detector, self._outputs, self._label_info
-            self._model, self._detector, self._label_info, self._inputs, self._outputs = None, None, None, [], []
+            detector, publishers = self._detector, self._outlet
+            self._model, self._detector, self._pipeline, self._outlet, self._inputs = None, None, None, None, []
             self._settings.forget_in_force()
-        for output in outputs:
-            output.close()
-        if label_info:
-            self.destroy_publisher(label_info)
+        if publishers:
+            publishers.close()
         if detector:
             self._gpu_thread.submit(detector.close).result()
 
@@ -183,11 +189,11 @@ class DetectorNode(LifecycleNode):
         elif self._model:
             Selection.of(self._model, Options(**selection))  # refuses an unknown class while the engine builds
         self._node_options = replace(self._node_options, **{name: changes[name] for name in changes.keys() - selection})
-        if pipeline := self._pipeline:
-            pipeline.update(self._node_options)
-        if self._detector and self._label_info:
-            header = Header.at(self.get_clock().now().nanoseconds)
-            self._label_info.publish(encode_label_info(header, self._detector.labels, self._detector.options.threshold))
+        if activity := self._activity:
+            activity.stream.update(self._node_options)
+        if self._pipeline and self._outlet:
+            state = ModelState(Header.at(self.get_clock().now().nanoseconds), self._pipeline.detector)
+            self._outlet.send(self._pipeline.due(When.MODEL), state)
 
     def _state(self) -> NodeState:
         detector = self._detector

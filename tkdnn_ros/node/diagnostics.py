@@ -1,4 +1,4 @@
-"""`/diagnostics`: the engine, each camera and the board, once a second."""
+"""`/diagnostics`: the engine, each camera and the board."""
 
 import logging
 import time
@@ -15,21 +15,22 @@ from rclpy.node import Node
 from tkdnn_ros.messages.results import Header, Level, Status, encode_diagnostics
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 from tkdnn_ros.node.board_health import board_status
-from tkdnn_ros.node.camera_health import SILENT_S, Finding, examine
+from tkdnn_ros.node.camera_health import SILENT_PERIODS, Finding, examine
 from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.node.endpoints import advertise, full_name
-from tkdnn_ros.node.ros_log import Throttle
-from tkdnn_ros.pipeline.tally import DROPS, Report, percentile
+from tkdnn_ros.pipeline.live.tally import DROPS, Report, percentile
 from tkdnn_ros.system.jetson import read_board
+from tkdnn_ros.system.throttle import Throttle
 
 log = logging.getLogger(__name__)
 
-_PERIOD_S = 1.0
 _REPEAT_LOG_S = 30.0
 
 
 @dataclass(frozen=True)
 class NodeState:
+    """What the diagnostics report of the node."""
+
     lifecycle: str
     failure: str
     """Why the last transition failed, or why the process is about to end."""
@@ -39,8 +40,11 @@ class NodeState:
 
 
 class Diagnostics:
-    def __init__(self, node: Node, read_state: Callable[[], NodeState]) -> None:
+    """Publishes `/diagnostics` on a timer, and logs what it finds wrong."""
+
+    def __init__(self, node: Node, read_state: Callable[[], NodeState], period_s: float) -> None:
         self._node = node
+        self._silent_s = SILENT_PERIODS * period_s
         self._read_state = read_state
         self._full_name = full_name(node)
         self._publisher = advertise(node, DiagnosticArray, "/diagnostics", 10)
@@ -51,7 +55,7 @@ class Diagnostics:
         self._lifecycle = ("", 0.0)
         """The state, and since when it has been seen."""
         # On the steady clock, so that it goes on while sim time stands still.
-        node.create_timer(_PERIOD_S, self.publish, clock=Clock(clock_type=ClockType.STEADY_TIME))
+        node.create_timer(period_s, self.publish, clock=Clock(clock_type=ClockType.STEADY_TIME))
 
     def publish(self) -> None:
         with self._lock:
@@ -62,8 +66,8 @@ class Diagnostics:
                 report = camera.tally.report(now)
                 finding = Finding(Level.OK, "", "not listening")
                 if state.lifecycle == "active":
-                    finding = examine(camera, report, now, image_topics)
-                    is_working = now - camera.heard_at <= SILENT_S and report.recent["processed"] > 0
+                    finding = examine(camera, report, now, self._silent_s, image_topics)
+                    is_working = now - camera.heard_at <= self._silent_s and report.recent["processed"] > 0
                     self._log(camera.name, finding, is_working)
                 name = f"{self._full_name}: camera {camera.name}"
                 values = _camera_values(camera, report) | {"cause": finding.cause}
@@ -126,7 +130,7 @@ def _camera_values(camera: CameraInput, report: Report) -> dict[str, str]:
     return {
         "topic": camera.topic,
         "qos": "reliable" if camera.reliable else "best_effort",
-        "picture": camera.picture,
+        "picture": camera.tally.picture,
         "dropped": str(sum(totals[reason] for reason in DROPS)),
         **{key: str(count) for key, count in counts.items()},
         **{key: f"{figure:.2f}" for key, figure in figures.items()},

@@ -1,63 +1,89 @@
-"""Takes the cameras' messages on a thread of its own.
-
-An executor would rebuild its wait set from every service and timer of the node, twice for each frame.
-"""
+"""Takes the messages of the node's subscriptions: through rcl on a thread of its own, or else through the executor."""
 
 import itertools
 import time
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from threading import Event, Lock
 
-from rclpy.guard_condition import GuardCondition
-from rclpy.impl.implementation_singleton import rclpy_implementation as _rclpy
 from rclpy.node import Node
 
-from tkdnn_ros.node.camera_input import CameraInput
+from tkdnn_ros.node.rclpy_internals import Taken, WaitSet, take_serialized
+from tkdnn_ros.node.topic_input import TopicInput
 
 _LOOK_PERIOD_S = 0.25
-"""How often each camera's publishers are looked up. The cameras take turns, to keep each pause short."""
+"""How often each topic's publishers are looked up. The topics take turns, to keep each pause short."""
+_EXECUTOR_PATIENCE_S = 0.3
 
 
-class Intake:
-    """`receive` gets a camera's number and its message, as CDR."""
+class FastIntake:
+    """Hands each input its messages, on the thread that calls `run`."""
 
-    def __init__(self, node: Node, inputs: Sequence[CameraInput], receive: Callable[[int, memoryview], None]) -> None:
+    def __init__(self, node: Node, inputs: Sequence[TopicInput]) -> None:
         self._inputs = inputs
-        self._receive = receive
-        self._context = node.context
-        self._wake = GuardCondition(None, None, context=node.context)
+        self._waiting = WaitSet(node, len(inputs))
         self._stopped = False
-        for camera in inputs:
-            camera.follow_publishers()
+        for each in inputs:
+            each.follow_publishers()
 
     def run(self) -> None:
+        """Takes messages until `stop`, and then unsubscribes."""
         turns = itertools.cycle(self._inputs)
-        turn_s = _LOOK_PERIOD_S / len(self._inputs)
-        with self._context.handle:
-            wait_set = _rclpy.WaitSet(len(self._inputs), 1, 0, 0, 0, 0, self._context.handle)
         try:
             while not self._stopped:
-                turn_ends = time.monotonic() + turn_s
-                while not self._stopped and (left_s := turn_ends - time.monotonic()) > 0:
-                    self._take_ready(wait_set, left_s)
-                wait_set.clear_entities()
+                self._take_until(time.monotonic() + _LOOK_PERIOD_S / len(self._inputs))
                 next(turns).follow_publishers()
         finally:
-            wait_set.destroy_when_not_in_use()
-            for camera in self._inputs:
-                camera.close()
+            self._waiting.close()
+            for each in self._inputs:
+                each.close()
 
     def stop(self) -> None:
+        """Makes `run` return, from any thread."""
         self._stopped = True
-        self._wake.trigger()
+        self._waiting.wake()
 
-    def _take_ready(self, wait_set: Any, timeout_s: float) -> None:
-        handles = [camera.subscription.handle for camera in self._inputs if camera.subscription]
-        wait_set.clear_entities()
-        wait_set.add_guard_condition(self._wake.handle)
-        for handle in handles:
-            wait_set.add_subscription(handle)
-        wait_set.wait(int(timeout_s * 1e9))
-        for number, camera in enumerate(self._inputs):
-            if wait_set.is_ready("subscription", number) and (message := camera.take()) is not None:
-                self._receive(number, message)
+    def _take_until(self, deadline: float) -> None:
+        subscriptions = [each.subscription for each in self._inputs]
+        while not self._stopped and (left_s := deadline - time.monotonic()) > 0:
+            for number in self._waiting.wait(subscriptions, left_s):
+                if taken := take_serialized(subscriptions[number]):
+                    self._inputs[number].receive(taken)
+
+
+class PlainIntake:
+    """The same through rclpy's public calls alone. It is slower, and cannot count lost frames."""
+
+    def __init__(self, node: Node, inputs: Sequence[TopicInput]) -> None:
+        self._node, self._inputs = node, inputs
+        self._stopped, self._closed, self._lock = Event(), Event(), Lock()
+        self._follow()
+
+    def run(self) -> None:
+        """Has the executor look after the subscriptions, since it must not find one destroyed under it."""
+        on_executor: Callable[[Callable[[], None]], object] = self._node.executor.create_task
+        while not self._stopped.wait(_LOOK_PERIOD_S):
+            on_executor(self._follow)
+        on_executor(self._close)
+        if not self._closed.wait(_EXECUTOR_PATIENCE_S):  # at shutdown it has stopped already
+            self._close()
+
+    def stop(self) -> None:
+        """Makes `run` return, from any thread."""
+        self._stopped.set()
+
+    def _follow(self) -> None:
+        with self._lock:
+            for each in () if self._stopped.is_set() else self._inputs:
+                each.follow_publishers(partial(self._receive, each))
+
+    def _receive(self, target: TopicInput, data: bytes) -> None:
+        with self._lock:
+            if not self._stopped.is_set():
+                target.receive(Taken(memoryview(data)))
+
+    def _close(self) -> None:
+        with self._lock:
+            for each in () if self._closed.is_set() else self._inputs:
+                each.close()
+            self._closed.set()

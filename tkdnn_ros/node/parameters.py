@@ -12,6 +12,7 @@ from rclpy.node import Node
 from rclpy.parameter import Parameter
 
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.node.rclpy_internals import parameter_overrides
 from tkdnn_ros.options import NAMES, NodeOptions, Option, Options, declared, format_value, parse_options
 from tkdnn_ros.system.params_file import as_parameter, warn_of_unknown
 
@@ -34,7 +35,7 @@ class Parameters:
         self._in_force: dict[str, tuple[Any, Any]] = {}
         """For each option at configure: what was given, and what that came to."""
         self._is_showing = False
-        overrides = node._parameter_overrides  # rclpy has no public way to tell a given value from a default
+        overrides = parameter_overrides(node)
         self.given = {name: _parse(overrides[name]) for name in OPTIONS if name in overrides}
         warn_of_unknown(overrides)
         for name, option in OPTIONS.items():

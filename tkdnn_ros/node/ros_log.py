@@ -1,10 +1,7 @@
 """The package's log, as ROS log messages."""
 
 import logging
-import math
 import sys
-import time
-from collections.abc import Hashable
 from typing import Any
 
 from tkdnn_ros.errors import TkdnnError, printable
@@ -47,18 +44,3 @@ def log_failure(what: str, error: BaseException, level: int = logging.ERROR) -> 
         text += f" under {sys.executable}. Run `tkdnn doctor`."
     log.log(level, "%s", text, exc_info=None if is_expected else error)
     return text
-
-
-class Throttle:
-    """Lets each kind of message through once in a period, on a clock that sim time cannot stop."""
-
-    def __init__(self, period_s: float) -> None:
-        self._period_s = period_s
-        self._last: dict[Hashable, float] = {}
-
-    def allows(self, kind: Hashable = None) -> bool:
-        now = time.monotonic()
-        if now - self._last.get(kind, -math.inf) < self._period_s:
-            return False
-        self._last[kind] = now
-        return True

@@ -10,10 +10,14 @@ from lifecycle_msgs.srv import ChangeState
 from rclpy.callback_groups import ReentrantCallbackGroup
 from rclpy.lifecycle import LifecycleNode
 
+from tkdnn_ros.node.rclpy_internals import available_transitions, lifecycle_state
+
 log = logging.getLogger(__name__)
 
 
 class Transitions:
+    """Takes over the node's `change_state` service, and runs one transition at a time."""
+
     def __init__(self, node: LifecycleNode) -> None:
         self._node = node
         self._thread = ThreadPoolExecutor(1, "lifecycle")
@@ -26,7 +30,7 @@ class Transitions:
 
     @property
     def state(self) -> str:
-        return self._node._state_machine.current_state[1]  # rclpy has no public accessor
+        return lifecycle_state(self._node)
 
     def start(self, transitions: Callable[[], Any]) -> Future[Any]:
         self._current = self._thread.submit(transitions)
@@ -61,5 +65,5 @@ class Transitions:
     def _is_available(self, transition: Any) -> bool:
         return any(
             transition.label == label if transition.label else transition.id == number
-            for number, label, *_ in self._node._state_machine.available_transitions
+            for number, label in available_transitions(self._node)
         )

@@ -1,1 +1,1 @@
-"""Which frames form the next batch. No ROS and no CUDA."""
+"""The one way from a camera's picture to results, which the node, `replay` and `detect` share. It has no ROS in it."""

@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 import pytest
 
-from support import toy
+from support import toy, toy_onnx
 from support.boxes import assert_same_boxes
 from support.data import coco_images
 from tkdnn_ros import Detector, Frame, TkdnnError
@@ -195,3 +195,52 @@ def test_the_builders_error_comes_back_from_its_process():
 def test_hardware_that_is_not_there_is_refused(toy_options, option, message):
     with pytest.raises(TkdnnError, match=message):
         Detector(**toy_options, **{option: {"dla_core": 7, "device": 63}[option]})
+
+
+def test_a_thread_that_waits_for_a_result_does_not_keep_another_from_submitting(toy_options, monkeypatch):
+    with Detector(**toy_options) as detector, ThreadPoolExecutor(1) as pool:
+        waiter, is_waiting, has_submitted = detector.backend._waiter, Event(), Event()
+
+        def slow_wait(*arguments, wait=waiter.wait):
+            is_waiting.set()
+            assert has_submitted.wait(20)
+            wait(*arguments)
+
+        monkeypatch.setattr(waiter, "wait", slow_wait)
+        first = pool.submit(detector.submit([numbered(1)[0]]).result)
+        is_waiting.wait(20)
+        second = detector.submit([numbered(2)[0]])
+        has_submitted.set()
+        assert_numbered(2, second.result()[0])
+        assert_numbered(1, first.result()[0])
+
+
+def test_a_backend_that_cannot_be_made_gives_its_memory_back(toy_options):
+    from tkdnn_ros.backends.tensorrt.gpu import Gpu
+
+    model, options = load_model(toy_options)
+    level = replace(model.head.levels[0], boxes=replace(model.head.levels[0].boxes, offset=10**6))
+    with Gpu(0).current(), pytest.raises(TkdnnError, match="too small for its head") as failure:
+        Detector.from_model(replace(model, head=replace(model.head, levels=(level,))), options)
+    backend = next(entry.locals["self"] for entry in failure.traceback if "runner" in entry.locals)
+    assert backend.runner._engine is None and not backend.runner._memory._allocations
+
+
+def test_a_missing_nvcc_is_named_before_any_engine_is_built(toy_options, tmp_path, monkeypatch):
+    monkeypatch.setattr("tkdnn_ros.backends.tensorrt.nvcc.find_nvcc", lambda: None)
+    with pytest.raises(TkdnnError, match="nvcc is not on PATH"):
+        Detector(**{**toy_options, "engine_dir": tmp_path})
+    assert not list(tmp_path.iterdir())
+
+
+def test_fp16_does_not_round_boxes_that_the_graph_has_decoded(gpu_options, tmp_path, monkeypatch):
+    shifted = toy_onnx.CXCYWH + 0.013  # FP16 holds 60.013 as 60
+
+    def outputs(graph, maps):
+        return {"out": toy_onnx._with_objectness(graph, maps, shifted)}
+
+    monkeypatch.setitem(toy_onnx.LAYOUTS, "shifted", toy_onnx.Layout("yolov5", outputs, letterbox=True))
+    options = {"model": toy_onnx.write_export(tmp_path, "shifted"), "family": "yolov5", "model_dir": tmp_path}
+    picture = toy_onnx.scene("shifted", ("red", 6, 3))[0]
+    with Detector(**options, **gpu_options) as half, Detector(**options, backend="cpu") as exact:
+        assert_same_boxes(half.detect([picture])[0], exact.detect([picture])[0], pixels=0.001)

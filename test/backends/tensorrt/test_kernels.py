@@ -11,8 +11,10 @@ from support import heads
 from support.boxes import assert_same_boxes
 from tkdnn_ros.backends.cpu.backend import postprocess
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
+from tkdnn_ros.backends.interface import Slot
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.encodings import ENCODINGS, Layout
+from tkdnn_ros.images.view import View
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.preprocess import Preprocess
 
@@ -39,8 +41,8 @@ def kernels(gpu_options):
             stages = Stages(gpu, model, tensors, batch, [gpu_options["engine_dir"]])
             lane, stream = Lane(model, batch, mapped, copier), cuda.Stream()
 
-            def run(frames, selection, pinned=False):
-                lane.upload(frames, selection, stream, pinned)
+            def run(frames, selection=None, pinned=False):
+                lane.upload([Slot(frame, selection) for frame in frames] if selection else frames, stream, pinned)
                 stages.preprocess(lane, len(frames), stream)
                 stages.postprocess(lane, len(frames), stream)
                 stream.synchronize()
@@ -147,6 +149,36 @@ def test_a_lane_follows_changes_of_size_and_encoding(kernels):
         for frames in ([small], [small, large], [large, small], [bayer], [small], [small]):
             expected = [preprocess_frame(frame, model.preprocess) for frame in frames]
             np.testing.assert_array_equal(run(frames, selection)[0], expected)
+
+
+VIEWS = [View(crop, turn) for crop in (None, (13, 7, 301, 200)) for turn in (0, 90, 180, 270)]
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+@pytest.mark.parametrize("is_shared", [False, True], ids=["a frame each", "one frame"])
+def test_each_slots_view_is_bit_exact_and_its_boxes_are_in_the_frames_pixels(kernels, encoding, is_shared):
+    plain, outputs = heads.sample(heads.corners_with_class_index)
+    model = heads.model_of(plain.head, Preprocess(128, 96, "letterbox"))
+    frames = [noise(640 + 2 * number, 480, encoding, padding=3) for number in range(len(VIEWS))]
+    slots = [
+        Slot(frames[0] if is_shared else frame, heads.select(model), view)
+        for frame, view in zip(frames, VIEWS, strict=True)
+    ]
+    with kernels(model, [outputs] * len(slots)) as run:
+        for (frame, selection, view), tensor, found in zip(slots, *run(slots), strict=True):
+            np.testing.assert_array_equal(tensor, preprocess_frame(frame, model.preprocess, view=view), str(view))
+            assert_same_boxes(found, postprocess(outputs, model, selection, frame, view), pixels=0.01, score=1e-5)
+
+
+def test_each_slot_has_its_own_selection(kernels):
+    model, outputs = heads.sample(heads.plain_scores)
+    choices = ({}, {"threshold": 0.001, "nms_iou": 0.1}, {"classes": ("class1",)}, {"max_detections": 2})
+    slots = [Slot(noise(64, 48), heads.select(model, **each)) for each in choices]
+    with kernels(model, [outputs] * len(slots)) as run:
+        found = run(slots)[1]
+    assert len(set(map(len, found))) > 2
+    for (frame, selection, _), actual in zip(slots, found, strict=True):
+        assert_same_boxes(actual, postprocess(outputs, model, selection, frame), pixels=0.01, score=1e-5)
 
 
 FRAMES = [noise(640, 480, "mono8"), noise(90, 300, "mono8"), noise(128, 128, "mono8")]

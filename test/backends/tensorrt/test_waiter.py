@@ -1,37 +1,63 @@
-import time
+"""The waiter in simulated time, in which every call takes a microsecond."""
 
 import pytest
 
-from tkdnn_ros.backends.tensorrt.waiter import Waiter
+from tkdnn_ros.backends.tensorrt.waiter import LONGEST_NAP_S, POLL_S, Waiter
+
+WAKING_S = 0.0003
 
 
-class Deadline:
-    """A signal that is set at a given time."""
+class Device:
+    """A clock, and the event of the batch that is waited for."""
 
-    def __init__(self, seconds):
-        self.at, self.queries = time.monotonic() + seconds, 0
+    def __init__(self):
+        self.now = self.ends_at = self.polled_s = 0.0
+        self.waiter = Waiter(lambda: self.now, self.sleep)
+
+    def sleep(self, seconds):
+        self.now += seconds + 1e-6
+        self.polled_s += 0 if seconds else 1e-6
 
     def query(self):
-        self.queries += 1
-        return time.monotonic() >= self.at
+        return self.now >= self.ends_at
 
     def synchronize(self):
-        time.sleep(max(0, self.at - time.monotonic()))
+        self.now = max(self.now, self.ends_at) + WAKING_S
+
+    def run(self, seconds, batch=1):
+        """How late the waiter returns."""
+        self.ends_at, self.polled_s = self.now + seconds, 0.0
+        self.waiter.wait(self, self.waiter.expect(batch, is_queued=False))
+        self.waiter.learn(batch, seconds)
+        return self.now - self.ends_at
 
 
 @pytest.mark.parametrize("learnt_s", [0.0, 0.02, 0.1, 0.15])
-def test_it_returns_only_when_done_and_never_polls_for_long(learnt_s):
-    waiter = Waiter()
-    waiter.learn(1, learnt_s)
-    finished = Deadline(0.1)
-    waiter.wait(finished, waiter.expect(1))
-    assert finished.query()
-    assert finished.queries < 5000  # polling throughout would take about 100,000
+def test_whatever_it_expects_it_returns_soon_after_the_end_and_polls_only_briefly(learnt_s):
+    device = Device()
+    device.waiter.learn(1, learnt_s)
+    assert 0 <= device.run(0.1) <= LONGEST_NAP_S + 1e-5
+    assert device.polled_s <= 2 * POLL_S + 1e-5
+
+
+@pytest.mark.parametrize(("before_s", "after_s"), [(0.0127, 0.0043), (0.0043, 0.0127)])
+def test_it_is_on_time_again_after_a_change_of_clock(before_s, after_s):
+    device = Device()
+    delays = [device.run(seconds) for seconds in [before_s] * 10 + [after_s] * 10]
+    assert max(delays) <= LONGEST_NAP_S + 1e-5 and delays[9] < 1e-5 and delays[-1] < 1e-5
+
+
+def test_a_large_batch_that_ends_early_does_not_delay_the_small_ones_behind_it():
+    device = Device()
+    device.waiter.learn(8, 0.5)
+    device.waiter.learn(1, 0.002)
+    device.run(0.01, batch=8)
+    assert device.waiter.expect(1, is_queued=True) == pytest.approx(device.now + 0.002, abs=1e-5)
 
 
 def test_a_queued_batch_is_expected_after_the_one_before_it_at_its_shortest_time():
     waiter = Waiter()
     for seconds in (300, 200, 400):
         waiter.learn(2, seconds)
-    first = waiter.expect(2)
-    assert waiter.expect(2) - first == pytest.approx(200)
+    first = waiter.expect(2, is_queued=False)
+    assert waiter.expect(2, is_queued=True) - first == pytest.approx(200)

@@ -9,9 +9,10 @@ import numpy as np
 from tkdnn_ros.backends.cpu.decode import decode
 from tkdnn_ros.backends.cpu.nms import best_boxes, to_source
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
-from tkdnn_ros.backends.interface import Runner, Selection, Tensors
+from tkdnn_ros.backends.interface import Runner, Selection, Slot, Tensors
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.images.view import WHOLE_FRAME, View
 from tkdnn_ros.models.model import Model
 
 
@@ -27,26 +28,28 @@ class _Finished:
 
 
 class CpuBackend:
+    """Runs a batch at once, in the caller's thread."""
+
     def __init__(self, model: Model, runner: Runner) -> None:
         self._model = model
         self.runner = runner
 
-    def submit(self, frames: Sequence[Frame], selection: Selection) -> _Finished:
+    def submit(self, slots: Sequence[Slot]) -> _Finished:
         model = self._model
         start = perf_counter()
-        batch = np.stack([preprocess_frame(frame, model.preprocess) for frame in frames])
+        batch = np.stack([preprocess_frame(slot.frame, model.preprocess, view=slot.view) for slot in slots])
         prepared = perf_counter()
         outputs = self.runner.run({model.input_name: batch})
         inferred = perf_counter()
         results = [
-            postprocess({name: tensor[slot] for name, tensor in outputs.items()}, model, selection, frame)
-            for slot, frame in enumerate(frames)
+            postprocess({name: tensor[place] for name, tensor in outputs.items()}, model, selection, frame, view)
+            for place, (frame, selection, view) in enumerate(slots)
         ]
         timing = Timing(
             preprocess_ms=(prepared - start) * 1e3,
             inference_ms=(inferred - prepared) * 1e3,
             postprocess_ms=(perf_counter() - inferred) * 1e3,
-            batch_size=len(frames),
+            batch_size=len(slots),
         )
         return _Finished([replace(result, timing=timing) for result in results])
 
@@ -60,13 +63,16 @@ class CpuBackend:
         self.runner.close()
 
 
-def postprocess(outputs: Tensors, model: Model, selection: Selection, frame: Frame) -> Detections:
+def postprocess(
+    outputs: Tensors, model: Model, selection: Selection, frame: Frame, view: View = WHOLE_FRAME
+) -> Detections:
     """One frame's raw outputs as its final boxes."""
     candidates = decode(outputs, model.head, selection)
     kept = best_boxes(candidates, model.head, selection)
-    place = model.preprocess.place(frame.width, frame.height)
+    size = view.size(frame.width, frame.height)
+    in_view = to_source(candidates.xyxy[kept], model.preprocess.place(*size), *size)
     return Detections(
-        to_source(candidates.xyxy[kept], place, frame.width, frame.height),
+        view.to_frame(in_view, frame.width, frame.height),
         candidates.score[kept],
         candidates.class_id[kept],
         model.labels,

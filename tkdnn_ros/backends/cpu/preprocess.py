@@ -7,13 +7,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.view import WHOLE_FRAME, View
 from tkdnn_ros.models.preprocess import PAD_LEVEL, Preprocess
 
 
-def preprocess_frame(frame: Frame, preprocess: Preprocess, out: NDArray[Any] | None = None) -> NDArray[Any]:
-    """(channels, height, width): float32, or written into `out`, which may be float16."""
-    place = preprocess.place(frame.width, frame.height)
-    resized = cv2.resize(frame.to_bgr(), (place.width, place.height), interpolation=cv2.INTER_LINEAR)
+def preprocess_frame(
+    frame: Frame, preprocess: Preprocess, out: NDArray[Any] | None = None, view: View = WHOLE_FRAME
+) -> NDArray[Any]:
+    """The view as (channels, height, width): float32, or written into `out`, which may be float16."""
+    place = preprocess.place(*view.size(frame.width, frame.height))
+    resized = cv2.resize(view.of(frame.to_bgr()), (place.width, place.height), interpolation=cv2.INTER_LINEAR)
     if preprocess.channels == "gray":
         planes = [cv2.cvtColor(resized, cv2.COLOR_BGR2GRAY)]
     else:

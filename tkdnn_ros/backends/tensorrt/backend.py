@@ -2,23 +2,24 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
-from threading import Event
+from threading import Event, Lock
 from typing import Any
 
 import numpy as np
 
-from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.backends.interface import Selection, Slot
 from tkdnn_ros.backends.tensorrt.cache import cache_folders
 from tkdnn_ros.backends.tensorrt.cuda_graph import CudaGraph
 from tkdnn_ros.backends.tensorrt.gpu import Gpu, cuda
 from tkdnn_ros.backends.tensorrt.lane import Lane
+from tkdnn_ros.backends.tensorrt.nvcc import cubin
 from tkdnn_ros.backends.tensorrt.pins import Pins
 from tkdnn_ros.backends.tensorrt.row_copier import RowCopier
 from tkdnn_ros.backends.tensorrt.runner import NON_BLOCKING_STREAM, TensorRtRunner
-from tkdnn_ros.backends.tensorrt.stages import Stages
+from tkdnn_ros.backends.tensorrt.stages import KERNEL_NAMES, Stages
 from tkdnn_ros.backends.tensorrt.waiter import Waiter
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import ClosedError, GpuError
@@ -30,9 +31,12 @@ _LANES = 2  # one batch uploads while the other runs
 
 
 class _RunningBatch:
-    def __init__(self, gpu: Gpu, waiter: Waiter, track: "_Track", size: int) -> None:
-        self._gpu, self._waiter, self._track, self._size = gpu, waiter, track, size
-        self._earliest_end = waiter.expect(size)
+    """A batch on the GPU. Waiting for it does not keep other threads from the GPU."""
+
+    def __init__(self, gpu: Gpu, waiter: Waiter, track: "_Track", size: int, previous: "_RunningBatch | None") -> None:
+        self._gpu, self._waiter, self._track, self._size, self._previous = gpu, waiter, track, size, previous
+        self._earliest_end = waiter.expect(size, is_queued=previous is not None)
+        self._finishing = Lock()
         self._detections: list[Detections] | None = None
 
     def ready(self) -> bool:
@@ -40,12 +44,17 @@ class _RunningBatch:
             return self._detections is not None or self._track.finished.query()
 
     def result(self) -> list[Detections]:
-        with self._gpu.current():
+        with self._finishing:
             if self._detections is None:
-                self._waiter.wait(self._track.finished, self._earliest_end)
-                self._detections = self._track.lane.detections(self._size)
-                self._waiter.learn(self._size, self._detections[0].timing.device_ms / 1e3)
-                self._track.running = None
+                if self._previous:
+                    self._previous.result()  # it keeps its boxes for whoever asks later
+                    self._previous = None
+                with self._gpu.current(exclusive=False):
+                    self._waiter.wait(self._track.finished, self._earliest_end)
+                    with self._gpu.current():
+                        self._detections = self._track.lane.detections(self._size)
+                        self._waiter.learn(self._size, self._detections[0].timing.device_ms / 1e3)
+                        self._track.running = None
             return self._detections
 
 
@@ -60,77 +69,90 @@ class _Track:
 
 
 class TensorRtBackend:
+    """Runs batches on the GPU, two at a time. Any thread may use it."""
+
     def __init__(self, model: Model, options: Options, cancel: Event | None = None) -> None:
-        self.runner = runner = TensorRtRunner(model.network, options, cancel)
-        self._gpu = gpu = runner.gpu
-        self._waiter = Waiter()
-        self._pins = Pins()
-        self._is_closed = False
+        self._gpu = gpu = Gpu(options.device)
+        for name in KERNEL_NAMES:  # a missing nvcc must not cost the minutes of an engine build
+            cubin(name, gpu.architecture, cache_folders(options))
+        self.runner = runner = TensorRtRunner(model.network, options, cancel, gpu)
+        self._waiter, self._pins, self._copier = Waiter(), Pins(), RowCopier()
+        self._submitting, self._is_closed = Lock(), False
+        self._tracks: deque[_Track] = deque()
+        self._parts = ExitStack()
+        self._upload_stream: Any = None
         mapped = gpu.integrated if options.frame_memory == "auto" else options.frame_memory == "mapped"
         runner.identity["frame_memory"] = "mapped" if mapped else "device"
-        with gpu.current():
-            self._stages = Stages(gpu, model, runner.tensors, runner.max_batch, cache_folders(options))
-            self._upload_stream = cuda.Stream(NON_BLOCKING_STREAM)
-            self._copier = RowCopier()
-            lanes = [Lane(model, runner.max_batch, mapped, self._copier) for _ in range(_LANES)]
-            self._tracks = deque(self._capture(lane, Selection.of(model, options)) for lane in lanes)
+        try:
+            with gpu.current():
+                self._stages = Stages(gpu, model, runner.tensors, runner.max_batch, cache_folders(options))
+                self._parts.callback(self._stages.close)
+                self._upload_stream = cuda.Stream(NON_BLOCKING_STREAM)
+                for _ in range(_LANES):
+                    self._add_track(Lane(model, runner.max_batch, mapped, self._copier), Selection.of(model, options))
+        except BaseException:
+            self.close()
+            raise
 
-    def submit(self, frames: Sequence[Frame], selection: Selection) -> _RunningBatch:
-        with self._open_gpu():
-            stream = self.runner.stream
-            self._tracks.rotate()
-            track = self._tracks[0]
-            if track.running:
-                track.running.result()  # it keeps its boxes for whoever asks later
-            track.lane.upload(frames, selection, self._upload_stream, self._pins.hold(frames))
-            stream.wait_for_event(track.lane.uploaded)
-            track.graphs[len(frames)].launch()
-            track.finished.record(stream)
-            track.running = _RunningBatch(self._gpu, self._waiter, track, len(frames))
-            return track.running
+    def submit(self, slots: Sequence[Slot]) -> _RunningBatch:
+        with self._open():
+            latest, track = self._tracks[0], self._tracks[-1]
+            if running := track.running:
+                running.result()
+            with self._gpu.current():
+                track.lane.upload(slots, self._upload_stream, self._pins.hold(slot.frame for slot in slots))
+                self.runner.stream.wait_for_event(track.lane.uploaded)
+                track.graphs[len(slots)].launch()
+                track.finished.record(self.runner.stream)
+                track.running = batch = _RunningBatch(self._gpu, self._waiter, track, len(slots), latest.running)
+                self._tracks.rotate()
+            return batch
 
     def pin(self, memory: Pixels) -> None:
-        with self._open_gpu():
+        with self._open(), self._gpu.current():
             self._pins.add(memory)
 
     def unpin(self, memory: Pixels) -> None:
-        with self._open_gpu():
+        with self._open(), self._gpu.current():
             self._upload_stream.synchronize()
             self._pins.remove(memory)
 
     def close(self) -> None:
-        self._is_closed = True
-        with suppress(GpuError), self._gpu.current():  # a failed GPU has nothing left to give back
-            self._upload_stream.synchronize()
-            self._pins.close()
-            for track in self._tracks:
-                if track.running:
-                    track.running.result()
-                for graph in track.graphs.values():
-                    graph.close()
-                track.graphs.clear()
-                track.lane.close()
-                track.finished = None
-            self._stages.close()
-            self._upload_stream = None
+        with self._submitting, suppress(GpuError):  # a failed GPU has nothing left to give back
+            self._is_closed = True
+            for running in filter(None, [track.running for track in self._tracks]):
+                running.result()
+            with self._gpu.current():
+                if self._upload_stream is not None:
+                    self._upload_stream.synchronize()
+                self._pins.close()
+                self._parts.close()
+                for track in self._tracks:
+                    track.graphs.clear()
+                    track.finished = None
+                self._upload_stream = None
         self._copier.close()
         self.runner.close()
 
     @contextmanager
-    def _open_gpu(self) -> Iterator[None]:
-        with self._gpu.current():
+    def _open(self) -> Iterator[None]:
+        with self._submitting:
             if self._is_closed:
                 raise ClosedError
             yield
 
-    def _capture(self, lane: Lane, selection: Selection) -> _Track:
-        """All batch sizes up front, so that no frame ever waits for a capture."""
-        runner = self.runner
-        lane.upload([Frame.from_array(np.zeros((1, 1), np.uint8))] * runner.max_batch, selection, runner.stream)
-        sizes = range(1, runner.max_batch + 1)
-        graphs = {batch: CudaGraph(runner.stream, partial(self._enqueue, lane, batch)) for batch in sizes}
+    def _add_track(self, lane: Lane, selection: Selection) -> None:
+        """Captures all batch sizes up front, so that no frame ever waits for a capture."""
+        self._parts.callback(lane.close)
         # A blocking event lets the waiting thread sleep, where CUDA's default would spin on a core.
-        return _Track(lane, graphs, cuda.Event(cuda.event_flags.BLOCKING_SYNC | cuda.event_flags.DISABLE_TIMING))
+        self._tracks.append(
+            _Track(lane, {}, cuda.Event(cuda.event_flags.BLOCKING_SYNC | cuda.event_flags.DISABLE_TIMING))
+        )
+        runner, blank = self.runner, Slot(Frame.from_array(np.zeros((1, 1), np.uint8)), selection)
+        lane.upload([blank] * runner.max_batch, runner.stream)
+        for batch in range(1, runner.max_batch + 1):
+            self._tracks[-1].graphs[batch] = graph = CudaGraph(runner.stream, partial(self._enqueue, lane, batch))
+            self._parts.callback(graph.close)
 
     def _enqueue(self, lane: Lane, batch: int) -> None:
         self._stages.preprocess(lane, batch, self.runner.stream)

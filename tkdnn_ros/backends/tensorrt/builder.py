@@ -1,12 +1,13 @@
 """From a lowered ONNX graph to an engine's bytes."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from tkdnn_ros.backends.tensorrt import compat
 from tkdnn_ros.errors import TkdnnError
 
-BUILDER_VERSION = 1
+BUILDER_VERSION = 2
 """Raise it when the same graph gives another engine, so that cached engines are rebuilt."""
 
 
@@ -16,6 +17,8 @@ class BuildSettings:
     max_batch: int = 1
     optimization_level: int | None = None
     dla_core: int | None = None
+    decoded_outputs: Sequence[str] = ()
+    """As for `Network`."""
 
 
 @dataclass(frozen=True)
@@ -52,7 +55,11 @@ def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltE
         if settings.precision == "int8":
             config.set_flag(trt.BuilderFlag.INT8)
         for tensor in inputs + outputs:  # our kernels read and write FP16, which saves two conversions
-            tensor.dtype = trt.float16
+            if tensor.name not in settings.decoded_outputs:
+                tensor.dtype = trt.float16
+        if settings.decoded_outputs:
+            config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+            _decode_in_fp32(trt, network, set(settings.decoded_outputs))
 
     gpu_fallback: tuple[str, ...] = ()
     if settings.dla_core is not None:
@@ -73,6 +80,25 @@ def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltE
             "Free some memory, or try a smaller max_batch or another precision."
         )
     return BuiltEngine(bytes(plan), gpu_fallback)
+
+
+def _decode_in_fp32(trt: Any, network: Any, tensors: set[str]) -> None:
+    """Keeps the layers in FP32 that lie between the last convolutions or matrix products and these tensors."""
+    weighted = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "FULLY_CONNECTED")
+    for layer in map(network.get_layer, reversed(range(network.num_layers))):
+        outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
+        if (
+            layer.type.name in weighted
+            or layer.type.name == "SHAPE"
+            or tensors.isdisjoint(each.name for each in outputs)
+        ):
+            continue
+        inputs = [each for each in map(layer.get_input, range(layer.num_inputs)) if each is not None]
+        tensors.update(each.name for each in inputs)
+        if all(each.dtype == trt.float32 for each in (*inputs[:1], *outputs)):
+            layer.precision = trt.float32
+            for index in range(layer.num_outputs):
+                layer.set_output_type(index, trt.float32)
 
 
 def _use_dla(trt: Any, network: Any, config: Any, core: int) -> tuple[str, ...]:

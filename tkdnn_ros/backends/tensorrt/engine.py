@@ -7,7 +7,7 @@ from typing import Any
 from tkdnn_ros.backends.tensorrt import compat
 from tkdnn_ros.backends.tensorrt.build_process import build_in_child
 from tkdnn_ros.backends.tensorrt.builder import BUILDER_VERSION, BuildSettings
-from tkdnn_ros.backends.tensorrt.cache import EngineCache, EngineKey, Obtained, UnusableEngineError, cache_folders
+from tkdnn_ros.backends.tensorrt.cache import EngineCache, EngineKey, Entry, UnusableEngineError, cache_folders
 from tkdnn_ros.backends.tensorrt.gpu import Gpu
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import CONVERTER_VERSION, Network
@@ -21,12 +21,19 @@ def engine_batch(network: Network, options: Options) -> int:
     return options.max_batch if network.batchable and options.dla_core is None else 1
 
 
-def obtain_engine(trt: Any, runtime: Any, gpu: Gpu, network: Network, options: Options, cancel: Event) -> Obtained[Any]:
+def obtain_engine(
+    trt: Any, runtime: Any, gpu: Gpu, network: Network, options: Options, cancel: Event
+) -> tuple[Any, Entry, bool]:
+    """The engine, its entry in the cache, and whether it was built just now."""
     if options.dla_core is not None:
         _check_dla(runtime, gpu, options.dla_core, options.precision)
         runtime.DLA_core = options.dla_core
     settings = BuildSettings(
-        options.precision, engine_batch(network, options), options.optimization_level, options.dla_core
+        options.precision,
+        engine_batch(network, options),
+        options.optimization_level,
+        options.dla_core,
+        network.decoded_outputs,
     )
     key = EngineKey(
         model_content=network.digest,
@@ -35,7 +42,7 @@ def obtain_engine(trt: Any, runtime: Any, gpu: Gpu, network: Network, options: O
         converter=f"{CONVERTER_VERSION}.{BUILDER_VERSION}",
         tensorrt=trt.__version__,
         gpu=f"{gpu.name} ({gpu.architecture})",
-        **vars(settings),
+        **{name: getattr(settings, name) for name in ("precision", "max_batch", "optimization_level", "dla_core")},
     )
 
     def load(plan: bytes) -> Any:
@@ -57,7 +64,7 @@ def obtain_engine(trt: Any, runtime: Any, gpu: Gpu, network: Network, options: O
     if options.dla_core is not None:
         on_gpu = ", ".join(obtained.entry.gpu_fallback) or "none"
         log.info("On DLA core %d, frames run in turn. Layers that fall back to the GPU: %s.", options.dla_core, on_gpu)
-    return obtained
+    return obtained.engine, obtained.entry, obtained.built
 
 
 def _check_dla(runtime: Any, gpu: Gpu, core: int, precision: str) -> None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from threading import RLock
 from typing import Any
@@ -35,6 +35,8 @@ class DeviceTensor:
 
 
 class Gpu:
+    """One GPU, and the lock under which its calls are made."""
+
     def __init__(self, number: int) -> None:
         try:
             cuda.init()
@@ -51,9 +53,12 @@ class Gpu:
         self._lock = RLock()
 
     @contextmanager
-    def current(self) -> Iterator[None]:
-        """Every CUDA and TensorRT call stands in such a block, so any one thread at a time may make it."""
-        with self._lock:
+    def current(self, exclusive: bool = True) -> Iterator[None]:
+        """Makes the GPU this thread's. Every CUDA and TensorRT call stands in such a block.
+
+        One thread at a time is in an `exclusive` one. A thread that only waits for an event needs none.
+        """
+        with self._lock if exclusive else nullcontext():
             try:
                 self._context.push()
                 try:

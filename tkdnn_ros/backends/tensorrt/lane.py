@@ -5,13 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.backends.interface import Selection, Slot
 from tkdnn_ros.backends.tensorrt import structs
 from tkdnn_ros.backends.tensorrt.gpu import Memory, cuda, mapped_address
 from tkdnn_ros.backends.tensorrt.row_copier import RowCopier, RowCopy
 from tkdnn_ros.backends.tensorrt.upload_plan import UploadPlan, plan_upload
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.images.view import View
 from tkdnn_ros.models.model import Model
 
 _MIN_COPY_BYTES = 1 << 20  # below this, waking a thread costs more than it saves
@@ -19,7 +20,7 @@ _NO_STAGING: Pixels = np.empty(0, np.uint8)
 
 
 class Lane:
-    """Use it inside `Gpu.current`. With `mapped`, kernels read the copied frames in host memory."""
+    """The buffers of one batch. Use it inside `Gpu.current`. With `mapped`, kernels read frames in host memory."""
 
     def __init__(self, model: Model, max_batch: int, mapped: bool, copier: RowCopier) -> None:
         self._model, self._max_batch, self._mapped, self._copier = model, max_batch, mapped, copier
@@ -27,13 +28,16 @@ class Lane:
         self._layout = structs.struct(
             ("frames", (structs.FRAME_PARAMS, (max_batch,))),
             ("taps", (structs.TAP, (max_batch, model.preprocess.width + model.preprocess.height))),
-            ("selection", structs.SELECTION_PARAMS),
-            ("class_ids", ("i4", (len(model.head.class_ids),))),
+            ("selection", (structs.SELECTION_PARAMS, (max_batch,))),
+            ("class_ids", ("i4", (max_batch, len(model.head.class_ids)))),
         )
         self._params = self._memory.pinned(1, self._layout)
         self._params_address = self._memory.device(self._layout.itemsize)
-        self._described: tuple[Selection, list[UploadPlan]] | None = None
+        self._described: list[tuple[UploadPlan, Selection, int]] = []
+        """For each slot: its plan, its selection, and the number of its frame among the batch's."""
+        self._views: list[tuple[View, int, int]] = []
         self._slot_bytes, self._staging, self._device_address = 0, _NO_STAGING, 0
+        self._is_pinned = False
         self._fetching: tuple[Frame, ...] = ()
         results = self._memory.pinned(max_batch, structs.RESULT)
         self.results_address = mapped_address(results)
@@ -42,26 +46,33 @@ class Lane:
         self.uploaded = cuda.Event()
 
     def address(self, part: str) -> int:
-        """Of `frames`, `taps`, `selection` or `class_ids`, on the GPU."""
+        """The address of `frames`, `taps`, `selection` or `class_ids`, on the GPU."""
         return self._params_address + self._params[part].ctypes.data - self._params.ctypes.data
 
-    def upload(self, frames: Sequence[Frame], selection: Selection, stream: Any, pinned: bool = False) -> None:
-        """Returns once the frames are out of the caller's memory. `uploaded` marks when the GPU has them.
+    def upload(self, slots: Sequence[Slot], stream: Any, pinned: bool = False) -> None:
+        """Sends a batch's frames, and returns once they are out of the caller's memory.
 
-        But the GPU fetches `pinned` frames itself, and whole, so they are held until `detections` is called.
+        `uploaded` marks when the GPU has them. The GPU fetches `pinned` frames itself, and whole, so they are held
+        until `detections` is called.
         """
         self._upload_started.record(stream)
-        plans = [plan_upload(frame, self._model.preprocess, whole=pinned) for frame in frames]
-        if self._described != (selection, plans):  # steady cameras send the same block each time
-            self._make_room(max(plan.size for plan in plans), pinned)
-            self._describe(plans, selection)
+        frames = [slot.frame for slot in slots]
+        plans: dict[Frame, UploadPlan] = {}
+        described = []
+        for frame, selection, view in slots:
+            plans[frame] = plan_upload(frame, self._model.preprocess, pinned or frames.count(frame) > 1, view)
+            described.append((plans[frame], selection, list(plans).index(frame)))
+        self._views = [(view, frame.width, frame.height) for frame, _, view in slots]
+        if (self._described, self._is_pinned) != (described, pinned):  # steady cameras send the same block each time
+            self._make_room(max(plan.size for plan in plans.values()), pinned)
+            self._describe(described)
             cuda.memcpy_htod_async(self._params_address, self._params.view(np.uint8), stream)
         if pinned:
-            self._fetching = tuple(frames)
-            for slot, frame in enumerate(frames):
-                cuda.memcpy_htod_async(self._pixels_address + slot * self._slot_bytes, frame.rows, stream)
+            self._fetching = tuple(plans)
+            for number, frame in enumerate(plans):
+                cuda.memcpy_htod_async(self._pixels_address + number * self._slot_bytes, frame.rows, stream)
         else:
-            for copy in self._copier.run(self._copies(frames, plans)):
+            for copy in self._copier.run(self._copies(plans)):
                 if not self._mapped:
                     cuda.memcpy_htod_async(self._pixels_address + copy.offset, copy.target, stream)
         self.uploaded.record(stream)
@@ -79,17 +90,17 @@ class Lane:
             postprocess_ms=(max(clock[-1] for clock in clocks) - inferred) / 1e6,
             batch_size=batch,
         )
-        counts = zip(results["count"][:batch].tolist(), results["non_finite"].tolist(), strict=False)
+        counts = zip(results["count"][:batch].tolist(), results["non_finite"].tolist(), self._views, strict=False)
         return [
             Detections(
-                results["xyxy"][slot, :count].copy(),
+                view.to_frame(results["xyxy"][slot, :count].copy(), width, height),
                 results["score"][slot, :count].copy(),
                 results["class_id"][slot, :count].copy(),
                 self._model.labels,
                 timing,
                 non_finite,
             )
-            for slot, (count, non_finite) in enumerate(counts)
+            for slot, (count, non_finite, (view, width, height)) in enumerate(counts)
         ]
 
     def close(self) -> None:
@@ -100,7 +111,7 @@ class Lane:
 
     def _make_room(self, frame_bytes: int, pinned: bool) -> None:
         """Takes each kind of memory when it is first needed."""
-        self._described = None
+        self._described, self._is_pinned = [], pinned
         if frame_bytes > self._slot_bytes:
             self._slot_bytes, self._staging, self._device_address = frame_bytes, _NO_STAGING, 0
             self._frame_memory.free()
@@ -111,23 +122,24 @@ class Lane:
             self._device_address = self._frame_memory.device(size)
         self._pixels_address = self._device_address if on_device else mapped_address(self._staging)
 
-    def _describe(self, plans: list[UploadPlan], selection: Selection) -> None:
+    def _describe(self, described: list[tuple[UploadPlan, Selection, int]]) -> None:
         params = self._params[0]
-        params["selection"] = (selection.threshold, selection.nms_iou, selection.max_detections)
-        params["class_ids"][:] = selection.class_ids
         frames, taps = params["frames"], params["taps"].view(np.int16)  # plain types copy far faster
-        for slot, plan in enumerate(plans):
+        selections, class_ids = params["selection"], params["class_ids"]
+        for slot, (plan, selection, _) in enumerate(described):
             frames[slot] = plan.params
             taps[slot] = plan.taps.view(np.int16)
-        frames["pixels"] = self._pixels_address + self._slot_bytes * np.arange(self._max_batch)
-        self._described = (selection, plans)
+            selections[slot] = (selection.threshold, selection.nms_iou, selection.max_detections)
+            class_ids[slot] = selection.class_ids
+        frames["pixels"][: len(described)] = [self._pixels_address + self._slot_bytes * each for *_, each in described]
+        self._described = described
 
-    def _copies(self, frames: Sequence[Frame], plans: list[UploadPlan]) -> list[RowCopy]:
+    def _copies(self, plans: dict[Frame, UploadPlan]) -> list[RowCopy]:
         copies = []
-        for slot, (frame, plan) in enumerate(zip(frames, plans, strict=True)):
+        for slot, (frame, plan) in enumerate(plans.items()):
             start, step = slot * self._slot_bytes, frame.rows.shape[1]
             target = self._staging[start : start + plan.size].reshape(-1, step)
-            pieces = max(1, min(plan.size // _MIN_COPY_BYTES, self._copier.threads // len(frames)))
+            pieces = max(1, min(plan.size // _MIN_COPY_BYTES, self._copier.threads // len(plans)))
             share = -(-len(plan.rows) // pieces)
             copies += [
                 RowCopy(frame.rows, plan.rows[at : at + share], target[at : at + share], start + at * step)

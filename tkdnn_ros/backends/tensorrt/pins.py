@@ -1,7 +1,7 @@
 """Callers' memory that is page-locked, so that the GPU fetches frames from it with no copy by the CPU."""
 
 import ctypes
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 from tkdnn_ros.frame import Frame, Pixels
 
@@ -24,7 +24,7 @@ class Pins:
             self._driver.cuMemHostUnregister(ctypes.c_void_p(memory.ctypes.data))
             del self._by_address[memory.ctypes.data]
 
-    def hold(self, frames: Sequence[Frame]) -> bool:
+    def hold(self, frames: Iterable[Frame]) -> bool:
         """Whether each frame starts a pinned block, and ends within it."""
         return bool(self._by_address) and all(self._holds(frame.rows) for frame in frames)
 

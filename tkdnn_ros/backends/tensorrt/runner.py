@@ -25,9 +25,11 @@ NON_BLOCKING_STREAM = 1
 
 
 class TensorRtRunner:
-    def __init__(self, network: Network, options: Options, cancel: Event | None = None) -> None:
+    """Runs the network alone, on tensors that stay on the GPU."""
+
+    def __init__(self, network: Network, options: Options, cancel: Event | None = None, gpu: Gpu | None = None) -> None:
         self._trt = trt = compat.import_tensorrt()
-        self.gpu = Gpu(options.device)
+        self.gpu = gpu or Gpu(options.device)
         self.max_batch = engine_batch(network, options)
         self._network = network
         self._memory = Memory()
@@ -35,14 +37,15 @@ class TensorRtRunner:
         self._graphs: dict[int, CudaGraph] = {}
         self._host: dict[str, NDArray[Any]] = {}
         self.tensors: dict[str, DeviceTensor] = {}
-        with self.gpu.current():
-            self._runtime = trt.Runtime(compat.logger(trt))
-            obtained = obtain_engine(trt, self._runtime, self.gpu, network, options, cancel or Event())
-            self._engine, self.entry, self.built = obtained.engine, obtained.entry, obtained.built
-            self.stream = cuda.Stream(NON_BLOCKING_STREAM)  # only now: a failed build would leave it behind
-            # Batches run one after the other, so all contexts can work in the same memory.
-            self._scratch = self._memory.device(compat.scratch_size(self._engine))
-            self._allocate_tensors()
+        self.stream: Any = None
+        self._engine: Any = None
+        try:
+            with self.gpu.current():
+                self._runtime = trt.Runtime(compat.logger(trt))
+                self._load(options, cancel or Event())
+        except BaseException:
+            self.close()
+            raise
         level = options.optimization_level
         self.identity = {
             "backend": "tensorrt",
@@ -106,7 +109,8 @@ class TensorRtRunner:
 
     def close(self) -> None:
         with suppress(GpuError), self.gpu.current():  # a failed GPU has nothing left to give back
-            self.stream.synchronize()
+            if self.stream is not None:
+                self.stream.synchronize()
             for graph in self._graphs.values():
                 graph.close()
             self._graphs.clear()
@@ -115,6 +119,15 @@ class TensorRtRunner:
             self._engine = None
             self._runtime = self.stream = None
             self._memory.free()
+
+    def _load(self, options: Options, cancel: Event) -> None:
+        self._engine, self.entry, self.built = obtain_engine(
+            self._trt, self._runtime, self.gpu, self._network, options, cancel
+        )
+        self.stream = cuda.Stream(NON_BLOCKING_STREAM)
+        # Batches run one after the other, so all contexts can work in the same memory.
+        self._scratch = self._memory.device(compat.scratch_size(self._engine))
+        self._allocate_tensors()
 
     def _graph(self, batch: int) -> CudaGraph:
         if not 1 <= batch <= self.max_batch:

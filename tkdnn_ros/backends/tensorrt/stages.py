@@ -15,6 +15,8 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import Level, View
 from tkdnn_ros.models.model import Model
 
+_ARGUMENTS = {"preprocess": "PPPPPiiiii", "decode": "P" * 7, "nms": "P" * 9}
+KERNEL_NAMES = tuple(_ARGUMENTS)
 _PIXEL_BLOCK = (32, 8, 1)
 _ROW_BLOCK = (128, 1, 1)
 _BOX_BYTES = 16
@@ -22,7 +24,7 @@ _KEY_BYTES = 8
 
 
 class Stages:
-    """Use it inside `Gpu.current`. `tensors` holds the network's input and outputs."""
+    """Our kernels, set up for one model. Use it inside `Gpu.current`. `tensors` holds the engine's memory."""
 
     def __init__(
         self, gpu: Gpu, model: Model, tensors: Mapping[str, DeviceTensor], max_batch: int, folders: Sequence[Path]
@@ -31,8 +33,15 @@ class Stages:
             return cuda.module_from_buffer(cubin(name, gpu.architecture, folders)).get_function(name).prepare(arguments)
 
         self._model, self._tensors, self._memory = model, tensors, Memory()
-        self._kernels = {"preprocess": kernel("preprocess", "PPPPPiiiii")}
-        self._kernels |= {"decode": kernel("decode", "P" * 7), "nms": kernel("nms", "P" * 9)}
+        self._kernels = {name: kernel(name, arguments) for name, arguments in _ARGUMENTS.items()}
+        try:
+            self._allocate(max_batch)
+        except BaseException:
+            self.close()
+            raise
+
+    def _allocate(self, max_batch: int) -> None:
+        model = self._model
         memory, head = self._memory, model.head
         self._levels = memory.device_copy(model.preprocess.levels())
         self._head = memory.device_copy(self._describe_head())

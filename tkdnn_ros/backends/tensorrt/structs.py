@@ -31,6 +31,7 @@ FRAME_PARAMS = struct(
     ("pixels", _POINTER),
     ("width height step layout pixel_bytes sample_bytes big_endian", "i4"),
     ("offsets", ("i4", 3)),
+    ("is_sideways view_width view_height", "i4"),
     ("left top scale_x scale_y", "f4"),
 )
 SELECTION_PARAMS = struct(("threshold nms_iou", "f4"), ("max_detections", "i4"))

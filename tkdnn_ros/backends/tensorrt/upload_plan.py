@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, TAP
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.encodings import ENCODINGS, Layout
+from tkdnn_ros.images.view import WHOLE_FRAME, Axis, View
 from tkdnn_ros.models.preprocess import Preprocess
 
 _UNIT_WEIGHT = 2048
@@ -18,18 +19,21 @@ _SELF_CONTAINED_ROWS = (Layout.PACKED, Layout.YUV422)
 
 @dataclass(frozen=True, eq=False)
 class UploadPlan:
+    """How one view of a frame gets to the GPU, and into the network's input."""
+
     rows: NDArray[np.intp]
     """The rows that the resize reads: 416 of them need only 832 of 1080."""
     size: int
     """Bytes in those rows."""
     taps: NDArray[Any]
-    """A TAP for each column of the input, then for each row. Row taps count in `rows`."""
+    """A TAP for each column of the input, then for each row. The frame's rows count in `rows`."""
     params: NDArray[Any]
     """A FRAME_PARAMS, but for its address."""
 
 
-def plan_upload(frame: Frame, preprocess: Preprocess, whole: bool = False) -> UploadPlan:
-    return _plan(preprocess, frame.width, frame.height, frame.rows.shape, frame.encoding, frame.big_endian, whole)
+def plan_upload(frame: Frame, preprocess: Preprocess, whole: bool = False, view: View = WHOLE_FRAME) -> UploadPlan:
+    """The plan for this kind of frame. With `whole`, all of its rows are uploaded."""
+    return _plan(preprocess, frame.width, frame.height, frame.rows.shape, frame.encoding, frame.big_endian, whole, view)
 
 
 def resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
@@ -47,6 +51,14 @@ def resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
     return taps
 
 
+def _taps_along(axis: Axis, target: int, vertical: bool) -> NDArray[Any]:
+    """The view is resized as an upright picture would be, and only then are its pixels looked up in the frame."""
+    taps = resize_taps(axis.length, target, vertical)
+    for side in ("first", "second"):
+        taps[side] = axis.first + axis.direction * taps[side]
+    return taps
+
+
 @lru_cache(maxsize=128)
 def _plan(
     preprocess: Preprocess,
@@ -56,20 +68,24 @@ def _plan(
     encoding_name: str,
     big_endian: bool,
     whole: bool,
+    view: View,
 ) -> UploadPlan:
-    encoding, place = ENCODINGS[encoding_name], preprocess.place(width, height)
+    x_axis, y_axis = view.axes(width, height)
+    encoding, place = ENCODINGS[encoding_name], preprocess.place(x_axis.length, y_axis.length)
     row_count, step = shape
-    row_taps = resize_taps(height, place.height, vertical=True)
+    column_taps, row_taps = _taps_along(x_axis, place.width, False), _taps_along(y_axis, place.height, True)
     rows = np.arange(row_count)
     if encoding.layout in _SELF_CONTAINED_ROWS and not whole:
-        rows = np.union1d(row_taps["first"], row_taps["second"]).astype(np.intp)
+        into_rows = column_taps if view.is_sideways else row_taps
+        rows = np.union1d(into_rows["first"], into_rows["second"]).astype(np.intp)
         for side in ("first", "second"):
-            row_taps[side] = np.searchsorted(rows, row_taps[side])
+            into_rows[side] = np.searchsorted(rows, into_rows[side])
 
     taps = np.zeros(preprocess.width + preprocess.height, TAP)
     taps["first"] = -1
-    taps[place.left :][: place.width] = resize_taps(width, place.width, vertical=False)
+    taps[place.left :][: place.width] = column_taps
     taps[preprocess.width + place.top :][: place.height] = row_taps
     pixel_format = (int(encoding.layout), encoding.pixel_bytes, encoding.sample_bytes, big_endian, encoding.offsets)
-    params = (0, width, height, step, *pixel_format, place.left, place.top, place.scale_x, place.scale_y)
-    return UploadPlan(rows, len(rows) * step, taps, np.array(params, FRAME_PARAMS))
+    placement = (view.is_sideways, x_axis.length, y_axis.length, place.left, place.top, place.scale_x, place.scale_y)
+    params = np.array((0, width, height, step, *pixel_format, *placement), FRAME_PARAMS)
+    return UploadPlan(rows, len(rows) * step, taps, params)

@@ -2,11 +2,16 @@
 
 import math
 import time
+from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Protocol
 
 # Waking from CUDA's own sleep takes about this long. So we wake early, and poll from this long before
 # the batch can end until this long after.
 POLL_S = 0.0003
+LONGEST_NAP_S = 0.001
+"""The most that a wrong estimate can delay a result."""
+_TIMES_KEPT = 8
 
 
 class Signal(Protocol):
@@ -18,24 +23,32 @@ class Signal(Protocol):
 
 
 class Waiter:
-    """Expects each batch size to take its shortest time so far, so a changing clock never makes it oversleep twice."""
+    """Expects each batch size to take the shortest of its recent times, so that it follows the GPU's clock."""
 
-    def __init__(self) -> None:
-        self._shortest_s: dict[int, float] = {}
+    def __init__(
+        self, clock: Callable[[], float] = time.monotonic, sleep: Callable[[float], None] = time.sleep
+    ) -> None:
+        self._clock, self._sleep = clock, sleep
+        self._recent_s: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMES_KEPT))
         self._busy_until = -math.inf
 
-    def expect(self, batch: int) -> float:
-        """For a batch that was just launched: the earliest time at which it can end."""
-        self._busy_until = max(self._busy_until, time.monotonic()) + self._shortest_s.get(batch, 0.0)
+    def expect(self, batch: int, is_queued: bool) -> float:
+        """The earliest time at which a batch that was just launched can end. `is_queued` if another is unfinished."""
+        start = max(self._busy_until, self._clock()) if is_queued else self._clock()
+        self._busy_until = start + min(self._recent_s[batch], default=0.0)
         return self._busy_until
 
     def learn(self, batch: int, seconds: float) -> None:
-        self._shortest_s[batch] = min(seconds, self._shortest_s.get(batch, math.inf))
+        """Notes how long a batch of this size took."""
+        self._recent_s[batch].append(seconds)
 
     def wait(self, finished: Signal, earliest: float) -> None:
+        """Returns once the signal is set."""
         while not finished.query():
-            left = earliest - time.monotonic()
+            left = earliest - self._clock()
             if left < -POLL_S:
                 finished.synchronize()
                 return
-            time.sleep(max(0.0, left - POLL_S))  # even for no time, this lets other threads have the GIL
+            self._sleep(min(max(0.0, left - POLL_S), LONGEST_NAP_S))  # even for no time, this lets others have the GIL
+        if (early_s := earliest - self._clock()) > 0:  # or the error would pass on to every batch behind this one
+            self._busy_until -= early_s

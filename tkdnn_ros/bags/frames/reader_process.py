@@ -1,6 +1,6 @@
 """Reads and decodes a bag in a child process.
 
-In the detector's process, the reading threads would take the GIL at each CUDA call, and halve a replay's speed.
+In the detector's process, reading threads would take the GIL at each CUDA call, and halve a replay's speed.
 """
 
 import logging
@@ -16,9 +16,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from tkdnn_ros.bags.frames.bag_frames import Decoded
 from tkdnn_ros.bags.frames.in_order import InOrder
-from tkdnn_ros.bags.frames.slots import Parcel, Pinner, Slots, fill
+from tkdnn_ros.bags.frames.slots import Decoded, Parcel, Pinner, Slots, fill
 from tkdnn_ros.bags.frames.video import picture_messages
 from tkdnn_ros.bags.reader import Bag, Window
 from tkdnn_ros.bags.types import Message
@@ -33,7 +32,7 @@ _DECODING_THREADS = 12
 
 
 class ReaderProcess:
-    """Starts to read at once. The caller may hold on to `held` frames at a time.
+    """The child process, which starts to read at once. The caller may hold on to `held` frames at a time.
 
     Messages come without their data, unless `keep_data` is set.
     """
@@ -58,8 +57,8 @@ class ReaderProcess:
                 self._hand_over()
             self._stack = stack.pop_all()
 
-    def decoded(self, pinner: Pinner) -> Generator[tuple[Message, Decoded], None, None]:
-        """For `BagFrames.among`. The frames' memory stays pinned until the pinner is closed."""
+    def decoded(self, pinner: Pinner | None) -> Generator[tuple[Message, Decoded], None, None]:
+        """Each message with its frame. The frames' memory stays pinned until the pinner is closed."""
         while True:
             with self._child_alive():
                 self._hand_over()

@@ -8,11 +8,13 @@ from typing import Protocol
 
 import numpy as np
 
-from tkdnn_ros.bags.frames.bag_frames import Decoded, decode
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.messages.cameras import frame_of
 from tkdnn_ros.messages.results import Header
+
+Decoded = tuple[Header, Frame] | BadFrameError
 
 # Plain tuples, which pickle several times faster than classes do.
 _Origin = tuple[str, str, int, bool]
@@ -32,6 +34,15 @@ class Pinner(Protocol):
     def unpin(self, memory: Pixels) -> None: ...
 
 
+def decode(message: Message) -> Decoded:
+    """A camera message's header and picture, or what is wrong with it."""
+    try:
+        image = message.decode()
+        return image.header, frame_of(image, message.topic)
+    except BadFrameError as error:
+        return error
+
+
 def fill(slot: int, descriptor: int, message: Message, keep_data: bool) -> Parcel:
     """Decodes a camera message into a slot. `keep_data` puts the message itself behind the frame."""
     decoded, origin = decode(message), (message.topic, message.type, message.time_ns, message.is_ros1)
@@ -47,7 +58,7 @@ def fill(slot: int, descriptor: int, message: Message, keep_data: bool) -> Parce
 
 
 class Slots:
-    """The receiving side. The sender is a child process, which inherits the descriptors."""
+    """The slots, as their receiver holds them. The sender is a child process, which inherits the descriptors."""
 
     def __init__(self, count: int) -> None:
         self.free = list(range(count))
@@ -60,8 +71,8 @@ class Slots:
             self.close()
             raise
 
-    def open(self, parcel: Parcel, pinner: Pinner) -> tuple[Message, Decoded]:
-        """Without a copy."""
+    def open(self, parcel: Parcel, pinner: Pinner | None) -> tuple[Message, Decoded]:
+        """The message and its frame. With a pinner they stay in the slot, and without one they are copied out."""
         slot, (topic, kind, time_ns, is_ros1), contents = parcel
         if isinstance(contents, BadFrameError):
             self.free.append(slot)
@@ -70,6 +81,8 @@ class Slots:
         # An array of its own, which every view of this frame keeps alive.
         lent = np.frombuffer(self._map(slot, size, pinner).data, np.uint8, size)
         weakref.finalize(lent, self.free.append, slot)
+        if pinner is None:
+            lent = lent.copy()
         frame = Frame(lent[: row_count * step].reshape(row_count, step), *picture)
         return Message(topic, kind, time_ns, lent.data[row_count * step :], is_ros1), (Header(*header), frame)
 
@@ -78,13 +91,14 @@ class Slots:
         while self.descriptors:
             os.close(self.descriptors.pop())
 
-    def _map(self, slot: int, size: int, pinner: Pinner) -> Pixels:
+    def _map(self, slot: int, size: int, pinner: Pinner | None) -> Pixels:
         memory = self._mapped.get(slot)
         if memory is None or memory.size < size:
-            if memory is not None:
+            if pinner and memory is not None:
                 pinner.unpin(memory)
             memory = self._mapped[slot] = np.frombuffer(mmap.mmap(self.descriptors[slot], size), np.uint8)
-            pinner.pin(memory)
+            if pinner:
+                pinner.pin(memory)
         return memory
 
 

@@ -22,21 +22,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.detector import Detector
-    from tkdnn_ros.sources import input_files, read_frames
+    from tkdnn_ros.sources import input_files
+    from tkdnn_ros.tools.detect import detect, to_json
     from tkdnn_ros.tools.shared.gallery import Gallery
 
     files = input_files(args.inputs)
-    frames = read_frames(files, args.cameras)
     gallery = Gallery(args.draw, files) if args.draw else None
     with Detector(**given_options(args)) as detector:
-        for item, detections in detector.stream(frames, lambda item: item.frame):
-            boxes = detections.to_json()
+        for moment in detect(detector, files, args.cameras):
+            item, detections = moment.result.sample.origin, moment.result.detections
             if args.json:
-                size = {"width": item.frame.width, "height": item.frame.height}
-                print_json({"source": item.source, "frame": item.index, **size, "detections": boxes})
+                print_json(to_json(moment))
             else:
-                print(f"{item.source}{'' if item.is_still else f' frame {item.index}'}: {len(boxes)} found")
-                print_boxes(boxes)
+                print(f"{item.source}{'' if item.is_still else f' frame {item.index}'}: {len(detections)} found")
+                print_boxes(detections.to_json())
             if gallery:
                 gallery.save(item, detections)
     return 0

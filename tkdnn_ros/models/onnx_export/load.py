@@ -52,7 +52,8 @@ def load_onnx(spec: ModelSpec) -> Model:
     preprocess = family.preprocess(width, height)
     if channels == 1:
         preprocess = replace(preprocess, channels="gray", mean=preprocess.mean[:1], std=preprocess.std[:1])
-    return Model(_fitted(network, family, export, head), preprocess, head, labels)
+    network = replace(_fitted(network, family, export, head), decoded_outputs=head.decoded_outputs)
+    return Model(network, preprocess, head, labels)
 
 
 def _picture_shape(path: Path, survey: Survey) -> Shape:

@@ -23,9 +23,10 @@ from tkdnn_ros.messages.cameras import Camera, header_of
 from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.messages.topics import detections_topic, timing_topic
 from tkdnn_ros.node.process import tune_for_frames
-from tkdnn_ros.playback.demo.child import NO_LOG_FILES, detector_process, keep_to_loopback
+from tkdnn_ros.playback.demo.child import NO_LOG_FILES, detector_process
 from tkdnn_ros.playback.player.publisher import Cue, Player
 from tkdnn_ros.sources import SourceFrame
+from tkdnn_ros.system.loopback import keep_to_loopback
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +47,7 @@ class Received:
 
 
 def run_demo(frames: Iterable[SourceFrame], options: Mapping[str, Any]) -> Generator[Received, None, None]:
-    """`options` are checked detector options. Each pair of frames waits for its results, so none is dropped."""
+    """Sends the frames through a node with these checked options. Each pair waits for its results."""
     keep_to_loopback()
     tune_for_frames()
     namespace = f"/demo_{os.getpid()}"

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -163,7 +163,8 @@ def _play(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], pla
 
 def _playable(bag: Bag, cameras: list[Camera], in_step: bool) -> Iterator[Message]:
     if in_step:  # a bad frame gets no result to wait for
-        yield from (each.message for each in BagFrames(bag, cameras))
+        with closing(BagFrames(bag, cameras, keep_data=True)) as frames:
+            yield from (each.message for each in frames)
         return
     # Decoding pictures here would take time from the detector that is being watched.
     for message in picture_messages(bag, [camera.topic for camera in cameras]):

@@ -26,10 +26,23 @@ def check_ros() -> Iterator[Check]:
         return
     messages = "from vision_msgs import msg; msg.LabelInfo, msg.Point2D; print(msg.__path__[0])"
     yield run_check("vision_msgs", messages, f"sudo apt install ros-{distro}-vision-msgs")
+    yield _check_fast_path()
     yield from _check_launched_python()
     for variable in _DDS_PROFILE_VARIABLES:
         if path := os.environ.get(variable):
             yield _check_dds_profile(variable, path)
+
+
+def _check_fast_path() -> Check:
+    """Sends a message through the node's calls into rcl, on loopback and in a domain of its own."""
+    statement = (
+        "from tkdnn_ros.system.loopback import keep_to_loopback; keep_to_loopback(); import rclpy; "
+        "from tkdnn_ros.node.rclpy_internals import fast_path_problem; "
+        "rclpy.init(args=['doctor', '--ros-args', '--disable-external-lib-logs']); "
+        "problem = fast_path_problem(rclpy.create_node('doctor')); rclpy.shutdown(); "
+        "sys.exit(f'the node takes the slower way: {problem}') if problem else print('the fast take and publish work')"
+    )
+    return run_check("rclpy", statement, "export TKDNN_PLAIN_RCLPY=1  # if it crashes", if_broken="warning")
 
 
 def _check_launched_python() -> Iterator[Check]:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.interface import Backend, Runner, Tensors
+from tkdnn_ros.backends.interface import Backend, Runner, Slot, Tensors
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.tools.shared.agreement import measure_agreement, widened
 from tkdnn_ros.tools.verify.cell import TOLERANCES, Cell
@@ -80,7 +80,9 @@ def check_boxes(cell: Cell, backend: Backend, reference: Reference) -> None:
     assert reference.selection is not None
     pairs: list[tuple[Detections, Detections]] = []
     for batch in batches(len(reference.frames), cell.batch):
-        found = backend.submit([reference.frames[sample] for sample in batch], widened(reference.selection)).result()
+        found = backend.submit(
+            [Slot(reference.frames[sample], widened(reference.selection)) for sample in batch]
+        ).result()
         pairs += zip([reference.boxes[sample] for sample in batch], found, strict=True)
     if dropped := sum(boxes.non_finite for _, boxes in pairs):
         cell.failures.append(f"boxes: {dropped} predictions are NaN or infinite")

@@ -65,7 +65,8 @@ extern "C" __global__ void decode(const Head* __restrict__ head_params, const Se
   const Level* level = head.levels;
   while (row >= level->end_row) ++level;
   const int anchor = (row - level->first_row) / level->cells, cell = (row - level->first_row) % level->cells;
-  const float threshold = selection->threshold;
+  const float threshold = selection[frame].threshold;
+  class_ids += frame * head.channels;
   const auto drop = [&] { atomicAdd(&counts[frame].non_finite, 1); };
 
   float objectness = 1;

@@ -1,4 +1,4 @@
-// Greedy per-class NMS, and the way back to source pixels. Twin of backends/cpu/nms.py.
+// Greedy per-class NMS, and the way back to the view's pixels. Twin of backends/cpu/nms.py.
 //
 // Taking candidates by falling score and stopping at max_detections gives the same boxes as a full NMS.
 // So only the best few hundred are sorted at a time, and a crowded frame costs little more than an empty one.
@@ -89,9 +89,10 @@ extern "C" __global__ void __launch_bounds__(CHUNK)
 
   const int frame = blockIdx.x, self = threadIdx.x;
   const Head head = *head_params;
-  const SelectionParams selection = *selection_params;
+  const SelectionParams selection = selection_params[frame];
   const Counts counted = counts[frame];
   const int total = counted.candidates, allowed = min(total, head.max_candidates);
+  class_ids += frame * head.channels;
   boxes += size_t(frame) * head.rows;
   keys += size_t(frame) * head.rows * head.channels;
 
@@ -136,7 +137,7 @@ extern "C" __global__ void __launch_bounds__(CHUNK)
   for (int i = self; i < 4 * kept; i += CHUNK) {
     const float edge = reinterpret_cast<const float*>(kept_box)[i];
     const float pixels = i % 2 ? (edge - source.top) * source.scale_y : (edge - source.left) * source.scale_x;
-    result.xyxy[i / 4][i % 4] = fminf(fmaxf(pixels, 0), i % 2 ? source.height : source.width);
+    result.xyxy[i / 4][i % 4] = fminf(fmaxf(pixels, 0), i % 2 ? source.view_height : source.view_width);
   }
   for (int i = self; i < kept; i += CHUNK) {
     result.score[i] = kept_score[i];

@@ -84,8 +84,11 @@ extern "C" __global__ void preprocess(const FrameParams* __restrict__ frames, co
   const Tap column = taps[x], row = taps[width + y];
   int values[3] = {PAD_LEVEL, PAD_LEVEL, PAD_LEVEL};
   if (column.first >= 0 && row.first >= 0) {
-    const Bgr p = read_pixel(frame, column.first, row.first), q = read_pixel(frame, column.second, row.first);
-    const Bgr s = read_pixel(frame, column.first, row.second), t = read_pixel(frame, column.second, row.second);
+    const auto read = [&](int across, int down) {
+      return read_pixel(frame, frame.is_sideways ? down : across, frame.is_sideways ? across : down);
+    };
+    const Bgr p = read(column.first, row.first), q = read(column.second, row.first);
+    const Bgr s = read(column.first, row.second), t = read(column.second, row.second);
     const int blue = blend(p.b, q.b, s.b, t.b, column, row), green = blend(p.g, q.g, s.g, t.g, column, row);
     const int red = blend(p.r, q.r, s.r, t.r, column, row);
     const int grey = (blue * 3735 + green * 19235 + red * 9798 + (1 << 14)) >> 15;

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tkdnn_ros.pipeline.batcher import LIVE_S, Batcher
+from tkdnn_ros.pipeline.live.batcher import LIVE_S, Batcher
 
 TIMEOUT = 0.005
 

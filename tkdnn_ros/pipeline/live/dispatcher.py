@@ -1,44 +1,42 @@
-"""Carries batches from a `Batcher` through a detector, on the thread that owns the GPU."""
+"""Carries batches from a `Batcher` through the pipeline, on the thread that owns the GPU."""
 
 import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from threading import Condition
-from typing import TYPE_CHECKING, Generic, TypeVar
+from typing import TYPE_CHECKING
 
-from tkdnn_ros.detections import Detections
-from tkdnn_ros.pipeline.batcher import Batcher
+from tkdnn_ros.pipeline.live.batcher import Batcher
+from tkdnn_ros.pipeline.sample import Result, Sample
 
 if TYPE_CHECKING:
-    from tkdnn_ros.backends.interface import Pending
-
-T = TypeVar("T")
+    from tkdnn_ros.pipeline.pipeline import Batch
 
 _POLL_S = 0.001
 
 
 @dataclass(frozen=True)
-class _Flight(Generic[T]):
-    frames: list[T]
-    pending: "Pending"
+class _Flight:
+    frames: list[Sample]
+    pending: "Batch"
     left: float
     upload_s: float
 
 
-class Dispatcher(Generic[T]):
-    """`offer` and `stop` may be called from any thread. `run` calls the functions given here.
+class Dispatcher:
+    """Starts each batch when it is due, and delivers its results. Any thread may call `offer` and `stop`.
 
-    `is_fresh` has the last word on each frame, `submit` starts a batch, and `deliver` gets the frames, their
-    boxes, and the time at which the batch left.
+    `is_fresh` has the last word on each frame, `submit` starts a batch, and `deliver` gets its results and the time at
+    which it left.
     """
 
     def __init__(
         self,
-        batcher: Batcher[T],
-        is_fresh: Callable[[T], bool],
-        submit: Callable[[list[T]], "Pending"],
-        deliver: Callable[[list[T], list[Detections], float], None],
+        batcher: Batcher[Sample],
+        is_fresh: Callable[[Sample], bool],
+        submit: Callable[[list[Sample]], "Batch"],
+        deliver: Callable[[list[Result], float], None],
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._batcher = batcher
@@ -52,7 +50,7 @@ class Dispatcher(Generic[T]):
         self._device_s: dict[int, float] = {}
         """How long the device last took, by batch size."""
 
-    def offer(self, camera: int, frame: T) -> T | None:
+    def offer(self, camera: int, frame: Sample) -> Sample | None:
         """Returns the frame that will not be processed: the camera's older one, or this one after `stop`."""
         with self._changed:
             if self._stopped:
@@ -67,7 +65,7 @@ class Dispatcher(Generic[T]):
             self._batcher.timeout_s = timeout_s
             self._changed.notify()
 
-    def stop(self) -> list[T]:
+    def stop(self) -> list[Sample]:
         """Returns the frames that waited. `run` delivers what is on the device, and returns."""
         with self._changed:
             self._stopped = True
@@ -82,7 +80,7 @@ class Dispatcher(Generic[T]):
                 self._land(flight)
                 flight = following
 
-    def _await_batch(self) -> list[T]:
+    def _await_batch(self) -> list[Sample]:
         with self._changed:
             while not self._stopped:
                 now = self._clock()
@@ -93,7 +91,7 @@ class Dispatcher(Generic[T]):
                 self._changed.wait(self._wakes_at - now if self._wakes_at < math.inf else None)
         return []
 
-    def _batch_to_overlap(self, flight: _Flight[T]) -> list[T]:
+    def _batch_to_overlap(self, flight: _Flight) -> list[Sample]:
         """The next batch, taken just in time for its upload to end as `flight` does.
 
         Taken sooner, its frames would age in the device's queue. Taken later, it would hold back the results.
@@ -108,7 +106,7 @@ class Dispatcher(Generic[T]):
             time.sleep(min(wait, _POLL_S))
         return []
 
-    def _launch(self, batch: list[T]) -> _Flight[T] | None:
+    def _launch(self, batch: list[Sample]) -> _Flight | None:
         left = self._clock()
         frames = [frame for frame in batch if self._is_fresh(frame)]
         if not frames:
@@ -116,7 +114,7 @@ class Dispatcher(Generic[T]):
         pending = self._submit(frames)
         return _Flight(frames, pending, left, self._clock() - left)
 
-    def _land(self, flight: _Flight[T]) -> None:
+    def _land(self, flight: _Flight) -> None:
         results = flight.pending.result()
-        self._deliver(flight.frames, results, flight.left)
-        self._device_s[len(results)] = results[0].timing.device_ms / 1e3
+        self._deliver(results, flight.left)
+        self._device_s[len(results)] = results[0].detections.timing.device_ms / 1e3

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from tkdnn_ros.detections import Timing
-from tkdnn_ros.pipeline import dispatcher
-from tkdnn_ros.pipeline.batcher import Batcher
+from tkdnn_ros.pipeline.live import dispatcher
+from tkdnn_ros.pipeline.live.batcher import Batcher
 
 
 class Rig:
@@ -33,13 +33,15 @@ class Rig:
 
         def result():
             self.pass_time(max(0, finish - self.now))
-            return [SimpleNamespace(frame=frames[0], timing=Timing(inference_ms=device_s * 1e3))]
+            return [
+                SimpleNamespace(frame=frames[0], detections=SimpleNamespace(timing=Timing(inference_ms=device_s * 1e3)))
+            ]
 
         return SimpleNamespace(ready=lambda: self.now >= finish, result=result)
 
-    def deliver(self, frames, results, _):
-        assert [result.frame for result in results] == frames
-        self.delivered.append((frames[0], self.now))
+    def deliver(self, results, _):
+        (result,) = results
+        self.delivered.append((result.frame, self.now))
         if len(self.delivered) == 50:
             self.dispatcher.stop()
 

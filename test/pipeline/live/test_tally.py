@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tkdnn_ros.pipeline.tally import Tally, percentile
+from tkdnn_ros.pipeline.live.tally import Tally, percentile
 
 
 def test_rates_and_latencies_cover_the_last_five_reports_and_totals_cover_all():

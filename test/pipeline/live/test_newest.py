@@ -1,7 +1,7 @@
 from queue import Queue
 from threading import Event, Thread
 
-from tkdnn_ros.pipeline.newest import NewestOnly
+from tkdnn_ros.pipeline.live.newest import NewestOnly
 
 
 def test_items_that_come_during_the_work_give_way_to_the_newest():

@@ -13,6 +13,8 @@ _REPORTS_IN_WINDOW = 5
 
 @dataclass(frozen=True)
 class Report:
+    """A camera's counts and latencies at one moment."""
+
     totals: Counter[str]
     recent: Counter[str]
     """The counts within the window, which spans the last few reports."""
@@ -42,6 +44,10 @@ class Tally:
         self._totals: Counter[str] = Counter()
         self._periods: deque[_Period] = deque(maxlen=_REPORTS_IN_WINDOW)
         self._begin_period(now)
+        self.picture = ""
+        """The size and encoding of the last good frame."""
+        self.rejection = ""
+        """What was wrong with the last bad frame."""
 
     def count(self, event: str, times: int = 1) -> None:
         with self._lock:
@@ -62,7 +68,7 @@ class Tally:
         return sum(self._totals[reason] for reason in DROPS)
 
     def report(self, now: float) -> Report:
-        """Call it at a steady pace: each call moves the window on."""
+        """The counts so far and of late. Call it at a steady pace, since each call moves the window on."""
         with self._lock:
             periods = list(self._periods)
             totals = self._begin_period(now)
@@ -81,5 +87,5 @@ class Tally:
 
 
 def percentile(ordered: list[float], percent: float) -> float:
-    """By nearest rank, so it is a value that was measured. NaN if there is none."""
+    """A percentile by nearest rank, so that it is a value that was measured. NaN if there is none."""
     return ordered[max(0, math.ceil(len(ordered) * percent / 100) - 1)] if ordered else math.nan

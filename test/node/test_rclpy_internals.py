@@ -1,0 +1,77 @@
+import ctypes
+import re
+
+import numpy as np
+import pytest
+
+from support import toy
+from support.data import REPOSITORY
+from support.ros import NodeProcess, Probe, squares_of, wait_for
+from tkdnn_ros.messages.results import Header, encode_bgr_image
+
+pytestmark = pytest.mark.ros
+
+
+def allocated_bytes():
+    """What malloc has handed out, from its heaps and by mmap."""
+
+    class Info(ctypes.Structure):
+        _fields_ = (("counts", ctypes.c_size_t * 10),)
+
+    read = ctypes.CDLL(None).mallinfo2
+    read.restype = Info
+    counts = read().counts
+    return counts[4] + counts[7]
+
+
+def test_each_message_keeps_its_bytes_for_as_long_as_any_view_lives_and_no_longer():
+    from rclpy.qos import QoSProfile
+    from sensor_msgs.msg import Image
+
+    from tkdnn_ros.node.endpoints import subscribe
+    from tkdnn_ros.node.rclpy_internals import publish_serialized, take_serialized
+
+    with Probe() as probe:
+        publisher = probe.publisher(Image, "/taken", 1)
+        subscription = subscribe(probe.node, Image, "/taken", QoSProfile(depth=1))
+        wait_for(publisher.get_subscription_count)
+        assert take_serialized(subscription) is None
+        tails, numbers = [], []
+        for level in range(20):
+            sent = encode_bgr_image(Header(0, 0, ""), np.full((500, 700, 3), level, np.uint8))
+            publish_serialized(publisher, sent)
+            data, sender, number = wait_for(lambda: take_serialized(subscription))
+            assert data[: len(sent)] == sent
+            tails.append(np.frombuffer(data[1000:2000], np.uint8))
+            numbers.append(number)
+            assert sender == bytes(probe.node.get_publishers_info_by_topic("/taken")[0].endpoint_gid[:16])
+        assert [set(tail) for tail in tails] == [{level} for level in range(20)]
+        assert numbers == list(range(1, 21))
+        held = allocated_bytes()
+        tails.clear()
+        assert held - allocated_bytes() > 18 * len(sent)
+
+
+@pytest.mark.parametrize("breakage", ["internals._RCL = 'librcl_of_a_later_release.so'", "del internals.WaitSet.wait"])
+def test_where_the_check_fails_the_node_warns_and_works_through_rclpys_public_calls(toy_model, breakage):
+    from sensor_msgs.msg import Image
+
+    code = f"import sys, tkdnn_ros.node.rclpy_internals as internals; {breakage}; import tkdnn_ros.node.__main__"
+    picture = toy.picture(("red", 1, 2), width=640, height=480)
+    with Probe() as probe, NodeProcess(entry=("-c", code), model=toy_model, backend="cpu", cameras="/a/image") as node:
+        camera, drawn = (
+            probe.camera("/a/image", "/detector/a", reliable=False),
+            probe.listen(Image, "/detector/a/annotated"),
+        )
+        with camera.connect().streaming(picture):
+            assert wait_for(lambda: [each for each in drawn if each.width == 640])
+            assert probe.transition("deactivate") and probe.transition("activate")
+        assert squares_of(camera.connect().detect(picture), 640, 480) == [("red", 1, 2)]
+        assert node.stop()[0] == 0
+    assert "Using rclpy's own take and publish" in node.log and "Traceback" not in node.log
+
+
+def test_no_other_module_uses_a_private_name_of_rclpy():
+    pattern = re.compile(r"\.handle\b|node\._[a-z]|rclpy\.impl|librcl")
+    users = [file for part in ("node", "playback") for file in (REPOSITORY / "tkdnn_ros" / part).rglob("*.py")]
+    assert [file.name for file in users if pattern.search(file.read_text())] == ["rclpy_internals.py"]

@@ -1,0 +1,49 @@
+"""A publisher for each topic in the table of outputs."""
+
+from collections.abc import Sequence
+
+from rclpy.node import Node
+from rclpy.qos import DurabilityPolicy, QoSProfile
+
+from tkdnn_ros.node.endpoints import advertise, message_class
+from tkdnn_ros.node.rclpy_internals import publish_serialized
+from tkdnn_ros.pipeline.outputs import Topic, When
+
+LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+_QOS = {When.MODEL: LATCHED, When.SPARE: 1}
+_LARGE_BYTES = 1 << 18  # a smaller message is published sooner than the GIL would come back
+
+
+class Publishers:
+    """The node's result topics. With `is_fast`, large messages are published without the GIL."""
+
+    def __init__(self, node: Node, topics: Sequence[Topic], is_fast: bool) -> None:
+        self._node, self._is_fast = node, is_fast
+        # The latched topics come last, so whoever hears one of them knows that the others are there.
+        ordered = sorted(topics, key=lambda topic: topic.output.when is When.MODEL)
+        self._publishers = {
+            topic: advertise(node, message_class(topic.output.type), topic.name("~"), _QOS.get(topic.output.when, 10))
+            for topic in ordered
+        }
+
+    def name_of(self, topic: Topic) -> str:
+        """The topic's full name, after remapping."""
+        return self._publishers[topic].topic_name
+
+    def is_wanted(self, topic: Topic) -> bool:
+        """Whether anyone subscribes, or may do so later and still get the message."""
+        return topic.output.when is When.MODEL or self._publishers[topic].get_subscription_count() > 0
+
+    def send(self, topics: Sequence[Topic], subject: object) -> None:
+        """Encodes `subject` for each of the topics that is wanted, and publishes it."""
+        for topic in filter(self.is_wanted, topics):
+            data = topic.output.encode(subject)
+            if self._is_fast and len(data) > _LARGE_BYTES:
+                publish_serialized(self._publishers[topic], data)
+            else:
+                self._publishers[topic].publish(data)
+
+    def close(self) -> None:
+        """Withdraws the topics."""
+        for publisher in self._publishers.values():
+            self._node.destroy_publisher(publisher)

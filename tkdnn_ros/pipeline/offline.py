@@ -1,0 +1,28 @@
+"""Runs the pipeline on a recording, where no frame is dropped and no clock runs."""
+
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from tkdnn_ros.messages.results import Header
+from tkdnn_ros.pipeline.outputs import ModelState, Topic, When
+from tkdnn_ros.pipeline.pipeline import Pipeline
+from tkdnn_ros.pipeline.sample import Result, Sample
+
+
+class Moment(NamedTuple):
+    """A frame's result, and all that the node would publish for it: each topic with what it encodes."""
+
+    result: Result
+    outputs: list[tuple[Topic, object]]
+
+
+def run_offline(pipeline: Pipeline, samples: Iterable[Sample], ahead: int = 1) -> Iterator[Moment]:
+    """A moment for each sample, in order."""
+    for number, result in enumerate(pipeline.stream(samples, ahead)):
+        sample = result.sample
+        outputs: list[tuple[Topic, object]] = []
+        if number == 0:
+            state = ModelState(Header.at(sample.header.stamp_ns), pipeline.detector)
+            outputs += [(topic, state) for topic in pipeline.due(When.MODEL)]
+        outputs += [(topic, result) for when in (When.FIRST, When.AFTER) for topic in pipeline.due(when, sample.camera)]
+        yield Moment(result, outputs)

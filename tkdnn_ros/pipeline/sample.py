@@ -1,0 +1,52 @@
+"""What goes into the pipeline, and what comes out of it."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.messages.cameras import Camera, frame_of
+from tkdnn_ros.messages.images import ImageMessage
+from tkdnn_ros.messages.results import Header
+
+
+@dataclass(slots=True, eq=False)
+class Sample:
+    """One picture, with its camera and its header."""
+
+    camera: Camera
+    header: Header
+    picture: Frame | ImageMessage
+    """A frame, or a message that is not decoded yet."""
+    time: float = 0.0
+    """When it came, in seconds on the clock of whoever feeds the pipeline."""
+    dropped: int = 0
+    """How many of its camera's frames before it gave no result."""
+    origin: Any = None
+    """Whatever that feeder wants back with the result."""
+
+    def frame(self) -> Frame:
+        """The picture, which is decoded by whichever thread asks first. Raises `BadFrameError`."""
+        if not isinstance(self.picture, Frame):
+            self.picture = frame_of(self.picture, self.camera.topic)
+        return self.picture
+
+
+class Journey(NamedTuple):
+    """How long a frame took to get through, as `~/NAME/timing` reports it."""
+
+    total_ms: float
+    queue_ms: float = 0.0
+    age_ms: float = math.nan
+    dropped: int = 0
+
+
+@dataclass(slots=True)
+class Result:
+    """A sample, and what the pipeline has made of it so far."""
+
+    sample: Sample
+    detections: Detections
+    journey: Journey | None = None
+    """The node fills it in, once the boxes are out. Offline, a frame's wait says nothing about the detector."""
