@@ -46,6 +46,7 @@ setup(
         "PyYAML",
         "rich",
         "rosbags>=0.11",
+        "scipy>=1.8",
         "simplejpeg>=1.8",
         "zstandard",
     ],

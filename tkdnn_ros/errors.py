@@ -23,6 +23,18 @@ class BadFrameError(TkdnnError):
     """One frame cannot be read. Other frames are not affected."""
 
 
+class GeometryError(TkdnnError):
+    """A frame's boxes cannot be placed in metres. The boxes themselves are not affected.
+
+    `cause` is a few fixed words, under which diagnostics count it. `is_pending` says that a later message may mend it.
+    """
+
+    def __init__(self, cause: str, message: str, is_pending: bool = False) -> None:
+        super().__init__(message)
+        self.cause = cause
+        self.is_pending = is_pending
+
+
 class GpuError(TkdnnError):
     """CUDA or TensorRT failed while running. The process cannot use the GPU again."""
 
