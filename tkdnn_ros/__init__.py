@@ -10,8 +10,9 @@ if TYPE_CHECKING:
     from tkdnn_ros.errors import TkdnnError
     from tkdnn_ros.frame import Frame
     from tkdnn_ros.options import Options
+    from tkdnn_ros.perception.tracker import Tracker
 
-__all__ = ["Detections", "Detector", "Frame", "Options", "TkdnnError"]
+__all__ = ["Detections", "Detector", "Frame", "Options", "TkdnnError", "Tracker"]
 
 # Recent builds of onnxruntime report to Microsoft unless this is set before they load. A robot should not.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
@@ -22,6 +23,7 @@ _HOMES = {
     "Frame": "frame",
     "Options": "options",
     "TkdnnError": "errors",
+    "Tracker": "perception.tracker",
 }
 
 
