@@ -14,7 +14,7 @@ export INPUT =
 
 setup: $(TOOLS)
 
-$(READY): setup.py dev/setup dev/requirements-ros.txt
+$(READY): setup.py dev/setup dev/requirements-ros.txt $(wildcard dev/*_msgs/msg/*.msg)
 	@dev/setup $(PYTHON) .venv
 	@touch $@
 

@@ -17,6 +17,9 @@ _VISION_MSGS = {
     "BoundingBox2D": ("Pose2D center", "float64 size_x", "float64 size_y"),
     "Pose2D": ("Point2D position", "float64 theta"),
     "Point2D": ("float64 x", "float64 y"),
+    "Detection3DArray": ("std_msgs/Header header", "Detection3D[] detections"),
+    "Detection3D": ("std_msgs/Header header", "ObjectHypothesisWithPose[] results", "BoundingBox3D bbox", "string id"),
+    "BoundingBox3D": ("geometry_msgs/Pose center", "geometry_msgs/Vector3 size"),
     "LabelInfo": ("std_msgs/Header header", "VisionClass[] class_map", "float32 threshold"),
     "VisionClass": ("uint16 class_id", "string class_name"),
 }

@@ -43,6 +43,12 @@ class CdrReader:
         self._position = start + size
         return struct.unpack_from(self._order + code, self._body, start)[0]
 
+    def doubles(self, count: int) -> tuple[float, ...]:
+        """So many `float64` in a row."""
+        start = self._position + -self._position % 8
+        self._position = start + 8 * count
+        return struct.unpack_from(f"{self._order}{count}d", self._body, start)
+
     def octets(self) -> memoryview:
         """A `uint8[]`, without a copy."""
         size = self.number("I")

@@ -15,6 +15,7 @@ from tkdnn_ros.messages.cdr import PREAMBLE, CdrWriter, encode_string, encode_st
 # angle (zero), box size, and an empty id with the padding that brings the next detection to an eight-byte boundary.
 _AFTER_CLASS = struct.Struct("<d48xd288x2d8x2dI4x")
 _PADDING_AFTER_ID = 3
+_BEFORE_ID = struct.Struct("<d48xd288x2d8x2d")
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,8 @@ class Header:
     frame_id: str
 
     @classmethod
-    def at(cls, stamp_ns: int) -> "Header":
-        return cls(*divmod(stamp_ns, 1_000_000_000), "")
+    def at(cls, stamp_ns: int, frame_id: str = "") -> "Header":
+        return cls(*divmod(stamp_ns, 1_000_000_000), frame_id)
 
     @property
     def stamp_ns(self) -> int:
@@ -59,7 +60,13 @@ class Status:
 
 
 def encode_detections(header: Header, detections: Detections) -> bytes:
-    """A `vision_msgs/Detection2DArray`."""
+    """A `vision_msgs/Detection2DArray`. A box of a confirmed track has that track's id."""
+    if detections.track_id is not None:
+        boxes = [
+            _BEFORE_ID.pack(score, 1, (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1)
+            for score, (x1, y1, x2, y2) in zip(detections.score.tolist(), detections.xyxy.tolist(), strict=True)
+        ]
+        return encode_identified(header, detections.class_name, boxes, detections.track_id.tolist())
     stamp, names = padded(header.encode(), 4), detections.class_name
     start = stamp + struct.pack("<I", len(names))
     if not names:
@@ -72,6 +79,18 @@ def encode_detections(header: Header, detections: Detections) -> bytes:
     parts[1] = padded(start + opening + encode_string(names[0]), 8)  # only the first can start off that boundary
     parts[-1] = parts[-1][:-_PADDING_AFTER_ID]
     return b"".join(parts)
+
+
+def encode_identified(header: Header, names: Sequence[str], bodies: Sequence[bytes], ids: Sequence[int]) -> bytes:
+    """A `Detection2DArray` or a `Detection3DArray`. A body runs from the score up to the id, which is empty for -1."""
+    stamp = padded(header.encode(), 4)
+    openings = {name: stamp + struct.pack("<I", 1) + encode_string(name) for name in set(names)}
+    writer = CdrWriter()
+    writer.raw(stamp + struct.pack("<I", len(names)), 4)
+    for name, body, number in zip(names, bodies, ids, strict=True):
+        writer.raw(openings[name], 4)
+        writer.raw(body + encode_string(str(number) if number >= 0 else ""), 8)
+    return writer.finish()
 
 
 def encode_timing(

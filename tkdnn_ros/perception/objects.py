@@ -28,5 +28,15 @@ class Objects:
     labels: tuple[str, ...]
     """All of the model's class names, by id."""
 
+    @property
+    def class_name(self) -> list[str]:
+        """The class of each object, by name."""
+        return [self.labels[class_id] for class_id in self.class_id.tolist()]
+
+    @property
+    def orientation(self) -> Floats:
+        """N x 4: each heading as a quaternion x, y, z, w."""
+        return np.column_stack([np.zeros((len(self), 2)), np.sin(self.heading / 2), np.cos(self.heading / 2)])
+
     def __len__(self) -> int:
         return len(self.id)

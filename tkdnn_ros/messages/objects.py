@@ -1,0 +1,62 @@
+"""A scene's objects as the messages that planners take, straight to CDR."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.messages.cdr import CdrWriter
+from tkdnn_ros.messages.markers import encode_markers
+from tkdnn_ros.messages.results import Header, encode_identified
+from tkdnn_ros.perception.outlines import outline_points
+from tkdnn_ros.perception.scene import Scene
+
+__all__ = ["encode_markers", "encode_object_states", "encode_objects", "encode_obstacles"]
+
+_POINT = np.dtype([(name, "<f4") for name in ("x", "y", "z")])
+_STATE = np.dtype(
+    [(name, "<f4") for name in ("x", "y", "z", "vx", "vy", "vz", "size_x", "size_y", "size_z", "score")]
+    + [("id", "<u4"), ("class_id", "<u4")]
+)
+_POINT_FIELD_TYPES = {"u": 6, "f": 7}  # PointField's UINT32 and FLOAT32, by numpy's kind
+
+
+def encode_objects(scene: Scene) -> bytes:
+    """A `vision_msgs/Detection3DArray`. The one result of each object has the box's pose, and its covariance."""
+    objects = scene.objects
+    count = len(objects)
+    poses = np.column_stack([objects.position, objects.orientation])
+    covariances = np.zeros((count, 6, 6))
+    covariances[:, :3, :3] = objects.covariance
+    rows = np.column_stack([objects.score, poses, covariances.reshape(count, 36), poses, objects.size]).astype("<f8")
+    header = Header.at(scene.stamp_ns, scene.frame_id)
+    return encode_identified(header, objects.class_name, [row.tobytes() for row in rows], objects.id.tolist())
+
+
+def encode_object_states(scene: Scene) -> bytes:
+    """A `sensor_msgs/PointCloud2` with a point for each object, in the order of `encode_objects`."""
+    objects = scene.objects
+    floats = np.column_stack([objects.position, objects.velocity, objects.size, objects.score]).astype("<f4")
+    integers = np.column_stack([objects.id, objects.class_id]).astype("<u4")
+    return _encode_cloud(scene, _STATE, np.hstack([floats.view("<u4"), integers]))
+
+
+def encode_obstacles(scene: Scene) -> bytes:
+    """A `sensor_msgs/PointCloud2` of each object's outline, swept along its velocity for the scene's horizon."""
+    return _encode_cloud(scene, _POINT, outline_points(scene.objects, scene.horizon_s).astype("<f4"))
+
+
+def _encode_cloud(scene: Scene, layout: np.dtype, points: NDArray[np.generic]) -> bytes:
+    """An unordered cloud, from a row of four-byte values for each point."""
+    names = layout.names or ()
+    writer = CdrWriter()
+    writer.raw(Header.at(scene.stamp_ns, scene.frame_id).encode(), 4)
+    writer.pack("I", 1, len(points), len(names))  # height, width and the number of fields
+    for index, name in enumerate(names):
+        writer.string(name)
+        writer.pack("I", 4 * index)
+        writer.pack("B", _POINT_FIELD_TYPES[layout[name].kind])
+        writer.pack("I", 1)
+    writer.pack("?", False)  # is_bigendian
+    writer.pack("I", layout.itemsize, points.nbytes, points.nbytes)  # the two steps, and the data's length
+    writer.raw(points.tobytes(), 1)
+    writer.pack("?", True)  # is_dense
+    return writer.finish()
