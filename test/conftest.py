@@ -58,6 +58,21 @@ def toy_model(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def drive(tmp_path_factory):
+    """The folder of the generated drive, with its lidar. The workers of pytest-xdist share it, so only read it."""
+    from filelock import FileLock
+
+    from tkdnn_ros.tools.drive import write_drive
+
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if _worker else root) / "generated_drive"
+    with FileLock(folder.with_suffix(".lock")):
+        if not (folder / "bag").exists():
+            write_drive(folder, lidar=True)
+    return folder
+
+
+@pytest.fixture(scope="session")
 def gpu_options(tmp_path_factory):
     """Options for TensorRT. Set TKDNN_TEST_ENGINES to keep the engines from one run to the next."""
     engines = os.environ.get("TKDNN_TEST_ENGINES") or tmp_path_factory.mktemp("engines")
