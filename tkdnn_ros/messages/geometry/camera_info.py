@@ -1,0 +1,32 @@
+"""Reads `sensor_msgs/CameraInfo`."""
+
+import math
+
+from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.messages.cdr import CdrReader
+from tkdnn_ros.messages.geometry.stamped import reading
+from tkdnn_ros.perception.camera_model import CameraInfo
+
+MAX_COEFFICIENTS = 64
+
+
+def read_camera_info(cdr: bytes | memoryview) -> CameraInfo:
+    """The calibration in a message. `CameraModel.of` judges whether it can be used."""
+    with reading(cdr, "CameraInfo") as (header, reader):
+        height, width, model, count = reader.number("I"), reader.number("I"), reader.string(), reader.number("I")
+        if count > MAX_COEFFICIENTS:
+            raise GeometryError(
+                "unreadable CameraInfo",
+                f"the CameraInfo has {count} distortion coefficients, and the limit is {MAX_COEFFICIENTS}. "
+                "Check the topic, and mend its publisher.",
+            )
+        d, k, r, p = (_doubles(reader, length) for length in (count, 9, 9, 12))
+        bin_x, bin_y, left, top, roi_height, roi_width = (reader.number("I") for _ in range(6))
+    roi = left, top, roi_width, roi_height
+    return CameraInfo(header.frame_id, width, height, model, d, k, r, p, (bin_x, bin_y), roi)
+
+
+def _doubles(reader: CdrReader, count: int) -> tuple[float, ...]:
+    # Tuples that hold the very same NaN object are equal, so a broken calibration is cached like any other.
+    numbers = (reader.number("d") for _ in range(count))
+    return tuple(math.nan if math.isnan(number) else number for number in numbers)

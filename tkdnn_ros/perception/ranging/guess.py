@@ -1,0 +1,43 @@
+"""A first guess at each box's distance, which tells the object from what is before and behind it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tkdnn_ros.perception.objects import Floats
+from tkdnn_ros.perception.ranging.sightings import Sightings
+
+_SPREAD_WHOLE, _SPREAD_CUT, _SPREAD_UNKNOWN = 0.15, 0.5, 0.7
+_SHARE_IN_VIEW = 0.75  # of a body that the border cuts
+FARTHEST_GROUND = 50  # in camera heights: further off, a tilt of one degree hides where a foot stands
+
+
+@dataclass(frozen=True, eq=False)
+class Guess:
+    """A row for each box."""
+
+    distance: Floats
+    """To the body's centre, or NaN."""
+    spread: Floats
+    """The standard deviation of the distance's logarithm."""
+    depth: Floats
+    """The body's extent along the axis of range, as a share of its distance."""
+
+
+def guess(boxes: Sightings, usual_size: Floats) -> Guess:
+    """Guesses from the class's size, or else from the ground."""
+    diameter = (usual_size[:, :1] + usual_size[:, 1:2]) / 2
+    normals, is_cut, openings = boxes.from_foot(boxes.normals), boxes.from_foot(boxes.is_cut), boxes.openings()
+    reach = (usual_size[:, 2:] * abs(normals[..., 2]) + diameter * np.hypot(normals[..., 0], normals[..., 1])) / 2
+    is_pair_cut = is_cut[:, :2] + is_cut[:, 2:] > 0
+    by_height, by_width = ((reach[:, :2] + reach[:, 2:]) / openings * np.where(is_pair_cut, _SHARE_IN_VIEW, 1)).T
+    by_size = np.where(is_pair_cut[:, 0], np.minimum(by_height, np.maximum(by_width, by_height / 3)), by_height)
+    by_ground = boxes.ground_distance() * np.where(is_cut[:, 0], _SHARE_IN_VIEW, 1)
+    by_ground[~(by_ground < FARTHEST_GROUND * boxes.camera_height)] = np.nan
+    is_known = np.isfinite(by_size)
+    extent = np.where(boxes.away[:, 2] == 0, diameter[:, 0], usual_size[:, 2])
+    return Guess(
+        np.where(is_known, by_size, by_ground),
+        np.where(is_known, np.where(is_pair_cut[:, 0], _SPREAD_CUT, _SPREAD_WHOLE), _SPREAD_UNKNOWN),
+        np.where(is_known, extent / by_size, openings.min(axis=1)),
+    )
