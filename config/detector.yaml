@@ -38,5 +38,17 @@
     # max_frame_age_ms: 0.0
     # qos: auto
 
+    # Tracks, and objects in metres; docs/objects.md explains them
+    # track: false
+    # locate: "off"  # or depth, cloud or ground
+    # depth: ""
+    # cloud: ""
+    # camera_info: ""
+    # target_frame: odom
+    # ground_frame: base_link
+    # ground_height: 0.0
+    # class_sizes: ""
+    # obstacle_horizon_s: 0.0
+
     # diagnostics_period_s: 1.0
     # autostart: true

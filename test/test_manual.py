@@ -16,7 +16,7 @@ from support.toy_onnx import write_export
 from tkdnn_ros.cli.arguments import given_options
 from tkdnn_ros.cli.main import make_parser
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.options import NodeOptions, Options, declared, parse_options
+from tkdnn_ros.options import PARAMETERS, Options, parse_options
 
 README, DOCS = REPOSITORY / "README.md", REPOSITORY / "docs"
 CPU = 'backend="cpu"'
@@ -59,7 +59,7 @@ def test_tkdnn_commands_parse(page):
 
 @each_page
 def test_launch_arguments_and_parameters_exist(page):
-    options = declared(Options) | declared(NodeOptions)
+    options = PARAMETERS
     for words in manual.commands(page, "ros2 (?:launch|run) tkdnn_ros"):
         # Read as text, since launch itself comes only with a sourced ROS 2.
         files = [f"launch/{words[3]}", "tkdnn_ros/node/launch_actions.py"] if words[1] == "launch" else []

@@ -43,6 +43,8 @@ class Detections:
     """How many predictions were dropped because the network gave NaN or infinity for them."""
     track_id: NDArray[np.int64] | None = _optional_column(lambda number: int(number) if number >= 0 else None)
     """Each box's id from a `Tracker`, or -1 while its track is unconfirmed."""
+    object_id: NDArray[np.int64] | None = _optional_column(lambda number: int(number) if number >= 0 else None)
+    """The id on `~/objects` of what each box shows, or -1. It stays when the object passes to another camera."""
     range_m: NDArray[np.float32] | None = _optional_column(lambda far: round(float(far), 3) if far > 0 else None)
     """How far each object's centre is from the camera, in metres, or NaN where that is not known."""
 

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
@@ -36,6 +36,8 @@ class Option:
     help: str
     live: bool
     """Whether it can change while the detector runs."""
+    per_camera: bool = False
+    """Whether `camera.NAME.OPTION` overrides it for one camera."""
 
     def parse(self, value: Any) -> Any:
         """The checked value. Raises `TkdnnError` with what the option takes."""
@@ -69,7 +71,11 @@ def _parse_size(value: Any) -> tuple[int, int]:
 
 
 def _choice(*choices: str) -> Kind:
-    return Kind(lambda value: choices[choices.index(str(value).strip().lower())], " or ".join(choices))
+    def parse(value: Any) -> str:
+        word = "off" if value is False else str(value).strip().lower()  # YAML reads a bare off as false
+        return choices[choices.index(word)]
+
+    return Kind(parse, " or ".join(choices))
 
 
 def _number(low: float, high: float, whole: bool = False) -> Kind:
@@ -84,14 +90,16 @@ def _number(low: float, high: float, whole: bool = False) -> Kind:
 
 _TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
 TEXT = Kind(_parse_text, "a name or a path")
+TOPIC = Kind(_parse_text, "a topic's name")
+FRAME = Kind(lambda value: _parse_text(_parse_text(value).lstrip("/")), "a tf frame's name")
 PATH = Kind(lambda value: Path(_parse_text(value)).expanduser(), "a path")
 NAMES = Kind(_parse_names, "names, separated by commas")
 SIZE = Kind(_parse_size, f"WxH, such as 416x416, up to {MAX_INPUT_SIDE} a side")
 FLAG = Kind(lambda value: _TRUTH[str(value).strip().lower()], "true or false")
 
 
-def _option(default: Any, kind: Kind, text: str, live: bool = False) -> Any:
-    metadata = {"default": default, "kind": kind, "help": text, "live": live}
+def _option(default: Any, kind: Kind, text: str, live: bool = False, per_camera: bool = False) -> Any:
+    metadata = {"default": default, "kind": kind, "help": text, "live": live, "per_camera": per_camera}
     return field(default=None if default is None else kind.parse(default), metadata=metadata)
 
 
@@ -171,9 +179,51 @@ class NodeOptions:
     autostart: bool = _option(True, FLAG, "Whether the node configures and activates itself.")
 
 
+@dataclass(frozen=True)
+class PipelineOptions:
+    """What becomes of a camera's frames around the detector, in the node, in `replay` and in `detect`."""
+
+    track: bool = _option(False, FLAG, "Whether each box gets an id that stays from frame to frame.")
+    locate: str = _option(
+        "off",
+        _choice("off", "depth", "cloud", "ground"),
+        "What gives each object its position in metres. It implies track.",
+        per_camera=True,
+    )
+    depth: str | None = _option(None, TOPIC, "For locate depth: the depth image's topic.", per_camera=True)
+    cloud: str | None = _option(None, TOPIC, "For locate cloud: a lidar's PointCloud2 topic.", per_camera=True)
+    camera_info: str | None = _option(
+        None, TOPIC, "The CameraInfo topic, if it is not beside the image topic.", per_camera=True
+    )
+    target_frame: str = _option("odom", FRAME, "The frame in which objects are tracked and published.")
+    ground_frame: str = _option("base_link", FRAME, "The frame whose plane z = 0 is the ground.")
+    ground_height: float = _option(0.0, _number(-1000, 1000), "The ground's z in ground_frame, in metres.")
+    class_sizes: Path | None = _option(None, PATH, "A YAML file of each class's usual size, in place of COCO's.")
+    obstacle_horizon_s: float = _option(
+        0.0, _number(0, 10), "How far ahead ~/obstacles sweeps each object along its velocity."
+    )
+
+
 def declared(group: type[Any]) -> dict[str, Option]:
-    """The declarations of `Options` or `NodeOptions`, by name."""
+    """The declarations of one group of options, by name."""
     return {entry.name: Option(entry.name, **entry.metadata) for entry in fields(group)}
+
+
+PARAMETERS = declared(Options) | declared(NodeOptions) | declared(PipelineOptions)
+"""Every option that the node takes."""
+
+
+def split_name(name: str) -> tuple[str, str]:
+    """The camera and the option in `camera.NAME.OPTION`. For any other name, the camera is empty."""
+    found = re.fullmatch(r"camera\.(.+)\.(\w+)", name)
+    return (found[1].replace(".", "/"), found[2]) if found else ("", name)
+
+
+def option_named(name: str) -> Option | None:
+    """The declaration of a parameter, which may be one camera's. None if there is no such parameter."""
+    camera, own_name = split_name(name)
+    option = PARAMETERS.get(own_name)
+    return replace(option, name=name) if option and (option.per_camera or not camera) else None
 
 
 def parse_options(group: type[T], given: Mapping[str, Any]) -> T:

@@ -8,7 +8,7 @@ import pytest
 from support import toy
 from support.launching import ROS2, Launch, install, needs_launch
 from support.ros import Probe, squares_of, wait_for
-from tkdnn_ros.options import NodeOptions, Options, declared
+from tkdnn_ros.options import PARAMETERS
 
 pytestmark = [pytest.mark.ros, needs_launch]
 
@@ -123,7 +123,7 @@ def test_show_args_explains_every_argument(package):
     pytest.importorskip("ros2launch")
     command = [*ROS2, "launch", "tkdnn_ros", "detect.launch.py", "--show-args"]
     shown = subprocess.run(command, env={**os.environ, **package}, capture_output=True, text=True, check=True).stdout
-    for name, option in {**declared(Options), **declared(NodeOptions)}.items():
+    for name, option in PARAMETERS.items():
         assert f"'{name}':\n        {option.help}" in shown
     for name in ("name", "namespace", "params_file", "respawn", "log_level", "use_sim_time"):
         assert f"'{name}':" in shown

@@ -28,12 +28,12 @@ from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import GpuError
 from tkdnn_ros.node.main import main
 
-def submit(self, frames, submit=Detector.submit):
-    if frames[0].width == 13:
+def submit(self, slots, submit=Detector.submit_slots):
+    if slots[0].frame.width == 13:
         raise GpuError("the GPU failed (on purpose).")
-    return submit(self, frames)
+    return submit(self, slots)
 
-Detector.submit = submit
+Detector.submit_slots = submit
 sys.exit(main())
 """
 

@@ -6,11 +6,11 @@ import pytest
 
 from support import toy
 from support.ros import NodeProcess, Probe, squares_of, wait_for
-from tkdnn_ros.options import NodeOptions, Options, declared
+from tkdnn_ros.options import PARAMETERS
 
 pytestmark = pytest.mark.ros
 
-OPTIONS = declared(Options) | declared(NodeOptions)
+OPTIONS = PARAMETERS
 SQUARES = [("blue", 6, 1), ("green", 3, 5), ("red", 0, 7)]
 PICTURE = toy.picture(*SQUARES)
 

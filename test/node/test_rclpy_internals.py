@@ -66,7 +66,9 @@ def test_where_the_check_fails_the_node_warns_and_works_through_rclpys_public_ca
         with camera.connect().streaming(picture):
             assert wait_for(lambda: [each for each in drawn if each.width == 640])
             assert probe.transition("deactivate") and probe.transition("activate")
-        assert squares_of(camera.connect().detect(picture), 640, 480) == [("red", 1, 2)]
+        with camera.connect().streaming(picture):  # as best effort, one large frame alone may be lost
+            boxes = wait_for(lambda: [each for each in camera.detections if each.detections])[0]
+        assert squares_of(boxes, 640, 480) == [("red", 1, 2)]
         assert node.stop()[0] == 0
     assert "Using rclpy's own take and publish" in node.log and "Traceback" not in node.log
 

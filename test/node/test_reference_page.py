@@ -4,7 +4,7 @@ import re
 
 from support.data import REPOSITORY
 from tkdnn_ros.images.encodings import ENCODINGS
-from tkdnn_ros.options import NodeOptions, Options, declared, format_value
+from tkdnn_ros.options import PARAMETERS, format_value
 from tkdnn_ros.pipeline.live.tally import DROPS
 
 PAGE = (REPOSITORY / "docs" / "node.md").read_text()
@@ -16,7 +16,7 @@ def table(first_heading):
 
 
 def test_the_table_of_parameters_is_that_of_the_declared_options():
-    options = declared(Options) | declared(NodeOptions)
+    options = PARAMETERS
     expected = {name: [format_value(option.default), "yes" * option.live] for name, option in options.items()}
     expected["max_batch"][0] = "number of cameras"
     assert {name: [default, live] for name, default, live, _ in table("parameter")} == expected

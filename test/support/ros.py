@@ -98,9 +98,17 @@ class Probe:
         if name not in self._clients:
             self._clients[name] = self.node.create_client(service_type, name)
             wait_for(self._clients[name].service_is_ready, f"the service {name}")
-        future = self._clients[name].call_async(service_type.Request(**fields))
-        wait_for(future.done, f"an answer from {name}", timeout)
-        return future.result()
+        futures, next_try = [], time.monotonic()
+
+        def answered():
+            nonlocal next_try
+            # A reply is lost if the server has not discovered the client yet. A question can be asked again.
+            if not futures or (service_type.__name__.startswith("Get") and time.monotonic() > next_try):
+                futures.append(self._clients[name].call_async(service_type.Request(**fields)))
+                next_try = time.monotonic() + 2
+            return [future for future in futures if future.done()]
+
+        return wait_for(answered, f"an answer from {name}", timeout)[0].result()
 
     def set_parameter(self, name, value, node="/detector"):
         """The result, with `successful` and `reason`."""

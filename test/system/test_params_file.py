@@ -4,11 +4,11 @@ import pytest
 
 from support.data import REPOSITORY
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.options import NodeOptions, Options, declared, parse_options
+from tkdnn_ros.options import PARAMETERS, NodeOptions, Options, PipelineOptions, declared, parse_options
 from tkdnn_ros.system.params_file import detector_arguments, read_parameters
 
 SHIPPED = REPOSITORY / "config" / "detector.yaml"
-OPTIONS = {**declared(Options), **declared(NodeOptions)}
+OPTIONS = PARAMETERS
 NODES = ["/detector", "/eyes", "/robot/detector", "/fleet/robot/detector"]
 KEYS = ["/**", "**", "/*", "detector", "/detector", "/robot/detector", "robot/detector", "/**/detector", "/*/detector"]
 KEYS += ["/robot/*", "/robot/**", "/fleet/**/detector", "/detect"]
@@ -95,7 +95,7 @@ def test_the_shipped_file_shows_every_option_with_its_default(tmp_path):
     path.write_text(re.sub(r"^    # (?=\w+: )", "    ", SHIPPED.read_text(), flags=re.M))
     shown = read_parameters(path)
     assert shown.keys() == OPTIONS.keys()
-    for group in (Options, NodeOptions):
+    for group in (Options, NodeOptions, PipelineOptions):
         assert parse_options(group, {name: shown[name] for name in declared(group)}) == group()
 
 

@@ -1,13 +1,13 @@
 """The declared options as command-line flags."""
 
 import argparse
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.topics import DEFAULT_NODE
-from tkdnn_ros.options import NAMES, Options, declared, format_value
+from tkdnn_ros.options import FLAG, NAMES, Option, Options, PipelineOptions, declared, format_value
 
 _PREFIX = "option_"
 
@@ -27,13 +27,30 @@ def add_options(parser: argparse.ArgumentParser, without: Collection[str] = ()) 
     group = parser.add_argument_group("detector options")
     for name, option in declared(Options).items():
         if name != "model" and name not in without:
-            default = format_value(option.default)
-            group.add_argument(
-                "--" + name.replace("_", "-"),
-                dest=_PREFIX + name,
-                metavar=name.upper(),
-                help=f"{option.help} Takes {option.kind.expects}" + (f" (default {default})." if default else "."),
-            )
+            _add_flag(group.add_argument, option)
+
+
+def add_pipeline_options(parser: argparse.ArgumentParser, only: Collection[str] = ()) -> None:
+    """A flag for each of `PipelineOptions`, or for some. One that is true or false takes no value."""
+    group = parser.add_argument_group("views, tracks and objects")
+    for name, option in declared(PipelineOptions).items():
+        if only and name not in only:
+            continue
+        if option.kind is FLAG:
+            flag = "--" + name.replace("_", "-")
+            group.add_argument(flag, dest=_PREFIX + name, action=argparse.BooleanOptionalAction, help=option.help)
+        else:
+            _add_flag(group.add_argument, option)
+
+
+def _add_flag(add: Callable[..., object], option: Option) -> None:
+    default = format_value(option.default)
+    add(
+        "--" + option.name.replace("_", "-"),
+        dest=_PREFIX + option.name,
+        metavar=option.name.upper(),
+        help=f"{option.help} Takes {option.kind.expects}" + (f" (default {default})." if default else "."),
+    )
 
 
 def add_params_file(parser: argparse.ArgumentParser, purpose: str) -> None:
@@ -50,6 +67,13 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
         for name, value in vars(args).items()
         if name.startswith(_PREFIX) and value is not None
     }
+
+
+def given_parameters(args: argparse.Namespace) -> dict[str, Any]:
+    """The parameters in `--params-file`, and over them what the user typed."""
+    from tkdnn_ros.system.params_file import read_known_parameters
+
+    return (read_known_parameters(args.params_file, args.node) if args.params_file else {}) | given_options(args)
 
 
 def listed(text: str, option: str, flag: str) -> list[Any]:

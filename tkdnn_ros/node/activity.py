@@ -7,6 +7,7 @@ from functools import partial
 from rclpy.node import Node
 
 from tkdnn_ros.node.camera_input import CameraInput
+from tkdnn_ros.node.geometry_inputs import geometry_inputs
 from tkdnn_ros.node.intake import FastIntake, PlainIntake
 from tkdnn_ros.node.publishers import Publishers
 from tkdnn_ros.options import NodeOptions
@@ -31,16 +32,20 @@ class Activity:
         self.stream = LiveStream(pipeline, tallies, publishers, options, lambda: clock.now().nanoseconds)
         for number, camera in enumerate(cameras):
             camera.deliver = partial(self.stream.receive, number)
-        self._intake = (FastIntake if is_fast else PlainIntake)(node, cameras)
-        self._thread = ThreadPoolExecutor(1, "intake")
+        # The geometry has an intake of its own, so that no frame waits while a depth image is taken.
+        groups = [group for group in (cameras, geometry_inputs(node, pipeline, options.qos)) if group]
+        self._intakes = [(FastIntake if is_fast else PlainIntake)(node, group) for group in groups]
+        self._threads = ThreadPoolExecutor(len(groups), "intake")
 
     def start(self, gpu_thread: Executor, fail: Callable[[BaseException], None]) -> None:
         """Starts the threads. `fail` gets any error that ends one of them."""
         self.stream.start(gpu_thread, fail)
-        report_failure(self._thread.submit(self._intake.run), fail)
+        for intake in self._intakes:
+            report_failure(self._threads.submit(intake.run), fail)
 
     def stop(self) -> None:
         """Unsubscribes and ends the threads. Nothing more is published then, and every frame has been counted."""
-        self._intake.stop()
-        self._thread.shutdown()
+        for intake in self._intakes:
+            intake.stop()
+        self._threads.shutdown()
         self.stream.stop()

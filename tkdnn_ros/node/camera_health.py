@@ -46,6 +46,12 @@ def examine(
             f"{_share(report, 'dropped_age')} were older than max_frame_age_ms. Raise it, or check that the "
             "camera's clock is the node's: a bag needs --clock and use_sim_time.",
         )
+    problem = camera.tally.geometry_problem
+    if problem and recent["ill_located"] > _NOTABLE_SHARE * recent["processed"]:
+        what = f"{recent['ill_located']} of the last {max(recent['processed'], recent['ill_located'])} frames"
+        if recent["located"]:
+            return Finding(Level.WARN, problem.cause, f"{what} gave no objects, or doubtful ones: {problem}")
+        return Finding(Level.ERROR, problem.cause, f"{what} gave boxes but no objects: {problem}")
     if recent["non_finite"]:
         return Finding(
             Level.WARN,

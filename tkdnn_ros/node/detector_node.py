@@ -1,9 +1,11 @@
 """The lifecycle node."""
 
+import itertools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from threading import Event
 from typing import Any
 
@@ -19,15 +21,19 @@ from tkdnn_ros.models.model import Model
 from tkdnn_ros.node.activity import Activity
 from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.node.diagnostics import Diagnostics, NodeState
+from tkdnn_ros.node.endpoints import full_name
+from tkdnn_ros.node.geometry_inputs import check_types
 from tkdnn_ros.node.parameters import Parameters
 from tkdnn_ros.node.process import BAD_INPUT, FAULT, release_memory, settle_memory
 from tkdnn_ros.node.publishers import Publishers
 from tkdnn_ros.node.rclpy_internals import fast_path_problem
 from tkdnn_ros.node.ros_log import log_failure
+from tkdnn_ros.node.topic_input import resolve_topic
 from tkdnn_ros.node.transitions import Transitions
 from tkdnn_ros.options import NodeOptions, Options, declared
 from tkdnn_ros.pipeline.outputs import ModelState, When
 from tkdnn_ros.pipeline.pipeline import Pipeline
+from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.system.params_file import detector_arguments
 
 log = logging.getLogger(__name__)
@@ -49,6 +55,7 @@ class DetectorNode(LifecycleNode):
         self._pipeline: Pipeline | None = None
         self._outlet: Publishers | None = None
         self._activity: Activity | None = None
+        self._ids = itertools.count(1)  # it outlives each pipeline, since an id is never used again
         self._failure = ""
         self._has_failed = False
 
@@ -131,10 +138,14 @@ class DetectorNode(LifecycleNode):
             given, self._node_options = self._settings.given, self._settings.node_options
         cameras = name_cameras(self._node_options.cameras, self._node_options.camera_names)
         self._inputs = [CameraInput(self, camera, self._node_options.qos) for camera in cameras]
+        settings = Settings({name: value for name, value in given.items() if name != "cameras"}, full_name(self))
+        settings.check(cameras)
         self._model, options = load_model(*detector_arguments(given))
         detector = self._gpu_thread.submit(Detector.from_model, self._model, options, self._cancel).result()
         self._detector = detector
-        pipeline = Pipeline(detector, [each.camera for each in self._inputs])
+        resolve = partial(resolve_topic, self, option="depth")
+        pipeline = Pipeline(detector, [each.camera for each in self._inputs], settings, resolve, self._ids)
+        check_types(pipeline)
         with self._settings.lock:
             self._pipeline, self._outlet = pipeline, Publishers(self, pipeline.topics, self._is_fast)
             self._apply_live(self._settings.live)  # they may have changed during the build

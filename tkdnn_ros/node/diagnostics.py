@@ -123,7 +123,9 @@ class Diagnostics:
 
 def _camera_values(camera: CameraInput, report: Report) -> dict[str, str]:
     totals = report.totals
-    counts = {event: totals[event] for event in ("received", "processed", "rejected", *DROPS, "lost", "non_finite")}
+    counts = {
+        event: totals[event] for event in ("received", "processed", "rejected", *DROPS, "lost", "non_finite", "located")
+    }
     figures = {"input_hz": report.rate_hz("received"), "output_hz": report.rate_hz("processed")}
     for name, ordered in (("total_ms", report.total_ms), ("age_ms", report.age_ms)):
         figures |= {f"{name}_p{percent}": percentile(ordered, percent) for percent in (50, 90, 99)}

@@ -18,7 +18,7 @@ from launch_ros.actions import Node
 from launch_ros.utilities import make_namespace_absolute, prefix_namespace
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.options import FLAG, NodeOptions, Option, Options, declared, format_value
+from tkdnn_ros.options import FLAG, PARAMETERS, Option, format_value
 from tkdnn_ros.system.params_file import as_parameter
 from tkdnn_ros.system.resources import share_dir
 from tkdnn_ros.system.yaml_files import NodeLoader, read_yaml
@@ -27,8 +27,7 @@ _RESPAWN_DELAY_S = 2.0
 _LOG_LEVELS = ("debug", "info", "warn", "error", "fatal")
 
 _PARAMETERS = {
-    **declared(Options),
-    **declared(NodeOptions),
+    **PARAMETERS,
     "use_sim_time": Option("use_sim_time", False, FLAG, "Whether the clock is the one on /clock.", live=False),
 }
 _RESPAWN = Option("respawn", False, FLAG, "Whether to start the node again when it ends.", live=False)

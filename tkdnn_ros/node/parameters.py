@@ -13,12 +13,21 @@ from rclpy.parameter import Parameter
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.node.rclpy_internals import parameter_overrides
-from tkdnn_ros.options import NAMES, NodeOptions, Option, Options, declared, format_value, parse_options
+from tkdnn_ros.options import (
+    NAMES,
+    PARAMETERS,
+    NodeOptions,
+    Option,
+    Options,
+    PipelineOptions,
+    declared,
+    format_value,
+    option_named,
+    parse_options,
+)
 from tkdnn_ros.system.params_file import as_parameter, warn_of_unknown
 
 log = logging.getLogger(__name__)
-
-OPTIONS = declared(Options) | declared(NodeOptions)
 
 
 class Parameters:
@@ -36,9 +45,10 @@ class Parameters:
         """For each option at configure: what was given, and what that came to."""
         self._is_showing = False
         overrides = parameter_overrides(node)
-        self.given = {name: _parse(overrides[name]) for name in OPTIONS if name in overrides}
+        self.given = {name: _parse(overrides[name]) for name in overrides if option_named(name)}
         warn_of_unknown(overrides)
-        for name, option in OPTIONS.items():
+        for name in PARAMETERS | self.given:
+            option = _option(name)
             value = as_parameter(self.given.get(name, option.default))
             node.declare_parameter(name, value, _describe(option), ignore_override=True)
         node.add_on_set_parameters_callback(self._on_set)
@@ -51,7 +61,7 @@ class Parameters:
 
     @property
     def live(self) -> dict[str, Any]:
-        return {name: value for name, value in self.given.items() if OPTIONS[name].live}
+        return {name: value for name, value in self.given.items() if _option(name).live}
 
     @property
     def awaiting_configure(self) -> list[str]:
@@ -59,13 +69,13 @@ class Parameters:
         return [
             name
             for name, value in self.given.items()
-            if not OPTIONS[name].live and value not in self._in_force.get(name, (value,))
+            if not _option(name).live and value not in self._in_force.get(name, (value,))
         ]
 
     def show_in_force(self, given: Mapping[str, Any], options: Options, node_options: NodeOptions) -> None:
         """Makes `ros2 param get` tell the truth about what the user left to the model file and the cameras."""
         with self.lock:
-            values = asdict(options) | asdict(node_options)
+            values = {**asdict(PipelineOptions()), **given, **asdict(options), **asdict(node_options)}
             self._in_force = {name: (given.get(name, value), value) for name, value in values.items()}
             shown = {name: as_parameter(value) for name, value in values.items() if name not in self.given}
             self._is_showing = True
@@ -83,13 +93,13 @@ class Parameters:
         with self.lock:
             if self._is_showing:
                 return SetParametersResult(successful=True)
-            ours = [parameter for parameter in parameters if parameter.name in OPTIONS]
+            ours = [parameter for parameter in parameters if option_named(parameter.name)]
             try:
                 for parameter in ours:
                     if parameter.type_ == Parameter.Type.NOT_SET:
                         raise TkdnnError(f"{parameter.name} cannot be deleted. Give it a value.")
                 changes = {parameter.name: _parse(parameter) for parameter in ours}
-                if live := {name: value for name, value in changes.items() if OPTIONS[name].live}:
+                if live := {name: value for name, value in changes.items() if _option(name).live}:
                     self._apply(live)
             except TkdnnError as error:
                 log.warning("Refused: %s", error)
@@ -105,8 +115,14 @@ class Parameters:
             log.warning("The new %s takes effect after deactivate, cleanup and configure.", ", ".join(later))
 
 
+def _option(name: str) -> Option:
+    option = option_named(name)
+    assert option is not None
+    return option
+
+
 def _parse(parameter: Parameter) -> Any:
-    option, value = OPTIONS[parameter.name], parameter.value
+    option, value = _option(parameter.name), parameter.value
     if option.kind is NAMES and isinstance(value, int) and not isinstance(value, bool):
         value = str(value)  # YAML took a class called 7 for a number
     return option.parse(value.tolist() if isinstance(value, array) else value)

@@ -41,6 +41,8 @@ class TopicInput:
         self.type_name = type_name
         self.deliver: Callable[[memoryview], None] = lambda _: None
         """Gets each message, as CDR."""
+        self.on_mismatch: Callable[[str], None] = lambda _: None
+        """Is told why the topic's publishers cannot be heard."""
         self.subscription: Subscription | None = None
         self.reliable = qos != "best_effort"
         self.publishers: list[Any] = []
@@ -56,6 +58,10 @@ class TopicInput:
         if publishers and not self.publishers:
             self.advertised_at = time.monotonic()
         self.publishers = publishers
+        if publishers and all(each.topic_type != self.type_name for each in publishers):
+            self.on_mismatch(f"it carries {publishers[0].topic_type}, not {self.type_name}.")
+        elif self._qos == "reliable" and self.best_effort_publishers():
+            self.on_mismatch("it is published as best effort. Set qos to auto.")
         # With no publisher it is reliable, the default of most drivers, so that their first messages arrive.
         reliable = not self.best_effort_publishers() if self._qos == "auto" else self.reliable
         if self.subscription is not None and reliable == self.reliable:

@@ -1,6 +1,7 @@
 """The objects around the robot at one moment."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,3 +41,12 @@ class Objects:
 
     def __len__(self) -> int:
         return len(self.id)
+
+    def to_json(self) -> list[dict[str, Any]]:
+        """The objects as `tkdnn detect --json` prints them."""
+        figures = {name: getattr(self, name).round(3).tolist() for name in ("score", "position", "velocity", "size")}
+        return [
+            {"id": number, "class_id": class_id, "class_name": self.labels[class_id]}
+            | {name: column[row] for name, column in figures.items()}
+            for row, (number, class_id) in enumerate(zip(self.id.tolist(), self.class_id.tolist(), strict=True))
+        ]

@@ -7,6 +7,7 @@ from tkdnn_ros.messages.results import Header
 from tkdnn_ros.pipeline.outputs import ModelState, Topic, When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.sample import Result, Sample
+from tkdnn_ros.pipeline.steps import Step
 
 
 class Moment(NamedTuple):
@@ -16,8 +17,11 @@ class Moment(NamedTuple):
     outputs: list[tuple[Topic, object]]
 
 
-def run_offline(pipeline: Pipeline, samples: Iterable[Sample], ahead: int = 1) -> Iterator[Moment]:
-    """A moment for each sample, in order."""
+def run_offline(
+    pipeline: Pipeline, samples: Iterable[Sample], ahead: int = 1, feed: Step | None = None
+) -> Iterator[Moment]:
+    """A moment for each sample, in order. `feed` gives the pipeline's geometry what a result needs."""
+    pipeline.steps = [*filter(None, [feed]), *pipeline.steps, *([pipeline.locator.place] if pipeline.locator else [])]
     for number, result in enumerate(pipeline.stream(samples, ahead)):
         sample = result.sample
         outputs: list[tuple[Topic, object]] = []
@@ -25,4 +29,5 @@ def run_offline(pipeline: Pipeline, samples: Iterable[Sample], ahead: int = 1) -
             state = ModelState(Header.at(sample.header.stamp_ns), pipeline.detector)
             outputs += [(topic, state) for topic in pipeline.due(When.MODEL)]
         outputs += [(topic, result) for when in (When.FIRST, When.AFTER) for topic in pipeline.due(when, sample.camera)]
+        outputs += [(topic, result.scene) for topic in pipeline.due(When.SCENE) if result.scene]
         yield Moment(result, outputs)

@@ -11,8 +11,10 @@ from typing import Any, NamedTuple
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.markers import encode_markers
+from tkdnn_ros.messages.objects import encode_object_states, encode_objects, encode_obstacles
 from tkdnn_ros.messages.results import Header, encode_bgr_image, encode_detections, encode_label_info, encode_timing
-from tkdnn_ros.messages.topics import DETECTIONS, IMAGE, LABEL_INFO, TIMING
+from tkdnn_ros.messages.topics import CLOUD, DETECTIONS, IMAGE, LABEL_INFO, MARKERS, OBJECTS, TIMING
 from tkdnn_ros.pipeline.sample import Journey, Result
 
 
@@ -25,6 +27,8 @@ class When(Enum):
     """Once the first outputs of the whole batch are out."""
     SPARE = auto()
     """On a thread that skips frames to keep up. These are for people to look at, and are not recorded."""
+    SCENE = auto()
+    """With `locate`, after each frame of any camera that could be placed in metres. It encodes a `Scene`."""
     MODEL = auto()
     """When the model or its options change. It is latched, and encodes a `ModelState`."""
 
@@ -83,16 +87,23 @@ OUTPUTS = [
     Output("detections", DETECTIONS, _detections, When.FIRST, lambda result: result.detections.to_json()),
     Output("timing", TIMING, _timing),
     Output("annotated", IMAGE, _annotated, When.SPARE),
+    Output("objects", OBJECTS, encode_objects, When.SCENE, lambda scene: scene.objects.to_json()),
+    Output("object_states", CLOUD, encode_object_states, When.SCENE),
+    Output("obstacles", CLOUD, encode_obstacles, When.SCENE),
+    Output("markers", MARKERS, encode_markers, When.SCENE),
 ]
 PER_FRAME = (When.FIRST, When.AFTER, When.SPARE)
 
 
-def topics_of(cameras: Sequence[Camera]) -> Iterator[Topic]:
+def topics_of(cameras: Sequence[Camera], with_scene: bool = False) -> Iterator[Topic]:
     """Every topic of a pipeline with these cameras."""
     for output in OUTPUTS:
-        yield from (Topic(output, camera) for camera in cameras) if output.when in PER_FRAME else [Topic(output)]
+        if output.when in PER_FRAME:
+            yield from (Topic(output, camera) for camera in cameras)
+        elif with_scene or output.when is not When.SCENE:
+            yield Topic(output)
 
 
-def recorded_topics(cameras: Sequence[Camera]) -> list[Topic]:
+def recorded_topics(cameras: Sequence[Camera], with_scene: bool = False) -> list[Topic]:
     """The topics that a bag of results holds."""
-    return [topic for topic in topics_of(cameras) if topic.output.when is not When.SPARE]
+    return [topic for topic in topics_of(cameras, with_scene) if topic.output.when is not When.SPARE]

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tkdnn_ros.detections import Detections
+from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.messages.cameras import Camera, frame_of
 from tkdnn_ros.messages.images import ImageMessage
 from tkdnn_ros.messages.results import Header
+from tkdnn_ros.perception.scene import Scene
 
 
 @dataclass(slots=True, eq=False)
@@ -50,3 +52,7 @@ class Result:
     detections: Detections
     journey: Journey | None = None
     """The node fills it in, once the boxes are out. Offline, a frame's wait says nothing about the detector."""
+    scene: Scene | None = None
+    """With `locate`: the objects of all cameras, once this frame has gone into them."""
+    problem: GeometryError | None = None
+    """Why it has no scene, or what its scene falls short in."""

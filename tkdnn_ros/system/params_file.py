@@ -10,7 +10,16 @@ from typing import Any
 import yaml
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.options import NodeOptions, Options, declared, format_value, parse_options
+from tkdnn_ros.options import (
+    PARAMETERS,
+    NodeOptions,
+    Options,
+    declared,
+    format_value,
+    option_named,
+    parse_options,
+    split_name,
+)
 from tkdnn_ros.system.yaml_files import read_yaml
 
 log = logging.getLogger(__name__)
@@ -51,10 +60,12 @@ def warn_of_unknown(names: Collection[str]) -> None:
 
     Other plain names pass in silence, since a file keyed /** holds other nodes' parameters too.
     """
-    known = declared(Options) | declared(NodeOptions)
     strangers = []
-    for name in sorted(set(names) - known.keys()):
-        if meant := get_close_matches(name.rpartition(".")[2], known, n=1, cutoff=0.8):
+    for name in sorted(name for name in names if not option_named(name)):
+        camera, own_name = split_name(name)
+        if camera and own_name in PARAMETERS:
+            log.warning("%r has no effect, since all cameras share one %s. Set that instead.", name, own_name)
+        elif meant := get_close_matches(name.rpartition(".")[2], PARAMETERS, n=1, cutoff=0.8):
             log.warning("There is no parameter %r, so it has no effect. Did you mean %r?", name, meant[0])
         elif "." in name:
             strangers.append(name)
@@ -62,11 +73,16 @@ def warn_of_unknown(names: Collection[str]) -> None:
         log.warning("These parameters are not the detector's, and have no effect on it: %s.", ", ".join(strangers))
 
 
-def read_detector_arguments(path: Path, node_name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The `detector_arguments` of the node with this full name, from its parameter file."""
+def read_known_parameters(path: Path, node_name: str) -> dict[str, Any]:
+    """Those of `read_parameters` that the detector has. It warns of the others."""
     parameters = read_parameters(path, node_name)
     warn_of_unknown(parameters)
-    return detector_arguments(parameters)
+    return {name: value for name, value in parameters.items() if option_named(name)}
+
+
+def read_detector_arguments(path: Path, node_name: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `detector_arguments` of the node with this full name, from its parameter file."""
+    return detector_arguments(read_known_parameters(path, node_name))
 
 
 def detector_arguments(parameters: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -1,21 +1,35 @@
 """Feeds images, videos and bags to the pipeline."""
 
+import itertools
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.detector import Detector
+from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.results import Header
+from tkdnn_ros.pipeline.geometry.recorded import RecordedGeometry
+from tkdnn_ros.pipeline.geometry.shortfalls import Shortfalls
 from tkdnn_ros.pipeline.offline import Moment, run_offline
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.sample import Sample
+from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.sources import Recording, SourceFrame, recordings
 
 
-def detect(detector: Detector, files: Sequence[Path], cameras: Sequence[str] = ()) -> Iterator[Moment]:
+def detect(
+    detector: Detector, files: Sequence[Path], cameras: Sequence[str] = (), settings: Settings | None = None
+) -> Iterator[Moment]:
     """A moment for each frame of these `input_files`. Each sample's `origin` is its `SourceFrame`."""
+    ids, shortfalls = itertools.count(1), Shortfalls()
     for recording in recordings(files, cameras):
-        yield from run_offline(Pipeline(detector, recording.cameras), _samples(recording))
+        pipeline, feed = Pipeline(detector, recording.cameras, settings, ids=ids), None
+        if pipeline.geometry and recording.bag:
+            feed = RecordedGeometry(pipeline.geometry, recording.bag, pipeline.settings.resolve).catch_up
+        elif pipeline.locator:
+            raise TkdnnError("locate needs a bag: images and videos have no CameraInfo and no transforms.")
+        yield from shortfalls.noting(run_offline(pipeline, _samples(recording), feed=feed))
+    shortfalls.report()
 
 
 def to_json(moment: Moment) -> dict[str, Any]:

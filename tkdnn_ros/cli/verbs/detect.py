@@ -6,7 +6,14 @@ example: tkdnn detect yolo4tiny street.jpg drive.mp4 --draw boxes/
 import argparse
 from pathlib import Path
 
-from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
+from tkdnn_ros.cli.arguments import (
+    add_cameras,
+    add_model,
+    add_options,
+    add_params_file,
+    add_pipeline_options,
+    given_parameters,
+)
 from tkdnn_ros.cli.output import print_boxes, print_json
 
 
@@ -17,19 +24,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add_cameras(parser)
     parser.add_argument("--draw", metavar="DIR", type=Path, help="Save each frame here, with its boxes.")
+    add_params_file(parser, "Take the options from a node's parameter file.")
     add_options(parser)
+    add_pipeline_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.detector import Detector
+    from tkdnn_ros.pipeline.settings import Settings, detector_options
     from tkdnn_ros.sources import input_files
     from tkdnn_ros.tools.detect import detect, to_json
     from tkdnn_ros.tools.shared.gallery import Gallery
 
     files = input_files(args.inputs)
     gallery = Gallery(args.draw, files) if args.draw else None
-    with Detector(**given_options(args)) as detector:
-        for moment in detect(detector, files, args.cameras):
+    parameters = given_parameters(args)
+    settings = Settings(parameters, args.node)
+    with Detector(**detector_options(parameters)) as detector:
+        for moment in detect(detector, files, args.cameras, settings):
             item, detections = moment.result.sample.origin, moment.result.detections
             if args.json:
                 print_json(to_json(moment))

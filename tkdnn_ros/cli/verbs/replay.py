@@ -8,8 +8,16 @@ import signal
 from dataclasses import asdict
 from pathlib import Path
 
-from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, add_params_file, given_options
+from tkdnn_ros.cli.arguments import (
+    add_cameras,
+    add_model,
+    add_options,
+    add_params_file,
+    add_pipeline_options,
+    given_parameters,
+)
 from tkdnn_ros.cli.output import print_json, print_table, progress
+from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import NAMES
 
 
@@ -25,25 +33,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--with-images", action="store_true", help="Copy the frames into the output too.")
     add("--video", metavar="FILE", type=Path, help="Also draw the boxes into this .mp4 or .avi file.")
     add("--overwrite", action="store_true", help="Replace earlier outputs, once the run has succeeded.")
-    add_params_file(parser, "Take the detector's options from a node's parameter file.")
+    add_params_file(parser, "Take the options from a node's parameter file.")
+    add("--as-node", action="store_true", help="Also take that file's cameras and their names, and the node's name.")
     add_options(parser)
+    add_pipeline_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.bags.reader import Window
     from tkdnn_ros.system.heap import reuse_freed_pages
-    from tkdnn_ros.system.params_file import read_detector_arguments
     from tkdnn_ros.tools.replay import Job, replay
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job leaves no scratch files
     reuse_freed_pages()
     window = Window(args.start, args.duration)
-    job = Job(
-        args.bag, args.output, args.cameras, args.camera_names, window, args.with_images, args.video, args.overwrite
-    )
-    from_file = read_detector_arguments(args.params_file, args.node)[0] if args.params_file else {}
+    if args.as_node and not args.params_file:
+        raise TkdnnError("--as-node needs the node's parameter file. Give --params-file.")
+    outputs = (args.with_images, args.video, args.overwrite)
+    job = Job(args.bag, args.output, args.cameras, args.camera_names, window, *outputs, args.node, args.as_node)
+    parameters = given_parameters(args)
     with progress() as report:
-        summary = replay(job, from_file | given_options(args), report)
+        summary = replay(job, parameters, report)
     if args.json:
         print_json(asdict(summary))
         return 0

@@ -1,6 +1,7 @@
 """The threads between the cameras' messages and the published results.
 
-the caller's thread -> [decoder thread of a compressed camera] -> batcher -> GPU thread -> [thread for spare outputs]
+the caller's thread -> [decoder thread of a compressed camera] -> batcher -> GPU thread -> [locating thread]
+-> [thread for spare outputs]
 """
 
 import logging
@@ -14,6 +15,7 @@ from tkdnn_ros.messages.images import read_image_message
 from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.pipeline.live.batcher import Batcher
 from tkdnn_ros.pipeline.live.dispatcher import Dispatcher
+from tkdnn_ros.pipeline.live.locating import Locating
 from tkdnn_ros.pipeline.live.newest import NewestOnly
 from tkdnn_ros.pipeline.live.rate_cap import SharedRateCap
 from tkdnn_ros.pipeline.live.tally import Tally
@@ -67,7 +69,11 @@ class LiveStream:
         self._dispatcher = Dispatcher(batcher, self._drop_unless_fresh, pipeline.submit, self._publish)
         self._decoders = {number: NewestOnly(self._decode) for number, each in enumerate(cameras) if each.compressed}
         self._spare = [NewestOnly(self._publish_spare) for _ in cameras]
-        self._helpers: list[NewestOnly[Any]] = [*self._decoders.values(), *self._spare]
+        self._helpers: list[NewestOnly[Any] | Locating] = [*self._decoders.values(), *self._spare]
+        self._locating: Locating | None = None
+        if pipeline.locator and pipeline.geometry:
+            self._locating = Locating(pipeline.locator, pipeline.geometry, self._publish_scene)
+            self._helpers.append(self._locating)
         self._threads = ThreadPoolExecutor(len(self._helpers), "pipeline")
         self._loops: list[Future[None]] = []
 
@@ -171,8 +177,24 @@ class LiveStream:
             if result.detections.non_finite:
                 tally.count("non_finite", result.detections.non_finite)
             outlet.send(due(When.AFTER, sample.camera), result)
-            if any(map(outlet.is_wanted, due(When.SPARE, sample.camera))):
-                self._spare[sample.origin].offer(result)
+            if self._locating and sample.camera.name in self._locating.cameras:
+                self._locating.offer(result)
+            else:
+                self._offer_spare(result)
+
+    def _publish_scene(self, result: Result) -> None:
+        tally = self._tallies[result.sample.origin]
+        if result.scene:
+            self._outlet.send(self._pipeline.due(When.SCENE), result.scene)
+            tally.count("located")
+        if result.problem:
+            tally.geometry_problem = result.problem
+            tally.count("ill_located")
+        self._offer_spare(result)
+
+    def _offer_spare(self, result: Result) -> None:
+        if any(map(self._outlet.is_wanted, self._pipeline.due(When.SPARE, result.sample.camera))):
+            self._spare[result.sample.origin].offer(result)
 
     def _publish_spare(self, result: Result) -> None:
         self._outlet.send(self._pipeline.due(When.SPARE, result.sample.camera), result)

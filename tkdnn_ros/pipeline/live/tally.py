@@ -5,6 +5,8 @@ from collections import Counter, deque
 from dataclasses import dataclass
 from threading import Lock
 
+from tkdnn_ros.errors import GeometryError
+
 DROPS = ("dropped_busy", "dropped_rate", "dropped_age", "dropped_inactive")
 """Why a good frame gave no result: a newer one came first, the rate cap, its age, or the stream's end."""
 
@@ -48,6 +50,8 @@ class Tally:
         """The size and encoding of the last good frame."""
         self.rejection = ""
         """What was wrong with the last bad frame."""
+        self.geometry_problem: GeometryError | None = None
+        """What was wrong with the last frame that is counted as `ill_located`."""
 
     def count(self, event: str, times: int = 1) -> None:
         with self._lock:

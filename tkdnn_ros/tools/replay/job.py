@@ -7,6 +7,7 @@ from pathlib import Path
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.results.replacing import refuse_all_but_one_bag, refuse_input
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.messages.topics import DEFAULT_NODE
 from tkdnn_ros.system.staging import Guard, Staging, refuse_to_replace
 from tkdnn_ros.tools.replay.video import check_video_name, refuse_all_but_our_video
 
@@ -24,6 +25,10 @@ class Job:
     with_images: bool = False
     video: Path | None = None
     overwrite: bool = False
+    node: str = DEFAULT_NODE
+    """The full name of the node whose parameters are used."""
+    as_node: bool = False
+    """Whether the results get that node's topics, for the cameras in its parameters."""
 
 
 @dataclass
@@ -36,6 +41,8 @@ class CameraSummary:
     skipped: int = 0
     """Bad frames."""
     skip_reason: str = ""
+    located: int = 0
+    """The frames that gave objects in metres."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,117 @@
+"""Turns each frame's tracked boxes into the one list of objects."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.geometry import read_cloud, read_depth
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE
+from tkdnn_ros.perception.class_sizes import class_sizes
+from tkdnn_ros.perception.object_filter import ObjectFilter, Sightings
+from tkdnn_ros.perception.objects import Floats
+from tkdnn_ros.perception.ranging import CloudSource, DepthSource, Located, locate
+from tkdnn_ros.perception.scene import Scene
+from tkdnn_ros.pipeline.geometry.store import Geometry
+from tkdnn_ros.pipeline.geometry.topics import CameraInputs, is_rectified
+from tkdnn_ros.pipeline.sample import Result
+from tkdnn_ros.pipeline.settings import Settings
+
+
+class Locator:
+    """Ranges the boxes of the cameras that have `locate` on, and filters them into objects. It is for one thread."""
+
+    def __init__(
+        self,
+        geometry: Geometry,
+        cameras: Sequence[Camera],
+        settings: Settings,
+        labels: tuple[str, ...],
+        ids: Iterator[int],
+    ) -> None:
+        self.cameras = [camera.name for camera in cameras if settings.of(camera).locate != "off"]
+        self._geometry, self._options = geometry, settings.common
+        self._usual_sizes = class_sizes(self._options.class_sizes, labels)
+        self._filter = ObjectFilter(self.cameras, labels, ids)
+        self._poses: dict[str, Floats] = {}
+
+    def place(self, result: Result, may_wait: bool = False) -> bool:
+        """Gives the result its `scene`, its `problem`, or both.
+
+        With `may_wait`, it changes nothing and returns False while a message that it needs may still come.
+        """
+        if result.sample.camera.name in self.cameras:
+            try:
+                self._place(result, may_wait)
+            except GeometryError as error:
+                if may_wait and error.is_pending:
+                    return False
+                result.problem = error.with_traceback(None)
+        return True
+
+    def _place(self, result: Result, may_wait: bool) -> None:
+        sample, boxes, options = result.sample, result.detections, self._options
+        name, stamp_ns, frame = sample.camera.name, sample.header.stamp_ns, sample.frame()
+        inputs = self._geometry.cameras[name]
+        camera = self._geometry.camera(inputs.info, frame.width, frame.height, is_rectified(sample.camera.topic))
+        optical_frame = camera.frame_id or sample.header.frame_id
+        pose = self._geometry.transform(options.target_frame, optical_frame, stamp_ns)
+        source = self._source(inputs, np.linalg.inv(pose), stamp_ns, may_wait)
+        ground = self._ground(optical_frame, stamp_ns, is_needed=source is None)
+        located = locate(boxes.xyxy, self._usual_sizes[boxes.class_id], camera, ground, source)
+        turn, origin = pose[:3, :3], pose[:3, 3]
+        covariance = turn @ located.covariance @ turn.T
+        sightings = Sightings(boxes, located.position @ turn.T + origin, covariance, located.size, origin)
+        object_id = self._filter.update(name, stamp_ns, sightings)
+        range_m = np.linalg.norm(located.position, axis=1).astype(np.float32)
+        result.detections = replace(boxes, object_id=object_id, range_m=range_m)
+        self._poses = {**self._poses, name: pose}
+        objects = self._filter.objects()
+        result.scene = Scene(
+            self._filter.stamp_ns, options.target_frame, objects, self._poses, options.obstacle_horizon_s
+        )
+        result.problem = _shortfall(located, inputs)
+
+    def _ground(self, optical_frame: str, stamp_ns: int, is_needed: bool) -> Floats | None:
+        """The ground's pose in the camera. A sensor can range without it."""
+        try:
+            pose = self._geometry.transform(optical_frame, self._options.ground_frame, stamp_ns).copy()
+        except GeometryError:
+            if is_needed:
+                raise
+            return None
+        pose[:3, 3] += pose[:3, 2] * self._options.ground_height
+        return pose
+
+    def _source(
+        self, inputs: CameraInputs, camera_from_target: Floats, stamp_ns: int, may_wait: bool
+    ) -> DepthSource | CloudSource | None:
+        """The depth or cloud. It goes through the target frame, so the robot's motion between the stamps drops out."""
+        if inputs.ranges is None:
+            return None
+        header, cdr = self._geometry.nearest(inputs.ranges, stamp_ns, may_wait)
+        pose = self._geometry.transform(self._options.target_frame, header.frame_id, header.stamp_ns)
+        if inputs.depth_info is None:
+            return CloudSource(read_cloud(cdr), camera_from_target @ pose)
+        image = read_depth(cdr, inputs.ranges.type == COMPRESSED_IMAGE)
+        model = self._geometry.camera(inputs.depth_info, image.width, image.height, is_rectified(inputs.ranges.topic))
+        return DepthSource(image, model, camera_from_target @ pose)
+
+
+def _shortfall(located: Located, inputs: CameraInputs) -> GeometryError | None:
+    """What is amiss with a frame that did give objects."""
+    if np.isnan(located.position).any():
+        return GeometryError(
+            "unranged",
+            "a box has no depth, does not stand on the ground, and is of a class with no known size, so it gives no "
+            "object. Add its class to class_sizes, and check ground_frame.",
+        )
+    if inputs.ranges and len(located.position) and not located.is_measured.any():
+        return GeometryError(
+            "no_readings",
+            f"{inputs.ranges.topic} has no valid reading inside any box, so they are ranged from the ground and their "
+            "class's size. Check that the sensor sees them, and that they are within its range.",
+        )
+    return None

@@ -1,0 +1,42 @@
+"""Counts the frames of a recording that could not be placed in metres."""
+
+import logging
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.pipeline.offline import Moment
+
+log = logging.getLogger(__name__)
+
+
+class Shortfalls:
+    """What went wrong with the geometry, by camera and cause."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[tuple[str, str]] = Counter()
+        self._first: dict[tuple[str, str], str] = {}
+        self._located: set[str] = set()
+
+    def noting(self, moments: Iterable[Moment]) -> Iterator[Moment]:
+        """Passes the moments on, and counts them."""
+        for moment in moments:
+            camera = moment.result.sample.camera.name
+            if moment.result.scene:
+                self._located.add(camera)
+            if problem := moment.result.problem:
+                self._counts[camera, problem.cause] += 1
+                self._first.setdefault((camera, problem.cause), str(problem))
+            yield moment
+
+    def report(self) -> None:
+        """Warns of each cause. Raises `TkdnnError` if no frame of some camera could be placed."""
+        failures = []
+        for (camera, cause), count in self._counts.items():
+            line = f"Camera {camera}, in {count} frames: {self._first[camera, cause]}"
+            if camera in self._located:
+                log.warning("%s", line)
+            else:
+                failures.append(line)
+        if failures:
+            raise TkdnnError("\n".join(["the boxes are complete, but a camera gave no objects at all.", *failures]))

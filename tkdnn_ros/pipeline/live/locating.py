@@ -1,0 +1,50 @@
+"""The thread that turns results into objects, off the way of the boxes."""
+
+import time
+from collections.abc import Callable
+from threading import Event
+from typing import TYPE_CHECKING
+
+from tkdnn_ros.pipeline.geometry.synchroniser import Synchroniser
+from tkdnn_ros.pipeline.sample import Result
+
+if TYPE_CHECKING:
+    from tkdnn_ros.pipeline.geometry.locator import Locator
+    from tkdnn_ros.pipeline.geometry.store import Geometry
+
+
+class Locating:
+    """Places each offered result once its geometry has come, and hands it to `deliver` on the thread of `run`."""
+
+    def __init__(self, locator: "Locator", geometry: "Geometry", deliver: Callable[[Result], None]) -> None:
+        self.cameras = locator.cameras
+        self._synchroniser = Synchroniser(locator.cameras, locator.place)
+        self._deliver = deliver
+        self._changed = Event()
+        self._stopped = self._is_idle = False
+        geometry.on_message = self._on_message
+
+    def offer(self, result: Result) -> None:
+        """Takes a result whose boxes are out."""
+        self._synchroniser.offer(result, time.monotonic())
+        self._changed.set()
+
+    def run(self) -> None:
+        """Works until `stop`."""
+        while not self._stopped:
+            for result in self._synchroniser.finished(time.monotonic()):
+                self._deliver(result)
+            deadline = self._synchroniser.deadline()
+            self._is_idle = deadline is None
+            self._changed.wait(None if deadline is None else deadline - time.monotonic())
+            self._is_idle = False
+            self._changed.clear()
+
+    def stop(self) -> None:
+        """Makes `run` return."""
+        self._stopped = True
+        self._changed.set()
+
+    def _on_message(self) -> None:
+        if not self._is_idle:
+            self._changed.set()
