@@ -43,7 +43,7 @@ def camera_of(projection, width, height, distortion=()):
 
 
 def ground_of(up, height):
-    forward = np.array([0, 0, 1]) - up[2] * np.asarray(up)
+    forward = np.array([0, 0, 1.0]) - up[2] * np.asarray(up)
     forward /= np.linalg.norm(forward)
     return np.vstack([np.column_stack([forward, np.cross(up, forward), up, -height * np.asarray(up)]), [0, 0, 0, 1]])
 
