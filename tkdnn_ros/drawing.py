@@ -7,36 +7,44 @@ import cv2
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.images.captions import Caption, line_width, write_captions
 from tkdnn_ros.models.labels import coco_spelling
 
-_FONT = cv2.FONT_HERSHEY_SIMPLEX
+_GOLDEN_SECTION = 0.618034  # steps of this size round the hues keep consecutive ids far apart
 
 
 def draw(frame: Frame, detections: Detections) -> Pixels:
-    """A BGR copy of the frame with captioned boxes. Lines and text grow with the picture."""
-    canvas = frame.to_bgr().copy()
-    size = max(frame.width, frame.height)
-    line = max(1, round(size / 400))
-    text_scale, text_line = max(0.35, size / 1400), max(1, round(size / 900))
+    """A BGR copy of the frame with captioned boxes. Lines and text grow with the picture.
+
+    A caption also gives the id and the range where they are known. The id is the object's, or else the track's.
+    """
+    canvas, captions = frame.to_bgr().copy(), []
+    ids = detections.track_id if detections.object_id is None else detections.object_id
     boxes = detections.xyxy.round().astype(int).tolist()
-    # Worst first, so that the best captions end up on top.
-    for (x1, y1, x2, y2), name, score in reversed(
-        list(zip(boxes, detections.class_name, detections.score.tolist(), strict=True))
-    ):
-        colour = _class_colour(name)
-        cv2.rectangle(canvas, (x1, y1), (x2, y2), colour, line)
-        caption = f"{name} {score:.2f}"
-        (width, height), descent = cv2.getTextSize(caption, _FONT, text_scale, text_line)
-        height += descent + 2 * line
-        left = max(0, min(x1, frame.width - width - 2 * line))
-        top = y1 - height if y1 >= height else y1
-        cv2.rectangle(canvas, (left, top), (left + width + 2 * line, top + height), colour, cv2.FILLED)
-        origin = (left + line, top + height - descent)
-        cv2.putText(canvas, caption, origin, _FONT, text_scale, (0, 0, 0), text_line, cv2.LINE_AA)
+    for row, (name, box) in enumerate(zip(detections.class_name, boxes, strict=True)):
+        text, colour = f"{name} {detections.score[row]:.2f}", _class_colour(name)
+        if ids is not None and ids[row] >= 0:
+            text, colour = f"#{ids[row]} {text}", id_colour(int(ids[row]))
+        if detections.range_m is not None and detections.range_m[row] > 0:
+            text += f" {detections.range_m[row]:.1f}m"
+        captions.append(Caption(text, colour, (box[0], box[1])))
+    # Worst first, so that the best boxes end up on top.
+    for box, caption in zip(boxes[::-1], captions[::-1], strict=True):
+        cv2.rectangle(canvas, box[:2], box[2:], caption.colour, line_width(canvas))
+    write_captions(canvas, captions)
     return canvas
 
 
+def id_colour(number: int) -> tuple[int, ...]:
+    """The BGR colour of a track or an object, as its marker has it."""
+    return _light_colour(number * _GOLDEN_SECTION % 1)[::-1]
+
+
 def _class_colour(name: str) -> tuple[int, ...]:
-    """Light enough for black text, and the same for a class under every model."""
-    hue = zlib.crc32(coco_spelling(name).encode()) % 360 / 360
+    """The same for a class under every model."""
+    return _light_colour(zlib.crc32(coco_spelling(name).encode()) % 360 / 360)
+
+
+def _light_colour(hue: float) -> tuple[int, ...]:
+    """Light enough for black text."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.6, 1.0))

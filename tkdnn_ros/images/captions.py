@@ -1,0 +1,57 @@
+"""Writes captions beside things in a picture, so that none covers another."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from tkdnn_ros.frame import Pixels
+
+_FONT = cv2.FONT_HERSHEY_SIMPLEX
+_SHIFTS = np.array(
+    sorted(
+        ((across / 2, down) for across in range(-2, 3) for down in range(-6, 7)),
+        key=lambda shift: 5 * abs(shift[0]) + abs(shift[1] + 0.1),
+    )
+)
+"""Where a caption may go, in its own widths and heights from its usual place, nearest first."""
+
+
+class Caption(NamedTuple):
+    """Black text on a coloured patch."""
+
+    text: str
+    colour: tuple[int, ...]
+    corner: tuple[int, int]
+    """The top left corner of the thing that it names."""
+
+
+def line_width(canvas: Pixels) -> int:
+    """The width of lines that suits a picture of this size."""
+    return max(1, round(max(canvas.shape) / 400))
+
+
+def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
+    """Earlier captions get the best places. One that must move is tied to its corner. With no room, it is left out."""
+    margin, limits = line_width(canvas), np.array(canvas.shape[1::-1])
+    scale, stroke = max(0.35, max(canvas.shape) / 1400), max(1, round(max(canvas.shape) / 900))
+    taken, placed = np.empty((0, 4), int), []
+    for caption in captions:
+        (width, height), descent = cv2.getTextSize(caption.text, _FONT, scale, stroke)
+        size = np.array([width + 2 * margin, height + descent + 2 * margin])
+        x, y = caption.corner
+        usual = np.array([min(x, limits[0] - size[0]), y - size[1] if y >= size[1] else y])
+        starts = np.minimum(usual + (_SHIFTS * (size + 1)).astype(int), limits - size).clip(0)
+        covers = ((starts[:, None] <= taken[:, 2:]) & (starts[:, None] + size >= taken[:, :2])).all(axis=2).any(axis=1)
+        if not covers.all():
+            start = starts[covers.argmin()]
+            taken = np.vstack([taken, [*start, *(start + size)]])
+            placed.append((caption, descent))
+            nearest = np.clip(caption.corner, start, start + size)
+            cv2.line(canvas, caption.corner, nearest.tolist(), caption.colour, margin)
+    for (caption, descent), (left, top, right, bottom) in zip(placed, taken.tolist(), strict=True):
+        cv2.rectangle(canvas, (left, top), (right, bottom), caption.colour, cv2.FILLED)
+        cv2.putText(
+            canvas, caption.text, (left + margin, bottom - descent), _FONT, scale, (0, 0, 0), stroke, cv2.LINE_AA
+        )
