@@ -57,7 +57,7 @@ def test_the_rviz_config_shows_a_topic_that_a_default_detector_publishes(probe, 
     from sensor_msgs.msg import Image
 
     config = yaml.safe_load((REPOSITORY / "config" / "detector.rviz").read_text())
-    (display,) = config["Visualization Manager"]["Displays"]
+    (display,) = (each for each in config["Visualization Manager"]["Displays"] if each["Class"].endswith("/Image"))
     with NodeProcess(model=toy_model, backend="cpu"):
         shown = probe.listen(Image, display["Topic"]["Value"])
         camera = probe.camera("/image_raw", "/detector/image_raw")

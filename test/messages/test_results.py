@@ -2,6 +2,7 @@
 
 import json
 import math
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -46,8 +47,8 @@ def detections_of(boxes, **stages):
     return Detections(*columns, names, Timing(**stages))
 
 
-@given(HEADERS, BOXES)
-def test_detections(header, boxes):
+@given(HEADERS, BOXES, st.none() | st.lists(st.just(-1) | st.integers(0, 2**40), min_size=5, max_size=5))
+def test_detections(header, boxes, ids):
     from vision_msgs.msg import Detection2D, Detection2DArray, ObjectHypothesisWithPose
 
     expected = Detection2DArray(header=ros_header(header))
@@ -57,7 +58,12 @@ def test_detections(header, boxes):
         entry.bbox.center.position.x, entry.bbox.center.position.y = (x1 + x2) / 2, (y1 + y2) / 2
         entry.bbox.size_x, entry.bbox.size_y = x2 - x1, y2 - y1
         expected.detections.append(entry)
-    assert_encodes(results.encode_detections(header, detections_of(boxes)), expected)
+    detections = detections_of(boxes)
+    if ids:
+        detections = replace(detections, track_id=np.array(ids[: len(boxes)], np.int64))
+        for entry, number in zip(expected.detections, ids, strict=False):
+            entry.id = "" if number == -1 else f"{number}"
+    assert_encodes(results.encode_detections(header, detections), expected)
 
 
 @given(HEADERS, st.lists(TEXTS, max_size=5), st.floats(0, 1, width=32))

@@ -1,5 +1,7 @@
 """Objects that no camera saw, for the tests of what is made of them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from tkdnn_ros.perception.objects import Objects
@@ -21,3 +23,8 @@ def random_objects(count, seed=0, labels=("person", "car")):
         covariance=spread @ spread.transpose(0, 2, 1),
         labels=labels,
     )
+
+
+def one_object(position, velocity=(0, 0, 0), size=(0.5, 0.5, 1.8), heading=0):
+    columns = {"position": position, "velocity": velocity, "size": size, "heading": heading}
+    return replace(random_objects(1), **{name: np.array([value], float) for name, value in columns.items()})
