@@ -12,6 +12,7 @@ from tkdnn_ros.messages.topics import COMPRESSED_IMAGE
 from tkdnn_ros.perception.class_sizes import class_sizes
 from tkdnn_ros.perception.object_filter import ObjectFilter, Sightings
 from tkdnn_ros.perception.objects import Floats
+from tkdnn_ros.perception.occlusion import hidden_spread
 from tkdnn_ros.perception.ranging import CloudSource, DepthSource, Located, locate
 from tkdnn_ros.perception.scene import Scene
 from tkdnn_ros.pipeline.geometry.store import Geometry
@@ -60,9 +61,13 @@ class Locator:
         pose = self._geometry.transform(options.target_frame, optical_frame, stamp_ns)
         source = self._source(inputs, np.linalg.inv(pose), stamp_ns, may_wait)
         ground = self._ground(optical_frame, stamp_ns, is_needed=source is None)
-        located = locate(boxes.xyxy, self._usual_sizes[boxes.class_id], camera, ground, source)
+        usual = self._usual_sizes[boxes.class_id]
+        located = locate(boxes.xyxy, usual, camera, ground, source)
         turn, origin = pose[:3, :3], pose[:3, 3]
-        covariance = turn @ located.covariance @ turn.T
+        hidden = hidden_spread(
+            boxes.xyxy, located.position, np.fmax(usual[:, 1], located.size[:, 1]), camera.matrix[0, 0]
+        )
+        covariance = turn @ located.covariance @ turn.T + hidden
         sightings = Sightings(boxes, located.position @ turn.T + origin, covariance, located.size, origin)
         object_id = self._filter.update(name, stamp_ns, sightings)
         range_m = np.linalg.norm(located.position, axis=1).astype(np.float32)

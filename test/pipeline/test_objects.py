@@ -1,0 +1,139 @@
+"""Objects in metres from `replay` and `detect`, on the generated drive."""
+
+import json
+
+import numpy as np
+import pytest
+
+from support import bags
+from support.cli import assert_refused, tkdnn
+from support.drive import changed_bag, stamp_of, states_of, worst_errors
+from tkdnn_ros.tools.drive import truth
+
+
+def replay(drive, output, *flags, bag=None, status=0):
+    arguments = ("--params-file", drive / "params.yaml", "--backend=cpu", "-o", output, *flags)
+    run = tkdnn("replay", drive / "model.yaml", bag or drive / "bag", *arguments)
+    assert run.returncode == status, run.stderr
+    return run, {topic: [each for _, each in found] for topic, found in bags.decode_with_mcap(output).items()}
+
+
+@pytest.fixture(scope="module")
+def topics(drive, tmp_path_factory):
+    return replay(drive, tmp_path_factory.mktemp("objects") / "out", "--as-node")[1]
+
+
+def test_with_depth_each_person_is_there_once_with_one_id_and_its_velocity(topics):
+    assert (worst_errors(topics["/detector/object_states"]) < (0.3, 0.25)).all()
+
+
+@pytest.mark.parametrize(
+    ("flags", "limits"), [(["--locate=ground"], (0.6, 0.5)), (["--locate=cloud", "--cloud=/lidar/points"], (0.3, 0.25))]
+)
+def test_so_it_is_from_the_ground_and_from_a_lidar(drive, tmp_path, flags, limits):
+    _, topics = replay(drive, tmp_path / "out", *flags)
+    assert (worst_errors(topics["/detector/object_states"]) < limits).all()
+
+
+def test_each_frame_gives_the_four_topics_which_agree_and_never_go_back_in_time(topics):
+    objects, states = topics["/detector/objects"], topics["/detector/object_states"]
+    frames = len(topics["/detector/left/detections"]) + len(topics["/detector/right/detections"])
+    assert {len(topics[f"/detector/{name}"]) for name in ("objects", "object_states", "obstacles", "markers")} == {
+        frames
+    }
+    assert list(map(stamp_of, objects)) == sorted(map(stamp_of, states))
+    assert {each.header.frame_id for each in objects} == {"odom"}
+    assert [int(each.id) for each in objects[-1].detections] == states_of(states[-1])["id"].tolist()
+    assert {"/tf", "/tf_static", "/left/color/camera_info"} < set(topics)
+
+
+def test_the_covariance_covers_the_error(topics):
+    distances = []
+    for message in topics["/detector/objects"]:
+        for each in message.detections:
+            centre, covariance = each.bbox.center.position, np.reshape(each.results[0].pose.covariance, (6, 6))[:3, :3]
+            offsets = [np.array([centre.x, centre.y, centre.z]) - at for at, _ in truth(stamp_of(message)).values()]
+            distances.append(min(offset @ np.linalg.solve(covariance, offset) for offset in offsets))
+    assert np.mean(np.array(distances) < 7.81) > 0.9  # 95% of chi squared in three dimensions
+
+
+def test_no_id_of_a_track_is_in_two_cameras(topics):
+    left, right = (
+        {box.id for each in topics[f"/detector/{name}/detections"] for box in each.detections}
+        for name in ("left", "right")
+    )
+    assert left & right == {""} and len(left) > 2
+
+
+def test_detect_prints_the_same_objects(drive, topics):
+    run = tkdnn(
+        "detect", drive / "model.yaml", drive / "bag", "--params-file", drive / "params.yaml", "--backend=cpu", "--json"
+    )
+    last, states = json.loads(run.stdout.splitlines()[-1]), states_of(topics["/detector/object_states"][-1])
+    assert [each["id"] for each in last["objects"]] == states["id"].tolist()
+    assert np.allclose([each["velocity"] for each in last["objects"]], states["velocity"], atol=1e-3)
+    assert all(2 < box["range_m"] < 9 and box["object_id"] in states["id"] for box in last["detections"])
+
+
+def test_a_stretch_has_the_static_transforms_from_before_it(drive, tmp_path):
+    _, topics = replay(drive, tmp_path / "out", "--as-node", "--start=4", "--duration=0.6")
+    assert len(topics["/detector/objects"]) == sum(
+        len(topics[f"/detector/{name}/detections"]) for name in ("left", "right")
+    )
+    assert len(topics["/detector/objects"][-1].detections) == 2 and "/tf_static" in topics
+
+
+def uncalibrated(topic, message):
+    if topic.endswith("color/camera_info"):
+        message.k, message.p = np.zeros(9), np.zeros(12)
+
+
+def late_depth(topic, message):
+    if topic.endswith("image_rect_raw"):
+        message.header.stamp.sec -= 3
+
+
+def looping_tree(topic, message):
+    if topic == "/tf":
+        message.transforms[0].header.frame_id = "lidar"
+
+
+def cut_depth(topic, message):
+    if topic.endswith("image_rect_raw"):
+        message.data = message.data[:100]
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        (uncalibrated, "calibrat"),
+        (late_depth, "s older"),
+        (looping_tree, "each other's parents"),
+        (cut_depth, "depth"),
+        (lambda topic, _: topic != "/tf", "odom"),
+        (lambda topic, _: "color/camera_info" not in topic, "/left/color/camera_info"),
+        (lambda topic, _: "image_rect_raw" not in topic, "the bag has no such topic"),
+    ],
+)
+def test_bad_geometry_leaves_the_boxes_and_is_named(drive, tmp_path, change, words):
+    bag = changed_bag(drive / "bag", tmp_path / "bad", change, 0.5)
+    run, topics = replay(drive, tmp_path / "out", "--as-node", bag=bag, status=2)
+    assert words in run.stderr and "gave no objects" in run.stderr
+    assert topics["/detector/left/detections"][-1].detections and not topics.get("/detector/objects")
+
+
+def test_depth_without_readings_gives_objects_from_the_ground(drive, tmp_path):
+    def blank(topic, message):
+        if topic.endswith("image_rect_raw"):
+            message.data = np.zeros_like(message.data)
+
+    run, topics = replay(drive, tmp_path / "out", bag=changed_bag(drive / "bag", tmp_path / "bad", blank, 3))
+    assert "no valid reading" in run.stderr
+    assert (worst_errors(topics["/detector/object_states"]) < (0.6, 0.5)).all()
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"), [(["--locate=depth"], "has no such topic. Set depth"), (["--locate=lidar"], "depth or cloud")]
+)
+def test_settings_that_cannot_work_are_refused(drive, tmp_path, flags, words):
+    assert_refused(tkdnn("replay", drive / "model.yaml", drive / "bag", "-o", tmp_path / "out", *flags), words)
