@@ -53,14 +53,14 @@ def test_each_edge_is_interpolated_and_then_chained(buffer):
 @pytest.mark.parametrize(
     ("lookup", "cause", "is_pending", "words"),
     [
-        (("odom", "camra", 101), "unknown frame", True, "Did you mean 'camera'"),
-        (("odom", "", 101), "unknown frame", False, "header.frame_id"),
-        (("odom", "lidar", 101), "frames are not connected", True, "'lidar' is in the tree of 'mast'"),
-        (("odom", "hen", 101), "transforms form a loop", False, "'hen', 'egg'"),
-        (("egg", "hen", 101), "transforms form a loop", False, "Stop publishing"),
-        (("odom", "camera", 105.25), "transform is late", True, "0.250 s newer than the newest transform from 'odom'"),
-        (("odom", "camera", 99), "stamp is too old", False, "1.000 s older"),
-        (("odom", "camera", 0), "stamp is too old", False, "use_sim_time"),
+        (("odom", "camra", 101), "unknown_frame", True, "Did you mean 'camera'"),
+        (("odom", "", 101), "unknown_frame", False, "header.frame_id"),
+        (("odom", "lidar", 101), "unconnected_frames", True, "'lidar' is in the tree of 'mast'"),
+        (("odom", "hen", 101), "transform_loop", False, "'hen', 'egg'"),
+        (("egg", "hen", 101), "transform_loop", False, "Stop publishing"),
+        (("odom", "camera", 105.25), "transform_late", True, "0.250 s newer than the newest transform from 'odom'"),
+        (("odom", "camera", 99), "stamp_too_old", False, "1.000 s older"),
+        (("odom", "camera", 0), "stamp_too_old", False, "use_sim_time"),
     ],
 )
 def test_a_refusal_names_its_cause(buffer, lookup, cause, is_pending, words):
@@ -109,7 +109,7 @@ def test_the_last_transform_says_whether_a_frame_is_static(buffer):
 
 def test_clear_keeps_the_static_frames(buffer):
     buffer.clear()
-    assert refusal(buffer, "odom", "base", 101).cause == "unknown frame"
+    assert refusal(buffer, "odom", "base", 101).cause == "unknown_frame"
     assert buffer.lookup("base", "camera", 0)[0, 3] == 1
 
 
@@ -148,7 +148,7 @@ def test_it_recovers_from_a_run_of_wild_stamps(buffer):
 def test_history_is_ten_seconds(buffer):
     drive(buffer, 105, 130)
     assert x_at(buffer, 120) == 120
-    assert refusal(buffer, "odom", "base", 119.99).cause == "stamp is too old"
+    assert refusal(buffer, "odom", "base", 119.99).cause == "stamp_too_old"
 
 
 @pytest.mark.parametrize("kind", ["a clock that hardly moves", "new moving frames", "new static frames"])

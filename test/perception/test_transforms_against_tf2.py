@@ -17,10 +17,10 @@ from tkdnn_ros.perception.transforms import Transform, TransformBuffer
 ORACLE = ["/usr/bin/python3", "-I", REPOSITORY / "test" / "support" / "tf2_oracle.py"]
 START_NS = 100 * 10**9  # small, since this tf2 interpolates in float seconds
 EXCEPTIONS = {
-    "unknown frame": "LookupException",
-    "frames are not connected": "ConnectivityException",
-    "transform is late": "ExtrapolationException",
-    "stamp is too old": "ExtrapolationException",
+    "unknown_frame": "LookupException",
+    "unconnected_frames": "ConnectivityException",
+    "transform_late": "ExtrapolationException",
+    "stamp_too_old": "ExtrapolationException",
 }
 
 

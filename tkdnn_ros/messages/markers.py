@@ -1,11 +1,11 @@
 """A scene's objects as markers for rviz and Foxglove, straight to CDR."""
 
-import colorsys
 import math
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tkdnn_ros.drawing import id_colour
 from tkdnn_ros.messages.cdr import CdrWriter, encode_string, padded
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.perception.scene import Scene
@@ -60,12 +60,13 @@ def encode_markers(scene: Scene) -> bytes:
 
 
 def _markers_of(scene: Scene) -> list[_Marker]:
-    objects, markers = scene.objects, []
+    objects = scene.objects
+    markers: list[_Marker] = []
     columns = (objects.id, objects.position, objects.orientation, objects.size.clip(_MIN_SIDE_M), objects.velocity)
     for name, number, (x, y, z), orientation, size, velocity in zip(
         objects.class_name, *(column.tolist() for column in columns), strict=True
     ):
-        rgb = colorsys.hsv_to_rgb(number * 0.618034 % 1, 0.6, 1.0)  # the golden ratio keeps near ids apart
+        rgb = [part / 255 for part in reversed(id_colour(number))]
         above = (x, y, z + size[2] / 2 + _TEXT_HEIGHT_M, *_UPRIGHT)
         markers += (
             _Marker("boxes", number, _CUBE, (x, y, z, *orientation), size, (*rgb, 0.5)),

@@ -14,7 +14,7 @@ def read_transforms(cdr: bytes | memoryview) -> list[Transform]:
         return [_read_transform(reader) for _ in range(reader.number("I"))]
     except struct.error as error:
         message = "a message of transforms is no valid tf2_msgs/msg/TFMessage. Check what published or recorded it."
-        raise GeometryError("bad transform", message) from error
+        raise GeometryError("bad_transform", message) from error
 
 
 def _read_transform(reader: CdrReader) -> Transform:

@@ -74,13 +74,13 @@ class MovingEdge:
         clocks = "the camera and the transform's publisher use the same clock (use_sim_time)"
         if stamp_ns > self._stamps[-1]:
             return GeometryError(
-                "transform is late",
+                "transform_late",
                 f"the stamp is {(stamp_ns - self._stamps[-1]) / 1e9:.3f} s newer than the newest {edge}. Check that "
                 f"it is still published, and that {clocks}. A transform that never changes belongs on /tf_static.",
                 is_pending=True,
             )
         return GeometryError(
-            "stamp is too old",
+            "stamp_too_old",
             f"the stamp is {(self._stamps[0] - stamp_ns) / 1e9:.3f} s older than the oldest {edge} that is kept. "
             f"If this goes on after the start, check that {clocks}.",
             is_pending=self._stray is not None and self._stray[0] <= stamp_ns,

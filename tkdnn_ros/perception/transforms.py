@@ -1,7 +1,7 @@
 """The tree of coordinate frames over time, by tf2's rules but with no ROS."""
 
 import math
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import NamedTuple
 
 from tkdnn_ros.errors import GeometryError, suggest
@@ -64,7 +64,7 @@ class TransformBuffer:
         """
         target, source = target.removeprefix("/"), source.removeprefix("/")
         if not (target and source):
-            raise GeometryError("unknown frame", "a frame has no name. Make the sensor's driver set header.frame_id.")
+            raise GeometryError("unknown_frame", "a frame has no name. Make the sensor's driver set header.frame_id.")
         above_source, above_target = self._ancestors(source, stamp_ns), self._ancestors(target, stamp_ns)
         common = next((frame for frame in above_source if frame in above_target), None)
         if common is None:
@@ -104,21 +104,25 @@ class TransformBuffer:
             if chain[-1] in chain[:-1]:
                 return _loop_error(chain)
             if chain[0] not in known:
-                hint = suggest(chain[0], sorted(known)) if known else "No transform has arrived at all."
-                fix = "Publish it on /tf or /tf_static, or correct the name."
-                return GeometryError("unknown frame", f"no transform names the frame {chain[0]!r}. {fix} {hint}", True)
+                return GeometryError("unknown_frame", _say_unknown(chain[0], frozenset(known)), is_pending=True)
         return GeometryError(
-            "frames are not connected",
+            "unconnected_frames",
             f"{above_target[0]!r} is in the tree of {above_target[-1]!r}, but {above_source[0]!r} is in the tree of "
             f"{above_source[-1]!r}. Publish a transform that joins the two, such as the sensor's place on the robot.",
             is_pending=True,
         )
 
 
+@lru_cache(maxsize=16)  # a waiting picture asks again after every message, and the suggestion is slow
+def _say_unknown(frame: str, known: frozenset[str]) -> str:
+    hint = suggest(frame, sorted(known)) if known else "No transform has arrived at all."
+    return f"no transform names the frame {frame!r}. Publish it on /tf or /tf_static, or correct the name. {hint}"
+
+
 def _loop_error(chain: list[str]) -> GeometryError:
     loop = ", ".join(map(repr, chain[chain.index(chain[-1]) : -1][:10]))
     message = f"the frames {loop} are each other's parents. Stop publishing one of those transforms."
-    return GeometryError("transforms form a loop", message)
+    return GeometryError("transform_loop", message)
 
 
 def _checked(transform: Transform) -> tuple[str, Link]:
@@ -138,4 +142,4 @@ def _checked(transform: Transform) -> tuple[str, Link]:
         length = math.sqrt(square)
         return child, Link(parent, (x, y, z, i / length, j / length, k / length, w / length))
     edge = f"from {parent[:MAX_NAME_LENGTH]!r} to {child[:MAX_NAME_LENGTH]!r}"
-    raise GeometryError("bad transform", f"the transform {edge} {fault}, so it is ignored. Correct its publisher.")
+    raise GeometryError("bad_transform", f"the transform {edge} {fault}, so it is ignored. Correct its publisher.")
