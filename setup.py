@@ -40,6 +40,9 @@ setup(
         "numpy>=1.21",
         "onnx>=1.16",
         "onnxruntime>=1.17",
+        # 1.19 to 1.26 abort where cores are offline, as in an Orin's default power mode.
+        "onnxruntime<1.19; platform_machine == 'aarch64' and python_version < '3.11'",
+        "onnxruntime>=1.27; platform_machine == 'aarch64' and python_version >= '3.11'",
         "pillow",
         "pooch",
         "pycocotools",

@@ -1,11 +1,14 @@
 """FP16 in the graph itself, for a strongly typed TensorRT."""
 
+import sys
 import warnings
 from collections.abc import Sequence
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
 
 import onnx
-from onnxruntime.transformers.float16 import DEFAULT_OP_BLOCK_LIST, convert_float_to_float16
-from onnxruntime.transformers.onnx_model import OnnxModel
 
 # Sums of squares overflow in FP16, and sampling positions need more than its 11 bits.
 _KEPT_IN_FP32 = ("GridSample", "LayerNormalization")
@@ -13,18 +16,30 @@ _KEPT_IN_FP32 = ("GridSample", "LayerNormalization")
 
 def to_half(model: onnx.ModelProto, decoded_outputs: Sequence[str] = ()) -> onnx.ModelProto:
     """The graph in FP16, with its inputs and outputs, but for the decoding of the boxes in `decoded_outputs`."""
+    float16, editor = _converter("float16"), _converter("onnx_model").OnnxModel
     decoding = _decoding_nodes(model.graph, set(decoded_outputs))
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of each weight that is too small for FP16
-        half = convert_float_to_float16(
+        half = float16.convert_float_to_float16(
             model,
             keep_io_types=list(decoded_outputs),
-            op_block_list=[*DEFAULT_OP_BLOCK_LIST, *_KEPT_IN_FP32],
+            op_block_list=[*float16.DEFAULT_OP_BLOCK_LIST, *_KEPT_IN_FP32],
             node_block_list=decoding,
         )
-    OnnxModel.graph_topological_sort(half.graph)  # the converter puts its casts last
-    OnnxModel(half).remove_cascaded_cast_nodes()  # it goes through FP16 between two nodes that it leaves in FP32
+    editor.graph_topological_sort(half.graph)  # the converter puts its casts last
+    editor(half).remove_cascaded_cast_nodes()  # it goes through FP16 between two nodes that it leaves in FP32
     return half
+
+
+def _converter(module: str) -> Any:
+    """A module of `onnxruntime.transformers`. Those are plain Python, and the package around them can abort."""
+    package = find_spec("onnxruntime")
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError("onnxruntime is not installed")
+    folder = str(Path(package.origin).with_name("transformers"))
+    if folder not in sys.path:
+        sys.path.append(folder)  # as that package does itself
+    return import_module(module)
 
 
 def _decoding_nodes(graph: onnx.GraphProto, tensors: set[str]) -> list[str]:

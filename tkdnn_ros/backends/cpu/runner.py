@@ -5,13 +5,12 @@ import platform
 import statistics
 from time import perf_counter
 
-import onnxruntime
-
 from tkdnn_ros.backends.interface import Tensors
 from tkdnn_ros.errors import ClosedError, TkdnnError
 from tkdnn_ros.models.model import Network
 from tkdnn_ros.options import Options
 from tkdnn_ros.precision.lower import lower
+from tkdnn_ros.system.onnx_runtime import import_onnxruntime, session_options
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +19,7 @@ class CpuRunner:
     def __init__(self, network: Network, options: Options) -> None:
         if options.precision == "fp16":
             log.info("The CPU runs fp16 as FP32.")
-        settings = onnxruntime.SessionOptions()
-        settings.log_severity_level = 3
-        # Threads that spin between frames would take the cores from everything else on the robot.
-        settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-        # Q/DQ is computed as written. Fused, it rounds the bias too and saturates on CPUs without VNNI.
-        settings.add_session_config_entry("session.disable_quant_qdq", "1")
+        onnxruntime, settings = import_onnxruntime(), session_options()
         graph = lower(network, options).SerializeToString()
         try:
             self._session = onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])

@@ -5,9 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 
+from tkdnn_ros.models.evaluate import EvaluationError, evaluate
 from tkdnn_ros.models.onnx_export.survey import Output, Shape
 
 Tensors = dict[str, NDArray[np.float32]]
@@ -17,7 +17,7 @@ _NEARLY_ALL = 0.98
 
 
 class TrialError(Exception):
-    """onnxruntime cannot load or run the graph."""
+    """The graph cannot be loaded or run."""
 
 
 def noise(shapes: Mapping[str, Shape]) -> list[Tensors]:
@@ -33,16 +33,11 @@ def noise(shapes: Mapping[str, Shape]) -> list[Tensors]:
 
 
 def run(model: onnx.ModelProto, feeds: Sequence[Tensors]) -> list[Tensors]:
-    settings = onnxruntime.SessionOptions()
-    settings.log_severity_level = 4
-    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
-    names = [value.name for value in model.graph.output]
     try:
-        session = onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
-        results = [session.run(names, feed) for feed in feeds]
-    except Exception as error:  # onnxruntime's errors share no base class
+        results = evaluate(model, feeds)
+    except EvaluationError as error:
         raise TrialError(str(error)) from error
-    return [dict(zip(names, map(_finite, tensors), strict=True)) for tensors in results]
+    return [{name: _finite(tensor) for name, tensor in tensors.items()} for tensors in results]
 
 
 def reproduces(model: onnx.ModelProto, feeds: Sequence[Tensors], expected: Sequence[Tensors]) -> bool:

@@ -10,7 +10,6 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
@@ -21,6 +20,7 @@ from tkdnn_ros.models.darknet.head import INPUT_NAME
 from tkdnn_ros.models.darknet.layers import Architecture, Shortcut, Yolo
 from tkdnn_ros.models.darknet.weights import ConvolutionWeights, Weights, seeded_weights
 from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.system.onnx_runtime import import_onnxruntime, session_options
 from tkdnn_ros.tools.shared.sample_pictures import sample_picture
 
 Floats = NDArray[Any]
@@ -103,9 +103,8 @@ def _run(model: onnx.ModelProto, architecture: Architecture) -> dict[str, Floats
     preprocess = Preprocess(width, height, channels="gray" if channels == 1 else "rgb")
     pictures = (sample_picture(seed, 640, 480) for seed in range(_PICTURES))
     batch = [preprocess_frame(Frame.from_array(picture), preprocess) for picture in pictures]
-    settings = onnxruntime.SessionOptions()
+    onnxruntime, settings = import_onnxruntime(), session_options()
     settings.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     session = onnxruntime.InferenceSession(model.SerializeToString(), settings, providers=["CPUExecutionProvider"])
     names = [output.name for output in session.get_outputs()]
     return dict(zip(names, session.run(names, {INPUT_NAME: np.stack(batch)}), strict=True))
