@@ -9,6 +9,8 @@ from tkdnn_ros.backends.interface import Backend, Runner
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.options import Options
+from tkdnn_ros.system.gpu_access import why_no_gpu
+from tkdnn_ros.system.jetson import is_jetson
 
 log = logging.getLogger(__name__)
 
@@ -26,10 +28,12 @@ def has_nvidia_gpu() -> bool:
     return status not in (_CUDA_ERROR_NO_DEVICE, _CUDA_ERROR_STUB_LIBRARY)
 
 
-def backend_name(options: Options) -> str:
-    """`tensorrt` or `cpu`."""
+def backend_name(options: Options, root: Path = Path("/")) -> str:
+    """`tensorrt` or `cpu`. Every Jetson has a GPU, so there `auto` never means the CPU."""
     if options.backend != "cpu" and has_nvidia_gpu():
         return "tensorrt"
+    if options.backend != "cpu" and is_jetson(root):
+        raise TkdnnError(f"this is a Jetson, but CUDA finds no GPU. {why_no_gpu(root)} Or use backend cpu.")
     if options.backend == "tensorrt":
         raise TkdnnError("backend is tensorrt, but there is no NVIDIA GPU. Check the driver, or use backend cpu.")
     if options.dla_core is not None:

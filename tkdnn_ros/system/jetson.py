@@ -73,6 +73,11 @@ class BoardRun:
     warnings: tuple[BoardWarning, ...]
 
 
+def is_jetson(root: Path = Path("/")) -> bool:
+    """Whether this is a Jetson, also from inside a container, which hides the board's files but shares its kernel."""
+    return "tegra" in _text(root / "proc/sys/kernel/osrelease") or read_board(root) is not None
+
+
 def read_board(root: Path = Path("/")) -> BoardState | None:
     """None where this is no Jetson."""
     model = _text(root / "sys/firmware/devicetree/base/model")

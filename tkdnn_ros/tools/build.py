@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tkdnn_ros.backends.choose import has_nvidia_gpu
+from tkdnn_ros.backends.choose import backend_name, has_nvidia_gpu
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
+from tkdnn_ros.system.jetson import is_jetson
 from tkdnn_ros.system.params_file import read_detector_arguments
 
 
@@ -20,6 +21,8 @@ def resolve(given: Mapping[str, Any], params_file: Path | None, node_name: str) 
 
 def build(model: Model, options: Options) -> dict[str, Any]:
     """Leaves the engine and the kernels in the cache, and proves that they run."""
+    if is_jetson():
+        backend_name(options)  # which names what keeps its GPU from us
     if options.backend == "cpu" or not has_nvidia_gpu():
         raise TkdnnError(
             "an engine is built on the kind of GPU that will run it, and "

@@ -11,13 +11,14 @@ from xml.etree import ElementTree
 
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import Options
-from tkdnn_ros.system.jetson import read_board
+from tkdnn_ros.system.jetson import is_jetson, read_board
+from tkdnn_ros.system.onnx_runtime import onnxruntime_fix, onnxruntime_problem
 from tkdnn_ros.system.resources import share_dir
 from tkdnn_ros.tools.doctor.check import Check, pip_install, run_check
 from tkdnn_ros.tools.doctor.gpu import check_board, check_gpu
 from tkdnn_ros.tools.doctor.ros import check_ros
 
-_LIBRARIES = ("numpy", "onnx", "onnxruntime")
+_LIBRARIES = ("numpy", "onnx")
 _HELPERS = "av filelock huggingface_hub matplotlib mcap PIL pooch pycocotools rich rosbags simplejpeg yaml zstandard"
 _LEAST_FREE_BYTES = 1 << 30
 
@@ -27,10 +28,10 @@ def examine(options: Options, root: Path = Path("/")) -> Iterator[Check]:
     version = ElementTree.parse(share_dir() / "package.xml").findtext("version")
     yield Check("tkdnn_ros", "ok", f"{version} ({Path(__file__).parents[2]})")
     yield Check("Python", "ok", f"{platform.python_version()} ({sys.executable}) on {platform.platform()}")
-    yield from _check_libraries(is_jetson=board is not None)
+    yield from _check_libraries(is_jetson(root))
     if board:
         yield from check_board(board)
-    yield from check_gpu(options.device, is_jetson=board is not None)
+    yield from check_gpu(options.device, is_jetson(root))
     yield from check_ros()
     yield _check_folder("engine folder", resolve_path(options.engine_dir))
     yield _check_folder("model folder", resolve_path(options.model_dir))
@@ -45,7 +46,7 @@ def _check_libraries(is_jetson: bool) -> Iterator[Check]:
     if is_jetson and numpy.status == "ok" and not numpy.detail.startswith("1."):
         detail = f"{numpy.detail}, but JetPack's OpenCV and cv_bridge are built for numpy 1."
         numpy = Check("numpy", "warning", detail, pip_install("numpy<2"))
-    yield from (numpy, *others)
+    yield from (numpy, *others, _check_onnxruntime())
 
     opencv = check("cv2", "sudo apt install python3-opencv" if is_jetson else pip_install("opencv-python-headless"))
     if opencv.status != "ok" and "numpy" in opencv.detail and numpy.detail.startswith("2."):
@@ -55,6 +56,14 @@ def _check_libraries(is_jetson: bool) -> Iterator[Check]:
     packages = _HELPERS.replace("yaml", "PyYAML").replace("PIL", "pillow")
     statement = f"import {_HELPERS.replace(' ', ', ')}; print('all import')"
     yield run_check("other libraries", statement, pip_install(packages + keep_numpy))
+
+
+def _check_onnxruntime() -> Check:
+    if problem := onnxruntime_problem():
+        return Check(
+            "onnxruntime", "problem", f"It {problem}. Detection on the GPU does without it.", onnxruntime_fix()
+        )
+    return run_check("onnxruntime", "import onnxruntime; print(onnxruntime.__version__)", onnxruntime_fix())
 
 
 def _check_folder(name: str, folder: Path) -> Check:
