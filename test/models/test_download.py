@@ -26,6 +26,14 @@ class Handler(BaseHTTPRequestHandler):
 
     def do_GET(self):
         self.server.requests.append(self.path)
+        if self.path.startswith("/gone/"):
+            self.send_error(404)
+            return
+        if self.path.startswith("/page/"):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"<html>My home page</html>")
+            return
         self.do_HEAD()
         self.wfile.write(self.server.content[: self.server.cut])
 
@@ -100,6 +108,29 @@ def test_starts_at_the_same_time_share_one_download(server, pin):
 def test_a_failed_download_leaves_nothing(server, pin, fault, message):
     given = pin()
     vars(server).update(fault)
+    with pytest.raises(TkdnnError, match=message):
+        load_model(given)
+    assert stored(given) == []
+
+
+def test_addresses_are_tried_in_turn_until_one_has_the_right_file(server, pin, caplog):
+    paths = [f"/{folder}/toy.weights" for folder in ("gone", "page", "v1", "v2")]
+    given = pin(str([server.root + path for path in paths]))
+    load_model(given)
+    assert (server.requests, stored(given)) == (paths[:3], ["toy.weights"])
+    assert "404" in caplog.text and "page/toy.weights failed: it sent another file" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("urls", "message"),
+    [
+        ("['{0}/page/a', '{0}/gone/a']", "cannot download .*gone/a.* 404"),
+        ("['{0}/v1/a', 'a.weights']", "url must be http"),
+        ("[]", "url must be http"),
+    ],
+)
+def test_a_list_with_no_good_address_or_a_malformed_one_is_refused(server, pin, urls, message):
+    given = pin(urls.format(server.root))
     with pytest.raises(TkdnnError, match=message):
         load_model(given)
     assert stored(given) == []

@@ -3,7 +3,7 @@
 import logging
 import shutil
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError
@@ -23,6 +23,8 @@ class Remote:
     name: str
     algorithm: str
     digest: str
+    mirrors: tuple[str, ...] = ()
+    """More addresses of the same file, which are tried in turn when `url` fails."""
 
     def places(self, model_dir: Path) -> tuple[Path, Path]:
         """The second is for when another file has the name: a user's file is never overwritten."""
@@ -49,12 +51,23 @@ def obtain(remote: Remote, model_dir: Path) -> tuple[Path, str]:
     try:
         model_dir.mkdir(parents=True, exist_ok=True)
         with FileLock(model_dir / f".{remote.name}.lock"):
-            return remote.find(model_dir) or _download(remote, model_dir)
+            return remote.find(model_dir) or _download_from_any(remote, model_dir)
     except OSError as error:
         raise TkdnnError(
             f"{model_dir}: cannot store {remote.name}: {error.strerror or error}. "
             "Check the folder's permissions and free space, or set model_dir."
         ) from error
+
+
+def _download_from_any(remote: Remote, model_dir: Path) -> tuple[Path, str]:
+    *earlier, last = (replace(remote, url=url) for url in (remote.url, *remote.mirrors))
+    for source in earlier:
+        try:
+            return _download(source, model_dir)
+        except TkdnnError as error:
+            reason = _reason(error) if error.__cause__ else "it sent another file"
+            log.warning("%s failed: %s. Trying the next address.", _address(source), reason)
+    return _download(last, model_dir)
 
 
 def _download(remote: Remote, model_dir: Path) -> tuple[Path, str]:

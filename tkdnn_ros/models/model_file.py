@@ -92,16 +92,17 @@ def _file(entry: Entry) -> Path | Remote:
     algorithms = [name for name in _HASH_DIGITS if name in fields]
     if "url" not in fields or len(algorithms) != 1:
         raise entry.error("needs a url and one hash. Give `url` and `sha256`, which sha256sum prints.")
-    url, algorithm = fields["url"].text(), algorithms[0]
-    if not _URL.fullmatch(url):
+    urls, algorithm = [item.text() for item in fields["url"].items()], algorithms[0]
+    if not urls or not all(map(_URL.fullmatch, urls)):
         raise fields["url"].error("must be http://, https:// or hf://OWNER/REPOSITORY/FILE, with no spaces.")
+    url, *mirrors = urls
     digest = fields[algorithm].text().lower()
     if not re.fullmatch(f"[0-9a-f]{{{_HASH_DIGITS[algorithm]}}}", digest):
         raise fields[algorithm].error(f"must be {_HASH_DIGITS[algorithm]} hexadecimal digits.")
     name = fields["name"].text() if "name" in fields else unquote(re.split("[?#]", url)[0].rpartition("/")[2])
     if not re.fullmatch(r"[^./\0][^/\0]*", name):
         raise entry.error(f"cannot be stored as {name!r}. Give a plain file name with `name`.")
-    return Remote(url, name, algorithm, digest)
+    return Remote(url, name, algorithm, digest, tuple(mirrors))
 
 
 def _labels(entry: Entry) -> Path | tuple[str, ...]:
