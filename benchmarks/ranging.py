@@ -75,14 +75,18 @@ def with_sensor(kind, has_sizes=True):
         yield rows_of(locate(numbers[:, 3:7], sizes, camera, ground, source), numbers[:, 12])
 
 
-def with_one_camera(is_truncated=None):
+def is_plain(truth):
+    """The objects that the baselines were measured on: not truncated, at most partly hidden, with their feet in view."""
+    return (truth[:, 9] == 0) & (truth[:, 10] <= 1) & (truth[:, 3] + truth[:, 5] < 368)
+
+
+def with_one_camera(is_wanted):
     for folder in sorted((ROOT / "tracking" / "kitti").iterdir()):
         about = dict(line.split("=") for line in (folder / "seqinfo.ini").read_text().split()[1:])
         camera = camera_of(read_calibration(folder / "calib.txt")["P2"], int(about["imWidth"]), int(about["imHeight"]))
         truth = np.loadtxt(folder / "gt.txt.gz", delimiter=",")
         truth = truth[np.isin(truth[:, 7], list(TRACKING_NAMES)) & (truth[:, 16] < 30)]
-        if is_truncated is not None:
-            truth = truth[(truth[:, 9] > 0) == is_truncated]
+        truth = truth[is_wanted(truth)]
         xyxy = np.hstack([truth[:, 2:4], truth[:, 2:4] + truth[:, 4:6]])
         sizes = class_sizes(None, [TRACKING_NAMES[number] for number in truth[:, 7]])
         yield rows_of(locate(xyxy, sizes, camera, ground_of([0, -1, 0], KITTI_CAMERA_HEIGHT_M), None), truth[:, 16])
@@ -144,10 +148,10 @@ def main():
         # Of 33 objects, an honest covariance holds all in one trial of five, so only too few is a miss.
         report("lidar", with_sensor("lidar"), 0.35, 0.88, (HONEST[0], 1)),
         report("stereo", with_sensor("stereo"), 1.0, 0, (HONEST[0], 1)),
-        report("one camera, under 30 m", with_one_camera(), 0.7, 0.9, HONEST),
+        report("one camera, under 30 m", with_one_camera(is_plain), 0.7, 0.9, HONEST),
     ]
-    report("  wholly in the picture", with_one_camera(is_truncated=False))
-    report("  cut by its border", with_one_camera(is_truncated=True))
+    report("  with the cut and hidden too", with_one_camera(lambda truth: truth[:, 9] >= 0))
+    report("  cut by the border alone", with_one_camera(lambda truth: truth[:, 9] > 0))
     report("lidar, no class sizes", with_sensor("lidar", has_sizes=False))
     report("stereo, no class sizes", with_sensor("stereo", has_sizes=False))
     report("Kinect, furniture", indoors())

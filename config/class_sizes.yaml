@@ -1,6 +1,6 @@
 # The usual size of each of COCO's classes: length, width and height in metres, as the thing usually stands or lies.
 # The length and the width are the two sides of its footprint. docs/ranging.md says how they are used.
-person: [0.5, 0.5, 1.7]
+person: [0.55, 0.4, 1.7]
 bicycle: [1.75, 0.55, 1.05]
 car: [4.4, 1.8, 1.5]
 motorcycle: [2.1, 0.8, 1.15]

@@ -78,20 +78,17 @@ class CameraModel:
         vectors = self._unproject(pixels) @ self.rotation
         return vectors / np.where(vectors[..., 2:] > 0, vectors[..., 2:], np.nan)
 
-    def points(self, pixels: ArrayLike, depth: Floats) -> Floats:
-        """The points in the optical frame that N x 2 pixels show, at these depths along the picture's axis."""
-        vectors = self._unproject(pixels)
-        scale = depth / np.where(vectors[..., 2] > 0, vectors[..., 2], np.nan)
-        return (vectors * scale[..., None]) @ self.rotation + self.origin
-
     def project(self, points: ArrayLike) -> Floats:
         """The pixels of N x 3 points of the optical frame: NaN behind the camera, or where distortion folds back."""
-        (fx, skew, cx), (_, fy, cy), _ = self.matrix.tolist()
         with np.errstate(all="ignore"):
-            turned = np.asarray(points) @ self.rotation.T
-            start = self.rotation @ self.origin
-            x, y = self.lens.distort(turned[..., 0] - start[0], turned[..., 1] - start[1], turned[..., 2] - start[2])
-            return np.stack([fx * x + skew * y + cx, fy * y + cy], axis=-1)
+            turned = (np.asarray(points) - self.origin) @ self.rotation.T
+            return np.stack(self.columns_and_rows(turned[..., 0], turned[..., 1], turned[..., 2]), axis=-1)
+
+    def columns_and_rows(self, x: Floats, y: Floats, z: Floats) -> tuple[Floats, Floats]:
+        """The pixels of points that are given from `origin`, along the picture's own axes."""
+        (fx, skew, cx), (_, fy, cy), _ = self.matrix.tolist()
+        x, y = self.lens.distort(x, y, z)
+        return fx * x + skew * y + cx, fy * y + cy
 
     def _unproject(self, pixels: ArrayLike) -> Floats:
         (fx, skew, cx), (_, fy, cy), _ = self.matrix.tolist()

@@ -11,17 +11,21 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.perception.ranging.hypotheses import Hypotheses
+from tkdnn_ros.perception.ranging.guess import class_spread
 from tkdnn_ros.perception.ranging.sightings import Sightings
 from tkdnn_ros.perception.ranging.surface import GROUND_NOISE_M, GROUND_TILT
 
-_HEADINGS = np.arange(12) * np.pi / 12  # from square to the line of sight
-_HEADING_NOISE = _HEADINGS[1] / np.sqrt(12)
+# Eight headings at the class's usual size, and four for an odd one out, such as a child or someone who sits.
+_IS_ODD = np.arange(12) >= 8
+_HEADINGS = np.pi * np.where(_IS_ODD, np.arange(12) / 4, np.arange(12) / 8)  # from square to the line of sight
+_HEADING_NOISE = np.pi * np.where(_IS_ODD, 1 / 4, 1 / 8) / np.sqrt(12)
+_ODD_CHANCE, _ODD_SPREAD = 0.02, 0.3
 _EDGE_NOISE_PX, _EDGE_NOISE_SHARE = 1.0, 0.02  # of a box's edge: pixels, and a share of the box
-_SCALE_SPREAD = 0.07  # how much members of a class differ in all sides at once
-_SIDE_SPREAD = np.array([0.15, 0.15, 0.04])  # and in each side alone
+_SIDE_SPREAD = np.array([0.15, 0.15, 0.03])  # how much members of a class differ in each side alone
 _UNKNOWN_SPREAD = np.array([1.0, 0.5, 1.0])
 _HIDDEN_SHARE = 0.25  # of a body that the border cuts, give or take as much
-_SURFACE_SPREAD = 0.2  # of the way from the surface to the centre: bodies are not cuboids
+_ROUND = 0.9
+_SURFACE_SPREAD = 0.25  # of the way from the surface to the centre: bodies are not cuboids
 _GROUND_ROW = np.array([0, 0, 1, 0, 0, -0.5])[:, None, None]
 
 
@@ -42,7 +46,7 @@ class Located:
 def fit_bodies(boxes: Sightings, usual_size: Floats, distance: Floats, surface: Floats, noise: Floats) -> Located:
     """The bodies at roughly `distance`, whose near `surface`, unless NaN, was measured with this `noise`."""
     is_known = np.isfinite(usual_size[:, :1])
-    height, width = boxes.openings().T * distance
+    height, width = boxes.openings.T * distance
     size = np.where(is_known, usual_size, np.stack([width, np.minimum(width, height), height], axis=1))
     bodies = _prior(boxes.centre * distance[:, None], distance, size, is_known)
 
@@ -67,11 +71,13 @@ def fit_bodies(boxes: Sightings, usual_size: Floats, distance: Floats, surface: 
     for edge in range(4):
         bodies.observe(rows[edge], -hidden[edge], variances[edge])
     if np.isfinite(surface).any():
+        # A sensor sees a rounded body, whose footprint is nearer to an ellipse than to the rectangle around it.
+        rows[4, 3:5] *= _ROUND * np.hypot(rows[4, 3] * length, rows[4, 4] * breadth) / (footprint_reach[4] + 1e-9)
         shape = _SURFACE_SPREAD * reach[4] * (1 + is_cut.any(axis=0))
         bodies.observe(rows[4], surface[:, None], noise[:, None] ** 2 + shape**2)
     ground_noise = GROUND_NOISE_M + GROUND_TILT * distance * np.hypot(boxes.centre[:, 0], boxes.centre[:, 1])
     ground_row = np.broadcast_to(_GROUND_ROW, rows[0].shape)
-    bodies.observe(ground_row, -boxes.camera_height, ground_noise[:, None] ** 2, may_be_false=True)
+    bodies.observe(ground_row, -boxes.camera_height, ground_noise[:, None] ** 2, is_lower_bound=True)
 
     mean, covariance = bodies.merged()
     rotation = boxes.camera_from_level
@@ -85,7 +91,10 @@ def fit_bodies(boxes: Sightings, usual_size: Floats, distance: Floats, surface: 
 
 def _prior(centre: Floats, distance: Floats, size: Floats, is_known: NDArray[np.bool_]) -> Hypotheses:
     """What is known of the centre and the three sides before any cue: the first hardly, the others by class."""
-    sides = size * np.where(is_known, _SIDE_SPREAD, _UNKNOWN_SPREAD)
-    covariance = np.eye(6)[..., None] * np.vstack([3 * distance, 3 * distance, 3 * distance, sides.T]) ** 2
-    covariance[3:, 3:] += _SCALE_SPREAD**2 * size.T[:, None] * size.T
-    return Hypotheses(np.vstack([centre.T, size.T]), covariance, len(_HEADINGS))
+    spreads = np.concatenate([[3 * distance] * 3, (size * np.where(is_known, _SIDE_SPREAD, _UNKNOWN_SPREAD)).T])
+    scale_spread = np.where(_IS_ODD, _ODD_SPREAD, class_spread(size)[:, None])
+    covariance = np.zeros((6, 6, *scale_spread.shape))
+    covariance[range(6), range(6)] = spreads[..., None] ** 2
+    covariance[3:, 3:] += (size.T[:, None] * size.T)[..., None] * scale_spread**2
+    mean = np.concatenate([centre.T, size.T])[..., None].repeat(len(_HEADINGS), axis=-1)
+    return Hypotheses(mean, covariance, np.where(_IS_ODD, _ODD_CHANCE / 4, (1 - _ODD_CHANCE) / 8))

@@ -7,9 +7,11 @@ import numpy as np
 from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.perception.ranging.sightings import Sightings
 
-_SPREAD_WHOLE, _SPREAD_CUT, _SPREAD_UNKNOWN = 0.15, 0.5, 0.7
+# People and cars differ least in size. Smaller and larger classes, such as dogs, chairs and trucks, differ far more.
+_HEIGHTS_M, _SPREADS = (0.8, 1.4, 1.9, 2.8), (0.2, 0.04, 0.04, 0.2)
+_SPREAD_WHOLE, _SPREAD_CUT, _SPREAD_UNKNOWN = 0.1, 0.5, 0.7
 _SHARE_IN_VIEW = 0.75  # of a body that the border cuts
-FARTHEST_GROUND = 50  # in camera heights: further off, a tilt of one degree hides where a foot stands
+_LEAST_DROP = 0.02  # nearer to the horizon, a tilt of one degree hides where a foot stands
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,18 +28,22 @@ class Guess:
 
 def guess(boxes: Sightings, usual_size: Floats) -> Guess:
     """Guesses from the class's size, or else from the ground."""
-    diameter = (usual_size[:, :1] + usual_size[:, 1:2]) / 2
-    normals, is_cut, openings = boxes.from_foot(boxes.normals), boxes.from_foot(boxes.is_cut), boxes.openings()
+    diameter, normals, is_cut = (usual_size[:, :1] + usual_size[:, 1:2]) / 2, boxes.normals, boxes.is_cut
     reach = (usual_size[:, 2:] * abs(normals[..., 2]) + diameter * np.hypot(normals[..., 0], normals[..., 1])) / 2
-    is_pair_cut = is_cut[:, :2] + is_cut[:, 2:] > 0
-    by_height, by_width = ((reach[:, :2] + reach[:, 2:]) / openings * np.where(is_pair_cut, _SHARE_IN_VIEW, 1)).T
+    is_pair_cut = is_cut[:, :2] | is_cut[:, 2:]
+    by_height, by_width = ((reach[:, :2] + reach[:, 2:]) / boxes.openings * np.where(is_pair_cut, _SHARE_IN_VIEW, 1)).T
     by_size = np.where(is_pair_cut[:, 0], np.minimum(by_height, np.maximum(by_width, by_height / 3)), by_height)
-    by_ground = boxes.ground_distance() * np.where(is_cut[:, 0], _SHARE_IN_VIEW, 1)
-    by_ground[~(by_ground < FARTHEST_GROUND * boxes.camera_height)] = np.nan
+    by_ground = boxes.camera_height / np.where(boxes.drop > _LEAST_DROP, boxes.drop, np.nan)
     is_known = np.isfinite(by_size)
     extent = np.where(boxes.away[:, 2] == 0, diameter[:, 0], usual_size[:, 2])
+    spread = class_spread(usual_size) + np.where(is_pair_cut[:, 0], _SPREAD_CUT, _SPREAD_WHOLE)
     return Guess(
-        np.where(is_known, by_size, by_ground),
-        np.where(is_known, np.where(is_pair_cut[:, 0], _SPREAD_CUT, _SPREAD_WHOLE), _SPREAD_UNKNOWN),
-        np.where(is_known, extent / by_size, openings.min(axis=1)),
+        np.where(is_known, by_size, by_ground * np.where(is_cut[:, 0], _SHARE_IN_VIEW, 1)),
+        np.where(is_known, spread, _SPREAD_UNKNOWN),
+        np.where(is_known, extent / by_size, boxes.openings.min(axis=1)),
     )
+
+
+def class_spread(size: Floats) -> Floats:
+    """By what share the members of a class differ from its N x 3 usual size, in all sides at once."""
+    return np.interp(size[:, 2], _HEIGHTS_M, _SPREADS)

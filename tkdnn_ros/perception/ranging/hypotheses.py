@@ -4,28 +4,27 @@ import numpy as np
 
 from tkdnn_ros.perception.objects import Floats
 
-_DOUBT = 2.0  # in standard deviations
+_DOUBT = 1.5  # in standard deviations
 
 
 class Hypotheses:
     """N x K Gaussians over S unknowns. The unknowns are the first axis, so that numpy's loops are long."""
 
-    def __init__(self, mean: Floats, covariance: Floats, count: int) -> None:
-        """Starts `count` equal hypotheses from each of S x N means and S x S x N covariances."""
-        self._mean = np.repeat(mean[..., None], count, axis=-1)
-        self._covariance = np.repeat(covariance[..., None], count, axis=-1)
-        self._cost = np.zeros(self._mean.shape[1:])
+    def __init__(self, mean: Floats, covariance: Floats, chance: Floats) -> None:
+        """Starts from S x N x K means, S x S x N x K covariances and the K chances, and takes the arrays over."""
+        self._mean, self._covariance = mean, covariance
+        self._cost = np.zeros(mean.shape[1:]) - 2 * np.log(chance)
 
-    def observe(self, row: Floats, value: Floats | float, variance: Floats, may_be_false: bool = False) -> None:
+    def observe(self, row: Floats, value: Floats | float, variance: Floats, is_lower_bound: bool = False) -> None:
         """Learns that `row` times the unknowns is about `value`. Where either number is NaN, nothing is learnt.
 
-        An equation that may be false counts the less, the more it contradicts what is known.
+        A lower bound is usually met exactly, but counts the less, the further above it the unknowns are.
         """
         spread = np.einsum("ijnk,jnk->ink", self._covariance, row)
         error = value - np.einsum("ink,ink->nk", row, self._mean)
         total = np.einsum("ink,ink->nk", row, spread) + variance
-        if may_be_false:
-            total = np.maximum(total, (error / _DOUBT) ** 2)
+        if is_lower_bound:
+            total = np.maximum(total, (np.minimum(error, 0) / _DOUBT) ** 2)
         is_known = np.isfinite(error + total)
         error, total = np.where(is_known, error, 0), np.where(is_known, total, 1)
         gain = spread * (is_known / total)

@@ -32,7 +32,6 @@ def locate(
         first = guess(boxes, sizes)
         surface = noise = np.full(len(boxes), np.nan)
         if source is not None and len(boxes):
-            surface = near_surface(boxes, first, source)
-            noise = source.noise(surface)
-        measured = surface * (1 + first.depth / 2) / (boxes.away * boxes.centre).sum(axis=1)
+            surface, noise = near_surface(boxes, first, source)
+        measured = surface * (1 + first.depth / 2) * boxes.slant
         return fit_bodies(boxes, sizes, np.where(np.isfinite(surface), measured, first.distance), surface, noise)

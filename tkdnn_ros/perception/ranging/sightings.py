@@ -13,11 +13,12 @@ _BORDER = 0.006  # of the picture's side, and a pixel more: detectors stop a lit
 _STEEP = np.sin(np.radians(60))
 # Two places on each edge, clockwise from the left one, and then the centre, in shares of the box.
 _PLACES = np.array([[0, 3], [0, 1], [1, 0], [3, 0], [4, 1], [4, 3], [3, 4], [1, 4], [2, 2]]) / 4
+_CROSS = np.cross(np.eye(3)[:, None], np.eye(3)).reshape(9, 3)
 
 
 @dataclass(frozen=True, eq=False)
 class Sightings:
-    """A row for each box. Its edges are in the order left, top, right, bottom, as the picture has them."""
+    """A row for each box. Its edges go clockwise from the lowest in the world: foot, side, head and side."""
 
     xyxy: Floats
     camera: CameraModel
@@ -33,8 +34,12 @@ class Sightings:
     """N x 3: the unit vector through the middle of the box."""
     away: Floats
     """N x 3: the axis along which range is measured. It is level, unless the camera looks steeply down or up."""
-    foot: NDArray[np.intp]
-    """Which edge is the lowest in the world."""
+    slant: Floats
+    """The distance along `centre` for each metre along `away`."""
+    openings: Floats
+    """N x 2: the box's height and width, at one metre along `centre`."""
+    drop: Floats
+    """How far the foot's edge is below the camera, at one metre along `centre`."""
 
     @classmethod
     def of(cls, xyxy: Floats, camera: CameraModel, camera_from_ground: Floats | None, view: Floats) -> "Sightings":
@@ -44,41 +49,37 @@ class Sightings:
             rotation = camera_from_ground[:3, :3]
             height = float(rotation[:, 2] @ (camera.origin - camera_from_ground[:3, 3]))
         border = 1 + _BORDER * (view[2:] - view[:2])
-        is_cut = np.hstack([xyxy[:, :2] <= view[:2] + border, xyxy[:, 2:] >= view[2:] - border])
+        is_cut = np.concatenate([xyxy[:, :2] <= view[:2] + border, xyxy[:, 2:] >= view[2:] - border], axis=1)
         start = np.maximum(xyxy[:, :2], view[:2])
         extent = np.maximum(np.minimum(xyxy[:, 2:], view[2:]) - start, 1)
-        start = start - 0.5  # boxes count from the first pixel's corner, and calibrations from its centre
+        start -= 0.5  # boxes count from the first pixel's corner, and calibrations from its centre
         directions = camera.directions(start[:, None] + _PLACES * extent[:, None]) @ rotation
-        normals = _unit(cross(directions[:, 0:8:2], directions[:, 1:8:2]))
-        centre = directions[:, 8]
+        normals, centre = _unit(cross(directions[:, 0:8:2], directions[:, 1:8:2])), directions[:, 8]
+        from_foot = np.arange(len(xyxy))[:, None], (normals[..., 2].argmax(axis=1)[:, None] + np.arange(4)) % 4
+        normals = normals[from_foot]
         away = _unit(centre * np.where(abs(centre[:, 2:]) > _STEEP, [0, 0, 1], [1, 1, 0]))
-        foot = normals[..., 2].argmax(axis=1)
-        boxes = np.hstack([start, start + extent])
-        return cls(boxes, camera, rotation, height if height > 0 else np.nan, normals, is_cut, centre, away, foot)
+        inside = (normals @ centre[..., None])[..., 0]
+        return cls(
+            xyxy=np.concatenate([start, start + extent], axis=1),
+            camera=camera,
+            camera_from_level=rotation,
+            camera_height=height if height > 0 else np.nan,
+            normals=normals,
+            is_cut=is_cut[from_foot],
+            centre=centre,
+            away=away,
+            slant=1 / (away * centre).sum(axis=1),
+            openings=inside[:, :2] + inside[:, 2:],
+            drop=inside[:, 0] * normals[:, 0, 2] - centre[:, 2],
+        )
 
     def __len__(self) -> int:
         return len(self.xyxy)
 
-    def from_foot(self, by_edge: NDArray[np.generic]) -> NDArray[np.float64]:
-        """Values for each edge, reordered as foot, one side, head and the other side."""
-        return by_edge[np.arange(len(self))[:, None], (self.foot[:, None] + np.arange(4)) % 4]  # type: ignore[return-value]
-
-    def openings(self) -> Floats:
-        """N x 2: the box's height and width in the world, at one metre along `centre`."""
-        inside = self.from_foot(np.einsum("nej,nj->ne", self.normals, self.centre))
-        return inside[:, :2] + inside[:, 2:]
-
-    def ground_distance(self) -> Floats:
-        """How far along `centre` a thin body must be for its foot to touch the ground, or infinity."""
-        normal = self.normals[np.arange(len(self)), self.foot]
-        drop = (normal * self.centre).sum(axis=1) / np.maximum(normal[:, 2], 0.5) - self.centre[:, 2]
-        distance = self.camera_height / drop
-        return np.where(distance > 0, distance, np.inf)
-
 
 def cross(a: Floats, b: Floats) -> Floats:
-    """The cross product along the last axis, at a fifth of `np.cross`'s cost for small arrays."""
-    return a[..., [1, 2, 0]] * b[..., [2, 0, 1]] - a[..., [2, 0, 1]] * b[..., [1, 2, 0]]
+    """The cross product along the last axis, at a fraction of `np.cross`'s cost for small arrays."""
+    return (a[..., None] * b[..., None, :]).reshape(*a.shape[:-1], 9) @ _CROSS
 
 
 def _unit(vectors: Floats) -> Floats:
