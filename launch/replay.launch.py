@@ -18,7 +18,7 @@ from tkdnn_ros.node.launch_actions import declare_arguments, detector_node, full
 PLAYER_ARGUMENTS = {
     "rate": ("1", "1 is real time. At 0, each frame waits for the last one's result, so that none is dropped."),
     "record": ("", "A new bag for the results, which `tkdnn compare` takes."),
-    "player": ("auto", "ros2 or builtin. auto takes `ros2 bag play` where it is installed and can play the bag."),
+    "player": ("auto", "builtin, or ros2 for `ros2 bag play`. auto is builtin."),
 }
 
 
@@ -52,9 +52,9 @@ def _start(context: LaunchContext) -> list[Action]:
 
 def _player_command(context: LaunchContext) -> list[str]:
     given = context.launch_configurations
-    flags = {name: given[name] for name in (*PLAYER_ARGUMENTS, "cameras", "camera_names")}
+    flags = {name: given[name] for name in (*PLAYER_ARGUMENTS, "cameras", "camera_names", "params_file")}
     flags |= {"detector": full_name(context), "options": json.dumps(given_parameters(context))}
-    flags["record"] = flags["record"] and str(Path(flags["record"]).expanduser())
+    flags |= {name: str(Path(flags[name]).expanduser()) for name in ("record", "params_file") if flags[name]}
     return [
         ExecutableInPackage("player", "tkdnn_ros").perform(context),
         str(Path(given["bag"]).expanduser().absolute()),

@@ -4,6 +4,7 @@ from support import bags
 from support.launching import Launch, install, needs_launch
 from tkdnn_ros.tools.compare.comparison import compare
 from tkdnn_ros.tools.compare.verdict import failures
+from tkdnn_ros.tools.drive import write_drive
 from tkdnn_ros.tools.replay import Job, replay
 
 pytestmark = [pytest.mark.ros, needs_launch]
@@ -46,3 +47,15 @@ def test_a_detector_that_cannot_start_fails_the_launch_and_leaves_no_recording(e
         assert launch.wait() != 0
     assert "the detector ended before the bag did" in launch.log
     assert list(tmp_path.iterdir()) == [drive]
+
+
+def test_the_generated_drive_gives_objects_at_its_own_pace(environment, tmp_path):
+    write_drive(tmp_path, seconds=2)
+    files = {"bag": tmp_path / "bag", "params_file": tmp_path / "params.yaml", "record": tmp_path / "live"}
+    with Launch(environment, "replay.launch.py", backend="cpu", **files) as launch:
+        assert launch.wait() == 0
+    topics = bags.decode_with_mcap(tmp_path / "live")
+    assert {"/detector/left/detections", "/detector/right/detections", "/detector/markers"} <= topics.keys()
+    assert [each.results[0].hypothesis.class_id for each in topics["/detector/objects"][-1][1].detections] == [
+        "person"
+    ] * 2

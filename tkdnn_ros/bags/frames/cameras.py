@@ -30,6 +30,14 @@ def image_topics(bag: Bag) -> list[str]:
     return [topic.name for topic in bag.topics.values() if topic.type in CAMERA_TYPES and topic.count]
 
 
+def depth_topics(bag: Bag) -> list[str]:
+    """The topics that hold depth images."""
+    first = _first_messages(bag, image_topics(bag))
+    return [
+        topic for topic in image_topics(bag) if topic.endswith("/compressedDepth") or _holds_depth(first.get(topic))
+    ]
+
+
 def find_cameras(bag: Bag, topics: Sequence[str] = (), names: Sequence[str] = ()) -> list[Camera]:
     """The given topics, or else every camera in the bag. They have the names that the node would give them."""
     available = image_topics(bag)
@@ -60,10 +68,10 @@ def _resolve(bag: Bag, topic: str, available: list[str]) -> str:
 
 
 def _distinct_cameras(bag: Bag, available: list[str]) -> list[str]:
-    first = _first_messages(bag, available)
+    depth = depth_topics(bag)
     reasons = {}
     for topic in available:
-        if topic.endswith("/compressedDepth") or (topic in first and _holds_depth(first[topic])):
+        if topic in depth:
             reasons[topic] = "it holds depth images"
         elif topic.endswith("/annotated") and topic.removesuffix("annotated") + "detections" in bag.topics:
             reasons[topic] = "it is a detector's drawing"
@@ -105,9 +113,9 @@ def _first_messages(bag: Bag, topics: Sequence[str]) -> dict[str, Message]:
     return first
 
 
-def _holds_depth(message: Message) -> bool:
+def _holds_depth(message: Message | None) -> bool:
     with suppress(BadFrameError):
-        return is_depth(message.decode(), message.topic)
+        return message is not None and is_depth(message.decode(), message.topic)
     return False
 
 

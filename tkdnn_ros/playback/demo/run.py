@@ -24,7 +24,8 @@ from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.messages.topics import detections_topic, timing_topic
 from tkdnn_ros.node.process import tune_for_frames
 from tkdnn_ros.playback.demo.child import NO_LOG_FILES, detector_process
-from tkdnn_ros.playback.player.publisher import Cue, Player
+from tkdnn_ros.playback.player.cues import Cue
+from tkdnn_ros.playback.player.publisher import Player
 from tkdnn_ros.sources import SourceFrame
 from tkdnn_ros.system.loopback import keep_to_loopback
 

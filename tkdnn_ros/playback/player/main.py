@@ -6,34 +6,37 @@ import logging
 import signal
 import subprocess
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tkdnn_ros.bags.frames.bag_frames import BagFrames
 from tkdnn_ros.bags.frames.cameras import find_cameras, legal_name, picture_types
-from tkdnn_ros.bags.frames.video import picture_messages
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import Provenance
 from tkdnn_ros.bags.results.writer import writing_bag
-from tkdnn_ros.bags.types import Message
-from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, DEFAULT_NODE
 from tkdnn_ros.node.process import BAD_INPUT, tune_for_frames
-from tkdnn_ros.options import NAMES
+from tkdnn_ros.options import NAMES, split_name
+from tkdnn_ros.pipeline.geometry.topics import Input
+from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.playback.player import ros2_bag
+from tkdnn_ros.playback.player.cues import cues_of, geometry_topics
+from tkdnn_ros.system.params_file import read_parameters
 from tkdnn_ros.system.staging import Staging
 from tkdnn_ros.system.terminal import guarded_output
 
 if TYPE_CHECKING:
     from tkdnn_ros.playback.player.publisher import Player
+    from tkdnn_ros.playback.player.scenes import SceneCounter
 
 log = logging.getLogger("tkdnn_ros.player")
 
 _INTERRUPTED = 130
 _RECORDER_PATIENCE_S = 10.0
+_OBJECTS_PATIENCE_S = 2.0
 
 
 @guarded_output()
@@ -46,7 +49,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(number, _interrupt)
     try:
         with Bag(args.bag) as bag:
-            found = find_cameras(bag, args.cameras, args.camera_names)
+            found = _cameras(args, bag)
             _check(args, bag, found)
             types = picture_types(bag, [camera.topic for camera in found])
             cameras = {camera: _as_published(camera, types[camera.topic]) for camera in found}
@@ -70,7 +73,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--camera-names", type=NAMES.parse, default=(), help="A name for each camera's results.")
     add("--detector", default=DEFAULT_NODE, help="The detector node's full name.")
     add("--rate", type=float, default=1.0, help="1 is real time. At 0, each frame waits for the last one's result.")
-    add("--player", choices=("auto", "builtin", "ros2"), default="auto", help="auto prefers `ros2 bag play`.")
+    add("--player", choices=("auto", "builtin", "ros2"), default="auto", help="auto is builtin.")
+    add("--params-file", type=Path, help="The detector's. If it has settings for single cameras, it names the cameras.")
     add("--record", type=Path, help="Write the results to this new bag.")
     add("--options", type=json.loads, default={}, help="The detector's options as JSON, to note in that bag.")
     add("--plan", action="store_true", help="Only check all this, and print each camera's name and topic as JSON.")
@@ -81,6 +85,19 @@ def _interrupt(*_: object) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, signal.SIG_IGN)  # Ctrl-C under launch comes twice
     raise KeyboardInterrupt
+
+
+def _cameras(args: argparse.Namespace, bag: Bag) -> list[Camera]:
+    """Settings such as `camera.NAME.depth` go by the names in their file, so its cameras are then the ones to play."""
+    listed = []
+    if args.params_file and not args.camera_names:
+        with suppress(TkdnnError):  # the detector says what is wrong with its file
+            settings = Settings(read_parameters(args.params_file, args.detector), args.detector)
+            if any(split_name(name)[0] for name in settings.given):
+                listed = [each for each in settings.listed_cameras if not args.cameras or each.topic in args.cameras]
+    if not listed or len(listed) < len(args.cameras):
+        return find_cameras(bag, args.cameras, args.camera_names)
+    return find_cameras(bag, [each.topic for each in listed], [each.name for each in listed])
 
 
 def _check(args: argparse.Namespace, bag: Bag, cameras: list[Camera]) -> None:
@@ -107,28 +124,31 @@ def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_
 
     from tkdnn_ros.playback.player.publisher import Player
     from tkdnn_ros.playback.player.recorder import Recorder
+    from tkdnn_ros.playback.player.scenes import SceneCounter
 
     tune_for_frames()
-    live = list(cameras.values())
+    live, geometry = list(cameras.values()), geometry_topics(bag, cameras, args.detector)
     with ExitStack() as stack:
         rclpy.init(args=["player", *ros_arguments], signal_handler_options=SignalHandlerOptions.NO)
         stack.callback(rclpy.shutdown)
         node = rclpy.create_node("player", start_parameter_services=False)
         stack.callback(node.destroy_node)
-        player, recorder = Player(node, args.detector, live), None
+        player, recorder = Player(node, args.detector, live, geometry.values()), None
+        scenes = SceneCounter(node, args.detector)
         if args.record:
             writer = stack.enter_context(writing_bag(stack.enter_context(Staging()).add(args.record)))
-            recorder = Recorder(node, args.detector, live, writer)
+            recorder = Recorder(node, args.detector, live, writer, with_scene=bool(geometry))
         log.info("Waiting for %s to be active and subscribed.", args.detector)
         player.wait_for_detector()
         if recorder:
             player.spin_until(recorder.is_connected, _RECORDER_PATIENCE_S)
-        _play(args, bag, cameras, player)
+        _play(args, bag, cameras, geometry, player)
         player.wait_for_results()
         if not player.answered:
             raise TkdnnError(f"{args.detector} gave no result for any frame. Its log says why.")
+        _await_objects(args.detector, player, scenes)
         if recorder:
-            player.spin_until(lambda: recorder.has_all(player.answered.total()), _RECORDER_PATIENCE_S)
+            player.spin_until(lambda: recorder.has_all(player.answered.total(), scenes.count), _RECORDER_PATIENCE_S)
             topics = {camera.name: camera.topic for camera in cameras}
             writer.describe(Provenance("live", str(args.bag), topics, options=args.options, damage=bag.damage))
     for recorded, camera in cameras.items():
@@ -139,19 +159,26 @@ def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_
         log.info("Wrote %s.", args.record)
 
 
-def _play(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], player: "Player") -> None:
-    from tkdnn_ros.playback.player.publisher import Cue
+def _await_objects(detector: str, player: "Player", scenes: "SceneCounter") -> None:
+    """Gives the last frames' objects time to follow their boxes. A detector that should give some must do so."""
+    if not scenes.is_advertised():
+        return
+    player.spin_until(lambda: scenes.count >= player.answered.total(), _OBJECTS_PATIENCE_S)
+    if not scenes.count:
+        raise TkdnnError(f"{detector} gave no objects for any frame. Its log and its diagnostics say what it lacks.")
+    log.info("%d lists of objects for %d results.", scenes.count, player.answered.total())
 
-    reason = "it was asked for" if args.player == "builtin" else ros2_bag.why_not(bag, args.rate, list(cameras))
-    if reason:
-        log.info("Playing %s with the built-in player: %s.", bag.path, reason)
-        live = {recorded.topic: camera for recorded, camera in cameras.items()}
-        messages = _playable(bag, list(cameras), in_step=not args.rate)
-        cues = (Cue(live[each.topic], each.time_ns, bytes(each.cdr())) for each in messages)
-        player.play(cues, args.rate, clock=True)
+
+def _play(
+    args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], geometry: dict[str, Input], player: "Player"
+) -> None:
+    if args.player != "ros2":
+        log.info("Playing %s with the built-in player.", bag.path)
+        player.play(cues_of(bag, cameras, geometry, in_step=not args.rate), args.rate, clock=True)
         return
     log.info("Playing %s with ros2 bag.", bag.path)
     topics = {recorded.topic: camera.topic for recorded, camera in cameras.items()}
+    topics |= {recorded: source.topic for recorded, source in geometry.items()}
     with subprocess.Popen(ros2_bag.play_command(bag, topics, args.rate), stdin=subprocess.DEVNULL) as process:
         try:
             player.spin_until(lambda: process.poll() is not None, float("inf"))
@@ -159,18 +186,6 @@ def _play(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], pla
             process.terminate()
     if process.returncode:
         raise TkdnnError(f"ros2 bag play ended with status {process.returncode}. Try player builtin.")
-
-
-def _playable(bag: Bag, cameras: list[Camera], in_step: bool) -> Iterator[Message]:
-    if in_step:  # a bad frame gets no result to wait for
-        with closing(BagFrames(bag, cameras, keep_data=True)) as frames:
-            yield from (each.message for each in frames)
-        return
-    # Decoding pictures here would take time from the detector that is being watched.
-    for message in picture_messages(bag, [camera.topic for camera in cameras]):
-        with suppress(BadFrameError):
-            message.decode()
-            yield message
 
 
 if __name__ == "__main__":

@@ -1,10 +1,10 @@
-"""Publishes frames as cameras would, at their own pace or in step with a detector."""
+"""Publishes frames and their geometry as a robot would, at their own pace or in step with a detector."""
 
 import logging
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from lifecycle_msgs.msg import State
 from lifecycle_msgs.srv import GetState
@@ -15,7 +15,10 @@ from sensor_msgs.msg import CompressedImage, Image
 from vision_msgs.msg import Detection2DArray
 
 from tkdnn_ros.messages.cameras import Camera
-from tkdnn_ros.messages.topics import detections_topic
+from tkdnn_ros.messages.topics import CLOUD, COMPRESSED_IMAGE, IMAGE, detections_topic
+from tkdnn_ros.pipeline.geometry.topics import Input
+from tkdnn_ros.playback.player.cues import Cue
+from tkdnn_ros.playback.player.geometry_publishers import GeometryPublishers
 
 log = logging.getLogger(__name__)
 
@@ -25,26 +28,21 @@ _STATE_PATIENCE_S = 1.0
 _RESULT_PATIENCE_S = 10.0
 _QUIET_S = 2.0
 _SETTLE_S = 0.5
-
-
-class Cue(NamedTuple):
-    """One frame to publish."""
-
-    camera: Camera
-    time_ns: int
-    data: Any
-    """An `Image`, or a `CompressedImage` for a compressed camera: the message, or its CDR bytes."""
+_BULKY_TYPES, _BULKY_GAP_S = (IMAGE, COMPRESSED_IMAGE, CLOUD), 0.005
 
 
 class Player:
     """Spins `node` in the calling thread whenever it waits. `detector` is the detector node's full name."""
 
-    def __init__(self, node: Node, detector: str, cameras: Sequence[Camera]) -> None:
+    def __init__(self, node: Node, detector: str, cameras: Sequence[Camera], geometry: Iterable[Input] = ()) -> None:
         self._node = node
         self._detector = detector
         self._cameras = cameras
         self._executor = SingleThreadedExecutor(context=node.context)
         self._executor.add_node(node)
+        self._geometry = GeometryPublishers(
+            node, geometry
+        )  # first, so that a detector has found them before the cameras
         self._publishers = {
             camera: node.create_publisher(CompressedImage if camera.compressed else Image, camera.topic, 10)
             for camera in cameras
@@ -78,16 +76,23 @@ class Player:
             self._clock = self._node.create_publisher(Clock, "/clock", 10)
             self.spin_until(self._clock.get_subscription_count, _QUIET_S)
         origin = None
-        for cue in cues:
-            origin = origin or (time.monotonic(), cue.time_ns)
+        for source, time_ns, data in cues:
+            origin = origin or (time.monotonic(), time_ns)
             if rate:
-                self._run_clock(origin, rate, cue.time_ns)
+                self._run_clock(origin, rate, time_ns)
+            if isinstance(source, Input):
+                self._geometry.publish(source, data)
+                if not rate and source.type in _BULKY_TYPES and self._geometry.is_heard(source):
+                    self.spin_until(lambda: False, _BULKY_GAP_S)  # a burst would overflow the detector's short queue
+                continue
+            if rate:
+                self._take_results()
             else:
-                self._await_result(cue.camera)
-                self._tell_time(cue.time_ns)
-            self._waiting.add(cue.camera)
-            self._publishers[cue.camera].publish(cue.data)
-            self.sent[cue.camera] += 1
+                self._await_result(source)
+            self._tell_time(time_ns)
+            self._waiting.add(source)
+            self._publishers[source].publish(data)
+            self.sent[source] += 1
         for camera in () if rate else self._cameras:
             self._await_result(camera)
 
@@ -142,7 +147,8 @@ class Player:
         while (now_ns := first_ns + round((time.monotonic() - began) * rate * 1e9)) < until_ns:
             self._tell_time(now_ns)
             self.spin_until(lambda: False, min(_CLOCK_PERIOD_S, (until_ns - now_ns) / 1e9 / rate))
-        self._tell_time(until_ns)
+
+    def _take_results(self) -> None:
         for _ in range(4 * len(self._cameras)):  # a player that runs late must still take its results
             self._executor.spin_once(0)
 

@@ -1,4 +1,4 @@
-"""Playing with `ros2 bag play`, where it is installed and can play the bag."""
+"""Playing with `ros2 bag play`, where it is asked for and can play the bag."""
 
 import os
 import shutil
