@@ -70,12 +70,19 @@ class CameraModel:
 
     def directions(self, pixels: ArrayLike) -> Floats:
         """A unit vector in the optical frame for each of N x 2 pixels. A fisheye's may point backwards."""
-        vectors = self._unproject(pixels) @ self.rotation
-        return vectors / np.linalg.norm(vectors, axis=-1, keepdims=True)
+        (fx, skew, cx), (_, fy, cy), _ = self.matrix.tolist()
+        at = np.asarray(pixels, np.float64)
+        vectors = np.empty((*at.shape[:-1], 3))
+        with np.errstate(all="ignore"):
+            down = (at[..., 1] - cy) / fy
+            x, y, z = self.lens.undistort((at[..., 0] - cx - skew * down) / fx, down)
+            length = np.sqrt(x * x + y * y + z * z)
+            vectors[..., 0], vectors[..., 1], vectors[..., 2] = x / length, y / length, z / length
+        return vectors @ self.rotation
 
     def rays(self, pixels: ArrayLike) -> Floats:
         """A vector with z = 1 in the optical frame for each of N x 2 pixels, or NaN where there is none."""
-        vectors = self._unproject(pixels) @ self.rotation
+        vectors = self.directions(pixels)
         return vectors / np.where(vectors[..., 2:] > 0, vectors[..., 2:], np.nan)
 
     def project(self, points: ArrayLike) -> Floats:
@@ -89,12 +96,6 @@ class CameraModel:
         (fx, skew, cx), (_, fy, cy), _ = self.matrix.tolist()
         x, y = self.lens.distort(x, y, z)
         return fx * x + skew * y + cx, fy * y + cy
-
-    def _unproject(self, pixels: ArrayLike) -> Floats:
-        (fx, skew, cx), (_, fy, cy), _ = self.matrix.tolist()
-        at = np.asarray(pixels, np.float64)
-        y = (at[..., 1] - cy) / fy
-        return np.stack(self.lens.undistort((at[..., 0] - cx - skew * y) / fx, y), axis=-1)
 
 
 def _to_picture(info: CameraInfo, width: int, height: int) -> Floats:

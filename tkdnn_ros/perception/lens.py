@@ -9,7 +9,7 @@ from tkdnn_ros.perception.objects import Floats
 
 _COEFFICIENTS = {"plumb_bob": 8, "rational_polynomial": 8, "equidistant": 4}  # drivers pad plumb_bob with k4 to k6
 _WIDEST_PINHOLE, _WIDEST_FISHEYE = np.radians(85), np.radians(135)  # from the axis
-_TABLE_ROWS = 4096
+_TABLE_ROWS = 2048
 _TANGENTIAL_ROUNDS = 3
 
 
@@ -34,7 +34,7 @@ class Lens:
             )
         d = [*coefficients, *[0.0] * 8]
         self._radial = d[:4] if self._is_fisheye else [d[0], d[1], *d[4:8]]
-        self._tangential = (0.0, 0.0) if self._is_fisheye else (d[2], d[3])
+        self._tangential = 0j if self._is_fisheye else complex(d[3], d[2])
         # The radial part is inverted by table, which cannot diverge as an iteration does near the fold.
         angles = np.linspace(0, _WIDEST_FISHEYE if self._is_fisheye else _WIDEST_PINHOLE, _TABLE_ROWS)
         ideal = angles if self._is_fisheye else np.tan(angles)
@@ -57,25 +57,23 @@ class Lens:
             gain = np.where(angle <= self._widest, self._gain(angle * angle) * angle / radius, np.nan)
             return x * gain, y * gain
         gain = np.where(squared <= self._widest**2, self._gain(squared), np.nan)
-        shift_x, shift_y = self._shift(x, y)
-        return x * gain + shift_x, y * gain + shift_y
+        p2, p1 = self._tangential.real, self._tangential.imag
+        gain += 2 * p2 * x + 2 * p1 * y
+        return x * gain + p2 * squared, y * gain + p1 * squared
 
-    def undistort(self, x: Floats, y: Floats) -> tuple[Floats, Floats, Floats]:
+    def undistort(self, x: Floats, y: Floats) -> tuple[Floats, Floats, Floats | float]:
         """A vector, of any length, towards what each place on the image plane shows."""
         if self._is_ideal:
-            return x, y, np.ones_like(x)
-        ideal_x, ideal_y = self._without_gain(x, y)
+            return x, y, 1.0
+        seen, tangential = x + 1j * y, self._tangential  # as complex numbers, both axes cost one operation
+        ideal = seen / np.interp(abs(seen), self._radii, self._gains, right=np.nan)
         if self._is_fisheye:
-            angle = np.sqrt(ideal_x**2 + ideal_y**2) + 1e-12
-            return ideal_x, ideal_y, angle / np.tan(angle)
-        for _ in range(_TANGENTIAL_ROUNDS if any(self._tangential) else 0):
-            shift_x, shift_y = self._shift(ideal_x, ideal_y)
-            ideal_x, ideal_y = self._without_gain(x - shift_x, y - shift_y)
-        return ideal_x, ideal_y, np.ones_like(x)
-
-    def _without_gain(self, x: Floats, y: Floats) -> tuple[Floats, Floats]:
-        gain = np.interp(np.sqrt(x * x + y * y), self._radii, self._gains, right=np.nan)
-        return x / gain, y / gain
+            angle = abs(ideal) + 1e-12
+            return ideal.real, ideal.imag, angle / np.tan(angle)
+        for _ in range(_TANGENTIAL_ROUNDS if tangential else 0):
+            radial = seen - ideal * (2 * tangential * ideal.conj() + tangential.conjugate() * ideal)
+            ideal = radial / np.interp(abs(radial), self._radii, self._gains, right=np.nan)
+        return ideal.real, ideal.imag, 1.0
 
     def _gain(self, s: Floats) -> Floats:
         """The factor by which the lens stretches a radius whose square is `s`."""
@@ -84,8 +82,3 @@ class Lens:
             return 1 + s * (k[0] + s * (k[1] + s * (k[2] + s * k[3])))
         gain = 1 + s * (k[0] + s * (k[1] + s * k[2]))
         return gain / (1 + s * (k[3] + s * (k[4] + s * k[5]))) if any(k[3:]) else gain
-
-    def _shift(self, x: Floats, y: Floats) -> tuple[Floats, Floats]:
-        p1, p2 = self._tangential
-        squared, along = x * x + y * y, 2 * p2 * x + 2 * p1 * y
-        return x * along + p2 * squared, y * along + p1 * squared

@@ -28,5 +28,4 @@ def read_camera_info(cdr: bytes | memoryview) -> CameraInfo:
 
 def _doubles(reader: CdrReader, count: int) -> tuple[float, ...]:
     # Tuples that hold the very same NaN object are equal, so a broken calibration is cached like any other.
-    numbers = (reader.number("d") for _ in range(count))
-    return tuple(math.nan if math.isnan(number) else number for number in numbers)
+    return tuple(math.nan if math.isnan(number) else number for number in reader.doubles(count))

@@ -15,16 +15,18 @@ from tkdnn_ros.perception.ranging.guess import class_spread
 from tkdnn_ros.perception.ranging.sightings import Sightings
 from tkdnn_ros.perception.ranging.surface import GROUND_NOISE_M, GROUND_TILT
 
-# Eight headings at the class's usual size, and four for an odd one out, such as a child or someone who sits.
-_IS_ODD = np.arange(12) >= 8
-_HEADINGS = np.pi * np.where(_IS_ODD, np.arange(12) / 4, np.arange(12) / 8)  # from square to the line of sight
-_HEADING_NOISE = np.pi * np.where(_IS_ODD, 1 / 4, 1 / 8) / np.sqrt(12)
-_ODD_CHANCE, _ODD_SPREAD = 0.02, 0.3
+# Six headings at the class's usual size, and two for an odd one out, such as a child or someone who sits.
+_IS_ODD = np.arange(8) >= 6
+_HEADING_COUNT = np.where(_IS_ODD, 2, 6)
+_HEADINGS = np.pi * np.arange(8) / _HEADING_COUNT  # from square to the line of sight
+_HEADING_NOISE = np.pi / _HEADING_COUNT / np.sqrt(12)
+_ODD_CHANCE, _ODD_SPREAD = 0.01, 0.3
+_CHANCES = np.where(_IS_ODD, _ODD_CHANCE, 1 - _ODD_CHANCE) / _HEADING_COUNT
 _EDGE_NOISE_PX, _EDGE_NOISE_SHARE = 1.0, 0.02  # of a box's edge: pixels, and a share of the box
 _SIDE_SPREAD = np.array([0.15, 0.15, 0.03])  # how much members of a class differ in each side alone
-_UNKNOWN_SPREAD = np.array([1.0, 0.5, 1.0])
+_UNKNOWN_SPREAD = 1.0
 _HIDDEN_SHARE = 0.25  # of a body that the border cuts, give or take as much
-_ROUND = 0.9
+_ROUND = 0.9  # the share of that ellipse at which most of a body's near side lies
 _SURFACE_SPREAD = 0.25  # of the way from the surface to the centre: bodies are not cuboids
 _GROUND_ROW = np.array([0, 0, 1, 0, 0, -0.5])[:, None, None]
 
@@ -47,7 +49,7 @@ def fit_bodies(boxes: Sightings, usual_size: Floats, distance: Floats, surface: 
     """The bodies at roughly `distance`, whose near `surface`, unless NaN, was measured with this `noise`."""
     is_known = np.isfinite(usual_size[:, :1])
     height, width = boxes.openings.T * distance
-    size = np.where(is_known, usual_size, np.stack([width, np.minimum(width, height), height], axis=1))
+    size = np.where(is_known, usual_size, np.array([width, np.minimum(width, height), height]).T)
     bodies = _prior(boxes.centre * distance[:, None], distance, size, is_known)
 
     # For the four edges and the axis of range: how far each of the three sides reaches along it, by heading.
@@ -76,8 +78,7 @@ def fit_bodies(boxes: Sightings, usual_size: Floats, distance: Floats, surface: 
         shape = _SURFACE_SPREAD * reach[4] * (1 + is_cut.any(axis=0))
         bodies.observe(rows[4], surface[:, None], noise[:, None] ** 2 + shape**2)
     ground_noise = GROUND_NOISE_M + GROUND_TILT * distance * np.hypot(boxes.centre[:, 0], boxes.centre[:, 1])
-    ground_row = np.broadcast_to(_GROUND_ROW, rows[0].shape)
-    bodies.observe(ground_row, -boxes.camera_height, ground_noise[:, None] ** 2, is_lower_bound=True)
+    bodies.observe(_GROUND_ROW, -boxes.camera_height, ground_noise[:, None] ** 2, is_lower_bound=True)
 
     mean, covariance = bodies.merged()
     rotation = boxes.camera_from_level
@@ -94,7 +95,7 @@ def _prior(centre: Floats, distance: Floats, size: Floats, is_known: NDArray[np.
     spreads = np.concatenate([[3 * distance] * 3, (size * np.where(is_known, _SIDE_SPREAD, _UNKNOWN_SPREAD)).T])
     scale_spread = np.where(_IS_ODD, _ODD_SPREAD, class_spread(size)[:, None])
     covariance = np.zeros((6, 6, *scale_spread.shape))
-    covariance[range(6), range(6)] = spreads[..., None] ** 2
+    np.einsum("iink->ink", covariance)[:] = spreads[..., None] ** 2
     covariance[3:, 3:] += (size.T[:, None] * size.T)[..., None] * scale_spread**2
     mean = np.concatenate([centre.T, size.T])[..., None].repeat(len(_HEADINGS), axis=-1)
-    return Hypotheses(mean, covariance, np.where(_IS_ODD, _ODD_CHANCE / 4, (1 - _ODD_CHANCE) / 8))
+    return Hypotheses(mean, covariance, _CHANCES)

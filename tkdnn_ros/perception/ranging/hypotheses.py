@@ -4,7 +4,7 @@ import numpy as np
 
 from tkdnn_ros.perception.objects import Floats
 
-_DOUBT = 1.5  # in standard deviations
+_GATE = 3.0  # in standard deviations: this far above a lower bound, it is as likely to be met as not
 
 
 class Hypotheses:
@@ -18,19 +18,22 @@ class Hypotheses:
     def observe(self, row: Floats, value: Floats | float, variance: Floats, is_lower_bound: bool = False) -> None:
         """Learns that `row` times the unknowns is about `value`. Where either number is NaN, nothing is learnt.
 
-        A lower bound is usually met exactly, but counts the less, the further above it the unknowns are.
+        A lower bound is taken as met, unless the unknowns are clearly above it.
         """
         spread = np.einsum("ijnk,jnk->ink", self._covariance, row)
         error = value - np.einsum("ink,ink->nk", row, self._mean)
         total = np.einsum("ink,ink->nk", row, spread) + variance
+        surprise = error * error / total
+        is_unknown = np.isnan(surprise)
+        error[is_unknown], surprise[is_unknown], total[is_unknown] = 0, 0, 1
+        pull = shrink = ~is_unknown / total
         if is_lower_bound:
-            total = np.maximum(total, (np.minimum(error, 0) / _DOUBT) ** 2)
-        is_known = np.isfinite(error + total)
-        error, total = np.where(is_known, error, 0), np.where(is_known, total, 1)
-        gain = spread * (is_known / total)
-        self._mean += gain * error
-        self._covariance -= gain[:, None] * spread
-        self._cost += error**2 / total + np.log(total)
+            either = -2 * np.logaddexp(surprise / -2, np.where(error < 0, _GATE**2 / -2, -np.inf))
+            is_met = np.exp((either - surprise) / 2)
+            pull, shrink, surprise = pull * is_met, pull * is_met * (1 - (1 - is_met) * surprise), either
+        self._mean += spread * (pull * error)
+        self._covariance -= (spread * shrink)[:, None] * spread
+        self._cost += surprise + np.log(total)
 
     def merged(self) -> tuple[Floats, Floats]:
         """The N x S means and N x S x S covariances of the mixtures."""

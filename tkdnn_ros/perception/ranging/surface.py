@@ -8,13 +8,12 @@ from tkdnn_ros.perception.ranging.guess import Guess
 from tkdnn_ros.perception.ranging.sightings import Sightings
 from tkdnn_ros.perception.ranging.sources import CloudSource, DepthSource
 
-GROUND_NOISE_M, GROUND_TILT = 0.03, 0.02  # how far the true ground is from the plane: metres, and radians more
-_GROUND_SHARE = 0.3  # of the box's height: no more than this is ever taken for ground
+GROUND_NOISE_M, GROUND_TILT = 0.03, 0.015  # how far the true ground is from the plane: metres, and radians more
+_MOST_GROUND_M, _MOST_GROUND_SHARE = 0.2, 0.3  # no more of a body's height is taken for ground
 _ODD_SIZE = 0.1  # the likelihood that is left for a body far from its class's size
-_LEAST_SCORE = 0.03
-_OCCLUDED = 0.3
-_RIVAL, _RW = 4, 0.25
-_MEAN_WEIGHT = 4 / 9
+_LEAST_SCORE = 0.03  # a few points are enough where the class's size expects them, and a third of the box elsewhere
+_OCCLUDED = 0.3  # the weight that is left for a point inside a nearer object's box
+_MEAN_WEIGHT = 4 / 9  # over a whole box
 _NEAR_QUANTILE = 0.15
 _DEFAULT_DISTANCE_M, _FARTHEST_M = 3.0, 1000.0
 
@@ -42,11 +41,12 @@ def near_surface(boxes: Sightings, guess: Guess, source: DepthSource | CloudSour
     scores[ranges * sinking > boxes.camera_height + 3 * GROUND_NOISE_M] *= _ODD_SIZE
 
     best = scores.argmax(axis=1) + rows[:, 0] * ranges.shape[1]
+    top_score = scores.take(best)
     near = ranges.take(best + (_NEAR_QUANTILE * (stops.take(best) - best)).astype(int))
-    near[~(scores.take(best) > _LEAST_SCORE)] = np.nan
+    near[~(top_score > _LEAST_SCORE)] = np.nan
     # A window that scores nearly as well may be the body instead.
-    rivalry = (scores / scores.take(best)[:, None]) ** _RIVAL * (ranges - near[:, None]) ** 2
-    return near, np.sqrt(source.noise(near) ** 2 + _RW * rivalry.max(axis=1))
+    doubt = (scores**2 * abs(ranges - near[:, None])).max(axis=1) / top_score**2 / 2
+    return near, np.hypot(source.noise(near), doubt)
 
 
 def _weighed(boxes: Sightings, guess: Guess, points: Floats) -> tuple[Floats, Floats]:
@@ -57,8 +57,8 @@ def _weighed(boxes: Sightings, guess: Guess, points: Floats) -> tuple[Floats, Fl
     ranges, foot, left, head, right = along[:5]
     weights = 16 * left * right * foot * head / ((left + right) * (foot + head)) ** 2  # 1 in the box's middle
     weights[(along[5:].min(axis=0) > 0) & (occluders != np.arange(len(boxes)))[:, None]] *= _OCCLUDED
-    tolerance = np.minimum(GROUND_NOISE_M + GROUND_TILT * ranges, _GROUND_SHARE * boxes.openings[:, :1] * ranges)
-    is_ground = abs(points[:, 2] + boxes.camera_height) < tolerance
+    tolerance = np.minimum(GROUND_NOISE_M + GROUND_TILT * ranges, _MOST_GROUND_SHARE * boxes.openings[:, :1] * ranges)
+    is_ground = abs(points[:, 2] + boxes.camera_height) < np.minimum(tolerance, _MOST_GROUND_M)
     is_usable = (along[:5].min(axis=0) > 0) & (ranges < _FARTHEST_M) & ~is_ground
     return np.where(is_usable, ranges, _FARTHEST_M), np.where(is_usable, weights, 0)
 
