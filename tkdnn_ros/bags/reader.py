@@ -99,7 +99,7 @@ class Bag:
         self._check_counts(topics, given if window == WHOLE else held)
 
     def describe_topics(self) -> str:
-        """The end of an error message."""
+        """A list of the bag's topics, for the end of an error message."""
         lines = [f"  {topic.name} ({topic.type}, {topic.count} messages)" for topic in self.topics.values()]
         return "\n".join(["Its topics:", *lines]) if lines else "It has no topics."
 
@@ -139,7 +139,7 @@ class Bag:
         return files
 
     def _read_metadata(self) -> Metadata | None:
-        """None where the files have to speak for themselves."""
+        """The bag's metadata, or None where the files have to speak for themselves."""
         if not self.path.is_dir() or is_ros1(self.files[0]):
             return None
         try:

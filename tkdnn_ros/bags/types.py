@@ -60,11 +60,13 @@ class Message(NamedTuple):
             raise BadFrameError(f"the message is no valid {self.type}. Check what recorded it.") from error
 
     def cdr(self) -> memoryview:
+        """The message as CDR, converted if it was recorded by ROS 1."""
         return typestore().ros1_to_cdr(self.data, self.type) if self.is_ros1 else memoryview(self.data)
 
 
 @cache
 def typestore() -> Any:
+    """The message types that we can read and write, as a typestore of rosbags."""
     from rosbags.typesys import Stores, get_types_from_msg, get_typestore
 
     store = get_typestore(Stores.ROS2_HUMBLE)

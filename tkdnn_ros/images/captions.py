@@ -33,7 +33,10 @@ def line_width(canvas: Pixels) -> int:
 
 
 def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
-    """Earlier captions get the best places. One that must move is tied to its corner. With no room, it is left out."""
+    """Draws the captions on the canvas, giving earlier ones the best places.
+
+    One that must move is tied to its corner by a line, and one that finds no room is left out.
+    """
     margin, limits = line_width(canvas), np.array(canvas.shape[1::-1])
     scale, stroke = max(0.35, max(canvas.shape) / 1400), max(1, round(max(canvas.shape) / 900))
     taken, placed = np.empty((0, 4), int), []

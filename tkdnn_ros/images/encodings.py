@@ -5,7 +5,7 @@ from enum import IntEnum
 
 
 class Layout(IntEnum):
-    """The CUDA kernels are compiled with these numbers."""
+    """The ways in which pixels lie in memory. The CUDA kernels are compiled with these numbers."""
 
     PACKED = 0
     BAYER = 1

@@ -62,7 +62,7 @@ def decode_packet(decoder: Any, packet: Any) -> list[Any]:
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:
-    """Ends with the empty packet that makes the decoder give up its last pictures."""
+    """The stream's packets, and then the empty one that makes the decoder give up its last pictures."""
     errors = 0
     while errors < _ERRORS_IN_A_ROW:
         try:
@@ -86,7 +86,7 @@ def _promised_frames(container: Any, stream: Any) -> int:
 
 
 def _seconds(stream: Any, picture: Any, number: int) -> float:
-    """A bare stream has no times, and goes by its rate."""
+    """A picture's time. A bare stream has no times, and goes by its rate."""
     if picture.pts is None:
         return float(number / (stream.guessed_rate or _USUAL_RATE_HZ))
     return float(picture.pts * stream.time_base)

@@ -10,7 +10,7 @@ from typing import Any
 
 @contextmanager
 def child_process(module: str, argument: str, **popen_options: Any) -> Iterator["subprocess.Popen[bytes]"]:
-    """The child is killed at the end of the block."""
+    """Runs a module with one argument in a new Python process, which is killed at the end of the block."""
     with subprocess.Popen(
         [sys.executable, "-m", module, argument],
         cwd=Path(__file__).parents[2],  # the child imports this very package

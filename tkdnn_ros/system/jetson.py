@@ -16,6 +16,8 @@ _COLDEST_REAL_C = -100  # a sensor that is switched off reads -256
 
 @dataclass(frozen=True)
 class PowerMode:
+    """One of nvpmodel's power modes."""
+
     number: int
     name: str | None
 
@@ -25,6 +27,8 @@ class PowerMode:
 
 @dataclass(frozen=True)
 class BoardState:
+    """One reading of a Jetson's settings and sensors."""
+
     model: str | None
     release: str | None
     """Of Jetson Linux, such as 36.4.4."""
@@ -45,6 +49,8 @@ class BoardState:
 
 @dataclass(frozen=True)
 class BoardWarning:
+    """Something that slows the board down, with the command that mends it."""
+
     kind: str
     """`mode`, `clocks`, `over_current` or `heat`."""
     problem: str
@@ -79,7 +85,7 @@ def is_jetson(root: Path = Path("/")) -> bool:
 
 
 def read_board(root: Path = Path("/")) -> BoardState | None:
-    """None where this is no Jetson."""
+    """The board's state now, or None where this is no Jetson."""
     model = _text(root / "sys/firmware/devicetree/base/model")
     release = re.search(r"R(\d+) \(release\), REVISION: ([\d.]+)", _text(root / "etc/nv_tegra_release"))
     if not release and not re.search(r"Jetson|NVIDIA.*(Orin|Thor)", model):
@@ -134,7 +140,7 @@ def board_warnings(state: BoardState, since: BoardState | None = None) -> list[B
 
 
 def summarise(states: Sequence[BoardState]) -> BoardRun:
-    """For one or more states that were read at even intervals."""
+    """Sums up one or more states that were read at even intervals."""
 
     def known(name: str) -> list[float]:
         return [value for state in states if (value := getattr(state, name)) is not None]
@@ -183,7 +189,7 @@ class BoardSampler:
             self._sample()
 
     def summary(self) -> BoardRun | None:
-        """None where this is no Jetson."""
+        """The board's state over the block, or None where this is no Jetson."""
         return summarise(self.states) if self.states else None
 
     def _sample_until_stopped(self) -> None:

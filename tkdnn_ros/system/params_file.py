@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 
 
 class _MergingLoader(yaml.SafeLoader):
-    """Files get joined, so a key such as /** can stand twice. rcl reads both, where YAML would keep the last."""
+    """A loader that merges a key that stands twice, such as /** in joined files, as rcl does."""
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         first: dict[str, yaml.MappingNode] = {}

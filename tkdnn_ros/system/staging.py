@@ -30,7 +30,7 @@ class _Output(NamedTuple):
 
 
 def refuse_to_replace(path: Path) -> None:
-    """The guard of an output that must be new."""
+    """The guard of an output that must be new: it refuses whatever is at the path already."""
     raise TkdnnError(f"{path} exists already. Choose another output, or pass --overwrite.")
 
 

@@ -1,4 +1,4 @@
-"""Frames to boxes on the CPU."""
+"""The backend that turns frames into boxes on the CPU."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -35,6 +35,7 @@ class CpuBackend:
         self.runner = runner
 
     def submit(self, slots: Sequence[Slot]) -> _Finished:
+        """Runs the slots, and returns a batch that has finished already."""
         model = self._model
         start = perf_counter()
         batch = np.stack([preprocess_frame(slot.frame, model.preprocess, view=slot.view) for slot in slots])
@@ -54,7 +55,7 @@ class CpuBackend:
         return _Finished([replace(result, timing=timing) for result in results])
 
     def pin(self, memory: Pixels) -> None:
-        """The CPU reads all memory alike."""
+        """Does nothing, since the CPU reads all memory alike."""
 
     def unpin(self, memory: Pixels) -> None:
         pass

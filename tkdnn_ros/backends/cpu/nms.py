@@ -27,6 +27,7 @@ def best_boxes(candidates: Candidates, head: Head, selection: Selection) -> NDAr
 
 
 def to_source(xyxy: Floats, place: Placement, width: int, height: int) -> Floats:
+    """Maps boxes from the network's input to the pixels of a picture of this size, and clips them to it."""
     offset = np.array([place.left, place.top] * 2, np.float32)
     scale = np.array([place.scale_x, place.scale_y] * 2, np.float32)
     with np.errstate(over="ignore"):

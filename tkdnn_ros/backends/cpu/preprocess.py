@@ -1,4 +1,4 @@
-"""A frame as the network's input."""
+"""Turns a frame into the network's input: the numpy twin of `kernels/preprocess.cu`."""
 
 from typing import Any
 

@@ -16,6 +16,8 @@ log = logging.getLogger(__name__)
 
 
 class CpuRunner:
+    """Runs the network alone in an onnxruntime session: tensors in, tensors out."""
+
     def __init__(self, network: Network, options: Options) -> None:
         if options.precision == "fp16":
             log.info("The CPU runs fp16 as FP32.")
@@ -40,6 +42,7 @@ class CpuRunner:
         return dict(zip(self._output_names, session.run(None, dict(inputs)), strict=True))
 
     def time_engine(self, batch_size: int, inputs: Tensors, seconds: float = 0.3) -> float:
+        """The median time of the network alone, in ms."""
         batch = {name: values[:batch_size] for name, values in inputs.items()}
         times: list[float] = []
         while sum(times) < seconds:

@@ -13,7 +13,10 @@ R = TypeVar("R")
 
 
 class InOrder(Generic[T, R]):
-    """`deliver` gets the results `group` at a time, from any thread but never from two at once."""
+    """Works through tasks on several threads, and hands the results to `deliver` in order.
+
+    `deliver` gets them `group` at a time, from any thread but never from two at once.
+    """
 
     def __init__(
         self, tasks: Iterable[T], work: Callable[[T], R], deliver: Callable[[list[R] | Exception], None], group: int
@@ -24,7 +27,10 @@ class InOrder(Generic[T, R]):
         self._delivered = 0
 
     def run(self, threads: int) -> None:
-        """Ends with an empty delivery. An error is delivered at once, since other threads may be waiting for tasks."""
+        """Does all the tasks, and ends with an empty delivery.
+
+        An error is delivered at once, since other threads may be waiting for tasks.
+        """
         with ThreadPoolExecutor(threads) as pool:
             for worker in as_completed([pool.submit(self._work_on) for _ in range(threads)]):
                 try:

@@ -77,7 +77,7 @@ class ReaderProcess:
         self._stack.close()
 
     def _hand_over(self) -> None:
-        """A byte for each free slot: even the largest batches take fewer than 256."""
+        """Gives the child the free slots, a byte for each: even the largest batches take fewer than 256."""
         free = self._slots.free
         self._childs_slots += os.write(self._link.fileno(), bytes(free.pop() for _ in range(len(free))))
         if self._childs_slots < _GROUP:
@@ -115,7 +115,10 @@ def _serve(link: "Connection[Any, Any]") -> None:
 
 
 def _on_one_thread(messages: Iterator[Message]) -> Iterator[Message]:
-    """Any thread may take from this. In rosbags 0.11.0, a database serves only the thread that opened it."""
+    """The messages, read on one thread of their own, so that any thread may take them.
+
+    In rosbags 0.11.0, a database serves only the thread that opened it.
+    """
     with ThreadPoolExecutor(1, "bag-reader") as reader:
         following = reader.submit(list, islice(messages, _GROUP))
         while group := following.result():

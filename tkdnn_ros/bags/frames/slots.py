@@ -103,7 +103,7 @@ class Slots:
 
 
 def _file_in_memory() -> int:
-    """Unlike /dev/shm, it is not capped in a container, and cannot be left behind."""
+    """Makes a file in memory. Unlike /dev/shm, it is not capped in a container, and cannot be left behind."""
     descriptor: int = _libc.memfd_create(b"tkdnn-frame", _MFD_CLOEXEC)  # portable builds of Python lack `os`'s
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))

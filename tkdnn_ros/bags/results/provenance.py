@@ -34,6 +34,7 @@ class Provenance:
     """What could not be read of the source. The results are then only a part of what they should be."""
 
     def to_custom_data(self) -> dict[str, str]:
+        """The record as an entry of a bag's `custom_data`."""
         return {KEY: json.dumps({"version": FORMAT_VERSION, **asdict(self)}, default=str)}
 
 

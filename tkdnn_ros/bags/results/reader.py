@@ -38,6 +38,8 @@ class FrameKey:
 
 @dataclass(frozen=True)
 class Result:
+    """One frame's boxes, as a bag holds them."""
+
     key: FrameKey
     index: int
     """Its number among its camera's results."""
@@ -125,6 +127,7 @@ def _choose_node(bag: Bag, nodes: list[str], wanted: str | None) -> str:
 
 
 def detections_of(array: Any) -> Detections:
+    """The boxes in a deserialised `Detection2DArray`."""
     rows, names = [], []
     for detection in array.detections:
         best = max((result.hypothesis for result in detection.results), key=lambda each: each.score, default=None)

@@ -26,6 +26,7 @@ class BagWriter:
         )
 
     def write(self, topic: str, time_ns: int, data: bytes | memoryview) -> None:
+        """Adds a message, as CDR, to a topic that has been declared."""
         self._writer.write(self._connections[topic], time_ns, data)
 
     def describe(self, provenance: Provenance) -> None:

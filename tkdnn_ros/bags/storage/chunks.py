@@ -110,7 +110,7 @@ def _unpack(data: memoryview, codec: bytes, size: int) -> bytes:
 
 
 def _messages(records: memoryview, channels: Mapping[int, tuple[str, str]], indexed: int) -> Iterator[Message]:
-    """`indexed` is how many of the wanted messages the index counts in this chunk."""
+    """The wanted messages in one chunk. `indexed` is how many of them the index counts there."""
     while records:
         kind, size = _RECORD.unpack_from(records)
         body, records = records[_RECORD.size :][:size], records[_RECORD.size + size :]

@@ -16,6 +16,8 @@ _STORAGE_SUFFIXES = (".mcap", ".db3", ".mcap.zstd", ".db3.zstd", *_ROS1_SUFFIXES
 
 @dataclass(frozen=True)
 class Contents:
+    """The topics of a bag or of one of its files, and the time that they span."""
+
     topics: list[Topic]
     start_ns: int
     end_ns: int
@@ -23,6 +25,8 @@ class Contents:
 
 @dataclass(frozen=True)
 class Metadata:
+    """What a bag's `metadata.yaml` says."""
+
     version: int
     files: list[Path]
     contents: Contents
@@ -30,6 +34,7 @@ class Metadata:
 
 
 def is_storage(path: Path) -> bool:
+    """Whether a path names a file that holds messages, going by its suffix."""
     return path.name.lower().endswith(_STORAGE_SUFFIXES) and not path.is_dir()
 
 
@@ -38,7 +43,7 @@ def is_ros1(path: Path) -> bool:
 
 
 def storage_files(folder: Path) -> list[Path]:
-    """In the order of recording: drive_2.mcap before drive_10.mcap."""
+    """A folder's files of messages, in the order of recording: drive_2.mcap before drive_10.mcap."""
     files = [file for file in folder.iterdir() if is_storage(file) and not file.name.startswith(".")]
     # `ros2 bag play` unpacks a compressed file beside itself, and a recorder packs one before it deletes it.
     files = [file for file in files if file.suffix != ".zstd" or file.with_suffix("") not in files]

@@ -73,6 +73,7 @@ def _scan_sqlite(path: Path) -> Iterator[Message]:
 
 
 def has_write_ahead_log(path: Path) -> bool:
+    """Whether a sqlite3 file has a log of changes beside it, as after a recorder that was killed."""
     log = path.with_name(path.name + "-wal")
     return log.is_file() and log.stat().st_size > 0
 
@@ -96,7 +97,7 @@ def _scan_ros1(path: Path) -> Iterator[Message]:
 
 
 def _ros1_records(file: BinaryIO) -> Iterator[tuple[dict[str, bytes], bytes]]:
-    """With the records of each chunk in the chunk's place."""
+    """The records of a ROS 1 bag, with those of each chunk in the chunk's place."""
     while length := file.read(4):
         header = _ros1_fields(_sized(file, length))
         length = file.read(4)

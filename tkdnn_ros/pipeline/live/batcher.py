@@ -45,7 +45,7 @@ class Batcher(Generic[T]):
         self._waiting: dict[int, tuple[float, T]] = {}
 
     def offer(self, camera: int, frame: T, now: float) -> T | None:
-        """Returns the camera's older frame, if this one takes its place."""
+        """Takes a camera's frame. Returns the camera's older frame, if this one takes its place."""
         self._rhythms[camera].beat(now)
         since, replaced = self._waiting.get(camera, (now, None))
         self._waiting[camera] = (since, frame)

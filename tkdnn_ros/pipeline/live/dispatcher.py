@@ -51,7 +51,10 @@ class Dispatcher:
         """How long the device last took, by batch size."""
 
     def offer(self, camera: int, frame: Sample) -> Sample | None:
-        """Returns the frame that will not be processed: the camera's older one, or this one after `stop`."""
+        """Takes a camera's frame for the next batch.
+
+        Returns the frame that will not be processed: the camera's older one, or this one after `stop`.
+        """
         with self._changed:
             if self._stopped:
                 return frame
@@ -61,18 +64,20 @@ class Dispatcher:
         return replaced
 
     def set_timeout(self, timeout_s: float) -> None:
+        """Changes how long a batch may wait for more frames."""
         with self._changed:
             self._batcher.timeout_s = timeout_s
             self._changed.notify()
 
     def stop(self) -> list[Sample]:
-        """Returns the frames that waited. `run` delivers what is on the device, and returns."""
+        """Makes `run` deliver what is on the device, and end. Returns the frames that still waited."""
         with self._changed:
             self._stopped = True
             self._changed.notify()
             return self._batcher.clear()
 
     def run(self) -> None:
+        """Starts batches and delivers their results on this thread, until `stop`."""
         while not self._stopped:
             flight = self._launch(self._await_batch())
             while flight:

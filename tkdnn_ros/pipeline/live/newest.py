@@ -17,7 +17,7 @@ class NewestOnly(Generic[T]):
         self._stopped = False
 
     def offer(self, item: T) -> T | None:
-        """Returns the item that will not be worked on: the one that waited, or this one after `stop`."""
+        """Takes an item. Returns the one that will not be worked on: the one that waited, or this one after `stop`."""
         with self._changed:
             if self._stopped:
                 return item
@@ -26,12 +26,13 @@ class NewestOnly(Generic[T]):
         return replaced
 
     def run(self) -> None:
+        """Works on each newest item on this thread, until `stop`."""
         while (item := self._next()) is not None:
             self._work(item)
             del item  # a frame is large, and the next may be long in coming
 
     def stop(self) -> T | None:
-        """Returns the item that waited."""
+        """Makes `run` end. Returns the item that still waited."""
         with self._changed:
             self._stopped = True
             left, self._item = self._item, None

@@ -26,6 +26,7 @@ class Report:
     age_ms: list[float]
 
     def rate_hz(self, event: str) -> float:
+        """How often an event happened in the window, per second."""
         return self.recent[event] / self.window_s if self.window_s else 0.0
 
 
@@ -58,6 +59,7 @@ class Tally:
             self._totals[event] += times
 
     def count_processed(self, total_ms: float, age_ms: float) -> None:
+        """Counts a frame that gave a result, and notes its latencies."""
         with self._lock:
             self._totals["processed"] += 1
             self._periods[-1].total_ms.append(total_ms)
@@ -69,6 +71,7 @@ class Tally:
 
     @property
     def dropped(self) -> int:
+        """How many good frames have given no result, for any reason."""
         return sum(self._totals[reason] for reason in DROPS)
 
     def report(self, now: float) -> Report:

@@ -1,1 +1,1 @@
-"""`tkdnn demo`."""
+"""The work behind `tkdnn demo`, which sends pictures through a real detector node."""

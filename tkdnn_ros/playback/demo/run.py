@@ -98,7 +98,7 @@ def _deal(frames: Iterable[SourceFrame]) -> Iterator[dict[str, SourceFrame]]:
 
 
 class _Inbox:
-    """Subscribes as a planner would."""
+    """The demo's subscriptions to the detector's results, made as a planner would make them."""
 
     def __init__(self, node: Node, detector: str) -> None:
         self._boxes: dict[Header, Any] = {}

@@ -13,6 +13,8 @@ from tkdnn_ros.perception.matching import match_boxes
 
 @dataclass(frozen=True)
 class Agreement:
+    """The counts of boxes that a candidate shares with a reference, and how closely they match."""
+
     expected: int
     """The reference's boxes."""
     missed: int
@@ -25,10 +27,12 @@ class Agreement:
 
     @property
     def recall(self) -> float:
+        """The share of the reference's boxes that have a partner."""
         return 1 - self.missed / max(self.expected, 1)
 
     @property
     def precision(self) -> float:
+        """The share of the candidate's boxes that have a partner."""
         return 1 - self.extra / max(self.reported, 1)
 
     @property
@@ -42,12 +46,12 @@ class Agreement:
 
 
 def widened(selection: Selection) -> Selection:
-    """What to run both sides with, so that a box that slips just under a limit still finds its partner."""
+    """A looser selection to run both sides with, so that a box just under a limit still finds its partner."""
     return replace(selection, threshold=selection.threshold / 2, max_detections=MAX_DETECTIONS)
 
 
 def measure_agreement(frames: Iterable[tuple[Detections, Detections]], selection: Selection) -> Agreement:
-    """Takes each frame's reference and candidate boxes, found with `widened(selection)`.
+    """Compares each frame's reference and candidate boxes, which were found with `widened(selection)`.
 
     Only the boxes that `selection` itself would report are counted; the others serve as partners.
     """

@@ -8,10 +8,11 @@ from tkdnn_ros.system.files import replacing
 
 
 def literal(text: str) -> str:
-    """Matplotlib reads a formula between dollar signs."""
+    """Escapes a text for matplotlib, which reads a formula between dollar signs."""
     return text.replace("$", r"\$")
 
 
 def save(figure: Figure, path: Path) -> None:
+    """Writes the figure in the format that the path's suffix names."""
     with replacing(path) as scratch:
         figure.savefig(scratch, format=path.suffix[1:].lower(), dpi=130)

@@ -40,7 +40,7 @@ class Gallery:
         return path
 
     def _stem(self, source: str, wanted: str) -> str:
-        """Sources that share a name, such as left/0.jpg and right/0.jpg, each get their own."""
+        """A file name for a source. Those that share a name, such as left/0.jpg and right/0.jpg, get one each."""
         if source not in self._stems:
             stem = wanted
             number = 1

@@ -11,6 +11,8 @@ from tkdnn_ros.system.files import replacing
 
 @dataclass(frozen=True)
 class Case:
+    """One test in a report. It has passed unless it gives a reason for failing or for being skipped."""
+
     group: str
     name: str
     failure: str = ""
@@ -36,5 +38,5 @@ def write_junit(path: Path, suite_name: str, cases: Sequence[Case]) -> None:
 
 
 def _legal(text: str) -> str:
-    """XML cannot hold control characters, even escaped."""
+    """The text without the control characters that XML cannot hold, even escaped."""
     return re.sub(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]", "\ufffd", text)

@@ -37,6 +37,7 @@ _THRESHOLD_LOGIT = -0.7
 
 
 def measured_weights(architecture: Architecture) -> Weights:
+    """Random weights for a network, scaled so that an ordinary picture gives a few dozen boxes."""
     weights = dict(seeded_weights(architecture))
     for index, layer in weights.items():
         weights[index] = _plain(layer, layer.kernel, np.zeros_like(layer.bias))
@@ -56,7 +57,7 @@ def measured_weights(architecture: Architecture) -> Weights:
 
 
 def _plain(like: ConvolutionWeights, kernel: Floats, bias: Floats) -> ConvolutionWeights:
-    """Where the cfg has a batch norm, it gets one that changes nothing."""
+    """A convolution with this kernel and bias. Where the cfg has a batch norm, it gets one that changes nothing."""
     identity = np.array([[1], [0], [1]], np.float32).repeat(len(bias), axis=1)
     return ConvolutionWeights(kernel, bias, None if like.batch_norm is None else identity)
 

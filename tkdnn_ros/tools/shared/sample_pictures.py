@@ -31,5 +31,5 @@ def sample_picture(seed: int, width: int = 1920, height: int = 1080) -> Pixels:
 
 
 def made_up_frames(count: int) -> list[Frame]:
-    """All different, and of mixed sizes."""
+    """Generated frames that all differ, in mixed sizes."""
     return [Frame.from_array(sample_picture(seed, *_SIZES[seed % len(_SIZES)])) for seed in range(count)]

@@ -7,7 +7,7 @@ T = TypeVar("T")
 
 
 class Reservoir(Generic[T]):
-    """Seeded, so the same stream gives the same sample."""
+    """Keeps a random sample of the items that it is offered. The same stream always gives the same sample."""
 
     def __init__(self, size: int) -> None:
         self.items: list[T] = []
@@ -16,7 +16,7 @@ class Reservoir(Generic[T]):
         self._random = random.Random(0)
 
     def offer(self, item: T) -> T | None:
-        """Returns what drops out of the sample, if anything does: this item or an earlier one."""
+        """Takes the next item. Returns what drops out of the sample, if anything does: this item or an earlier one."""
         self.offered += 1
         if len(self.items) < self._size:
             self.items.append(item)
