@@ -34,6 +34,14 @@ def test_links_lead_somewhere(page):
             assert not anchor or anchor in manual.anchors(target), link
 
 
+def test_the_checks_of_each_page_find_something_to_check():
+    """They loop over what a pattern finds, so one that matched nothing would let every page pass."""
+    pages = [README, *DOCS.glob("*.md")]
+    for program in ("tkdnn", "make", "ros2 (?:launch|run) tkdnn_ros"):
+        assert [words for page in pages for words in manual.commands(page, program)], program
+    assert [words for page in pages for words in manual.quoted_commands(page, "tkdnn")]
+
+
 def test_the_readme_lists_every_page():
     assert {f"docs/{page.name}" for page in DOCS.glob("*.md")} <= set(manual.links(README))
 

@@ -15,6 +15,7 @@ MODELS = ["yolo-fastest-1.1", "yolo-fastest-1.1-xl"]
 
 def reference_boxes(data, name):
     reference = json.loads((data / "reference" / f"{name}.detections.json").read_text())
+    assert reference["images"] and reference["detections"]
     for image in reference["images"]:
         rows = [row for row in reference["detections"] if row["image"] == image]
         columns = (np.array([row[key] for row in rows]) for key in ("xyxy", "score", "class_id"))
