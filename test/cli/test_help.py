@@ -5,6 +5,8 @@ import sys
 
 import pytest
 
+from support.cli import tkdnn
+from support.data import REPOSITORY
 from tkdnn_ros.cli.main import make_parser
 
 VERBS = make_parser()._subparsers._group_actions[0].choices
@@ -16,6 +18,12 @@ def test_each_verbs_help_has_an_example_that_parses(verb):
     assert examples
     for example in examples:
         make_parser().parse_args(shlex.split(example))
+
+
+def test_the_version_is_the_manifests():
+    version = re.search("<version>(.*)</version>", (REPOSITORY / "package.xml").read_text())[1]
+    result = tkdnn("--version")
+    assert (result.returncode, result.stdout) == (0, f"tkdnn {version}\n")
 
 
 def test_help_imports_nothing_heavy():

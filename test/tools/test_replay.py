@@ -79,6 +79,7 @@ def test_the_embedded_types_are_those_of_vision_msgs_4():
 def test_the_output_tells_what_made_it(run, drive, tmp_path, name, monkeypatch):
     run(drive, tmp_path / name, cameras=[REAR], camera_names=["back"], window=Window(0.1, 0.2))
     made = provenance.read_provenance(Bag(tmp_path / name))
+    assert f"tkdnn {made.package_version}\n" == tkdnn("--version").stdout
     assert (made.source, made.cameras, made.start, made.duration) == (str(drive), {"back": REAR}, 0.1, 0.2)
     assert (made.identity["model"], made.identity["precision"], made.options["threshold"]) == ("toy", "fp32", 0.3)
     assert Bag(tmp_path / name).topics["/detector/back/detections"].count == 2

@@ -10,6 +10,7 @@ from importlib import import_module
 
 from tkdnn_ros.cli import verbs
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.system.resources import package_version
 from tkdnn_ros.system.terminal import guarded_output
 
 BAD_INPUT = 2
@@ -23,6 +24,7 @@ def make_parser() -> argparse.ArgumentParser:
         description="Object detection with TensorRT, or on the CPU.",
         epilog="Exit status: 0 fine, 1 a check failed, 2 bad input or environment.",
     )
+    parser.add_argument("--version", action="version", version=f"tkdnn {package_version()}")
     subparsers = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
     for found in pkgutil.iter_modules(verbs.__path__):
         verb = import_module(f"{verbs.__name__}.{found.name}")

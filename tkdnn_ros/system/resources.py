@@ -1,6 +1,7 @@
 """Where the installed `config/`, `launch/` and `engines/` are."""
 
 from pathlib import Path
+from xml.etree import ElementTree
 
 from tkdnn_ros.errors import TkdnnError
 
@@ -12,6 +13,11 @@ def share_dir() -> Path:
         if (folder / "package.xml").is_file():
             return folder
     raise TkdnnError(f"share/tkdnn_ros is in no folder above {package}. Install tkdnn_ros again.")
+
+
+def package_version() -> str:
+    """The version of tkdnn_ros, as `package.xml` has it."""
+    return ElementTree.parse(share_dir() / "package.xml").findtext("version", "")
 
 
 def photographs_dir() -> Path:

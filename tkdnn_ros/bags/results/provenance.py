@@ -8,6 +8,7 @@ from typing import Any
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.storage.salvage import DAMAGE_ERRORS
 from tkdnn_ros.errors import LimitError, TkdnnError
+from tkdnn_ros.system.resources import package_version
 from tkdnn_ros.system.yaml_files import parse_yaml
 
 KEY = "tkdnn_ros"
@@ -32,6 +33,8 @@ class Provenance:
     options: dict[str, Any] = field(default_factory=dict)
     damage: list[str] = field(default_factory=list)
     """What could not be read of the source. The results are then only a part of what they should be."""
+    package_version: str = field(default_factory=package_version)
+    """The version of tkdnn_ros that wrote it. 0.1.0 left it out."""
 
     def to_custom_data(self) -> dict[str, str]:
         """The record as an entry of a bag's `custom_data`."""
@@ -42,9 +45,9 @@ def read_provenance(bag: Bag) -> Provenance:
     """A bag's record, which is empty if something else wrote the bag."""
     text = bag.metadata.custom_data.get(KEY) if bag.metadata else read_embedded_record(bag.files[-1])
     if text is None:
-        return Provenance()
+        return Provenance(package_version="")
     try:
-        record = json.loads(text)
+        record = {"package_version": "", **json.loads(text)}
         if record["version"] > FORMAT_VERSION:
             raise TkdnnError(
                 f"{bag.path} is a replay bag of format {record['version']}, and this tkdnn_ros reads up to "

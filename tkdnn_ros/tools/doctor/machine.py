@@ -7,13 +7,12 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
-from xml.etree import ElementTree
 
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import Options
 from tkdnn_ros.system.jetson import is_jetson, read_board
 from tkdnn_ros.system.onnx_runtime import onnxruntime_fix, onnxruntime_problem
-from tkdnn_ros.system.resources import share_dir
+from tkdnn_ros.system.resources import package_version
 from tkdnn_ros.tools.doctor.check import Check, pip_install, run_check
 from tkdnn_ros.tools.doctor.gpu import check_board, check_gpu
 from tkdnn_ros.tools.doctor.ros import check_ros
@@ -25,8 +24,7 @@ _LEAST_FREE_BYTES = 1 << 30
 
 def examine(options: Options, root: Path = Path("/")) -> Iterator[Check]:
     board = read_board(root)
-    version = ElementTree.parse(share_dir() / "package.xml").findtext("version")
-    yield Check("tkdnn_ros", "ok", f"{version} ({Path(__file__).parents[2]})")
+    yield Check("tkdnn_ros", "ok", f"{package_version()} ({Path(__file__).parents[2]})")
     yield Check("Python", "ok", f"{platform.python_version()} ({sys.executable}) on {platform.platform()}")
     yield from _check_libraries(is_jetson(root))
     if board:
