@@ -142,7 +142,12 @@ def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_
         player.wait_for_detector()
         if recorder:
             player.spin_until(recorder.is_connected, _RECORDER_PATIENCE_S)
-        _play(args, bag, cameras, geometry, player)
+        if args.player == "ros2":
+            _play_with_ros2_bag(args.rate, bag, cameras, geometry, player)
+        else:
+            log.info("Playing %s with the built-in player.", bag.path)
+            cues = cues_of(bag, cameras, geometry, in_step=not args.rate)
+            player.play(cues, args.rate, clock=True, one_by_one=scenes.is_advertised())
         player.wait_for_results()
         if not player.answered:
             raise TkdnnError(f"{args.detector} gave no result for any frame. Its log says why.")
@@ -169,17 +174,13 @@ def _await_objects(detector: str, player: "Player", scenes: "SceneCounter") -> N
     log.info("%d lists of objects for %d results.", scenes.count, player.answered.total())
 
 
-def _play(
-    args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], geometry: dict[str, Input], player: "Player"
+def _play_with_ros2_bag(
+    rate: float, bag: Bag, cameras: dict[Camera, Camera], geometry: dict[str, Input], player: "Player"
 ) -> None:
-    if args.player != "ros2":
-        log.info("Playing %s with the built-in player.", bag.path)
-        player.play(cues_of(bag, cameras, geometry, in_step=not args.rate), args.rate, clock=True)
-        return
     log.info("Playing %s with ros2 bag.", bag.path)
     topics = {recorded.topic: camera.topic for recorded, camera in cameras.items()}
     topics |= {recorded: source.topic for recorded, source in geometry.items()}
-    with subprocess.Popen(ros2_bag.play_command(bag, topics, args.rate), stdin=subprocess.DEVNULL) as process:
+    with subprocess.Popen(ros2_bag.play_command(bag, topics, rate), stdin=subprocess.DEVNULL) as process:
         try:
             player.spin_until(lambda: process.poll() is not None, float("inf"))
         finally:

@@ -67,9 +67,10 @@ class Player:
         # Each side matches the other by itself, and nothing tells when the detector has.
         self.spin_until(lambda: False, _SETTLE_S)
 
-    def play(self, cues: Iterable[Cue], rate: float = 1.0, clock: bool = False) -> None:
+    def play(self, cues: Iterable[Cue], rate: float = 1.0, clock: bool = False, one_by_one: bool = False) -> None:
         """At `rate` 0, each camera's next frame waits for its last one's result, so the detector drops none.
 
+        With `one_by_one` it waits for the other cameras' too, since objects depend on the order of all frames.
         With `clock`, the cues' time is published on /clock.
         """
         if clock and self._clock is None:
@@ -88,13 +89,12 @@ class Player:
             if rate:
                 self._take_results()
             else:
-                self._await_result(source)
+                self._await_results(self._cameras if one_by_one else [source])
             self._tell_time(time_ns)
             self._waiting.add(source)
             self._publishers[source].publish(data)
             self.sent[source] += 1
-        for camera in () if rate else self._cameras:
-            self._await_result(camera)
+        self._await_results(() if rate else self._cameras)
 
     def wait_for_results(self) -> None:
         """Until each frame has its result, or none has come for a while: a dropped frame never gets one."""
@@ -138,9 +138,11 @@ class Player:
             and self._node.count_publishers(detections_topic(self._detector, camera.name)) > 0
         )
 
-    def _await_result(self, camera: Camera) -> None:
-        if not self.spin_until(lambda: camera not in self._waiting, _RESULT_PATIENCE_S):
+    def _await_results(self, cameras: Sequence[Camera]) -> None:
+        self.spin_until(lambda: self._waiting.isdisjoint(cameras), _RESULT_PATIENCE_S)
+        for camera in self._waiting.intersection(cameras):
             log.warning("No result for a frame of %s in %g s: going on.", camera.topic, _RESULT_PATIENCE_S)
+            self._waiting.discard(camera)
 
     def _run_clock(self, origin: tuple[float, int], rate: float, until_ns: int) -> None:
         began, first_ns = origin
