@@ -39,7 +39,7 @@ def write_outputs(
         mosaic = None
         if job.video:
             fps = (max(counts) - 1) / bag.seconds if bag.seconds else 1
-            mosaic = stack.enter_context(writing_video(job.video, list(summaries), fps))
+            mosaic = stack.enter_context(writing_video(job.video, list(summaries), fps, from_above=locates))
         writer = stack.enter_context(writing_bag(job.output))
         for topic in recorded_topics(cameras, locates):
             writer.add_topic(topic.name(node), topic.output.type, latched=topic.output.when is When.MODEL)
@@ -57,7 +57,7 @@ def write_outputs(
             for topic, subject in outputs:
                 writer.write(topic.name(node), message.time_ns, topic.output.encode(subject))
             if mosaic:
-                mosaic.add(camera.name, draw(result.sample.frame(), result.detections))
+                mosaic.add(camera.name, draw(result.sample.frame(), result.detections), result.scene)
             summaries[camera.name].frames += 1
             summaries[camera.name].boxes += len(result.detections)
             summaries[camera.name].located += result.scene is not None
