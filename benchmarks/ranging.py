@@ -80,13 +80,27 @@ def is_plain(truth):
     return (truth[:, 9] == 0) & (truth[:, 10] <= 1) & (truth[:, 3] + truth[:, 5] < 368)
 
 
-def with_one_camera(is_wanted):
+def detected(truth, folder):
+    """The rows of the truth that the sequence's detector found, with its box in place of the labelled one."""
+    found = np.loadtxt(folder / "det.txt.gz", delimiter=",")
+    for row in truth:
+        boxes = found[(found[:, 0] == row[0]) & (found[:, 7] == row[7]), 2:6]
+        sides = np.minimum(boxes[:, :2] + boxes[:, 2:], row[2:4] + row[4:6]) - np.maximum(boxes[:, :2], row[2:4])
+        shared = sides.clip(0).prod(axis=1)
+        iou = shared / (boxes[:, 2:].prod(axis=1) + row[4:6].prod() - shared)
+        if (iou > 0.5).any():
+            yield [*row[:2], *boxes[iou.argmax()], *row[6:]]
+
+
+def with_one_camera(is_wanted, is_detected=False):
     for folder in sorted((ROOT / "tracking" / "kitti").iterdir()):
         about = dict(line.split("=") for line in (folder / "seqinfo.ini").read_text().split()[1:])
         camera = camera_of(read_calibration(folder / "calib.txt")["P2"], int(about["imWidth"]), int(about["imHeight"]))
         truth = np.loadtxt(folder / "gt.txt.gz", delimiter=",")
         truth = truth[np.isin(truth[:, 7], list(TRACKING_NAMES)) & (truth[:, 16] < 30)]
         truth = truth[is_wanted(truth)]
+        if is_detected:
+            truth = np.array(list(detected(truth, folder)))
         xyxy = np.hstack([truth[:, 2:4], truth[:, 2:4] + truth[:, 4:6]])
         sizes = class_sizes(None, [TRACKING_NAMES[number] for number in truth[:, 7]])
         yield rows_of(locate(xyxy, sizes, camera, ground_of([0, -1, 0], KITTI_CAMERA_HEIGHT_M), None), truth[:, 16])
@@ -118,7 +132,7 @@ def report(name, frames, median_m=np.inf, close_share=0.0, honest=(0, 1)):
 
 
 def milliseconds(kind):
-    """The median CPU time of a frame with 20 boxes, from a raw 720p camera."""
+    """The CPU time of a frame with 20 boxes from a raw 720p camera: the median of the quietest of ten rounds."""
     random = np.random.default_rng(0)
     projection = np.array([900.0, 0, 640, 0, 0, 900, 360, 0, 0, 0, 1, 0])
     camera, beside = camera_of(projection, 1280, 720, (-0.1, 0.05, 0.001, 0.001, 0)), np.eye(4)
@@ -131,13 +145,13 @@ def milliseconds(kind):
         "the ground": None,
     }[kind]
     sizes, ground, times = class_sizes(None, ["person", "car", "chair", ""] * 5), ground_of([0, -1, 0], 1.0), []
-    for _ in range(300):
+    for _ in range(1000):
         corner = random.uniform(0, [1000, 350], (20, 2))
         xyxy = np.hstack([corner, corner + random.uniform(40, [280, 370], (20, 2))])
         start = time.process_time()
         locate(xyxy, sizes, camera, ground, source)
         times.append(time.process_time() - start)
-    return 1000 * np.median(times)
+    return 1000 * np.median(np.reshape(times, (10, -1)), axis=1).min()
 
 
 def main():
@@ -150,6 +164,7 @@ def main():
         report("stereo", with_sensor("stereo"), 1.0, 0, (HONEST[0], 1)),
         report("one camera, under 30 m", with_one_camera(is_plain), 0.7, 0.9, HONEST),
     ]
+    report("  from a detector's boxes", with_one_camera(is_plain, is_detected=True))
     report("  with the cut and hidden too", with_one_camera(lambda truth: truth[:, 9] >= 0))
     report("  cut by the border alone", with_one_camera(lambda truth: truth[:, 9] > 0))
     report("lidar, no class sizes", with_sensor("lidar", has_sizes=False))

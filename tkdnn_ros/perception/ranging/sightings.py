@@ -76,6 +76,11 @@ class Sightings:
     def __len__(self) -> int:
         return len(self.xyxy)
 
+    @property
+    def is_pair_cut(self) -> NDArray[np.bool_]:
+        """N x 2: whether the border cuts the box's height, and its width."""
+        return self.is_cut[:, :2] | self.is_cut[:, 2:]
+
 
 def cross(a: Floats, b: Floats) -> Floats:
     """The cross product along the last axis, at a fraction of `np.cross`'s cost for small arrays."""
