@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.backends.tensorrt import compat
+from tkdnn_ros.backends.tensorrt.timing_cache import TimingCache
 from tkdnn_ros.errors import TkdnnError
 
 BUILDER_VERSION = 2
@@ -19,6 +21,8 @@ class BuildSettings:
     dla_core: int | None = None
     decoded_outputs: Sequence[str] = ()
     """As for `Network`."""
+    timing_caches: Sequence[str] = ()
+    """The files of earlier builds' timings. The first is written to."""
 
 
 @dataclass(frozen=True)
@@ -73,12 +77,15 @@ def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltE
                 profile.set_shape(tensor.name, *((batch, *tuple(tensor.shape)[1:]) for batch in (low, high, high)))
             config.add_optimization_profile(profile)
 
+    timings = TimingCache(config, list(map(Path, settings.timing_caches))) if settings.timing_caches else None
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise TkdnnError(
             f"TensorRT {trt.__version__} cannot build it in {settings.precision} ({logger.take_errors()}). "
             "Free some memory, or try a smaller max_batch or another precision."
         )
+    if timings:
+        timings.save()
     return BuiltEngine(bytes(plan), gpu_fallback)
 
 

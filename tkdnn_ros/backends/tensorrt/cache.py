@@ -80,6 +80,13 @@ def cache_folders(options: Options) -> list[Path]:
     return [options.engine_dir, share_dir() / "engines"]
 
 
+def timing_cache_paths(folders: list[Path], key: EngineKey) -> list[Path]:
+    """The files whose timings may speed up the build of this engine. Level 0 times nothing, and so has none."""
+    shared = replace(key, model_content="", input_shape="", calibration="", converter="", max_batch=0)
+    name = f"{key.precision}-{shared.short_hash()}.timings"
+    return [] if key.optimization_level == 0 else [folder / name for folder in folders]
+
+
 class EngineCache(Generic[T]):
     """`load` turns a plan into an engine, or raises `UnusableEngineError`."""
 

@@ -1,13 +1,21 @@
 """The engine for a network and its options: from the cache, or built."""
 
 import logging
+from dataclasses import replace
 from threading import Event
 from typing import Any
 
 from tkdnn_ros.backends.tensorrt import compat
 from tkdnn_ros.backends.tensorrt.build_process import build_in_child
 from tkdnn_ros.backends.tensorrt.builder import BUILDER_VERSION, BuildSettings
-from tkdnn_ros.backends.tensorrt.cache import EngineCache, EngineKey, Entry, UnusableEngineError, cache_folders
+from tkdnn_ros.backends.tensorrt.cache import (
+    EngineCache,
+    EngineKey,
+    Entry,
+    UnusableEngineError,
+    cache_folders,
+    timing_cache_paths,
+)
 from tkdnn_ros.backends.tensorrt.gpu import Gpu
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import CONVERTER_VERSION, Network
@@ -44,6 +52,8 @@ def obtain_engine(
         gpu=f"{gpu.name} ({gpu.architecture})",
         **{name: getattr(settings, name) for name in ("precision", "max_batch", "optimization_level", "dla_core")},
     )
+
+    settings = replace(settings, timing_caches=list(map(str, timing_cache_paths(cache_folders(options), key))))
 
     def load(plan: bytes) -> Any:
         engine = runtime.deserialize_cuda_engine(plan)
