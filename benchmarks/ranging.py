@@ -76,7 +76,7 @@ def with_sensor(kind, has_sizes=True):
 
 
 def is_plain(truth):
-    """The objects that the baselines were measured on: not truncated, at most partly hidden, with their feet in view."""
+    """The objects of the simple methods' figures: not truncated, at most partly hidden, with their feet in view."""
     return (truth[:, 9] == 0) & (truth[:, 10] <= 1) & (truth[:, 3] + truth[:, 5] < 368)
 
 

@@ -77,7 +77,7 @@ def test_only_a_box_that_nothing_can_range_is_nan():
 @pytest.mark.parametrize("size", [PERSON, UNKNOWN])
 def test_glass_is_ranged_from_the_ground_and_not_by_what_is_around_it(size):
     bodies = [Body(5, 0)]
-    boxes = LEVEL.boxes(bodies) + [-3, -1, 3, 1]
+    boxes = np.add(LEVEL.boxes(bodies), [-3, -1, 3, 1])
     seen, unseen = (
         locate(boxes, [size], LEVEL.model, LEVEL.from_world, LEVEL.depth_for(LEVEL, bodies, glass)) for glass in (9, 0)
     )

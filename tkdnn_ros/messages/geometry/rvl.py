@@ -39,14 +39,13 @@ def decode_rvl(data: memoryview, width: int, height: int) -> NDArray[np.uint16] 
 def _numbers(data: memoryview) -> NDArray[np.int32]:
     """The stream's numbers, up to the first that is too long."""
     octets = np.frombuffer(data, "<u4", len(data) // 4).astype(">u4").view(np.uint8)  # words fill from the top
-    nibbles = np.stack([octets >> 4, octets & 15], axis=1).ravel()
-    last = np.flatnonzero(nibbles < 8)
-    numbers = nibbles[last].astype(np.int32)
-    # Before the first nibble, index -1 reads this end mark.
-    nibbles = np.append(nibbles, np.uint8(0))
-    longer = np.flatnonzero(nibbles[last - 1] >= 8)
+    nibbles = np.zeros(2 * len(octets) + 1, np.uint8)  # a zero leads, so that each nibble has one before it
+    nibbles[1::2], nibbles[2::2] = octets >> 4, octets & 15
+    last = np.flatnonzero(nibbles[1:] < 8)
+    numbers = nibbles[1:].take(last).astype(np.int32)
+    longer = np.flatnonzero(nibbles.take(last) >= 8)
     for back in range(1, _MOST_NIBBLES):
-        at = last[longer] - back
-        numbers[longer] = numbers[longer] << 3 | nibbles[at] & 7
-        longer = longer[nibbles[at - 1] >= 8]
+        at = last.take(longer) - back
+        numbers[longer] = numbers.take(longer) << 3 | nibbles[1:].take(at) & 7
+        longer = longer.compress(nibbles.take(at) >= 8)
     return numbers[: longer[0]] if len(longer) else numbers

@@ -43,7 +43,7 @@ def prior(centre: Floats, distance: Floats, size: Floats, is_known: NDArray[np.b
 
 
 def starts_along(axes: Floats, boxes: Sightings, is_known: NDArray[np.bool_]) -> Floats:
-    """For N x A x 3 unit vectors, the A x 6 x N x K factors of the unknowns that give where a body starts along each."""
+    """The A x 6 x N x K factors of the unknowns that give where a body starts along each of N x A x 3 axes."""
     headings = np.arctan2(boxes.centre[:, :1], -boxes.centre[:, 1:2]) + _HEADINGS * is_known
     cos, sin = np.cos(headings), np.sin(headings)
     rows = np.empty((6, axes.shape[1], *headings.shape))

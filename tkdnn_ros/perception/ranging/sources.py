@@ -55,7 +55,7 @@ class DepthSource:
 class CloudSource:
     """The N x 3 points of a lidar, or of any other cloud."""
 
-    points: NDArray[np.floating[Any]]
+    points: NDArray[Any]
     camera_from_cloud: Floats
 
     def noise(self, distance: Floats) -> Floats:
