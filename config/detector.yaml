@@ -17,12 +17,34 @@
     # nms_iou: 0.45
     # max_detections: 100
     # classes: ""  # such as [person, car]
+    # class_thresholds: ""  # such as person=0.25,car=0.5
+    # agnostic_nms: false
+
+    # How a camera is mounted. camera.NAME.OPTION sets one camera's own; docs/cameras.md explains them
+    # rotate: 0
+    # crop: ""  # such as 0,270,1920,810
+    # tiles: 1x1
+    # tile_overlap: 0.2
+    # ignore: ""
+    # enabled: true
+
+    # When a camera counts as blind
+    # dark_level: 24
+    # bright_level: 230
+    # min_contrast: 16
+    # frozen_s: 2.0
+    # late_ms: 1000.0
+    # future_ms: 200.0
+
+    # The pictures for people to watch
+    # annotated_width: 0
+    # annotated_rate_hz: 0.0
 
     # The engine
     # precision: fp16
     # calibration: ""
     # backend: auto
-    # max_batch: 1  # if left out, one for each camera
+    # max_batch: 1  # if left out, one for each camera and tile
     # device: 0
     # dla_core: ""
     # optimization_level: ""

@@ -41,6 +41,8 @@ class Detections:
     timing: Timing = field(default=Timing(), repr=False)
     non_finite: int = 0
     """How many predictions were dropped because the network gave NaN or infinity for them."""
+    near_miss: tuple[str, float] | None = field(default=None, repr=False)
+    """The class and score of the best box under its threshold, for the few frames in which the node looks for it."""
     track_id: NDArray[np.int64] | None = _optional_column(lambda number: int(number) if number >= 0 else None)
     """Each box's id from a `Tracker`, or -1 while its track is unconfirmed."""
     object_id: NDArray[np.int64] | None = _optional_column(lambda number: int(number) if number >= 0 else None)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.backends.choose import open_backend
 from tkdnn_ros.backends.interface import Backend, Pending, Selection, Slot
+from tkdnn_ros.backends.look import Look, Shot
 from tkdnn_ros.backends.overlap import overlapped
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import ClosedError, TkdnnError, suggest
@@ -38,6 +39,19 @@ class _Batches:
         return [detections for part in self.parts for detections in part.result()]
 
 
+@dataclass(frozen=True)
+class _Shots:
+    shots: Sequence[Shot]
+    pending: Pending
+
+    def ready(self) -> bool:
+        return self.pending.ready()
+
+    def result(self) -> list[Detections]:
+        parts = iter(self.pending.result())
+        return [shot.merge([next(parts) for _ in shot.slots]) for shot in self.shots]
+
+
 class Detector:
     """Finds objects in pictures. It takes `Options`, or a model and any of their fields as keyword arguments.
 
@@ -59,7 +73,7 @@ class Detector:
     def _open(self, model: Model, options: Options, cancel: Event | None) -> None:
         self.model = model
         self.options = options
-        self.selection = Selection.of(model, options)
+        self.look = Look(model, options)
         if options.max_batch > 1 and not model.network.batchable:
             log.warning("%s is fixed at batch 1, so the frames of a batch run in turn.", model.name)
         self._backend = open_backend(model, options, cancel)
@@ -71,6 +85,11 @@ class Detector:
     def labels(self) -> tuple[str, ...]:
         """The model's class names, by id."""
         return self.model.labels
+
+    @property
+    def selection(self) -> Selection:
+        """Which boxes the backend reports."""
+        return self.look.selection
 
     @property
     def backend(self) -> Backend:
@@ -87,7 +106,16 @@ class Detector:
         """Starts `detect` and returns. Submit the next batch before taking `.result()` to overlap the two."""
         if getattr(pictures, "ndim", 4) != 4 or isinstance(pictures, Frame):
             raise TkdnnError("detect takes a list of pictures. For one picture, write detect([picture])[0].")
-        return self.submit_slots([Slot(_as_frame(picture), self.selection) for picture in pictures])
+        return self.submit_shots([self.look.shot(_as_frame(picture)) for picture in pictures])
+
+    def submit_shots(self, shots: Sequence[Shot]) -> Pending:
+        """As `submit`, for frames that each have a `Look` of their own. A frame's slots share a batch if they fit."""
+        batches: list[list[Slot]] = [[]]
+        for shot in shots:
+            if batches[-1] and len(batches[-1]) + len(shot.slots) > self.options.max_batch:
+                batches.append([])
+            batches[-1] += shot.slots
+        return _Shots(shots, _Batches([self.submit_slots(slots) for slots in batches]))
 
     def submit_slots(self, slots: Sequence[Slot]) -> Pending:
         """As `submit`, for frames that each have a view and a selection of their own."""
@@ -110,13 +138,13 @@ class Detector:
             yield taken.popleft(), detections
 
     def update(self, **changes: Any) -> None:
-        """Changes `threshold`, `nms_iou`, `max_detections` or `classes`. After an error, all stay as they were."""
+        """Changes live options, such as `threshold`, `classes` or `crop`. After an error, all stay as they were."""
         live = [name for name, option in declared(Options).items() if option.live]
         for name in changes:
             if name not in live:
                 raise TkdnnError(f"{name} cannot change while the detector runs. {suggest(name, live)}")
         options = parse_options(Options, {**asdict(self.options), **changes})
-        self.selection = Selection.of(self.model, options)
+        self.look = Look(self.model, options)
         self.options = options
 
     def close(self) -> None:

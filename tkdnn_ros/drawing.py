@@ -13,18 +13,19 @@ from tkdnn_ros.models.labels import coco_spelling
 _GOLDEN_SECTION = 0.618034  # steps of this size round the hues keep consecutive ids far apart
 
 
-def draw(frame: Frame, detections: Detections) -> Pixels:
+def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
     """A BGR copy of the frame with captioned boxes. Lines and text grow with the picture.
 
     A caption also gives the id and the range where they are known. The id is the object's, or else the track's.
+    A picture that is wider than `max_width` is scaled down first, so that the captions stay readable.
     """
-    canvas, captions = frame.to_bgr().copy(), []
-    ids = detections.track_id if detections.object_id is None else detections.object_id
-    boxes = detections.xyxy.round().astype(int).tolist()
-    for row, (name, box) in enumerate(zip(detections.class_name, boxes, strict=True)):
-        text, colour = f"{name} {detections.score[row]:.2f}", _class_colour(name)
-        if ids is not None and ids[row] >= 0:
-            text, colour = f"#{ids[row]} {text}", id_colour(int(ids[row]))
+    scale = min(1.0, max_width / frame.width) or 1.0
+    size = round(frame.width * scale), max(1, round(frame.height * scale))
+    canvas, captions = cv2.resize(frame.to_bgr(), size, interpolation=cv2.INTER_AREA), []
+    ids, colours = _ids(detections), box_colours(detections)
+    boxes = (detections.xyxy * scale).round().astype(int).tolist()
+    for row, (name, box, colour) in enumerate(zip(detections.class_name, boxes, colours, strict=True)):
+        text = f"#{ids[row]} " * (ids[row] >= 0) + f"{name} {detections.score[row]:.2f}"
         if detections.range_m is not None and detections.range_m[row] > 0:
             text += f" {detections.range_m[row]:.1f}m"
         captions.append(Caption(text, colour, (box[0], box[1])))
@@ -33,6 +34,17 @@ def draw(frame: Frame, detections: Detections) -> Pixels:
         cv2.rectangle(canvas, box[:2], box[2:], caption.colour, line_width(canvas))
     write_captions(canvas, captions)
     return canvas
+
+
+def box_colours(detections: Detections) -> list[tuple[int, ...]]:
+    """Each box's BGR colour: that of its id, or else that of its class."""
+    rows = zip(_ids(detections), detections.class_name, strict=True)
+    return [id_colour(number) if number >= 0 else _class_colour(name) for number, name in rows]
+
+
+def _ids(detections: Detections) -> list[int]:
+    ids = detections.track_id if detections.object_id is None else detections.object_id
+    return [-1] * len(detections) if ids is None else ids.tolist()
 
 
 def id_colour(number: int) -> tuple[int, ...]:

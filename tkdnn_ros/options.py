@@ -13,6 +13,7 @@ from tkdnn_ros.errors import TkdnnError, suggest
 MAX_DETECTIONS = 1000
 MAX_BATCH = 64
 MAX_INPUT_SIDE = 4096
+MAX_TILES_A_SIDE = 7
 
 T = TypeVar("T")
 
@@ -70,6 +71,24 @@ def _parse_size(value: Any) -> tuple[int, int]:
     return width, height
 
 
+def _parse_crop(value: Any) -> tuple[int, ...]:
+    left, top, width, height = map(int, _parse_names(value))
+    if min(left, top) < 0 or min(width, height) < 1:
+        raise ValueError
+    return left, top, width, height
+
+
+def _parse_tiles(value: Any) -> tuple[int, int]:
+    if max(tiles := _parse_size(value)) > MAX_TILES_A_SIDE:
+        raise ValueError
+    return tiles
+
+
+def _parse_class_thresholds(value: Any) -> tuple[str, ...]:
+    pairs = value.items() if isinstance(value, Mapping) else [each.rsplit("=", 1) for each in _parse_names(value)]
+    return tuple(f"{_parse_text(name)}={_number(0, 1).parse(score)}" for name, score in pairs)
+
+
 def _choice(*choices: str) -> Kind:
     def parse(value: Any) -> str:
         word = "off" if value is False else str(value).strip().lower()  # YAML reads a bare off as false
@@ -95,12 +114,19 @@ FRAME = Kind(lambda value: _parse_text(_parse_text(value).lstrip("/")), "a tf fr
 PATH = Kind(lambda value: Path(_parse_text(value)).expanduser(), "a path")
 NAMES = Kind(_parse_names, "names, separated by commas")
 SIZE = Kind(_parse_size, f"WxH, such as 416x416, up to {MAX_INPUT_SIDE} a side")
+CROP = Kind(_parse_crop, "X,Y,WIDTH,HEIGHT in whole pixels")
+TILES = Kind(_parse_tiles, f"COLUMNSxROWS, such as 3x2, up to {MAX_TILES_A_SIDE} each")
+TURN = Kind(lambda value: int(_choice("0", "90", "180", "270").parse(value)), "0 or 90 or 180 or 270")
+CLASS_THRESHOLDS = Kind(_parse_class_thresholds, "NAME=SCORE pairs such as person=0.25,car=0.5, with scores up to 1")
 FLAG = Kind(lambda value: _TRUTH[str(value).strip().lower()], "true or false")
 
 
 def _option(default: Any, kind: Kind, text: str, live: bool = False, per_camera: bool = False) -> Any:
     metadata = {"default": default, "kind": kind, "help": text, "live": live, "per_camera": per_camera}
     return field(default=None if default is None else kind.parse(default), metadata=metadata)
+
+
+_LIVE_BY_CAMERA = {"live": True, "per_camera": True}
 
 
 def _remembering_what_is_given(cls: Any) -> Any:
@@ -131,16 +157,16 @@ class Options:
     backend: str = _option(
         "auto", _choice("auto", "tensorrt", "cpu"), "auto takes the CPU only where there is no NVIDIA GPU."
     )
-    threshold: float = _option(0.3, _number(0, 1), "The lowest score that is reported.", live=True)
+    threshold: float = _option(0.3, _number(0, 1), "The lowest score that is reported.", **_LIVE_BY_CAMERA)
     nms_iou: float = _option(
         0.45, _number(0, 1), "A box that overlaps a better one of its class by more is dropped.", live=True
     )
     max_detections: int = _option(
         100, _number(1, MAX_DETECTIONS, whole=True), "The most boxes for one frame.", live=True
     )
-    classes: tuple[str, ...] = _option((), NAMES, "The classes to report; empty for all.", live=True)
+    classes: tuple[str, ...] = _option((), NAMES, "The classes to report; empty for all.", **_LIVE_BY_CAMERA)
     max_batch: int = _option(
-        1, _number(1, MAX_BATCH, whole=True), "The most frames in a batch. The node takes one for each camera."
+        1, _number(1, MAX_BATCH, whole=True), "The most frames in a batch. The node takes one for each camera and tile."
     )
     model_dir: Path = _option("~/.cache/tkdnn_ros/models", PATH, "Where downloaded model files are kept.")
     engine_dir: Path = _option("~/.cache/tkdnn_ros/engines", PATH, "Where built engines are kept.")
@@ -154,6 +180,17 @@ class Options:
         "auto",
         _choice("auto", "device", "mapped"),
         "Where the GPU reads frames. auto maps host memory on an integrated GPU, and copies on others.",
+    )
+    agnostic_nms: bool = _option(False, FLAG, "Whether a box is dropped for a better one of any class.", live=True)
+    class_thresholds: tuple[str, ...] = _option(
+        (), CLASS_THRESHOLDS, "Thresholds for some classes, in place of threshold.", **_LIVE_BY_CAMERA
+    )
+    rotate: int = _option(0, TURN, "The clockwise turn that makes the picture upright.", **_LIVE_BY_CAMERA)
+    crop: tuple[int, int, int, int] | None = _option(None, CROP, "The part of the frame to look at.", **_LIVE_BY_CAMERA)
+    tiles: tuple[int, int] = _option("1x1", TILES, "Also look closely at each of these tiles.", **_LIVE_BY_CAMERA)
+    tile_overlap: float = _option(0.2, _number(0, 0.5), "The share of a tile that the next covers.", **_LIVE_BY_CAMERA)
+    ignore: Path | None = _option(
+        None, PATH, "A picture of the frame's shape, white where boxes are dropped.", **_LIVE_BY_CAMERA
     )
 
     def given(self) -> dict[str, Any]:
@@ -171,12 +208,25 @@ class NodeOptions:
     camera_names: tuple[str, ...] = _option((), NAMES, "A name for each camera's result topics.")
     batch_timeout_ms: float = _option(5.0, _number(0, 10_000), "How long a frame waits for other cameras.", live=True)
     max_rate_hz: float = _option(
-        0.0, _number(0, 10_000), "The most frames a second from a camera; 0 is off.", live=True
+        0.0, _number(0, 10_000), "The most frames a second from a camera; 0 is off.", **_LIVE_BY_CAMERA
     )
     max_frame_age_ms: float = _option(0.0, _number(0, 3_600_000), "Drop frames older than this; 0 is off.", live=True)
     qos: str = _option("auto", _choice("auto", "reliable", "best_effort"), "auto follows each camera's reliability.")
     diagnostics_period_s: float = _option(1.0, _number(0.05, 60), "How often /diagnostics is published.")
     autostart: bool = _option(True, FLAG, "Whether the node configures and activates itself.")
+    enabled: bool = _option(True, FLAG, "False pauses a camera, and ends its subscription.", **_LIVE_BY_CAMERA)
+    late_ms: float = _option(
+        1000.0, _number(0, 3_600_000), "A frame with an older stamp is late; 0 is off.", **_LIVE_BY_CAMERA
+    )
+    future_ms: float = _option(
+        200.0, _number(0, 3_600_000), "A stamp further ahead is in the future; 0 is off.", **_LIVE_BY_CAMERA
+    )
+    annotated_width: int = _option(
+        0, _number(0, 8192, whole=True), "The most pixels across an annotated picture; 0 is off.", **_LIVE_BY_CAMERA
+    )
+    annotated_rate_hz: float = _option(
+        0.0, _number(0, 10_000), "The most annotated pictures a second; 0 is off.", **_LIVE_BY_CAMERA
+    )
 
 
 @dataclass(frozen=True)
@@ -202,6 +252,18 @@ class PipelineOptions:
     obstacle_horizon_s: float = _option(
         0.0, _number(0, 10), "How far ahead ~/obstacles sweeps each object along its velocity."
     )
+    dark_level: int = _option(
+        24, _number(0, 255, whole=True), "A frame that stays under this is dark; 0 is off.", **_LIVE_BY_CAMERA
+    )
+    bright_level: int = _option(
+        230, _number(0, 255, whole=True), "A frame mostly over this is washed out; 255 is off.", **_LIVE_BY_CAMERA
+    )
+    min_contrast: int = _option(
+        16, _number(0, 255, whole=True), "A frame with fewer grey levels is covered; 0 is off.", **_LIVE_BY_CAMERA
+    )
+    frozen_s: float = _option(
+        2.0, _number(0, 3600), "A picture that stays the same for longer is frozen; 0 is off.", **_LIVE_BY_CAMERA
+    )
 
 
 def declared(group: type[Any]) -> dict[str, Option]:
@@ -211,6 +273,14 @@ def declared(group: type[Any]) -> dict[str, Option]:
 
 PARAMETERS = declared(Options) | declared(NodeOptions) | declared(PipelineOptions)
 """Every option that the node takes."""
+
+
+LOOK_OPTIONS = ("class_thresholds", "rotate", "crop", "tiles", "tile_overlap", "ignore")
+
+
+def view_count(tiles: tuple[int, int]) -> int:
+    """How many slots of a batch one frame takes: its tiles, and the whole view."""
+    return 1 if tiles == (1, 1) else tiles[0] * tiles[1] + 1
 
 
 def split_name(name: str) -> tuple[str, str]:
@@ -238,7 +308,7 @@ def parse_options(group: type[T], given: Mapping[str, Any]) -> T:
 def format_value(value: Any) -> str:
     """An option's value as a user would type it."""
     if isinstance(value, tuple):
-        return ("x" if value and isinstance(value[0], int) else ",").join(map(str, value))
+        return ("x" if len(value) == 2 and isinstance(value[0], int) else ",").join(map(str, value))
     if isinstance(value, bool):
         return str(value).lower()
     return "" if value is None else str(value)

@@ -108,3 +108,14 @@ def test_the_list_is_bounded_while_the_stamps_stand_still():
     for first in range(0, 1500, 300):
         objects = rig.see("a", 0, {number: (5.0 * number, 0) for number in range(first, first + 300)})
     assert len(objects) == MAX_OBJECTS
+
+
+def test_what_a_camera_saw_before_it_went_blind_stays_for_longer_and_keeps_its_id():
+    rig = Rig()
+    rig.see("a", 0, {1: (1, 0)})
+    rig.filter.set_blind("a", True)
+    assert [len(rig.see("b", now, {})) for now in (1, 2, 3)] == [1, 1, 1]
+    rig.filter.set_blind("a", False)
+    assert rig.see("a", 3.1, {-1: (1, 0)}).id.tolist() == rig.see("a", 3.2, {7: (1, 0)}).id.tolist() == [1]
+    rig.filter.set_blind("a", True)
+    assert [len(rig.see("b", now, {})) for now in (8, 8.3)] == [1, 0]

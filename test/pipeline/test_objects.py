@@ -1,5 +1,6 @@
 """Objects in metres from `replay` and `detect`, on the generated drive."""
 
+import copy
 import json
 
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 from support import bags
 from support.cli import assert_refused, tkdnn
 from support.drive import changed_bag, stamp_of, states_of, worst_errors
-from tkdnn_ros.tools.drive import truth
+from tkdnn_ros.tools.drive import START_NS, truth
 
 
 def replay(drive, output, *flags, bag=None, status=0):
@@ -95,7 +96,9 @@ def late_depth(topic, message):
 
 def looping_tree(topic, message):
     if topic == "/tf":
+        message.transforms.append(copy.deepcopy(message.transforms[0]))
         message.transforms[0].header.frame_id = "lidar"
+        message.transforms[1].child_frame_id = "dock"
 
 
 def cut_depth(topic, message):
@@ -130,6 +133,18 @@ def test_depth_without_readings_gives_objects_from_the_ground(drive, tmp_path):
     run, topics = replay(drive, tmp_path / "out", bag=changed_bag(drive / "bag", tmp_path / "bad", blank, 3))
     assert "no valid reading" in run.stderr
     assert (worst_errors(topics["/detector/object_states"]) < (0.6, 0.5)).all()
+
+
+def test_black_frames_never_say_that_the_way_is_clear(drive, tmp_path):
+    def blacken(topic, message):
+        if topic.endswith("color/image_raw") and stamp_of(message) > START_NS + 5e8:
+            message.data = np.zeros_like(message.data)
+
+    run, topics = replay(
+        drive, tmp_path / "out", "--as-node", bag=changed_bag(drive / "bag", tmp_path / "bad", blacken, 2)
+    )
+    assert "the picture is dark" in run.stderr and len(topics["/detector/objects"][-1].detections) == 2
+    assert [each.status[0].message for each in topics["/detector/left/timing"]][::20] == ["", "dark"]
 
 
 @pytest.mark.parametrize(

@@ -27,6 +27,8 @@ class Selection:
     max_detections: int
     class_ids: NDArray[np.int32]
     """The head's `class_ids`, with IGNORED for each class that is not wanted."""
+    is_agnostic: bool = False
+    """Whether NMS ignores classes."""
 
     @classmethod
     def of(cls, model: Model, options: Options) -> "Selection":
@@ -39,7 +41,8 @@ class Selection:
             class_id if class_id != IGNORED and model.labels[class_id] in wanted else IGNORED
             for class_id in model.head.class_ids
         ]
-        return cls(options.threshold, options.nms_iou, options.max_detections, np.array(class_ids, np.int32))
+        limits = (options.threshold, options.nms_iou, options.max_detections)
+        return cls(*limits, np.array(class_ids, np.int32), options.agnostic_nms)
 
 
 class Slot(NamedTuple):

@@ -1,5 +1,6 @@
 """A view: the part of a frame that the network looks at, turned upright."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -53,6 +54,16 @@ class View:
         """The view's width and height, in a frame of this size."""
         x_axis, y_axis = self.axes(width, height)
         return x_axis.length, y_axis.length
+
+    def tiles(self, width: int, height: int, counts: tuple[int, int], overlap: float) -> list["View"]:
+        """The upright view cut into columns and rows, of which each shares `overlap` of itself with the next."""
+        spans = []
+        for length, count in zip(self.size(width, height), counts, strict=True):
+            side = math.ceil(length / (count - (count - 1) * overlap))
+            spans.append([(start, start + side) for start in np.linspace(0, length - side, count).round()])
+        upright = np.array([(left, top, right, bottom) for top, bottom in spans[1] for left, right in spans[0]])
+        regions = self.to_frame(upright, width, height).astype(int).tolist()
+        return [View((left, top, right - left, bottom - top), self.rotate) for left, top, right, bottom in regions]
 
     def of(self, picture: Pixels) -> Pixels:
         """The view's pixels, without a copy."""

@@ -102,16 +102,19 @@ def encode_timing(
     total_ms: float,
     age_ms: float,
     dropped: int,
+    condition: str = "",
 ) -> bytes:
-    """A `diagnostic_msgs/DiagnosticArray` with one status, called `name`."""
+    """A `diagnostic_msgs/DiagnosticArray` with one status, called `name`. With a `condition`, that is a warning."""
     values = _timing_values(detections.timing, queue_ms, total_ms, age_ms, dropped)
-    return b"".join((PREAMBLE, padded(header.encode(), 4), _timing_status(name), values))
+    return b"".join((PREAMBLE, padded(header.encode(), 4), _timing_status(name, condition), values))
 
 
 @lru_cache(maxsize=256)
-def _timing_status(name: str) -> bytes:
+def _timing_status(name: str, condition: str) -> bytes:
     """From the header up to the values."""
-    return padded(struct.pack("<IB", 1, Level.OK), 4) + padded(encode_strings((name, "", "")), 4)
+    return padded(struct.pack("<IB", 1, Level.WARN if condition else Level.OK), 4) + padded(
+        encode_strings((name, condition, "")), 4
+    )
 
 
 @lru_cache(maxsize=1)  # in a replay, the frames of a batch have the same

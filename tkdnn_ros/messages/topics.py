@@ -12,6 +12,7 @@ TIMING = "diagnostic_msgs/msg/DiagnosticArray"
 OBJECTS = "vision_msgs/msg/Detection3DArray"
 CLOUD = "sensor_msgs/msg/PointCloud2"
 MARKERS = "visualization_msgs/msg/MarkerArray"
+IMAGE_MARKER = "visualization_msgs/msg/ImageMarker"
 TRANSFORMS = "tf2_msgs/msg/TFMessage"
 CAMERA_INFO = "sensor_msgs/msg/CameraInfo"
 

@@ -20,7 +20,7 @@ from tkdnn_ros.models.onnx_export.plausibility import check_outputs
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.spec import ModelSpec
 from tkdnn_ros.models.ssd.load import load_ssd
-from tkdnn_ros.options import Options, parse_options
+from tkdnn_ros.options import Options, parse_options, view_count
 
 _WEIGHTS_OF = {
     "darknet": "a .weights file, or tkDNN's exported layers/ folder",
@@ -56,7 +56,7 @@ def _describe(given: Mapping[str, Any], fallback: Mapping[str, Any]) -> tuple[Mo
     file = locate(typed.model)
     # A blank value, such as a parameter file's `calibration: ""`, names nothing that could beat the model file's.
     named = {name: value for name, value in given.items() if getattr(typed, name) is not None}
-    options = parse_options(Options, {**fallback, **file.defaults, **named})
+    options = parse_options(Options, {"max_batch": view_count(typed.tiles), **fallback, **file.defaults, **named})
     paths: dict[str, Any] = {
         name: resolve_path(value) for name, value in vars(options).items() if isinstance(value, Path)
     }

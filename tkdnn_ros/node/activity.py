@@ -10,9 +10,9 @@ from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.node.geometry_inputs import geometry_inputs
 from tkdnn_ros.node.intake import FastIntake, PlainIntake
 from tkdnn_ros.node.publishers import Publishers
-from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.pipeline.live.stream import LiveStream, report_failure
 from tkdnn_ros.pipeline.pipeline import Pipeline
+from tkdnn_ros.pipeline.settings import Settings
 
 
 class Activity:
@@ -24,16 +24,16 @@ class Activity:
         pipeline: Pipeline,
         cameras: Sequence[CameraInput],
         publishers: Publishers,
-        options: NodeOptions,
+        settings: Settings,
         is_fast: bool,
     ) -> None:
         clock = node.get_clock()
         tallies = [camera.tally for camera in cameras]
-        self.stream = LiveStream(pipeline, tallies, publishers, options, lambda: clock.now().nanoseconds)
+        self.stream = LiveStream(pipeline, tallies, publishers, settings, lambda: clock.now().nanoseconds)
         for number, camera in enumerate(cameras):
             camera.deliver = partial(self.stream.receive, number)
         # The geometry has an intake of its own, so that no frame waits while a depth image is taken.
-        groups = [group for group in (cameras, geometry_inputs(node, pipeline, options.qos)) if group]
+        groups = [group for group in (cameras, geometry_inputs(node, pipeline, settings.node_options.qos)) if group]
         self._intakes = [(FastIntake if is_fast else PlainIntake)(node, group) for group in groups]
         self._threads = ThreadPoolExecutor(len(groups), "intake")
 

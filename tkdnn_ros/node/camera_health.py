@@ -9,11 +9,13 @@ from tkdnn_ros.images.video import video_refusal
 from tkdnn_ros.messages.results import Level
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE, VIDEO_TYPES
 from tkdnn_ros.node.camera_input import CameraInput
+from tkdnn_ros.pipeline.blindness import FIXES
 from tkdnn_ros.pipeline.live.tally import Report
 
 SILENT_PERIODS = 3
 """A camera is silent after this many periods of the diagnostics without a frame."""
 _NOTABLE_SHARE = 0.1
+_OF_STAMPS = ("late", "future")  # they come last, since any bag that is played without sim time is late
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,8 @@ def examine(
 
     `image_topics` lists those that have a publisher. It is slow, and only called for a camera that has none.
     """
+    if not camera.is_enabled:
+        return Finding(Level.OK, "", "paused, since enabled is false")
     if now - camera.heard_at > patience_s:
         return _explain_silence(camera, now, patience_s, image_topics)
     recent = report.recent
@@ -46,6 +50,10 @@ def examine(
             f"{_share(report, 'dropped_age')} were older than max_frame_age_ms. Raise it, or check that the "
             "camera's clock is the node's: a bag needs --clock and use_sim_time.",
         )
+    condition = max(FIXES, key=recent.__getitem__)
+    is_in_condition = recent[condition] > _NOTABLE_SHARE * recent["processed"]
+    if is_in_condition and condition not in _OF_STAMPS:
+        return _explain_condition(report, condition)
     problem = camera.tally.geometry_problem
     if problem and recent["ill_located"] > _NOTABLE_SHARE * recent["processed"]:
         what = f"{recent['ill_located']} of the last {max(recent['processed'], recent['ill_located'])} frames"
@@ -73,7 +81,15 @@ def examine(
             f"{_share(report, 'dropped_busy')} gave way to a newer one. To keep up, use a faster model or "
             "precision; to accept it, set max_rate_hz.",
         )
+    if is_in_condition:
+        return _explain_condition(report, condition)
     return Finding(Level.OK, "", "ok" if report.totals["received"] else "waiting for the first frame")
+
+
+def _explain_condition(report: Report, condition: str) -> Finding:
+    words = {"future": "stamped in the future"}.get(condition, condition.replace("_", " "))
+    counts = f"{report.recent[condition]} of the last {report.recent['processed']} frames"
+    return Finding(Level.WARN, condition, f"{counts} were {words}. {FIXES[condition]}")
 
 
 def _explain_silence(

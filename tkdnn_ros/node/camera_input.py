@@ -21,6 +21,8 @@ class CameraInput(TopicInput):
         super().__init__(node, camera.topic, self.camera.type, qos)
         self.name = camera.name
         self.tally = Tally(time.monotonic())
+        self.can_count_losses = True
+        """False once a frame has come without a number, as all do on Cyclone DDS."""
         self._last_numbers: dict[bytes, int] = {}
 
     def receive(self, taken: Taken) -> None:
@@ -30,6 +32,8 @@ class CameraInput(TopicInput):
             self._last_numbers[taken.publisher] = number
             if len(self._last_numbers) > _PUBLISHERS_REMEMBERED:
                 del self._last_numbers[next(iter(self._last_numbers))]
+        else:
+            self.can_count_losses = False
         super().receive(taken)
 
     def close(self) -> None:

@@ -4,37 +4,23 @@ import itertools
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
-from functools import partial
 from threading import Event
 from typing import Any
 
+from rclpy.callback_groups import ReentrantCallbackGroup
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
+from std_srvs.srv import Trigger
 
-from tkdnn_ros.backends.interface import Selection
-from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import CancelledError, GpuError
-from tkdnn_ros.messages.cameras import name_cameras
-from tkdnn_ros.messages.results import Header
-from tkdnn_ros.models.load import load_model
-from tkdnn_ros.models.model import Model
 from tkdnn_ros.node.activity import Activity
-from tkdnn_ros.node.camera_input import CameraInput
+from tkdnn_ros.node.configuration import Configuration
 from tkdnn_ros.node.diagnostics import Diagnostics, NodeState
-from tkdnn_ros.node.endpoints import full_name
-from tkdnn_ros.node.geometry_inputs import check_types
 from tkdnn_ros.node.parameters import Parameters
 from tkdnn_ros.node.process import BAD_INPUT, FAULT, release_memory, settle_memory
-from tkdnn_ros.node.publishers import Publishers
 from tkdnn_ros.node.rclpy_internals import fast_path_problem
 from tkdnn_ros.node.ros_log import log_failure
-from tkdnn_ros.node.topic_input import resolve_topic
 from tkdnn_ros.node.transitions import Transitions
-from tkdnn_ros.options import NodeOptions, Options, declared
-from tkdnn_ros.pipeline.outputs import ModelState, When
-from tkdnn_ros.pipeline.pipeline import Pipeline
-from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.system.params_file import detector_arguments
+from tkdnn_ros.pipeline.outputs import When
 
 log = logging.getLogger(__name__)
 
@@ -43,18 +29,12 @@ class DetectorNode(LifecycleNode):
     """The detector node. Add it to an executor, then call `begin`. Any thread may call `end_process` with a status."""
 
     def __init__(self, end_process: Callable[[int], None]) -> None:
-        super().__init__("detector")
+        super().__init__("detector", allow_undeclared_parameters=True)
         self._end_process = end_process
         self._cancel = Event()
         self._gpu_thread = ThreadPoolExecutor(1, "gpu")
         self._transitions = Transitions(self)
-        self._node_options = NodeOptions()
-        self._model: Model | None = None
-        self._inputs: list[CameraInput] = []
-        self._detector: Detector | None = None
-        self._pipeline: Pipeline | None = None
-        self._outlet: Publishers | None = None
-        self._activity: Activity | None = None
+        self._configured: Configuration | None = None
         self._ids = itertools.count(1)  # it outlives each pipeline, since an id is never used again
         self._failure = ""
         self._has_failed = False
@@ -63,6 +43,7 @@ class DetectorNode(LifecycleNode):
         """Declares the parameters, and starts the node unless `autostart` is false."""
         self._settings = Parameters(self, self._apply_live)
         self._diagnostics = Diagnostics(self, self._state, self._settings.node_options.diagnostics_period_s)
+        self.create_service(Trigger, "~/reload", self._on_reload, callback_group=ReentrantCallbackGroup())
         self._is_fast = not (problem := fast_path_problem(self))
         if problem:
             log.warning(
@@ -81,7 +62,7 @@ class DetectorNode(LifecycleNode):
         """Stops all work, and frees the engine."""
         self._transitions.close()
         self._deactivate()
-        if self._inputs and not self._has_failed:  # a failed GPU is best left alone
+        if self._configured and not self._has_failed:  # a failed GPU is best left alone
             self._unload()
         self._gpu_thread.shutdown()
 
@@ -133,32 +114,45 @@ class DetectorNode(LifecycleNode):
         undo()
         return TransitionCallbackReturn.FAILURE
 
+    async def _on_reload(self, _: Any, response: Any) -> Any:
+        state = self._transitions.state
+        if self._transitions.is_busy:
+            response.message = "Another reload or a transition is under way. Ask again when that is done."
+        elif self._configured is None:
+            response.message = f"The node is {state}, so it has no model to replace. Configure it."
+        else:
+            outcome = await self._transitions.run(lambda: self._attempt("reload, so the old model stays", self._reload))
+            response.success = outcome == TransitionCallbackReturn.SUCCESS
+            response.message = self._identity() if response.success else self._failure
+        return response
+
+    def _reload(self) -> None:
+        assert self._configured is not None
+        self._configured.reload()
+        release_memory()
+        if self._configured.activity:
+            settle_memory()
+        log.info("Reloaded: %s.", self._identity())
+
     def _configure(self) -> None:
-        with self._settings.lock:
-            given, self._node_options = self._settings.given, self._settings.node_options
-        cameras = name_cameras(self._node_options.cameras, self._node_options.camera_names)
-        self._inputs = [CameraInput(self, camera, self._node_options.qos) for camera in cameras]
-        settings = Settings({name: value for name, value in given.items() if name != "cameras"}, full_name(self))
-        settings.check(cameras)
-        self._model, options = load_model(*detector_arguments(given))
-        detector = self._gpu_thread.submit(Detector.from_model, self._model, options, self._cancel).result()
-        self._detector = detector
-        resolve = partial(resolve_topic, self, option="depth")
-        pipeline = Pipeline(detector, [each.camera for each in self._inputs], settings, resolve, self._ids)
-        check_types(pipeline)
-        with self._settings.lock:
-            self._pipeline, self._outlet = pipeline, Publishers(self, pipeline.topics, self._is_fast)
-            self._apply_live(self._settings.live)  # they may have changed during the build
-            self._settings.show_in_force(given, detector.options, self._node_options)
-        log.info("Configured: %s.", ", ".join(f"{key} {value}" for key, value in detector.identity.items()))
+        self._configured = Configuration(self, self._settings, self._cancel)
+        self._gpu_thread.submit(self._configured.load, self._ids, self._is_fast).result()
+        log.info("Configured: %s.", self._identity())
+
+    def _identity(self) -> str:
+        assert self._configured and self._configured.pipeline
+        return ", ".join(f"{key} {value}" for key, value in self._configured.pipeline.detector.identity.items())
 
     def _activate(self) -> None:
-        pipeline, publishers = self._pipeline, self._outlet
-        assert pipeline is not None and publishers is not None
+        configured = self._configured
+        assert configured and configured.pipeline and configured.outlet
+        pipeline, publishers = configured.pipeline, configured.outlet
         settle_memory()
         with self._settings.lock:
-            self._activity = Activity(self, pipeline, self._inputs, publishers, self._node_options, self._is_fast)
-            self._activity.start(self._gpu_thread, self.fail)
+            configured.activity = Activity(
+                self, pipeline, configured.inputs, publishers, configured.settings(), self._is_fast
+            )
+            configured.activity.start(self._gpu_thread, self.fail)
         for camera in pipeline.cameras:
             log.info(
                 "Camera %s: %s -> %s",
@@ -169,11 +163,12 @@ class DetectorNode(LifecycleNode):
         log.info("Active.")
 
     def _deactivate(self) -> None:
-        activity, self._activity = self._activity, None
-        if activity is None:
+        configured = self._configured
+        if configured is None or configured.activity is None:
             return
+        activity, configured.activity = configured.activity, None
         activity.stop()
-        for camera in self._inputs:
+        for camera in configured.inputs:
             tally = camera.tally
             counts = (tally["received"], tally["processed"], tally.dropped, tally["rejected"])
             log.info("Camera %s: %d received, %d processed, %d dropped, %d rejected.", camera.name, *counts)
@@ -185,33 +180,22 @@ class DetectorNode(LifecycleNode):
 
     def _unload(self) -> None:
         with self._settings.lock:
-            detector, publishers = self._detector, self._outlet
-            self._model, self._detector, self._pipeline, self._outlet, self._inputs = None, None, None, None, []
+            configured, self._configured = self._configured, None
             self._settings.forget_in_force()
-        if publishers:
-            publishers.close()
-        if detector:
-            self._gpu_thread.submit(detector.close).result()
+        if configured:
+            self._gpu_thread.submit(configured.close).result()
 
-    def _apply_live(self, changes: dict[str, Any]) -> None:
-        selection = {name: value for name, value in changes.items() if name in declared(Options)}
-        if self._detector:
-            self._detector.update(**selection)
-        elif self._model:
-            Selection.of(self._model, Options(**selection))  # refuses an unknown class while the engine builds
-        self._node_options = replace(self._node_options, **{name: changes[name] for name in changes.keys() - selection})
-        if activity := self._activity:
-            activity.stream.update(self._node_options)
-        if self._pipeline and self._outlet:
-            state = ModelState(Header.at(self.get_clock().now().nanoseconds), self._pipeline.detector)
-            self._outlet.send(self._pipeline.due(When.MODEL), state)
+    def _apply_live(self, given: dict[str, Any]) -> None:
+        if self._configured:
+            self._configured.apply_live(given)
 
     def _state(self) -> NodeState:
-        detector = self._detector
+        configured = self._configured
+        detector = configured.pipeline.detector if configured and configured.pipeline else None
         return NodeState(
             lifecycle=self._transitions.state,
             failure=self._failure,
             identity={**detector.identity, "max_batch": str(detector.options.max_batch)} if detector else {},
             awaiting_configure=self._settings.awaiting_configure,
-            cameras=self._inputs,
+            cameras=configured.inputs if configured else [],
         )

@@ -116,7 +116,7 @@ class Diagnostics:
             topic
             for topic, types in self._node.get_topic_names_and_types()
             if (IMAGE in types or COMPRESSED_IMAGE in types)
-            and not topic.endswith("/annotated")
+            and not topic.removesuffix("/compressed").endswith("/annotated")
             and self._node.count_publishers(topic)
         ]
 
@@ -127,12 +127,15 @@ def _camera_values(camera: CameraInput, report: Report) -> dict[str, str]:
         event: totals[event] for event in ("received", "processed", "rejected", *DROPS, "lost", "non_finite", "located")
     }
     figures = {"input_hz": report.rate_hz("received"), "output_hz": report.rate_hz("processed")}
+    figures["boxes_a_frame"] = report.recent["boxes"] / max(1, report.recent["processed"])
+    near_class, near_score = camera.tally.near_miss
     for name, ordered in (("total_ms", report.total_ms), ("age_ms", report.age_ms)):
         figures |= {f"{name}_p{percent}": percentile(ordered, percent) for percent in (50, 90, 99)}
     return {
         "topic": camera.topic,
         "qos": "reliable" if camera.reliable else "best_effort",
         "picture": camera.tally.picture,
+        "best_under_threshold": f"{near_class} {near_score:.2f}" if near_class else "",
         "dropped": str(sum(totals[reason] for reason in DROPS)),
         **{key: str(count) for key, count in counts.items()},
         **{key: f"{figure:.2f}" for key, figure in figures.items()},

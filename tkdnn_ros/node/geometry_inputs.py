@@ -10,6 +10,7 @@ from tkdnn_ros.messages.topics import TRANSFORMS
 from tkdnn_ros.node.endpoints import message_class
 from tkdnn_ros.node.topic_input import TopicInput, resolve_topic
 from tkdnn_ros.pipeline.geometry.topics import TF_STATIC
+from tkdnn_ros.pipeline.outputs import When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 
 _TRANSFORMS_DEPTH = 100  # as tf2's own listener
@@ -36,7 +37,7 @@ def geometry_inputs(node: Node, pipeline: Pipeline, qos: str) -> list[TopicInput
 def check_types(pipeline: Pipeline) -> None:
     """Refuses a pipeline whose message packages are not installed."""
     inputs = pipeline.geometry.inputs if pipeline.geometry and pipeline.locator else []
-    for type_name in {each.type for each in inputs} | {topic.output.type for topic in pipeline.topics}:
+    for type_name in {each.type for each in inputs} | {topic.output.type for topic in pipeline.due(When.SCENE)}:
         try:
             message_class(type_name)
         except (ImportError, AttributeError) as error:

@@ -44,11 +44,12 @@ class FastIntake:
         self._waiting.wake()
 
     def _take_until(self, deadline: float) -> None:
-        subscriptions = [each.subscription for each in self._inputs]
+        inputs = [each for each in self._inputs if each.subscription]
+        subscriptions = [each.subscription for each in inputs]
         while not self._stopped and (left_s := deadline - time.monotonic()) > 0:
             for number in self._waiting.wait(subscriptions, left_s):
                 if taken := take_serialized(subscriptions[number]):
-                    self._inputs[number].receive(taken)
+                    inputs[number].receive(taken)
 
 
 class PlainIntake:

@@ -11,7 +11,7 @@ from rcl_interfaces.msg import FloatingPointRange, IntegerRange, ParameterDescri
 from rclpy.node import Node
 from rclpy.parameter import Parameter
 
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.node.rclpy_internals import parameter_overrides
 from tkdnn_ros.options import (
     NAMES,
@@ -24,16 +24,19 @@ from tkdnn_ros.options import (
     format_value,
     option_named,
     parse_options,
+    split_name,
 )
 from tkdnn_ros.system.params_file import as_parameter, warn_of_unknown
 
 log = logging.getLogger(__name__)
 
+_UNSET = object()
+
 
 class Parameters:
     """Declares every option, and remembers which the user has set: a model file's defaults hold for the rest.
 
-    `apply` gets the live options that are about to change, and refuses them with a `TkdnnError`.
+    When a live option changes, `apply` gets all that is given as it is about to be. It may raise `TkdnnError`.
     """
 
     def __init__(self, node: Node, apply: Callable[[dict[str, Any]], None]) -> None:
@@ -60,10 +63,6 @@ class Parameters:
         )
 
     @property
-    def live(self) -> dict[str, Any]:
-        return {name: value for name, value in self.given.items() if _option(name).live}
-
-    @property
     def awaiting_configure(self) -> list[str]:
         """The parameters whose new value is not in force yet."""
         return [
@@ -72,10 +71,10 @@ class Parameters:
             if not _option(name).live and value not in self._in_force.get(name, (value,))
         ]
 
-    def show_in_force(self, given: Mapping[str, Any], options: Options, node_options: NodeOptions) -> None:
+    def show_in_force(self, given: Mapping[str, Any], options: Options) -> None:
         """Makes `ros2 param get` tell the truth about what the user left to the model file and the cameras."""
         with self.lock:
-            values = {**asdict(PipelineOptions()), **given, **asdict(options), **asdict(node_options)}
+            values = {**asdict(PipelineOptions()), **asdict(NodeOptions()), **given, **asdict(options)}
             self._in_force = {name: (given.get(name, value), value) for name, value in values.items()}
             shown = {name: as_parameter(value) for name, value in values.items() if name not in self.given}
             self._is_showing = True
@@ -93,26 +92,46 @@ class Parameters:
         with self.lock:
             if self._is_showing:
                 return SetParametersResult(successful=True)
-            ours = [parameter for parameter in parameters if option_named(parameter.name)]
             try:
-                for parameter in ours:
-                    if parameter.type_ == Parameter.Type.NOT_SET:
-                        raise TkdnnError(f"{parameter.name} cannot be deleted. Give it a value.")
-                changes = {parameter.name: _parse(parameter) for parameter in ours}
-                if live := {name: value for name, value in changes.items() if _option(name).live}:
-                    self._apply(live)
+                changes, given = self._changes(parameters), dict(self.given)
+                for name in changes.keys() & given.keys():
+                    del given[name]
+                given |= {name: value for name, value in changes.items() if value is not _UNSET}
+                if any(_option(name).live for name in changes):
+                    self._apply(given)
             except TkdnnError as error:
                 log.warning("Refused: %s", error)
                 return SetParametersResult(successful=False, reason=str(error))
-            self.given = self.given | changes
+            self.given = given
             self._announce(changes)
             return SetParametersResult(successful=True)
 
+    def _changes(self, parameters: list[Parameter]) -> dict[str, Any]:
+        """The new values of our own parameters. The node lets undeclared names in, for `camera.NAME.OPTION`."""
+        changes = {}
+        for parameter in parameters:
+            name = parameter.name
+            if not option_named(name):
+                if not self._node.has_parameter(name) and not name.startswith("qos_overrides."):
+                    camera, own_name = split_name(name)
+                    known = [each for each, option in PARAMETERS.items() if option.per_camera or not camera]
+                    raise TkdnnError(f"there is no parameter {name!r}. {suggest(own_name, known)}")
+            elif parameter.type_ != Parameter.Type.NOT_SET:
+                changes[name] = _parse(parameter)
+            elif split_name(name)[0]:
+                changes[name] = _UNSET
+            else:
+                raise TkdnnError(f"{name} cannot be deleted. Give it a value.")
+        return changes
+
     def _announce(self, changes: Mapping[str, Any]) -> None:
         for name, value in changes.items():
-            log.info("%s is set to %r.", name, format_value(value))
+            log.info("%s is %s.", name, "deleted" if value is _UNSET else f"set to {format_value(value)!r}")
         if later := [name for name in self.awaiting_configure if name in changes]:
-            log.warning("The new %s takes effect after deactivate, cleanup and configure.", ", ".join(later))
+            when = (
+                "~/reload, or after " * (set(later) <= declared(Options).keys()) + "deactivate, cleanup and configure"
+            )
+            log.warning("The new %s takes effect after %s.", ", ".join(later), when)
 
 
 def _option(name: str) -> Option:

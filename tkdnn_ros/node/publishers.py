@@ -1,6 +1,7 @@
 """A publisher for each topic in the table of outputs."""
 
 from collections.abc import Sequence
+from importlib.util import find_spec
 
 from rclpy.node import Node
 from rclpy.qos import DurabilityPolicy, QoSProfile
@@ -24,6 +25,8 @@ class Publishers:
         self._publishers = {
             topic: advertise(node, message_class(topic.output.type), topic.name("~"), _QOS.get(topic.output.when, 10))
             for topic in ordered
+            # A robot that was set up without visualization_msgs does without the overlay.
+            if topic.output.when is not When.SPARE or find_spec(topic.output.type.partition("/")[0])
         }
 
     def name_of(self, topic: Topic) -> str:
@@ -32,7 +35,8 @@ class Publishers:
 
     def is_wanted(self, topic: Topic) -> bool:
         """Whether anyone subscribes, or may do so later and still get the message."""
-        return topic.output.when is When.MODEL or self._publishers[topic].get_subscription_count() > 0
+        publisher = self._publishers.get(topic)
+        return publisher is not None and (topic.output.when is When.MODEL or publisher.get_subscription_count() > 0)
 
     def send(self, topics: Sequence[Topic], subject: object) -> None:
         """Encodes `subject` for each of the topics that is wanted, and publishes it."""

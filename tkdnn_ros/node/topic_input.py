@@ -43,6 +43,8 @@ class TopicInput:
         """Gets each message, as CDR."""
         self.on_mismatch: Callable[[str], None] = lambda _: None
         """Is told why the topic's publishers cannot be heard."""
+        self.is_enabled = True
+        """Any thread may change it. The next `follow_publishers` acts on it."""
         self.subscription: Subscription | None = None
         self.reliable = qos != "best_effort"
         self.publishers: list[Any] = []
@@ -54,6 +56,10 @@ class TopicInput:
 
     def follow_publishers(self, callback: Callable[[bytes], None] | None = None) -> None:
         """Subscribes, or subscribes anew if the publishers ask for another reliability. See `endpoints.subscribe`."""
+        if not self.is_enabled:
+            self.heard_at = time.monotonic()
+            self.close()
+            return
         publishers = self._node.get_publishers_info_by_topic(self._given_topic)
         if publishers and not self.publishers:
             self.advertised_at = time.monotonic()

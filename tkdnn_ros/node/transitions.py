@@ -36,20 +36,13 @@ class Transitions:
         self._current = self._thread.submit(transitions)
         return self._current
 
-    def close(self) -> None:
-        self._thread.shutdown()
+    @property
+    def is_busy(self) -> bool:
+        """Whether a transition or a reload is under way."""
+        return self._current is not None and not self._current.done()
 
-    async def _on_request(self, request: Any, response: Any) -> Any:
-        name = request.transition.label or f"transition {request.transition.id}"
-        state = self.state
-        response.success = False
-        if self._current and not self._current.done():
-            log.warning("Refused %s: the node is still %s. Ask again when that is done.", name, state)
-            return response
-        if not self._is_available(request.transition):
-            # rclpy would raise, and take the executor down.
-            log.warning("Refused %s: the node is %s, and has no such transition from there.", name, state)
-            return response
+    async def run(self, work: Callable[[], Any]) -> Any:
+        """For a service's callback: does the work in a transition's place, while the executor goes on."""
         executor = self._node.executor
         done = rclpy.task.Future(executor=executor)
 
@@ -57,10 +50,30 @@ class Transitions:
             done.set_result(None)
             executor.wake()
 
-        outcome = self.start(lambda: self._change_state(request, response))
+        outcome = self.start(work)
         outcome.add_done_callback(finish)
         await done
         return outcome.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    async def _on_request(self, request: Any, response: Any) -> Any:
+        name = request.transition.label or f"transition {request.transition.id}"
+        state = self.state
+        response.success = False
+        if self.is_busy:
+            log.warning(
+                "Refused %s: the node is still %s. Ask again when that is done.",
+                name,
+                "reloading" if state in ("active", "inactive") else state,
+            )
+            return response
+        if not self._is_available(request.transition):
+            # rclpy would raise, and take the executor down.
+            log.warning("Refused %s: the node is %s, and has no such transition from there.", name, state)
+            return response
+        return await self.run(lambda: self._change_state(request, response))
 
     def _is_available(self, transition: Any) -> bool:
         return any(

@@ -14,6 +14,8 @@ from tkdnn_ros.perception.objects import Floats, Objects
 
 LIFETIME_S = 1.0
 """An object that no camera has seen for this long is gone."""
+BLIND_LIFETIME_S = 5.0
+"""That holds instead for an object whose camera went blind, which is no sign that the object has left."""
 MAX_OBJECTS = 1000
 _MAX_LAG_S = 1.0
 """How far one camera's stamps may trail another's, or its own earlier ones."""
@@ -58,7 +60,18 @@ class ObjectFilter:
                 ("unseen_s", float, (len(cameras),)),
             ]
         )
+        self._is_blind = np.zeros(len(cameras), bool)
         self._restart(0)
+
+    def set_blind(self, camera: str, is_blind: bool) -> None:
+        """Says whether a camera's frames show the scene. While they do not, what it saw last is kept."""
+        column = self._cameras.index(camera)
+        if is_blind != self._is_blind[column]:
+            unseen_s = self._rows["unseen_s"][:, column]
+            unseen_s[unseen_s > (LIFETIME_S if is_blind else BLIND_LIFETIME_S)] = np.inf
+            if not is_blind:  # it gets time to confirm its tracks again
+                unseen_s[np.isfinite(unseen_s) & (unseen_s > _RECENT_S)] = _RECENT_S
+            self._is_blind[column] = is_blind
 
     def update(self, camera: str, stamp_ns: int, sightings: Sightings) -> NDArray[np.int64]:
         """Takes one frame, and returns the id of each box's object, or -1."""
@@ -187,7 +200,7 @@ class ObjectFilter:
     def _merge_twins(self, object_id: NDArray[np.int64]) -> None:
         """Joins two objects that different cameras see at one place and speed. The older id stays."""
         rows = self._rows
-        sees = rows["unseen_s"] < _RECENT_S
+        sees: Rows = rows["unseen_s"] < _RECENT_S
         saw = (rows["unseen_s"] < LIFETIME_S).astype(float)
         is_seen = sees.any(axis=1)
         may_be_one = (saw @ saw.T == 0) & is_seen & is_seen[:, None] & (rows["class_id"][:, None] == rows["class_id"])
@@ -205,6 +218,6 @@ class ObjectFilter:
             self._rows = np.delete(rows, twin)
 
     def _forget(self, after_s: float) -> None:
-        unseen_s = self._rows["unseen_s"].min(axis=1)
-        freshest = np.sort(np.argsort(unseen_s, kind="stable")[:MAX_OBJECTS])
-        self._rows = self._rows[freshest[unseen_s[freshest] <= after_s]]
+        overdue_s = (self._rows["unseen_s"] - np.where(self._is_blind, BLIND_LIFETIME_S, after_s)).min(axis=1)
+        freshest = np.sort(np.argsort(overdue_s, kind="stable")[:MAX_OBJECTS])
+        self._rows = self._rows[freshest[overdue_s[freshest] <= 0]]

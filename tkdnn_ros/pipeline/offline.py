@@ -28,6 +28,7 @@ def run_offline(
         if number == 0:
             state = ModelState(Header.at(sample.header.stamp_ns), pipeline.detector)
             outputs += [(topic, state) for topic in pipeline.due(When.MODEL)]
-        outputs += [(topic, result) for when in (When.FIRST, When.AFTER) for topic in pipeline.due(when, sample.camera)]
+        for when in () if result.rejection else (When.FIRST, When.AFTER):
+            outputs += [(topic, result) for topic in pipeline.due(when, sample.camera)]
         outputs += [(topic, result.scene) for topic in pipeline.due(When.SCENE) if result.scene]
         yield Moment(result, outputs)

@@ -14,7 +14,18 @@ from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.markers import encode_markers
 from tkdnn_ros.messages.objects import encode_object_states, encode_objects, encode_obstacles
 from tkdnn_ros.messages.results import Header, encode_bgr_image, encode_detections, encode_label_info, encode_timing
-from tkdnn_ros.messages.topics import CLOUD, DETECTIONS, IMAGE, LABEL_INFO, MARKERS, OBJECTS, TIMING
+from tkdnn_ros.messages.topics import (
+    CLOUD,
+    COMPRESSED_IMAGE,
+    DETECTIONS,
+    IMAGE,
+    IMAGE_MARKER,
+    LABEL_INFO,
+    MARKERS,
+    OBJECTS,
+    TIMING,
+)
+from tkdnn_ros.messages.viewing import encode_jpeg_image, encode_overlay
 from tkdnn_ros.pipeline.sample import Journey, Result
 
 
@@ -70,12 +81,26 @@ def _detections(result: Result) -> bytes:
 
 def _timing(result: Result) -> bytes:
     sample, stages = result.sample, result.detections.timing
-    journey = result.journey or Journey(stages.upload_ms + stages.device_ms, dropped=sample.dropped)
+    journey = result.journey or Journey(
+        stages.upload_ms + stages.device_ms, dropped=sample.dropped, condition=result.blindness
+    )
     return encode_timing(sample.header, sample.camera.name, result.detections, **journey._asdict())
 
 
 def _annotated(result: Result) -> bytes:
-    return encode_bgr_image(result.sample.header, draw(result.sample.frame(), result.detections))
+    return encode_bgr_image(
+        result.sample.header, draw(result.sample.frame(), result.detections, result.annotated_width)
+    )
+
+
+def _annotated_jpeg(result: Result) -> bytes:
+    return encode_jpeg_image(
+        result.sample.header, draw(result.sample.frame(), result.detections, result.annotated_width)
+    )
+
+
+def _overlay(result: Result) -> bytes:
+    return encode_overlay(result.sample.header, result.detections)
 
 
 def _label_info(state: ModelState) -> bytes:
@@ -87,6 +112,8 @@ OUTPUTS = [
     Output("detections", DETECTIONS, _detections, When.FIRST, lambda result: result.detections.to_json()),
     Output("timing", TIMING, _timing),
     Output("annotated", IMAGE, _annotated, When.SPARE),
+    Output("annotated/compressed", COMPRESSED_IMAGE, _annotated_jpeg, When.SPARE),
+    Output("overlay", IMAGE_MARKER, _overlay, When.SPARE),
     Output("objects", OBJECTS, encode_objects, When.SCENE, lambda scene: scene.objects.to_json()),
     Output("object_states", CLOUD, encode_object_states, When.SCENE),
     Output("obstacles", CLOUD, encode_obstacles, When.SCENE),

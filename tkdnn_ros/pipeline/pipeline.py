@@ -3,13 +3,20 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from tkdnn_ros.backends.interface import Pending, Slot
+import numpy as np
+
+from tkdnn_ros.backends.interface import Pending
+from tkdnn_ros.backends.look import Look
 from tkdnn_ros.backends.overlap import overlapped
+from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
+from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.models.model import Model
+from tkdnn_ros.options import Options
 from tkdnn_ros.pipeline.outputs import Topic, When, topics_of
 from tkdnn_ros.pipeline.sample import Result, Sample
 from tkdnn_ros.pipeline.settings import Settings
@@ -18,6 +25,8 @@ from tkdnn_ros.pipeline.steps import STEPS, Step
 if TYPE_CHECKING:
     from tkdnn_ros.pipeline.geometry.locator import Locator
     from tkdnn_ros.pipeline.geometry.store import Geometry
+
+_NO_BOXES = Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32), ())
 
 
 class Pipeline:
@@ -37,25 +46,49 @@ class Pipeline:
     ) -> None:
         self.detector, self.cameras = detector, list(cameras)
         self.settings = settings = settings or Settings({})
+        """As at the start. `options` has each camera's live values."""
         self.ids = ids or itertools.count(1)
-        settings.check(cameras)
+        self.update(settings, looks_of(detector.model, detector.options, cameras, settings))
         self.geometry: Geometry | None = None
-        self.locator: Locator | None = None
+        self._floor = 1.0
         if settings.common.track or settings.locates(cameras):
             self._add_geometry(resolve or settings.resolve)
+        self.locator = self._make_locator(detector)
         self.topics = list(topics_of(cameras, self.locator is not None))
         self._topics: dict[tuple[When, str], list[Topic]] = defaultdict(list)
         for topic in self.topics:
             self._topics[topic.output.when, topic.camera.name if topic.camera else ""].append(topic)
-        self.steps = [step for make in STEPS if (step := make(self))]
+        self.steps = self._make_steps()
+
+    def update(self, settings: Settings, looks: dict[str, Look]) -> None:
+        """Takes new values of the live options, for the next batch."""
+        self.options = {camera.name: settings.of(camera) for camera in self.cameras}
+        self._looks = looks
+
+    def prepare_swap(self, detector: Detector, settings: Settings) -> Callable[[], None]:
+        """Checks another detector, and returns what puts it in place. Call that while no batch is under way.
+
+        Tracks and objects go on if it has the same classes.
+        """
+        looks = looks_of(detector.model, detector.options, self.cameras, settings)
+        is_alike = detector.labels == self.detector.labels
+        locator, steps = (self.locator, self.steps) if is_alike else (self._make_locator(detector), self._make_steps())
+
+        def swap() -> None:
+            self.detector, self.locator, self.steps = detector, locator, steps
+            self.update(settings, looks)
+
+        return swap
 
     def submit(self, samples: Sequence[Sample]) -> "Batch":
         """Starts the samples on the backend, and returns."""
-        selection = self.detector.selection
-        if self.geometry:  # a weak box may continue a track
-            selection = replace(selection, threshold=min(selection.threshold, self._weak_score))
-        slots = [Slot(sample.frame(), selection) for sample in samples]
-        return Batch(samples, self.detector.submit_slots(slots), self.steps)
+        results, shots = [Result(each, _NO_BOXES, self._looks[each.camera.name]) for each in samples], []
+        for result in results:
+            try:
+                shots.append(result.look.shot(result.sample.frame(), self._floor, result.sample.wants_near_miss))
+            except BadFrameError as error:
+                result.rejection = error
+        return Batch(results, self.detector.submit_shots(shots), self.steps)
 
     def stream(self, samples: Iterable[Sample], ahead: int = 1) -> Iterator[Result]:
         """Each sample's result, in order, with none dropped. `ahead` batches run while the caller handles results."""
@@ -65,24 +98,46 @@ class Pipeline:
         """The topics that are made at this moment: a camera's, or those that all cameras share."""
         return self._topics[when, camera.name if camera else ""]
 
+    def _make_steps(self) -> list[Step]:
+        return [step for make in STEPS if (step := make(self))]
+
     def _add_geometry(self, resolve: Callable[[str], str]) -> None:
-        # These are imported here, so that a plain detector does not wait for scipy.
+        # These are imported late, so that a plain detector does not wait for scipy.
         from tkdnn_ros.perception.tracker import WEAK_SCORE
-        from tkdnn_ros.pipeline.geometry.locator import Locator
         from tkdnn_ros.pipeline.geometry.store import Geometry
         from tkdnn_ros.pipeline.geometry.topics import CameraInputs
 
-        settings, cameras, self._weak_score = self.settings, self.cameras, WEAK_SCORE
-        self.geometry = Geometry({each.name: CameraInputs.of(each, settings.of(each), resolve) for each in cameras})
-        if settings.locates(cameras):
-            self.locator = Locator(self.geometry, cameras, settings, self.detector.labels, self.ids)
+        self._floor = WEAK_SCORE  # a weak box may continue a track
+        self.geometry = Geometry(
+            {each.name: CameraInputs.of(each, self.settings.of(each), resolve) for each in self.cameras}
+        )
+
+    def _make_locator(self, detector: Detector) -> "Locator | None":
+        if not (self.geometry and self.settings.locates(self.cameras)):
+            return None
+        from tkdnn_ros.pipeline.geometry.locator import Locator
+
+        return Locator(self.geometry, self.cameras, self.settings, detector.labels, self.ids)
+
+
+def looks_of(model: Model, options: Options, cameras: Sequence[Camera], settings: Settings) -> dict[str, Look]:
+    """Each camera's `Look`, by its name. It refuses settings that cannot work."""
+    settings.check(cameras)
+    shared, looks = Look(model, options), {}
+    for camera in cameras:
+        try:
+            own = settings.applied(options, camera)
+            looks[camera.name] = shared if own is options else Look(model, own)
+        except TkdnnError as error:
+            raise TkdnnError(f"camera {camera.name}: {error}") from error
+    return looks
 
 
 @dataclass(frozen=True)
 class Batch:
     """Samples on their way through the pipeline."""
 
-    samples: Sequence[Sample]
+    results: list[Result]
     pending: Pending
     steps: Sequence[Step]
 
@@ -92,8 +147,9 @@ class Batch:
 
     def result(self) -> list[Result]:
         """Waits for the backend, and takes each result through the steps. Call it once."""
-        results = list(map(Result, self.samples, self.pending.result()))
-        for result in results:
+        fitting = [result for result in self.results if not result.rejection]
+        for result, detections in zip(fitting, self.pending.result(), strict=True):
+            result.detections = detections
             for step in self.steps:
                 step(result)
-        return results
+        return self.results

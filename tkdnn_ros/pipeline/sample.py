@@ -4,8 +4,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from tkdnn_ros.backends.look import Look
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.errors import BadFrameError, GeometryError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.messages.cameras import Camera, frame_of
 from tkdnn_ros.messages.images import ImageMessage
@@ -27,6 +28,12 @@ class Sample:
     """How many of its camera's frames before it gave no result."""
     origin: Any = None
     """Whatever that feeder wants back with the result."""
+    wants_near_miss: bool = False
+
+    @property
+    def seconds(self) -> float:
+        """Its stamp, or its `time` if the camera leaves the stamp zero."""
+        return self.header.stamp_ns / 1e9 or self.time
 
     def frame(self) -> Frame:
         """The picture, which is decoded by whichever thread asks first. Raises `BadFrameError`."""
@@ -42,6 +49,8 @@ class Journey(NamedTuple):
     queue_ms: float = 0.0
     age_ms: float = math.nan
     dropped: int = 0
+    condition: str = ""
+    """A key of `blindness.FIXES`, or nothing for a good frame."""
 
 
 @dataclass(slots=True)
@@ -50,6 +59,13 @@ class Result:
 
     sample: Sample
     detections: Detections
+    look: Look
+    rejection: BadFrameError | None = None
+    """Why its camera's crop or mask does not fit. It then takes no step, and has no outputs."""
+    blindness: str = ""
+    """Why its picture shows nothing of the scene, if so: a key of `blindness.FIXES`."""
+    annotated_width: int = 0
+    """The most pixels across its annotated picture, or 0."""
     journey: Journey | None = None
     """The node fills it in, once the boxes are out. Offline, a frame's wait says nothing about the detector."""
     scene: Scene | None = None

@@ -2,19 +2,21 @@
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from dataclasses import replace
+from typing import Any, TypeVar
 
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.messages.cameras import Camera, name_cameras
 from tkdnn_ros.messages.topics import DEFAULT_NODE
-from tkdnn_ros.options import NodeOptions, PipelineOptions, declared, option_named, parse_options, split_name
+from tkdnn_ros.options import NodeOptions, Options, PipelineOptions, declared, option_named, parse_options, split_name
 
+T = TypeVar("T", Options, NodeOptions, PipelineOptions)
 _OWN = declared(PipelineOptions)
 _NODES = declared(NodeOptions)
 
 
 class Settings:
-    """The checked `PipelineOptions` in some parameters, for all cameras and as `camera.NAME.OPTION` for one.
+    """The checked `PipelineOptions` in some parameters, and whatever `camera.NAME.OPTION` sets for one camera.
 
     If the parameters list `cameras`, a camera on one of those topics goes by its name there, whatever a replay calls
     it. `node` is the full name against which relative topics are resolved.
@@ -31,9 +33,10 @@ class Settings:
         for name, value in self.given.items():
             camera, own_name = split_name(name)
             self._by_camera[camera][own_name] = value
-        self._shared = self._by_camera.pop("", {})
-        self.common = PipelineOptions(**self._shared)
-        listed = parse_options(NodeOptions, {name: parameters[name] for name in parameters.keys() & _NODES})
+        self.common = PipelineOptions(**self._by_camera.pop("", {}))
+        self.node_options = listed = parse_options(
+            NodeOptions, {name: parameters[name] for name in parameters.keys() & _NODES}
+        )
         self.listed_cameras = [
             Camera(self.resolve(each.topic), each.name)
             for each in (name_cameras(listed.cameras, listed.camera_names) if "cameras" in parameters else ())
@@ -46,10 +49,19 @@ class Settings:
         return topic if topic.startswith("/") else f"{self.node.rpartition('/')[0]}/{topic}"
 
     def of(self, camera: Camera) -> PipelineOptions:
-        """One camera's options."""
+        """One camera's options for the pipeline."""
+        return self.applied(self.common, camera)
+
+    def of_node(self, camera: Camera) -> NodeOptions:
+        """One camera's options for the node."""
+        return self.applied(self.node_options, camera)
+
+    def applied(self, options: T, camera: Camera) -> T:
+        """Options of any group, with this camera's own values in place of the shared ones."""
         names = [each.name for each in self.listed_cameras if each.topic == camera.topic]
-        name = names[0] if names and camera.name not in names else camera.name
-        return PipelineOptions(**{**self._shared, **self._by_camera.get(name, {})})
+        own = self._by_camera.get(names[0] if names and camera.name not in names else camera.name, {})
+        changes = {name: value for name, value in own.items() if hasattr(options, name)}
+        return replace(options, **changes) if changes else options
 
     def locates(self, cameras: Sequence[Camera]) -> bool:
         """Whether any of the cameras gives objects in metres."""

@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from tkdnn_ros.images.glance import glance
+from tkdnn_ros.pipeline.blindness import Blindness
 from tkdnn_ros.pipeline.sample import Result
 
 if TYPE_CHECKING:
@@ -17,9 +19,19 @@ def _tracking(pipeline: "Pipeline") -> Step | None:
         return None
     from tkdnn_ros.pipeline.tracking import Tracking  # scipy is slow to import
 
-    tracking = Tracking(pipeline.geometry, pipeline.settings.common.target_frame, pipeline.ids)
-    return lambda result: tracking.track(result, pipeline.detector.options.threshold)
+    return Tracking(pipeline.geometry, pipeline.settings.common.target_frame, pipeline.ids).track
 
 
-STEPS: list[Callable[["Pipeline"], Step | None]] = [_tracking]
+def _blindness(pipeline: "Pipeline") -> Step:
+    judges = {camera.name: Blindness() for camera in pipeline.cameras}
+
+    def judge(result: Result) -> None:
+        name, frame = result.sample.camera.name, result.sample.frame()
+        levels = glance(frame, result.look.view.region(frame.width, frame.height))
+        result.blindness = judges[name].judge(levels, result.sample.seconds, pipeline.options[name])
+
+    return judge
+
+
+STEPS: list[Callable[["Pipeline"], Step | None]] = [_blindness, _tracking]
 """Each makes its step for one pipeline, or None where the options leave it off."""

@@ -24,15 +24,15 @@ class Tracking:
         self._trackers = {name: Tracker(ids=ids) for name in geometry.cameras}
         self._last_stamps_ns: dict[str, int] = {}
 
-    def track(self, result: Result, threshold: float) -> None:
+    def track(self, result: Result) -> None:
         """Replaces the result's boxes, which include weak ones, with the tracked ones."""
         sample = result.sample
         name, stamp_ns = sample.camera.name, sample.header.stamp_ns
         warp = self._warp(sample, self._last_stamps_ns.get(name, stamp_ns))
         self._last_stamps_ns[name] = stamp_ns
         tracker = self._trackers[name]
-        tracker.threshold = threshold
-        result.detections = tracker.update(result.detections, stamp_ns / 1e9 or sample.time, warp)
+        tracker.threshold = result.look.thresholds[result.detections.class_id]
+        result.detections = tracker.update(result.detections, sample.seconds, warp)
 
     def _warp(self, sample: Sample, last_ns: int) -> Floats | None:
         """The homography that takes the last frame's pixels to this one's."""

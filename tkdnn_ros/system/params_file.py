@@ -11,6 +11,7 @@ import yaml
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import (
+    MAX_BATCH,
     PARAMETERS,
     NodeOptions,
     Options,
@@ -19,6 +20,7 @@ from tkdnn_ros.options import (
     option_named,
     parse_options,
     split_name,
+    view_count,
 )
 from tkdnn_ros.system.yaml_files import read_yaml
 
@@ -89,7 +91,9 @@ def detector_arguments(parameters: Mapping[str, Any]) -> tuple[dict[str, Any], d
     """From a node's parameters: the detector options that they give, and the node's own defaults for them."""
     own = {name: value for name, value in parameters.items() if name in declared(NodeOptions)}
     given = {name: value for name, value in parameters.items() if name in declared(Options)}
-    return given, {"max_batch": len(parse_options(NodeOptions, own).cameras)}
+    tiles = [value for name, value in parameters.items() if name != "tiles" and split_name(name)[1] == "tiles"]
+    tiles += [parameters.get("tiles", Options.tiles)] * (len(parse_options(NodeOptions, own).cameras) - len(tiles))
+    return given, {"max_batch": min(sum(view_count(PARAMETERS["tiles"].parse(each)) for each in tiles), MAX_BATCH)}
 
 
 def as_parameter(value: Any) -> Any:

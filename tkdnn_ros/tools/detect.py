@@ -28,7 +28,9 @@ def detect(
             feed = RecordedGeometry(pipeline.geometry, recording.bag, pipeline.settings.resolve).catch_up
         elif pipeline.locator:
             raise TkdnnError("locate needs a bag: images and videos have no CameraInfo and no transforms.")
-        yield from shortfalls.noting(run_offline(pipeline, _samples(recording), feed=feed))
+        enabled = {camera for camera in recording.cameras if pipeline.settings.of_node(camera).enabled}
+        moments = run_offline(pipeline, (each for each in _samples(recording) if each.camera in enabled), feed=feed)
+        yield from (moment for moment in shortfalls.noting(moments) if not moment.result.rejection)
     shortfalls.report()
 
 

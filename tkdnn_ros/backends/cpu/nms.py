@@ -13,13 +13,13 @@ from tkdnn_ros.models.preprocess import Placement
 def best_boxes(candidates: Candidates, head: Head, selection: Selection) -> NDArray[np.intp]:
     """The indices of the candidates that survive, by falling score. Of equal scores, the earlier wins."""
     waiting = np.argsort(-candidates.score, kind="stable")[: head.max_candidates]
-    if head.nms is Nms.NONE:
+    if head.nms is Nms.NONE and not selection.is_agnostic:
         return waiting[: selection.max_detections]
     kept: list[int] = []
     while len(waiting) and len(kept) < selection.max_detections:
         best, waiting = waiting[0], waiting[1:]
         kept.append(best)
-        rivals = np.flatnonzero(candidates.class_id[waiting] == candidates.class_id[best])
+        rivals = np.flatnonzero((candidates.class_id[waiting] == candidates.class_id[best]) | selection.is_agnostic)
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # NaN suppresses nothing
             overlap = _overlap(candidates.xyxy[best], candidates.xyxy[waiting[rivals]], head)
         waiting = np.delete(waiting, rivals[overlap > np.float32(selection.nms_iou)])
@@ -37,7 +37,7 @@ def to_source(xyxy: Floats, place: Placement, width: int, height: int) -> Floats
 def _overlap(box: Floats, others: Floats, head: Head) -> Floats:
     shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(axis=1)
     iou = shared / ((box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared)
-    if head.nms is Nms.IOU:
+    if head.nms in (Nms.IOU, Nms.NONE):
         return iou
     enclosing = np.maximum(box[2:], others[:, 2:]) - np.minimum(box[:2], others[:, :2])
     apart = ((box[:2] + box[2:]) - (others[:, :2] + others[:, 2:])) / 2

@@ -129,7 +129,7 @@ class Lane:
         for slot, (plan, selection, _) in enumerate(described):
             frames[slot] = plan.params
             taps[slot] = plan.taps.view(np.int16)
-            selections[slot] = (selection.threshold, selection.nms_iou, selection.max_detections)
+            selections[slot] = (selection.threshold, selection.nms_iou, selection.max_detections, selection.is_agnostic)
             class_ids[slot] = selection.class_ids
         frames["pixels"][: len(described)] = [self._pixels_address + self._slot_bytes * each for *_, each in described]
         self._described = described

@@ -34,7 +34,7 @@ FRAME_PARAMS = struct(
     ("is_sideways view_width view_height", "i4"),
     ("left top scale_x scale_y", "f4"),
 )
-SELECTION_PARAMS = struct(("threshold nms_iou", "f4"), ("max_detections", "i4"))
+SELECTION_PARAMS = struct(("threshold nms_iou", "f4"), ("max_detections is_agnostic", "i4"))
 VIEW = struct(("data", _POINTER), ("is_half frame_stride channel_stride cell_stride anchor_stride", "i4"))
 LEVEL = struct(("boxes scores objectness class_index", VIEW), ("first_row end_row cells", "i4"))
 HEAD = struct(

@@ -14,6 +14,7 @@ from tkdnn_ros.options import Options, declared
 from tkdnn_ros.tools.calibrate.goal import DEFAULT_GOAL, Goal
 
 _OPTIONS = ("weights", "labels", "family", "input_size", "model_dir", "threshold", "nms_iou", "classes")
+_VIEW_OPTIONS = ("rotate", "crop", "tiles", "tile_overlap")
 _FEW_BOXES = 30
 
 
@@ -33,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--every", metavar="N", type=int, default=1, help="Take each Nth frame of videos and bags.")
     add_cameras(parser)
-    add_options(parser, without=set(declared(Options)) - set(_OPTIONS))
+    add_options(parser, without=set(declared(Options)) - {*_OPTIONS, *_VIEW_OPTIONS})
 
 
 def run(args: argparse.Namespace) -> int:

@@ -33,7 +33,7 @@ class Locator:
         ids: Iterator[int],
     ) -> None:
         self.cameras = [camera.name for camera in cameras if settings.of(camera).locate != "off"]
-        self._geometry, self._options = geometry, settings.common
+        self._geometry, self._options, self._labels = geometry, settings.common, labels
         self._usual_sizes = class_sizes(self._options.class_sizes, labels)
         self._filter = ObjectFilter(self.cameras, labels, ids)
         self._poses: dict[str, Floats] = {}
@@ -43,13 +43,18 @@ class Locator:
 
         With `may_wait`, it changes nothing and returns False while a message that it needs may still come.
         """
-        if result.sample.camera.name in self.cameras:
-            try:
-                self._place(result, may_wait)
-            except GeometryError as error:
-                if may_wait and error.is_pending:
-                    return False
-                result.problem = error.with_traceback(None)
+        name, boxes = result.sample.camera.name, result.detections
+        if name not in self.cameras or boxes.labels != self._labels:  # it may come from the model before a reload
+            return True
+        try:
+            if result.blindness and not len(boxes):
+                raise GeometryError(result.blindness, f"the picture is {result.blindness.replace('_', ' ')}.")
+            self._place(result, may_wait)
+        except GeometryError as error:
+            if may_wait and error.is_pending:
+                return False
+            result.problem = error.with_traceback(None)
+            self._filter.set_blind(name, True)
         return True
 
     def _place(self, result: Result, may_wait: bool) -> None:
@@ -59,16 +64,16 @@ class Locator:
         camera = self._geometry.camera(inputs.info, frame.width, frame.height, is_rectified(sample.camera.topic))
         optical_frame = camera.frame_id or sample.header.frame_id
         pose = self._geometry.transform(options.target_frame, optical_frame, stamp_ns)
-        source = self._source(inputs, np.linalg.inv(pose), stamp_ns, may_wait)
+        source = self._source(inputs, np.linalg.inv(pose).astype(float), stamp_ns, may_wait)
         ground = self._ground(optical_frame, stamp_ns, is_needed=source is None)
         usual = self._usual_sizes[boxes.class_id]
         located = locate(boxes.xyxy, usual, camera, ground, source)
         turn, origin = pose[:3, :3], pose[:3, 3]
-        hidden = hidden_spread(
-            boxes.xyxy, located.position, np.fmax(usual[:, 1], located.size[:, 1]), camera.matrix[0, 0]
-        )
+        upright = boxes.xyxy[:, [1, 0, 3, 2]] if abs(turn[2, 0]) > abs(turn[2, 1]) else boxes.xyxy
+        hidden = hidden_spread(upright, located.position, np.fmax(usual[:, 1], located.size[:, 1]), camera.matrix[0, 0])
         covariance = turn @ located.covariance @ turn.T + hidden
         sightings = Sightings(boxes, located.position @ turn.T + origin, covariance, located.size, origin)
+        self._filter.set_blind(name, bool(result.blindness))
         object_id = self._filter.update(name, stamp_ns, sightings)
         range_m = np.linalg.norm(located.position, axis=1).astype(np.float32)
         result.detections = replace(boxes, object_id=object_id, range_m=range_m)
@@ -78,6 +83,8 @@ class Locator:
             self._filter.stamp_ns, options.target_frame, objects, self._poses, options.obstacle_horizon_s
         )
         result.problem = _shortfall(located, inputs)
+        if result.blindness and not len(objects):  # an empty list would say that it had looked
+            result.scene = None
 
     def _ground(self, optical_frame: str, stamp_ns: int, is_needed: bool) -> Floats | None:
         """The ground's pose in the camera. A sensor can range without it."""

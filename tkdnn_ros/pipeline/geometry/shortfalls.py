@@ -1,4 +1,4 @@
-"""Counts the frames of a recording that could not be placed in metres."""
+"""Counts the frames of a recording that could not be looked at, or not be placed in metres."""
 
 import logging
 from collections import Counter
@@ -11,12 +11,13 @@ log = logging.getLogger(__name__)
 
 
 class Shortfalls:
-    """What went wrong with the geometry, by camera and cause."""
+    """What went wrong, by camera and cause."""
 
     def __init__(self) -> None:
         self._counts: Counter[tuple[str, str]] = Counter()
         self._first: dict[tuple[str, str], str] = {}
         self._located: set[str] = set()
+        self._rejections: dict[str, str] = {}
 
     def noting(self, moments: Iterable[Moment]) -> Iterator[Moment]:
         """Passes the moments on, and counts them."""
@@ -27,10 +28,12 @@ class Shortfalls:
             if problem := moment.result.problem:
                 self._counts[camera, problem.cause] += 1
                 self._first.setdefault((camera, problem.cause), str(problem))
+            if moment.result.rejection:
+                self._rejections.setdefault(camera, f"Camera {camera}: {moment.result.rejection}")
             yield moment
 
     def report(self) -> None:
-        """Warns of each cause. Raises `TkdnnError` if no frame of some camera could be placed."""
+        """Warns of each cause. Raises `TkdnnError` if a view did not fit, or no frame of a camera was placed."""
         failures = []
         for (camera, cause), count in self._counts.items():
             line = f"Camera {camera}, in {count} frames: {self._first[camera, cause]}"
@@ -38,5 +41,9 @@ class Shortfalls:
                 log.warning("%s", line)
             else:
                 failures.append(line)
+        if self._rejections:
+            raise TkdnnError(
+                "\n".join(["some frames gave no result. The others are complete.", *self._rejections.values()])
+            )
         if failures:
             raise TkdnnError("\n".join(["the boxes are complete, but a camera gave no objects at all.", *failures]))

@@ -37,7 +37,7 @@ class Batcher(Generic[T]):
 
     def __init__(self, cameras: int, max_batch: int, timeout_s: float) -> None:
         self.timeout_s = timeout_s
-        self._max_batch = max_batch
+        self.max_batch = max_batch
         self._rhythms = [_Rhythm() for _ in range(cameras)]
         # Who has gone longest without a place in a batch. By arrival, the same cameras would win each time.
         self._turns = list(range(cameras))
@@ -56,7 +56,7 @@ class Batcher(Generic[T]):
         if not self._waiting:
             return math.inf
         since = next(iter(self._waiting.values()))[0]
-        if len(self._waiting) >= self._max_batch:
+        if len(self._waiting) >= self.max_batch:
             return since
         deadline = since + self.timeout_s
         awaited_until = (
@@ -70,7 +70,7 @@ class Batcher(Generic[T]):
         """The batch that is due, longest wait first, or nothing."""
         if now < self.due():
             return []
-        chosen = [camera for camera in self._turns if camera in self._waiting][: self._max_batch]
+        chosen = [camera for camera in self._turns if camera in self._waiting][: self.max_batch]
         self._turns = [camera for camera in self._turns if camera not in chosen] + chosen
         return [self._waiting.pop(camera)[1] for camera in list(self._waiting) if camera in chosen]
 

@@ -4,9 +4,10 @@ import math
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from threading import Condition
+from threading import Condition, Event
 from typing import TYPE_CHECKING
 
+from tkdnn_ros.errors import CancelledError
 from tkdnn_ros.pipeline.live.batcher import Batcher
 from tkdnn_ros.pipeline.sample import Result, Sample
 
@@ -47,6 +48,7 @@ class Dispatcher:
         self._changed = Condition()
         self._stopped = False
         self._wakes_at = -math.inf
+        self._interlude: Callable[[], None] | None = None
         self._device_s: dict[int, float] = {}
         """How long the device last took, by batch size."""
 
@@ -69,6 +71,23 @@ class Dispatcher:
             self._batcher.timeout_s = timeout_s
             self._changed.notify()
 
+    def between_batches(self, action: Callable[[], None], max_batch: int) -> None:
+        """Has `run` do something while no batch is on the device, and waits for that. Batches then have a new size."""
+        done = Event()
+
+        def interlude() -> None:
+            action()
+            self._batcher.max_batch, self._interlude = max_batch, None
+            self._device_s.clear()
+            done.set()
+
+        with self._changed:
+            self._interlude = interlude
+            self._changed.notify()
+        while not done.wait(_POLL_S * 100):
+            if self._stopped:
+                raise CancelledError
+
     def stop(self) -> list[Sample]:
         """Makes `run` deliver what is on the device, and end. Returns the frames that still waited."""
         with self._changed:
@@ -79,6 +98,8 @@ class Dispatcher:
     def run(self) -> None:
         """Starts batches and delivers their results on this thread, until `stop`."""
         while not self._stopped:
+            if self._interlude:
+                self._interlude()
             flight = self._launch(self._await_batch())
             while flight:
                 following = self._launch(self._batch_to_overlap(flight))
@@ -87,7 +108,7 @@ class Dispatcher:
 
     def _await_batch(self) -> list[Sample]:
         with self._changed:
-            while not self._stopped:
+            while not self._stopped and not self._interlude:
                 now = self._clock()
                 if frames := self._batcher.take(now):
                     self._wakes_at = -math.inf
@@ -102,7 +123,7 @@ class Dispatcher:
         Taken sooner, its frames would age in the device's queue. Taken later, it would hold back the results.
         """
         start = flight.left + self._device_s.get(len(flight.frames), 0.0)
-        if start < flight.left + flight.upload_s:
+        if start < flight.left + flight.upload_s or self._interlude:
             return []
         while not flight.pending.ready():
             if (wait := start - self._clock()) <= 0:

@@ -17,8 +17,11 @@ class Locating:
     """Places each offered result once its geometry has come, and hands it to `deliver` on the thread of `run`."""
 
     def __init__(self, locator: "Locator", geometry: "Geometry", deliver: Callable[[Result], None]) -> None:
-        self.cameras = locator.cameras
-        self._synchroniser = Synchroniser(locator.cameras, locator.place)
+        self.locator = locator
+        """Another model brings another one."""
+        self._synchroniser = Synchroniser(
+            locator.cameras, lambda result, may_wait: self.locator.place(result, may_wait)
+        )
         self._deliver = deliver
         self._changed = Event()
         self._stopped = self._is_idle = False

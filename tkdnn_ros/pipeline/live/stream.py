@@ -6,37 +6,27 @@ the caller's thread -> [decoder thread of a compressed camera] -> batcher -> GPU
 
 import logging
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from typing import Any, Protocol
 
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.messages.images import read_image_message
 from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.pipeline.live.batcher import Batcher
 from tkdnn_ros.pipeline.live.dispatcher import Dispatcher
-from tkdnn_ros.pipeline.live.locating import Locating
 from tkdnn_ros.pipeline.live.newest import NewestOnly
+from tkdnn_ros.pipeline.live.publishing import Outlet, Publishing
 from tkdnn_ros.pipeline.live.rate_cap import SharedRateCap
 from tkdnn_ros.pipeline.live.tally import Tally
-from tkdnn_ros.pipeline.outputs import Topic, When
 from tkdnn_ros.pipeline.pipeline import Pipeline
-from tkdnn_ros.pipeline.sample import Journey, Result, Sample
+from tkdnn_ros.pipeline.sample import Result, Sample
+from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.system.throttle import Throttle
 
 log = logging.getLogger(__name__)
 
 _REJECTION_LOG_PERIOD_S = 5.0
-
-
-class Outlet(Protocol):
-    """Where results go: the node's publishers."""
-
-    def is_wanted(self, topic: Topic) -> bool:
-        """Whether anyone listens."""
-
-    def send(self, topics: Sequence[Topic], subject: object) -> None:
-        """Encodes `subject` for each of the topics that is wanted, and publishes it."""
 
 
 class LiveStream:
@@ -50,30 +40,20 @@ class LiveStream:
         pipeline: Pipeline,
         tallies: Sequence[Tally],
         outlet: Outlet,
-        options: NodeOptions,
+        settings: Settings,
         now_ns: Callable[[], int],
     ) -> None:
-        self._pipeline, self._tallies, self._outlet, self._options, self._now_ns = (
-            pipeline,
-            tallies,
-            outlet,
-            options,
-            now_ns,
-        )
+        self._pipeline, self._tallies, self._now_ns = pipeline, tallies, now_ns
         cameras = pipeline.cameras
-        self._rate_cap = SharedRateCap()
+        self._options: list[NodeOptions] = []
         self._rejection_log = Throttle(_REJECTION_LOG_PERIOD_S)
-        batcher: Batcher[Sample] = Batcher(
-            len(cameras), pipeline.detector.options.max_batch, options.batch_timeout_ms / 1e3
-        )
+        self._near_miss_searches = Throttle(settings.node_options.diagnostics_period_s)
+        batcher: Batcher[Sample] = Batcher(len(cameras), pipeline.detector.options.max_batch, 0)
         self._dispatcher = Dispatcher(batcher, self._drop_unless_fresh, pipeline.submit, self._publish)
+        self._publishing = Publishing(pipeline, tallies, self._options, outlet, now_ns)
         self._decoders = {number: NewestOnly(self._decode) for number, each in enumerate(cameras) if each.compressed}
-        self._spare = [NewestOnly(self._publish_spare) for _ in cameras]
-        self._helpers: list[NewestOnly[Any] | Locating] = [*self._decoders.values(), *self._spare]
-        self._locating: Locating | None = None
-        if pipeline.locator and pipeline.geometry:
-            self._locating = Locating(pipeline.locator, pipeline.geometry, self._publish_scene)
-            self._helpers.append(self._locating)
+        self._helpers = [*self._decoders.values(), *self._publishing.helpers]
+        self.update(settings)
         self._threads = ThreadPoolExecutor(len(self._helpers), "pipeline")
         self._loops: list[Future[None]] = []
 
@@ -86,10 +66,17 @@ class LiveStream:
         for loop in self._loops:
             report_failure(loop, fail)
 
-    def update(self, options: NodeOptions) -> None:
+    def update(self, settings: Settings) -> None:
         """Takes the new values of the live options."""
-        self._options = options
-        self._dispatcher.set_timeout(options.batch_timeout_ms / 1e3)
+        self._options[:] = map(settings.of_node, self._pipeline.cameras)
+        self._rate_caps: dict[float, SharedRateCap] = defaultdict(SharedRateCap)
+        self._dispatcher.set_timeout(settings.node_options.batch_timeout_ms / 1e3)
+
+    def swap_detector(self, swap: Callable[[], None], max_batch: int) -> None:
+        """Calls the result of `Pipeline.prepare_swap` between two batches, and waits for that."""
+        self._dispatcher.between_batches(swap, max_batch)
+        if self._publishing.locating and self._pipeline.locator:
+            self._publishing.locating.locator = self._pipeline.locator
 
     def stop(self) -> None:
         """Ends the threads. Call it after the last `receive`: then nothing more is published, and all is counted."""
@@ -133,6 +120,7 @@ class LiveStream:
         return True
 
     def _enqueue(self, sample: Sample) -> None:
+        sample.wants_near_miss = self._near_miss_searches.allows(sample.origin)
         if self._dispatcher.offer(sample.origin, sample) not in (None, sample):
             self._tallies[sample.origin].count("dropped_busy")
 
@@ -147,57 +135,25 @@ class LiveStream:
         """Applies `max_frame_age_ms` and `max_rate_hz`. Returns whether the frame goes on."""
         if not self._drop_unless_fresh(sample):
             return False
-        if not self._rate_cap.admits(
-            sample.origin, sample.time, sample.header.stamp_ns / 1e9, self._options.max_rate_hz
-        ):
+        rate_hz = self._options[sample.origin].max_rate_hz
+        if not self._rate_caps[rate_hz].admits(sample.origin, sample.time, sample.header.stamp_ns / 1e9, rate_hz):
             self._tallies[sample.origin].count("dropped_rate")
             return False
         return True
 
     def _drop_unless_fresh(self, sample: Sample) -> bool:
         """Applies `max_frame_age_ms`. Returns whether the frame goes on."""
-        limit_ms = self._options.max_frame_age_ms
+        limit_ms = self._options[sample.origin].max_frame_age_ms
         if limit_ms and sample.header.age_ms(self._now_ns()) > limit_ms:
             self._tallies[sample.origin].count("dropped_age")
             return False
         return True
 
     def _publish(self, results: list[Result], left_at: float) -> None:
-        due, outlet = self._pipeline.due, self._outlet
         for result in results:
-            sample = result.sample
-            outlet.send(due(When.FIRST, sample.camera), result)
-            total_ms, queue_ms = (time.monotonic() - sample.time) * 1e3, (left_at - sample.time) * 1e3
-            age_ms, dropped = sample.header.age_ms(self._now_ns()), self._tallies[sample.origin].dropped
-            result.journey = Journey(total_ms, queue_ms, age_ms, dropped)
-        for result in results:
-            sample, tally = result.sample, self._tallies[result.sample.origin]
-            assert result.journey is not None
-            tally.count_processed(result.journey.total_ms, result.journey.age_ms)
-            if result.detections.non_finite:
-                tally.count("non_finite", result.detections.non_finite)
-            outlet.send(due(When.AFTER, sample.camera), result)
-            if self._locating and sample.camera.name in self._locating.cameras:
-                self._locating.offer(result)
-            else:
-                self._offer_spare(result)
-
-    def _publish_scene(self, result: Result) -> None:
-        tally = self._tallies[result.sample.origin]
-        if result.scene:
-            self._outlet.send(self._pipeline.due(When.SCENE), result.scene)
-            tally.count("located")
-        if result.problem:
-            tally.geometry_problem = result.problem
-            tally.count("ill_located")
-        self._offer_spare(result)
-
-    def _offer_spare(self, result: Result) -> None:
-        if any(map(self._outlet.is_wanted, self._pipeline.due(When.SPARE, result.sample.camera))):
-            self._spare[result.sample.origin].offer(result)
-
-    def _publish_spare(self, result: Result) -> None:
-        self._outlet.send(self._pipeline.due(When.SPARE, result.sample.camera), result)
+            if result.rejection:
+                self._reject(result.sample.origin, result.rejection)
+        self._publishing.publish([result for result in results if not result.rejection], left_at)
 
 
 def report_failure(loop: Future[None], fail: Callable[[BaseException], None]) -> None:

@@ -51,6 +51,8 @@ class Tally:
         """The size and encoding of the last good frame."""
         self.rejection = ""
         """What was wrong with the last bad frame."""
+        self.near_miss = ("", 0.0)
+        """The class and score of the best box under its threshold, in the last frame that was searched for one."""
         self.geometry_problem: GeometryError | None = None
         """What was wrong with the last frame that is counted as `ill_located`."""
 
@@ -58,10 +60,11 @@ class Tally:
         with self._lock:
             self._totals[event] += times
 
-    def count_processed(self, total_ms: float, age_ms: float) -> None:
+    def count_processed(self, total_ms: float, age_ms: float, boxes: int = 0) -> None:
         """Counts a frame that gave a result, and notes its latencies."""
         with self._lock:
             self._totals["processed"] += 1
+            self._totals["boxes"] += boxes
             self._periods[-1].total_ms.append(total_ms)
             if not math.isnan(age_ms):
                 self._periods[-1].age_ms.append(age_ms)

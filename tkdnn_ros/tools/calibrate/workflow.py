@@ -1,13 +1,14 @@
 """From frames to a calibration: observe, measure, and keep the most harmful layers in float."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx
 
-from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.backends.look import Look
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.view import WHOLE_FRAME
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 from tkdnn_ros.precision.calibration_file import Calibration
@@ -42,9 +43,10 @@ def calibrate(
     model: Model, options: Options, frames: Iterable[Frame], goal: Goal, report: Report = lambda *_: None
 ) -> Outcome:
     """Reads the frames once. If no choice of layers meets the goal, the outcome is the closest one."""
-    selection = Selection.of(model, options)
+    look = Look(model, options)
+    selection = look.selection
     graph, layers, observer = _prepare(model)
-    held, seen = _observe(observer, frames, report)
+    held, seen = _observe(observer, _as_seen(frames, look), report)
     scales = observer.scales()
     del observer
 
@@ -87,6 +89,14 @@ def scales_only(model: Model, frames: Iterable[Frame]) -> Calibration:
     for frame in frames:
         observer.add(frame)
     return Calibration(model.name, model.network.digest, observer.scales(), preprocess=model.preprocess.recipe())
+
+
+def _as_seen(frames: Iterable[Frame], look: Look) -> Iterator[Frame]:
+    """Each view of each frame, as a picture of its own."""
+    for frame in frames:
+        views = look.views(frame)
+        pixels = None if views == [WHOLE_FRAME] else frame.to_bgr()
+        yield from [frame] if pixels is None else (Frame.from_array(view.of(pixels)) for view in views)
 
 
 def _prepare(model: Model) -> tuple[onnx.ModelProto, list[str], Observer]:

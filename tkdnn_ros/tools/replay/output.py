@@ -58,7 +58,7 @@ def write_outputs(
                 writer.write(topic.name(node), message.time_ns, topic.output.encode(subject))
             if mosaic:
                 mosaic.add(camera.name, draw(result.sample.frame(), result.detections), result.scene)
-            summaries[camera.name].frames += 1
+            summaries[camera.name].frames += not result.rejection
             summaries[camera.name].boxes += len(result.detections)
             summaries[camera.name].located += result.scene is not None
             progress("frames", done, max(done, total))

@@ -13,7 +13,7 @@ from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.options import MAX_BATCH
+from tkdnn_ros.options import MAX_BATCH, Options, parse_options, view_count
 from tkdnn_ros.pipeline.geometry.recorded import RecordedGeometry
 from tkdnn_ros.pipeline.geometry.shortfalls import Shortfalls
 from tkdnn_ros.pipeline.offline import run_offline
@@ -29,13 +29,17 @@ _BATCHES_AHEAD = 2  # with one, the GPU would wait for an upload that starts onl
 
 
 def replay(job: Job, options: Mapping[str, Any], progress: Report = lambda *_: None) -> Summary:
-    """Runs a job with a node's parameters. As in the node, `max_batch` is the number of cameras unless given."""
+    """Runs a job with a node's parameters. As in the node, `max_batch` has room for all cameras unless given."""
     settings, shortfalls = Settings(options, job.node), Shortfalls()
     with Bag(job.bag) as bag, Staging() as staging:
         scratch = staged(job, bag, staging)
-        cameras = _cameras(job, bag, settings)
+        cameras = [camera for camera in _cameras(job, bag, settings) if settings.of_node(camera).enabled]
+        if not cameras:
+            raise TkdnnError("no camera is enabled. Check enabled in the parameter file.")
         settings.check(cameras)
-        model, settled = load_model(detector_options(options), {"max_batch": min(len(cameras), MAX_BATCH)})
+        shared = parse_options(Options, detector_options(options))
+        views = sum(view_count(settings.applied(shared, camera).tiles) for camera in cameras)
+        model, settled = load_model(detector_options(options), {"max_batch": min(views, MAX_BATCH)})
         lent = (_BATCHES_AHEAD + 1) * settled.max_batch + 1  # to the pipeline, and the frame that was written last
         with (
             closing(BagFrames(bag, cameras, job.window, lent, job.with_images)) as frames,
@@ -48,7 +52,8 @@ def replay(job: Job, options: Mapping[str, Any], progress: Report = lambda *_: N
                 Sample(each.camera, each.header, each.frame, each.message.time_ns / 1e9, each.skipped, each.message)
                 for each in frames.borrow(detector.backend)
             )
-            recorded = pipeline.geometry and RecordedGeometry(pipeline.geometry, bag, settings.resolve, job.window)
+            geometry = pipeline.geometry
+            recorded = RecordedGeometry(geometry, bag, settings.resolve, job.window) if geometry else None
             pipeline_moments = run_offline(pipeline, samples, _BATCHES_AHEAD, recorded.catch_up if recorded else None)
             summaries = write_outputs(scratch, bag, pipeline, shortfalls.noting(pipeline_moments), recorded, progress)
             seconds = perf_counter() - began

@@ -10,7 +10,7 @@ constexpr uint32_t ALL_LANES = 0xffffffff;
 __device__ inline bool suppresses(float4 a, float4 b, const Head& head, float limit) {
   const float shared = fmaxf(fminf(a.z, b.z) - fmaxf(a.x, b.x), 0) * fmaxf(fminf(a.w, b.w) - fmaxf(a.y, b.y), 0);
   const float iou = shared / ((a.z - a.x) * (a.w - a.y) + (b.z - b.x) * (b.w - b.y) - shared);
-  if (head.nms == NMS_IOU || !(iou > limit)) return iou > limit;
+  if (head.nms == NMS_IOU || head.nms == NMS_NONE || !(iou > limit)) return iou > limit;
   const float width = fmaxf(a.z, b.z) - fminf(a.x, b.x), height = fmaxf(a.w, b.w) - fminf(a.y, b.y);
   const float dx = ((a.x + a.z) - (b.x + b.z)) / 2, dy = ((a.y + a.w) - (b.y + b.w)) / 2;
   return iou - powf((dx * dx + dy * dy) / (width * width + height * height), head.nms_beta) > limit;
@@ -115,7 +115,8 @@ extern "C" __global__ void __launch_bounds__(CHUNK)
       chunk_class[self] = class_id = class_ids[index % head.channels];
     }
     const auto survives = [&](int other_class, const float4& other) {
-      return head.nms == NMS_NONE || other_class != class_id || !suppresses(other, box, head, selection.nms_iou);
+      const bool is_rival = selection.is_agnostic || (head.nms != NMS_NONE && other_class == class_id);
+      return !is_rival || !suppresses(other, box, head, selection.nms_iou);
     };
     for (int i = 0; alive && i < kept; ++i) alive = survives(kept_class[i], kept_box[i]);
 

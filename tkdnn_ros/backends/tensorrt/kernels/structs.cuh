@@ -22,7 +22,7 @@ struct FrameParams {
 
 struct SelectionParams {
   float threshold, nms_iou;
-  int32_t max_detections;
+  int32_t max_detections, is_agnostic;
 };
 
 struct View {

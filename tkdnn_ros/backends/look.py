@@ -1,0 +1,91 @@
+"""How one camera's frames are looked at: their views, and which of their boxes count."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tkdnn_ros.backends.interface import Selection, Slot
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.errors import TkdnnError, suggest
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.ignore_mask import IgnoreMask
+from tkdnn_ros.images.view import View
+from tkdnn_ros.models.model import Model
+from tkdnn_ros.models.package_path import resolve_path
+from tkdnn_ros.options import MAX_DETECTIONS, Options
+from tkdnn_ros.perception.tiles import merge_tiles
+
+NEAR_MISS_FLOOR = 0.01
+_MOST_TO_MERGE = 2000  # merging is quadratic
+_tiles = lru_cache(maxsize=64)(View.tiles)
+
+
+class Look:
+    """The options `threshold`, `classes` and `LOOK_OPTIONS`, checked against a model."""
+
+    def __init__(self, model: Model, options: Options) -> None:
+        self.selection = self._asked = Selection.of(model, options)
+        self.view = View(options.crop, options.rotate)
+        self.thresholds = np.full(len(model.labels), options.threshold, np.float32)
+        """By class id."""
+        for name, score in (pair.rsplit("=", 1) for pair in options.class_thresholds):
+            if name not in model.labels:
+                raise TkdnnError(f"class_thresholds: {model.name} has no class {name!r}. {suggest(name, model.labels)}")
+            self.thresholds[[label == name for label in model.labels]] = float(score)
+        self.mask = IgnoreMask(resolve_path(options.ignore)) if options.ignore else None
+        self._options = options
+        self._drops_later = bool(self.mask or options.class_thresholds)
+        if self._drops_later:  # boxes that are dropped afterwards must not use up max_detections
+            self._asked = replace(self.selection, threshold=float(self.thresholds.min()), max_detections=MAX_DETECTIONS)
+
+    def views(self, frame: Frame) -> list[View]:
+        """The whole view, and then its tiles. Raises `BadFrameError` if the crop or the mask does not fit."""
+        size, options = (frame.width, frame.height), self._options
+        self.view.region(*size)
+        if self.mask:
+            self.mask.check(*size)
+        if options.tiles == (1, 1):
+            return [self.view]
+        return [self.view, *_tiles(self.view, *size, options.tiles, options.tile_overlap)]
+
+    def shot(self, frame: Frame, floor: float = 1.0, wants_near_miss: bool = False) -> "Shot":
+        """The work for one frame. Boxes from `floor` on are kept too, even if they are under their threshold."""
+        lowest = min(floor, NEAR_MISS_FLOOR) if wants_near_miss else floor
+        selection = self._asked if lowest >= self._asked.threshold else replace(self._asked, threshold=lowest)
+        slots = [Slot(frame, selection, view) for view in self.views(frame)]
+        return Shot(self, slots, floor, wants_near_miss, self._drops_later or wants_near_miss)
+
+
+class Shot(NamedTuple):
+    """One frame's slots in a batch, and the way from their boxes to the frame's."""
+
+    look: Look
+    slots: list[Slot]
+    floor: float
+    wants_near_miss: bool
+    needs_sifting: bool
+
+    def merge(self, parts: Sequence[Detections]) -> Detections:
+        """The frame's boxes, from those of each slot."""
+        if len(parts) == 1 and not self.needs_sifting:
+            return parts[0]
+        look, size = self.look, (self.slots[0].frame.width, self.slots[0].frame.height)
+        wanted = [part[part.score >= np.minimum(look.thresholds[part.class_id], self.floor)] for part in parts]
+        boxes = wanted[0]
+        if len(parts) > 1:
+            regions = np.array([slot.view.region(*size) for slot in self.slots], np.float32)
+            regions[:, 2:] += regions[:, :2]
+            limited = [part[: _MOST_TO_MERGE // len(parts)] for part in wanted]
+            boxes = merge_tiles(limited, regions, look.selection.nms_iou, look.selection.is_agnostic)
+        if look.mask:
+            boxes = boxes[~look.mask.covers(boxes.xyxy, *size)]
+        boxes = boxes[: look.selection.max_detections]
+        return replace(boxes, near_miss=self._near_miss(parts)) if self.wants_near_miss else boxes
+
+    def _near_miss(self, parts: Sequence[Detections]) -> tuple[str, float]:
+        weak = (part[part.score < self.look.thresholds[part.class_id]][:1] for part in parts)
+        best = max(filter(len, weak), key=lambda part: part.score[0], default=None)
+        return (best.class_name[0], float(best.score[0])) if best else ("", 0.0)

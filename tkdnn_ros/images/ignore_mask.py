@@ -1,0 +1,55 @@
+"""A picture that marks where boxes do not count, such as where the robot sees itself."""
+
+from pathlib import Path
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.frame import MAX_SIDE
+
+_CELLS_A_SIDE = 1024
+_SHAPE_TOLERANCE = 0.01
+
+
+class IgnoreMask:
+    """White is ignored, and black or transparent is not. It may be a scaled copy of the frame."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        is_white = _read(path)
+        if not is_white.any():
+            raise TkdnnError(f"ignore: {path} has no white in it. Paint white where boxes are to be dropped.")
+        self._size = is_white.shape[::-1]
+        self._cells = [min(side, _CELLS_A_SIDE) for side in self._size]
+        self._sums = cv2.integral(cv2.resize(is_white * np.uint8(255), self._cells, interpolation=cv2.INTER_AREA))
+
+    def check(self, width: int, height: int) -> None:
+        """Raises `BadFrameError` for a frame of another shape."""
+        across, down = self._size
+        if abs(across * height / (down * width) - 1) > _SHAPE_TOLERANCE:
+            raise BadFrameError(
+                f"the mask {self._path} is {across}x{down}, but the frame is {width}x{height}. "
+                "Paint ignore on one of this camera's pictures, as it comes."
+            )
+
+    def covers(self, xyxy: NDArray[np.float32], width: int, height: int) -> NDArray[np.bool_]:
+        """Whether each box lies mostly on white."""
+        edges = (xyxy * np.tile(np.divide(self._cells, (width, height)), 2)).round().astype(int)
+        left, top = np.minimum(edges[:, :2], np.subtract(self._cells, 1)).T
+        right, bottom = np.maximum(edges[:, 2], left + 1), np.maximum(edges[:, 3], top + 1)
+        white = self._sums[bottom, right] - self._sums[top, right] - self._sums[bottom, left] + self._sums[top, left]
+        return white > 255 / 2 * (right - left) * (bottom - top)
+
+
+def _read(path: Path) -> NDArray[np.bool_]:
+    from PIL import Image
+
+    try:
+        with Image.open(path) as picture:
+            if max(picture.size) > MAX_SIDE:
+                raise ValueError(f"a side is over {MAX_SIDE} px")
+            return np.asarray(picture.convert("RGBA").convert("LA")).min(axis=2) > 127
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise TkdnnError(f"ignore: cannot read the picture {path}: {error}. Give a PNG file.") from error
