@@ -67,5 +67,7 @@ def test_the_baseline_finds_the_same_boxes(data, gpu_options):
     images = [cv2.imread(str(path)) for path in coco_images()[:12]]
     with Detector(data / "models" / "yolo-fastest-1.1.cfg", max_batch=4, **gpu_options) as detector:
         usual = UsualPipeline(detector.model, detector.backend.runner, Selection.of(detector.model, detector.options))
-        for actual, expected in zip(usual.detect(images), detector.detect(images), strict=True):
+        ours = detector.detect(images)
+        assert sum(map(len, ours)) > 12  # or two empty lists would agree
+        for actual, expected in zip(usual.detect(images), ours, strict=True):
             assert_same_boxes(actual, expected, pixels=0.01, score=1e-5)

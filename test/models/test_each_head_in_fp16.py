@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from support.cli import flags, tkdnn
+from support.cli import flags, tkdnn_process
 from support.exported import write_centernet_export, write_ssd_export
 
 
@@ -42,7 +42,7 @@ def models(folder):
 
 def assert_all_pass(folder, options, workers):
     def verify(arguments):
-        result = tkdnn("verify", *arguments, "--batch=1", "--json", "--model-dir", folder, *flags(options))
+        result = tkdnn_process("verify", *arguments, "--batch=1", "--json", "--model-dir", folder, *flags(options))
         print(result.stdout or result.stderr, flush=True)
         return result
 

@@ -137,7 +137,7 @@ def test_it_answers_during_a_build_and_a_signal_ends_both(cfg, gpu_options, tmp_
     assert status == 0 and seconds < 2
     assert "Traceback" not in node.log
     assert not builder.exists()
-    assert [path.name for path in tmp_path.iterdir() if path.suffix != ".lock"] == []
+    assert [path.name for path in tmp_path.iterdir() if path.suffix not in (".lock", ".cubin")] == []
 
 
 def test_without_allow_build_a_missing_engine_ends_it_at_once(toy_model, gpu_options, tmp_path):

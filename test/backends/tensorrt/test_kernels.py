@@ -172,11 +172,11 @@ def test_each_slots_view_is_bit_exact_and_its_boxes_are_in_the_frames_pixels(ker
 
 def test_each_slot_has_its_own_selection(kernels):
     model, outputs = heads.sample(heads.plain_scores)
-    choices = ({}, {"threshold": 0.001, "nms_iou": 0.1}, {"classes": ("class1",)}, {"max_detections": 2})
-    slots = [Slot(noise(64, 48), heads.select(model, **each)) for each in choices]
+    choices = ({}, {"threshold": 0.75}, {"nms_iou": 0.1}, {"classes": ("class1",)}, {"max_detections": 2})
+    slots = [Slot(noise(64, 48), heads.select(model, **{"max_detections": 1000, **each})) for each in choices]
     with kernels(model, [outputs] * len(slots)) as run:
         found = run(slots)[1]
-    assert len(set(map(len, found))) > 2
+    assert len(set(map(len, found))) == len(choices)
     for (frame, selection, _), actual in zip(slots, found, strict=True):
         assert_same_boxes(actual, postprocess(outputs, model, selection, frame), pixels=0.01, score=1e-5)
 
