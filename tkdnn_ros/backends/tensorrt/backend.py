@@ -51,10 +51,9 @@ class _RunningBatch:
                     self._previous = None
                 with self._gpu.current(exclusive=False):
                     self._waiter.wait(self._track.finished, self._earliest_end)
-                    with self._gpu.current():
-                        self._detections = self._track.lane.detections(self._size)
-                        self._waiter.learn(self._size, self._detections[0].timing.device_ms / 1e3)
-                        self._track.running = None
+                    self._detections = self._track.lane.detections(self._size)
+                self._waiter.learn(self._size, self._detections[0].timing.device_ms / 1e3)
+                self._track.running = None  # last, since this hands the lane to the next batch
             return self._detections
 
 

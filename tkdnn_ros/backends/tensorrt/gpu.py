@@ -56,7 +56,7 @@ class Gpu:
     def current(self, exclusive: bool = True) -> Iterator[None]:
         """Makes the GPU this thread's. Every CUDA and TensorRT call stands in such a block.
 
-        One thread at a time is in an `exclusive` one. A thread that only waits for an event needs none.
+        One thread at a time is in an `exclusive` one. A thread that only reads its own batch's events needs none.
         """
         with self._lock if exclusive else nullcontext():
             try:
