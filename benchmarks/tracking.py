@@ -2,7 +2,7 @@
 
 TrackEval needs numpy 2, so it gets an environment of its own:
 
-    python3 -m venv /tmp/trackeval && /tmp/trackeval/bin/pip install trackeval==1.3.0 pyyaml
+    python3 -m venv /tmp/trackeval && /tmp/trackeval/bin/pip install trackeval==1.3.0
     /tmp/trackeval/bin/python benchmarks/tracking.py
 
 The data is the folder `tracking` of the test data: GROUP/SEQUENCE/{det.txt.gz, gt.txt.gz, seqinfo.ini, drop30.txt}.
@@ -19,8 +19,8 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 import numpy as np
 
-REPOSITORY = Path(__file__).resolve().parents[1]
-sys.path[:0] = [str(REPOSITORY), str(REPOSITORY / "test")]
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 
 from support.data import ROOT
 from tkdnn_ros import Detections, Tracker

@@ -1,6 +1,7 @@
 """How tracked boxes move in the picture: a constant-velocity Kalman filter for each of x, y, width and height.
 
-Boxes are arrays of shape (4, boxes). A state has the shape (5, 4, tracks): values, their rates, and three covariances.
+A numpy call costs more than its arithmetic here, so all tracks share one array of the shape (6, 4, tracks), which one
+call can gather from. A frame's boxes are laid out as its first three planes.
 """
 
 import numpy as np
@@ -8,58 +9,67 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
-VALUE, RATE, VALUE_VARIANCE, COVARIANCE, RATE_VARIANCE = range(5)
+VALUE, VARIANCE, NOTES, RATE, COVARIANCE, RATE_VARIANCE = range(6)
+CLASS, TRUST, EVIDENCE, UNSEEN_S = range(4)
+"""The rows of the plane `NOTES`. `TRUST` follows the scores, and an `EVIDENCE` of 1 confirms a track."""
 
-# Standard deviations in box sizes and seconds, so that resolution, distance and frame rate do not matter.
-_DETECTOR_NOISE = 0.2
-_FIRST_SPEED = np.array([[5.0], [2.0], [0.4], [0.4]])
-_ACCELERATION = np.array([[0.8], [0.2], [0.1], [0.1]])
+# These are in box sizes and seconds, so that resolution, distance and frame rate do not matter.
+DETECTOR_NOISE = 0.2**2
+_FIRST_SPEED = np.array([[5.0], [2.0], [0.4], [0.4]]) ** 2
+_ACCELERATION = np.array([[0.8], [0.2], [0.1], [0.1]]) ** 2
 _GROWTH_FADES_S = 0.3
-_SHIFT_FADES_S = 1.0
+_SHIFT_FADES_S = 0.7
+
+_CENTRE_AND_SIZE = np.array([[0.5, 0, 0.5, 0], [0, 0.5, 0, 0.5], [-1, 0, 1, 0], [0, -1, 0, 1]])
+_SIDES = np.array([2, 3, 2, 3])
 _SIDE_MIDDLES = np.array([[-0.5, 0.5, 0, 0], [0, 0, -0.5, 0.5]])[..., None]
 _FAR_OUTSIDE = 1e6
 
 
-def centred(xyxy: NDArray[np.floating]) -> Floats:
-    """Turns rows of corners into columns of x, y, width and height. Each side is at least a pixel."""
-    corners = xyxy.T.astype(np.float64, order="C")
-    return np.concatenate([(corners[:2] + corners[2:]) / 2, np.maximum(corners[2:] - corners[:2], 1.0)])
+def squared_size(boxes: Floats) -> Floats:
+    """The square of each coordinate's unit of length, which lies between its own side and the mean of both."""
+    return boxes.take(_SIDES, 0) * np.sqrt(boxes[2] * boxes[3])
 
 
-def detector_variance(boxes: Floats, score: Floats | float) -> Floats:
-    """How far the detector's boxes stray from their objects. Weak boxes stray further."""
-    return _squared_size(boxes) * (_DETECTOR_NOISE**2 / score)
+def measure(xyxy: NDArray[np.floating], score: Floats) -> Floats:
+    """The first three planes for a frame's boxes, with empty notes. Weak boxes stray further from their objects."""
+    seen = np.zeros((3, 4, len(score)))
+    seen[VALUE] = _CENTRE_AND_SIZE.dot(xyxy.T)
+    sides = seen[VALUE, 2:]
+    np.maximum(sides, 1.0, out=sides)
+    seen[VARIANCE] = squared_size(seen[VALUE]) * (DETECTOR_NOISE / score)
+    return seen
 
 
-def start(boxes: Floats, variance: Floats) -> Floats:
+def start(seen: Floats) -> Floats:
     """The state of boxes that were seen once, and may be moving in any direction."""
-    state = np.zeros((5, *boxes.shape))
-    state[VALUE], state[VALUE_VARIANCE], state[RATE_VARIANCE] = boxes, variance, _FIRST_SPEED**2 * _squared_size(boxes)
+    state = np.zeros((6, *seen.shape[1:]))
+    state[:RATE], state[RATE_VARIANCE] = seen, _FIRST_SPEED * squared_size(seen[VALUE])
     return state
 
 
-def predict(state: Floats, seconds: float, is_lost: NDArray[np.bool_]) -> None:
+def predict(state: Floats, seconds: float) -> None:
     """Moves the state ahead in time. A lost track stops growing, as its last boxes were often cut by what hid it."""
-    value, rate, value_variance, covariance, rate_variance = state
-    noise = _ACCELERATION**2 * seconds * _squared_size(value)
-    rate[2:] *= np.exp(is_lost * (-seconds / _GROWTH_FADES_S))
-    value += seconds * rate
-    np.maximum(value[2:], 1.0, out=value[2:])
-    value_variance += seconds * (2 * covariance + seconds * (rate_variance + noise / 3))
-    covariance += seconds * (rate_variance + noise / 2)
-    rate_variance += noise
+    noise = squared_size(state[VALUE]) * (_ACCELERATION * seconds)
+    state[RATE, 2:] *= np.where(state[NOTES, UNSEEN_S], np.exp(-seconds / _GROWTH_FADES_S), 1.0)
+    transition = np.eye(6)
+    transition[VALUE, RATE] = transition[COVARIANCE, RATE_VARIANCE] = seconds
+    transition[VARIANCE, COVARIANCE], transition[VARIANCE, RATE_VARIANCE] = 2 * seconds, seconds**2
+    noise_share = np.array([0, seconds**2 / 3, 0, 0, seconds / 2, 1])
+    state[:] = (transition.dot(state.reshape(6, -1)) + noise_share[:, None] * noise.ravel()).reshape(state.shape)
+    sides = state[VALUE, 2:]
+    np.maximum(sides, 1.0, out=sides)
 
 
-def correct(state: Floats, tracks: NDArray[np.intp], boxes: Floats, variance: Floats) -> None:
-    """Moves some tracks towards their boxes."""
-    value, rate, value_variance, covariance, rate_variance = chosen = state.take(tracks, 2)
-    spread, surprise = value_variance + variance, boxes - value
-    gain, rate_gain = value_variance / spread, covariance / spread
-    value += gain * surprise
-    rate += rate_gain * surprise
-    rate_variance -= rate_gain * covariance
-    chosen[VALUE_VARIANCE:RATE_VARIANCE] *= 1 - gain
-    state[..., tracks] = chosen
+def correct(state: Floats, seen: Floats) -> None:
+    """Moves each track towards its box."""
+    variance, covariance = state[VARIANCE], state[COVARIANCE]
+    spread, surprise = variance + seen[VARIANCE], seen[VALUE] - state[VALUE]
+    gain, rate_gain = variance / spread, covariance / spread
+    state[VALUE] += gain * surprise
+    state[RATE] += rate_gain * surprise
+    state[RATE_VARIANCE] -= rate_gain * covariance
+    state[VARIANCE], state[COVARIANCE] = gain * seen[VARIANCE], rate_gain * seen[VARIANCE]
 
 
 def shift(state: Floats, pixels: Floats, seconds: float) -> None:
@@ -80,9 +90,3 @@ def turn(state: Floats, warp: Floats) -> NDArray[np.bool_]:
         state[VALUE, :2] = points.sum(1) / 4
         state[VALUE, 2:] = np.maximum(np.hypot(*(points[:, 1::2] - points[:, ::2])), 1.0)
         return (moved[2] > 0).all(0) & (np.abs(state[VALUE]) < _FAR_OUTSIDE).all(0)
-
-
-def _squared_size(boxes: Floats) -> Floats:
-    """The square of each coordinate's unit of length, which lies between its own side and the mean of both."""
-    sides = boxes[2:] * np.sqrt(boxes[2] * boxes[3])
-    return np.concatenate([sides, sides])

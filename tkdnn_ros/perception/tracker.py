@@ -36,12 +36,12 @@ _NOTES_TAKEN = np.array([[1], [0.2], [1], [0]])
 class Tracker:
     """Follows the boxes of one camera through time.
 
-    A box needs the score `threshold` to start a track, which may be changed between frames. Trackers that share the
-    counter `ids` never give out the same id.
+    A box needs the score `threshold` to start a track. It may be changed between frames, also to an array with a
+    value for each box of the next frame. Trackers that share the counter `ids` never give out the same id.
     """
 
     def __init__(self, threshold: float = 0.3, ids: Iterator[int] | None = None) -> None:
-        self.threshold = threshold
+        self.threshold: float | NDArray[np.floating] = threshold
         self._ids = itertools.count(1) if ids is None else ids
         self._stamp = math.nan
         self._state = np.empty((6, 4, 0))
