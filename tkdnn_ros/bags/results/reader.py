@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from tkdnn_ros.bags.reader import Bag
+from tkdnn_ros.bags.results.objects import ObjectList, object_list_of
 from tkdnn_ros.bags.results.provenance import read_provenance
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
@@ -18,6 +19,7 @@ from tkdnn_ros.messages.topics import (
     DEFAULT_NODE,
     DETECTIONS,
     LABEL_INFO,
+    OBJECTS,
     TIMING,
     label_info_topic,
     timing_topic,
@@ -48,10 +50,12 @@ class Result:
     detections: Detections
     threshold: float | None
     """The detector's at that time, if the bag tells."""
+    ids: tuple[str, ...] = ()
+    """Each box's track, or an empty text."""
 
 
 class Results:
-    """One detector's results in a bag, frame by frame. Iterate over it once; `latencies` is whole after that."""
+    """One detector's results in a bag, frame by frame. Iterate over it once; the rest is whole after that."""
 
     def __init__(self, bag: Bag, node: str | None = None) -> None:
         self.bag = bag
@@ -70,13 +74,19 @@ class Results:
         self.total = sum(bag.topics[topic].count for topic in self.cameras)
         self.latencies: dict[tuple[str, str], list[float]] = defaultdict(list)
         """By camera and key of `LATENCIES`."""
+        self._objects_topic = f"{self.node}/objects"
+        self.has_objects = self._objects_topic in bag.topics and bag.topics[self._objects_topic].type == OBJECTS
+        self.object_lists: dict[int, list[ObjectList]] = defaultdict(list)
+        """By stamp. Cameras that are synchronised give several with one stamp."""
+        self.has_ids = self.provenance.options.get("track") is True
 
     def __iter__(self) -> Iterator[Result]:
         timings = {timing_topic(self.node, name): name for name in self.cameras.values()}
         threshold = self.provenance.options.get("threshold")
         repeats: Counter[tuple[str, int]] = Counter()
         counts: Counter[str] = Counter()
-        for message in self.bag.messages({*self.cameras, *timings, label_info_topic(self.node)}):
+        objects = [self._objects_topic] if self.has_objects else []
+        for message in self.bag.messages({*self.cameras, *timings, *objects, label_info_topic(self.node)}):
             try:
                 content = message.decode()
             except BadFrameError as error:
@@ -88,11 +98,15 @@ class Results:
                 threshold = round(content.threshold, 6)
             elif message.type == TIMING:
                 self._note_latencies(timings[message.topic], content)
+            elif message.type == OBJECTS:
+                self.object_lists[header_of(content).stamp_ns].append(object_list_of(content))
             elif message.topic in self.cameras:
                 camera, stamp_ns = self.cameras[message.topic], header_of(content).stamp_ns
                 key = FrameKey(camera, stamp_ns, repeats[camera, stamp_ns])
                 seconds = (message.time_ns - self.bag.start_ns) / 1e9
-                yield Result(key, counts[camera], seconds, detections_of(content), threshold)
+                ids = tuple(detection.id for detection in content.detections)
+                self.has_ids |= any(ids)
+                yield Result(key, counts[camera], seconds, detections_of(content), threshold, ids)
                 repeats[camera, stamp_ns] += 1
                 counts[camera] += 1
 

@@ -14,6 +14,8 @@ from tkdnn_ros.bags.results.reader import Result, Results
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate, Outcome, Rules, outcomes
+from tkdnn_ros.tools.compare.identities import Identities
+from tkdnn_ros.tools.compare.positions import ObjectComparison, compare_objects
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.shared.progress import Report
 
@@ -54,6 +56,8 @@ class CameraComparison:
     boxes: Tally = field(default_factory=Tally)
     classes: dict[str, Tally] = field(default_factory=lambda: defaultdict(Tally))
     timeline: list[Moment] = field(default_factory=list)
+    ids: Identities | None = None
+    """None unless both bags have ids."""
 
 
 @dataclass(frozen=True)
@@ -97,6 +101,8 @@ class Comparison:
     cameras: dict[str, CameraComparison]
     worst: list[FramePair]
     notes: list[str]
+    objects: ObjectComparison | None = None
+    """None unless both bags have objects in metres."""
 
 
 def compare(
@@ -151,6 +157,7 @@ class _Tallier:
         self._cameras = {name: CameraComparison() for name in names}
         self._worst: list[tuple[float, int, FramePair]] = []
         self._pairs = 0
+        self._ids = {name: Identities() for name in names}
 
     def add(self, reference: Result | None, candidate: Result | None) -> None:
         if reference and candidate:
@@ -172,7 +179,14 @@ class _Tallier:
         if added := sum(camera.added_frames for camera in self._cameras.values()):
             notes.append(f"{added} frames are in the candidate only, and were not compared.")
         worst = [pair for *_, pair in sorted(self._worst, reverse=True)]
-        return Comparison(sides[0], sides[1], self._tolerances, self._cameras, worst, notes)
+        ours, theirs = self._sources
+        if _both_have("track ids", ours.has_ids, theirs.has_ids, notes):
+            for name, camera in self._cameras.items():
+                camera.ids = self._ids[name]
+        objects = None
+        if _both_have("objects in metres", ours.has_objects, theirs.has_objects, notes):
+            objects = compare_objects(ours.object_lists, theirs.object_lists, self._tolerances.position_tolerance)
+        return Comparison(sides[0], sides[1], self._tolerances, self._cameras, worst, notes, objects)
 
     def _add_pair(self, reference: Result, candidate: Result) -> None:
         rules = self._rules(0, reference, candidate), self._rules(1, candidate, reference)
@@ -184,6 +198,8 @@ class _Tallier:
         for outcome in pair.outcomes:
             camera.boxes.add(outcome)
             camera.classes[outcome.class_name].add(outcome)
+            if outcome.reference is not None and outcome.candidate is not None:
+                self._ids[reference.key.camera].add(reference.ids[outcome.reference], candidate.ids[outcome.candidate])
         fates = Counter(outcome.fate for outcome in pair.outcomes)
         camera.timeline.append(Moment(reference.seconds, tuple(fates[f] for f in CHANGES)))
         self._pairs += 1
@@ -201,6 +217,12 @@ class _Tallier:
             options.get("nms_iou", Options.nms_iou),
             options.get("max_detections", Options.max_detections),
         )
+
+
+def _both_have(what: str, reference: bool, candidate: bool, notes: list[str]) -> bool:
+    if reference != candidate:
+        notes.append(f"Only the {'reference' if reference else 'candidate'} has {what}, so they were not compared.")
+    return reference and candidate
 
 
 def _side(source: Results, threshold: float) -> Side:

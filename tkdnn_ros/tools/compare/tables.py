@@ -6,9 +6,12 @@ from typing import Any, NamedTuple
 from tkdnn_ros.bags.results.reader import LATENCIES
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate
 from tkdnn_ros.tools.compare.comparison import PERCENTILES, Comparison, Side, Tally
+from tkdnn_ros.tools.compare.identities import Identities
+from tkdnn_ros.tools.compare.positions import ObjectComparison
 from tkdnn_ros.tools.compare.verdict import WORDS, failures
 
 _BOX_COLUMNS = ("reference", "candidate", *(WORDS[fate] for fate in CHANGES), "at threshold")
+_OBJECT_COLUMNS = ("same", "displaced", "missed", "extra")
 
 
 class Table(NamedTuple):
@@ -25,6 +28,10 @@ def headline(comparison: Comparison) -> str:
     excused = sum(each.boxes.fates[Fate.BORDERLINE] for each in cameras)
     reference, candidate = comparison.reference, comparison.candidate
     text = f"{changed} of {boxes} boxes changed, in {frames} frames that both bags have. {excused} more were excused."
+    if tracks := [each.ids for each in cameras if each.ids]:
+        text += f" {sum(each.changed for each in tracks)} of {sum(each.compared for each in tracks)} ids changed."
+    if objects := comparison.objects:
+        text += f" {objects.changed} of {objects.same + objects.changed} objects changed."
     if reference.threshold != candidate.threshold:
         text += f" The thresholds differ: {reference.threshold:g} and {candidate.threshold:g}."
     if reference.damage or candidate.damage:
@@ -48,9 +55,16 @@ def tables(comparison: Comparison) -> list[Table]:
         for key in LATENCIES
         if (name, key) in comparison.reference.latencies or (name, key) in comparison.candidate.latencies
     ]
+    ids: list[tuple[object, ...]] = [(name, each.ids.compared, each.ids.changed) for name, each in cameras if each.ids]
+    objects: list[tuple[object, ...]] = []
+    if each_object := comparison.objects:
+        ids.append(("objects", each_object.ids.compared, each_object.ids.changed))
+        objects.append((*_object_counts(each_object).values(), f"{each_object.farthest_m:.3f}"))
     found = [
         Table(("camera", "compared", "missing", "candidate only"), frames, "Frames"),
         Table(("camera", "class", *_BOX_COLUMNS), boxes, "Boxes"),
+        Table(("of", "compared", "on another track"), ids, "Ids"),
+        Table((*_OBJECT_COLUMNS, "farthest, m"), objects, "Objects"),
         Table(("camera", "time", "reference", "candidate"), latencies, "Latency (p50 / p95 / p99)"),
     ]
     return [table for table in found if table.rows]
@@ -71,10 +85,25 @@ def to_json(comparison: Comparison) -> dict[str, Any]:
                 "frames": {"compared": each.paired_frames, "missing": each.missing_frames, "added": each.added_frames},
                 "boxes": _counts(each.boxes),
                 "classes": {class_name: _counts(tally) for class_name, tally in sorted(each.classes.items())},
+                **_ids_json(each.ids),
             }
             for name, each in comparison.cameras.items()
         },
+        **({"objects": _objects_json(comparison.objects)} if comparison.objects else {}),
     }
+
+
+def _ids_json(ids: Identities | None) -> dict[str, Any]:
+    return {"ids": {"compared": ids.compared, "changed": ids.changed}} if ids else {}
+
+
+def _objects_json(objects: ObjectComparison) -> dict[str, Any]:
+    lists = {"compared": objects.paired_lists, "missing": objects.missing_lists}
+    return {"lists": lists, **_object_counts(objects), "farthest_m": objects.farthest_m, **_ids_json(objects.ids)}
+
+
+def _object_counts(objects: ObjectComparison) -> dict[str, int]:
+    return {name: getattr(objects, name) for name in _OBJECT_COLUMNS}
 
 
 def _counts(tally: Tally) -> dict[str, int]:

@@ -4,6 +4,9 @@ from collections.abc import Iterator
 
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate
 from tkdnn_ros.tools.compare.comparison import PERCENTILES, CameraComparison, Comparison
+from tkdnn_ros.tools.compare.identities import Identities
+from tkdnn_ros.tools.compare.positions import ObjectComparison
+from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.shared.junit import Case
 
 WORDS = {Fate.MISSED: "missed", Fate.EXTRA: "extra", Fate.MOVED: "moved", Fate.RESCORED: "re-scored"}
@@ -17,6 +20,8 @@ def checks(comparison: Comparison) -> list[Case]:
             cases.append(Case("bags", f"the {name} is whole", skipped=f"It is partial: {' '.join(side.damage)}"))
     for name in comparison.reference.cameras:
         cases.extend(_camera_checks(comparison, name))
+    if comparison.objects:
+        cases.extend(_object_checks(comparison.objects, comparison.tolerances))
     return cases
 
 
@@ -57,8 +62,34 @@ def _camera_checks(comparison: Comparison, name: str) -> Iterator[Case]:
         yield Case(
             name, "excused boxes", f"{excused} boxes were excused, and only {camera.boxes.matched} matched. {advice}"
         )
+    if camera.ids:
+        yield Case(name, "track ids", _id_changes(camera.ids, "tracked boxes", tolerances.max_id_changes))
     if tolerances.max_slowdown is not None:
         yield Case(name, "latency", _slowdown(comparison, name, tolerances.max_slowdown))
+
+
+def _object_checks(objects: ObjectComparison, tolerances: Tolerances) -> Iterator[Case]:
+    lists, total = objects.paired_lists + objects.missing_lists, objects.same + objects.changed
+    lost = _excess(objects.missing_lists, lists, "lists missing", "max_missing_frames", tolerances.max_missing_frames)
+    if not objects.paired_lists:
+        lost = "no list of objects is in both bags. Check that both runs had their geometry."
+    yield Case("objects", "missing lists", lost)
+    failure = _excess(objects.changed, total, "objects changed", "max_displaced", tolerances.max_displaced)
+    if objects.other_frames:
+        failure = "the reference's are in {}, the candidate's in {}. Use one target_frame.".format(
+            *objects.other_frames
+        )
+    elif failure:
+        failure += f" {objects.displaced} are more than {tolerances.position_tolerance:g} m from their partner,"
+        failure += f" {objects.missed} missed and {objects.extra} extra."
+    yield Case("objects", "positions", failure)
+    yield Case("objects", "ids", _id_changes(objects.ids, "objects", tolerances.max_id_changes))
+
+
+def _id_changes(ids: Identities, what: str, limit: float) -> str:
+    failure = _excess(ids.changed, ids.compared, f"{what} are on another track", "max_id_changes", limit)
+    changes = [f"{ours or 'none'} as {theirs or 'none'} ({count})" for (ours, theirs), count in ids.changes().items()]
+    return failure and f"{failure} The candidate has {', '.join(changes[:5])}{', ...' if len(changes) > 5 else '.'}"
 
 
 def _excess(count: int, total: int, what: str, option: str, limit: float) -> str:
