@@ -128,10 +128,8 @@ class Parameters:
         for name, value in changes.items():
             log.info("%s is %s.", name, "deleted" if value is _UNSET else f"set to {format_value(value)!r}")
         if later := [name for name in self.awaiting_configure if name in changes]:
-            when = (
-                "~/reload, or after " * (set(later) <= declared(Options).keys()) + "deactivate, cleanup and configure"
-            )
-            log.warning("The new %s takes effect after %s.", ", ".join(later), when)
+            sooner = " Or call ~/reload." * (set(later) <= declared(Options).keys())
+            log.warning("The new %s takes effect after deactivate, cleanup and configure.%s", ", ".join(later), sooner)
 
 
 def _option(name: str) -> Option:
