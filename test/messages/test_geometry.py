@@ -131,6 +131,15 @@ def test_rvl_loses_nothing(pixels):
     assert (read_depth(compressed("16UC1; compressedDepth rvl", rvl(pixels)), True).pixels == pixels).all()
 
 
+@pytest.mark.parametrize("kind", [b"IDAT", b"IEND"])
+def test_a_damaged_length_never_reaches_the_png_decoder(kind, monkeypatch):
+    damaged = bytearray(png(MILLIMETRES))
+    damaged[damaged.index(kind) - 4] = 0xF0
+    monkeypatch.delattr(cv2, "imdecode")  # it would allocate 4 GB
+    with pytest.raises(GeometryError, match="corrupt"):
+        read_depth(compressed("16UC1; compressedDepth", bytes(damaged)), is_compressed=True)
+
+
 def test_a_real_compressed_frame_equals_its_raw_twin(data):
     with AnyReader([data / "geometry" / "compressedDepth.bag"]) as bag:
         connection, _, raw = next(entry for entry in bag.messages() if entry[0].msgtype.endswith("CompressedImage"))

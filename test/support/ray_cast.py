@@ -31,11 +31,13 @@ class Body:
     def hit(self, origin, rays):
         """How many times its length each ray goes to the surface, or infinity."""
         to_unit = Rotation.from_euler("z", self.heading).as_matrix() / np.array(self.size) * 2
-        start, step = (origin - self.centre) @ to_unit, rays @ to_unit
-        enter, leave = np.sort([(-1 - start) / step, (1 - start) / step], axis=0)
-        enter, leave = enter.max(axis=-1), leave.min(axis=-1)
+        start, step = (origin - self.centre) @ to_unit, np.tensordot(to_unit.T, rays, (1, -1))
+        enter, leave = -np.inf, np.inf
+        for offset, pace in zip(start, step, strict=True):
+            middle, half = -offset / pace, 1 / abs(pace)
+            enter, leave = np.maximum(enter, middle - half), np.minimum(leave, middle + half)
         if self.is_round:
-            a, b = (step[..., :2] ** 2).sum(axis=-1), step[..., :2] @ start[:2]
+            a, b = step[0] ** 2 + step[1] ** 2, step[0] * start[0] + step[1] * start[1]
             root = np.sqrt(b * b - a * (start[:2] @ start[:2] - 1))
             enter, leave = np.maximum(enter, (-b - root) / a), np.minimum(leave, (-b + root) / a)
         return np.where((enter <= leave) & (enter > 0), enter, np.inf)

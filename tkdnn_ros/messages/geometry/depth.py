@@ -19,7 +19,8 @@ _FORMAT = re.compile(r"(\w+); ?compressedDepth(?: (png|rvl))?")
 _QUANTISATION = struct.Struct("<4x2f")
 _RVL_SIZE = struct.Struct("<2I")
 _PNG_START = struct.Struct(">16s2I2s")
-_PNG_SIGNATURE, _GREY_16_BITS, _PNG_END = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"\x10\0", b"IEND\xaeB`\x82"
+_PNG_SIGNATURE, _GREY_16_BITS = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"\x10\0"
+_PNG_CHUNK = struct.Struct(">I4s4x")  # its length and its kind; a checksum follows its content
 
 
 def read_depth(cdr: bytes | memoryview, is_compressed: bool) -> DepthImage:
@@ -57,10 +58,21 @@ def _decompress(frame_id: str, image_format: str, data: memoryview) -> DepthImag
 
 def _decode_png(data: memoryview) -> NDArray[Any] | None:
     signature, width, height, pixel_type = _PNG_START.unpack_from(data)
-    if signature != _PNG_SIGNATURE or pixel_type != _GREY_16_BITS or bytes(data).rfind(_PNG_END) < 0:
+    if signature != _PNG_SIGNATURE or pixel_type != _GREY_16_BITS or not _is_whole_png(data):
         return None
     _check_size(width, height)
     return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION)
+
+
+def _is_whole_png(data: memoryview) -> bool:
+    """Whether the chunks lead to the last one. OpenCV allocates what a damaged length claims, up to 4 GB."""
+    at = 8
+    while at + _PNG_CHUNK.size <= len(data):
+        length, kind = _PNG_CHUNK.unpack_from(data, at)
+        if kind == b"IEND":
+            return length == 0
+        at += _PNG_CHUNK.size + length
+    return False
 
 
 def _check_size(width: int, height: int) -> None:
