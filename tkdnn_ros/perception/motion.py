@@ -5,7 +5,7 @@ import numpy as np
 from tkdnn_ros.perception.objects import Floats
 
 _AXES = np.diag([1.0, 1.0, 0.1])  # things move along the ground far more than up and down
-_ACCELERATION = 0.25
+_ACCELERATION = 0.15
 """For each metre of an object's length: how much its velocity's variance grows in a second, in m2/s2."""
 _FIRST_SPEED = 2.5
 """For each metre of its length: the standard deviation of a new object's velocity, in m/s."""
