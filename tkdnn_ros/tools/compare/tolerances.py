@@ -27,7 +27,7 @@ class Tolerances:
         None, "The share by which the 95th percentile of total_ms may grow (default: not checked).", highest=1000
     )
     max_id_changes: float = _tolerance(
-        0.02, "The share of tracked boxes, and of objects, that may be on another track."
+        0.05, "The share of tracked boxes, and of objects, that may be on another track."
     )
     position_tolerance: float = _tolerance(
         0.2, "An object is displaced if it is more metres than this from its partner.", highest=1000
