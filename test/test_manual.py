@@ -16,7 +16,7 @@ from support.toy_onnx import write_export
 from tkdnn_ros.cli.arguments import given_options
 from tkdnn_ros.cli.main import make_parser
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.options import PARAMETERS, Options, parse_options
+from tkdnn_ros.options import PARAMETERS, Options, PipelineOptions, declared, parse_options
 
 README, DOCS = REPOSITORY / "README.md", REPOSITORY / "docs"
 CPU = 'backend="cpu"'
@@ -57,7 +57,9 @@ def test_the_readmes_figures_are_those_of_the_performance_page():
 def test_tkdnn_commands_parse(page):
     parser = make_parser()
     for words in manual.commands(page, "tkdnn"):
-        parse_options(Options, given_options(parser.parse_args(words[1:])))
+        given = given_options(parser.parse_args(words[1:]))
+        parse_options(PipelineOptions, {name: given.pop(name) for name in declared(PipelineOptions) if name in given})
+        parse_options(Options, given)
     verbs = parser._subparsers._group_actions[0].choices
     for _, verb, *words in manual.quoted_commands(page, "tkdnn"):
         if verb != "VERB":
