@@ -146,5 +146,6 @@ def _adjust(model: Model, file: ModelFile) -> Model:
         )
     if not {len(preprocess.mean), len(preprocess.std)} <= {1, channels}:
         raise TkdnnError(f"{file.path}: give mean and std one number, or one for each of the {channels} channels.")
-    network, head = replace(model.network, preprocess=preprocess), replace(model.head, **file.nms)
+    head = replace(model.head, **file.nms)
+    network = replace(model.network, preprocess=preprocess, head=head)
     return replace(model, network=network, preprocess=preprocess, head=head, defaults=file.defaults)

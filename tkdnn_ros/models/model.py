@@ -33,6 +33,8 @@ class Network:
     """How its input is made, which a calibration depends on. None for a network that is no detector's."""
     decoded_outputs: tuple[str, ...] = ()
     """The outputs that hold finished coordinates, which FP16 would round to half a pixel above 512."""
+    head: Head | None = None
+    """How its outputs are read, for the check of a new engine. None for a network that is no detector's."""
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,5 +39,6 @@ def build(model: Model, options: Options) -> dict[str, Any]:
         **runner.identity,
         "max_batch": runner.entry.key.max_batch,
         "built": runner.built,
+        "checked": not runner.entry.unchecked,
         "gpu_fallback": runner.entry.gpu_fallback,
     }

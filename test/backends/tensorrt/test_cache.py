@@ -10,6 +10,7 @@ import pytest
 
 from tkdnn_ros.backends.tensorrt.builder import BuiltEngine
 from tkdnn_ros.backends.tensorrt.cache import EngineCache, EngineKey
+from tkdnn_ros.backends.tensorrt.gpu_kind import gpu_kind
 from tkdnn_ros.errors import CancelledError, TkdnnError
 
 KEY = EngineKey("a" * 64, "3x416x416", "", "1.1", "fp16", 2, None, None, "10.3.0", "Orin (sm_87)")
@@ -93,6 +94,26 @@ def test_a_failed_build_leaves_nothing_behind(tmp_path):
         obtain(tmp_path, build=fail)
     assert [path for path in tmp_path.iterdir() if path.suffix != ".lock"] == []
     assert obtain(tmp_path).built
+
+
+def test_an_engine_that_fails_its_check_is_not_kept_and_an_unchecked_one_stays_marked(tmp_path):
+    def refuse(engine):
+        raise TkdnnError(f"{len(engine)} wrong bytes")
+
+    with pytest.raises(TkdnnError, match=f"{len(PLAN)} wrong bytes"):
+        EngineCache([tmp_path], "net", KEY, bytes, refuse).obtain(lambda: BuiltEngine(PLAN), True, Event())
+    assert not list(tmp_path.glob("*.engine"))
+    EngineCache([tmp_path], "net", KEY, bytes, lambda _: "no reference").obtain(
+        lambda: BuiltEngine(PLAN), True, Event()
+    )
+    assert obtain(tmp_path, allow_build=False).entry.unchecked == "no reference"
+
+
+def test_orins_are_told_apart_but_not_by_what_their_firmware_keeps_back():
+    modules = [(4, 3.6), (8, 7.4), (8, 15.3), (16, 29.9), (16, 61.4), (8, 61.4)]
+    kinds = [gpu_kind("Orin", "sm_87", count, int(gib * 2**30)) for count, gib in modules]
+    assert len(set(kinds)) == len(modules)
+    assert gpu_kind("Orin", "sm_87", 8, int(7.6 * 2**30)) == kinds[1]
 
 
 def test_of_several_starts_at_once_one_builds(tmp_path):

@@ -66,6 +66,8 @@ class Entry:
     size: int
     crc32: int
     gpu_fallback: list[str]
+    unchecked: str = ""
+    """Why the engine was not held to the reference when it was built, or nothing."""
 
 
 @dataclass(frozen=True)
@@ -88,10 +90,20 @@ def timing_cache_paths(folders: list[Path], key: EngineKey) -> list[Path]:
 
 
 class EngineCache(Generic[T]):
-    """`load` turns a plan into an engine, or raises `UnusableEngineError`."""
+    """`load` turns a plan into an engine, or raises `UnusableEngineError`.
 
-    def __init__(self, folders: list[Path], name: str, key: EngineKey, load: Callable[[bytes], T]) -> None:
-        self._folders, self._name, self._key, self._load = folders, name, key, load
+    `check` gets each new engine before it is stored. It raises, or returns the entry's `unchecked`.
+    """
+
+    def __init__(
+        self,
+        folders: list[Path],
+        name: str,
+        key: EngineKey,
+        load: Callable[[bytes], T],
+        check: Callable[[T], str] = lambda _: "",
+    ) -> None:
+        self._folders, self._name, self._key, self._load, self._check = folders, name, key, load, check
         stem = re.sub(r"[^\w.-]", "_", name)[:60]
         self._path = folders[0] / f"{stem}-{key.precision}-b{key.max_batch}-{key.short_hash()}.engine"
         self._problems: dict[Path, str] = {}
@@ -121,7 +133,7 @@ class EngineCache(Generic[T]):
                 raise TkdnnError(
                     f"the new engine for {self._name} is unusable: {error}. Run `tkdnn doctor`."
                 ) from error
-            entry = self._store(built)
+            entry = self._store(built, self._check(engine))
         log.info("Built %s in %.0f s.", entry.path, time.monotonic() - start)
         return Obtained(engine, entry, built=True)
 
@@ -157,8 +169,9 @@ class EngineCache(Generic[T]):
         )
         return f"in the nearest cached one, {nearest.path.name}, {', and '.join(self._key.differences(nearest.key))}"
 
-    def _store(self, built: BuiltEngine) -> Entry:
-        entry = Entry(self._path, self._key, len(built.plan), zlib.crc32(built.plan), list(built.gpu_fallback))
+    def _store(self, built: BuiltEngine, unchecked: str) -> Entry:
+        size, crc32 = len(built.plan), zlib.crc32(built.plan)
+        entry = Entry(self._path, self._key, size, crc32, list(built.gpu_fallback), unchecked)
         header = {name: value for name, value in asdict(entry).items() if name != "path"}
         with replacing(self._path) as scratch, scratch.open("wb") as file:
             file.write(_MAGIC + json.dumps(header).encode() + b"\n")

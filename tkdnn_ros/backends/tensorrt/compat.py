@@ -8,6 +8,9 @@ from tkdnn_ros.errors import TkdnnError
 
 log = logging.getLogger(__name__)
 
+_OTHER_DEVICE = "different models of devices"
+"""In TensorRT's warning that an engine comes from another GPU, where it can fail or hang."""
+
 
 def import_tensorrt() -> Any:
     try:
@@ -35,13 +38,20 @@ def logger(trt: Any) -> Any:
             if int(severity) <= int(trt.ILogger.ERROR):
                 self.errors = [*self.errors[-4:], message]
             elif int(severity) == int(trt.ILogger.WARNING):
-                log.debug("TensorRT: %s", message)
+                log.log(logging.WARNING if _OTHER_DEVICE in message else logging.DEBUG, "TensorRT: %s", message)
 
         def take_errors(self) -> str:
             errors, self.errors = self.errors, []
             return "; ".join(errors) or "it gave no reason"
 
     return Logger()
+
+
+@cache
+def load_plugins(trt: Any) -> None:
+    """The parser takes TensorRT's own plugins for a few standard operators. Such an engine loads only after this."""
+    if hasattr(trt, "init_libnvinfer_plugins"):
+        trt.init_libnvinfer_plugins(logger(trt), "")
 
 
 def is_strongly_typed(trt: Any) -> bool:

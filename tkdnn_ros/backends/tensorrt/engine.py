@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import replace
+from functools import partial
 from threading import Event
 from typing import Any
 
@@ -17,6 +18,7 @@ from tkdnn_ros.backends.tensorrt.cache import (
     timing_cache_paths,
 )
 from tkdnn_ros.backends.tensorrt.gpu import Gpu
+from tkdnn_ros.backends.tensorrt.run_once import run_once
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import CONVERTER_VERSION, Network
 from tkdnn_ros.options import Options
@@ -49,13 +51,14 @@ def obtain_engine(
         calibration=lowering_digest(network, options),
         converter=f"{CONVERTER_VERSION}.{BUILDER_VERSION}",
         tensorrt=trt.__version__,
-        gpu=f"{gpu.name} ({gpu.architecture})",
+        gpu=gpu.kind,
         **{name: getattr(settings, name) for name in ("precision", "max_batch", "optimization_level", "dla_core")},
     )
 
     settings = replace(settings, timing_caches=list(map(str, timing_cache_paths(cache_folders(options), key))))
 
     def load(plan: bytes) -> Any:
+        compat.load_plugins(trt)
         engine = runtime.deserialize_cuda_engine(plan)
         if engine is None:
             raise UnusableEngineError(f"is refused by TensorRT ({compat.logger(trt).take_errors()})")
@@ -68,9 +71,18 @@ def obtain_engine(
         check_operators(graph, network.name)
         return graph.SerializeToString()
 
-    obtained = EngineCache(cache_folders(options), network.name, key, load).obtain(
+    def check(engine: Any) -> str:
+        from tkdnn_ros.backends.engine_check import check_engine
+
+        builder = f"TensorRT {trt.__version__} on {gpu.kind}"
+        return check_engine(partial(run_once, trt, engine), settings.max_batch, network, options, builder)
+
+    obtained = EngineCache(cache_folders(options), network.name, key, load, check).obtain(
         lambda: build_in_child(network.name, make_onnx, settings, options.device, cancel), options.allow_build, cancel
     )
+    if reason := obtained.entry.unchecked:
+        say = log.warning if obtained.built else log.info
+        say("The engine for %s is unchecked, since %s. Run `tkdnn verify` on your own pictures.", network.name, reason)
     if options.dla_core is not None:
         on_gpu = ", ".join(obtained.entry.gpu_fallback) or "none"
         log.info("On DLA core %d, frames run in turn. Layers that fall back to the GPU: %s.", options.dla_core, on_gpu)

@@ -10,7 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tkdnn_ros.backends.tensorrt.gpu_kind import gpu_kind
 from tkdnn_ros.errors import GpuError, TkdnnError
+from tkdnn_ros.system.gpu_access import why_no_gpu
+from tkdnn_ros.system.jetson import is_jetson
 
 # Loading all of TensorRT's kernels up front costs seconds and hundreds of MB.
 os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")
@@ -46,10 +49,17 @@ class Gpu:
             device = cuda.Device(number)
             self._context = device.retain_primary_context()
         except cuda.Error as error:
-            raise GpuError(f"CUDA does not start ({error}). Run `tkdnn doctor`, or use backend cpu.") from error
+            hint = f" {why_no_gpu()}" if is_jetson() else ""
+            raise GpuError(f"CUDA does not start ({error}).{hint} Run `tkdnn doctor`, or use backend cpu.") from error
         self.name: str = device.name()
         self.architecture = "sm_{}{}".format(*device.compute_capability())
         self.integrated = bool(device.get_attribute(cuda.device_attribute.INTEGRATED))
+        self.kind = gpu_kind(
+            self.name,
+            self.architecture,
+            device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT),
+            device.total_memory(),
+        )
         self._lock = RLock()
 
     @contextmanager

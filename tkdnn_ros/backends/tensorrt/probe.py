@@ -43,7 +43,7 @@ def device(number: int) -> str:
     gpu = Gpu(number)
     with gpu.current():
         free, total = cuda.mem_get_info()
-    return f"{gpu.name}, {gpu.architecture}, {free / 2**30:.1f} of {total / 2**30:.1f} GiB free"
+    return f"{gpu.kind}, {free / 2**30:.1f} of {total / 2**30:.1f} GiB free"
 
 
 def kernels(number: int) -> str:
