@@ -25,9 +25,7 @@ def run(args: argparse.Namespace) -> int:
     for check in examine(parse_options(Options, given_options(args))):
         checks.append(check)
         if not args.json:  # plain lines: they can be pasted, and need no library that may be the missing one
-            print(f"{check.status:<8} {check.name}: {check.detail}", flush=True)
-            if check.fix:
-                print(f"{'':<8} run: {check.fix}")
+            print(check, flush=True)
     is_fine = all(check.status != "problem" for check in checks)
     if args.json:
         print_json({"ok": is_fine, "checks": [asdict(check) for check in checks]})

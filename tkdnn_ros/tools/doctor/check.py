@@ -18,7 +18,7 @@ sys.path.append({package_parent!r})
 try:
     {statement}
 except Exception as error:
-    sys.exit(" ".join(str(error.__cause__ or error).split()))
+    sys.exit(" ".join(str({shown}).split()))
 """
 
 
@@ -30,10 +30,16 @@ class Check:
     fix: str = ""
     """A shell command."""
 
+    def __str__(self) -> str:
+        return f"{self.status:<8} {self.name}: {self.detail}" + (f"\n{'':<8} run: {self.fix}" if self.fix else "")
 
-def run_check(name: str, statement: str, fix: str, if_broken: Status = "problem") -> Check:
+
+def run_check(
+    name: str, statement: str, fix: str, if_broken: Status = "problem", patience_s: int = _PATIENCE_S
+) -> Check:
     """Runs one line of Python, which prints the detail. A crash or a hang there costs only this check."""
-    code = _CHILD.format(package_parent=str(Path(__file__).parents[3]), statement=statement)
+    shown = "error.__cause__ or error" if fix else "error"  # our own errors end in a fix, which `fix` replaces
+    code = _CHILD.format(package_parent=str(Path(__file__).parents[3]), statement=statement, shown=shown)
     try:
         child = subprocess.run(
             [sys.executable, "-c", code],
@@ -41,10 +47,10 @@ def run_check(name: str, statement: str, fix: str, if_broken: Status = "problem"
             capture_output=True,
             text=True,
             errors="replace",
-            timeout=_PATIENCE_S,
+            timeout=patience_s,
         )
     except subprocess.TimeoutExpired:
-        return Check(name, if_broken, f"no answer in {_PATIENCE_S} s", fix)
+        return Check(name, if_broken, f"no answer in {patience_s} s", fix)
     if child.returncode < 0:
         return Check(name, if_broken, f"it crashes ({signal.strsignal(-child.returncode)})", fix)
     output = child.stderr if child.returncode else child.stdout

@@ -1,0 +1,54 @@
+import json
+
+import pytest
+
+from support.cli import tkdnn
+from tkdnn_ros.backends.choose import has_nvidia_gpu
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.playback.selftest import run, squares, steps
+
+
+@pytest.fixture
+def options(tmp_path):
+    return {"model": str(squares.write_model(tmp_path)), "backend": "cpu", "max_batch": 2, "model_dir": tmp_path}
+
+
+def self_test(folder, *arguments):
+    folders = ("--engine-dir", folder / "engines", "--model-dir", folder / "models")
+    result = tkdnn("selftest", "--json", "-o", folder / "report.txt", *folders, *arguments)
+    assert [path.name for path in folder.iterdir()] == ["report.txt"]
+    statuses = {check["name"]: check["status"] for check in json.loads(result.stdout)["checks"]}
+    return result.returncode, statuses, (folder / "report.txt").read_text()
+
+
+def test_the_model_gives_its_known_answers(options):
+    assert steps.engine(options, "fp32").startswith("right at batch 1 and 2")
+
+
+def test_wrong_boxes_fail_the_step(options, tmp_path):
+    (tmp_path / "squares.names").write_text("green\nred\nblue\n")
+    with pytest.raises(TkdnnError, match="2 of 3 boxes missed, 2 extra"):
+        steps.engine(options, "fp32")
+
+
+@pytest.mark.skipif(has_nvidia_gpu(), reason="needs a machine with no GPU")
+def test_no_gpu_is_a_problem(tmp_path, monkeypatch):
+    monkeypatch.setattr(run, "examine", lambda _: [])  # the doctor has its own tests, and is slow
+    status, statuses, report = self_test(tmp_path)
+    assert (status, statuses["fp32 engine"], statuses["fp16 engine, kernels, node"]) == (1, "problem", "skipped")
+    assert "there is no NVIDIA GPU" in report and "Problems: fp32 engine" in report
+
+
+@pytest.mark.slow
+@pytest.mark.ros
+def test_on_the_cpu(tmp_path):
+    status, statuses, report = self_test(tmp_path, "--backend=cpu")
+    assert (status, statuses["node"], statuses["fp16 engine, kernels"]) == (0, "ok", "skipped"), report
+
+
+@pytest.mark.gpu
+@pytest.mark.ros
+def test_on_the_gpu(tmp_path):
+    status, _, report = self_test(tmp_path, "--optimization-level=0")
+    print(report)
+    assert (status, report.splitlines()[-1]) == (0, "Problems: none. Not tried: nothing.")

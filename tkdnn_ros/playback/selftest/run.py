@@ -1,0 +1,52 @@
+"""The self-test: the doctor's checks, then each step in a child process, so that a crash or a hang is reported too."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from tkdnn_ros.options import Options
+from tkdnn_ros.tools.doctor.check import Check, run_check
+from tkdnn_ros.tools.doctor.machine import examine
+
+_PATIENCE_S = 900
+
+
+def self_test(options: Options) -> Iterator[Check]:
+    """Each result as it comes. Only `backend` cpu spares the GPU, and the user's caches are left alone."""
+    found = {}
+    for check in examine(options):
+        found[check.name] = check.status
+        yield check
+    on_gpu = options.backend != "cpu"
+    with TemporaryDirectory(prefix="tkdnn-selftest-") as folder:
+        given = {
+            "model": str(Path(folder, "squares.cfg")),
+            "backend": "tensorrt" if on_gpu else "cpu",
+            "device": options.device,
+            "max_batch": 2,
+            "engine_dir": folder,
+            "model_dir": folder,
+            **({} if options.optimization_level is None else {"optimization_level": options.optimization_level}),
+        }
+
+        def step(name: str, function: str, argument: str) -> Check:
+            statement = (
+                f"import pathlib; from {__package__} import squares, steps; "
+                f"squares.write_model(pathlib.Path({folder!r})); print(steps.{function}({given!r}, {argument!r}))"
+            )
+            return run_check(name, statement, "", patience_s=_PATIENCE_S)
+
+        yield (first := step("fp32 engine", "engine", "fp32"))
+        if first.status != "ok":
+            yield Check("fp16 engine, kernels, node", "skipped", "They need a working engine.")
+            return
+        if on_gpu:
+            yield step("fp16 engine", "engine", "fp16")
+            for memory in ("device", "mapped"):
+                yield step(f"kernels, frames in {memory} memory", "kernels", memory)
+        else:
+            yield Check("fp16 engine, kernels", "skipped", "They need the GPU, and backend is cpu.")
+        if found.get("vision_msgs") == "ok":
+            yield step("node", "node", "fp16" if on_gpu else "fp32")
+        else:
+            yield Check("node", "skipped", "It needs ROS 2 and vision_msgs.")
