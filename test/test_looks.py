@@ -117,7 +117,7 @@ def test_bad_settings_are_refused(toy_model, options, words):
 
 
 def test_replay_as_the_node_and_a_misfit_costs_one_camera_alone(toy_model, tmp_path):
-    drive = bags.write_bag(tmp_path / "drive", bags.toy_drive(range(3)))
+    drive = bags.write_bag(tmp_path / "drive", bags.toy_drive(range(60)))
     cv2.imwrite(str(tmp_path / "mask.png"), np.full((50, 50), 255, np.uint8))
     parameters = {
         "cameras": [bags.FRONT, bags.REAR],
@@ -128,4 +128,4 @@ def test_replay_as_the_node_and_a_misfit_costs_one_camera_alone(toy_model, tmp_p
     flags = ("--params-file", tmp_path / "robot.yaml", "--node=/boat/eyes", "--as-node", "--backend=cpu")
     assert_refused(tkdnn("replay", toy_model, drive, "-o", tmp_path / "out", *flags), "Camera stern", "50x50")
     topics = bags.decode_with_mcap(tmp_path / "out")
-    assert len(topics["/boat/eyes/bow/detections"]) == 3 and "/boat/eyes/stern/detections" not in topics
+    assert len(topics["/boat/eyes/bow/detections"]) == 60 and "/boat/eyes/stern/detections" not in topics

@@ -1,55 +1,15 @@
 """The real node on the generated drive, with real messages on /tf and /tf_static."""
 
-import time
-
 import numpy as np
 import pytest
 
 from support import bags
 from support.cli import tkdnn
-from support.drive import entries, stamp_of, states_of, worst_errors
+from support.drive import Robot, stamp_of, states_of, worst_errors
 from support.ros import NodeProcess, Probe, wait_for
 from tkdnn_ros.tools.drive import START_NS
 
 pytestmark = pytest.mark.ros
-
-
-class Robot:
-    """Publishes the drive's messages, each frame once the one before has been answered, so that none is dropped."""
-
-    def __init__(self, probe, drive):
-        from rclpy.qos import DurabilityPolicy, QoSProfile
-        from sensor_msgs.msg import PointCloud2
-        from vision_msgs.msg import Detection2DArray
-
-        from tkdnn_ros.node.endpoints import message_class
-
-        self._entries = [each for each in entries(drive / "bag") if "lidar" not in each[0]]
-        self._publishers = {}
-        for topic, message_type in {each[:2] for each in self._entries}:
-            durability = DurabilityPolicy.TRANSIENT_LOCAL if topic == "/tf_static" else DurabilityPolicy.VOLATILE
-            self._publishers[topic] = probe.publisher(
-                message_class(message_type), topic, QoSProfile(depth=100, durability=durability)
-            )
-        self._publishers["/tf_static"].publish(next(each[3] for each in self._entries if each[0] == "/tf_static"))
-        self.boxes = {
-            name: probe.listen(Detection2DArray, f"/detector/{name}/detections") for name in ("left", "right")
-        }
-        self.states = probe.listen(PointCloud2, "/detector/object_states")
-
-    def connect(self):
-        wait_for(lambda: all(each.get_subscription_count() for each in self._publishers.values()), "the subscriptions")
-        time.sleep(0.5)  # for the node to discover this side too
-
-    def play(self, start, end, without=()):
-        for topic, _, time_ns, data in self._entries:
-            if start <= (time_ns - START_NS) / 1e9 < end and topic != "/tf_static" and topic not in without:
-                boxes = self.boxes[topic.split("/")[1]] if topic.endswith("color/image_raw") else None
-                before = len(boxes or ())
-                self._publishers[topic].publish(data)
-                if boxes is not None:
-                    wait_for(lambda boxes=boxes, before=before: len(boxes) > before, "boxes")
-                    time.sleep(0.01)
 
 
 @pytest.fixture(params=["cpu", pytest.param("tensorrt", marks=pytest.mark.gpu)])

@@ -3,6 +3,7 @@
 import copy
 import json
 
+import cv2
 import numpy as np
 import pytest
 
@@ -133,6 +134,39 @@ def test_depth_without_readings_gives_objects_from_the_ground(drive, tmp_path):
     run, topics = replay(drive, tmp_path / "out", bag=changed_bag(drive / "bag", tmp_path / "bad", blank, 3))
     assert "no valid reading" in run.stderr
     assert (worst_errors(topics["/detector/object_states"]) < (0.6, 0.5)).all()
+
+
+def test_compressed_depth_gives_the_same_objects(drive, tmp_path, topics):
+    def compress(topic, message):
+        if topic.endswith("image_rect_raw"):
+            png = cv2.imencode(".png", message.data.view("<u2").reshape(message.height, -1))[1].ravel()
+            fields = message.header, "16UC1; compressedDepth png", np.concatenate([np.zeros(12, np.uint8), png])
+            return f"{topic}/compressedDepth", bags.ROS2.types["sensor_msgs/msg/CompressedImage"](*fields)
+        return None
+
+    (tmp_path / "params.yaml").write_text(
+        (drive / "params.yaml").read_text().replace("rect_raw", "rect_raw/compressedDepth")
+    )
+    bag = changed_bag(drive / "bag", tmp_path / "packed", compress, 0.8)
+    _, found = replay(drive, tmp_path / "out", "--as-node", "--params-file", tmp_path / "params.yaml", bag=bag)
+    assert found["/detector/object_states"][12].data == topics["/detector/object_states"][12].data != b""
+
+
+def test_absurd_numbers_in_the_geometry_never_stop_the_boxes(drive, tmp_path):
+    random = np.random.default_rng(0)
+
+    def spoil(topic, message):
+        number = random.choice([0, -1, 1e-300, 1e-9, 1e7, 1e30, 1e308, np.nan, np.inf])
+        if topic.endswith("camera_info") and random.random() < 0.6:
+            name = random.choice(["k", "p", "d", "r"])
+            setattr(message, name, values := getattr(message, name).copy())
+            values[random.integers(len(values))] = number
+        elif topic == "/tf" and random.random() < 0.1:
+            setattr(message.transforms[0].transform.translation, random.choice(list("xyz")), number)
+
+    _, found = replay(drive, tmp_path / "out", "--as-node", bag=changed_bag(drive / "bag", tmp_path / "bad", spoil, 3))
+    assert len(found["/detector/left/detections"]) == 45
+    assert all(np.isfinite(states_of(each)["position"]).all() for each in found["/detector/object_states"])
 
 
 def test_black_frames_never_say_that_the_way_is_clear(drive, tmp_path):

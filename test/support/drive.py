@@ -1,8 +1,11 @@
 """Judges objects against the generated drive's truth, and changes its bag."""
 
+import time
+
 import numpy as np
 from rosbags.rosbag2 import Reader, StoragePlugin, Writer
 
+from support.processes import wait_for
 from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.tools.drive import START_NS, truth
 
@@ -47,15 +50,60 @@ def entries(bag):
 
 
 def changed_bag(bag, path, change, seconds=1.0):
-    """The start of a bag. `change` gets each topic and message, and alters it, or returns False to leave it out."""
+    """The start of a bag. `change` gets each topic and message, and alters it.
+
+    It may return False to leave the message out, or another topic and message.
+    """
     store, connections = typestore(), {}
     with Writer(path, version=8, storage_plugin=StoragePlugin.MCAP) as writer:
         for topic, message_type, time_ns, data in entries(bag):
             if time_ns > START_NS + seconds * 1e9:
                 break
             message = store.deserialize_cdr(data, message_type)
-            if change(topic, message) is not False:
+            if (changed := change(topic, message)) is not False:
+                topic, message = changed if isinstance(changed, tuple) else (topic, message)
+                message_type = message.__msgtype__
                 if topic not in connections:
                     connections[topic] = writer.add_connection(topic, message_type, typestore=store)
                 writer.write(connections[topic], time_ns, store.serialize_cdr(message, message_type))
     return path
+
+
+class Robot:
+    """Publishes the drive's messages, each frame once the one before has been answered, so that none is dropped."""
+
+    def __init__(self, probe, drive):
+        from rclpy.qos import DurabilityPolicy, QoSProfile
+        from sensor_msgs.msg import PointCloud2
+        from vision_msgs.msg import Detection2DArray
+
+        from tkdnn_ros.node.endpoints import message_class
+
+        self._entries = [each for each in entries(drive / "bag") if "lidar" not in each[0]]
+        self._publishers = {}
+        for topic, message_type in {each[:2] for each in self._entries}:
+            durability = DurabilityPolicy.TRANSIENT_LOCAL if topic == "/tf_static" else DurabilityPolicy.VOLATILE
+            self._publishers[topic] = probe.publisher(
+                message_class(message_type), topic, QoSProfile(depth=100, durability=durability)
+            )
+        self._publishers["/tf_static"].publish(next(each[3] for each in self._entries if each[0] == "/tf_static"))
+        self.boxes = {
+            name: probe.listen(Detection2DArray, f"/detector/{name}/detections") for name in ("left", "right")
+        }
+        self.states = probe.listen(PointCloud2, "/detector/object_states")
+
+    def connect(self, everything=True):
+        """Waits until the node listens to all topics, or else to the pictures."""
+        awaited = [each for topic, each in self._publishers.items() if everything or topic.endswith("color/image_raw")]
+        wait_for(lambda: all(each.get_subscription_count() for each in awaited), "the subscriptions", 300)
+        time.sleep(0.5)  # for the node to discover this side too
+
+    def play(self, start, end, without=()):
+        for topic, _, time_ns, data in self._entries:
+            if start <= (time_ns - START_NS) / 1e9 < end and topic != "/tf_static" and topic not in without:
+                boxes = self.boxes[topic.split("/")[1]] if topic.endswith("color/image_raw") else None
+                before = len(boxes or ())
+                self._publishers[topic].publish(data)
+                if boxes is not None:
+                    wait_for(lambda boxes=boxes, before=before: len(boxes) > before, "boxes")
+                    time.sleep(0.01)

@@ -1,5 +1,6 @@
 """The message types that we read and write, and what a bag holds of them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
@@ -48,12 +49,19 @@ class Message(NamedTuple):
 
     def decode(self) -> Any:
         """A camera's message as the node reads it, or any other as rosbags does. Arrays share memory with `data`."""
+        if self.type in CAMERA_TYPES:
+            return self._checked(lambda cdr: read_image_message(cdr, self.type))
+        return self._checked(lambda cdr: typestore().deserialize_cdr(cdr, self.type))
+
+    def checked_cdr(self) -> memoryview:
+        """As `cdr`, but a message that cannot be unpacked or converted raises `BadFrameError`."""
+        return self._checked(memoryview)
+
+    def _checked(self, read: Callable[[memoryview], Any]) -> Any:
         if self.problem:
             raise BadFrameError(self.problem)
         try:
-            if self.type in CAMERA_TYPES:
-                return read_image_message(self.cdr(), self.type)
-            return typestore().deserialize_cdr(self.cdr(), self.type)
+            return read(self.cdr())
         except (MemoryError, ImportError, AttributeError):  # the machine's fault or a library's, not the message's
             raise
         except Exception as error:  # rosbags checks lengths with assertions, struct and numpy

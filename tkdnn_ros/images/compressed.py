@@ -11,10 +11,9 @@ from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images import jpeg
 from tkdnn_ros.images.encodings import DEPTH_ENCODINGS, ENCODINGS, Layout
-from tkdnn_ros.images.header import read_header
+from tkdnn_ros.images.header import is_whole_png, read_header
 from tkdnn_ros.images.video import video_codec, video_refusal
 
-_PNG_END = b"IEND\xaeB`\x82"
 _EXIF_ORIENTATION = 0x112
 _TRANSPORT_FORMAT = re.compile(r"(\w+); (\w+) compressed ?(\w*)")
 """As image_transport writes it: the camera's encoding, the codec, and the encoding that was packed if it is another."""
@@ -72,8 +71,8 @@ def _decode(buffer: NDArray[np.uint8], flags: int) -> NDArray[Any]:
     if buffer.data[:2] == jpeg.START:
         return jpeg.decode_jpeg(buffer.data)
     data = buffer.tobytes()
-    if read_header(data).format == "PNG" and data.rfind(_PNG_END) < 0:
-        raise BadFrameError("the PNG data is cut off. Check the publisher and the link.")
+    if read_header(data).format == "PNG" and not is_whole_png(data):
+        raise BadFrameError("the PNG data is cut off or damaged. Check the publisher and the link.")
     return _decode_with_opencv(buffer, flags)
 
 

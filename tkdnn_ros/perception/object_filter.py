@@ -22,6 +22,7 @@ _MAX_LAG_S = 1.0
 _RECENT_S = 0.3
 _GATE = 16.3  # 99.9% of squared Mahalanobis distances in three dimensions
 _NO_MATCH = 1e6
+_ABSURD = 1e8  # more than any position on Earth, and small enough for the arithmetic
 _SIZE_GAIN = 0.15
 _HEADING_SPEED = 0.5  # m/s. Below it, the direction of the velocity is mostly noise.
 
@@ -78,7 +79,8 @@ class ObjectFilter:
         column, lag_s = self._cameras.index(camera), self._advance(camera, stamp_ns)
         boxes = sightings.boxes
         assert boxes.track_id is not None
-        usable = np.flatnonzero((boxes.track_id >= 0) & np.isfinite(sightings.position).all(axis=1))
+        figures = np.hstack([sightings.position, sightings.size, sightings.covariance.reshape(-1, 9)])
+        usable = np.flatnonzero((boxes.track_id >= 0) & (np.abs(figures) < _ABSURD).all(axis=1))
         seen = self._new_rows(sightings, column, lag_s)[usable]
         matched, rows = self._match(seen, column, lag_s)
         self._correct(rows, seen[matched], column, lag_s)

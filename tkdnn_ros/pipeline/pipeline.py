@@ -87,7 +87,7 @@ class Pipeline:
             try:
                 shots.append(result.look.shot(result.sample.frame(), self._floor, result.sample.wants_near_miss))
             except BadFrameError as error:
-                result.rejection = error
+                result.rejection = BadFrameError(str(error))  # its traceback would hold on to the frames
         return Batch(results, self.detector.submit_shots(shots), self.steps)
 
     def stream(self, samples: Iterable[Sample], ahead: int = 1) -> Iterator[Result]:

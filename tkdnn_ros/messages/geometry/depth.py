@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.images.header import is_whole_png
 from tkdnn_ros.messages.geometry.rvl import decode_rvl
 from tkdnn_ros.messages.geometry.stamped import reading
 from tkdnn_ros.perception.depth_image import DepthImage
@@ -20,12 +21,11 @@ _QUANTISATION = struct.Struct("<4x2f")
 _RVL_SIZE = struct.Struct("<2I")
 _PNG_START = struct.Struct(">16s2I2s")
 _PNG_SIGNATURE, _GREY_16_BITS = b"\x89PNG\r\n\x1a\n\0\0\0\rIHDR", b"\x10\0"
-_PNG_CHUNK = struct.Struct(">I4s4x")  # its length and its kind; a checksum follows its content
 
 
 def read_depth(cdr: bytes | memoryview, is_compressed: bool) -> DepthImage:
     """The depth picture in a message. A raw one's pixels are left in place, so `cdr` must not change afterwards."""
-    with reading(cdr, "depth image") as (header, reader):
+    with reading(cdr, "depth image", "bad_depth") as (header, reader):
         if is_compressed:
             return _decompress(header.frame_id, reader.string(), reader.octets())
         height, width, encoding = reader.number("I"), reader.number("I"), reader.string()
@@ -58,27 +58,16 @@ def _decompress(frame_id: str, image_format: str, data: memoryview) -> DepthImag
 
 def _decode_png(data: memoryview) -> NDArray[Any] | None:
     signature, width, height, pixel_type = _PNG_START.unpack_from(data)
-    if signature != _PNG_SIGNATURE or pixel_type != _GREY_16_BITS or not _is_whole_png(data):
+    if signature != _PNG_SIGNATURE or pixel_type != _GREY_16_BITS or not is_whole_png(data):
         return None
     _check_size(width, height)
     return cv2.imdecode(np.frombuffer(data, np.uint8), cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION)
 
 
-def _is_whole_png(data: memoryview) -> bool:
-    """Whether the chunks lead to the last one. OpenCV allocates what a damaged length claims, up to 4 GB."""
-    at = 8
-    while at + _PNG_CHUNK.size <= len(data):
-        length, kind = _PNG_CHUNK.unpack_from(data, at)
-        if kind == b"IEND":
-            return length == 0
-        at += _PNG_CHUNK.size + length
-    return False
-
-
 def _check_size(width: int, height: int) -> None:
     if not (0 < width <= MAX_DEPTH_SIDE and 0 < height <= MAX_DEPTH_SIDE):
         raise GeometryError(
-            "depth of a wrong size",
+            "bad_depth",
             f"the depth image is {width} x {height} px, and each side must be 1 to {MAX_DEPTH_SIDE} px. "
             "Set another resolution in the camera's driver.",
         )
@@ -86,10 +75,10 @@ def _check_size(width: int, height: int) -> None:
 
 def _unknown(encoding: str) -> GeometryError:
     return GeometryError(
-        "unknown depth encoding",
+        "bad_depth",
         f"{encoding[:60]!r} is not depth. Use a topic of 16UC1, mono16 or 32FC1, raw or through compressedDepth.",
     )
 
 
 def _damaged(fault: str) -> GeometryError:
-    return GeometryError("unreadable depth image", f"the depth image cannot be read: {fault}. Mend its publisher.")
+    return GeometryError("bad_depth", f"the depth image cannot be read: {fault}. Mend its publisher.")

@@ -53,7 +53,7 @@ class Locator:
         except GeometryError as error:
             if may_wait and error.is_pending:
                 return False
-            result.problem = error.with_traceback(None)
+            result.problem = GeometryError(error.cause, str(error))  # its traceback would hold on to the frame
             self._filter.set_blind(name, True)
         return True
 
@@ -67,7 +67,8 @@ class Locator:
         source = self._source(inputs, np.linalg.inv(pose).astype(float), stamp_ns, may_wait)
         ground = self._ground(optical_frame, stamp_ns, is_needed=source is None)
         usual = self._usual_sizes[boxes.class_id]
-        located = locate(boxes.xyxy, usual, camera, ground, source)
+        left, top, width, height = result.look.view.region(frame.width, frame.height)
+        located = locate(boxes.xyxy, usual, camera, ground, source, (left, top, left + width, top + height))
         turn, origin = pose[:3, :3], pose[:3, 3]
         upright = boxes.xyxy[:, [1, 0, 3, 2]] if abs(turn[2, 0]) > abs(turn[2, 1]) else boxes.xyxy
         hidden = hidden_spread(upright, located.position, np.fmax(usual[:, 1], located.size[:, 1]), camera.matrix[0, 0])

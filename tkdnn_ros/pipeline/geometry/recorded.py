@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.types import Message
+from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.messages.topics import CAMERA_INFO, TRANSFORMS
 from tkdnn_ros.pipeline.geometry.synchroniser import PATIENCE_S
 from tkdnn_ros.pipeline.geometry.topics import TF_STATIC, Input
@@ -44,11 +45,11 @@ class RecordedGeometry:
         """The step that comes before any other."""
         while (message := self._next) and message.time_ns / 1e9 <= result.sample.time + PATIENCE_S:
             source = self.inputs[message.topic]
-            if message.problem:
-                self._geometry.refuse(source, message.problem)
-            else:
-                self._geometry.add(source, message.cdr())
+            try:
+                self._geometry.add(source, message.checked_cdr())
                 self._kept += [message] * (message.topic in self._kept_topics)
+            except BadFrameError as error:
+                self._geometry.refuse(source, str(error))
             self._next = next(self._messages, None)
 
     def keep(self, with_ranges: bool) -> dict[str, Input]:
