@@ -26,7 +26,7 @@ class BadFrameError(TkdnnError):
 class GeometryError(TkdnnError):
     """A frame's boxes cannot be placed in metres. The boxes themselves are not affected.
 
-    `cause` is a few fixed words, under which diagnostics count it. `is_pending` says that a later message may mend it.
+    `cause` is a snake_case name, under which diagnostics count it. `is_pending` says that a later message may mend it.
     """
 
     def __init__(self, cause: str, message: str, is_pending: bool = False) -> None:

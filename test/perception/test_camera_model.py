@@ -103,15 +103,15 @@ def test_what_drivers_leave_out_is_not_needed(changes, is_rectified, matrix):
 @pytest.mark.parametrize(
     ("changes", "is_rectified", "cause"),
     [
-        ({"k": (0,) * 9, "p": (0,) * 12}, False, "camera not calibrated"),
-        ({"k": (0,) * 9, "p": (0,) * 12}, True, "camera not calibrated"),
-        ({"d": (np.nan,) * 5}, False, "camera not calibrated"),
-        ({"p": (np.inf,) * 12}, True, "camera not calibrated"),
-        ({"r": (1,) * 9}, True, "camera not calibrated"),
-        ({"distortion_model": "double_sphere"}, False, "unknown distortion model"),
-        ({"d": (0.1,) * 14}, False, "unknown distortion model"),
-        ({"width": 640, "height": 480}, False, "CameraInfo of another size"),
-        ({"binning": (5000, 5000)}, False, "CameraInfo of another size"),
+        ({"k": (0,) * 9, "p": (0,) * 12}, False, "not_calibrated"),
+        ({"k": (0,) * 9, "p": (0,) * 12}, True, "not_calibrated"),
+        ({"d": (np.nan,) * 5}, False, "not_calibrated"),
+        ({"p": (np.inf,) * 12}, True, "not_calibrated"),
+        ({"r": (1,) * 9}, True, "not_calibrated"),
+        ({"distortion_model": "double_sphere"}, False, "bad_camera_info"),
+        ({"d": (0.1,) * 14}, False, "bad_camera_info"),
+        ({"width": 640, "height": 480}, False, "bad_camera_info"),
+        ({"binning": (5000, 5000)}, False, "bad_camera_info"),
     ],
 )
 def test_a_calibration_that_cannot_be_used_is_refused(changes, is_rectified, cause):

@@ -108,7 +108,7 @@ def _to_picture(info: CameraInfo, width: int, height: int) -> Floats:
         abs(width * binned_height / (height * binned_width) - 1) > _SHAPE_TOLERANCE
     ):
         raise GeometryError(
-            "CameraInfo of another size",
+            "bad_camera_info",
             f"the picture is {width} x {height} px, but the CameraInfo of {info.frame_id!r} describes "
             f"{binned_width} x {binned_height} px, which is another shape. Use the CameraInfo that belongs to this "
             "topic, or calibrate the camera at this size.",
@@ -121,7 +121,7 @@ def _to_picture(info: CameraInfo, width: int, height: int) -> Floats:
 
 def _uncalibrated(info: CameraInfo, fault: str) -> GeometryError:
     return GeometryError(
-        "camera not calibrated",
+        "not_calibrated",
         f"the CameraInfo of {info.frame_id!r} {fault}. Calibrate the camera, for example with camera_calibration, "
         "and give the file to its driver.",
     )

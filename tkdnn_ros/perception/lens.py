@@ -27,7 +27,7 @@ class Lens:
         count = _COEFFICIENTS.get("equidistant" if self._is_fisheye else model)
         if count is None or any(coefficients[count:]):
             raise GeometryError(
-                "unknown distortion model",
+                "bad_camera_info",
                 f"the CameraInfo has the distortion model {model[:40]!r} with {len(coefficients)} coefficients, which "
                 "is not supported. Use the rectified picture, or calibrate the camera with another model. "
                 + suggest("", _COEFFICIENTS),

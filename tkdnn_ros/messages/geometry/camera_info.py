@@ -12,11 +12,11 @@ MAX_COEFFICIENTS = 64
 
 def read_camera_info(cdr: bytes | memoryview) -> CameraInfo:
     """The calibration in a message. `CameraModel.of` judges whether it can be used."""
-    with reading(cdr, "CameraInfo") as (header, reader):
+    with reading(cdr, "CameraInfo", "bad_camera_info") as (header, reader):
         height, width, model, count = reader.number("I"), reader.number("I"), reader.string(), reader.number("I")
         if count > MAX_COEFFICIENTS:
             raise GeometryError(
-                "unreadable CameraInfo",
+                "bad_camera_info",
                 f"the CameraInfo has {count} distortion coefficients, and the limit is {MAX_COEFFICIENTS}. "
                 "Check the topic, and mend its publisher.",
             )

@@ -15,11 +15,11 @@ _TYPES = dict(enumerate(("i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8"), start=
 
 def read_cloud(cdr: bytes | memoryview) -> NDArray[np.float32]:
     """The N x 3 finite points of a cloud, organised or not."""
-    with reading(cdr, "PointCloud2") as (_, reader):
+    with reading(cdr, "PointCloud2", "bad_cloud") as (_, reader):
         height, width, count = reader.number("I"), reader.number("I"), reader.number("I")
         if height * width > MAX_POINTS or count > MAX_FIELDS:
             raise GeometryError(
-                "cloud too large",
+                "bad_cloud",
                 f"the cloud has {height * width} points of {count} fields, and the limits are {MAX_POINTS} and "
                 f"{MAX_FIELDS}. Thin it out first, for example with a voxel filter.",
             )
@@ -33,7 +33,7 @@ def read_cloud(cdr: bytes | memoryview) -> NDArray[np.float32]:
         return np.empty((0, 3), np.float32)
     if not all(axis in fields and fields[axis][1] in _TYPES for axis in "xyz"):
         raise GeometryError(
-            "cloud without x y z",
+            "bad_cloud",
             f"the cloud needs numbers named x, y and z, but its fields are {str(list(fields))[:200]}. "
             "Use the lidar driver's Cartesian cloud.",
         )
@@ -42,7 +42,7 @@ def read_cloud(cdr: bytes | memoryview) -> NDArray[np.float32]:
     is_inside = all(offset + dtype.itemsize <= point_step for offset, dtype in layout)
     if not is_inside or len(data) < (height - 1) * row_step + width * point_step:
         raise GeometryError(
-            "unreadable PointCloud2",
+            "bad_cloud",
             f"the cloud's {len(data)} bytes do not hold the fields of {width} x {height} points of {point_step} bytes. "
             "Mend its publisher.",
         )
