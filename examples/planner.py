@@ -1,4 +1,4 @@
-"""Publishes `stop`: true while the robot would hit an object within 2 s, or while objects are stale or missing.
+"""Publishes `stop`: true while the robot would hit an object within 2 s, or while its inputs are stale or blind.
 
 python3 planner.py --ros-args -r object_states:=/detector/object_states -p robot_radius:=0.4 -p horizon_s:=2.0
 
@@ -11,9 +11,11 @@ python3 planner.py --ros-args -r detections:=/detector/front/detections -p width
 import time
 from collections import deque
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import rclpy
+from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
 from rclpy.executors import ExternalShutdownException
 from rclpy.node import Node
 from sensor_msgs.msg import PointCloud2
@@ -98,12 +100,39 @@ class BoxRule:
     def on_detections(self, message):
         people = [found.bbox for found in message.detections if found.results[0].hypothesis.class_id == "person"]
         self.is_near = any(box.size_x * box.size_y >= 0.1 * self.picture_area for box in people)
-        self.arrival = time.monotonic()  # an empty array, too, says that the camera looked
+        self.arrival = time.monotonic()
 
     def reason_to_stop(self):
         if time.monotonic() - self.arrival > STALE_S:
             return "no detections arrive"
         return "a person is near" if self.is_near else ""
+
+
+class SightRule:
+    """Stops while a camera's last frame was blind, since a black picture has no boxes either.
+
+    It follows each `timing` topic that is beside `topic` or below it: one camera's for boxes, and all for objects.
+    """
+
+    def __init__(self, node, topic):
+        self.node, self.folder = node, topic.rpartition("/")[0] + "/"
+        self.faults = {}  # by topic
+        node.create_timer(0.2, self.find_cameras)
+
+    def find_cameras(self):
+        for topic, _ in self.node.get_topic_names_and_types():
+            if topic.startswith(self.folder) and topic.endswith("/timing") and topic not in self.faults:
+                self.faults[topic] = None
+                self.node.create_subscription(DiagnosticArray, topic, partial(self.on_timing, topic), 1)
+
+    def on_timing(self, topic, message):
+        (status,) = message.status
+        self.faults[topic] = "" if status.level == DiagnosticStatus.OK else f"{topic} says {status.message}"
+
+    def reason_to_stop(self):
+        if all(fault is None for fault in self.faults.values()):
+            return f"no timing arrives under {self.folder}"
+        return "; ".join(filter(None, self.faults.values()))
 
 
 class Planner(Node):
@@ -115,7 +144,9 @@ class Planner(Node):
         remapped = [
             name for name in rules if self.resolve_topic_name(name) != self.resolve_topic_name(name, only_expand=True)
         ]
-        self.rules = [rules[name](self) for name in remapped or ["detections"]]
+        self.rules = []
+        for name in remapped or ["detections"]:
+            self.rules += [rules[name](self), SightRule(self, self.resolve_topic_name(name))]
         self.reason = None
         self.stop = self.create_publisher(Bool, "stop", 1)
         self.create_timer(0.05, self.decide)

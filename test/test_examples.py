@@ -13,6 +13,8 @@ from support.ros import NodeProcess, Probe, Process, squares_of, wait_for
 
 pytestmark = pytest.mark.ros
 
+EMPTY_SCENE = toy.picture(*(("red", column, 0) for column in range(8))) // 4
+
 
 @pytest.fixture
 def probe():
@@ -20,7 +22,7 @@ def probe():
         yield probe
 
 
-def test_the_planner_stops_for_a_near_person_and_for_silence(probe, toy_model, tmp_path):
+def test_the_planner_stops_for_a_near_person_for_silence_and_for_a_black_picture(probe, toy_model, tmp_path):
     from std_msgs.msg import Bool
 
     (tmp_path / "street.names").write_text("person\ncar\ndog\n")
@@ -28,7 +30,7 @@ def test_the_planner_stops_for_a_near_person_and_for_silence(probe, toy_model, t
     near, far = {"width": 640, "height": 480}, {"width": 320, "height": 240}
     arguments = ["-r", "detections:=/detector/image_raw/detections", "-p", "width:=200", "-p", "height:=150"]
     with (
-        NodeProcess(model=toy_model, backend="cpu", labels=tmp_path / "street.names"),
+        NodeProcess(model=toy_model, backend="cpu", labels=tmp_path / "street.names", frozen_s=0, late_ms=0),
         Process([sys.executable, REPOSITORY / "examples" / "planner.py", "--ros-args", *arguments]) as planner,
     ):
         stops = probe.listen(Bool, "/stop")
@@ -49,8 +51,12 @@ def test_the_planner_stops_for_a_near_person_and_for_silence(probe, toy_model, t
         settles_on(True, toy.picture(("red", 3, 3), **near))
         settles_on(False, toy.picture(("green", 3, 3), **near))
         settles_on(True)
-        settles_on(False, toy.picture())
+        settles_on(False, EMPTY_SCENE)
+        settles_on(True, toy.picture())
+        assert not camera.detect(EMPTY_SCENE).detections
+        settles_on(False, EMPTY_SCENE)
         assert planner.stop()[0] == 0
+    assert "stop: /detector/image_raw/timing says dark" in planner.log
 
 
 def test_the_rviz_config_shows_a_topic_that_a_default_detector_publishes(probe, toy_model):

@@ -37,21 +37,29 @@ class World:
     """Publishes a robot that drives along x, and an object that is always at the same offset from it."""
 
     def __init__(self, probe):
+        from diagnostic_msgs.msg import DiagnosticArray
         from sensor_msgs.msg import PointCloud2
         from std_msgs.msg import Bool
         from tf2_msgs.msg import TFMessage
 
         self._states = probe.publisher(PointCloud2, "/detector/object_states")
         self._tf = probe.publisher(TFMessage, "/tf")
+        self._timings = {name: probe.publisher(DiagnosticArray, f"/detector/{name}/timing") for name in "ab"}
         self._stops = probe.listen(Bool, "/stop")
         self._stamp_ns, self._x = 1000 * 10**9, 50.0
 
-    def _step(self, speed=0.0, offset=None, velocity=(0, 0), lag_s=0.0, frame="odom", objects=True, tf=True):
+    def _step(self, speed=0.0, offset=None, velocity=(0, 0), lag_s=0.0, frame="odom", objects=True, tf=True, dark=""):
+        from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
         from geometry_msgs.msg import TransformStamped
         from tf2_msgs.msg import TFMessage
 
         self._stamp_ns += 100_000_000
         self._x += speed * 0.1
+        for name, timing in self._timings.items():
+            status = (
+                DiagnosticStatus(level=DiagnosticStatus.WARN, message="dark") if name == dark else DiagnosticStatus()
+            )
+            timing.publish(DiagnosticArray(status=[status]))
         if tf:
             pose = TransformStamped(child_frame_id="base_link")
             pose.header.frame_id, pose.transform.translation.x = "odom", self._x
@@ -85,9 +93,15 @@ def test_it_stops_before_a_collision_and_whenever_it_cannot_tell():
         world.settles_on(False, offset=(2, 2), speed=1)
         world.settles_on(True, offset=(3, 0), velocity=(-1, 0), lag_s=0.4)  # it has come nearer since
         world.settles_on(False, offset=(3, 0), velocity=(-1, 0))
-        for fault in ({"lag_s": 1}, {"objects": False}, {"tf": False}, {"frame": "map"}):
+        for fault in ({"lag_s": 1}, {"objects": False}, {"tf": False}, {"frame": "map"}, {"dark": "a"}, {"dark": "b"}):
             world.settles_on(True, **fault)
             world.settles_on(False)
         assert planner.stop()[0] == 0
-    for reason in ("a collision is near", "no objects arrive", "far apart", "no motion of base_link in map"):
+    for reason in (
+        "a collision is near",
+        "no objects arrive",
+        "far apart",
+        "no motion of base_link in map",
+        "b/timing says dark",
+    ):
         assert reason in planner.log
