@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from support import bags
@@ -52,3 +54,32 @@ def test_fp16_passes_against_fp32_and_another_model_fails(data, gpu_options, tmp
     assert tkdnn("replay", *other, *flags({"backend": "cpu", "duration": 2})).returncode == 0
     different = tkdnn("compare", tmp_path / "other", tmp_path / "fp32")
     assert different.returncode == 1 and "boxes missed" in different.stdout and "frames missing" not in different.stdout
+
+
+def test_a_robots_parameter_file_holds_for_the_baselines_node(toy_model, tmp_path):
+    drive, baseline = bags.write_bag(tmp_path / "drive", bags.toy_drive(range(4))), tmp_path / "baseline"
+    robot = tmp_path / "robot.yaml"
+
+    def write_robot(**more):
+        parameters = {"backend": "cpu", "cameras": [bags.FRONT, bags.REAR], "camera_names": ["bow", "stern"], **more}
+        robot.write_text(json.dumps({"/boat/eyes": {"ros__parameters": parameters}}))
+
+    write_robot(camera={"stern": {"classes": "green"}})
+    as_node = ("--params-file", robot, "--node=/boat/eyes", "--as-node", "--track")
+    assert tkdnn("replay", toy_model, drive, "-o", baseline, *as_node).returncode == 0
+    cameras = assert_no_regression(toy_model, drive, baseline, params_file=robot).cameras
+    assert (cameras["bow"].boxes.matched, cameras["stern"].boxes.matched) == (4, 0) and cameras["bow"].ids is not None
+    write_robot()
+    with pytest.raises(AssertionError, match=r"stern: 4 of 4 boxes extra"):
+        assert_no_regression(toy_model, drive, baseline, params_file=robot)
+
+
+def test_a_baselines_objects_are_checked_with_or_without_its_parameter_file(drive, tmp_path):
+    arguments, robot = (drive / "model.yaml", drive / "bag", tmp_path / "baseline"), drive / "params.yaml"
+    as_node = ("--params-file", robot, "--as-node", "--duration=0.6", "--backend=cpu")
+    assert tkdnn("replay", *arguments[:2], "-o", arguments[2], *as_node).returncode == 0
+    for given in ({}, {"params_file": robot}):
+        objects = assert_no_regression(*arguments, backend="cpu", **given).objects
+        assert objects.same > 0 and objects.changed == 0
+    with pytest.raises(AssertionError, match="objects"):
+        assert_no_regression(*arguments, backend="cpu", params_file=robot, target_frame="base_link")

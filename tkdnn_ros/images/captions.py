@@ -5,8 +5,11 @@ from typing import NamedTuple
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from tkdnn_ros.frame import Pixels
+
+Whole = NDArray[np.int_]
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 _SHIFTS = np.array(
@@ -32,6 +35,15 @@ def line_width(canvas: Pixels) -> int:
     return max(1, round(max(canvas.shape) / 400))
 
 
+def free_place(corner: tuple[int, int], size: Whole, limits: Whole, taken: Whole) -> Whole | None:
+    """The top left of a caption of this size that is near a corner, inside the limits, and clear of each taken xyxy."""
+    x, y = corner
+    usual = np.array([min(x, limits[0] - size[0]), y - size[1] if y >= size[1] else y])
+    starts = np.minimum(usual + (_SHIFTS * (size + 1)).astype(int), limits - size).clip(0)
+    covers = ((starts[:, None] <= taken[:, 2:]) & (starts[:, None] + size >= taken[:, :2])).all(axis=2).any(axis=1)
+    return None if covers.all() else starts[covers.argmin()]
+
+
 def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
     """Draws the captions on the canvas, giving earlier ones the best places.
 
@@ -43,12 +55,7 @@ def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
     for caption in captions:
         (width, height), descent = cv2.getTextSize(caption.text, _FONT, scale, stroke)
         size = np.array([width + 2 * margin, height + descent + 2 * margin])
-        x, y = caption.corner
-        usual = np.array([min(x, limits[0] - size[0]), y - size[1] if y >= size[1] else y])
-        starts = np.minimum(usual + (_SHIFTS * (size + 1)).astype(int), limits - size).clip(0)
-        covers = ((starts[:, None] <= taken[:, 2:]) & (starts[:, None] + size >= taken[:, :2])).all(axis=2).any(axis=1)
-        if not covers.all():
-            start = starts[covers.argmin()]
+        if (start := free_place(caption.corner, size, limits, taken)) is not None:
             taken = np.vstack([taken, [*start, *(start + size)]])
             placed.append((caption, descent))
             nearest = np.clip(caption.corner, start, start + size)

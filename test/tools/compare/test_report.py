@@ -77,3 +77,30 @@ def test_a_report_on_two_empty_bags(tmp_path):
     empty = bags.write_results(tmp_path / "empty", {"front": []})
     write_report(tmp_path / "r.html", compare(empty, empty))
     assert "no frame in common" in Page(tmp_path / "r.html").text
+
+
+def test_classes_leave_the_others_out_and_a_misspelt_one_is_refused(tmp_path):
+    person, car = ("person", 0.9, (0, 0, 9, 9)), ("car", 0.9, (20, 0, 29, 9))
+    before = bags.write_results(tmp_path / "before", {"front": [(1, [car, person])]})
+    after = bags.write_results(tmp_path / "after", {"front": [(1, [person])]})
+    passed = tkdnn("compare", before, after, "--classes", "person")
+    assert passed.returncode == 0 and "Only these classes were compared: person." in passed.stdout
+    assert tkdnn("compare", before, after, "--classes", "person, car").returncode == 1
+    assert compare(before, after, classes="car").cameras["front"].boxes.reference == 1
+    assert_refused(tkdnn("compare", before, after, "--classes", "persn"), "Did you mean 'person'")
+
+
+def test_no_caption_covers_another_in_a_crowd(tmp_path):
+    crowd = [("person", 0.9, (300 + 8 * step, 200 + step, 340 + 8 * step, 300)) for step in range(12)]
+    corner = ("car", 0.9, (600, 0, 640, 480))
+    before = bags.write_results(tmp_path / "before", {"front": [(1, [*crowd, corner])]})
+    write_report(
+        tmp_path / "report.html", compare(before, bags.write_results(tmp_path / "after", {"front": [(1, [])]}))
+    )
+    captions = [each for name, each in Page(tmp_path / "report.html").tags if name == "text" and "textlength" in each]
+    assert len(captions) == 13
+    ink = np.zeros((600, 800), int)
+    for each in captions:
+        x, baseline, width, size = (round(float(each[key])) for key in ("x", "y", "textlength", "font-size"))
+        ink[baseline - size + 2 : baseline + 2, x : x + width] += 1
+    assert ink.max() == 1 and not ink[:, 673:].any()

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +24,7 @@ from tkdnn_ros.messages.topics import (
     label_info_topic,
     timing_topic,
 )
+from tkdnn_ros.models.labels import coco_spelling
 
 LATENCIES = ("total_ms", "inference_ms", "age_ms")
 
@@ -57,8 +58,11 @@ class Result:
 class Results:
     """One detector's results in a bag, frame by frame. Iterate over it once; the rest is whole after that."""
 
-    def __init__(self, bag: Bag, node: str | None = None) -> None:
+    def __init__(self, bag: Bag, node: str | None = None, classes: Collection[str] = ()) -> None:
         self.bag = bag
+        self._classes = set(map(coco_spelling, classes))
+        self.known_classes: set[str] = set()
+        """The model's, and those of all boxes, even if `classes` leaves them out."""
         self.provenance = read_provenance(bag)
         topics = [topic.name for topic in bag.topics.values() if topic.type == DETECTIONS]
         if not topics:
@@ -94,7 +98,10 @@ class Results:
                     f"{self.bag.path}, {message.topic}: {error} It must be of Humble or later.", is_damage=True
                 )
                 continue
+            if self._classes and message.type in (DETECTIONS, OBJECTS):
+                content.detections = list(filter(self._is_chosen, content.detections))
             if message.type == LABEL_INFO:
+                self.known_classes.update(each.class_name for each in content.class_map)
                 threshold = round(content.threshold, 6)
             elif message.type == TIMING:
                 self._note_latencies(timings[message.topic], content)
@@ -109,6 +116,12 @@ class Results:
                 yield Result(key, counts[camera], seconds, detections_of(content), threshold, ids)
                 repeats[camera, stamp_ns] += 1
                 counts[camera] += 1
+
+    def _is_chosen(self, detection: Any) -> bool:
+        best = max(detection.results, key=lambda result: result.hypothesis.score, default=None)
+        name = best.hypothesis.class_id if best else ""
+        self.known_classes.add(name)
+        return coco_spelling(name) in self._classes
 
     def _note_latencies(self, camera: str, array: Any) -> None:
         for pair in (pair for status in array.status for pair in status.values if pair.key in LATENCIES):

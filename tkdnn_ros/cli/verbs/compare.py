@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tkdnn_ros.cli.output import print_json, print_table, progress
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.options import NAMES
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 
 
@@ -20,6 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--html", metavar="FILE", type=Path, help="Write a report with a timeline and the worst frames.")
     add("--images", metavar="BAG", type=Path, help="The recording, for the pictures in the report.")
     add("--threshold", metavar="SCORE", type=float, help="The detector's threshold, for a bag that does not record it.")
+    add("--classes", metavar="NAMES", type=NAMES.parse, default=(), help="Compare only these classes.")
     add("--reference-node", metavar="NAME", help="Which detector, where BAG_A holds several.")
     add("--candidate-node", metavar="NAME", help="Which detector, where BAG_B holds several.")
     add("--allow-partial", action="store_true", help="Take a bag that is damaged, or made from a damaged recording.")
@@ -40,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     tolerances = Tolerances(**{each.name: getattr(args, each.name) for each in fields(Tolerances)})
     choices = {name: getattr(args, name) for name in ("threshold", "reference_node", "candidate_node", "allow_partial")}
     with progress() as report:
-        result = compare(args.reference, args.candidate, tolerances, progress=report, **choices)
+        result = compare(args.reference, args.candidate, tolerances, classes=args.classes, progress=report, **choices)
     if args.junit:
         write_junit(args.junit, "tkdnn compare", checks(result))
     if args.html:

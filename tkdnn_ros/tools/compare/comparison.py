@@ -2,6 +2,7 @@
 
 import heapq
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -11,7 +12,8 @@ import numpy as np
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import Provenance
 from tkdnn_ros.bags.results.reader import Result, Results
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import TkdnnError, suggest
+from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options, declared
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate, Outcome, Rules, outcomes
 from tkdnn_ros.tools.compare.identities import Identities
@@ -110,6 +112,7 @@ def compare(
     candidate: str | Path,
     tolerances: Tolerances = Tolerances(),  # noqa: B008 (frozen)
     *,
+    classes: Sequence[str] | str = (),
     threshold: float | None = None,
     reference_node: str | None = None,
     candidate_node: str | None = None,
@@ -119,11 +122,12 @@ def compare(
     """Compares the results in two bags. `verdict.failures` says whether the comparison has passed.
 
     `threshold` is the detector's, for a bag that does not record it. A bag that is damaged, or was made from a damaged
-    recording, is refused unless `allow_partial` is set.
+    recording, is refused unless `allow_partial` is set. With `classes`, other boxes and objects are left out.
     """
     assumed = declared(Options)["threshold"].parse(Options.threshold if threshold is None else threshold)
+    chosen = declared(Options)["classes"].parse(classes)
     with Bag(reference) as bag_a, Bag(candidate) as bag_b:
-        sources = Results(bag_a, reference_node), Results(bag_b, candidate_node)
+        sources = Results(bag_a, reference_node, chosen), Results(bag_b, candidate_node, chosen)
         tallier = _Tallier(sources, tolerances, assumed, shares_threshold=threshold is None)
         waiting = {}
         for done, result in enumerate(sources[0], 1):
@@ -135,6 +139,9 @@ def compare(
         for result in waiting.values():
             tallier.add(result, None)
     comparison = tallier.finish()
+    if chosen:
+        _check_classes(chosen, sorted(sources[0].known_classes | sources[1].known_classes))
+        comparison.notes.append(f"Only these classes were compared: {', '.join(chosen)}.")
     for name, side in (("reference", comparison.reference), ("candidate", comparison.candidate)):
         if side.damage and not allow_partial:
             raise TkdnnError(
@@ -142,6 +149,13 @@ def compare(
                 "Make it again from a whole recording, or pass --allow-partial (in Python, allow_partial=True)."
             )
     return comparison
+
+
+def _check_classes(chosen: Sequence[str], known: Sequence[str]) -> None:
+    """A misspelt class would leave nothing to compare, and so pass."""
+    for name in chosen:
+        if coco_spelling(name) not in map(coco_spelling, known):
+            raise TkdnnError(f"classes: neither bag has a class {name!r}. {suggest(name, known)}")
 
 
 class _Tallier:

@@ -9,7 +9,8 @@ import cv2
 import numpy as np
 
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.frame import Frame
+from tkdnn_ros.frame import MAX_SIDE, Frame
+from tkdnn_ros.images.captions import free_place
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate
 from tkdnn_ros.tools.compare.comparison import FramePair
 from tkdnn_ros.tools.compare.markup import tag
@@ -30,7 +31,7 @@ def side_by_side(rank: int, pair: FramePair, frame: Frame | None) -> Element:
         tag(
             "figure",
             tag("figcaption", side),
-            tag("svg", backdrop, *_boxes(pair, side, max(size) / 48), viewBox=f"0 0 {size[0]} {size[1]}"),
+            tag("svg", backdrop, *_boxes(pair, side), *_captions(pair, side, size), viewBox=f"0 0 {size[0]} {size[1]}"),
         )
         for side, backdrop in zip(("reference", "candidate"), backdrops, strict=True)
     ]
@@ -42,27 +43,49 @@ def side_by_side(rank: int, pair: FramePair, frame: Frame | None) -> Element:
     return tag("article", tag("header", heading, *chips), tag("div", *panels, class_="pair"), id=f"worst-{rank}")
 
 
-def _boxes(pair: FramePair, side: str, font_size: float) -> Iterator[Element]:
+def _boxes(pair: FramePair, side: str) -> Iterator[Element]:
     """Unchanged boxes first, so that changed ones lie on top. A box that only the other side has is dashed."""
     other_side = "candidate" if side == "reference" else "reference"
     for outcome in sorted(pair.outcomes, key=lambda each: each.fate in CHANGES):
         index, style = getattr(outcome, side), f"box {outcome.fate.value}"
         if index is not None:
-            yield _box(getattr(pair, side).detections, index, style, font_size if outcome.fate in CHANGES else 0)
+            yield _box(getattr(pair, side).detections, index, style)
         elif outcome.fate is not Fate.BORDERLINE:
-            yield _box(getattr(pair, other_side).detections, getattr(outcome, other_side), f"{style} absent", 0)
+            yield _box(getattr(pair, other_side).detections, getattr(outcome, other_side), f"{style} absent")
 
 
-def _box(detections: Detections, index: int, style: str, font_size: float) -> Element:
+def _box(detections: Detections, index: int, style: str) -> Element:
     x1, y1, x2, y2 = np.nan_to_num(detections.xyxy[index]).tolist()
-    caption = f"{detections.class_name[index]} {detections.score[index]:.2f}"
-    parts = [tag("title", caption), tag("rect", x=x1, y=y1, width=max(0.0, x2 - x1), height=max(0.0, y2 - y1))]
-    if font_size:
-        is_right = x1 > font_size * 38  # near the edge, a caption runs leftwards
-        place = {"x": x2, "text_anchor": "end"} if is_right else {"x": x1}
-        baseline = y1 - font_size * 0.3 if y1 > font_size * 1.2 else y1 + font_size
-        parts.append(tag("text", caption, y=baseline, font_size=font_size, stroke_width=font_size / 4, **place))
-    return tag("g", *parts, class_=style)
+    outline = tag("rect", x=x1, y=y1, width=max(0.0, x2 - x1), height=max(0.0, y2 - y1))
+    return tag("g", tag("title", _name(detections, index)), outline, class_=style)
+
+
+def _captions(pair: FramePair, side: str, limits: tuple[int, int]) -> Iterator[Element]:
+    """Names the changed boxes, surest first. No caption covers another, and one that finds no room is left out."""
+    detections, font_size, taken = (
+        getattr(pair, side).detections,
+        min(max(limits), MAX_SIDE) / 48,
+        np.empty((0, 4), int),
+    )
+    fates = {getattr(each, side): each.fate for each in pair.outcomes if each.fate in CHANGES}
+    for index in sorted(fates.keys() - {None}, key=lambda index: -detections.score[index]):
+        text = _name(detections, index)
+        size = np.ceil(np.multiply((0.6 * len(text), 1.2), font_size)).astype(int)
+        x, y = np.nan_to_num(detections.xyxy[index, :2]).clip(0, MAX_SIDE).astype(int).tolist()
+        if (start := free_place((x, y), size, np.array([min(each, MAX_SIDE) for each in limits]), taken)) is not None:
+            taken = np.vstack([taken, [*start, *(start + size)]])
+            tie_x, tie_y = np.clip((x, y), start, start + size)
+            place = {"x": start[0], "y": start[1] + 0.9 * font_size, "textLength": size[0]}
+            yield tag(
+                "g",
+                tag("path", d=f"M{x} {y}L{tie_x} {tie_y}"),
+                tag("text", text, font_size=font_size, stroke_width=font_size / 4, **place),
+                class_=f"box {fates[index].value}",
+            )
+
+
+def _name(detections: Detections, index: int) -> str:
+    return f"{detections.class_name[index]} {detections.score[index]:.2f}"
 
 
 def _extent(pair: FramePair) -> tuple[int, int]:
