@@ -3,6 +3,7 @@ import json
 import pytest
 
 from support.cli import assert_refused, flags, tkdnn
+from support.ros import NodeProcess, Probe
 from tkdnn_ros.tools.build import resolve
 
 
@@ -28,3 +29,14 @@ def test_a_second_build_finds_the_first(params_file, gpu_options):
     command = ("build", "--params-file", params_file, "--precision", "fp16", "--json", *flags(gpu_options))
     first, second = (json.loads(tkdnn(*command).stdout) for _ in range(2))
     assert (second["built"], second["engine"], second["max_batch"]) == (False, first["engine"], 4)
+
+
+@pytest.mark.ros
+def test_it_makes_room_for_tiles_as_the_node_does(toy_model, tmp_path):
+    parameters = {"model": str(toy_model), "backend": "cpu", "cameras": ["/a/image", "/b/image", "/c/image"]}
+    parameters |= {"tiles": "2x1", "camera": {"a": {"tiles": "1x1"}, "b": {"tiles": "3x2"}}}
+    (tmp_path / "robot.yaml").write_text(json.dumps({"/**": {"ros__parameters": parameters}}))
+    with Probe() as probe, NodeProcess("--params-file", tmp_path / "robot.yaml"):
+        engine = probe.diagnostic("/detector: engine", lambda status: status.get("max_batch"))
+    assert resolve({}, tmp_path / "robot.yaml", "/detector")[1].max_batch == int(engine["max_batch"]) == 1 + 7 + 3
+    assert resolve({"tiles": "2x2"}, tmp_path / "robot.yaml", "/detector")[1].max_batch == 1 + 7 + 5

@@ -2,6 +2,7 @@ import json
 import tracemalloc
 
 import cv2
+import numpy as np
 import pytest
 
 from support import deep_toy, toy
@@ -126,3 +127,21 @@ def test_int8_keeps_its_ap_on_the_cpu(data, tmp_path):
 @pytest.mark.gpu
 def test_int8_keeps_its_ap_through_tensorrt(data, tmp_path, gpu_options):
     assert_int8_keeps_its_ap(data, tmp_path, gpu_options)
+
+
+def test_a_view_gives_the_file_of_pictures_that_were_cut_and_turned_beforehand(tmp_path):
+    cfg, random = deep_toy.write_model(tmp_path), np.random.default_rng(0)
+    upright = [(picture * random.uniform(0.8, 0.95)).astype("u1") for picture in deep_toy.pictures(6)]
+    height, width = upright[0].shape[:2]
+    views = [view for picture in upright for view in (picture, picture[:, : width // 2], picture[:, width // 2 :])]
+    mounted = [np.pad(np.rot90(picture), ((9, 0), (30, 5), (0, 0)), constant_values=255) for picture in upright]
+
+    def scales(name, pictures, *view):
+        folder, output = write_images(tmp_path / name, pictures), tmp_path / f"{name}.json"
+        assert tkdnn("calibrate", cfg, folder, "-o", output, "--max-loss=1", *view).returncode == 0
+        return json.loads(output.read_text())
+
+    crop, tiles = f"--crop=30,9,{height},{width}", ("--tiles=2x1", "--tile-overlap=0")
+    expected = scales("cut", views)
+    assert scales("mounted", mounted, "--rotate=90", crop, *tiles) == expected
+    assert scales("unturned", mounted, crop, *tiles) != expected

@@ -3,11 +3,13 @@ import math
 import shutil
 
 import cv2
+import numpy as np
 import pytest
 
 from support import toy
 from support.cli import assert_refused, tkdnn
 from support.data import reference_ap
+from tkdnn_ros import Detector
 
 SEEN = {"a": [("red", 1, 1), ("green", 4, 2)], "b": [("red", 6, 5)], "empty": []}
 # The model cannot see the second green square: AP is 1 for red, and 51 of 101 recall points for green.
@@ -173,3 +175,26 @@ def test_a_coco_label_that_is_no_number_is_refused(toy_model, images, tmp_path, 
     content["annotations"][0] |= change
     path.write_text(json.dumps(content))
     assert_refused(tkdnn("eval", toy_model, images, path, "--backend=cpu"), "are no label")
+
+
+@pytest.mark.parametrize("view", [["--crop=320,0,320,240"], ["--tiles=2x2", "--tile-overlap=0"]])
+def test_a_crop_or_tiles_find_what_is_too_small_for_the_whole_picture(toy_model, tmp_path, view):
+    frame = np.pad(toy.picture(("red", 1, 1)), ((0, 240), (320, 0), (0, 0)))
+    (tmp_path / "images").mkdir()
+    cv2.imwrite(str(tmp_path / "images/a.png"), frame)
+    (tmp_path / "a.txt").write_text(f"0 {380 / 640} {45 / 480} {40 / 640} {30 / 480}")
+    assert evaluate(toy_model, tmp_path / "images", tmp_path)[1] == {"red": 0}
+    assert evaluate(toy_model, tmp_path / "images", tmp_path, *view)[1] == pytest.approx({"red": 1})
+
+
+def test_rotate_gives_pictures_on_their_side_the_upright_ap(data, tmp_path):
+    """The toy model sees the same whichever way is up, so this takes a trained one."""
+    model, upright = data / "models/yolo-fastest-1.1.cfg", cv2.VideoCapture(str(data / "video/vtest.avi")).read()[1]
+    with Detector(model, backend="cpu", classes="person") as detector:
+        boxes = detector.detect([upright])[0].xyxy / np.tile(upright.shape[1::-1], 2)
+    lines = (f"0 {(y1 + y2) / 2} {1 - (x1 + x2) / 2} {y2 - y1} {x2 - x1}\n" for x1, y1, x2, y2 in boxes)
+    (tmp_path / "a.txt").write_text("".join(lines))
+    (tmp_path / "images").mkdir()
+    cv2.imwrite(str(tmp_path / "images/a.png"), np.rot90(upright))
+    assert evaluate(model, tmp_path / "images", tmp_path)[1]["person"] < 0.2
+    assert evaluate(model, tmp_path / "images", tmp_path, "--rotate=90")[1] == pytest.approx({"person": 1})

@@ -96,3 +96,12 @@ def test_each_layer_of_a_real_gpu(tmp_path):
         assert checks[name]["status"] == "ok", checks[name]
     assert re.search(r"sm_\d+", checks["GPU"]["detail"])
     assert problems(doctor(tmp_path, "--engine-dir", tmp_path, "--device", 63)) == {"GPU"}
+
+
+@pytest.mark.ros
+def test_a_missing_message_package_is_a_warning_with_its_apt_name(tmp_path, monkeypatch):
+    (tmp_path / "tf2_msgs.py").write_text("raise ImportError('No module named tf2_msgs')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    checks = {check.name: check for check in check_ros()}
+    assert [checks[name].status for name in ("tf2_msgs", "visualization_msgs", "std_srvs")] == ["warning", "ok", "ok"]
+    assert re.fullmatch(r"sudo apt install ros-\w+-tf2-msgs", checks["tf2_msgs"].fix)

@@ -82,9 +82,9 @@ def read_known_parameters(path: Path, node_name: str) -> dict[str, Any]:
     return {name: value for name, value in parameters.items() if option_named(name)}
 
 
-def read_detector_arguments(path: Path, node_name: str) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The `detector_arguments` of the node with this full name, from its parameter file."""
-    return detector_arguments(read_known_parameters(path, node_name))
+def read_detector_arguments(path: Path, node_name: str, **given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The `detector_arguments` of the node with this full name, from its parameter file and what is given over it."""
+    return detector_arguments(read_known_parameters(path, node_name) | given)
 
 
 def detector_arguments(parameters: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

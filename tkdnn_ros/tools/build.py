@@ -15,7 +15,7 @@ from tkdnn_ros.system.params_file import read_detector_arguments
 
 def resolve(given: Mapping[str, Any], params_file: Path | None, node_name: str) -> tuple[Model, Options]:
     """The model and the options that the node would arrive at, but with building allowed."""
-    from_file, fallback = read_detector_arguments(params_file, node_name) if params_file else ({}, {})
+    from_file, fallback = read_detector_arguments(params_file, node_name, **given) if params_file else ({}, {})
     return load_model({**from_file, **given, "allow_build": True}, fallback)
 
 

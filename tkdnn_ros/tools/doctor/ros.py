@@ -26,6 +26,10 @@ def check_ros() -> Iterator[Check]:
         return
     messages = "from vision_msgs import msg; msg.LabelInfo, msg.Point2D; print(msg.__path__[0])"
     yield run_check("vision_msgs", messages, f"sudo apt install ros-{distro}-vision-msgs")
+    for module in ("std_srvs.srv", "tf2_msgs.msg", "visualization_msgs.msg"):
+        package = module.partition(".")[0]
+        fix = f"sudo apt install ros-{distro}-{package.replace('_', '-')}"
+        yield run_check(package, f"import {module} as types; print(types.__path__[0])", fix, if_broken="warning")
     yield _check_fast_path()
     yield from _check_launched_python()
     for variable in _DDS_PROFILE_VARIABLES:
