@@ -13,7 +13,7 @@ from launch.events.process import ProcessExited
 from launch_ros.substitutions import ExecutableInPackage
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.node.launch_actions import declare_arguments, detector_node, full_name, given_parameters
+from tkdnn_ros.node.launch_actions import declare_arguments, detector_node, full_name, given_arguments, given_parameters
 
 PLAYER_ARGUMENTS = {
     "rate": ("1", "1 is real time. At 0, each frame waits for the last one's result, so that none is dropped."),
@@ -51,7 +51,7 @@ def _start(context: LaunchContext) -> list[Action]:
 
 
 def _player_command(context: LaunchContext) -> list[str]:
-    given = context.launch_configurations
+    given = given_arguments(context)
     flags = {name: given[name] for name in (*PLAYER_ARGUMENTS, "cameras", "camera_names", "params_file")}
     flags |= {"detector": full_name(context), "options": json.dumps(given_parameters(context))}
     flags |= {name: str(Path(flags[name]).expanduser()) for name in ("record", "params_file") if flags[name]}

@@ -14,15 +14,17 @@ from typing import Any
 from launch import LaunchContext
 from launch.actions import DeclareLaunchArgument
 from launch.logging import get_logger
+from launch.utilities import perform_substitutions
 from launch_ros.actions import Node
 from launch_ros.utilities import make_namespace_absolute, prefix_namespace
 
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.options import FLAG, PARAMETERS, Option, format_value
 from tkdnn_ros.system.params_file import as_parameter
 from tkdnn_ros.system.resources import share_dir
 from tkdnn_ros.system.yaml_files import NodeLoader, read_yaml
 
+_PREFIX = "tkdnn."
 _RESPAWN_DELAY_S = 2.0
 _LOG_LEVELS = ("debug", "info", "warn", "error", "fatal")
 
@@ -53,22 +55,38 @@ def declare_arguments(without: Collection[str] = ()) -> list[DeclareLaunchArgume
     return [argument for argument in arguments if argument.name not in without]
 
 
+def given_arguments(context: LaunchContext) -> dict[str, Any]:
+    """The launch configurations, as the detector reads them.
+
+    Launch cannot tell an include's `model` from its parent's. So once there is an argument such as `tkdnn.model`,
+    the detector's plain names count no more, but for `use_sim_time`.
+    """
+    given = context.launch_configurations
+    own = {name.removeprefix(_PREFIX): value for name, value in given.items() if name.startswith(_PREFIX)}
+    if not own:
+        return dict(given)
+    defaults = {each.name: perform_substitutions(context, each.default_value) for each in declare_arguments()}
+    for name in sorted(own.keys() - defaults):
+        raise TkdnnError(f"{_PREFIX}{name}: the detector has no such argument. {suggest(name, list(defaults))}")
+    return {**given, **defaults, "use_sim_time": given.get("use_sim_time", ""), **own}
+
+
 def full_name(context: LaunchContext) -> str:
     """The node's name with its namespace, including any that a parent launch file has pushed."""
-    given = context.launch_configurations
+    given = given_arguments(context)
     namespace = make_namespace_absolute(prefix_namespace(given.get("ros_namespace"), given["namespace"] or None))
     return prefix_namespace(namespace or "/", given["name"])
 
 
 def given_parameters(context: LaunchContext) -> dict[str, Any]:
     """The checked value of each argument that was given, in a type that a ROS parameter can hold."""
-    given = context.launch_configurations
+    given = given_arguments(context)
     return {name: as_parameter(option.parse(given[name])) for name, option in _PARAMETERS.items() if given.get(name)}
 
 
 def detector_node(context: LaunchContext, overrides: Mapping[str, Any] | None = None, **node_arguments: Any) -> Node:
     """For an `OpaqueFunction` that follows `declare_arguments`. `overrides` beat the arguments."""
-    given = context.launch_configurations
+    given = given_arguments(context)
     name = full_name(context)
     _warn_of_misspelt_arguments(context)
     level = given["log_level"].strip().lower().removesuffix("ing")
