@@ -54,10 +54,8 @@ class Graph:
 
     def save(self, path, outputs, metadata=None, opset=17, kind=TensorProto.FLOAT, **save_options):
         ends = [helper.make_node("Identity", [source], [name]) for name, source in outputs.items()]
-        values = [
-            helper.make_tensor_value_info(name, TensorProto.INT64 if name == "labels" else kind, None)
-            for name in outputs
-        ]
+        kinds = {} if "dets" in outputs else {"labels": TensorProto.INT64}
+        values = [helper.make_tensor_value_info(name, kinds.get(name, kind), None) for name in outputs]
         graph = helper.make_graph([*self.nodes, *ends], "test", self.inputs, values, self.weights)
         model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", opset)], ir_version=9)
         helper.set_model_props(model, metadata or {})
@@ -119,6 +117,12 @@ def _logits_and_boxes(g, maps, no_object=False):
     return {"pred_boxes": boxes, "logits": g.Pad(logits, [0, 0, 0, 0, 0, 1]) if no_object else logits}
 
 
+def _rfdetr(g, maps):
+    """Its spare last slot is sure of itself, and must not be reported."""
+    logits = _rows(g, maps)
+    return {"dets": _each_frame(g, logits, CXCYWH / SIDE), "labels": g.Pad(logits, [0, 0, 0, 0, 0, 1], 5.0)}
+
+
 def _scores_boxes(g, maps, scale=SIDE):
     scores = g.Softmax(g.Pad(_rows(g, maps), [0, 0, 1, 0, 0, 0]), axis=2)
     return {"scores": scores, "boxes": _each_frame(g, scores, XYXY / scale)}
@@ -147,6 +151,7 @@ NAMES = {"stride": "32", "names": str(dict(enumerate(LABELS)))}
 ULTRALYTICS = {**NAMES, "task": "detect", "imgsz": f"[{SIDE}, {SIDE}]"}
 _YOLOX = {"letterbox": True, "bgr": True, "std": (1 / 255,) * 3}
 _SSD = {"mean": (127 / 255,) * 3, "std": (128 / 255,) * 3}
+IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 LAYOUTS = {
     "yolox": Layout("yolox", _yolox, **_YOLOX),
     "yolox_decoded": Layout("yolox", lambda g, maps: _yolox(g, maps, decoded=True), **_YOLOX),
@@ -169,12 +174,8 @@ LAYOUTS = {
     ),
     "rtdetr_authors": Layout("rtdetr", _authors),
     "rtdetr_transformers": Layout("rtdetr", _logits_and_boxes),
-    "detr": Layout(
-        "detr",
-        lambda g, maps: _logits_and_boxes(g, maps, no_object=True),
-        mean=(0.485, 0.456, 0.406),
-        std=(0.229, 0.224, 0.225),
-    ),
+    "detr": Layout("detr", lambda g, maps: _logits_and_boxes(g, maps, no_object=True), **IMAGENET),
+    "rfdetr": Layout("rfdetr", _rfdetr, **IMAGENET),
     "scores_boxes": Layout("scores_boxes", _scores_boxes, **_SSD),
     "scores_pixel_boxes": Layout("scores_boxes", lambda g, maps: _scores_boxes(g, maps, scale=1), **_SSD),
     "centernet": Layout(

@@ -29,7 +29,7 @@ def shaped(folder, shapes, metadata=None, image=(1, 3, 32, 32), kind=TensorProto
         ("yolox", "yolox, yolov5, yolov7"),
         ("yolov8", "yolov8, yolov9, yolo11, yolo12, yolov10, yolo26"),
         ("rtdetr_newer", "yolov10, yolo26, rtdetr"),
-        ("rtdetr_authors", "rtdetr"),
+        ("rtdetr_authors", "rtdetr, dfine, deim, deimv2_atto, .*, deimv2_x"),
     ],
 )
 def test_without_metadata_it_lists_the_families_that_fit(tmp_path, name, choices):

@@ -7,9 +7,9 @@ INPUT_NAME, LOGITS, BOXES = "pixel_values", "logits", "pred_boxes"
 QUERIES, CLASSIFIER = "model.query_position_embeddings.weight", "class_labels_classifier"
 ATTENTION_HEADS = 8
 
-_COCO_SLOTS = 91
+COCO_SLOTS = 91
 _EMPTY_COCO_SLOTS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
-_COCO_CATEGORIES = [slot for slot in range(_COCO_SLOTS) if slot not in _EMPTY_COCO_SLOTS]
+COCO_CATEGORIES = [slot for slot in range(COCO_SLOTS) if slot not in _EMPTY_COCO_SLOTS]
 
 
 def detr_preprocess(width: int, height: int) -> Preprocess:
@@ -25,8 +25,8 @@ def detr_head(
     """
     queries, channels = shape
     slots = range(channels - 1)
-    is_coco = len(slots) == _COCO_SLOTS and len(labels or _COCO_CATEGORIES) == len(_COCO_CATEGORIES)
-    class_of = {slot: index for index, slot in enumerate(_COCO_CATEGORIES if is_coco else slots)}
+    is_coco = len(slots) == COCO_SLOTS and len(labels or COCO_CATEGORIES) == len(COCO_CATEGORIES)
+    class_of = {slot: index for index, slot in enumerate(COCO_CATEGORIES if is_coco else slots)}
     level = Level(scaling_priors(queries, *size), View(boxes, cell_stride=4), View(logits, cell_stride=channels))
     class_ids = tuple(class_of.get(slot, IGNORED) for slot in range(channels))
     return Head((level,), class_ids, score_activation=Activation.SOFTMAX, nms=Nms.NONE)

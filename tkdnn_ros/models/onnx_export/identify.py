@@ -1,17 +1,21 @@
 """Which family an export is of. Several share a layout, so its shapes alone never decide."""
 
+import logging
 import re
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.onnx_export import reexport
-from tkdnn_ros.models.onnx_export.families import FAMILIES
+from tkdnn_ros.models.onnx_export.families import FAMILIES, rfdetr
 from tkdnn_ros.models.onnx_export.families.family import Export, Family
 from tkdnn_ros.models.onnx_export.families.tables import MOST_RANKED_ROWS
 
+log = logging.getLogger(__name__)
+
 _OTHER_TASKS = {"segment": "segmentation", "obb": "oriented-box", "classify": "classification"}
-_SPELLINGS = {"yolov11": "yolo11", "yolov12": "yolo12", "yolov26": "yolo26", "rt-detr": "rtdetr", "rt_detr": "rtdetr"}
+_SPELLINGS = {"yolov11": "yolo11", "yolov12": "yolo12", "yolov26": "yolo26"}
+_SPELLINGS |= {"rt_detr": "rtdetr", "rf_detr": "rfdetr", "d_fine": "dfine"}
 
 
 class NoDetectorError(TkdnnError):
@@ -19,7 +23,14 @@ class NoDetectorError(TkdnnError):
 
 
 def named_family(name: str) -> Family:
-    name = _SPELLINGS.get(name.lower(), name.lower())
+    plain = name.lower().replace("-", "_")
+    name = _SPELLINGS.get(plain, plain)
+    if name == "deimv2":
+        sizes = ", ".join(each for each in FAMILIES if each.startswith("deimv2_"))
+        raise TkdnnError(
+            "family deimv2 needs its size, which decides how the input is normalised, and the file does not say it. "
+            f"Set family to one of {sizes}."
+        )
     if name not in FAMILIES:
         raise TkdnnError(f"family cannot be {name!r} for an ONNX file. {suggest(name, FAMILIES)}")
     return FAMILIES[name]
@@ -28,7 +39,12 @@ def named_family(name: str) -> Family:
 def refuse_other_tasks(path: Path, export: Export) -> None:
     task = export.metadata.get("task", "pose" if "kpt_shape" in export.metadata else "detect")
     ranks = sorted(len(output.shape) for output in export.outputs)
-    if task == "detect" and (ranks == [2, 3] or any("mask" in output.name for output in export.outputs)):
+    names = [output.name for output in export.outputs]
+    if task == "detect" and "keypoints" in names:
+        task = "pose"
+    if task == "detect" and "masks" in names and rfdetr.FAMILY.head(export):
+        log.warning("%s: only the boxes of this RF-DETR are reported. Its masks are not read.", path)
+    elif task == "detect" and (ranks == [2, 3] or any("mask" in name for name in names)):
         task = "segment"  # a table of boxes, and the prototypes of masks
     if task != "detect":
         raise NoDetectorError(
@@ -44,7 +60,9 @@ def refuse_other_tasks(path: Path, export: Export) -> None:
 
 def identify(path: Path, export: Export, asked: Family | None) -> Family:
     stated = _stated(export)
-    family = asked or (FAMILIES[stated] if stated else None)
+    # Its exporter writes no metadata, but no other gives these names to such outputs.
+    is_rfdetr = rfdetr.FAMILY.head(export) is not None
+    family = asked or (FAMILIES[stated] if stated else rfdetr.FAMILY if is_rfdetr else None)
     outputs = ", ".join(f"{output.name} {list(output.shape)}" for output in export.outputs)
     choices = ", ".join(_fitting(export))
     if family is None:
@@ -62,6 +80,10 @@ def identify(path: Path, export: Export, asked: Family | None) -> Family:
     if family.head(export) is None:
         fix = f"They fit: {choices}." if choices else "Export it again, with no post-processing."
         raise TkdnnError(f"{path}: {family.names[0]} gives {family.layout}, but the outputs are {outputs}. {fix}")
+    if is_rfdetr and family is not rfdetr.FAMILY:
+        log.warning(
+            "%s has RF-DETR's outputs, but is read as %s. If it is one, leave family out.", path, family.names[0]
+        )
     return family
 
 

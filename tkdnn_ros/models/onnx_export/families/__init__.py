@@ -3,6 +3,8 @@
 from tkdnn_ros.models.onnx_export.families import (
     centernet,
     detr,
+    dfine,
+    rfdetr,
     rtdetr,
     scores_boxes,
     ssd,
@@ -12,8 +14,7 @@ from tkdnn_ros.models.onnx_export.families import (
     yolox,
 )
 
+_MODULES = (yolox, yolov5, yolov8, yolov10, detr, rtdetr, rfdetr, scores_boxes, ssd, centernet)
 FAMILIES = {
-    name: module.FAMILY
-    for module in (yolox, yolov5, yolov8, yolov10, detr, rtdetr, scores_boxes, ssd, centernet)
-    for name in module.FAMILY.names
+    name: family for family in (*(module.FAMILY for module in _MODULES), *dfine.FAMILIES) for name in family.names
 }

@@ -18,7 +18,7 @@ def _ultralytics(export: Export) -> Head | None:
     return ranked_head(export, corners=False) or older
 
 
-def _authors(export: Export) -> Head | None:
+def authors_head(export: Export) -> Head | None:
     """The boxes are in the pixels of `orig_target_sizes`, which is bound to the input's size."""
     shapes = {output.name: output.shape for output in export.outputs}
     rows = shapes.get("scores", ())
@@ -48,5 +48,5 @@ FAMILY = Family(
     ("rtdetr",),
     "[300, 4+C] or [300, 6] with normalised boxes; or labels, boxes and scores; or logits [N, C] and boxes [N, 4]",
     Preprocess,
-    lambda export: _ultralytics(export) or _authors(export) or _transformers(export) or _deepstream(export),
+    lambda export: _ultralytics(export) or authors_head(export) or _transformers(export) or _deepstream(export),
 )
