@@ -50,6 +50,13 @@ def examine(
             f"{_share(report, 'dropped_age')} were older than max_frame_age_ms. Raise it, or check that the "
             "camera's clock is the node's: a bag needs --clock and use_sim_time.",
         )
+    if recent["non_finite"]:
+        return Finding(
+            Level.WARN,
+            "non_finite",
+            f"the network gave NaN or infinity for {recent['non_finite']} predictions, which were dropped. "
+            "Try precision fp32, and check the model with `tkdnn verify`.",
+        )
     condition = max(FIXES, key=recent.__getitem__)
     is_in_condition = recent[condition] > _NOTABLE_SHARE * recent["processed"]
     if is_in_condition and condition not in _OF_STAMPS:
@@ -60,13 +67,6 @@ def examine(
         if recent["located"]:
             return Finding(Level.WARN, problem.cause, f"{what} gave no objects, or doubtful ones: {problem}")
         return Finding(Level.ERROR, problem.cause, f"{what} gave boxes but no objects: {problem}")
-    if recent["non_finite"]:
-        return Finding(
-            Level.WARN,
-            "non_finite",
-            f"the network gave NaN or infinity for {recent['non_finite']} predictions, which were dropped. "
-            "Try precision fp32, and check the model with `tkdnn verify`.",
-        )
     if recent["lost"] > _NOTABLE_SHARE * recent["received"]:
         return Finding(
             Level.WARN,
