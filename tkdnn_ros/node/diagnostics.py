@@ -20,6 +20,7 @@ from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.node.endpoints import advertise, full_name
 from tkdnn_ros.pipeline.live.tally import DROPS, Report, percentile
 from tkdnn_ros.system.jetson import read_board
+from tkdnn_ros.system.resources import package_version
 from tkdnn_ros.system.throttle import Throttle
 
 log = logging.getLogger(__name__)
@@ -49,6 +50,7 @@ class Diagnostics:
         self._full_name = full_name(node)
         self._publisher = advertise(node, DiagnosticArray, "/diagnostics", 10)
         self._lock = Lock()
+        self._version = package_version()
         self._board = read_board()
         self._throttle = Throttle(_REPEAT_LOG_S)
         self._logged_errors: set[str] = set()
@@ -98,7 +100,7 @@ class Diagnostics:
         elif state.awaiting_configure:
             level = Level.WARN
             message += f"; the new {', '.join(state.awaiting_configure)} waits for cleanup and configure"
-        values = {"state": state.lifecycle, **state.identity}
+        values = {"state": state.lifecycle, "version": self._version, **state.identity}
         return Status(f"{self._full_name}: engine", values, level, message, state.identity.get("device", ""))
 
     def _log(self, camera: str, finding: Finding, is_working: bool) -> None:
@@ -138,5 +140,6 @@ def _camera_values(camera: CameraInput, report: Report) -> dict[str, str]:
         "best_under_threshold": f"{near_class} {near_score:.2f}" if near_class else "",
         "dropped": str(sum(totals[reason] for reason in DROPS)),
         **{key: str(count) for key, count in counts.items()},
+        **({} if camera.can_count_losses else {"lost": "unknown"}),
         **{key: f"{figure:.2f}" for key, figure in figures.items()},
     }

@@ -52,7 +52,7 @@ class Parameters:
         warn_of_unknown(overrides)
         for name in PARAMETERS | self.given:
             option = _option(name)
-            value = as_parameter(self.given.get(name, option.default))
+            value = _shown(name, self.given.get(name, option.default))
             node.declare_parameter(name, value, _describe(option), ignore_override=True)
         node.add_on_set_parameters_callback(self._on_set)
 
@@ -76,7 +76,7 @@ class Parameters:
         with self.lock:
             values = {**asdict(PipelineOptions()), **asdict(NodeOptions()), **given, **asdict(options)}
             self._in_force = {name: (given.get(name, value), value) for name, value in values.items()}
-            shown = {name: as_parameter(value) for name, value in values.items() if name not in self.given}
+            shown = {name: _shown(name, value) for name, value in values.items() if name not in self.given}
             self._is_showing = True
             try:
                 for name, value in shown.items():
@@ -136,6 +136,11 @@ def _option(name: str) -> Option:
     option = option_named(name)
     assert option is not None
     return option
+
+
+def _shown(name: str, value: Any) -> Any:
+    """An option's value for its parameter. Humble's `ros2 param load` fails on an empty string, so unset is `none`."""
+    return "none" if value in (None, ()) and _option(name).default in (None, ()) else as_parameter(value)
 
 
 def _parse(parameter: Parameter) -> Any:
