@@ -74,7 +74,7 @@ def test_two_includes_keep_the_namespace_and_sim_time_and_leak_nothing(package, 
             camera = probe.camera("/lens/image_raw", f"/robot/{name}/front")
             assert sorted(squares_of(camera.detect(PICTURE))) == squares
             assert probe.get_parameter("use_sim_time", f"/robot/{name}") is True
-            assert probe.get_parameter("depth", f"/robot/{name}") == ""
+            assert probe.get_parameter("depth", f"/robot/{name}") == "none"
 
 
 def test_a_misspelt_prefixed_argument_is_refused(package):
