@@ -12,6 +12,8 @@ from support.cli import assert_refused, tkdnn
 from tkdnn_ros import Detections, Detector, TkdnnError
 from tkdnn_ros.images.view import View
 from tkdnn_ros.perception.tiles import merge_tiles
+from tkdnn_ros.system.params_file import warn_of_unknown
+from tkdnn_ros.system.resources import photographs_dir
 
 SQUARES = ("red", 1, 2), ("green", 6, 5), ("blue", 3, 0)
 PICTURE = toy.picture(*SQUARES)
@@ -68,8 +70,30 @@ def test_an_object_across_any_tile_borders_comes_out_whole_and_once(overlap):
             parts.append(
                 Detections(piece[None][:count], random.random(count, np.float32), np.zeros(count, np.int32), ("a",))
             )
-        merged = merge_tiles(parts, regions, 0.45, False)
+        merged = merge_tiles(parts, regions, 0.45, False, np.zeros(1, np.float32))
         assert len(merged) == 1 and merged.xyxy[0] == pytest.approx(truth, abs=20)
+
+
+@pytest.mark.parametrize(
+    ("whole", "piece", "threshold", "kept"),
+    [(0.5, 0.8, 0.3, [0.5]), (0.25, 0.4, 0.3, [0.4, 0.25]), (0.15, 0.2, 0.3, [0.15])],
+)
+def test_a_reported_piece_gives_way_only_to_a_whole_box_that_is_reported(whole, piece, threshold, kept):
+    regions = np.float32([[0, 0, 1000, 500], [0, 0, 500, 500]])
+    parts = [
+        Detections(np.float32([[400, 100, right, 200]]), np.float32([score]), np.zeros(1, np.int32), ("a",))
+        for right, score in ((800, whole), (500, piece))
+    ]
+    assert merge_tiles(parts, regions, 0.45, False, np.float32([threshold])).score == pytest.approx(kept)
+
+
+def test_a_mask_that_was_painted_over_a_photograph_is_refused(toy_model, tmp_path):
+    """Its sky and its lamps would be ignored too."""
+    photograph = cv2.imread(str(photographs_dir() / "astronaut.jpg"))
+    photograph[-100:] = 255
+    cv2.imwrite(str(tmp_path / "mask.png"), photograph)
+    with pytest.raises(TkdnnError, match="not black and white"):
+        Detector(toy_model, backend="cpu", ignore=tmp_path / "mask.png")
 
 
 @pytest.mark.parametrize("form", ["L.png", "1.png", "P.png", "RGBA.png", "I;16.png", "RGB.jpg", "half.png"])
@@ -79,7 +103,7 @@ def test_a_mask_drops_what_lies_mostly_on_white_however_it_is_saved(detector, tm
     mode, path = form.split(".")[0], tmp_path / form
     special = {
         "RGBA": lambda: Image.fromarray(np.dstack([np.full((240, 320, 3), 255, np.uint8), white])),
-        "I;16": lambda: Image.fromarray(white.astype(np.uint16) * 257),
+        "I;16": lambda: Image.fromarray(white.clip(2).astype(np.uint16) * 257),
         "half": lambda: Image.fromarray(white[::2, ::2]),
     }
     special.get(mode, lambda: Image.fromarray(white).convert(mode))().save(path)
@@ -129,3 +153,8 @@ def test_replay_as_the_node_and_a_misfit_costs_one_camera_alone(toy_model, tmp_p
     assert_refused(tkdnn("replay", toy_model, drive, "-o", tmp_path / "out", *flags), "Camera stern", "50x50")
     topics = bags.decode_with_mcap(tmp_path / "out")
     assert len(topics["/boat/eyes/bow/detections"]) == 60 and "/boat/eyes/stern/detections" not in topics
+
+
+def test_class_thresholds_written_as_a_mapping_get_the_right_form(caplog):
+    warn_of_unknown(["camera.a.class_thresholds.person"])
+    assert "such as person=0.25,car=0.5" in caplog.text

@@ -79,7 +79,7 @@ class Shot(NamedTuple):
             regions = np.array([slot.view.region(*size) for slot in self.slots], np.float32)
             regions[:, 2:] += regions[:, :2]
             limited = [part[: _MOST_TO_MERGE // len(parts)] for part in wanted]
-            boxes = merge_tiles(limited, regions, look.selection.nms_iou, look.selection.is_agnostic)
+            boxes = merge_tiles(limited, regions, look.selection.nms_iou, look.selection.is_agnostic, look.thresholds)
         if look.mask:
             boxes = boxes[~look.mask.covers(boxes.xyxy, *size)]
         boxes = boxes[: look.selection.max_detections]

@@ -11,6 +11,7 @@ from tkdnn_ros.frame import MAX_SIDE
 
 _CELLS_A_SIDE = 1024
 _SHAPE_TOLERANCE = 0.01
+_MOST_GREY = 0.1  # enough for a soft brush's edges
 
 
 class IgnoreMask:
@@ -18,7 +19,12 @@ class IgnoreMask:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        is_white = _read(path)
+        levels = _read(path)
+        if ((levels > 48) & (levels < 208)).mean() > _MOST_GREY:
+            raise TkdnnError(
+                f"ignore: {path} is not black and white. Paint the scene black, or its sky would be ignored too."
+            )
+        is_white = levels > 127
         if not is_white.any():
             raise TkdnnError(f"ignore: {path} has no white in it. Paint white where boxes are to be dropped.")
         self._size = is_white.shape[::-1]
@@ -31,7 +37,7 @@ class IgnoreMask:
         if abs(across * height / (down * width) - 1) > _SHAPE_TOLERANCE:
             raise BadFrameError(
                 f"the mask {self._path} is {across}x{down}, but the frame is {width}x{height}. "
-                "Paint ignore on one of this camera's pictures, as it comes."
+                "Give ignore the shape of this camera's pictures, as they come."
             )
 
     def covers(self, xyxy: NDArray[np.float32], width: int, height: int) -> NDArray[np.bool_]:
@@ -43,13 +49,15 @@ class IgnoreMask:
         return white > 255 / 2 * (right - left) * (bottom - top)
 
 
-def _read(path: Path) -> NDArray[np.bool_]:
+def _read(path: Path) -> NDArray[np.uint8]:
     from PIL import Image
 
     try:
         with Image.open(path) as picture:
             if max(picture.size) > MAX_SIDE:
                 raise ValueError(f"a side is over {MAX_SIDE} px")
-            return np.asarray(picture.convert("RGBA").convert("LA")).min(axis=2) > 127
+            if picture.mode.startswith("I"):  # Pillow would clip 16 bits, and so turn near black into white
+                return (np.asarray(picture) >> 8).astype(np.uint8)
+            return np.asarray(picture.convert("RGBA").convert("LA")).min(axis=2)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise TkdnnError(f"ignore: cannot read the picture {path}: {error}. Give a PNG file.") from error

@@ -18,10 +18,13 @@ Boxes = NDArray[np.float32]
 Flags = NDArray[np.bool_]
 
 
-def merge_tiles(parts: Sequence[Detections], regions: Boxes, nms_iou: float, is_agnostic: bool) -> Detections:
+def merge_tiles(
+    parts: Sequence[Detections], regions: Boxes, nms_iou: float, is_agnostic: bool, thresholds: NDArray[np.float32]
+) -> Detections:
     """One frame's boxes, by falling score. The first part is the whole view's, and `regions` has each part's xyxy.
 
     A box that a tile's edge cuts gives way to a whole one around it, or else is joined with the other pieces.
+    A box under its class's threshold, which only the tracker wants, never changes one that is reported.
     """
     view = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
     xyxy, score, class_id = (
@@ -38,8 +41,12 @@ def merge_tiles(parts: Sequence[Detections], regions: Boxes, nms_iou: float, is_
     is_kept = np.ones(len(boxes), bool)
     cut, whole = np.flatnonzero(is_cut), np.flatnonzero(~is_cut)
     inside = _area(_common(xyxy[cut, None], xyxy[whole])) > _INSIDE * _area(xyxy[cut, None])
+    is_weak = boxes.score < thresholds[boxes.class_id]
+    inside &= is_weak[whole] <= is_weak[cut, None]
     is_kept[cut] = ~(inside & rivals[np.ix_(cut, whole)]).any(axis=1)
-    _join_pieces(xyxy, np.flatnonzero(is_cut & is_kept), region, margin, rivals, is_kept)
+    _join_pieces(
+        xyxy, np.flatnonzero(is_cut & is_kept), region, margin, rivals & (is_weak[:, None] == is_weak), is_kept
+    )
     beats = np.triu(rivals & (pairwise_iou(xyxy, xyxy) > nms_iou))
     for row in np.flatnonzero(beats.any(axis=1)):
         if is_kept[row]:

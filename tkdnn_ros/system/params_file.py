@@ -67,6 +67,8 @@ def warn_of_unknown(names: Collection[str]) -> None:
         camera, own_name = split_name(name)
         if camera and own_name in PARAMETERS:
             log.warning("%r has no effect, since all cameras share one %s. Set that instead.", name, own_name)
+        elif "class_thresholds" in name.split(".")[:-1]:
+            log.warning("%r has no effect. Write class_thresholds on one line, such as person=0.25,car=0.5.", name)
         elif meant := get_close_matches(name.rpartition(".")[2], PARAMETERS, n=1, cutoff=0.8):
             log.warning("There is no parameter %r, so it has no effect. Did you mean %r?", name, meant[0])
         elif "." in name:
