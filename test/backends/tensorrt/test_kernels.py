@@ -172,7 +172,14 @@ def test_each_slots_view_is_bit_exact_and_its_boxes_are_in_the_frames_pixels(ker
 
 def test_each_slot_has_its_own_selection(kernels):
     model, outputs = heads.sample(heads.plain_scores)
-    choices = ({}, {"threshold": 0.75}, {"nms_iou": 0.1}, {"classes": ("class1",)}, {"max_detections": 2})
+    choices = (
+        {},
+        {"threshold": 0.75},
+        {"nms_iou": 0.1},
+        {"classes": ("class1",)},
+        {"max_detections": 2},
+        {"agnostic_nms": True, "nms_iou": 0.1},
+    )
     slots = [Slot(noise(64, 48), heads.select(model, **{"max_detections": 1000, **each})) for each in choices]
     with kernels(model, [outputs] * len(slots)) as run:
         found = run(slots)[1]
@@ -197,6 +204,7 @@ def test_decode_and_nms_match_numpy(kernels, make, dtype, spoilt):
             {},
             {"threshold": 0.001, "max_detections": 1000, "nms_iou": 0.3},
             {"threshold": 0.1, "classes": ("class1", "class3"), "max_detections": 7},
+            {"threshold": 0.01, "agnostic_nms": True, "max_detections": 1000},
             {"threshold": 1.0},
         ):
             selection = heads.select(model, **options)
