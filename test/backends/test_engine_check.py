@@ -13,6 +13,7 @@ from support.toy_onnx import LAYOUTS, write_export
 from tkdnn_ros.backends.engine_check import SKIP_VARIABLE, check_engine
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.evaluate import evaluate
+from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.onnx_export.network import load_network
 from tkdnn_ros.options import Options
@@ -50,8 +51,24 @@ def test_rounding_passes_in_each_family_though_it_sees_nothing(tmp_path, name):
     def rounding(inputs):  # it reorders ranked rows and moves peaks
         return exact({name: (x + random.normal(0, 0.002, x.shape)).astype(np.float32) for name, x in inputs.items()})
 
-    ranks_rows = any(node.op_type == "TopK" for node in network.make_graph().graph.node)
-    assert ("it finds none" in check(rounding, network)) == ranks_rows
+    unchecked = check(rounding, network)
+    if any(node.op_type == "TopK" for node in network.make_graph().graph.node):
+        assert "it finds none" in unchecked
+    elif network.head.nms is not Nms.NONE:
+        assert unchecked == ""
+
+
+def test_the_boxes_of_empty_queries_may_lie_anywhere_but_their_logits_may_not(tmp_path):
+    path = write_export(tmp_path, "detr")
+    network = load_model({"model": path, "family": "detr", "model_dir": tmp_path})[0].network
+    exact, level = running(network.make_graph()), network.head.levels[0]
+
+    def spoiling(output):
+        return lambda inputs: {name: 1 - x if name == output else x for name, x in exact(inputs).items()}
+
+    assert check(spoiling(level.boxes.output), network) == ""
+    with pytest.raises(TkdnnError, match="is off by"):
+        check(spoiling(level.scores.output), network)
 
 
 def test_wrong_weights_are_refused_with_the_versions_and_what_to_try(network):

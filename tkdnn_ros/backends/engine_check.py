@@ -55,7 +55,7 @@ def check_engine(
                 f"FP32 on the CPU, at batch {size}, {fault}. Try {remedy}, another export of the model, or another "
                 f"JetPack or TensorRT version. To keep it and look closer with `tkdnn verify`, set {SKIP_VARIABLE}=1."
             )
-    if ranks_rows and not found.sure_boxes:
+    if not found.output and not found.sure_boxes:
         return "only its boxes can be compared, and it finds none in the package's photographs"
     return ""
 

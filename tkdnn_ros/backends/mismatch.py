@@ -12,7 +12,7 @@ from tkdnn_ros.models.head import Head, Nms
 from tkdnn_ros.perception.matching import pairwise_iou
 
 _TENSOR_LIMIT = 0.25
-_QUERY_TENSOR_LIMIT = 0.5  # rounding can move the box of an empty query across the picture
+_QUERY_TENSOR_LIMIT = 0.75  # an empty query's logits drift too
 _LONE_LIMIT = 0.5
 _SURE, _FAINT = 0.5, 0.1
 _BEST_BOXES = 50
@@ -27,6 +27,7 @@ class Mismatch:
     tensor_error: float = 0.0
     """In the worst output: the RMS difference over the reference's spread."""
     output: str = ""
+    """Empty where no output could be compared value by value."""
     tensor_limit: float = _TENSOR_LIMIT
     sure_boxes: int = 0
     lone_boxes: int = 0
@@ -60,13 +61,17 @@ def measure_mismatch(
 
     Where the graph `ranks_rows`, rounding decides which of the empty ones it keeps, so only the boxes can be compared.
     """
-    errors = []
+    has_queries = head is not None and head.nms is Nms.NONE
+    # Training leaves the box of an empty query free, and the least rounding moves it across the picture.
+    free = {level.boxes.output for level in head.levels} if head and has_queries else set()
+    errors = [(0.0, "")]
     for name in expected[0]:
         ours, theirs = (np.stack([outputs[name] for outputs in side]) for side in (actual, expected))
         if head and name in head.signed_outputs:  # the sign marks a peak, and near ties move it
             ours, theirs = np.abs(ours), np.abs(theirs)
         error = _tensor_error(ours, theirs)
-        errors.append((0.0 if ranks_rows and np.isfinite(error) else error, name))
+        if not np.isfinite(error) or not (ranks_rows or name in free):
+            errors.append((error, name))
     error, output = max(errors)
     if head is None or not head.levels or not np.isfinite(error):
         return Mismatch(error, output)
@@ -75,7 +80,7 @@ def measure_mismatch(
     for pair in zip(actual, expected, strict=True):
         first, second = (decode(outputs, head, selection) for outputs in pair)
         lone += _are_lone(first, second) + _are_lone(second, first)
-    limit = _QUERY_TENSOR_LIMIT if head.nms is Nms.NONE else _TENSOR_LIMIT
+    limit = _QUERY_TENSOR_LIMIT if has_queries else _TENSOR_LIMIT
     return Mismatch(error, output, limit, len(lone), sum(lone))
 
 
