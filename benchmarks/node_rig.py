@@ -31,10 +31,13 @@ def node_parameters(args):
     return {"model": args.model} | dict(entry.split(":=", 1) for entry in args.parameters)
 
 
-def start_node(parameters, cameras):
-    """Its cameras are /camN/image_raw."""
-    topics = ",".join(f"/cam{number}/image_raw" for number in range(cameras))
-    return NodeProcess(**{"diagnostics_period_s": 1.0, **parameters}, cameras=topics)
+def start_node(parameters, cameras, topic="image_raw", large_images=False):
+    """Its cameras are /camN/TOPIC. With `large_images`, it has the Fast DDS profile."""
+    profile = {"FASTRTPS_DEFAULT_PROFILES_FILE": str(REPOSITORY / "config" / "fastdds_large_images.xml")}
+    # On Humble, the profile's own UDP transport would reach past loopback.
+    environment = profile if large_images and os.environ.get("ROS_LOCALHOST_ONLY") != "1" else None
+    topics = ",".join(f"/cam{number}/{topic}" for number in range(cameras))
+    return NodeProcess(**{"diagnostics_period_s": 1.0, **parameters}, cameras=topics, environment=environment)
 
 
 def read_pictures(path, count, step=1):

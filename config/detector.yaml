@@ -49,6 +49,7 @@
     # dla_core: ""
     # optimization_level: ""
     # frame_memory: auto
+    # jpeg_decoder: cpu
     # allow_build: true
     # model_dir: ~/.cache/tkdnn_ros/models
     # engine_dir: ~/.cache/tkdnn_ros/engines

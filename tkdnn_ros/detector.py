@@ -1,9 +1,11 @@
 """`Detector`: finds objects in pictures, from Python."""
 
 import logging
+import math
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from threading import Event
@@ -13,11 +15,13 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.backends.choose import open_backend
 from tkdnn_ros.backends.interface import Backend, Pending, Selection, Slot
+from tkdnn_ros.backends.jpeg_decoder import JpegDecoder
 from tkdnn_ros.backends.look import Look, Shot
 from tkdnn_ros.backends.overlap import overlapped
+from tkdnn_ros.backends.pinned_pool import MAX_BYTES, PinnedPool
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.errors import ClosedError, TkdnnError, suggest
-from tkdnn_ros.frame import Frame
+from tkdnn_ros.errors import ClosedError, LimitError, TkdnnError, suggest
+from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options, declared, parse_options
@@ -25,7 +29,8 @@ from tkdnn_ros.options import Options, declared, parse_options
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Picture = Frame | NDArray[Any]
+Picture = Frame | NDArray[Any] | Any
+"""A frame, or an array of numpy or of any library that has DLPack or `__cuda_array_interface__`."""
 
 
 @dataclass(frozen=True)
@@ -77,7 +82,12 @@ class Detector:
         if options.max_batch > 1 and not model.network.batchable:
             log.warning("%s is fixed at batch 1, so the frames of a batch run in turn.", model.name)
         self._backend = open_backend(model, options, cancel)
-        self._close = weakref.finalize(self, self._backend.close)  # also at exit, while CUDA is still there
+        self._parts = ExitStack()
+        self._parts.callback(self._backend.close)
+        self._jpeg_decoder: JpegDecoder | None = None
+        self._close = weakref.finalize(self, self._parts.close)  # also at exit, while CUDA is still there
+        self.pinned_pool = PinnedPool(self._backend)
+        """Where `pinned_buffer` takes its memory from."""
         self.identity = {"model": model.name, **self._backend.runner.identity}
         """What runs: `model`, `backend`, `device`, `precision`, `runtime`, and more for an engine."""
 
@@ -137,6 +147,29 @@ class Detector:
         for detections in overlapped(frames(), self.submit, self.options.max_batch, ahead):
             yield taken.popleft(), detections
 
+    def pinned_buffer(self, *shape: int) -> Pixels:
+        """A uint8 array from which the GPU fetches pictures with no copy by the CPU, such as (1080, 1920, 3).
+
+        Fill it, submit it or a part of it, and leave it as it is until the result has been taken.
+        """
+        if not shape or not all(isinstance(length, int) and length > 0 for length in shape):
+            raise TkdnnError(f"a buffer cannot have the shape {shape}. Write pinned_buffer(height, width, 3).")
+        if not self._close.alive:
+            raise ClosedError
+        if (buffer := self.pinned_pool.take(math.prod(shape))) is None:
+            raise LimitError(f"a detector lends at most {MAX_BYTES >> 20} MiB of pinned buffers. Use them again.")
+        return buffer.reshape(shape)
+
+    def jpeg_decoder(self) -> JpegDecoder:
+        """What turns JPEG data into a `Frame`, as the option of that name says. The first call opens it."""
+        if not self._close.alive:
+            raise ClosedError
+        if self._jpeg_decoder is None:
+            self._jpeg_decoder = decoder = JpegDecoder(self.options, self.model.preprocess, self.look)
+            self._parts.callback(decoder.close)
+            self.identity["jpeg_decoder"] = decoder.name
+        return self._jpeg_decoder
+
     def update(self, **changes: Any) -> None:
         """Changes live options, such as `threshold`, `classes` or `crop`. After an error, all stay as they were."""
         live = [name for name, option in declared(Options).items() if option.live]
@@ -145,6 +178,8 @@ class Detector:
                 raise TkdnnError(f"{name} cannot change while the detector runs. {suggest(name, live)}")
         options = parse_options(Options, {**asdict(self.options), **changes})
         self.look = Look(self.model, options)
+        if self._jpeg_decoder:
+            self._jpeg_decoder.look = self.look
         self.options = options
 
     def close(self) -> None:

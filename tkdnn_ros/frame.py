@@ -1,5 +1,6 @@
 """One camera picture, read in place."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.errors import BadFrameError, suggest
 from tkdnn_ros.images.encodings import DEPTH_ENCODINGS, ENCODINGS, Layout
+from tkdnn_ros.images.foreign import DeviceArray, adopt
 
 MAX_SIDE = 8192
 MAX_STEP = 65536  # padding is uploaded too, into buffers that never shrink
@@ -53,11 +55,16 @@ class Frame:
     def from_buffer(
         cls, data: Any, width: int, height: int, step: int, encoding: str, big_endian: bool = False
     ) -> "Frame":
-        """Wraps the fields of a `sensor_msgs/Image`, without a copy."""
+        """Wraps the fields of a `sensor_msgs/Image`, without a copy. `data` may be an array on the GPU."""
         _check_geometry(width, height, encoding)
         layout = ENCODINGS[encoding]
-        flat = np.frombuffer(data, np.uint8)
-        if step == width * layout.plane_ratio and flat.size == step * height and layout.plane_ratio > 1:
+        data = adopt(data)
+        if not isinstance(data, DeviceArray):
+            data = np.frombuffer(data, np.uint8)
+        elif not data.is_dense():
+            raise BadFrameError("the array on the GPU has gaps. Make it contiguous, and give the padding as step.")
+        size = math.prod(data.shape)
+        if step == width * layout.plane_ratio and size == step * height and layout.plane_ratio > 1:
             step = width  # some drivers count the chroma plane into the step
         if step < width * layout.pixel_bytes:
             raise BadFrameError(
@@ -65,29 +72,39 @@ class Frame:
                 f"{width * layout.pixel_bytes} bytes. Mend the publisher."
             )
         row_count = int(height * layout.plane_ratio)
-        if flat.size < row_count * step:
+        if size < row_count * step:
             raise BadFrameError(
-                f"the data holds {flat.size} bytes, but {width}x{height} {encoding} with step {step} "
+                f"the data holds {size} bytes, but {width}x{height} {encoding} with step {step} "
                 f"takes {row_count * step}. Mend the publisher."
             )
         if step > MAX_STEP:
             raise BadFrameError(f"step is {step}, and the limit is {MAX_STEP} bytes. Mend the publisher.")
-        return cls(flat[: row_count * step].reshape(row_count, step), width, height, encoding, big_endian)
+        if isinstance(data, DeviceArray):
+            rows = replace(data, shape=(row_count, step), strides=(step, 1))
+            return DeviceFrame(rows, width, height, encoding, big_endian)
+        return cls(data[: row_count * step].reshape(row_count, step), width, height, encoding, big_endian)
 
     @classmethod
-    def from_array(cls, image: NDArray[Any]) -> "Frame":
-        """Wraps a picture as OpenCV holds it: 8-bit BGR, BGRA or grey."""
-        if not isinstance(image, np.ndarray):
+    def from_array(cls, image: Any) -> "Frame":
+        """Wraps a picture as OpenCV holds it: 8-bit BGR, BGRA or grey.
+
+        It is a numpy array, or any other that has DLPack or `__cuda_array_interface__`. One on the GPU stays there.
+        """
+        image = adopt(image)
+        if not isinstance(image, np.ndarray | DeviceArray):
             raise BadFrameError(f"a frame must be a numpy array or a Frame, not {type(image).__name__}.")
+        dtype = image.dtype if isinstance(image, np.ndarray) else np.dtype(np.uint8)
         encodings: dict[tuple[int, ...], str] = {(): "mono8", (1,): "mono8", (3,): "bgr8", (4,): "bgra8"}
         encoding = encodings.get(image.shape[2:])
-        if image.dtype != np.uint8 or image.ndim < 2 or encoding is None:
+        if dtype != np.uint8 or len(image.shape) < 2 or encoding is None:
             raise BadFrameError(
-                f"the array is {image.dtype} of shape {image.shape}. "
+                f"the array is {dtype} of shape {image.shape}. "
                 "Pass a list of uint8 pictures, each (height, width) or (height, width, 3 or 4)."
             )
         height, width = image.shape[:2]
         check_size(width, height)
+        if isinstance(image, DeviceArray):
+            return DeviceFrame(_rows_of(image), width, height, encoding)
         return cls(np.ascontiguousarray(image).reshape(height, -1), width, height, encoding)
 
     def to_bgr(self) -> Pixels:
@@ -107,6 +124,34 @@ class Frame:
         if encoding in _TO_BGR:
             return cv2.cvtColor(pixels, _TO_BGR[encoding])
         return pixels
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceFrame(Frame):
+    """A frame in a GPU's memory. It must stay as it is until its result has been taken."""
+
+    rows: DeviceArray  # type: ignore[assignment]
+
+    def to_bgr(self) -> Pixels:
+        """A copy of the picture in host memory, as (height, width, 3)."""
+        count, step = self.rows.shape
+        # In a crop of a larger array, the last row's padding may lie outside the memory.
+        encoding = ENCODINGS[self.encoding]
+        rows = self.rows.download(
+            range(count), self.width * encoding.pixel_bytes if encoding.layout is Layout.PACKED else step
+        )
+        return Frame(rows, self.width, self.height, self.encoding, self.big_endian).to_bgr()
+
+
+def _rows_of(image: DeviceArray) -> DeviceArray:
+    height, row_bytes = image.shape[0], math.prod(image.shape[1:])
+    step = image.strides[0] if height > 1 else row_bytes
+    if not (image.is_dense(first_axis=1) and row_bytes <= step <= MAX_STEP):
+        raise BadFrameError(
+            f"the array on the GPU has shape {image.shape} and strides {image.strides}, but each row's pixels must "
+            "lie side by side, channel by channel. Make it contiguous."
+        )
+    return replace(image, shape=(height, step), strides=(step, 1))
 
 
 def _check_geometry(width: int, height: int, encoding: str) -> None:

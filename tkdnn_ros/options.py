@@ -192,6 +192,11 @@ class Options:
     ignore: Path | None = _option(
         None, PATH, "A picture of the frame's shape, white where boxes are dropped.", **_LIVE_BY_CAMERA
     )
+    jpeg_decoder: str = _option(
+        "cpu",
+        _choice("auto", "gpu", "cpu", "cpu_scaled"),
+        "What decodes a camera's JPEG. auto takes the GPU's JPEG hardware, if any. cpu_scaled shrinks it.",
+    )
 
     def given(self) -> dict[str, Any]:
         """The values that it was made with. For the others, a model file's defaults beat those shown here."""

@@ -7,6 +7,8 @@ import pytest
 from support import toy
 from support.data import REPOSITORY
 from support.ros import NodeProcess, Probe, squares_of, wait_for
+from tkdnn_ros import Detector
+from tkdnn_ros.backends.pinned_pool import PinnedPool
 from tkdnn_ros.messages.results import Header, encode_bgr_image
 
 pytestmark = pytest.mark.ros
@@ -50,6 +52,31 @@ def test_each_message_keeps_its_bytes_for_as_long_as_any_view_lives_and_no_longe
         held = allocated_bytes()
         tails.clear()
         assert held - allocated_bytes() > 18 * len(sent)
+
+
+def test_messages_arrive_in_the_pool_until_it_is_used_up_and_then_in_ordinary_memory(toy_model):
+    from rclpy.qos import QoSProfile
+    from sensor_msgs.msg import Image
+
+    from tkdnn_ros.node.endpoints import subscribe
+    from tkdnn_ros.node.lender import Lender
+    from tkdnn_ros.node.rclpy_internals import publish_serialized, take_serialized
+
+    with Probe() as probe, Detector(toy_model, backend="cpu") as detector:
+        publisher = probe.publisher(Image, "/lent", 1)
+        subscription = subscribe(probe.node, Image, "/lent", QoSProfile(depth=1))
+        pool = PinnedPool(detector.backend, 3 << 20)
+        lender, blocks = Lender(pool.take), {each.ctypes.data for each in [pool.take(1 << 20) for _ in range(3)]}
+        wait_for(publisher.get_subscription_count)
+        assert take_serialized(subscription, lender) is None
+        for _ in range(2):
+            sent = [encode_bgr_image(Header(0, 0, ""), np.full((500, 680, 3), level, np.uint8)) for level in range(5)]
+            held = []
+            for message in sent:
+                publish_serialized(publisher, message)
+                held.append(np.asarray(wait_for(lambda: take_serialized(subscription, lender)).cdr))
+            assert [each[: len(sent[0])].tobytes() for each in held] == sent
+            assert [each.ctypes.data in blocks for each in held] == [True] * 3 + [False] * 2
 
 
 @pytest.mark.parametrize("breakage", ["internals._RCL = 'librcl_of_a_later_release.so'", "del internals.WaitSet.wait"])

@@ -85,10 +85,10 @@ class Backend(Protocol):
     def runner(self) -> Runner: ...
 
     def submit(self, slots: Sequence[Slot]) -> Pending:
-        """Starts 1 to `runner.max_batch` slots. Unless it is pinned, a frame's memory is not read afterwards."""
+        """Starts 1 to `runner.max_batch` slots. Only frames that are pinned or on the GPU are read afterwards."""
 
     def pin(self, memory: Pixels) -> None:
-        """Saves a copy of each frame that starts where `memory` does, until `unpin` or `close`.
+        """Saves a copy of each frame that lies within `memory`, until `unpin` or `close`.
 
         Such a frame must stay as it is until its batch's result has been taken.
         """

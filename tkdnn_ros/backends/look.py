@@ -43,7 +43,11 @@ class Look:
 
     def views(self, frame: Frame) -> list[View]:
         """The whole view, and then its tiles. Raises `BadFrameError` if the crop or the mask does not fit."""
-        size, options = (frame.width, frame.height), self._options
+        return self.views_at(frame.width, frame.height)
+
+    def views_at(self, width: int, height: int) -> list[View]:
+        """As `views`, for a frame of this size."""
+        size, options = (width, height), self._options
         self.view.region(*size)
         if self.mask:
             self.mask.check(*size)

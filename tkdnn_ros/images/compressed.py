@@ -19,10 +19,11 @@ _TRANSPORT_FORMAT = re.compile(r"(\w+); (\w+) compressed ?(\w*)")
 """As image_transport writes it: the camera's encoding, the codec, and the encoding that was packed if it is another."""
 
 
-def decode_compressed(data: Any, image_format: str = "") -> Frame:
+def decode_compressed(data: Any, image_format: str = "", decode_jpeg: jpeg.Decode = jpeg.decode_frame) -> Frame:
     """The picture in a message whose `format` is `image_format`, such as "rgb8; jpeg compressed bgr8".
 
-    Boxes refer to the pixels as the camera stored them, so an EXIF rotation is ignored.
+    Boxes refer to the pixels as the camera stored them, so an EXIF rotation is ignored. `decode_jpeg` gets each
+    JPEG but that of a Bayer mosaic.
     """
     if is_depth_format(image_format):
         raise BadFrameError("this is a compressed depth image. Use the camera's colour or infrared topic.")
@@ -30,6 +31,8 @@ def decode_compressed(data: Any, image_format: str = "") -> Frame:
         raise BadFrameError(video_refusal(codec))
     buffer = np.frombuffer(data, np.uint8)
     encoding = _unconverted_encoding(image_format)
+    if encoding is None and buffer.data[:2] == jpeg.START:
+        return decode_jpeg(buffer.data)
     if encoding is None:
         return Frame.from_array(_decode(buffer, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION))
     is_mosaic = ENCODINGS[encoding].layout is Layout.BAYER

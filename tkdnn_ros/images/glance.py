@@ -5,14 +5,26 @@ from functools import lru_cache
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.encodings import ENCODINGS, Layout
+from tkdnn_ros.images.shrunk import ShrunkFrame
+from tkdnn_ros.images.view import View
 
 _COLUMNS, _ROWS = 24, 16
 
 
 def glance(frame: Frame, region: tuple[int, int, int, int]) -> Pixels:
     """The brightness at each point of a grid over a region: luma, or else the brightest colour."""
+    if isinstance(frame, ShrunkFrame):
+        small = Frame.from_array(frame.small_bgr())
+        return glance(small, View(region).shrunk(frame.factor).region(small.width, small.height))
+    if isinstance(frame, DeviceFrame) and frame.encoding != "bgr8":
+        return glance(Frame.from_array(frame.to_bgr()), region)
+    if isinstance(frame, DeviceFrame):  # only the grid's rows are fetched
+        left, top, width, height = region
+        spacing = max(1, height // _ROWS)
+        rows = frame.rows.download(range(top + spacing // 2, top + height, spacing)[:_ROWS], 3 * frame.width)
+        return glance(Frame(rows, frame.width, len(rows), "bgr8"), (left, 0, width, len(rows)))
     return frame.rows.take(_places(frame.encoding, frame.big_endian, frame.rows.shape[1], region)).max(axis=0)
 
 

@@ -1,5 +1,6 @@
 """Decodes a JPEG picture, and tells a whole one from one that lacks rows."""
 
+from collections.abc import Callable
 from io import BytesIO
 
 import numpy as np
@@ -7,18 +8,53 @@ import simplejpeg
 from PIL import Image
 
 from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.frame import Pixels, check_size
+from tkdnn_ros.frame import Frame, Pixels, check_size
 from tkdnn_ros.images.header import UNREADABLE, read_header
 
 START = b"\xff\xd8"
 _END = b"\xff\xd9"
 _START_OF_SCAN = b"\xff\xda"
 _RESTART_INTERVAL = b"\xff\xdd\x00\x04"
+_MOST_PADDING = 4096  # some cameras fill a packet up with zeros
 _BLOCK = 8
 _GREY = 128
 _LOSS = ("premature end of data", "instead of RST", "bad Huffman code", "bad arithmetic code")
 """The warnings of libjpeg that mean lost pixels. Its others, as of stray bytes, do not."""
 _CUT_OFF = "the JPEG data is cut off, or lacks rows. Check the publisher and the link."
+
+Decode = Callable[[memoryview], Frame]
+"""Turns a JPEG's data into a frame, or raises `BadFrameError`."""
+
+
+def decode_frame(data: memoryview) -> Frame:
+    """The picture as a frame in host memory."""
+    return Frame.from_array(decode_jpeg(data))
+
+
+def size_if_tidy(data: memoryview) -> tuple[int, int] | None:
+    """The width and height of a colour or grey JPEG whose header is sound, and which ends as it should."""
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    check_size(width, height)
+    has_end = bytes(data[-_MOST_PADDING:]).rstrip(b"\0").endswith(_END)
+    return (width, height) if has_end and colours in ("YCbCr", "Gray") else None
+
+
+def has_restarts(data: memoryview) -> bool:
+    """Whether it may have restart markers, with which a decoder finds its place again after a gap."""
+    return _RESTART_INTERVAL in bytes(data)
+
+
+def decode_smaller(data: memoryview, width: int, height: int, factor: int) -> Pixels | None:
+    """The picture as BGR, with its sides divided by 2, 4 or 8 and rounded up. None if libjpeg complains at all."""
+    rows, columns = -(-height // factor), -(-width // factor)
+    try:
+        pixels = simplejpeg.decode_jpeg(data, "BGR", min_height=rows, min_width=columns)
+    except ValueError:
+        return None
+    return pixels if pixels.shape[:2] == (rows, columns) else None
 
 
 def decode_jpeg(data: memoryview) -> Pixels:

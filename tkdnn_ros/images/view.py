@@ -70,6 +70,14 @@ class View:
         left, top, across, down = self.region(picture.shape[1], picture.shape[0])
         return np.rot90(picture[top : top + down, left : left + across], -self.rotate // 90)
 
+    def shrunk(self, factor: int) -> "View":
+        """The same view of a copy of the frame that is `factor` times smaller."""
+        if self.crop is None:
+            return self
+        left, top, across, down = self.crop
+        right, bottom = -(-(left + across) // factor), -(-(top + down) // factor)
+        return View((left // factor, top // factor, right - left // factor, bottom - top // factor), self.rotate)
+
     def to_frame(self, xyxy: NDArray[np.float32], width: int, height: int) -> NDArray[np.float32]:
         """Boxes in the view's pixels, as boxes in the frame's."""
         if self == WHOLE_FRAME:

@@ -7,6 +7,7 @@ from typing import Any
 
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.images import jpeg
 from tkdnn_ros.images.compressed import decode_compressed, is_depth_format
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
@@ -73,12 +74,12 @@ def is_depth(message: Any, topic: str) -> bool:
     return is_named and not _INFRARED_WORDS.search(after)
 
 
-def frame_of(message: Any, topic: str = "") -> Frame:
+def frame_of(message: Any, topic: str = "", decode_jpeg: jpeg.Decode = jpeg.decode_frame) -> Frame:
     """The picture in a `sensor_msgs/Image` or `CompressedImage` from this topic. Raises `BadFrameError`."""
     if is_depth(message, topic):
         raise BadFrameError("this is a depth image. Use the camera's colour or infrared topic.")
     if hasattr(message, "format"):
-        return decode_compressed(message.data, message.format)
+        return decode_compressed(message.data, message.format, decode_jpeg)
     geometry = (message.width, message.height, message.step)
     return Frame.from_buffer(message.data, *geometry, message.encoding, bool(message.is_bigendian))
 

@@ -9,6 +9,7 @@ from rclpy.node import Node
 from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.node.geometry_inputs import geometry_inputs
 from tkdnn_ros.node.intake import FastIntake, PlainIntake
+from tkdnn_ros.node.lender import Lender
 from tkdnn_ros.node.publishers import Publishers
 from tkdnn_ros.pipeline.live.stream import LiveStream, report_failure
 from tkdnn_ros.pipeline.pipeline import Pipeline
@@ -32,6 +33,8 @@ class Activity:
         self.stream = LiveStream(pipeline, tallies, publishers, settings, lambda: clock.now().nanoseconds)
         for number, camera in enumerate(cameras):
             camera.deliver = partial(self.stream.receive, number)
+            if pipeline.detector.identity["backend"] == "tensorrt" and not camera.camera.compressed:
+                camera.lender = Lender(lambda size: pipeline.detector.pinned_pool.take(size))  # a reload changes it
         # The geometry has an intake of its own, so that no frame waits while a depth image is taken.
         groups = [group for group in (cameras, geometry_inputs(node, pipeline, settings.node_options.qos)) if group]
         self._intakes = [(FastIntake if is_fast else PlainIntake)(node, group) for group in groups]

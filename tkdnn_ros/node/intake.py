@@ -48,7 +48,7 @@ class FastIntake:
         subscriptions = [each.subscription for each in inputs]
         while not self._stopped and (left_s := deadline - time.monotonic()) > 0:
             for number in self._waiting.wait(subscriptions, left_s):
-                if taken := take_serialized(subscriptions[number]):
+                if taken := take_serialized(subscriptions[number], inputs[number].lender):
                     inputs[number].receive(taken)
 
 

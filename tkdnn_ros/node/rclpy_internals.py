@@ -20,6 +20,7 @@ from rclpy.subscription import Subscription
 
 from tkdnn_ros.messages.cdr import PREAMBLE, encode_string
 from tkdnn_ros.node.endpoints import advertise, subscribe
+from tkdnn_ros.node.lender import Lender
 
 PLAIN_VARIABLE = "TKDNN_PLAIN_RCLPY"
 """Set this environment variable to keep the node to rclpy's public take and publish."""
@@ -91,20 +92,22 @@ class Taken(NamedTuple):
     """Its number at the publisher, if the middleware tells."""
 
 
-def take_serialized(subscription: Subscription) -> Taken | None:
-    """The next message, if there is one."""
+def take_serialized(subscription: Subscription, lender: Lender | None = None) -> Taken | None:
+    """The next message, if there is one: in the lender's memory, or else in the middleware's."""
     rcl, _, allocator = _libraries()
+    if lender:
+        allocator = _Allocator(lender.pointers)
     message, info = _SerializedMessage(allocator=allocator), _MessageInfo()
     with subscription.handle:
         handle = ctypes.c_void_p(subscription.handle.pointer)
         status = rcl.rcl_take_serialized_message(handle, ctypes.byref(message), ctypes.byref(info), None)
-    owner = _Owner(message)
+    buffer = lender.hand_over(message.buffer)[: message.length] if lender else _Owner(message)
     if status == _TAKE_FAILED:
         return None
     if status != _OK:
         raise RuntimeError(f"rcl cannot take a message from {subscription.topic_name}: error {status}")
     number = info.publication_sequence_number
-    return Taken(np.asarray(owner).data, bytes(info.publisher), number if 0 < number < _NO_SEQUENCE_NUMBER else None)
+    return Taken(np.asarray(buffer).data, bytes(info.publisher), number if 0 < number < _NO_SEQUENCE_NUMBER else None)
 
 
 def publish_serialized(publisher: Publisher, data: bytes) -> None:
@@ -173,9 +176,9 @@ def fast_path_problem(node: Node) -> str:
     try:
         waiting, deadline = WaitSet(node, 1), time.monotonic() + _CHECK_PATIENCE_S
         publish_serialized(publisher, sent)
-        taken = None
+        taken, lender = None, Lender(lambda _: None)
         while taken is None and time.monotonic() < deadline:
-            taken = take_serialized(subscription) if waiting.wait([subscription], 0.1) else None
+            taken = take_serialized(subscription, lender) if waiting.wait([subscription], 0.1) else None
         waiting.close()
         return (
             "" if taken and taken.cdr[len(PREAMBLE) : len(sent)] == sent[len(PREAMBLE) :] else "a test message was lost"

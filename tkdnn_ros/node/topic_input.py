@@ -12,6 +12,7 @@ from rclpy.subscription import Subscription
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.node.endpoints import message_class, subscribe
+from tkdnn_ros.node.lender import Lender
 from tkdnn_ros.node.rclpy_internals import Taken
 
 log = logging.getLogger(__name__)
@@ -45,6 +46,8 @@ class TopicInput:
         """Is told why the topic's publishers cannot be heard."""
         self.is_enabled = True
         """Any thread may change it. The next `follow_publishers` acts on it."""
+        self.lender: Lender | None = None
+        """Where its messages arrive, if not in the middleware's memory."""
         self.subscription: Subscription | None = None
         self.reliable = qos != "best_effort"
         self.publishers: list[Any] = []

@@ -14,6 +14,7 @@ from tkdnn_ros.backends.overlap import overlapped
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.images import jpeg
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
@@ -55,6 +56,7 @@ class Pipeline:
             self._add_geometry(resolve or settings.resolve)
         self.locator = self._make_locator(detector)
         self.topics = list(topics_of(cameras, self.locator is not None))
+        self._jpeg = detector.jpeg_decoder() if any(camera.compressed for camera in cameras) else None
         self._topics: dict[tuple[When, str], list[Topic]] = defaultdict(list)
         for topic in self.topics:
             self._topics[topic.output.when, topic.camera.name if topic.camera else ""].append(topic)
@@ -73,19 +75,25 @@ class Pipeline:
         looks = looks_of(detector.model, detector.options, self.cameras, settings)
         is_alike = detector.labels == self.detector.labels
         locator, steps = (self.locator, self.steps) if is_alike else (self._make_locator(detector), self._make_steps())
+        decoder = self._jpeg and detector.jpeg_decoder()
 
         def swap() -> None:
-            self.detector, self.locator, self.steps = detector, locator, steps
+            self.detector, self.locator, self.steps, self._jpeg = detector, locator, steps, decoder
             self.update(settings, looks)
 
         return swap
+
+    def jpeg_decoder(self, camera: Camera) -> jpeg.Decode:
+        """What decodes a camera's JPEG, with enough pixels for its crop and its tiles."""
+        return lambda data: (self._jpeg or self.detector.jpeg_decoder())(data, self._looks[camera.name])
 
     def submit(self, samples: Sequence[Sample]) -> "Batch":
         """Starts the samples on the backend, and returns."""
         results, shots = [Result(each, _NO_BOXES, self._looks[each.camera.name]) for each in samples], []
         for result in results:
             try:
-                shots.append(result.look.shot(result.sample.frame(), self._floor, result.sample.wants_near_miss))
+                frame = result.sample.frame(self.jpeg_decoder(result.sample.camera))
+                shots.append(result.look.shot(frame, self._floor, result.sample.wants_near_miss))
             except BadFrameError as error:
                 result.rejection = BadFrameError(str(error))  # its traceback would hold on to the frames
         return Batch(results, self.detector.submit_shots(shots), self.steps)

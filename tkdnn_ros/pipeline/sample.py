@@ -8,6 +8,7 @@ from tkdnn_ros.backends.look import Look
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import BadFrameError, GeometryError
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.images import jpeg
 from tkdnn_ros.messages.cameras import Camera, frame_of
 from tkdnn_ros.messages.images import ImageMessage
 from tkdnn_ros.messages.results import Header
@@ -35,10 +36,10 @@ class Sample:
         """Its stamp, or its `time` if the camera leaves the stamp zero."""
         return self.header.stamp_ns / 1e9 or self.time
 
-    def frame(self) -> Frame:
+    def frame(self, decode_jpeg: jpeg.Decode = jpeg.decode_frame) -> Frame:
         """The picture, which is decoded by whichever thread asks first. Raises `BadFrameError`."""
         if not isinstance(self.picture, Frame):
-            self.picture = frame_of(self.picture, self.camera.topic)
+            self.picture = frame_of(self.picture, self.camera.topic, decode_jpeg)
         return self.picture
 
 

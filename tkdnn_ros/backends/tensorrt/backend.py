@@ -17,6 +17,7 @@ from tkdnn_ros.backends.tensorrt.gpu import Gpu, cuda
 from tkdnn_ros.backends.tensorrt.lane import Lane
 from tkdnn_ros.backends.tensorrt.nvcc import cubin
 from tkdnn_ros.backends.tensorrt.pins import Pins
+from tkdnn_ros.backends.tensorrt.producers import Producers
 from tkdnn_ros.backends.tensorrt.row_copier import RowCopier
 from tkdnn_ros.backends.tensorrt.runner import NON_BLOCKING_STREAM, TensorRtRunner
 from tkdnn_ros.backends.tensorrt.stages import KERNEL_NAMES, Stages
@@ -87,6 +88,8 @@ class TensorRtBackend:
                 self._stages = Stages(gpu, model, runner.tensors, runner.max_batch, cache_folders(options))
                 self._parts.callback(self._stages.close)
                 self._upload_stream = cuda.Stream(NON_BLOCKING_STREAM)
+                self._producers = Producers(options.device)
+                self._parts.callback(self._producers.close)
                 for _ in range(_LANES):
                     self._add_track(Lane(model, runner.max_batch, mapped, self._copier), Selection.of(model, options))
         except BaseException:
@@ -99,7 +102,9 @@ class TensorRtBackend:
             if running := track.running:
                 running.result()
             with self._gpu.current():
-                track.lane.upload(slots, self._upload_stream, self._pins.hold(slot.frame for slot in slots))
+                frames = [slot.frame for slot in slots]
+                self._producers.wait_for(frames, self._upload_stream)
+                track.lane.upload(slots, self._upload_stream, self._pins.hold(frames))
                 self.runner.stream.wait_for_event(track.lane.uploaded)
                 track.graphs[len(slots)].launch()
                 track.finished.record(self.runner.stream)

@@ -11,7 +11,7 @@ from tkdnn_ros.backends.tensorrt.gpu import Memory, cuda, mapped_address
 from tkdnn_ros.backends.tensorrt.row_copier import RowCopier, RowCopy
 from tkdnn_ros.backends.tensorrt.upload_plan import UploadPlan, plan_upload
 from tkdnn_ros.detections import Detections, Timing
-from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.view import View
 from tkdnn_ros.models.model import Model
 
@@ -32,12 +32,13 @@ class Lane:
             ("class_ids", ("i4", (max_batch, len(model.head.class_ids)))),
         )
         self._params = self._memory.pinned(1, self._layout)
+        self._frame_params = self._params["frames"][0]
         self._params_address = self._memory.device(self._layout.itemsize)
         self._described: list[tuple[UploadPlan, Selection, int]] = []
-        """For each slot: its plan, its selection, and the number of its frame among the batch's."""
+        """For each slot: its plan, its selection, and the number of its frame among those that are uploaded, or -1."""
         self._views: list[tuple[View, int, int]] = []
         self._slot_bytes, self._staging, self._device_address = 0, _NO_STAGING, 0
-        self._is_pinned = False
+        self._is_pinned, self._pixels_address = False, 0
         self._fetching: tuple[Frame, ...] = ()
         results = self._memory.pinned(max_batch, structs.RESULT)
         self.results_address = mapped_address(results)
@@ -52,26 +53,36 @@ class Lane:
     def upload(self, slots: Sequence[Slot], stream: Any, pinned: bool = False) -> None:
         """Sends a batch's frames, and returns once they are out of the caller's memory.
 
-        `uploaded` marks when the GPU has them. The GPU fetches `pinned` frames itself, and whole, so they are held
-        until `detections` is called.
+        `uploaded` marks when the GPU has them. The GPU fetches `pinned` frames itself, and whole, and reads a
+        `DeviceFrame` where it lies. So these are held until `detections` is called.
         """
         self._upload_started.record(stream)
         frames = [slot.frame for slot in slots]
         plans: dict[Frame, UploadPlan] = {}
         described = []
         for frame, selection, view in slots:
+            if isinstance(frame, DeviceFrame):
+                described.append((plan_upload(frame, self._model.preprocess, True, view), selection, -1))
+                continue
             plans[frame] = plan_upload(frame, self._model.preprocess, pinned or frames.count(frame) > 1, view)
             described.append((plans[frame], selection, list(plans).index(frame)))
         self._views = [(view, frame.width, frame.height) for frame, _, view in slots]
+        changed = None
         if (self._described, self._is_pinned) != (described, pinned):  # steady cameras send the same block each time
-            self._make_room(max(plan.size for plan in plans.values()), pinned)
+            self._make_room(max((plan.size for plan in plans.values()), default=0), pinned)
             self._describe(described)
-            cuda.memcpy_htod_async(self._params_address, self._params.view(np.uint8), stream)
+            changed = self._params
+        for slot, frame in enumerate(frames):
+            if isinstance(frame, DeviceFrame):
+                self._frame_params["pixels"][slot] = frame.rows.address
+                changed = self._frame_params if changed is None else changed  # they start the block
+        if changed is not None:
+            cuda.memcpy_htod_async(self._params_address, changed.view(np.uint8), stream)
+        self._fetching = tuple(frame for frame in frames if pinned or frame not in plans)
         if pinned:
-            self._fetching = tuple(plans)
             for number, frame in enumerate(plans):
                 cuda.memcpy_htod_async(self._pixels_address + number * self._slot_bytes, frame.rows, stream)
-        else:
+        elif plans:
             for copy in self._copier.run(self._copies(plans)):
                 if not self._mapped:
                     cuda.memcpy_htod_async(self._pixels_address + copy.offset, copy.target, stream)
@@ -112,6 +123,8 @@ class Lane:
     def _make_room(self, frame_bytes: int, pinned: bool) -> None:
         """Takes each kind of memory when it is first needed."""
         self._described, self._is_pinned = [], pinned
+        if not frame_bytes:
+            return
         if frame_bytes > self._slot_bytes:
             self._slot_bytes, self._staging, self._device_address = frame_bytes, _NO_STAGING, 0
             self._frame_memory.free()
@@ -131,7 +144,8 @@ class Lane:
             taps[slot] = plan.taps.view(np.int16)
             selections[slot] = (selection.threshold, selection.nms_iou, selection.max_detections, selection.is_agnostic)
             class_ids[slot] = selection.class_ids
-        frames["pixels"][: len(described)] = [self._pixels_address + self._slot_bytes * each for *_, each in described]
+        offsets = [self._slot_bytes * max(number, 0) for *_, number in described]
+        frames["pixels"][: len(described)] = [self._pixels_address + offset for offset in offsets]
         self._described = described
 
     def _copies(self, plans: dict[Frame, UploadPlan]) -> list[RowCopy]:

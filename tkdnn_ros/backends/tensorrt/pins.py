@@ -1,9 +1,10 @@
 """Callers' memory that is page-locked, so that the GPU fetches frames from it with no copy by the CPU."""
 
 import ctypes
+from bisect import bisect, insort
 from collections.abc import Iterable
 
-from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 
 
 class Pins:
@@ -12,26 +13,31 @@ class Pins:
     def __init__(self) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
         self._by_address: dict[int, Pixels] = {}
+        self._starts: list[int] = []
 
     def add(self, memory: Pixels) -> None:
         """Where the driver refuses, frames in this memory are copied as any others are."""
         address = memory.ctypes.data
         if not self._driver.cuMemHostRegister_v2(ctypes.c_void_p(address), ctypes.c_size_t(memory.nbytes), 0):
             self._by_address[address] = memory
+            insort(self._starts, address)
 
     def remove(self, memory: Pixels) -> None:
         if memory.ctypes.data in self._by_address:
             self._driver.cuMemHostUnregister(ctypes.c_void_p(memory.ctypes.data))
             del self._by_address[memory.ctypes.data]
+            self._starts.remove(memory.ctypes.data)
 
     def hold(self, frames: Iterable[Frame]) -> bool:
-        """Whether each frame starts a pinned block, and ends within it."""
-        return bool(self._by_address) and all(self._holds(frame.rows) for frame in frames)
+        """Whether each frame in host memory lies within a pinned block."""
+        in_host_memory = (frame for frame in frames if not isinstance(frame, DeviceFrame))
+        return bool(self._by_address) and all(self._holds(frame.rows) for frame in in_host_memory)
 
     def close(self) -> None:
         for memory in list(self._by_address.values()):
             self.remove(memory)
 
     def _holds(self, rows: Pixels) -> bool:
-        memory = self._by_address.get(rows.ctypes.data)
-        return memory is not None and rows.nbytes <= memory.nbytes
+        address = rows.ctypes.data
+        start = self._starts[bisect(self._starts, address) - 1]
+        return start <= address and address + rows.nbytes <= start + self._by_address[start].nbytes

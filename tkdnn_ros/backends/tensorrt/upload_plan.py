@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, TAP
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.encodings import ENCODINGS, Layout
+from tkdnn_ros.images.shrunk import ShrunkFrame
 from tkdnn_ros.images.view import WHOLE_FRAME, Axis, View
 from tkdnn_ros.models.preprocess import Preprocess
 
@@ -33,7 +34,8 @@ class UploadPlan:
 
 def plan_upload(frame: Frame, preprocess: Preprocess, whole: bool = False, view: View = WHOLE_FRAME) -> UploadPlan:
     """The plan for this kind of frame. With `whole`, all of its rows are uploaded."""
-    return _plan(preprocess, frame.width, frame.height, frame.rows.shape, frame.encoding, frame.big_endian, whole, view)
+    kind = (frame.width, frame.height, frame.rows.shape, frame.encoding, frame.big_endian)
+    return _plan(preprocess, *kind, whole, view, frame.factor if isinstance(frame, ShrunkFrame) else 1)
 
 
 def resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
@@ -69,11 +71,13 @@ def _plan(
     big_endian: bool,
     whole: bool,
     view: View,
+    shrink: int,
 ) -> UploadPlan:
     x_axis, y_axis = view.axes(width, height)
     encoding, place = ENCODINGS[encoding_name], preprocess.place(x_axis.length, y_axis.length)
     row_count, step = shape
-    column_taps, row_taps = _taps_along(x_axis, place.width, False), _taps_along(y_axis, place.height, True)
+    across, down = view.shrunk(shrink).axes(-(-width // shrink), -(-height // shrink))
+    column_taps, row_taps = _taps_along(across, place.width, False), _taps_along(down, place.height, True)
     rows = np.arange(row_count)
     if encoding.layout in _SELF_CONTAINED_ROWS and not whole:
         into_rows = column_taps if view.is_sideways else row_taps

@@ -2,15 +2,17 @@
 
 import logging
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 
+from tkdnn_ros.bags.frames.late_decoding import AHEAD, decoded_ahead
 from tkdnn_ros.bags.frames.reader_process import ReaderProcess
 from tkdnn_ros.bags.frames.slots import Pinner
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.images import jpeg
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header
 
@@ -35,16 +37,24 @@ class BagFrames:
     """Every good frame, in the order of recording. Bad ones are counted, and having no good one is an error.
 
     Reading starts at once, so close it. Each frame's message comes without its data, unless `keep_data` is set.
-    `lent` is how many of the frames from `borrow` the caller holds at a time.
+    `lent` is how many of the frames from `borrow` the caller holds at a time. With `leave_jpeg`, JPEG pictures are
+    left to the decoder that `borrow` is given.
     """
 
     def __init__(
-        self, bag: Bag, cameras: Sequence[Camera], window: Window = WHOLE, lent: int = 0, keep_data: bool = False
+        self,
+        bag: Bag,
+        cameras: Sequence[Camera],
+        window: Window = WHOLE,
+        lent: int = 0,
+        keep_data: bool = False,
+        leave_jpeg: bool = False,
     ) -> None:
         self._bag = bag
         self._cameras = {camera.topic: camera for camera in cameras}
         self._window = window
-        self._reader = ReaderProcess(bag, list(self._cameras), window, lent, keep_data)
+        held = lent + AHEAD if leave_jpeg else lent
+        self._reader = ReaderProcess(bag, list(self._cameras), window, held, keep_data, leave_jpeg)
         self.seen: Counter[str] = Counter()
         """Messages so far, by topic."""
         self.skipped: Counter[str] = Counter()
@@ -58,9 +68,12 @@ class BagFrames:
         """Ends the reading."""
         self._reader.close()
 
-    def borrow(self, pinner: Pinner | None) -> Generator[BagFrame, None, None]:
+    def borrow(
+        self, pinner: Pinner | None, jpeg_decoder: Callable[[Camera], jpeg.Decode] = lambda _: jpeg.decode_frame
+    ) -> Generator[BagFrame, None, None]:
         """The frames, left in the reader's memory, from which this backend can fetch them with no copy."""
-        for message, result in self._reader.decoded(pinner):
+        decoders = {topic: jpeg_decoder(camera) for topic, camera in self._cameras.items()}
+        for message, result in decoded_ahead(self._reader.decoded(pinner), decoders):
             topic, index = message.topic, self.seen[message.topic]
             self.seen[topic] += 1
             if not isinstance(result, BadFrameError):

@@ -34,10 +34,12 @@ _DECODING_THREADS = 12
 class ReaderProcess:
     """The child process, which starts to read at once. The caller may hold on to `held` frames at a time.
 
-    Messages come without their data, unless `keep_data` is set.
+    Messages come without their data, unless `keep_data` is set. With `leave_jpeg`, a JPEG comes with no frame.
     """
 
-    def __init__(self, bag: Bag, topics: Collection[str], window: Window, held: int, keep_data: bool) -> None:
+    def __init__(
+        self, bag: Bag, topics: Collection[str], window: Window, held: int, keep_data: bool, leave_jpeg: bool = False
+    ) -> None:
         self._bag, self._childs_slots = bag, 0
         if len(bag.files) > 1:
             bag.close()  # or its last part would stay unpacked beside those that the child unpacks
@@ -53,11 +55,13 @@ class ReaderProcess:
             )
             far_end.close()
             with self._child_alive():
-                self._link.send((Path.cwd(), bag, topics, window, keep_data, threads, self._slots.descriptors))
+                self._link.send(
+                    (Path.cwd(), bag, topics, window, keep_data, leave_jpeg, threads, self._slots.descriptors)
+                )
                 self._hand_over()
             self._stack = stack.pop_all()
 
-    def decoded(self, pinner: Pinner | None) -> Generator[tuple[Message, Decoded], None, None]:
+    def decoded(self, pinner: Pinner | None) -> Generator[tuple[Message, Decoded | None], None, None]:
         """Each message with its frame. The frames' memory stays pinned until the pinner is closed."""
         while True:
             with self._child_alive():
@@ -97,13 +101,13 @@ class ReaderProcess:
 
 
 def _serve(link: "Connection[Any, Any]") -> None:
-    working_folder, bag, topics, window, keep_data, threads, descriptors = link.recv()
+    working_folder, bag, topics, window, keep_data, leave_jpeg, threads, descriptors = link.recv()
     os.chdir(working_folder)
     free_slots = chain.from_iterable(iter(lambda: os.read(link.fileno(), len(descriptors)), b""))
 
     def work(task: tuple[Message, int]) -> Parcel:
         message, slot = task
-        return fill(slot, descriptors[slot], message, keep_data)
+        return fill(slot, descriptors[slot], message, keep_data, leave_jpeg)
 
     with bag:
         messages = picture_messages(bag, topics, window, mapped=True)

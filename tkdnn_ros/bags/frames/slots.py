@@ -11,16 +11,18 @@ import numpy as np
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.images import jpeg
 from tkdnn_ros.messages.cameras import frame_of
 from tkdnn_ros.messages.results import Header
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE
 
 Decoded = tuple[Header, Frame] | BadFrameError
 
 # Plain tuples, which pickle several times faster than classes do.
 _Origin = tuple[str, str, int, bool]
 _Contents = tuple[int, tuple[int, ...], tuple[int, int, str, bool], tuple[int, int, str]]
-Parcel = tuple[int, _Origin, _Contents | BadFrameError]
-"""What `fill` tells `Slots.open`."""
+Parcel = tuple[int, _Origin, _Contents | BadFrameError | bytes]
+"""What `fill` tells `Slots.open`. A JPEG that is left packed is small, and comes as its message's bytes."""
 
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -34,18 +36,21 @@ class Pinner(Protocol):
     def unpin(self, memory: Pixels) -> None: ...
 
 
-def decode(message: Message) -> Decoded:
+def decode(message: Message, decode_jpeg: jpeg.Decode = jpeg.decode_frame) -> Decoded:
     """A camera message's header and picture, or what is wrong with it."""
     try:
         image = message.decode()
-        return image.header, frame_of(image, message.topic)
+        return image.header, frame_of(image, message.topic, decode_jpeg)
     except BadFrameError as error:
         return error
 
 
-def fill(slot: int, descriptor: int, message: Message, keep_data: bool) -> Parcel:
+def fill(slot: int, descriptor: int, message: Message, keep_data: bool, leave_jpeg: bool = False) -> Parcel:
     """Decodes a camera message into a slot. `keep_data` puts the message itself behind the frame."""
-    decoded, origin = decode(message), (message.topic, message.type, message.time_ns, message.is_ros1)
+    origin = (message.topic, message.type, message.time_ns, message.is_ros1)
+    if leave_jpeg and _holds_jpeg(message):
+        return slot, origin, bytes(message.data)
+    decoded = decode(message)
     if isinstance(decoded, BadFrameError):
         return slot, origin, decoded
     header, frame = decoded
@@ -55,6 +60,13 @@ def fill(slot: int, descriptor: int, message: Message, keep_data: bool) -> Parce
         raise TkdnnError("there is no memory left for the frames that are read ahead. Add swap, or lower max_batch.")
     picture = (frame.width, frame.height, frame.encoding, frame.big_endian)
     return slot, origin, (size, frame.rows.shape, picture, (header.sec, header.nanosec, header.frame_id))
+
+
+def _holds_jpeg(message: Message) -> bool:
+    try:
+        return message.type == COMPRESSED_IMAGE and message.decode().data[:2] == jpeg.START
+    except BadFrameError:
+        return False
 
 
 class Slots:
@@ -71,9 +83,12 @@ class Slots:
             self.close()
             raise
 
-    def open(self, parcel: Parcel, pinner: Pinner | None) -> tuple[Message, Decoded]:
-        """The message and its frame. With a pinner they stay in the slot, and without one they are copied out."""
+    def open(self, parcel: Parcel, pinner: Pinner | None) -> tuple[Message, Decoded | None]:
+        """The message and its frame, if that is decoded. With a pinner they stay in the slot, and else are copied."""
         slot, (topic, kind, time_ns, is_ros1), contents = parcel
+        if isinstance(contents, bytes):
+            self.free.append(slot)
+            return Message(topic, kind, time_ns, contents, is_ros1), None
         if isinstance(contents, BadFrameError):
             self.free.append(slot)
             return Message(topic, kind, time_ns, b"", is_ros1), contents

@@ -112,7 +112,7 @@ class LiveStream:
     def _read(self, sample: Sample) -> bool:
         """Decodes the sample's picture, or counts it as rejected. Returns whether it is good."""
         try:
-            frame = sample.frame()
+            frame = sample.frame(self._pipeline.jpeg_decoder(sample.camera))
         except BadFrameError as error:
             self._reject(sample.origin, error)
             return False

@@ -5,6 +5,7 @@ from contextlib import closing
 from time import perf_counter
 from typing import Any
 
+from tkdnn_ros.backends.jpeg_decoder import decoder_name
 from tkdnn_ros.bags.frames.bag_frames import BagFrames
 from tkdnn_ros.bags.frames.cameras import find_cameras
 from tkdnn_ros.bags.reader import Bag
@@ -12,6 +13,7 @@ from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.options import MAX_BATCH, Options, parse_options, view_count
 from tkdnn_ros.pipeline.geometry.recorded import RecordedGeometry
@@ -41,16 +43,20 @@ def replay(job: Job, options: Mapping[str, Any], progress: Report = lambda *_: N
         views = sum(view_count(settings.applied(shared, camera).tiles) for camera in cameras)
         model, settled = load_model(detector_options(options), {"max_batch": min(views, MAX_BATCH)})
         lent = (_BATCHES_AHEAD + 1) * settled.max_batch + 1  # to the pipeline, and the frame that was written last
+        has_jpeg = any(bag.topics[camera.topic].type == COMPRESSED_IMAGE for camera in cameras)
+        leave_jpeg = has_jpeg and decoder_name(settled) != "cpu"
         with (
-            closing(BagFrames(bag, cameras, job.window, lent, job.with_images)) as frames,
+            closing(BagFrames(bag, cameras, job.window, lent, job.with_images, leave_jpeg)) as frames,
             Detector.from_model(model, settled) as detector,
         ):
             pipeline = Pipeline(detector, cameras, settings)
+            if has_jpeg:  # on any topic, and before several threads ask for it
+                detector.jpeg_decoder()
             typestore()  # loading the message types is start-up too
             began = perf_counter()
             samples = (
                 Sample(each.camera, each.header, each.frame, each.message.time_ns / 1e9, each.skipped, each.message)
-                for each in frames.borrow(detector.backend)
+                for each in frames.borrow(detector.backend, pipeline.jpeg_decoder)
             )
             geometry = pipeline.geometry
             recorded = RecordedGeometry(geometry, bag, settings.resolve, job.window) if geometry else None

@@ -1,0 +1,59 @@
+"""Calls into the CUDA driver, for what pycuda lacks and for code that must work without it."""
+
+import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+from tkdnn_ros.errors import GpuError
+
+_POINTER_DEVICE_ORDINAL = 9
+
+
+@cache
+def _driver() -> ctypes.CDLL:
+    try:
+        return ctypes.CDLL("libcuda.so.1")
+    except OSError as error:
+        raise GpuError(f"the NVIDIA driver does not load ({error}). Run `tkdnn doctor`.") from error
+
+
+def call(name: str, *arguments: Any) -> None:
+    """Calls a function of the driver. Each plain integer goes as 64 bits, so that it can be an address."""
+    if status := getattr(_driver(), name)(*widened(arguments)):
+        raise GpuError(f"the GPU failed ({name} gave CUDA error {status}). Restart the process.")
+
+
+def create(name: str, *arguments: Any) -> int:
+    """Calls a function whose first argument receives a handle or an address, and returns that."""
+    made = ctypes.c_void_p()
+    call(name, ctypes.byref(made), *arguments)
+    return made.value or 0
+
+
+def widened(arguments: tuple[Any, ...]) -> list[Any]:
+    """The arguments of a C function, where ctypes would cut a plain integer to 32 bits."""
+    return [ctypes.c_void_p(each) if isinstance(each, int) else each for each in arguments]
+
+
+def device_of(address: int) -> int | None:
+    """The number of the GPU whose memory this is, or None if CUDA does not know the address."""
+    number = ctypes.c_int()
+    failed = _driver().cuPointerGetAttribute(ctypes.byref(number), _POINTER_DEVICE_ORDINAL, ctypes.c_void_p(address))
+    return None if failed else number.value
+
+
+@contextmanager
+def primary_context(device: int) -> Iterator[None]:
+    """Makes the context that all libraries share on this GPU the thread's."""
+    call("cuInit", 0)
+    context = create("cuDevicePrimaryCtxRetain", device)
+    try:
+        call("cuCtxPushCurrent_v2", context)
+        try:
+            yield
+        finally:
+            create("cuCtxPopCurrent_v2")
+    finally:
+        call("cuDevicePrimaryCtxRelease_v2", device)
