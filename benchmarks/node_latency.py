@@ -19,7 +19,7 @@ from rclpy.serialization import deserialize_message
 from vision_msgs.msg import Detection2DArray
 
 from tkdnn_ros.messages.cameras import header_of
-from tkdnn_ros.options import SIZE
+from tkdnn_ros.options.kinds import SIZE
 from tkdnn_ros.tools.shared.random_weights import with_random_weights
 
 ALLOWANCE_MS = 5.0

@@ -116,7 +116,10 @@ class Detector:
         """Starts `detect` and returns. Submit the next batch before taking `.result()` to overlap the two."""
         if getattr(pictures, "ndim", 4) != 4 or isinstance(pictures, Frame):
             raise TkdnnError("detect takes a list of pictures. For one picture, write detect([picture])[0].")
-        return self.submit_shots([self.look.shot(_as_frame(picture)) for picture in pictures])
+        look = self.look
+        if look.is_plain:  # a small engine takes little longer than the host's work for it
+            return self.submit_slots([Slot(_as_frame(picture), look.selection, look.view) for picture in pictures])
+        return self.submit_shots([look.shot(_as_frame(picture)) for picture in pictures])
 
     def submit_shots(self, shots: Sequence[Shot]) -> Pending:
         """As `submit`, for frames that each have a `Look` of their own. A frame's slots share a batch if they fit."""
@@ -131,6 +134,8 @@ class Detector:
         """As `submit`, for frames that each have a view and a selection of their own."""
         backend = self.backend
         size = backend.runner.max_batch
+        if 0 < len(slots) <= size:
+            return backend.submit(slots)
         return _Batches([backend.submit(slots[at : at + size]) for at in range(0, len(slots), size)])
 
     def stream(

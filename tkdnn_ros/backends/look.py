@@ -38,6 +38,8 @@ class Look:
         self.mask = IgnoreMask(resolve_path(options.ignore)) if options.ignore else None
         self._options = options
         self._drops_later = bool(self.mask or options.class_thresholds)
+        self.is_plain = not self._drops_later and options.tiles == (1, 1) and not options.crop
+        """Whether a frame is one slot, which always fits and whose boxes all count."""
         if self._drops_later:  # boxes that are dropped afterwards must not use up max_detections
             self._asked = replace(self.selection, threshold=float(self.thresholds.min()), max_detections=MAX_DETECTIONS)
 

@@ -7,7 +7,8 @@ from typing import Any
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.topics import DEFAULT_NODE
-from tkdnn_ros.options import FLAG, NAMES, Option, Options, PipelineOptions, declared, format_value
+from tkdnn_ros.options import Option, Options, PipelineOptions, declared, format_value
+from tkdnn_ros.options.kinds import FLAG, NAMES
 
 _PREFIX = "option_"
 

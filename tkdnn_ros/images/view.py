@@ -80,7 +80,7 @@ class View:
 
     def to_frame(self, xyxy: NDArray[np.float32], width: int, height: int) -> NDArray[np.float32]:
         """Boxes in the view's pixels, as boxes in the frame's."""
-        if self == WHOLE_FRAME:
+        if self.crop is None and not self.rotate:
             return xyxy
         spans = [
             axis.first + edges if axis.direction > 0 else axis.first + 1 - edges[:, ::-1]

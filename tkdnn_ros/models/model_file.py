@@ -13,7 +13,8 @@ from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.labels import listed_labels
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.yaml_entry import Entry
-from tkdnn_ros.options import PATH, Options, declared
+from tkdnn_ros.options import Options, declared
+from tkdnn_ros.options.kinds import PATH
 
 VERSION = 1
 _KEYS = (

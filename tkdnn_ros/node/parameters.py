@@ -14,7 +14,6 @@ from rclpy.parameter import Parameter
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.node.rclpy_internals import parameter_overrides
 from tkdnn_ros.options import (
-    NAMES,
     PARAMETERS,
     NodeOptions,
     Option,
@@ -26,6 +25,7 @@ from tkdnn_ros.options import (
     parse_options,
     split_name,
 )
+from tkdnn_ros.options.kinds import NAMES
 from tkdnn_ros.system.params_file import as_parameter, warn_of_unknown
 
 log = logging.getLogger(__name__)

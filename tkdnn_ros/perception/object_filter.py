@@ -204,7 +204,7 @@ class ObjectFilter:
         rows = self._rows
         sees: Rows = rows["unseen_s"] < _RECENT_S
         saw = (rows["unseen_s"] < LIFETIME_S).astype(float)
-        is_seen = sees.any(axis=1)
+        is_seen = rows["unseen_s"].min(axis=1) < _RECENT_S
         may_be_one = (saw @ saw.T == 0) & is_seen & is_seen[:, None] & (rows["class_id"][:, None] == rows["class_id"])
         older, younger = np.nonzero(np.triu(may_be_one))
         if not len(older):
@@ -213,7 +213,7 @@ class ObjectFilter:
         spread[:, :3, :3] += rows["noise"][older] + rows["noise"][younger] + motion.body_spread(rows["size"][older])
         distance = motion.squared_distance(rows["mean"][older] - rows["mean"][younger], spread)
         if distance.min() < _GATE / 2:
-            kept, twin = older[distance.argmin()], younger[distance.argmin()]
+            kept, twin = int(older[distance.argmin()]), int(younger[distance.argmin()])
             rows["track"][kept, sees[twin]] = rows["track"][twin, sees[twin]]
             rows["unseen_s"][kept] = np.minimum(rows["unseen_s"][kept], rows["unseen_s"][twin])
             object_id[object_id == rows["id"][twin]] = rows["id"][kept]

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import Selection, Slot
 from tkdnn_ros.backends.tensorrt import structs
 from tkdnn_ros.backends.tensorrt.gpu import Memory, cuda, mapped_address
 from tkdnn_ros.backends.tensorrt.row_copier import RowCopier, RowCopy
-from tkdnn_ros.backends.tensorrt.upload_plan import UploadPlan, plan_upload
+from tkdnn_ros.backends.tensorrt.upload_plan import UploadPlan, kind_of, plan_upload
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.view import View
@@ -34,11 +35,16 @@ class Lane:
         self._params = self._memory.pinned(1, self._layout)
         self._frame_params = self._params["frames"][0]
         self._params_address = self._memory.device(self._layout.itemsize)
-        self._described: list[tuple[UploadPlan, Selection, int]] = []
-        """For each slot: its plan, its selection, and the number of its frame among those that are uploaded, or -1."""
+        self._kinds: tuple[list[Any], bool] = ([], False)
+        """All that the parameter block depends on: the kind of each slot, and whether the frames are pinned."""
+        self._uploaded_slots: list[int] = []
+        """The first slot of each frame in host memory."""
+        self._device_slots: list[int] = []
+        self._pieces: list[tuple[int, NDArray[np.intp], Pixels, int]] = []
+        """Each `RowCopy`, with its frame's slot in place of the frame."""
         self._views: list[tuple[View, int, int]] = []
         self._slot_bytes, self._staging, self._device_address = 0, _NO_STAGING, 0
-        self._is_pinned, self._pixels_address = False, 0
+        self._pixels_address = 0
         self._fetching: tuple[Frame, ...] = ()
         results = self._memory.pinned(max_batch, structs.RESULT)
         self.results_address = mapped_address(results)
@@ -58,32 +64,26 @@ class Lane:
         """
         self._upload_started.record(stream)
         frames = [slot.frame for slot in slots]
-        plans: dict[Frame, UploadPlan] = {}
-        described = []
-        for frame, selection, view in slots:
-            if isinstance(frame, DeviceFrame):
-                described.append((plan_upload(frame, self._model.preprocess, True, view), selection, -1))
-                continue
-            plans[frame] = plan_upload(frame, self._model.preprocess, pinned or frames.count(frame) > 1, view)
-            described.append((plans[frame], selection, list(plans).index(frame)))
-        self._views = [(view, frame.width, frame.height) for frame, _, view in slots]
+        kinds = [(kind_of(frame), frames.index(frame), selection, view) for frame, selection, view in slots]
         changed = None
-        if (self._described, self._is_pinned) != (described, pinned):  # steady cameras send the same block each time
-            self._make_room(max((plan.size for plan in plans.values()), default=0), pinned)
-            self._describe(described)
-            changed = self._params
-        for slot, frame in enumerate(frames):
-            if isinstance(frame, DeviceFrame):
-                self._frame_params["pixels"][slot] = frame.rows.address
-                changed = self._frame_params if changed is None else changed  # they start the block
+        if self._kinds != (kinds, pinned):  # steady cameras send the same block each time
+            self._kinds = ([], False)
+            self._lay_out(slots, pinned)
+            self._kinds, changed = (kinds, pinned), self._params
+        for slot in self._device_slots:
+            self._frame_params["pixels"][slot] = frames[slot].rows.address  # type: ignore[attr-defined]
+            changed = self._frame_params if changed is None else changed  # they start the block
         if changed is not None:
             cuda.memcpy_htod_async(self._params_address, changed.view(np.uint8), stream)
-        self._fetching = tuple(frame for frame in frames if pinned or frame not in plans)
+        if pinned or self._device_slots:
+            self._fetching = tuple(frames if pinned else (frames[slot] for slot in self._device_slots))
         if pinned:
-            for number, frame in enumerate(plans):
-                cuda.memcpy_htod_async(self._pixels_address + number * self._slot_bytes, frame.rows, stream)
-        elif plans:
-            for copy in self._copier.run(self._copies(plans)):
+            for number, slot in enumerate(self._uploaded_slots):
+                cuda.memcpy_htod_async(self._pixels_address + number * self._slot_bytes, frames[slot].rows, stream)
+        elif self._pieces:
+            for copy in self._copier.run(
+                [RowCopy(frames[slot].rows, rows, to, at) for slot, rows, to, at in self._pieces]
+            ):
                 if not self._mapped:
                     cuda.memcpy_htod_async(self._pixels_address + copy.offset, copy.target, stream)
         self.uploaded.record(stream)
@@ -115,14 +115,32 @@ class Lane:
         ]
 
     def close(self) -> None:
-        self._results = {}
+        self._results, self._pieces = {}, []
         self._upload_started = self.uploaded = None
         self._frame_memory.free()
         self._memory.free()
 
+    def _lay_out(self, slots: Sequence[Slot], pinned: bool) -> None:
+        """Works out where each frame goes, and fills the parameter block."""
+        frames, described = [slot.frame for slot in slots], []
+        plans: dict[int, UploadPlan] = {}
+        self._device_slots = [number for number, frame in enumerate(frames) if isinstance(frame, DeviceFrame)]
+        for number, (frame, selection, view) in enumerate(slots):
+            if number in self._device_slots:
+                described.append((plan_upload(frame, self._model.preprocess, True, view), selection, 0))
+                continue
+            first = frames.index(frame)
+            plans[first] = plan_upload(frame, self._model.preprocess, pinned or frames.count(frame) > 1, view)
+            described.append((plans[first], selection, list(plans).index(first)))
+        self._views = [(view, frame.width, frame.height) for frame, _, view in slots]
+        self._uploaded_slots, self._pieces = list(plans), []
+        self._make_room(max((plan.size for plan in plans.values()), default=0), pinned)
+        self._describe(described)
+        if not pinned:
+            self._cut_into_pieces(plans)
+
     def _make_room(self, frame_bytes: int, pinned: bool) -> None:
         """Takes each kind of memory when it is first needed."""
-        self._described, self._is_pinned = [], pinned
         if not frame_bytes:
             return
         if frame_bytes > self._slot_bytes:
@@ -136,6 +154,7 @@ class Lane:
         self._pixels_address = self._device_address if on_device else mapped_address(self._staging)
 
     def _describe(self, described: list[tuple[UploadPlan, Selection, int]]) -> None:
+        """Takes each slot's plan, its selection, and the number of its frame among those that are uploaded."""
         params = self._params[0]
         frames, taps = params["frames"], params["taps"].view(np.int16)  # plain types copy far faster
         selections, class_ids = params["selection"], params["class_ids"]
@@ -144,19 +163,16 @@ class Lane:
             taps[slot] = plan.taps.view(np.int16)
             selections[slot] = (selection.threshold, selection.nms_iou, selection.max_detections, selection.is_agnostic)
             class_ids[slot] = selection.class_ids
-        offsets = [self._slot_bytes * max(number, 0) for *_, number in described]
+        offsets = [self._slot_bytes * number for *_, number in described]
         frames["pixels"][: len(described)] = [self._pixels_address + offset for offset in offsets]
-        self._described = described
 
-    def _copies(self, plans: dict[Frame, UploadPlan]) -> list[RowCopy]:
-        copies = []
-        for slot, (frame, plan) in enumerate(plans.items()):
-            start, step = slot * self._slot_bytes, frame.rows.shape[1]
+    def _cut_into_pieces(self, plans: dict[int, UploadPlan]) -> None:
+        for number, (slot, plan) in enumerate(plans.items()):
+            start, step = number * self._slot_bytes, plan.size // len(plan.rows)
             target = self._staging[start : start + plan.size].reshape(-1, step)
             pieces = max(1, min(plan.size // _MIN_COPY_BYTES, self._copier.threads // len(plans)))
             share = -(-len(plan.rows) // pieces)
-            copies += [
-                RowCopy(frame.rows, plan.rows[at : at + share], target[at : at + share], start + at * step)
+            self._pieces += [
+                (slot, plan.rows[at : at + share], target[at : at + share], start + at * step)
                 for at in range(0, len(plan.rows), share)
             ]
-        return copies

@@ -30,8 +30,9 @@ class Pins:
 
     def hold(self, frames: Iterable[Frame]) -> bool:
         """Whether each frame in host memory lies within a pinned block."""
-        in_host_memory = (frame for frame in frames if not isinstance(frame, DeviceFrame))
-        return bool(self._by_address) and all(self._holds(frame.rows) for frame in in_host_memory)
+        return bool(self._by_address) and all(
+            isinstance(each, DeviceFrame) or self._holds(each.rows) for each in frames
+        )
 
     def close(self) -> None:
         for memory in list(self._by_address.values()):

@@ -20,6 +20,8 @@ class Producers:
     def wait_for(self, frames: Iterable[Frame], stream: Any) -> None:
         """Makes `stream` wait until these frames are written. The CPU does not wait."""
         arrays = [frame.rows for frame in frames if isinstance(frame, DeviceFrame)]
+        if not arrays:
+            return
         for array in arrays:
             if array.device != self._device:
                 raise BadFrameError(

@@ -34,8 +34,14 @@ class UploadPlan:
 
 def plan_upload(frame: Frame, preprocess: Preprocess, whole: bool = False, view: View = WHOLE_FRAME) -> UploadPlan:
     """The plan for this kind of frame. With `whole`, all of its rows are uploaded."""
-    kind = (frame.width, frame.height, frame.rows.shape, frame.encoding, frame.big_endian)
-    return _plan(preprocess, *kind, whole, view, frame.factor if isinstance(frame, ShrunkFrame) else 1)
+    width, height, shape, encoding, big_endian, factor, _ = kind_of(frame)
+    return _plan(preprocess, width, height, shape, encoding, big_endian, whole, view, factor)
+
+
+def kind_of(frame: Frame) -> tuple[Any, ...]:
+    """What two frames have in common if they take the same way to the GPU."""
+    factor = frame.factor if isinstance(frame, ShrunkFrame) else 1
+    return frame.width, frame.height, frame.rows.shape, frame.encoding, frame.big_endian, factor, type(frame)
 
 
 def resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:

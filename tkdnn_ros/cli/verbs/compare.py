@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tkdnn_ros.cli.output import print_json, print_table, progress
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.options import NAMES
+from tkdnn_ros.options.kinds import NAMES
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 
 

@@ -18,7 +18,7 @@ from tkdnn_ros.cli.arguments import (
 )
 from tkdnn_ros.cli.output import print_json, print_table, progress
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.options import NAMES
+from tkdnn_ros.options.kinds import NAMES
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -21,7 +21,7 @@ from tkdnn_ros.models.darknet.layers import (
     Upsample,
     Yolo,
 )
-from tkdnn_ros.options import MAX_INPUT_SIDE
+from tkdnn_ros.options.kinds import MAX_INPUT_SIDE
 
 ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "mish", "swish", "logistic")
 MAX_LAYER_VALUES = 1 << 29

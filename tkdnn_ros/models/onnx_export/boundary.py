@@ -13,7 +13,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.graph_builder import BATCH
 from tkdnn_ros.models.onnx_export import walk
 from tkdnn_ros.models.onnx_export.survey import Shape
-from tkdnn_ros.options import MAX_INPUT_SIDE
+from tkdnn_ros.options.kinds import MAX_INPUT_SIDE
 
 _MAX_INPUT_VALUES = 16 * MAX_INPUT_SIDE**2
 _TARGET_SIZES, _PIXEL_MASK = "orig_target_sizes", "pixel_mask"

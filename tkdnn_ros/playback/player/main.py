@@ -19,7 +19,8 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, DEFAULT_NODE
 from tkdnn_ros.node.process import BAD_INPUT, tune_for_frames
-from tkdnn_ros.options import NAMES, split_name
+from tkdnn_ros.options import split_name
+from tkdnn_ros.options.kinds import NAMES
 from tkdnn_ros.pipeline.geometry.topics import Input
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.playback.player import ros2_bag

@@ -1,30 +1,34 @@
 """Every option, declared once for launch, the node, the command line and Python."""
 
-import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields, replace
 from functools import wraps
 from pathlib import Path
 from typing import Any, TypeVar
 
 from tkdnn_ros.errors import TkdnnError, suggest
+from tkdnn_ros.options.kinds import (
+    CLASS_THRESHOLDS,
+    CROP,
+    FLAG,
+    FRAME,
+    NAMES,
+    PATH,
+    SIZE,
+    TEXT,
+    TILES,
+    TOPIC,
+    TURN,
+    Kind,
+    choice,
+    number_in,
+)
 
 MAX_DETECTIONS = 1000
 MAX_BATCH = 64
-MAX_INPUT_SIDE = 4096
-MAX_TILES_A_SIDE = 7
 
 T = TypeVar("T")
-
-
-@dataclass(frozen=True)
-class Kind:
-    """A type of value. `parse` takes it as people type it, or as YAML and Python hold it."""
-
-    parse: Callable[[Any], Any]
-    expects: str
-    limits: tuple[float, float] | None = None
 
 
 @dataclass(frozen=True)
@@ -49,76 +53,6 @@ class Option:
             return self.kind.parse(value)
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             raise TkdnnError(f"{self.name} cannot be {value!r}: give {self.kind.expects}.") from error
-
-
-def _parse_text(value: Any) -> str:
-    if not isinstance(value, str | Path) or not str(value).strip():
-        raise ValueError
-    return str(value).strip()
-
-
-def _parse_names(value: Any) -> tuple[str, ...]:
-    parts = value.strip().strip("[]").split(",") if isinstance(value, str) else value
-    names = (str(part).strip().strip("'\"") for part in parts)
-    return tuple(name for name in names if name)
-
-
-def _parse_size(value: Any) -> tuple[int, int]:
-    parts = value if isinstance(value, list | tuple) else re.split(r"[xX×,]", str(value))
-    width, height = map(int, [*parts, *parts] if len(parts) == 1 else parts)
-    if not (0 < width <= MAX_INPUT_SIDE and 0 < height <= MAX_INPUT_SIDE):
-        raise ValueError
-    return width, height
-
-
-def _parse_crop(value: Any) -> tuple[int, ...]:
-    left, top, width, height = map(int, _parse_names(value))
-    if min(left, top) < 0 or min(width, height) < 1:
-        raise ValueError
-    return left, top, width, height
-
-
-def _parse_tiles(value: Any) -> tuple[int, int]:
-    if max(tiles := _parse_size(value)) > MAX_TILES_A_SIDE:
-        raise ValueError
-    return tiles
-
-
-def _parse_class_thresholds(value: Any) -> tuple[str, ...]:
-    pairs = value.items() if isinstance(value, Mapping) else [each.rsplit("=", 1) for each in _parse_names(value)]
-    return tuple(f"{_parse_text(name)}={_number(0, 1).parse(score)}" for name, score in pairs)
-
-
-def _choice(*choices: str) -> Kind:
-    def parse(value: Any) -> str:
-        word = "off" if value is False else str(value).strip().lower()  # YAML reads a bare off as false
-        return choices[choices.index(word)]
-
-    return Kind(parse, " or ".join(choices))
-
-
-def _number(low: float, high: float, whole: bool = False) -> Kind:
-    def parse(value: Any) -> float:
-        number = float(value)
-        if isinstance(value, bool) or not low <= number <= high or (whole and number != math.floor(number)):
-            raise ValueError
-        return int(number) if whole else number
-
-    return Kind(parse, f"a {'whole ' if whole else ''}number from {low:g} to {high:g}", (low, high))
-
-
-_TRUTH = {"true": True, "yes": True, "on": True, "1": True, "false": False, "no": False, "off": False, "0": False}
-TEXT = Kind(_parse_text, "a name or a path")
-TOPIC = Kind(_parse_text, "a topic's name")
-FRAME = Kind(lambda value: _parse_text(_parse_text(value).lstrip("/")), "a tf frame's name")
-PATH = Kind(lambda value: Path(_parse_text(value)).expanduser(), "a path")
-NAMES = Kind(_parse_names, "names, separated by commas")
-SIZE = Kind(_parse_size, f"WxH, such as 416x416, up to {MAX_INPUT_SIDE} a side")
-CROP = Kind(_parse_crop, "X,Y,WIDTH,HEIGHT in whole pixels")
-TILES = Kind(_parse_tiles, f"COLUMNSxROWS, such as 3x2, up to {MAX_TILES_A_SIDE} each")
-TURN = Kind(lambda value: int(_choice("0", "90", "180", "270").parse(value)), "0 or 90 or 180 or 270")
-CLASS_THRESHOLDS = Kind(_parse_class_thresholds, "NAME=SCORE pairs such as person=0.25,car=0.5, with scores up to 1")
-FLAG = Kind(lambda value: _TRUTH[str(value).strip().lower()], "true or false")
 
 
 def _option(default: Any, kind: Kind, text: str, live: bool = False, per_camera: bool = False) -> Any:
@@ -152,33 +86,35 @@ class Options:
     labels: Path | None = _option(None, PATH, "A class list, with one name on each line.")
     family: str | None = _option(None, TEXT, "The kind of an ONNX detector, such as yolox or yolov8.")
     input_size: tuple[int, int] | None = _option(None, SIZE, "The network's input size, if not its own.")
-    precision: str = _option("fp16", _choice("fp32", "fp16", "int8"), "The engine's arithmetic.")
+    precision: str = _option("fp16", choice("fp32", "fp16", "int8"), "The engine's arithmetic.")
     calibration: Path | None = _option(None, PATH, "For int8: a file from `tkdnn calibrate`.")
     backend: str = _option(
-        "auto", _choice("auto", "tensorrt", "cpu"), "auto takes the CPU only where there is no NVIDIA GPU."
+        "auto", choice("auto", "tensorrt", "cpu"), "auto takes the CPU only where there is no NVIDIA GPU."
     )
-    threshold: float = _option(0.3, _number(0, 1), "The lowest score that is reported.", **_LIVE_BY_CAMERA)
+    threshold: float = _option(0.3, number_in(0, 1), "The lowest score that is reported.", **_LIVE_BY_CAMERA)
     nms_iou: float = _option(
-        0.45, _number(0, 1), "A box that overlaps a better one of its class by more is dropped.", live=True
+        0.45, number_in(0, 1), "A box that overlaps a better one of its class by more is dropped.", live=True
     )
     max_detections: int = _option(
-        100, _number(1, MAX_DETECTIONS, whole=True), "The most boxes for one frame.", live=True
+        100, number_in(1, MAX_DETECTIONS, whole=True), "The most boxes for one frame.", live=True
     )
     classes: tuple[str, ...] = _option((), NAMES, "The classes to report; empty for all.", **_LIVE_BY_CAMERA)
     max_batch: int = _option(
-        1, _number(1, MAX_BATCH, whole=True), "The most frames in a batch. The node takes one for each camera and tile."
+        1,
+        number_in(1, MAX_BATCH, whole=True),
+        "The most frames in a batch. The node takes one for each camera and tile.",
     )
     model_dir: Path = _option("~/.cache/tkdnn_ros/models", PATH, "Where downloaded model files are kept.")
     engine_dir: Path = _option("~/.cache/tkdnn_ros/engines", PATH, "Where built engines are kept.")
     allow_build: bool = _option(True, FLAG, "Whether a missing engine is built, or is an error.")
-    device: int = _option(0, _number(0, 63, whole=True), "The number of the GPU.")
-    dla_core: int | None = _option(None, _number(0, 7, whole=True), "Run on this DLA core, with GPU fallback.")
+    device: int = _option(0, number_in(0, 63, whole=True), "The number of the GPU.")
+    dla_core: int | None = _option(None, number_in(0, 7, whole=True), "Run on this DLA core, with GPU fallback.")
     optimization_level: int | None = _option(
-        None, _number(0, 5, whole=True), "TensorRT's build effort, if not its own. 0 builds fastest."
+        None, number_in(0, 5, whole=True), "TensorRT's build effort, if not its own. 0 builds fastest."
     )
     frame_memory: str = _option(
         "auto",
-        _choice("auto", "device", "mapped"),
+        choice("auto", "device", "mapped"),
         "Where the GPU reads frames. auto maps host memory on an integrated GPU, and copies on others.",
     )
     agnostic_nms: bool = _option(False, FLAG, "Whether a box is dropped for a better one of any class.", live=True)
@@ -188,13 +124,15 @@ class Options:
     rotate: int = _option(0, TURN, "The clockwise turn that makes the picture upright.", **_LIVE_BY_CAMERA)
     crop: tuple[int, int, int, int] | None = _option(None, CROP, "The part of the frame to look at.", **_LIVE_BY_CAMERA)
     tiles: tuple[int, int] = _option("1x1", TILES, "Also look closely at each of these tiles.", **_LIVE_BY_CAMERA)
-    tile_overlap: float = _option(0.2, _number(0, 0.5), "The share of a tile that the next covers.", **_LIVE_BY_CAMERA)
+    tile_overlap: float = _option(
+        0.2, number_in(0, 0.5), "The share of a tile that the next covers.", **_LIVE_BY_CAMERA
+    )
     ignore: Path | None = _option(
         None, PATH, "A picture of the frame's shape, white where boxes are dropped.", **_LIVE_BY_CAMERA
     )
     jpeg_decoder: str = _option(
         "cpu",
-        _choice("auto", "gpu", "cpu", "cpu_scaled"),
+        choice("auto", "gpu", "cpu", "cpu_scaled"),
         "What decodes a camera's JPEG. auto takes the GPU's JPEG hardware, if any. cpu_scaled shrinks it.",
     )
 
@@ -211,26 +149,26 @@ class NodeOptions:
         ("image_raw",), NAMES, "Image topics. One that ends in /compressed carries CompressedImage."
     )
     camera_names: tuple[str, ...] = _option((), NAMES, "A name for each camera's result topics.")
-    batch_timeout_ms: float = _option(5.0, _number(0, 10_000), "How long a frame waits for other cameras.", live=True)
+    batch_timeout_ms: float = _option(5.0, number_in(0, 10_000), "How long a frame waits for other cameras.", live=True)
     max_rate_hz: float = _option(
-        0.0, _number(0, 10_000), "The most frames a second from a camera; 0 is off.", **_LIVE_BY_CAMERA
+        0.0, number_in(0, 10_000), "The most frames a second from a camera; 0 is off.", **_LIVE_BY_CAMERA
     )
-    max_frame_age_ms: float = _option(0.0, _number(0, 3_600_000), "Drop frames older than this; 0 is off.", live=True)
-    qos: str = _option("auto", _choice("auto", "reliable", "best_effort"), "auto follows each camera's reliability.")
-    diagnostics_period_s: float = _option(1.0, _number(0.05, 60), "How often /diagnostics is published.")
+    max_frame_age_ms: float = _option(0.0, number_in(0, 3_600_000), "Drop frames older than this; 0 is off.", live=True)
+    qos: str = _option("auto", choice("auto", "reliable", "best_effort"), "auto follows each camera's reliability.")
+    diagnostics_period_s: float = _option(1.0, number_in(0.05, 60), "How often /diagnostics is published.")
     autostart: bool = _option(True, FLAG, "Whether the node configures and activates itself.")
     enabled: bool = _option(True, FLAG, "False pauses a camera, and ends its subscription.", **_LIVE_BY_CAMERA)
     late_ms: float = _option(
-        1000.0, _number(0, 3_600_000), "A frame with an older stamp is late; 0 is off.", **_LIVE_BY_CAMERA
+        1000.0, number_in(0, 3_600_000), "A frame with an older stamp is late; 0 is off.", **_LIVE_BY_CAMERA
     )
     future_ms: float = _option(
-        200.0, _number(0, 3_600_000), "A stamp further ahead is in the future; 0 is off.", **_LIVE_BY_CAMERA
+        200.0, number_in(0, 3_600_000), "A stamp further ahead is in the future; 0 is off.", **_LIVE_BY_CAMERA
     )
     annotated_width: int = _option(
-        0, _number(0, 8192, whole=True), "The most pixels across an annotated picture; 0 is off.", **_LIVE_BY_CAMERA
+        0, number_in(0, 8192, whole=True), "The most pixels across an annotated picture; 0 is off.", **_LIVE_BY_CAMERA
     )
     annotated_rate_hz: float = _option(
-        0.0, _number(0, 10_000), "The most annotated pictures a second; 0 is off.", **_LIVE_BY_CAMERA
+        0.0, number_in(0, 10_000), "The most annotated pictures a second; 0 is off.", **_LIVE_BY_CAMERA
     )
 
 
@@ -241,7 +179,7 @@ class PipelineOptions:
     track: bool = _option(False, FLAG, "Whether each box gets an id that stays from frame to frame.")
     locate: str = _option(
         "off",
-        _choice("off", "depth", "cloud", "ground"),
+        choice("off", "depth", "cloud", "ground"),
         "What gives each object its position in metres. It implies track.",
         per_camera=True,
     )
@@ -252,22 +190,22 @@ class PipelineOptions:
     )
     target_frame: str = _option("odom", FRAME, "The frame in which objects are tracked and published.")
     ground_frame: str = _option("base_link", FRAME, "The frame whose plane z = 0 is the ground.")
-    ground_height: float = _option(0.0, _number(-1000, 1000), "The ground's z in ground_frame, in metres.")
+    ground_height: float = _option(0.0, number_in(-1000, 1000), "The ground's z in ground_frame, in metres.")
     class_sizes: Path | None = _option(None, PATH, "A YAML file of each class's usual size, in place of COCO's.")
     obstacle_horizon_s: float = _option(
-        0.0, _number(0, 10), "How far ahead ~/obstacles sweeps each object along its velocity."
+        0.0, number_in(0, 10), "How far ahead ~/obstacles sweeps each object along its velocity."
     )
     dark_level: int = _option(
-        24, _number(0, 255, whole=True), "A frame that stays under this is dark; 0 is off.", **_LIVE_BY_CAMERA
+        24, number_in(0, 255, whole=True), "A frame that stays under this is dark; 0 is off.", **_LIVE_BY_CAMERA
     )
     bright_level: int = _option(
-        230, _number(0, 255, whole=True), "A frame mostly over this is washed out; 255 is off.", **_LIVE_BY_CAMERA
+        230, number_in(0, 255, whole=True), "A frame mostly over this is washed out; 255 is off.", **_LIVE_BY_CAMERA
     )
     min_contrast: int = _option(
-        16, _number(0, 255, whole=True), "A frame with fewer grey levels is covered; 0 is off.", **_LIVE_BY_CAMERA
+        16, number_in(0, 255, whole=True), "A frame with fewer grey levels is covered; 0 is off.", **_LIVE_BY_CAMERA
     )
     frozen_s: float = _option(
-        2.0, _number(0, 3600), "A picture that stays the same for longer is frozen; 0 is off.", **_LIVE_BY_CAMERA
+        2.0, number_in(0, 3600), "A picture that stays the same for longer is frozen; 0 is off.", **_LIVE_BY_CAMERA
     )
 
 
