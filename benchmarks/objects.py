@@ -57,7 +57,7 @@ def boxes_ms(drive, backend, **options):
         robot, timing = Robot(probe, drive), probe.listen(DiagnosticArray, "/detector/left/timing")
         with NodeProcess("--params-file", drive / "params.yaml", "--log-level", "warn", **options):
             robot.connect(everything=options.get("locate") != "off")
-            robot.play(0, 7)
+            robot.play_in_real_time()
     return statistics.median(float(values_of(each.status[0])["total_ms"]) for each in timing)
 
 

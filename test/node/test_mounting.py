@@ -164,3 +164,19 @@ def test_reload_swaps_the_model_with_no_frame_lost_and_a_bad_one_leaves_the_old(
     assert sorted(squares_of(probe.a.detect(PICTURE))) == SQUARES
     assert probe.diagnostic("/detector: engine", lambda status: status["level"] == 0)["model"] == "toy"
     assert probe.diagnostic("/detector: camera b")["dropped_inactive"] == "0"
+
+
+def test_a_mask_thresholds_by_class_and_agnostic_nms_change_live(probe, override, tmp_path):
+    def names(picture):
+        return sorted(each.results[0].hypothesis.class_id for each in probe.a.detect(picture).detections)
+
+    cv2.imwrite(str(tmp_path / "mask.png"), toy.picture(("red", 1, 2))[..., 2])
+    override("a", ignore=str(tmp_path / "mask.png"))
+    assert names(PICTURE) == ["green"]
+    yellow = toy.picture()
+    yellow[:30, :40] = (0, 250, 255)
+    override("a", class_thresholds="red=0.0002,green=0.0001")
+    assert names(yellow) == ["green", "red"]
+    assert probe.set_parameter("agnostic_nms", True).successful
+    assert names(yellow) == ["red"]
+    assert probe.set_parameter("agnostic_nms", False).successful

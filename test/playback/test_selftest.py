@@ -21,8 +21,9 @@ def self_test(folder, *arguments):
     return result.returncode, statuses, (folder / "report.txt").read_text()
 
 
-def test_the_model_gives_its_known_answers(options):
-    assert steps.engine(options, "fp32").startswith("right at batch 1 and 2")
+@pytest.mark.parametrize("precision", ["fp32", "int8"])
+def test_the_model_gives_its_known_answers(options, precision):
+    assert steps.engine(options, precision).startswith("right at batch 1 and 2")
 
 
 def test_wrong_boxes_fail_the_step(options, tmp_path):
@@ -35,7 +36,7 @@ def test_wrong_boxes_fail_the_step(options, tmp_path):
 def test_no_gpu_is_a_problem(tmp_path, monkeypatch):
     monkeypatch.setattr(run, "examine", lambda _: [])  # the doctor has its own tests, and is slow
     status, statuses, report = self_test(tmp_path)
-    assert (status, statuses["fp32 engine"], statuses["fp16 engine, kernels, node"]) == (1, "problem", "skipped")
+    assert (status, statuses["fp32 engine"], statuses["other precisions, kernels, node"]) == (1, "problem", "skipped")
     assert "there is no NVIDIA GPU" in report and "Problems: fp32 engine" in report
 
 

@@ -98,6 +98,13 @@ class Robot:
         wait_for(lambda: all(each.get_subscription_count() for each in awaited), "the subscriptions", 300)
         time.sleep(0.5)  # for the node to discover this side too
 
+    def play_in_real_time(self):
+        """Publishes each message when it was recorded, and waits for nothing."""
+        began = time.monotonic()
+        for topic, _, time_ns, data in self._entries:
+            time.sleep(max(0, began + (time_ns - START_NS) / 1e9 - time.monotonic()))
+            self._publishers[topic].publish(data)
+
     def play(self, start, end, without=()):
         for topic, _, time_ns, data in self._entries:
             if start <= (time_ns - START_NS) / 1e9 < end and topic != "/tf_static" and topic not in without:

@@ -1,4 +1,4 @@
-"""Try the kernels, an FP32 and an FP16 engine and the node on this machine, and write a report.
+"""Try the kernels, an engine in each precision and the node on this machine, and write a report.
 
 It needs no download and no camera, and takes some minutes. Attach the report to a bug.
 The exit status is 1 if there is a problem, as there is with no GPU unless backend is cpu.

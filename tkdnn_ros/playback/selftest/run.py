@@ -38,10 +38,11 @@ def self_test(options: Options) -> Iterator[Check]:
 
         yield (first := step("fp32 engine", "engine", "fp32"))
         if first.status != "ok":
-            yield Check("fp16 engine, kernels, node", "skipped", "They need a working engine.")
+            yield Check("other precisions, kernels, node", "skipped", "They need a working engine.")
             return
+        for precision in ("fp16", "int8") if on_gpu else ("int8",):
+            yield step(f"{precision} engine", "engine", precision)
         if on_gpu:
-            yield step("fp16 engine", "engine", "fp16")
             for memory in ("device", "mapped"):
                 yield step(f"kernels, frames in {memory} memory", "kernels", memory)
         else:

@@ -4,17 +4,24 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import onnx
 
+from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.frame import Pixels
+from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.models.evaluate import evaluate
+from tkdnn_ros.models.model import Model
 from tkdnn_ros.perception.matching import match_boxes
+from tkdnn_ros.precision.calibration_file import Calibration, write_calibration
+from tkdnn_ros.precision.qdq import INT8_MAX
 
 WIDTH, HEIGHT = 1920, 1080
 GRID = 8
 _LABELS = ("red", "green", "blue")
 _SCORE = (1 + np.exp(-4)) ** -2
 _CHANNELS = 32  # enough for the tensor cores
+_FLOAT_LAYERS = ("layer0/conv", "layer3/conv")  # TensorRT 8.6 found no INT8 kernel for a stride as wide as the first
 _CONVOLUTION = "[convolutional]\nfilters={}\nsize={}\nstride={}\npad={}\nactivation={}\n"
 _CFG = (
     "[net]\nwidth=256\nheight=256\nchannels=3\n"
@@ -44,6 +51,17 @@ def write_model(folder: Path) -> Path:
     (folder / "squares.names").write_text("\n".join(_LABELS))
     (folder / "squares.cfg").write_text(_CFG)
     return folder / "squares.cfg"
+
+
+def calibrate(model: Model, path: Path) -> None:
+    """Writes INT8 scales from the peaks on one scene. Unlike `tkdnn calibrate`, it does without onnxruntime."""
+    graph = model.network.make_graph()
+    del graph.graph.output[:]
+    graph.graph.output.extend(onnx.ValueInfoProto(name=node.output[0]) for node in graph.graph.node)
+    inputs = {model.input_name: preprocess_frame(Frame.from_array(scene(0)[0]), model.preprocess)[None]}
+    tensors = {**inputs, **evaluate(graph, [inputs])[0]}
+    scales = {name: float(np.abs(tensor).max()) / INT8_MAX for name, tensor in tensors.items()}
+    write_calibration(path, Calibration(model.name, model.network.digest, scales, _FLOAT_LAYERS))
 
 
 def scene(number: int) -> tuple[Pixels, Detections]:

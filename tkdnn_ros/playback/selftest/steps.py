@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from contextlib import closing
+from pathlib import Path
 from typing import Any
 
 import cv2
@@ -14,10 +15,11 @@ from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.encodings import ENCODINGS
+from tkdnn_ros.models.load import load_model
 from tkdnn_ros.playback.selftest import squares
 from tkdnn_ros.sources import SourceFrame
 
-_SCORE_LIMITS = {"fp32": 1e-4, "fp16": 5e-3}
+_SCORE_LIMITS = {"fp32": 1e-4, "fp16": 5e-3, "int8": 3e-2}
 _MOST_GREY_LEVELS = 3  # the kernel rounds as OpenCV does on x86-64, and OpenCV for Arm has other code
 _SCENES = 6
 _NODE_FRAMES, _WARM_UP_FRAMES = 120, 20
@@ -25,9 +27,13 @@ _NODE_FRAMES, _WARM_UP_FRAMES = 120, 20
 
 def engine(options: Mapping[str, Any], precision: str) -> str:
     """Builds an engine, and runs scenes with known boxes through it, alone and in batches."""
+    given = {**options, "precision": precision}
+    if precision == "int8":
+        given["calibration"] = Path(options["model"]).with_suffix(".json")
+        squares.calibrate(load_model(options)[0], given["calibration"])
     pictures, expected = zip(*map(squares.scene, range(_SCENES)), strict=True)
     start = time.monotonic()
-    with Detector(**options, precision=precision) as detector:
+    with Detector(**given) as detector:
         seconds = time.monotonic() - start
         alone = [detector.detect([picture])[0] for picture in pictures]
         error = max(
