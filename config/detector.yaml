@@ -10,6 +10,7 @@
     # weights: ""
     # labels: ""
     # family: ""
+    # task: ""
     # input_size: ""  # such as 416x416
 
     # Which boxes to report; these can change while the node runs

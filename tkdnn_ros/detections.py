@@ -1,11 +1,16 @@
 """What the detector saw in one frame."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from tkdnn_ros.images.masks import Masks, coco_rle
+
+NO_CLASS = 255
+"""What a class map holds where a pixel has no class."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +54,37 @@ class Detections:
     """The id on `~/objects` of what each box shows, or -1. It stays when the object passes to another camera."""
     range_m: NDArray[np.float32] | None = _optional_column(lambda far: round(float(far), 3) if far > 0 else None)
     """How far each object's centre is from the camera, in metres, or NaN where that is not known."""
+    mask: Masks | None = _optional_column(coco_rle)
+    """From a `segment` model: the pixels of each object, as booleans of the shape (boxes, height, width)."""
+    keypoints: NDArray[np.float32] | None = _optional_column(lambda points: points.astype(float).round(3).tolist())
+    """From a `pose` model: (boxes, points, 3), with x, y and how sure it is that the point can be seen."""
+    xywhr: NDArray[np.float32] | None = _optional_column(lambda box: box.astype(float).round(4).tolist())
+    """From an `obb` model: centre, width, height, and radians from +x towards +y. `xyxy` is then its bounds."""
+    class_map: NDArray[np.uint8] | None = field(default=None, repr=False)
+    """From a `semantic` model: the class id of each pixel of the frame, or NO_CLASS."""
+    confidence: NDArray[np.uint8] | None = field(default=None, repr=False)
+    """How likely each pixel's class is, from 0 to 255. A model that gives only class numbers has none."""
+    depth: NDArray[np.float32] | None = field(default=None, repr=False)
+    """From a `depth` model: how far each pixel of the frame is along the optical axis, or NaN."""
+    depth_is_metric: bool = field(default=False, repr=False)
+    """Whether `depth` is in metres. If not, its scale is unknown."""
+
+    @classmethod
+    def none(cls, labels: tuple[str, ...] = ()) -> "Detections":
+        """A result with no boxes."""
+        return cls(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32), labels)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Detections"]) -> "Detections":
+        """The boxes of several results for one frame, one after the other."""
+        columns: dict[str, Any] = {}
+        for name, first in parts[0]._columns().items():
+            pieces = [getattr(part, name) for part in parts]
+            if isinstance(first, Masks):
+                columns[name] = Masks((patch for piece in pieces for patch in piece.patches), *first.shape[1:])
+            else:
+                columns[name] = np.concatenate(pieces)
+        return replace(parts[0], non_finite=sum(part.non_finite for part in parts), **columns)
 
     @property
     def class_name(self) -> list[str]:
@@ -60,8 +96,7 @@ class Detections:
 
     def __getitem__(self, index: Any) -> "Detections":
         rows = np.atleast_1d(np.arange(len(self))[index])
-        columns = {name: getattr(self, name) for name in ("xyxy", "score", "class_id", *_OPTIONAL_COLUMNS)}
-        return replace(self, **{name: column[rows] for name, column in columns.items() if column is not None})
+        return replace(self, **{name: column[rows] for name, column in self._columns().items()})
 
     def to_json(self) -> list[dict[str, Any]]:
         """The boxes as `tkdnn detect --json` prints them, with each optional column that is there."""
@@ -75,6 +110,10 @@ class Detections:
                 for entry, row in zip(boxes, column, strict=True):
                     entry[name] = convert(row)
         return boxes
+
+    def _columns(self) -> dict[str, Any]:
+        names = ("xyxy", "score", "class_id", *_OPTIONAL_COLUMNS)
+        return {name: column for name in names if (column := getattr(self, name)) is not None}
 
 
 _OPTIONAL_COLUMNS = {each.name: each.metadata["to_json"] for each in fields(Detections) if each.metadata}

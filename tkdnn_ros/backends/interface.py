@@ -75,7 +75,10 @@ class Pending(Protocol):
         """Whether `result` would return at once."""
 
     def result(self) -> list[Detections]:
-        """Waits for the boxes of each slot, in its frame's pixels. Batches finish in the order of submission."""
+        """Waits for the boxes of each slot, in its frame's pixels. Batches finish in the order of submission.
+
+        A class map or a depth map covers only the slot's crop.
+        """
 
 
 class Backend(Protocol):

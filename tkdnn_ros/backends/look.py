@@ -6,6 +6,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import Selection, Slot
 from tkdnn_ros.detections import Detections
@@ -16,6 +17,7 @@ from tkdnn_ros.images.view import View
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import MAX_DETECTIONS, Options
+from tkdnn_ros.perception.maps import merge_maps
 from tkdnn_ros.perception.tiles import merge_tiles
 
 NEAR_MISS_FLOOR = 0.01
@@ -36,15 +38,17 @@ class Look:
                 raise TkdnnError(f"class_thresholds: {model.name} has no class {name!r}. {suggest(name, model.labels)}")
             self.thresholds[[label == name for label in model.labels]] = float(score)
         self.mask = IgnoreMask(resolve_path(options.ignore)) if options.ignore else None
-        self._options = options
+        self._options, self.is_dense = options, model.head.is_dense
+        _refuse_senseless(model, options)
         self._drops_later = bool(self.mask or options.class_thresholds)
         self.is_plain = not self._drops_later and options.tiles == (1, 1) and not options.crop
         """Whether a frame is one slot, which always fits and whose boxes all count."""
         if self._drops_later:  # boxes that are dropped afterwards must not use up max_detections
-            self._asked = replace(self.selection, threshold=float(self.thresholds.min()), max_detections=MAX_DETECTIONS)
+            lowest = float(self.thresholds.min(initial=1))
+            self._asked = replace(self.selection, threshold=lowest, max_detections=MAX_DETECTIONS)
 
     def views(self, frame: Frame) -> list[View]:
-        """The whole view, and then its tiles. Raises `BadFrameError` if the crop or the mask does not fit."""
+        """The whole view and then its tiles. Raises `BadFrameError` if the crop or the mask does not fit."""
         return self.views_at(frame.width, frame.height)
 
     def views_at(self, width: int, height: int) -> list[View]:
@@ -55,7 +59,8 @@ class Look:
             self.mask.check(*size)
         if options.tiles == (1, 1):
             return [self.view]
-        return [self.view, *_tiles(self.view, *size, options.tiles, options.tile_overlap)]
+        tiles = _tiles(self.view, *size, options.tiles, options.tile_overlap)
+        return list(tiles) if self.is_dense else [self.view, *tiles]  # no object needs to be seen whole in a map
 
     def shot(self, frame: Frame, floor: float = 1.0, wants_near_miss: bool = False) -> "Shot":
         """The work for one frame. Boxes from `floor` on are kept too, even if they are under their threshold."""
@@ -63,6 +68,14 @@ class Look:
         selection = self._asked if lowest >= self._asked.threshold else replace(self._asked, threshold=lowest)
         slots = [Slot(frame, selection, view) for view in self.views(frame)]
         return Shot(self, slots, floor, wants_near_miss, self._drops_later or wants_near_miss)
+
+
+def _refuse_senseless(model: Model, options: Options) -> None:
+    task = model.head.task
+    if task == "depth" and options.tiles != (1, 1):
+        raise TkdnnError(f"tiles: {model.name} is a depth model, whose tiles would differ in scale. Use 1x1.")
+    if model.head.is_dense and options.class_thresholds:
+        raise TkdnnError(f"class_thresholds: {model.name} is a {task} model, which has no boxes. Leave it out.")
 
 
 class Shot(NamedTuple):
@@ -75,21 +88,27 @@ class Shot(NamedTuple):
     needs_sifting: bool
 
     def merge(self, parts: Sequence[Detections]) -> Detections:
-        """The frame's boxes, from those of each slot."""
-        if len(parts) == 1 and not self.needs_sifting:
-            return parts[0]
+        """The frame's result, from that of each slot."""
         look, size = self.look, (self.slots[0].frame.width, self.slots[0].frame.height)
+        if look.is_dense and not look.is_plain:
+            return merge_maps(parts, self._regions(size), *size, look.mask.pixels(*size) if look.mask else None)
+        if look.is_dense or (len(parts) == 1 and not self.needs_sifting):
+            return parts[0]
         wanted = [part[part.score >= np.minimum(look.thresholds[part.class_id], self.floor)] for part in parts]
         boxes = wanted[0]
         if len(parts) > 1:
-            regions = np.array([slot.view.region(*size) for slot in self.slots], np.float32)
-            regions[:, 2:] += regions[:, :2]
+            regions = self._regions(size)
             limited = [part[: _MOST_TO_MERGE // len(parts)] for part in wanted]
             boxes = merge_tiles(limited, regions, look.selection.nms_iou, look.selection.is_agnostic, look.thresholds)
         if look.mask:
             boxes = boxes[~look.mask.covers(boxes.xyxy, *size)]
         boxes = boxes[: look.selection.max_detections]
         return replace(boxes, near_miss=self._near_miss(parts)) if self.wants_near_miss else boxes
+
+    def _regions(self, size: tuple[int, int]) -> NDArray[np.float32]:
+        regions = np.array([slot.view.region(*size) for slot in self.slots], np.float32)
+        regions[:, 2:] += regions[:, :2]
+        return regions
 
     def _near_miss(self, parts: Sequence[Detections]) -> tuple[str, float]:
         weak = (part[part.score < self.look.thresholds[part.class_id]][:1] for part in parts)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.backends.cpu.decode import Candidates, decode
 from tkdnn_ros.backends.interface import Selection, Tensors
-from tkdnn_ros.models.head import Head, Nms
+from tkdnn_ros.models.head import Head, Meaning, Nms
 from tkdnn_ros.perception.matching import pairwise_iou
 
 _TENSOR_LIMIT = 0.25
@@ -70,6 +70,11 @@ def measure_mismatch(
         if head and name in head.signed_outputs:  # the sign marks a peak, and near ties move it
             ours, theirs = np.abs(ours), np.abs(theirs)
         error = _tensor_error(ours, theirs)
+        if head and head.map and name == head.map.output and np.isfinite(error):
+            if head.map.meaning is Meaning.CLASSES:  # class numbers are equal or not, but never near
+                error = float((ours != theirs).mean())
+            elif head.task == "segment" and not head.extras:  # an empty query's mask is as free as its box
+                continue
         if not np.isfinite(error) or not (ranks_rows or name in free):
             errors.append((error, name))
     error, output = max(errors)

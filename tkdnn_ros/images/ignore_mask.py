@@ -11,6 +11,7 @@ from tkdnn_ros.frame import MAX_SIDE
 
 _CELLS_A_SIDE = 1024
 _SHAPE_TOLERANCE = 0.01
+_EXIF_ORIENTATION = 0x0112
 _MOST_GREY = 0.1  # enough for a soft brush's edges
 
 
@@ -27,7 +28,9 @@ class IgnoreMask:
         is_white = levels > 127
         if not is_white.any():
             raise TkdnnError(f"ignore: {path} has no white in it. Paint white where boxes are to be dropped.")
-        self._size = is_white.shape[::-1]
+        if is_white.all():
+            raise TkdnnError(f"ignore: {path} is all white, which would drop every box. Paint the scene black.")
+        self._size, self._is_white, self._resized = is_white.shape[::-1], is_white, is_white
         self._cells = [min(side, _CELLS_A_SIDE) for side in self._size]
         self._sums = cv2.integral(cv2.resize(is_white * np.uint8(255), self._cells, interpolation=cv2.INTER_AREA))
 
@@ -39,6 +42,13 @@ class IgnoreMask:
                 f"the mask {self._path} is {across}x{down}, but the frame is {width}x{height}. "
                 "Give ignore the shape of this camera's pictures, as they come."
             )
+
+    def pixels(self, width: int, height: int) -> NDArray[np.bool_]:
+        """Whether each pixel of a frame of this size is ignored."""
+        if (resized := self._resized).shape != (height, width):
+            levels = cv2.resize(self._is_white.view(np.uint8), (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
+            self._resized = resized = levels.view(bool)
+        return resized
 
     def covers(self, xyxy: NDArray[np.float32], width: int, height: int) -> NDArray[np.bool_]:
         """Whether each box lies mostly on white."""
@@ -56,6 +66,11 @@ def _read(path: Path) -> NDArray[np.uint8]:
         with Image.open(path) as picture:
             if max(picture.size) > MAX_SIDE:
                 raise ValueError(f"a side is over {MAX_SIDE} px")
+            if picture.getexif().get(_EXIF_ORIENTATION) in range(2, 9):
+                raise TkdnnError(
+                    f"ignore: {path} has an EXIF tag that turns it, so viewers do not show it as it is stored. "
+                    "Save it without the tag, the same way up as the camera's frames come."
+                )
             if picture.mode.startswith("I"):  # Pillow would clip 16 bits, and so turn near black into white
                 return (np.asarray(picture) >> 8).astype(np.uint8)
             return np.asarray(picture.convert("RGBA").convert("LA")).min(axis=2)

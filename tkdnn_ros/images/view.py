@@ -88,5 +88,9 @@ class View:
         ]
         return np.stack(spans[::-1] if self.is_sideways else spans, axis=2).reshape(-1, 4).astype(np.float32)
 
+    def points_to_frame(self, points: NDArray[np.float32], width: int, height: int) -> NDArray[np.float32]:
+        """Points in the view's pixels, with x and y on the last axis, as points in the frame's."""
+        return self.to_frame(np.tile(points.reshape(-1, 2), 2), width, height)[:, :2].reshape(points.shape)
+
 
 WHOLE_FRAME = View()

@@ -8,6 +8,15 @@ A head is a list of predictions ("rows"), grouped in levels. With t0..t3 a row's
     score  = objectness_activation(objectness) * score_activation(scores)[channel]
 
 With `corners`, t0..t3 are x1, y1, x2, y2, each `origin + step * t`.
+
+Other tasks add `extras`, which are more values in each row, or a `map`, which is an output laid over the input:
+
+    task      extras                         map
+    segment   a mask's coefficients          the prototypes; with no extras, a mask for each row
+    pose      x, y (, score) of each point
+    obb       the angle
+    semantic                                 a plane for each class, or one of class numbers
+    depth                                    one plane
 """
 
 from collections.abc import Sequence
@@ -23,7 +32,7 @@ IGNORED = -1
 
 
 class Activation(IntEnum):
-    """The CUDA kernels are compiled with these numbers, and with those of `Nms`."""
+    """The CUDA kernels are compiled with these numbers, and with those of `Nms` and `Meaning`."""
 
     NONE = 0
     SIGMOID = 1
@@ -37,6 +46,43 @@ class Nms(IntEnum):
     NONE = 0
     IOU = 1
     DIOU = 2
+
+
+class Meaning(IntEnum):
+    """What the values of a map are."""
+
+    LOGITS = 0
+    PROBABILITIES = 1
+    CLASSES = 2
+    METRES = 3
+    RELATIVE = 4
+    """Depth of an unknown scale."""
+    INVERSE_METRES = 5
+    INVERSE = 6
+    """Larger for what is nearer, at an unknown scale."""
+
+
+@dataclass(frozen=True)
+class Map:
+    """An output whose planes each cover the network's input, at any resolution."""
+
+    output: str
+    channels: int
+    height: int
+    width: int
+    is_channels_last: bool = False
+    meaning: Meaning = Meaning.LOGITS
+    scale: float = 1.0
+    offset: float = 0.0
+    """A depth model's value is `raw * scale + offset`."""
+
+    @property
+    def is_metric(self) -> bool:
+        return self.meaning in (Meaning.METRES, Meaning.INVERSE_METRES)
+
+    @property
+    def is_inverse(self) -> bool:
+        return self.meaning in (Meaning.INVERSE, Meaning.INVERSE_METRES)
 
 
 @dataclass(frozen=True)
@@ -89,6 +135,24 @@ class Head:
     """Only this many of the best (box, class) pairs go into NMS."""
     signed_outputs: tuple[str, ...] = ()
     """Outputs in which a minus sign rules a score out. Rounding can flip it, so compare only their magnitudes."""
+    task: str = "detect"
+    extras: View | None = None
+    """Only a head of one level has them."""
+    extra_count: int = 0
+    point_size: int = 3
+    """2 for keypoints that have no score."""
+    map: Map | None = None
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether it gives a value for each pixel, and no boxes."""
+        return self.task in ("semantic", "depth")
+
+    @property
+    def outputs(self) -> set[str]:
+        """The names of the outputs that it reads."""
+        views = [view for each in self.levels for view in (each.boxes, each.scores, each.objectness, each.class_index)]
+        return {part.output for part in (*views, self.extras, self.map) if part}
 
     @property
     def rows(self) -> int:

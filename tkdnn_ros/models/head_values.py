@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.models.head import Activation, Head, Level, View
+from tkdnn_ros.models.head import Activation, Head, Level, Map, View
 
 Floats = NDArray[np.float32]
 
@@ -18,6 +18,14 @@ def read_view(
     start = view.offset + anchor * view.anchor_stride + cell * view.cell_stride
     indices = start[:, None] + np.arange(channels) * view.channel_stride
     return outputs[view.output].reshape(-1)[indices].astype(np.float32, copy=False)
+
+
+def read_map(outputs: Mapping[str, Floats], layout: Map) -> Floats:
+    """One frame's map, as (channels, height, width)."""
+    values = outputs[layout.output].astype(np.float32, copy=False)
+    if layout.is_channels_last:
+        return values.reshape(layout.height, layout.width, layout.channels).transpose(2, 0, 1)
+    return values.reshape(layout.channels, layout.height, layout.width)
 
 
 def decode_boxes(values: Floats, priors: Floats, head: Head) -> Floats:

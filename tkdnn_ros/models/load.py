@@ -12,6 +12,7 @@ from tkdnn_ros.models.darknet.cfg import read_cfg
 from tkdnn_ros.models.darknet.layers import Architecture
 from tkdnn_ros.models.darknet.load import load_darknet
 from tkdnn_ros.models.download import Remote, obtain
+from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.locate import locate, refuse_foreign
 from tkdnn_ros.models.model import Model
@@ -71,6 +72,9 @@ def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
             raise TkdnnError(f"{file.path}: a cfg is of the family darknet, not {family}. Leave family out.")
         family = "darknet"
     _check_sources(file, family, sources)
+    task = options.task or file.task
+    if task not in (None, "detect") and "onnx" not in sources:
+        raise TkdnnError(f"{file.name} gives boxes alone, so its task cannot be {task}. Use an ONNX model for that.")
     labels = options.labels or file.labels
     names = read_labels(labels) if isinstance(labels, Path) else labels
     files, checked = {}, {}
@@ -90,6 +94,10 @@ def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
         checked=checked,
         labels_origin=str(origin),
         cache_dir=options.model_dir,
+        task=task,
+        keypoints=file.keypoints,
+        output=file.output,
+        has_preprocess=bool(file.preprocess),
     )
 
 
@@ -147,5 +155,13 @@ def _adjust(model: Model, file: ModelFile) -> Model:
     if not {len(preprocess.mean), len(preprocess.std)} <= {1, channels}:
         raise TkdnnError(f"{file.path}: give mean and std one number, or one for each of the {channels} channels.")
     head = replace(model.head, **file.nms)
+    if head.task == "obb" and (preprocess.resize == "stretch" or head.nms is Nms.DIOU):
+        raise TkdnnError(
+            f"{file.path}: oriented boxes need a letterbox, since a stretch skews them, and have no nms of kind diou. "
+            "Leave resize and nms out."
+        )
+    for key, is_wanted in (("keypoints", head.task == "pose"), ("output", head.is_dense), ("nms", not head.is_dense)):
+        if getattr(file, key) and not is_wanted and (key, head.task) != ("keypoints", "detect"):
+            raise TkdnnError(f"{file.path}: {key} has no meaning for the task {head.task}. Leave it out, or set task.")
     network = replace(model.network, preprocess=preprocess, head=head)
     return replace(model, network=network, preprocess=preprocess, head=head, defaults=file.defaults)

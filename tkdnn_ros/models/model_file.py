@@ -9,17 +9,18 @@ from urllib.parse import unquote
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.download import Remote
-from tkdnn_ros.models.head import Nms
+from tkdnn_ros.models.head import Meaning, Nms
 from tkdnn_ros.models.labels import listed_labels
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.yaml_entry import Entry
-from tkdnn_ros.options import Options, declared
+from tkdnn_ros.options import TASKS, Options, declared
 from tkdnn_ros.options.kinds import PATH
 
 VERSION = 1
 _KEYS = (
     *("version", "description", "license", "family", "files", "labels"),
     *("input_size", "preprocess", "nms", "calibration", "defaults"),
+    *("task", "keypoints", "output"),
 )
 _ROLES = ("cfg", "weights", "onnx")
 _HASH_DIGITS = {"sha256": 64, "sha1": 40}
@@ -43,6 +44,9 @@ class ModelFile:
     """Fields of `Head`."""
     defaults: Mapping[str, Any] = field(default_factory=dict)
     """Option values, with `input_size` and `calibration` among them."""
+    task: str | None = None
+    keypoints: tuple[int, int] | None = None
+    output: Mapping[str, Any] = field(default_factory=dict)
 
 
 def read_model_file(path: Path) -> ModelFile:
@@ -67,6 +71,9 @@ def read_model_file(path: Path) -> ModelFile:
         preprocess=_preprocess(entries["preprocess"]) if "preprocess" in entries else {},
         nms=_nms(entries["nms"]) if "nms" in entries else {},
         defaults={name: _option(name, entry) for name, entry in options.items()},
+        task=entries["task"].choice(TASKS) if "task" in entries else None,
+        keypoints=_keypoints(entries["keypoints"]) if "keypoints" in entries else None,
+        output=_output(entries["output"]) if "output" in entries else {},
     )
 
 
@@ -130,6 +137,25 @@ def _nms(entry: Entry) -> dict[str, Any]:
     if "beta" in fields:
         changes["nms_beta"] = fields["beta"].number(0.01, 10)
     return changes
+
+
+def _keypoints(entry: Entry) -> tuple[int, int]:
+    match [item.text() for item in entry.items()]:
+        case [count, "2" | "3" as values] if re.fullmatch("[1-9][0-9]{0,3}", count):
+            return int(count), int(values)
+    raise entry.error("must be the number of points and their 2 or 3 values, such as [17, 3].")
+
+
+def _output(entry: Entry) -> dict[str, Any]:
+    readers = {
+        "name": Entry.text,
+        "layout": lambda value: value.choice(("nchw", "nhwc")),
+        "values": lambda value: Meaning[value.choice([each.name.lower() for each in Meaning]).upper()],
+        "scale": Entry.number,
+        "offset": Entry.number,
+    }
+    fields = {"name": entry} if entry.is_text else entry.mapping(readers)
+    return {name: readers[name](value) for name, value in fields.items()}
 
 
 def _option(name: str, entry: Entry) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from tkdnn_ros.system.files import sha256_of
 
@@ -23,6 +24,13 @@ class ModelSpec:
     """Where a loader may keep what it found out about the files, to start faster next time."""
     labels_origin: str = "labels"
     """The file that `labels` came from, for messages."""
+    task: str | None = None
+    keypoints: tuple[int, int] | None = None
+    """How many points a pose has, and how many values each."""
+    output: Mapping[str, Any] = field(default_factory=dict)
+    """What the model file says of a semantic or depth model's output."""
+    has_preprocess: bool = False
+    """Whether the model file says how the input is made."""
 
     def sha256(self, role: str) -> str:
         return self.checked.get(role) or sha256_of(self.files[role])

@@ -27,6 +27,7 @@ from tkdnn_ros.options.kinds import (
 
 MAX_DETECTIONS = 1000
 MAX_BATCH = 64
+TASKS = ("detect", "segment", "pose", "obb", "semantic", "depth")
 
 T = TypeVar("T")
 
@@ -135,6 +136,7 @@ class Options:
         choice("auto", "gpu", "cpu", "cpu_scaled"),
         "What decodes a camera's JPEG. auto takes the GPU's JPEG hardware, if any. cpu_scaled shrinks it.",
     )
+    task: str | None = _option(None, choice(*TASKS), "What an ONNX model gives, if the file does not say.")
 
     def given(self) -> dict[str, Any]:
         """The values that it was made with. For the others, a model file's defaults beat those shown here."""

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.models.labels import coco_spelling
+from tkdnn_ros.perception.oriented import pairwise_shared_area
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,21 @@ def pairwise_iou(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDA
     return overlap / (areas - overlap)
 
 
+def overlaps(first: Detections, second: Detections) -> NDArray[np.float64]:
+    """IoU of each box in `first` with each in `second`, as oriented boxes if both have them."""
+    if first.xywhr is None or second.xywhr is None:
+        return pairwise_iou(first.xyxy, second.xyxy)
+    margin = np.array([0, 0, 2e-3, 2e-3, 0], np.float32)  # as in `pairwise_iou`
+    ours, theirs = first.xywhr + margin, second.xywhr + margin
+    shared = pairwise_shared_area(ours, theirs).astype(np.float64)
+    return shared / (ours[:, 2:4].prod(axis=1)[:, None] + theirs[:, 2:4].prod(axis=1) - shared)
+
+
 def match_boxes(reference: Detections, candidate: Detections, min_iou: float = 0.5) -> Matches:
     """Pairs boxes of one class, best overlap first. Classes are compared by name, as COCO spells it."""
     names_a = np.array([coco_spelling(name) for name in reference.class_name], dtype=object)
     names_b = np.array([coco_spelling(name) for name in candidate.class_name], dtype=object)
-    iou = pairwise_iou(reference.xyxy, candidate.xyxy)
+    iou = overlaps(reference, candidate)
     rows, columns = np.nonzero((names_a[:, None] == names_b[None]) & (iou >= min_iou))
     missed, extra = set(range(len(reference))), set(range(len(candidate)))
     pairs = []

@@ -3,19 +3,25 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.perception.matching import pairwise_iou
+from tkdnn_ros.images.masks import Masks, Patch
+from tkdnn_ros.perception.matching import overlaps
+from tkdnn_ros.perception.oriented import corners, folded, pairwise_shared_area
 
 _EDGE_SHARE = 0.015
 """A box that comes this near to a tile's inner edge, as a share of the tile's side, may be cut by it."""
 _INSIDE = 0.7
 _SAME_IN_OVERLAP = 0.5
+_TOUCHING = 0.2
+_OUTWARDS = np.array([-1, -1, 1, 1], np.float32)
 
 Boxes = NDArray[np.float32]
 Flags = NDArray[np.bool_]
+Rows = NDArray[np.intp]
 
 
 def merge_tiles(
@@ -27,39 +33,40 @@ def merge_tiles(
     A box under its class's threshold, which only the tracker wants, never changes one that is reported.
     """
     view = np.repeat(np.arange(len(parts)), [len(part) for part in parts])
-    xyxy, score, class_id = (
-        np.concatenate([getattr(part, name) for part in parts]) for name in ("xyxy", "score", "class_id")
-    )
-    order, non_finite = np.argsort(-score, kind="stable"), sum(part.non_finite for part in parts)
-    boxes = replace(parts[0], xyxy=xyxy, score=score, class_id=class_id, non_finite=non_finite)[order]
+    boxes = Detections.joined(parts)
+    order = np.argsort(-boxes.score, kind="stable")
+    boxes = boxes[order]
     view, xyxy = view[order], boxes.xyxy
     region = regions[view]
     margin = (np.tile(region[:, 2:] - region[:, :2], 2) * _EDGE_SHARE + 1).astype(np.float32)
-    is_cut = ((np.abs(xyxy - region) < margin) & (region != regions[0])).any(axis=1)
+    # An oriented box is not clipped to its tile, and can reach past the edge.
+    is_cut = (((xyxy - region) * _OUTWARDS > -margin) & (region != regions[0])).any(axis=1)
     # Each view has had its own NMS.
     rivals = ((boxes.class_id[:, None] == boxes.class_id) | is_agnostic) & (view[:, None] != view)
+    if boxes.xywhr is not None:  # the bounds of slanted neighbours overlap, though they themselves do not
+        areas = boxes.xywhr[:, 2:4].prod(axis=1)
+        rivals &= pairwise_shared_area(boxes.xywhr, boxes.xywhr) > _TOUCHING * np.minimum(areas[:, None], areas)
     is_kept = np.ones(len(boxes), bool)
     cut, whole = np.flatnonzero(is_cut), np.flatnonzero(~is_cut)
     inside = _area(_common(xyxy[cut, None], xyxy[whole])) > _INSIDE * _area(xyxy[cut, None])
     is_weak = boxes.score < thresholds[boxes.class_id]
     inside &= is_weak[whole] <= is_weak[cut, None]
     is_kept[cut] = ~(inside & rivals[np.ix_(cut, whole)]).any(axis=1)
-    _join_pieces(
-        xyxy, np.flatnonzero(is_cut & is_kept), region, margin, rivals & (is_weak[:, None] == is_weak), is_kept
-    )
-    beats = np.triu(rivals & (pairwise_iou(xyxy, xyxy) > nms_iou))
+    alike = rivals & (is_weak[:, None] == is_weak)
+    for rows in _objects_in_pieces(xyxy, np.flatnonzero(is_cut & is_kept), region, margin, alike):
+        boxes = _grown(boxes, rows)
+        is_kept[rows[1:]] = False
+    beats = np.triu(rivals & (overlaps(boxes, boxes) > nms_iou))
     for row in np.flatnonzero(beats.any(axis=1)):
         if is_kept[row]:
             is_kept &= ~beats[row]
     return boxes[is_kept]
 
 
-def _join_pieces(
-    xyxy: Boxes, pieces: NDArray[np.intp], region: Boxes, margin: Boxes, rivals: Flags, is_kept: Flags
-) -> None:
-    """Grows each object's best piece over the others. Pieces belong together if they agree where both tiles see."""
+def _objects_in_pieces(xyxy: Boxes, pieces: Rows, region: Boxes, margin: Boxes, rivals: Flags) -> list[Rows]:
+    """The rows of each object that is in several pieces. Pieces belong together if they agree where both tiles see."""
     # The margin gives tiles that only touch something in common.
-    outwards = margin[pieces] * np.array([-1, -1, 1, 1], np.float32)
+    outwards = margin[pieces] * _OUTWARDS
     grown, seen = xyxy[pieces] + 2 * outwards, region[pieces] + outwards
     by_both = _common(seen[:, None], seen)
     first, second = _common(grown[:, None], by_both), _common(grown, by_both)
@@ -67,12 +74,24 @@ def _join_pieces(
     agree = (shared > _SAME_IN_OVERLAP * (_area(first) + _area(second) - shared)) & rivals[np.ix_(pieces, pieces)]
     group = np.arange(len(pieces))
     for one, other in np.argwhere(np.triu(agree)):
-        best, rest = sorted((group[one], group[other]))
-        if best != rest:
-            group[group == rest] = best
-            both = xyxy[pieces[[best, rest]]]
-            xyxy[pieces[best]] = (*both[:, :2].min(axis=0), *both[:, 2:].max(axis=0))
-            is_kept[pieces[rest]] = False
+        group[group == group[other]] = group[one]
+    return [pieces[group == number] for number in np.flatnonzero(np.bincount(group) > 1)]
+
+
+def _grown(boxes: Detections, rows: Rows) -> Detections:
+    """Grows the first of these rows over the others. It changes the arrays of `boxes`."""
+    best = rows[0]
+    boxes.xyxy[best] = (*boxes.xyxy[rows, :2].min(axis=0), *boxes.xyxy[rows, 2:].max(axis=0))
+    if (points := boxes.keypoints) is not None:
+        points[best] = points[rows[points[rows, :, 2].argmax(axis=0)], np.arange(points.shape[1])]
+    if boxes.xywhr is not None:
+        centre, sides, degrees = cv2.minAreaRect(corners(boxes.xywhr[rows]).reshape(-1, 2))
+        boxes.xywhr[best] = (*centre, *sides, *folded(np.radians([degrees])))
+    if boxes.mask is None:
+        return boxes
+    patches = list(boxes.mask.patches)
+    patches[best] = Patch.union([patches[row] for row in rows])
+    return replace(boxes, mask=Masks(patches, *boxes.mask.shape[1:]))
 
 
 def _common(first: Boxes, second: Boxes) -> Boxes:

@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from tkdnn_ros.backends.interface import Pending
 from tkdnn_ros.backends.look import Look
 from tkdnn_ros.backends.overlap import overlapped
@@ -27,7 +25,7 @@ if TYPE_CHECKING:
     from tkdnn_ros.pipeline.geometry.locator import Locator
     from tkdnn_ros.pipeline.geometry.store import Geometry
 
-_NO_BOXES = Detections(np.zeros((0, 4), np.float32), np.zeros(0, np.float32), np.zeros(0, np.int32), ())
+_NO_BOXES = Detections.none()
 
 
 class Pipeline:
@@ -131,6 +129,11 @@ class Pipeline:
 def looks_of(model: Model, options: Options, cameras: Sequence[Camera], settings: Settings) -> dict[str, Look]:
     """Each camera's `Look`, by its name. It refuses settings that cannot work."""
     settings.check(cameras)
+    if model.head.is_dense and (settings.common.track or settings.locates(cameras)):
+        raise TkdnnError(
+            f"{model.name} is a {model.head.task} model, which finds no objects to track or locate. "
+            "Leave track and locate out, or run a detector in a second node."
+        )
     shared, looks = Look(model, options), {}
     for camera in cameras:
         try:

@@ -107,14 +107,9 @@ def test_rfdetr_refuses_a_class_list_of_another_length(tmp_path):
         detect(rfdetr_sure_of(tmp_path, 5, [0]), [], labels=COCO)
 
 
-def test_rfdetr_with_masks_gives_its_boxes_and_a_warning(tmp_path, monkeypatch, caplog):
-    assert_finds_squares(with_output(monkeypatch, tmp_path, "rfdetr", "masks"), "rfdetr")
-    assert "masks are not read" in caplog.text
-
-
 @pytest.mark.parametrize(
     ("name", "extra", "family", "phrase"),
-    [("rfdetr", "keypoints", "rfdetr", "a pose model"), ("rtdetr_authors", "masks", "dfine", "a segmentation model")],
+    [("rfdetr", "keypoints", "rfdetr", "keypoints is of no"), ("rtdetr_authors", "masks", "dfine", "masks is of no")],
 )
 def test_other_tasks_are_refused_by_name(tmp_path, monkeypatch, name, extra, family, phrase):
     with pytest.raises(TkdnnError, match=phrase):

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 from support.cli import assert_refused, tkdnn
-from support.toy_onnx import NAMES, ULTRALYTICS, Graph, write_export
+from support.toy_onnx import ULTRALYTICS, Graph, write_export
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
 
@@ -70,11 +70,7 @@ def test_takes_other_spellings_of_a_family(tmp_path):
 @pytest.mark.parametrize(
     ("shapes", "metadata", "phrase"),
     [
-        ([(1, 39, 21), (1, 32, 8, 8)], {**ULTRALYTICS, "task": "segment"}, "a segmentation model"),
-        ([(1, 63, 40), (1, 32, 8, 8)], NAMES, "a segmentation model"),
-        ([(1, 56, 84)], {**ULTRALYTICS, "task": "pose"}, "a pose model"),
-        ([(1, 56, 84)], {"kpt_shape": "[17, 3]"}, "a pose model"),
-        ([(1, 8, 21)], {**ULTRALYTICS, "task": "obb"}, "oriented-box"),
+        ([(1, 3)], {**ULTRALYTICS, "task": "classify"}, "its task is classify, which cannot run"),
         ([(1, 3, 4, 4, 8), (1, 3, 2, 2, 8), (1, 3, 1, 1, 8)], {}, "export.py .* --grid"),
         ([(1, 1000)], {}, "fit no family"),
     ],
@@ -87,7 +83,7 @@ def test_refuses_other_kinds_of_model_by_name(tmp_path, shapes, metadata, phrase
 @pytest.mark.parametrize(
     ("image", "kind", "phrase"),
     [
-        ((1, 32, 32, 3), TensorProto.FLOAT, r"images \[32, 32, 3\]"),
+        ((1, 32, 32, 3), TensorProto.FLOAT, r"takes \[32, 32, 3\]"),
         ((1, 3, 32, 32), TensorProto.UINT8, "whole numbers"),
         ((4, 3, 32, 32), TensorProto.FLOAT, "fixed at batch 4"),
     ],

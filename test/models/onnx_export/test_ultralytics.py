@@ -79,8 +79,7 @@ def test_finds_ultralytics_best_boxes(seeded, tmp_path, config, settings, batcha
 @pytest.mark.parametrize(
     ("config", "settings", "phrase"),
     [
-        ("yolo11n-seg.yaml", {}, "segmentation"),
-        ("yolo11n-pose.yaml", {}, "pose"),
+        ("yolo11n-obb.yaml", {"nms": True}, "NMS"),
         ("yolov8n.yaml", {"nms": True}, "NMS"),
     ],
 )

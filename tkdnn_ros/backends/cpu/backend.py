@@ -6,13 +6,16 @@ from time import perf_counter
 
 import numpy as np
 
-from tkdnn_ros.backends.cpu.decode import decode
+from tkdnn_ros.backends.cpu.decode import decode, read_extras
+from tkdnn_ros.backends.cpu.maps import dense_result, make_masks
 from tkdnn_ros.backends.cpu.nms import best_boxes, to_source
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
 from tkdnn_ros.backends.interface import Runner, Selection, Slot, Tensors
+from tkdnn_ros.backends.viewpoint import Viewpoint
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.images.view import WHOLE_FRAME, View
+from tkdnn_ros.models.head_values import read_map
 from tkdnn_ros.models.model import Model
 
 
@@ -67,15 +70,25 @@ class CpuBackend:
 def postprocess(
     outputs: Tensors, model: Model, selection: Selection, frame: Frame, view: View = WHOLE_FRAME
 ) -> Detections:
-    """One frame's raw outputs as its final boxes."""
-    candidates = decode(outputs, model.head, selection)
-    kept = best_boxes(candidates, model.head, selection)
-    size = view.size(frame.width, frame.height)
-    in_view = to_source(candidates.xyxy[kept], model.preprocess.place(*size), *size)
-    return Detections(
-        view.to_frame(in_view, frame.width, frame.height),
+    """One frame's raw outputs as its final result."""
+    viewpoint = Viewpoint(model, view, frame.width, frame.height)
+    with np.errstate(all="ignore"):  # what is not finite is dropped and counted
+        return (dense_result if model.head.is_dense else _boxes)(outputs, viewpoint, selection)
+
+
+def _boxes(outputs: Tensors, viewpoint: Viewpoint, selection: Selection) -> Detections:
+    model, head = viewpoint.model, viewpoint.model.head
+    candidates = decode(outputs, head, selection)
+    angles = read_extras(outputs, head, candidates.row) if head.task == "obb" else None
+    kept = best_boxes(candidates, head, selection, angles)
+    boxes, rows = candidates.xyxy[kept], candidates.row[kept]
+    in_view, extras = to_source(boxes, viewpoint.place, *viewpoint.size), read_extras(outputs, head, rows)
+    found = Detections(
+        viewpoint.view.to_frame(in_view, viewpoint.width, viewpoint.height),
         candidates.score[kept],
         candidates.class_id[kept],
         model.labels,
         non_finite=candidates.non_finite,
+        mask=make_masks(read_map(outputs, head.map), viewpoint, in_view, rows, extras) if head.map else None,
     )
+    return viewpoint.with_extras(found, boxes, extras)

@@ -20,6 +20,8 @@ class Candidates:
     score: Floats
     class_id: NDArray[np.int32]
     non_finite: int
+    row: NDArray[np.intp]
+    """Within its level."""
 
 
 def decode(outputs: Tensors, head: Head, selection: Selection) -> Candidates:
@@ -31,7 +33,15 @@ def decode(outputs: Tensors, head: Head, selection: Selection) -> Candidates:
         np.concatenate([part.score for part in parts]),
         np.concatenate([part.class_id for part in parts]),
         sum(part.non_finite for part in parts),
+        np.concatenate([part.row for part in parts]),
     )
+
+
+def read_extras(outputs: Tensors, head: Head, rows: NDArray[np.intp]) -> Floats:
+    """The coefficients, keypoints or angle of some rows."""
+    if head.extras is None:
+        return np.zeros((len(rows), 0), np.float32)
+    return read_view(outputs, head.levels[0], head.extras, rows, head.extra_count)
 
 
 def _decode_level(outputs: Tensors, head: Head, level: Level, selection: Selection) -> Candidates:
@@ -63,4 +73,4 @@ def _decode_level(outputs: Tensors, head: Head, level: Level, selection: Selecti
     boxes[:, 2:] = np.maximum(boxes[:, :2], boxes[:, 2:])  # a planner must never get a negative size
     row, column = np.nonzero(passes & ~bad_box[:, None])
     non_finite += int((~sound).sum() + bad_box.sum())
-    return Candidates(boxes[row], scores[row, column], class_ids[row, column], non_finite)
+    return Candidates(boxes[row], scores[row, column], class_ids[row, column], non_finite, rows[row])

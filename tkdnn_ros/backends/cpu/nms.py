@@ -1,5 +1,7 @@
 """Greedy per-class NMS and the way back to source pixels: the numpy twin of `kernels/nms.cu`."""
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -8,20 +10,30 @@ from tkdnn_ros.backends.interface import Selection
 from tkdnn_ros.models.head import Head, Nms
 from tkdnn_ros.models.head_values import Floats
 from tkdnn_ros.models.preprocess import Placement
+from tkdnn_ros.perception.oriented import oriented_iou
 
 
-def best_boxes(candidates: Candidates, head: Head, selection: Selection) -> NDArray[np.intp]:
-    """The indices of the candidates that survive, by falling score. Of equal scores, the earlier wins."""
+def best_boxes(
+    candidates: Candidates, head: Head, selection: Selection, angles: Floats | None = None
+) -> NDArray[np.intp]:
+    """The indices of the candidates that survive, by falling score. Of equal scores, the earlier wins.
+
+    With a column of `angles`, each box is turned about its centre.
+    """
     waiting = np.argsort(-candidates.score, kind="stable")[: head.max_candidates]
     if head.nms is Nms.NONE and not selection.is_agnostic:
         return waiting[: selection.max_detections]
     kept: list[int] = []
+    boxes, measure = candidates.xyxy, partial(_overlap, head=head)
+    if angles is not None:
+        boxes = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2], angles])
+        measure = partial(oriented_iou)
     while len(waiting) and len(kept) < selection.max_detections:
         best, waiting = waiting[0], waiting[1:]
         kept.append(best)
         rivals = np.flatnonzero((candidates.class_id[waiting] == candidates.class_id[best]) | selection.is_agnostic)
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # NaN suppresses nothing
-            overlap = _overlap(candidates.xyxy[best], candidates.xyxy[waiting[rivals]], head)
+            overlap = measure(boxes[best], boxes[waiting[rivals]])
         waiting = np.delete(waiting, rivals[overlap > np.float32(selection.nms_iou)])
     return np.array(kept, np.intp)
 

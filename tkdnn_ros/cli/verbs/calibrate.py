@@ -13,7 +13,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
 from tkdnn_ros.tools.calibrate.goal import DEFAULT_GOAL, Goal
 
-_OPTIONS = ("weights", "labels", "family", "input_size", "model_dir", "threshold", "nms_iou", "classes")
+_OPTIONS = ("weights", "labels", "family", "task", "input_size", "model_dir", "threshold", "nms_iou", "classes")
 _VIEW_OPTIONS = ("rotate", "crop", "tiles", "tile_overlap")
 _FEW_BOXES = 30
 

@@ -1,5 +1,6 @@
 """Gives a graph the inputs and outputs of a `Network`: float32, of fixed sizes, with the batch first."""
 
+import copy
 import math
 from collections.abc import Mapping
 from pathlib import Path
@@ -12,6 +13,7 @@ from onnx import TensorProto, helper
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.graph_builder import BATCH
 from tkdnn_ros.models.onnx_export import walk
+from tkdnn_ros.models.onnx_export.simplify import keep_outputs
 from tkdnn_ros.models.onnx_export.survey import Shape
 from tkdnn_ros.options.kinds import MAX_INPUT_SIDE
 
@@ -21,6 +23,39 @@ _TARGET_SIZES, _PIXEL_MASK = "orig_target_sizes", "pixel_mask"
 
 def input_shapes(graph: onnx.GraphProto) -> dict[str, Shape]:
     return {value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in graph.input}
+
+
+def put_channels_first(graph: onnx.GraphProto) -> bool:
+    """Makes a lone picture input NCHW, if it is NHWC as TensorFlow's are. Returns whether it was."""
+    dims = graph.input[0].type.tensor_type.shape.dim
+    if len(graph.input) > 1 or len(dims) != 4 or dims[3].dim_value not in (1, 3) or dims[1].dim_value in (1, 3):
+        return False
+    reordered = [copy.deepcopy(dims[axis]) for axis in (0, 3, 1, 2)]
+    del dims[:]
+    dims.extend(reordered)
+    _after_input(graph, graph.input[0].name, "Transpose", perm=(0, 2, 3, 1))
+    return True
+
+
+def expose_logits(graph: onnx.GraphProto) -> None:
+    """Ends Ultralytics' semantic export before it picks the best class, so that there is a confidence too."""
+    makers = {name: node for node in graph.node for name in node.output}
+    node = makers.get(graph.output[0].name)
+    while node is not None and node.op_type == "Cast":
+        node = makers.get(node.input[0])
+    if node is not None and _picks_classes(graph, node):
+        graph.output[0].CopyFrom(helper.make_tensor_value_info(node.input[0], TensorProto.FLOAT, None))
+        keep_outputs(graph, node.input[:1])
+
+
+def _picks_classes(graph: onnx.GraphProto, node: onnx.NodeProto) -> bool:
+    """Whether it takes the best channel, or compares the only one with 0."""
+    if node.op_type == "ArgMax":
+        return any(each.name == "axis" and each.i == 1 for each in node.attribute)
+    constants = {each.name: each for each in graph.initializer}
+    constants |= {each.output[0]: each.attribute[0].t for each in graph.node if each.op_type == "Constant"}
+    limit = constants.get(node.input[-1])
+    return node.op_type == "Greater" and limit is not None and not onnx.numpy_helper.to_array(limit).any()
 
 
 def fix_input_sizes(graph: onnx.GraphProto, path: Path, asked: Shape | None, own: Shape | None) -> None:
@@ -74,11 +109,17 @@ def _bind(graph: onnx.GraphProto, value: onnx.ValueInfoProto, picture: str, widt
 
 
 def cast_to_float32(graph: onnx.GraphProto) -> None:
-    """For whole numbers, such as RT-DETR's labels."""
+    """For whole numbers, such as RT-DETR's labels or a class map."""
     for value in graph.input:
         if (kind := value.type.tensor_type.elem_type) != TensorProto.FLOAT:
             _after_input(graph, value.name, "Cast", to=kind)
             value.type.tensor_type.elem_type = TensorProto.FLOAT
+    outputs = {value.name for value in graph.output}
+    for node in graph.node:
+        if node.op_type == "Cast" and node.output[0] in outputs:
+            for each in node.attribute:
+                if each.name == "to" and each.i == TensorProto.UINT8:  # TensorRT computes nothing in UINT8
+                    each.i = TensorProto.INT32
     for value in graph.output:
         if value.type.tensor_type.elem_type != TensorProto.FLOAT:
             _before_output(graph, value.name, "Cast", to=TensorProto.FLOAT)

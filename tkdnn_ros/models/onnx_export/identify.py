@@ -13,7 +13,6 @@ from tkdnn_ros.models.onnx_export.families.tables import MOST_RANKED_ROWS
 
 log = logging.getLogger(__name__)
 
-_OTHER_TASKS = {"segment": "segmentation", "obb": "oriented-box", "classify": "classification"}
 _SPELLINGS = {"yolov11": "yolo11", "yolov12": "yolo12", "yolov26": "yolo26"}
 _SPELLINGS |= {"rt_detr": "rtdetr", "rf_detr": "rfdetr", "d_fine": "dfine"}
 
@@ -36,21 +35,8 @@ def named_family(name: str) -> Family:
     return FAMILIES[name]
 
 
-def refuse_other_tasks(path: Path, export: Export) -> None:
-    task = export.metadata.get("task", "pose" if "kpt_shape" in export.metadata else "detect")
-    ranks = sorted(len(output.shape) for output in export.outputs)
-    names = [output.name for output in export.outputs]
-    if task == "detect" and "keypoints" in names:
-        task = "pose"
-    if task == "detect" and "masks" in names and rfdetr.FAMILY.head(export):
-        log.warning("%s: only the boxes of this RF-DETR are reported. Its masks are not read.", path)
-    elif task == "detect" and (ranks == [2, 3] or any("mask" in name for name in names)):
-        task = "segment"  # a table of boxes, and the prototypes of masks
-    if task != "detect":
-        raise NoDetectorError(
-            f"{path}: this is a {_OTHER_TASKS.get(task, task)} model, and only detectors of upright boxes can run. "
-            "Export a model that was trained for detection."
-        )
+def _refuse_feature_maps(path: Path, export: Export) -> None:
+    ranks = [len(output.shape) for output in export.outputs]
     if len(ranks) > 1 and set(ranks) == {4}:
         raise TkdnnError(
             f"{path}: it gives raw feature maps, as YOLOv7 does without --grid, and the anchors are not in the file. "
@@ -59,21 +45,24 @@ def refuse_other_tasks(path: Path, export: Export) -> None:
 
 
 def identify(path: Path, export: Export, asked: Family | None) -> Family:
+    _refuse_feature_maps(path, export)
     stated = _stated(export)
     # Its exporter writes no metadata, but no other gives these names to such outputs.
     is_rfdetr = rfdetr.FAMILY.head(export) is not None
     family = asked or (FAMILIES[stated] if stated else rfdetr.FAMILY if is_rfdetr else None)
-    outputs = ", ".join(f"{output.name} {list(output.shape)}" for output in export.outputs)
+    outputs = export.describe_outputs()
     choices = ", ".join(_fitting(export))
     if family is None:
         if not choices:
             raise NoDetectorError(
                 f"{path}: its outputs ({outputs}) fit no family of detectors. "
-                f"Export one of these, with no post-processing: {', '.join(FAMILIES)}."
+                f"For a semantic or depth model, set task. Else export one of these, with no post-processing: "
+                f"{', '.join(FAMILIES)}."
             )
         raise TkdnnError(
             f"{path}: the file does not say its family, and its outputs ({outputs}) fit: {choices}. "
-            f"Set the family option to the one that it was trained as, out of {', '.join(FAMILIES)}."
+            f"Set the family option to the one that it was trained as, out of {', '.join(FAMILIES)}. "
+            "If it gives more than upright boxes, set task."
         )
     if stated and stated not in family.names and {stated, family.names[0]} != {"yolov8", "yolov10"}:
         raise TkdnnError(f"{path}: its metadata says {stated}, but family is {family.names[0]}. Leave family out.")

@@ -1,5 +1,6 @@
-"""An ONNX detector, as a `Model`."""
+"""An ONNX file, as a `Model`."""
 
+import logging
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,52 +9,100 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import IGNORED, Head
 from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model import Model, Network
+from tkdnn_ros.models.onnx_export.dense import depth_head, semantic_head
+from tkdnn_ros.models.onnx_export.extras import head_with_extras
+from tkdnn_ros.models.onnx_export.families import rfdetr, yolov8
 from tkdnn_ros.models.onnx_export.families.family import Export, Family
 from tkdnn_ros.models.onnx_export.families.scores_boxes import without_background
-from tkdnn_ros.models.onnx_export.identify import NoDetectorError, identify, named_family, refuse_other_tasks
+from tkdnn_ros.models.onnx_export.identify import NoDetectorError, identify, named_family
 from tkdnn_ros.models.onnx_export.metadata import class_names
 from tkdnn_ros.models.onnx_export.network import extend_digest, surveyed_network
 from tkdnn_ros.models.onnx_export.survey import Shape, Survey
+from tkdnn_ros.models.onnx_export.tasks import task_of
+from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     import onnx
 
+log = logging.getLogger(__name__)
+
+Labels = tuple[str, ...]
+
 
 def load_onnx(spec: ModelSpec) -> Model:
+    """Finds out what the file is, and how to feed and read it."""
     path = spec.files["onnx"]
     asked = named_family(spec.family) if spec.family else None
     network, survey = surveyed_network(spec)
     channels, height, width = _picture_shape(path, survey)
-    own_labels = class_names(survey.metadata)
-    labels = spec.labels or own_labels or _labels_beside(path)
-
+    labels = spec.labels or class_names(survey.metadata) or _labels_beside(path)
     export = Export((width, height), survey.outputs, survey.metadata, survey.operators, labels)
-    refuse_other_tasks(path, export)
-    family = identify(path, export, asked)
-    head = family.head(export)
-    assert head is not None  # identify has tried it
+    task = task_of(path, export, spec.task)
 
-    if labels is None:
-        raise TkdnnError(
-            f"{path}: the file does not name its classes. "
-            f"List them, one a line, in {path.stem}.names beside it, or use the labels option."
+    family = None
+    if task in ("semantic", "depth"):
+        preprocess, head, labels = _read_dense(spec, export, task)
+    elif survey.takes_channels_last:
+        raise NoDetectorError(
+            f"{path}: a detector takes one picture of floats, as [3 or 1, height, width], but this takes "
+            f"[{height}, {width}, {channels}]. Export it with such an input. For a semantic or depth model, set task."
         )
-    if head.class_ids[0] == IGNORED:
-        labels = without_background(labels)
+    else:
+        family, head, labels = _read_boxes(spec, export, task, asked)
+        preprocess = family.preprocess(width, height)
+    if channels == 1:
+        preprocess = replace(preprocess, channels="gray", mean=preprocess.mean[:1], std=preprocess.std[:1])
+    network = replace(_fitted(network, family, export, head), decoded_outputs=head.decoded_outputs)
+    return Model(network, preprocess, head, labels)
+
+
+def _read_boxes(spec: ModelSpec, export: Export, task: str, asked: Family | None) -> tuple[Family, Head, Labels]:
+    path, own_labels = spec.files["onnx"], class_names(export.metadata)
+    if task == "detect" or rfdetr.mask_map(export):
+        family = identify(path, export, asked)
+        head = family.head(export)
+        assert head is not None  # identify has tried it
+        head = replace(head, task=task, map=rfdetr.mask_map(export))
+    else:
+        family = yolov8.FAMILY  # every YOLO takes the same input
+        head = head_with_extras(path, export, task, asked, len(own_labels or _labels(path, export)), spec.keypoints)
+    if spec.task == "detect":
+        head = replace(head, task="detect", extras=None, extra_count=0, map=None)
+
+    labels = without_background(_labels(path, export)) if head.class_ids[:1] == (IGNORED,) else _labels(path, export)
     # A head that gives each box's class as a number does not show how many there are.
     classes = len(own_labels) if own_labels and head.levels[0].class_index else head.class_count
     if len(labels) != classes:
         raise TkdnnError(
             f"{path}: as {family.names[0]} it has {classes} classes, but there are {len(labels)} names. "
             "Use the class list that the model was trained with, and check the family. "
-            "A segmentation or pose export cannot run."
+            "For keypoints or oriented boxes, set task."
         )
-    preprocess = family.preprocess(width, height)
-    if channels == 1:
-        preprocess = replace(preprocess, channels="gray", mean=preprocess.mean[:1], std=preprocess.std[:1])
-    network = replace(_fitted(network, family, export, head), decoded_outputs=head.decoded_outputs)
-    return Model(network, preprocess, head, labels)
+    return family, head, labels
+
+
+def _read_dense(spec: ModelSpec, export: Export, task: str) -> tuple[Preprocess, Head, Labels]:
+    path, is_ultralytics = spec.files["onnx"], "task" in export.metadata
+    if not is_ultralytics and not spec.has_preprocess:
+        log.warning(
+            "%s does not say how its input is made, so it gets RGB from 0 to 1, stretched. "
+            "If it was trained otherwise, give `preprocess` in a model file.",
+            path,
+        )
+    if task == "depth":
+        return Preprocess(*export.size), depth_head(path, export, spec.output), ()
+    preprocess = Preprocess(*export.size, resize="letterbox" if is_ultralytics else "stretch")
+    return preprocess, *semantic_head(path, export, spec.output, _labels(path, export))
+
+
+def _labels(path: Path, export: Export) -> Labels:
+    if export.labels is None:
+        raise TkdnnError(
+            f"{path}: the file does not name its classes. "
+            f"List them, one a line, in {path.stem}.names beside it, or use the labels option."
+        )
+    return export.labels
 
 
 def _picture_shape(path: Path, survey: Survey) -> Shape:
@@ -69,15 +118,14 @@ def _picture_shape(path: Path, survey: Survey) -> Shape:
     return shape
 
 
-def _labels_beside(path: Path) -> tuple[str, ...] | None:
+def _labels_beside(path: Path) -> Labels | None:
     names = path.with_suffix(".names")
     return read_labels(names) if names.exists() else None
 
 
-def _fitted(network: Network, family: Family, export: Export, head: Head) -> Network:
+def _fitted(network: Network, family: Family | None, export: Export, head: Head) -> Network:
     """The network with just the outputs that the head reads."""
-    views = (view for level in head.levels for view in (level.boxes, level.scores, level.objectness, level.class_index))
-    read = {view.output for view in views if view}
+    read = head.outputs
     if read == {output.name for output in export.outputs}:
         return network
 
@@ -85,7 +133,7 @@ def _fitted(network: Network, family: Family, export: Export, head: Head) -> Net
         from tkdnn_ros.models.onnx_export.simplify import keep_outputs
 
         model = network.make_graph()
-        if family.amend:
+        if family and family.amend:
             family.amend(model, export)
         keep_outputs(model.graph, read)
         return model

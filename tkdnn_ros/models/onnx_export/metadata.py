@@ -21,6 +21,20 @@ def image_size(metadata: Mapping[str, str]) -> tuple[int, int] | None:
     return None
 
 
+def keypoint_shape(metadata: Mapping[str, str]) -> tuple[int, int] | None:
+    """How many points a pose has, and how many values each."""
+    match _literal(metadata.get("kpt_shape", "")):
+        case [int(count), 2 | 3 as values] if count > 0:
+            return count, int(values)
+    return None
+
+
+def holds_oriented_nms(metadata: Mapping[str, str]) -> bool:
+    """Whether the graph suppresses oriented boxes itself. No operator shows that."""
+    arguments = _literal(metadata.get("args", ""))
+    return metadata.get("task") == "obb" and isinstance(arguments, dict) and arguments.get("nms") is True
+
+
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text)

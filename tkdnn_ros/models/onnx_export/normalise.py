@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 def examine(path: Path, input_size: Shape | None) -> Survey:
     model, weight_files = read_onnx(path)
-    _tidy(model, path, input_size)
+    takes_channels_last = _tidy(model, path, input_size)
     takes_integers = any(value.type.tensor_type.elem_type != onnx.TensorProto.FLOAT for value in model.graph.input)
     boundary.cast_to_float32(model.graph)
 
@@ -59,6 +59,7 @@ def examine(path: Path, input_size: Shape | None) -> Survey:
         unbatched_outputs=[name for name, shape in outputs.items() if per_frame(shape) == shape],
         lowered=lowered,
         batchable=batchable,
+        takes_channels_last=takes_channels_last,
     )
 
 
@@ -80,8 +81,11 @@ def make_graph(path: Path, input_size: Shape | None, survey: Survey) -> onnx.Mod
     return model
 
 
-def _tidy(model: onnx.ModelProto, path: Path, input_size: Shape | None) -> None:
-    graph = model.graph
+def _tidy(model: onnx.ModelProto, path: Path, input_size: Shape | None) -> bool:
+    """Makes the rewrites that need no trial, and returns whether the input was NHWC."""
+    graph, notes = model.graph, _metadata(model)
+    if metadata.holds_oriented_nms(notes):
+        raise TkdnnError(f"{path}: it does NMS inside the graph, where threshold cannot reach it. {WITHOUT_NMS}")
     for node in walk.all_nodes(graph):
         if node.op_type == "NonMaxSuppression" or "NMS" in node.op_type:
             raise TkdnnError(
@@ -101,7 +105,11 @@ def _tidy(model: onnx.ModelProto, path: Path, input_size: Shape | None) -> None:
         simplify.remove_no_ops(graph)
     except (graphlib.CycleError, ValueError, IndexError) as error:
         raise TkdnnError(f"{path}: the graph is damaged. Export it again. {error}") from error
-    boundary.fix_input_sizes(graph, path, input_size, metadata.image_size(_metadata(model)))
+    if notes.get("task") == "semantic" and len(graph.output) == 1:
+        boundary.expose_logits(graph)
+    was_channels_last = boundary.put_channels_first(graph)
+    boundary.fix_input_sizes(graph, path, input_size, metadata.image_size(notes))
+    return was_channels_last
 
 
 def _run_as_exported(model: onnx.ModelProto, path: Path, feeds: list[trial.Tensors]) -> list[trial.Tensors]:

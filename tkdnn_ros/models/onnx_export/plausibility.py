@@ -16,6 +16,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import IGNORED, Head, Level, Nms
 from tkdnn_ros.models.head_values import Floats, activate, decode_boxes, read_view
 from tkdnn_ros.models.model import Model
+from tkdnn_ros.models.onnx_export.dense import map_problem
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.system.resources import photographs_dir
 
@@ -44,20 +45,26 @@ class _Predictions:
 
 
 def check_outputs(model: Model, path: Path, cache_dir: Path, is_nms_given: bool) -> None:
-    """Refuses a model whose scores or boxes cannot be what its head takes them for."""
+    """Refuses a model whose scores, boxes or map cannot be what its head takes them for."""
     head = model.head
-    reading = (head.corners, head.nms, head.score_activation, len(head.class_ids), head.levels[0].priors[0].tolist())
-    subject = repr((_VERSION, model.network.digest, model.preprocess, reading, head.levels[0].scores, is_nms_given))
+    reading = (head.corners, head.nms, head.score_activation, len(head.class_ids), head.map, is_nms_given)
+    levels = [(level.priors[0].tolist(), level.scores) for level in head.levels]
+    subject = repr((_VERSION, model.network.digest, model.preprocess, reading, levels))
     passed = cache_dir / "surveys" / f"{hashlib.sha256(subject.encode()).hexdigest()}.passed"
     if passed.exists():
         return
-    pictures = _run_on_photographs(model)
-    problem = _score_problem(pictures, head) or _box_problem(pictures, model.preprocess)
+    results = _run_on_photographs(model)
+    with np.errstate(all="ignore"):
+        pictures = [_predictions(outputs, head, level) for outputs in results for level in head.levels]
+    if head.is_dense:
+        problem = map_problem(results, head)
+    else:
+        problem = _score_problem(pictures, head) or _box_problem(pictures, model.preprocess)
     if not problem and head.nms is Nms.NONE and not is_nms_given:
         problem = _nms_problem(pictures)
     if problem:
         raise TkdnnError(f"{path}: on the package's photographs, {problem}")
-    if "person" in model.labels and max(each.score.max() for each in pictures) < _SURE / 3:
+    if pictures and "person" in model.labels and max(each.score.max() for each in pictures) < _SURE / 3:
         log.warning(
             "%s finds nothing in a portrait, though it has the class person. Check its family and preprocess.", path
         )
@@ -66,7 +73,7 @@ def check_outputs(model: Model, path: Path, cache_dir: Path, is_nms_given: bool)
         passed.touch()
 
 
-def _run_on_photographs(model: Model) -> list[_Predictions]:
+def _run_on_photographs(model: Model) -> list[dict[str, Floats]]:
     import cv2
 
     from tkdnn_ros.models.onnx_export import trial
@@ -79,11 +86,9 @@ def _run_on_photographs(model: Model) -> list[_Predictions]:
         tensor = np.stack([levels[plane] for levels, plane in zip(preprocess.levels(), ordered, strict=True)])
         feeds.append({model.input_name: tensor[None]})
     try:
-        results = trial.run(model.network.make_graph(), feeds)
+        return trial.run(model.network.make_graph(), feeds)
     except trial.TrialError as error:
         raise TkdnnError(f"{model.name} does not run on a photograph. Export it again. {error}") from error
-    with np.errstate(all="ignore"):
-        return [_predictions(outputs, model.head, level) for outputs in results for level in model.head.levels]
 
 
 def _predictions(outputs: Mapping[str, Floats], head: Head, level: Level) -> _Predictions:

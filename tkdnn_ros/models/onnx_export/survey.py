@@ -8,7 +8,7 @@ from typing import Any
 
 from tkdnn_ros.system.files import replacing
 
-VERSION = 2
+VERSION = 3
 """Raise it when the same file would give another survey."""
 
 Shape = tuple[int, ...]
@@ -32,6 +32,8 @@ class Output:
     """Whether the first four columns are x1, y1, x2, y2: a centre and a size would not always ascend."""
     transposed: "Output | None" = None
     """For a table, the same of its rows."""
+    is_whole: bool = False
+    """Whether all values are whole numbers, as in a class map."""
 
     @property
     def is_activated(self) -> bool:
@@ -62,6 +64,8 @@ class Survey:
     """Whether the graph gives the same results at opset 17."""
     batchable: bool
     """Whether it gives the same results with a variable batch."""
+    takes_channels_last: bool = False
+    """Whether the file's own input is NHWC. `inputs` has it as NCHW."""
 
 
 def recall(path: Path) -> Survey | None:

@@ -67,6 +67,7 @@ def _described(name: str, shape: Shape, values: NDArray[np.float32]) -> Output:
         shape,
         lowest=float(values.min()),
         highest=float(values.max()),
+        is_whole=bool((values == np.floor(values)).all()),
         first_column_peak=float(first.max()),
         last_column_whole=bool((last == np.floor(last)).all()),
         first_column_lowest=float(first.min()),

@@ -26,6 +26,15 @@ class Export:
         tables = [output for output in self.outputs if len(output.shape) == 2]
         return tables[0] if len(tables) == 1 else None
 
+    def prototypes(self) -> Output | None:
+        """The stack of planes that a YOLO with masks gives beside its table."""
+        planes = [output for output in self.outputs if len(output.shape) == 3]
+        return planes[0] if len(planes) == 1 and len(self.outputs) == 2 and self.table() else None
+
+    def describe_outputs(self) -> str:
+        """Their names and shapes, for messages."""
+        return ", ".join(f"{output.name} {list(output.shape)}" for output in self.outputs)
+
     def scores_and_boxes(self) -> tuple[Output, Output] | None:
         """Two tables with the same rows, of which one has four columns. If both have, their names decide."""
         tables = [output for output in self.outputs if len(output.shape) == 2]

@@ -1,7 +1,7 @@
 """RF-DETR, as the `rfdetr` package exports it: normalised centres and sizes, and logits. It needs no NMS."""
 
 from tkdnn_ros.models.detr.head import COCO_CATEGORIES, COCO_SLOTS, detr_preprocess
-from tkdnn_ros.models.head import IGNORED, Activation, Head, Level, Nms, View, scaling_priors
+from tkdnn_ros.models.head import IGNORED, Activation, Head, Level, Map, Nms, View, scaling_priors
 from tkdnn_ros.models.onnx_export.families.family import Export, Family
 
 _BOXES, _LOGITS = "dets", "labels"
@@ -19,6 +19,15 @@ def _head(export: Export) -> Head | None:
     level = Level(scaling_priors(queries, *export.size), View(_BOXES, cell_stride=4), View(_LOGITS, cell_stride=slots))
     class_ids = tuple(class_of.get(slot, IGNORED) for slot in range(slots))
     return Head((level,), class_ids, score_activation=Activation.SIGMOID, nms=Nms.NONE, max_candidates=queries)
+
+
+def mask_map(export: Export) -> Map | None:
+    """The logits of each query's mask, if this is an RF-DETR that has them."""
+    head, shapes = _head(export), {output.name: output.shape for output in export.outputs}
+    match shapes.get("masks"):
+        case (queries, height, width) if head and queries == head.rows:
+            return Map("masks", queries, height, width)
+    return None
 
 
 def _named_slots(slots: int, names: int) -> list[int]:

@@ -1,0 +1,79 @@
+"""Masks, class maps and depth in a view's pixels: the numpy twin of `kernels/maps.cu`."""
+
+from dataclasses import replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.backends.interface import Selection, Tensors
+from tkdnn_ros.backends.viewpoint import Viewpoint
+from tkdnn_ros.detections import NO_CLASS, Detections
+from tkdnn_ros.images.masks import Masks, Patch
+from tkdnn_ros.models.head import IGNORED, Map, Meaning
+from tkdnn_ros.models.head_values import Floats, read_map
+
+_STRIP_ROWS = 32  # a whole frame of every class's logits would take gigabytes
+
+
+def make_masks(planes: Floats, viewpoint: Viewpoint, xyxy: Floats, rows: NDArray[np.intp], extras: Floats) -> Masks:
+    """The mask of each of the view's boxes, from its coefficients or, if there are none, from its row's plane."""
+    across, down = viewpoint.sampling
+    regions, words = viewpoint.mask_regions(xyxy), []
+    for (left, top, right, bottom), row, coefficients in zip(regions.tolist(), rows, extras, strict=True):
+        logits = np.tensordot(coefficients, planes, 1) if len(coefficients) else planes[row]
+        words.append(Patch.of(_bilinear(logits, across.cells(left, right), down.cells(top, bottom)) > 0).words)
+    return viewpoint.masks(regions, words)
+
+
+def dense_result(outputs: Tensors, viewpoint: Viewpoint, selection: Selection) -> Detections:
+    """The class map or the depth of a view."""
+    head, (width, height) = viewpoint.model.head, viewpoint.size
+    assert head.map is not None
+    planes, found = read_map(outputs, head.map), Detections.none(viewpoint.model.labels)
+    x, y = viewpoint.sampling[0].cells(0, width), viewpoint.sampling[1].cells(0, height)
+    if head.task == "depth":
+        values = _bilinear(planes[0], x, y) * np.float32(head.map.scale) + np.float32(head.map.offset)
+        is_sound = np.isfinite(values)
+        depth = 1 / np.where(values > 0, values, 0) if head.map.is_inverse else values
+        maps = {"depth": np.where(is_sound & (depth > 0), depth, np.float32(np.nan))}
+    elif head.map.meaning is Meaning.CLASSES:
+        numbers = planes[0][np.ix_((y + 0.5).astype(int), (x + 0.5).astype(int))]
+        is_sound = np.isfinite(numbers)
+        maps = {"class_map": _class_ids(numbers, selection)}
+    else:
+        strips = (_best(_bilinear(planes, x, y[top:][:_STRIP_ROWS]), head.map) for top in range(0, height, _STRIP_ROWS))
+        numbers, likelihood = map(np.concatenate, zip(*strips, strict=True))
+        is_sound = np.isfinite(numbers)
+        class_map = _class_ids(numbers, selection)
+        confidence = np.where(class_map == NO_CLASS, 0, np.rint(255 * likelihood.clip(0, 1))).astype(np.uint8)
+        maps = {"class_map": class_map, "confidence": confidence}
+    return viewpoint.with_maps(replace(found, non_finite=int((~is_sound).sum())), **maps)
+
+
+def _bilinear(planes: Floats, x: Floats, y: Floats) -> Floats:
+    """The values between the cells of the last two axes: across first, and then down, as in the kernels."""
+    left, right, above, below = (bound(at).astype(int) for at in (x, y) for bound in (np.floor, np.ceil))
+    first = above[0] if len(y) else 0
+    rows = planes[..., first : below.max(initial=0) + 1, :]
+    wide = _between(rows.take(left, axis=-1), rows.take(right, axis=-1), x - np.floor(x))
+    return _between(wide.take(above - first, axis=-2), wide.take(below - first, axis=-2), (y - np.floor(y))[:, None])
+
+
+def _between(start: Floats, end: Floats, share: Floats) -> Floats:
+    return start + (end - start) * share
+
+
+def _best(values: Floats, layout: Map) -> tuple[Floats, Floats]:
+    """The number of each pixel's best channel, or NaN if a value is not finite, and how likely that channel is."""
+    are_logits = layout.meaning is Meaning.LOGITS
+    if layout.channels == 1:  # one class against the background
+        values = np.concatenate([np.zeros_like(values) if are_logits else 1 - values, values])
+    best = values.max(axis=0)
+    numbers = np.where(np.isfinite(values).all(axis=0), values.argmax(axis=0), np.nan).astype(np.float32)
+    return numbers, 1 / np.exp(values - best).sum(axis=0) if are_logits else best
+
+
+def _class_ids(numbers: Floats, selection: Selection) -> NDArray[np.uint8]:
+    table = np.append(np.where(selection.class_ids == IGNORED, NO_CLASS, selection.class_ids), NO_CLASS)
+    is_class = (numbers >= 0) & (numbers < len(selection.class_ids))
+    return table.astype(np.uint8)[np.where(is_class, numbers, -1).astype(int)]

@@ -1,0 +1,102 @@
+"""Instance masks, kept as one bit a pixel around each object until someone asks for them."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+WORD_BITS = 32
+Flags = NDArray[np.bool_]
+
+
+class Patch(NamedTuple):
+    """The part of the frame in which one mask can be true."""
+
+    left: int
+    top: int
+    words: NDArray[np.uint32]
+    """Bit `x % 32` of `words[x // 32, y]` is a pixel of the upright view, as the GPU writes it."""
+    columns: int
+    rotate: int = 0
+    """The view's turn, which `pixels` undoes."""
+
+    @classmethod
+    def of(cls, pixels: Flags, left: int = 0, top: int = 0) -> "Patch":
+        """Packs the pixels whose first one lies at this place in the frame."""
+        rows, columns = pixels.shape
+        packed = np.zeros((rows, -(-columns // WORD_BITS) * 4), np.uint8)
+        packed[:, : -(-columns // 8)] = np.packbits(pixels, axis=1, bitorder="little")
+        return cls(left, top, packed.view(np.uint32).T, columns)
+
+    @classmethod
+    def union(cls, patches: Sequence["Patch"]) -> "Patch":
+        """One patch that is true wherever any of these is."""
+        left, top = min(each.left for each in patches), min(each.top for each in patches)
+        bottom, right = (max(each.place[axis].stop for each in patches) for axis in (0, 1))
+        pixels = np.zeros((bottom - top, right - left), bool)
+        for each in patches:
+            pixels[each._replace(left=each.left - left, top=each.top - top).place] |= each.pixels()
+        return cls.of(pixels, left, top)
+
+    @property
+    def place(self) -> tuple[slice, slice]:
+        """Its rows and columns in the frame: `picture[patch.place][patch.pixels()]` is the object."""
+        size = (self.words.shape[1], self.columns)
+        height, width = size[::-1] if self.rotate % 180 else size
+        return slice(self.top, self.top + height), slice(self.left, self.left + width)
+
+    def pixels(self) -> Flags:
+        """Whether each pixel of `place` shows the object."""
+        packed = np.ascontiguousarray(self.words.T).view(np.uint8)
+        return np.rot90(np.unpackbits(packed, axis=1, count=self.columns, bitorder="little"), self.rotate // 90).view(
+            bool
+        )
+
+
+class Masks:
+    """A frame's masks. They read as booleans of the shape (boxes, height, width).
+
+    `masks[0]` unpacks one and `numpy.asarray(masks)` all of them. `patches` spares the pixels far from an object.
+    """
+
+    def __init__(self, patches: Iterable[Patch], height: int, width: int) -> None:
+        self.patches = tuple(patches)
+        self.shape = (len(self.patches), height, width)
+
+    def __len__(self) -> int:
+        return len(self.patches)
+
+    def __iter__(self) -> Iterator[Flags]:
+        return (self[row] for row in range(len(self)))
+
+    def __getitem__(self, index: Any) -> Any:
+        if isinstance(index, tuple):
+            return np.asarray(self)[index]
+        rows = np.arange(len(self))[index]
+        if rows.ndim:
+            return Masks((self.patches[row] for row in rows), *self.shape[1:])
+        return np.asarray(self[rows[None]])[0]
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
+        masks = np.zeros(self.shape, dtype or bool)
+        for mask, patch in zip(masks, self.patches, strict=True):
+            mask[patch.place] = patch.pixels()
+        return masks
+
+    def __repr__(self) -> str:
+        return f"Masks(shape={self.shape})"
+
+
+def coco_rle(mask: Flags) -> dict[str, Any]:
+    """A mask in COCO's run-length form, with the counts as text."""
+    changes = np.flatnonzero(np.diff(mask.ravel(order="F"), prepend=False))
+    runs = np.diff(changes, prepend=0, append=mask.size)
+    runs[3:] = runs[3:] - runs[1:-2]  # from the fourth on, each is told by how it differs from the last of its kind
+    text = bytearray()
+    for number in runs.tolist():
+        while not -16 <= number < 16:  # five bits a character, and a sixth for "more follows"
+            text.append(ord("0") + 32 + number % 32)
+            number //= 32
+        text.append(ord("0") + number % 32)
+    return {"size": list(mask.shape), "counts": text.decode()}
