@@ -28,6 +28,7 @@ $(TOOLS): $(READY) dev/requirements.txt
 
 demo: $(READY)
 	@$(BIN)/tkdnn demo -- "$$MODEL" $${INPUT:+"$$INPUT"}
+	@[ -n "$$INPUT" ] || $(BIN)/tkdnn demo --objects
 
 lint: setup
 	$(BIN)/ruff check .

@@ -1,13 +1,15 @@
 import json
 import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
 import cv2
+import numpy as np
 import pytest
 
-from support import bags, toy
+from support import bags, cli, toy
 from support.cli import assert_refused, flags
 from support.cli import tkdnn_process as tkdnn
 from support.processes import Process, wait_for
@@ -64,6 +66,36 @@ def test_each_topic_of_a_bag_keeps_its_camera(toy_model, tmp_path):
     sent = [(topic, (time_ns - bags.EPOCH_NS) // bags.PERIOD_NS) for topic, time_ns, _ in entries[:6]]
     assert [line["camera"] for line in lines] == ["camera1" if topic == bags.FRONT else "camera2" for topic, _ in sent]
     assert_found(lines, [bags.toy_square(*each) for each in sent])
+
+
+def test_the_drive_gives_ids_and_metres_and_a_video(drive, tmp_path):
+    shorter = "from tkdnn_ros.tools.drive import write_drive as write; write.__defaults__ = (2.0,)"
+    command = [sys.executable, "-c", f"{shorter}; import tkdnn_ros.cli.__main__", "demo", "--objects"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+    assert result.returncode == 0, result.stderr
+    assert "generated" in result.stdout and "toy model" in result.stdout
+
+    people = json.loads((drive / "truth.json").read_text())["people"].values()
+    rows = [
+        list(map(float, words[:2] + words[3:]))
+        for words in map(str.split, result.stdout.splitlines())
+        if "person" in words
+    ]
+    assert [row[:2] for row in rows] == [[1, 1], [1, 2], [2, 1], [2, 2]]
+    for (seconds, _, x, y, speed, error), person in zip(rows, [*people] * 2, strict=True):
+        true_x, true_y, _ = np.add(person["position"], np.multiply(person["velocity"], seconds))
+        assert (x, y) == pytest.approx((true_x, true_y), abs=0.15)
+        assert speed == pytest.approx(np.linalg.norm(person["velocity"]), abs=0.15)
+        assert 0 < error == pytest.approx(np.hypot(x - true_x, y - true_y), abs=0.04)
+    video = cv2.VideoCapture(str(tmp_path / "demo-output/objects.mp4"))
+    assert video.read()[1].shape == (480, 848, 3), "two cameras, and the view from above"
+
+
+def test_the_drive_takes_no_model_and_spares_a_video_that_is_not_ours(tmp_path):
+    assert_refused(cli.tkdnn("demo", "--objects", "yolo4tiny", "--draw", tmp_path), "its own model")
+    (tmp_path / "objects.mp4").write_text("mine")
+    assert_refused(cli.tkdnn("demo", "--objects", "--draw", tmp_path), "not overwritten")
+    assert (tmp_path / "objects.mp4").read_text() == "mine"
 
 
 def test_bad_input_is_refused_before_the_node_starts(toy_model, tmp_path):

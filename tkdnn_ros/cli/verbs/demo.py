@@ -1,21 +1,24 @@
 """Run the real node on two cameras, and show what a subscriber gets.
 
 It stays on loopback, in a ROS domain of its own. The default is detr_r50 on three photographs.
+With --objects it plays a generated drive instead, which needs no download, and shows ids and metres.
 
 example: tkdnn demo
+example: tkdnn demo --objects
 example: tkdnn demo yolo4tiny drive.mp4 --frames 100
 """
 
 import argparse
+import math
 import signal
 import sys
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
-from tkdnn_ros.cli.output import print_boxes, print_json
+from tkdnn_ros.cli.output import print_boxes, print_json, print_table
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
 from tkdnn_ros.system.resources import photographs_dir
@@ -33,36 +36,74 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_cameras(parser)
     add("--frames", metavar="N", type=int, help="Stop after this many frames.")
     add("--draw", metavar="DIR", type=Path, default="demo-output", help="For the pictures (default demo-output).")
+    add("--objects", action="store_true", help="Track two figures on a generated drive, and place them in metres.")
     add_options(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    options = {name: declared(Options)[name].parse(value) for name, value in given_options(args).items()}
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        signal.signal(number, signal.default_int_handler)  # or the detector would run on
+    (_show_objects if args.objects else _show_boxes)(args, options)
+    return 0
+
+
+def _show_objects(args: argparse.Namespace, options: dict[str, Any]) -> None:
+    from tkdnn_ros.playback.demo.objects import run_drive
+    from tkdnn_ros.system.staging import Staging
+    from tkdnn_ros.tools.drive import START_NS, distances_from_truth
+    from tkdnn_ros.tools.replay.video import refuse_all_but_our_video
+
+    if "model" in options or args.inputs or args.cameras or args.frames is not None:
+        raise TkdnnError(
+            "--objects has its own model and recording, so give no MODEL, INPUT, --cameras or --frames. "
+            "For a bag of yours, use `tkdnn replay` with --locate and --video."
+        )
+    video = args.draw / "objects.mp4"
+    with Staging() as staging:
+        scratch = staging.add(video, refuse_all_but_our_video)
+        # An engine for a model that is thrown away would take longer to build than the drive takes to play.
+        heard = run_drive({"backend": "cpu"} | options)
+        heard.write_video(scratch)
+    if args.json:
+        for scene in heard.scenes:
+            print_json({"stamp_ns": scene.stamp_ns, "frame_id": scene.frame_id, "objects": scene.objects.to_json()})
+        return
+    rows = []
+    for scene in {(scene.stamp_ns - START_NS) // 10**9: scene for scene in heard.scenes}.values():
+        errors = distances_from_truth(scene.objects.position, scene.stamp_ns)
+        for each, error in zip(scene.objects.to_json(), errors, strict=True):
+            figures = *each["position"][:2], math.hypot(*each["velocity"][:2]), error
+            seconds = f"{(scene.stamp_ns - START_NS) / 1e9:.1f}"
+            rows.append((seconds, each["id"], each["class_name"], *(f"{figure:5.2f}" for figure in figures)))
+    print("A robot with two depth cameras drives past one figure that stands and one that walks.")
+    print("The drive is generated, and its toy model sees only those figures. The node is the real one.")
+    print_table(("time, s", "id", "class", "x, m", "y, m", "speed, m/s", "off the truth by, m"), rows)
+    print(f"Saved both cameras and the view from above in {video}.")
+
+
+def _show_boxes(args: argparse.Namespace, options: dict[str, Any]) -> None:
     from tkdnn_ros.playback.demo.run import run_demo
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.tools.shared.gallery import Gallery
 
     if args.frames is not None and args.frames < 1:
         raise TkdnnError(f"--frames cannot be {args.frames}: give 1 or more.")
-    given = {"model": _MODEL} | given_options(args)
-    options = {name: declared(Options)[name].parse(value) for name, value in given.items()}
-    inputs = [path.expanduser() for path in args.inputs] or [photographs_dir()]
+    inputs = [path.expanduser() for path in args.inputs] or sorted(photographs_dir().glob("*.jpg"))
     frames = islice(read_frames(inputs, args.cameras), args.frames)
     first = next(frames)  # a bad input is refused before any download or build
     gallery = Gallery(args.draw, inputs)
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)  # or the detector would run on
     saved = 0
-    with closing(run_demo(chain([first], frames), options)) as results:
+    with closing(run_demo(chain([first], frames), {"model": _MODEL} | options)) as results:
         for received in results:
-            _show(received, gallery.save(received.item, received.detections), args.json)
+            _print_frame(received, gallery.save(received.item, received.detections), args.json)
             sys.stdout.flush()
             saved += 1
     if not args.json:
         print(f"Saved {saved} annotated picture{'s' * (saved != 1)} in {args.draw}.")
-    return 0
 
 
-def _show(received: "Received", picture: Path, as_json: bool) -> None:
+def _print_frame(received: "Received", picture: Path, as_json: bool) -> None:
     item, timing, boxes = received.item, received.timing, received.detections.to_json()
     if as_json:
         for box in boxes:

@@ -13,15 +13,19 @@ from typing import Any
 from tkdnn_ros.node.main import main
 from tkdnn_ros.system.params_file import as_parameter
 
-NO_LOG_FILES = "--disable-external-lib-logs"
-
 _TIME_TO_END_S = 10
+
+
+def ros_arguments(namespace: str) -> list[str]:
+    """Puts a node into a namespace with its transforms and its clock, since two demos may share a domain."""
+    rules = [f"__ns:={namespace}", *(f"{topic}:={namespace}{topic}" for topic in ("/tf", "/tf_static", "/clock"))]
+    return ["--ros-args", "--disable-external-lib-logs", *(word for rule in rules for word in ("-r", rule))]
 
 
 @contextmanager
 def detector_process(namespace: str, parameters: Mapping[str, Any]) -> Iterator[subprocess.Popen[bytes]]:
     """Starts the node with these checked parameters. It logs to stderr, and ends with the block."""
-    command = [sys.executable, "-m", __name__, "--ros-args", NO_LOG_FILES, "-r", f"__ns:={namespace}"]
+    command = [sys.executable, "-m", __name__, *ros_arguments(namespace)]
     for name, value in parameters.items():
         command += ["-p", f"{name}:={json.dumps(as_parameter(value), ensure_ascii=False)}"]
     environment = {**os.environ, "RCUTILS_CONSOLE_OUTPUT_FORMAT": "[detector] {message}"}

@@ -8,13 +8,14 @@ from numpy.typing import ArrayLike
 
 from tkdnn_ros.models.graph_builder import GraphBuilder
 
+LABELS = ("person",)
 _MODEL_FILE = """\
 version: 1
 description: Finds the red and the blue figure of the generated drive. It cannot see real people.
 license: Apache-2.0
 family: scores_boxes
 files: {onnx: NAME}
-labels: [person]
+labels: [LABELS]
 preprocess: {mean: [0, 0, 0], std: [1, 1, 1]}
 """
 _WHOLE_SCORE, _WHOLE_ASPECT = 0.9, 0.28
@@ -37,7 +38,7 @@ def write_model(onnx_path: Path, model_file: Path, width: int, height: int) -> N
     gain = _floats(graph, "gain", _WHOLE_SCORE / _WHOLE_ASPECT * width / height)
     graph.clip("scores", graph.node("Mul", "shown", aspect, gain), 0, _WHOLE_SCORE)
     onnx.save(graph.finish({"scores": (2, 1), "boxes": (2, 4)}), onnx_path)
-    model_file.write_text(_MODEL_FILE.replace("NAME", onnx_path.name))
+    model_file.write_text(_MODEL_FILE.replace("LABELS", ", ".join(LABELS)).replace("NAME", onnx_path.name))
 
 
 def _extent(graph: GraphBuilder, name: str, marks: str, count: int) -> tuple[str, str]:

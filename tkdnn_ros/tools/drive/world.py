@@ -41,6 +41,11 @@ def truth(stamp_ns: int) -> dict[str, tuple[Floats, Floats]]:
     return {person.name: (person.centre(stamp_ns), np.array([*person.velocity, 0.0])) for person in PEOPLE}
 
 
+def distances_from_truth(positions: Floats, stamp_ns: int) -> Floats:
+    """How far each of N x 3 positions is from the nearest person's centre."""
+    return np.min([np.linalg.norm(positions - person.centre(stamp_ns), axis=1) for person in PEOPLE], axis=0)
+
+
 def robot_pose(stamp_ns: int) -> Floats:
     """The 4 x 4 matrix that takes points from base_link to odom. The robot drives along a circle."""
     yaw, radius = TURN_RATE * (stamp_ns - START_NS) / 1e9, SPEED / TURN_RATE
