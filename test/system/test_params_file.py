@@ -5,7 +5,7 @@ import pytest
 from support.data import REPOSITORY
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import PARAMETERS, NodeOptions, Options, PipelineOptions, declared, parse_options
-from tkdnn_ros.system.params_file import detector_arguments, read_parameters
+from tkdnn_ros.system.params_file import detector_arguments, read_parameters, warn_of_unknown
 
 SHIPPED = REPOSITORY / "config" / "detector.yaml"
 OPTIONS = PARAMETERS
@@ -116,4 +116,27 @@ def test_the_batch_follows_the_cameras():
 def test_a_file_that_gives_the_node_nothing_is_refused(tmp_path, text, message):
     (tmp_path / "robot.yaml").write_text(text)
     with pytest.raises(TkdnnError, match=message):
+        read_parameters(tmp_path / "robot.yaml")
+
+
+@pytest.mark.parametrize(
+    ("typed", "meant"),
+    [
+        ("front.rotate", "camera.front.rotate"),
+        ("cameras.front.rotate", "camera.front.rotate"),
+        ("camera.front.color.Rotate", "camera.front.color.rotate"),
+        ("camera.rotate", "rotate"),
+        ("rotat", "rotate"),
+        ("engine.precision", "precision"),
+    ],
+)
+def test_a_near_miss_for_one_camera_is_not_told_to_set_them_all(caplog, typed, meant):
+    warn_of_unknown([typed])
+    assert f"Did you mean {meant!r}?" in caplog.text
+
+
+@pytest.mark.parametrize("line", ["\trotate: 90", "    rotate:\xa090\n    tiles: 2x1"])
+def test_white_space_that_cannot_be_seen_is_named(tmp_path, line):
+    (tmp_path / "robot.yaml").write_text(f"/**:\n  ros__parameters:\n{line}\n", encoding="utf-8")
+    with pytest.raises(TkdnnError, match="tabs or no-break spaces"):
         read_parameters(tmp_path / "robot.yaml")

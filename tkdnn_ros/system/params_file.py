@@ -70,7 +70,11 @@ def warn_of_unknown(names: Collection[str]) -> None:
         elif "class_thresholds" in name.split(".")[:-1]:
             log.warning("%r has no effect. Write class_thresholds on one line, such as person=0.25,car=0.5.", name)
         elif meant := get_close_matches(name.rpartition(".")[2], PARAMETERS, n=1, cutoff=0.8):
-            log.warning("There is no parameter %r, so it has no effect. Did you mean %r?", name, meant[0])
+            # The plain name would set it for every camera, where `front.rotate` was meant for one.
+            owner = name.rpartition(".")[0].removeprefix("cameras.").removeprefix("camera.")
+            own = f"camera.{owner}.{meant[0]}"
+            better = own if owner != "camera" and option_named(own) else meant[0]
+            log.warning("There is no parameter %r, so it has no effect. Did you mean %r?", name, better)
         elif "." in name:
             strangers.append(name)
     if strangers:

@@ -34,7 +34,8 @@ def parse_yaml(text: str, subject: str, loader: Any = yaml.SafeLoader) -> Any:
             raise LimitError(f"{subject} {excess}, counting each alias as what it stands for. Make it smaller.")
         return yaml.load(text, loader)
     except (yaml.YAMLError, ValueError) as error:  # a date that does not exist is a ValueError
-        raise TkdnnError(f"{subject} is not valid YAML. Mend it here: {error}") from error
+        unseen = " It has tabs or no-break spaces, where YAML may need plain ones." * ("\t" in text or "\xa0" in text)
+        raise TkdnnError(f"{subject} is not valid YAML.{unseen} Mend it here: {error}") from error
 
 
 def _excess(text: str) -> str:
