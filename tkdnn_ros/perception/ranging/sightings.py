@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from tkdnn_ros.images.masks import Masks
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.objects import Floats
+from tkdnn_ros.perception.ranging.silhouette import Silhouette, silhouettes_of
 
 _UPRIGHT = np.array([[0.0, -1, 0], [0, 0, -1], [1, 0, 0]])  # a camera is taken as level where the ground is unknown
 _BORDER = 0.006  # of the picture's side, and a pixel more: detectors stop a little short of the border
@@ -40,9 +42,13 @@ class Sightings:
     """N x 2: the box's height and width, at one metre along `centre`."""
     drop: Floats
     """How far the foot's edge is below the camera, at one metre along `centre`."""
+    silhouettes: dict[int, Silhouette]
+    """By row, for the boxes that have a mask with any pixel in it."""
 
     @classmethod
-    def of(cls, xyxy: Floats, camera: CameraModel, camera_from_ground: Floats | None, view: Floats) -> "Sightings":
+    def of(
+        cls, xyxy: Floats, camera: CameraModel, camera_from_ground: Floats | None, view: Floats, masks: Masks | None
+    ) -> "Sightings":
         """The wedges of boxes that were found inside `view`, itself a box."""
         rotation, height = _UPRIGHT, np.nan
         if camera_from_ground is not None:
@@ -71,6 +77,7 @@ class Sightings:
             slant=1 / (away * centre).sum(axis=1),
             openings=inside[:, :2] + inside[:, 2:],
             drop=inside[:, 0] * normals[:, 0, 2] - centre[:, 2],
+            silhouettes=silhouettes_of(masks),
         )
 
     def __len__(self) -> int:

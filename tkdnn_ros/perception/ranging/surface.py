@@ -34,6 +34,10 @@ def near_surface(boxes: Sightings, guess: Guess, source: DepthSource | CloudSour
     before = np.concatenate([[0], weights.cumsum()])
     shares = (before[stops] - before[:-1].reshape(stops.shape)) / (_MEAN_WEIGHT * sought[:, None])
 
+    # A mask's stray pixels must not win for lying where the class's size expects the body.
+    masked = list(boxes.silhouettes)
+    shares[masked] *= shares[masked] / np.fmax(shares[masked].max(axis=1, keepdims=True), 1e-9)
+
     surprise = np.log(ranges * ((1 + half_depth) * (boxes.slant / guess.distance)[:, None])) / guess.spread[:, None]
     scores = shares * (_ODD_SIZE + np.exp(np.fmax(surprise**2, 0) / -2))
     # Further off than where its foot meets the ground, a body would stand under the ground.
@@ -57,6 +61,7 @@ def _weighed(boxes: Sightings, guess: Guess, points: Floats) -> tuple[Floats, Fl
     ranges, foot, left, head, right = along[:5]
     weights = 16 * left * right * foot * head / ((left + right) * (foot + head)) ** 2  # 1 in the box's middle
     weights[(along[5:].min(axis=0) > 0) & (occluders != np.arange(len(boxes)))[:, None]] *= _OCCLUDED
+    weights[list(boxes.silhouettes)] = _MEAN_WEIGHT  # a mask has chosen these points already
     tolerance = np.minimum(GROUND_NOISE_M + GROUND_TILT * ranges, _MOST_GROUND_SHARE * boxes.openings[:, :1] * ranges)
     is_ground = abs(points[:, 2] + boxes.camera_height) < np.minimum(tolerance, _MOST_GROUND_M)
     is_usable = (along[:5].min(axis=0) > 0) & (ranges < _FARTHEST_M) & ~is_ground

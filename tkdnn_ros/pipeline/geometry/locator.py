@@ -68,7 +68,7 @@ class Locator:
         ground = self._ground(optical_frame, stamp_ns, is_needed=source is None)
         usual = self._usual_sizes[boxes.class_id]
         left, top, width, height = result.look.view.region(frame.width, frame.height)
-        located = locate(boxes.xyxy, usual, camera, ground, source, (left, top, left + width, top + height))
+        located = locate(boxes.xyxy, usual, camera, ground, source, (left, top, left + width, top + height), boxes.mask)
         turn, origin = pose[:3, :3], pose[:3, 3]
         upright = boxes.xyxy[:, [1, 0, 3, 2]] if abs(turn[2, 0]) > abs(turn[2, 1]) else boxes.xyxy
         hidden = hidden_spread(upright, located.position, np.fmax(usual[:, 1], located.size[:, 1]), camera.matrix[0, 0])
