@@ -102,6 +102,6 @@ def test_ros_reads_a_nav2_file_with_no_integer_where_nav2_wants_a_double(path):
     values = {key: parameter.value for key, parameter in node.get_parameters_by_prefix("").items()}
     node.destroy_node()
     context.shutdown()
-    assert "/detector/obstacles" in values.values()
+    assert ("/detector/front/classes" if path.stem == "semantic_layer" else "/detector/obstacles") in values.values()
     integers = {key.rpartition(".")[2] for key, value in values.items() if type(value) is int}
-    assert integers <= {"combination_method", "z_voxels", "mark_threshold"}
+    assert integers <= {"combination_method", "z_voxels", "mark_threshold", "base_cost", "max_cost"}

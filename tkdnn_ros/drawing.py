@@ -1,39 +1,64 @@
-"""Boxes drawn on a picture."""
+"""A frame's results drawn on its picture: boxes, masks, keypoints, a class map or depth."""
 
 import colorsys
+import re
 import zlib
 
 import cv2
+import numpy as np
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.images.captions import Caption, line_width, write_captions
+from tkdnn_ros.images.instances import instances_of
+from tkdnn_ros.images.painting import draw_keypoints, middles, tint_depth, tint_regions
 from tkdnn_ros.models.labels import coco_spelling
+from tkdnn_ros.perception.matching import box_corners
 
+_BACKGROUND = re.compile(r"_*background_*", re.IGNORECASE)
 _GOLDEN_SECTION = 0.618034  # steps of this size round the hues keep consecutive ids far apart
 
 
 def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
-    """A BGR copy of the frame with captioned boxes. Lines and text grow with the picture.
+    """A BGR copy of the frame with all that the model gave drawn on it. Lines and text grow with the picture.
 
     A caption also gives the id and the range where they are known. The id is the object's, or else the track's.
     A picture that is wider than `max_width` is scaled down first, so that the captions stay readable.
     """
     scale = min(1.0, max_width / frame.width) or 1.0
     size = round(frame.width * scale), max(1, round(frame.height * scale))
-    canvas, captions = cv2.resize(frame.to_bgr(), size, interpolation=cv2.INTER_AREA), []
+    canvas = cv2.resize(frame.to_bgr(), size, interpolation=cv2.INTER_AREA)
+    captions = draw_details(canvas, detections, scale)
     ids, colours = _ids(detections), box_colours(detections)
-    boxes = (detections.xyxy * scale).round().astype(int).tolist()
+    boxes = (box_corners(detections) * scale).round().astype(np.int32)
     for row, (name, box, colour) in enumerate(zip(detections.class_name, boxes, colours, strict=True)):
         text = f"#{ids[row]} " * (ids[row] >= 0) + f"{name} {detections.score[row]:.2f}"
         if detections.range_m is not None and detections.range_m[row] > 0:
             text += f" {detections.range_m[row]:.1f}m"
-        captions.append(Caption(text, colour, (box[0], box[1])))
+        captions.append(Caption(text, colour, min(map(tuple, box.tolist()), key=sum)))
     # Worst first, so that the best boxes end up on top.
-    for box, caption in zip(boxes[::-1], captions[::-1], strict=True):
-        cv2.rectangle(canvas, box[:2], box[2:], caption.colour, line_width(canvas))
+    style = cv2.LINE_8 if detections.xywhr is None else cv2.LINE_AA
+    for box, colour in zip(boxes[::-1], colours[::-1], strict=True):
+        cv2.polylines(canvas, [np.ascontiguousarray(box)], True, colour, line_width(canvas), style)
     write_captions(canvas, captions)
     return canvas
+
+
+def draw_details(canvas: Pixels, detections: Detections, scale: float) -> list[Caption]:
+    """Draws all but the boxes on a picture of `scale` times the frame's size. Returns captions that explain a map."""
+    if detections.mask is not None:
+        tint_regions(canvas, instances_of(detections.mask), dict(enumerate(box_colours(detections), 1)))
+    if detections.keypoints is not None:
+        for points, colour in zip(detections.keypoints, box_colours(detections), strict=True):
+            draw_keypoints(canvas, points * [scale, scale, 1], colour)
+    if detections.class_map is not None:
+        names = {number: name for number, name in enumerate(detections.labels) if not _BACKGROUND.fullmatch(name)}
+        colours = {number: _class_colour(name) for number, name in names.items()}
+        shown = tint_regions(canvas, detections.class_map, colours)
+        return [Caption(names[number], colours[number], at) for number, at in middles(shown, colours).items()]
+    if detections.depth is not None:
+        return tint_depth(canvas, detections.depth, " m" if detections.depth_is_metric else "")
+    return []
 
 
 def box_colours(detections: Detections) -> list[tuple[int, ...]]:

@@ -33,7 +33,7 @@ def assert_no_regression(
     allow_partial: bool = False,
     **options: Any,
 ) -> Comparison:
-    """Replays `bag` through `model`, and raises `AssertionError` unless the boxes match those in `baseline`.
+    """Replays `bag` through `model`, and raises `AssertionError` unless the results match those in `baseline`.
 
     `baseline` comes from `tkdnn replay`, and its cameras, start and duration hold here too. `options` are those of
     the node and of `Tolerances`, and beat those that `params_file` gives to `node`, which is the baseline's by default.

@@ -5,6 +5,7 @@ import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any
 
 from tkdnn_ros.errors import printable
@@ -17,11 +18,11 @@ def print_json(data: Any) -> None:
     print(json.dumps(_finite(data), default=str, allow_nan=False))
 
 
-def print_boxes(boxes: Iterable[dict[str, Any]]) -> None:
-    """Takes the result of `Detections.to_json`."""
-    for box in boxes:
+def print_boxes(boxes: Iterable[dict[str, Any]], remarks: Iterable[str] = ()) -> None:
+    """Takes the result of `Detections.to_json`, and perhaps some words for the end of each line."""
+    for box, remark in zip_longest(boxes, remarks):
         corners = " ".join(f"{edge:7.1f}" for edge in box["xyxy"])
-        print(f"  {box['class_name']:<16} {box['score']:.2f} {corners}")
+        print(f"  {box['class_name']:<16} {box['score']:.2f} {corners}" + (f"  {remark}" if remark else ""))
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:

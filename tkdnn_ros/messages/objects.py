@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.messages.cdr import CdrWriter
+from tkdnn_ros.messages.clouds import encode_cloud
 from tkdnn_ros.messages.markers import encode_markers
 from tkdnn_ros.messages.results import Header, encode_identified
 from tkdnn_ros.perception.outlines import outline_points
@@ -16,7 +16,6 @@ _STATE = np.dtype(
     [(name, "<f4") for name in ("x", "y", "z", "vx", "vy", "vz", "size_x", "size_y", "size_z", "score")]
     + [("id", "<u4"), ("class_id", "<u4")]
 )
-_POINT_FIELD_TYPES = {"u": 6, "f": 7}  # PointField's UINT32 and FLOAT32, by numpy's kind
 
 
 def encode_objects(scene: Scene) -> bytes:
@@ -46,17 +45,4 @@ def encode_obstacles(scene: Scene) -> bytes:
 
 def _encode_cloud(scene: Scene, layout: np.dtype, points: NDArray[np.generic]) -> bytes:
     """An unordered cloud, from a row of four-byte values for each point."""
-    names = layout.names or ()
-    writer = CdrWriter()
-    writer.raw(Header.at(scene.stamp_ns, scene.frame_id).encode(), 4)
-    writer.pack("I", 1, len(points), len(names))  # height, width and the number of fields
-    for index, name in enumerate(names):
-        writer.string(name)
-        writer.pack("I", 4 * index)
-        writer.pack("B", _POINT_FIELD_TYPES[layout[name].kind])
-        writer.pack("I", 1)
-    writer.pack("?", False)  # is_bigendian
-    writer.pack("I", layout.itemsize, points.nbytes, points.nbytes)  # the two steps, and the data's length
-    writer.raw(points.tobytes(), 1)
-    writer.pack("?", True)  # is_dense
-    return writer.finish()
+    return encode_cloud(Header.at(scene.stamp_ns, scene.frame_id), layout, points[None])

@@ -6,16 +6,20 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import Pixels
 from tkdnn_ros.messages.cdr import PREAMBLE, CdrWriter, encode_string, encode_strings, padded
 
 # What follows a detection's class name: score, 3-D pose (the identity, with a zero covariance), box centre,
-# angle (zero), box size, and an empty id with the padding that brings the next detection to an eight-byte boundary.
-_AFTER_CLASS = struct.Struct("<d48xd288x2d8x2dI4x")
+# angle, box size, and an empty id with the padding that brings the next detection to an eight-byte boundary.
+_AFTER_CLASS = struct.Struct("<d48xd288x5dI4x")
 _PADDING_AFTER_ID = 3
-_BEFORE_ID = struct.Struct("<d48xd288x2d8x2d")
+_BEFORE_ID = struct.Struct("<d48xd288x5d")
 
 
 @dataclass(frozen=True)
@@ -61,12 +65,10 @@ class Status:
 
 def encode_detections(header: Header, detections: Detections) -> bytes:
     """A `vision_msgs/Detection2DArray`. A box of a confirmed track has that track's id."""
+    scores, boxes = detections.score.tolist(), _bounding_boxes(detections)
     if detections.track_id is not None:
-        boxes = [
-            _BEFORE_ID.pack(score, 1, (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1)
-            for score, (x1, y1, x2, y2) in zip(detections.score.tolist(), detections.xyxy.tolist(), strict=True)
-        ]
-        return encode_identified(header, detections.class_name, boxes, detections.track_id.tolist())
+        bodies = [_BEFORE_ID.pack(score, 1, *box) for score, box in zip(scores, boxes, strict=True)]
+        return encode_identified(header, detections.class_name, bodies, detections.track_id.tolist())
     stamp, names = padded(header.encode(), 4), detections.class_name
     start = stamp + struct.pack("<I", len(names))
     if not names:
@@ -74,11 +76,18 @@ def encode_detections(header: Header, detections: Detections) -> bytes:
     opening = stamp + struct.pack("<I", 1)  # a header, then one result
     up_to_score = {name: padded(opening + encode_string(name), 8) for name in set(names)}
     parts = [PREAMBLE]
-    for name, score, (x1, y1, x2, y2) in zip(names, detections.score.tolist(), detections.xyxy.tolist(), strict=True):
-        parts += (up_to_score[name], _AFTER_CLASS.pack(score, 1, (x1 + x2) / 2, (y1 + y2) / 2, x2 - x1, y2 - y1, 1))
+    for name, score, (x, y, theta, width, height) in zip(names, scores, boxes, strict=True):
+        parts += (up_to_score[name], _AFTER_CLASS.pack(score, 1, x, y, theta, width, height, 1))
     parts[1] = padded(start + opening + encode_string(names[0]), 8)  # only the first can start off that boundary
     parts[-1] = parts[-1][:-_PADDING_AFTER_ID]
     return b"".join(parts)
+
+
+def _bounding_boxes(detections: Detections) -> list[tuple[float, ...]]:
+    """The fields of each `BoundingBox2D`: x, y, theta, width and height."""
+    if detections.xywhr is not None:
+        return [(x, y, theta, width, height) for x, y, width, height, theta in detections.xywhr.tolist()]
+    return [((x1 + x2) / 2, (y1 + y2) / 2, 0.0, x2 - x1, y2 - y1) for x1, y1, x2, y2 in detections.xyxy.tolist()]
 
 
 def encode_identified(header: Header, names: Sequence[str], bodies: Sequence[bytes], ids: Sequence[int]) -> bytes:
@@ -150,15 +159,20 @@ def _key_values(values: Mapping[str, str]) -> bytes:
 
 
 def encode_bgr_image(header: Header, pixels: Pixels) -> bytes:
-    """A `sensor_msgs/Image`, from a contiguous (height, width, 3) picture."""
+    """A `sensor_msgs/Image`, from a (height, width, 3) picture."""
+    return encode_image(header, pixels, "bgr8")
+
+
+def encode_image(header: Header, pixels: NDArray[Any], encoding: str) -> bytes:
+    """A `sensor_msgs/Image` whose rows have no padding."""
     height, width = pixels.shape[:2]
     writer = CdrWriter()
     writer.raw(header.encode(), 4)
     writer.pack("I", height, width)
-    writer.string("bgr8")
+    writer.string(encoding)
     writer.pack("B", 0)
-    writer.pack("I", width * 3, pixels.size)
-    return b"".join((writer.finish(), pixels.data))
+    writer.pack("I", pixels.nbytes // height, pixels.nbytes)
+    return b"".join((writer.finish(), np.ascontiguousarray(pixels).data))
 
 
 def encode_label_info(header: Header, labels: Sequence[str], threshold: float) -> bytes:

@@ -18,6 +18,15 @@ CAMERA_INFO = "sensor_msgs/msg/CameraInfo"
 
 DEFAULT_NODE = "/detector"
 
+MAP_ENCODINGS = {
+    "instances": "mono16",
+    "classes": "mono8",
+    "confidence": "mono8",
+    "depth": "32FC1",
+    "relative_depth": "32FC1",
+}
+"""The images of results that a camera can have, by the last part of their topic."""
+
 
 def detections_topic(node: str, camera: str) -> str:
     """The topic of a camera's boxes."""

@@ -8,11 +8,12 @@ from tkdnn_ros.drawing import box_colours
 from tkdnn_ros.frame import Pixels
 from tkdnn_ros.messages.cdr import CdrWriter
 from tkdnn_ros.messages.results import Header
+from tkdnn_ros.perception.matching import box_corners
 
 _JPEG_QUALITY = 80
 _LINE_LIST, _ADD = 2, 0
 _LINE_WIDTH = 3.0
-_LINE_ENDS = [(0, 1), (2, 1), (2, 1), (2, 3), (2, 3), (0, 3), (0, 3), (0, 1)]  # columns of xyxy
+_LINE_ENDS = [0, 1, 1, 2, 2, 3, 3, 0]  # of a box's corners
 
 
 def encode_jpeg_image(header: Header, pixels: Pixels) -> bytes:
@@ -28,7 +29,7 @@ def encode_jpeg_image(header: Header, pixels: Pixels) -> bytes:
 def encode_overlay(header: Header, detections: Detections) -> bytes:
     """A `visualization_msgs/ImageMarker` with four lines for each box, in pixels of the source image."""
     points = np.zeros((len(detections), len(_LINE_ENDS), 3), "<f8")
-    points[..., :2] = detections.xyxy[:, _LINE_ENDS]
+    points[..., :2] = box_corners(detections)[:, _LINE_ENDS]
     colours = np.ones((len(detections), len(_LINE_ENDS), 4), "<f4")
     colours[..., :3] = np.reshape(box_colours(detections), (-1, 1, 3))[..., ::-1] / 255
     writer = CdrWriter()

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
+from typing import TYPE_CHECKING
 
 from rclpy.node import Node
 
@@ -14,6 +15,9 @@ from tkdnn_ros.node.publishers import Publishers
 from tkdnn_ros.pipeline.live.stream import LiveStream, report_failure
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
+
+if TYPE_CHECKING:
+    from tkdnn_ros.pipeline.geometry.store import Geometry
 
 
 class Activity:
@@ -35,20 +39,37 @@ class Activity:
             camera.deliver = partial(self.stream.receive, number)
             if pipeline.detector.identity["backend"] == "tensorrt" and not camera.camera.compressed:
                 camera.lender = Lender(lambda size: pipeline.detector.pinned_pool.take(size))  # a reload changes it
+        self._node, self._pipeline, self._qos = node, pipeline, settings.node_options.qos
+        self._make_intake = partial(FastIntake if is_fast else PlainIntake, node)
+        self._frames = self._make_intake(cameras)
         # The geometry has an intake of its own, so that no frame waits while a depth image is taken.
-        groups = [group for group in (cameras, geometry_inputs(node, pipeline, settings.node_options.qos)) if group]
-        self._intakes = [(FastIntake if is_fast else PlainIntake)(node, group) for group in groups]
-        self._threads = ThreadPoolExecutor(len(groups), "intake")
+        self._geometry: Geometry | None = None
+        self._geometry_intake: FastIntake | PlainIntake | None = None
+        self._threads = ThreadPoolExecutor(2, "intake")
 
     def start(self, gpu_thread: Executor, fail: Callable[[BaseException], None]) -> None:
         """Starts the threads. `fail` gets any error that ends one of them."""
+        self._fail = fail
         self.stream.start(gpu_thread, fail)
-        for intake in self._intakes:
-            report_failure(self._threads.submit(intake.run), fail)
+        try:
+            self.follow_geometry()
+        finally:  # only its run unsubscribes
+            report_failure(self._threads.submit(self._frames.run), fail)
+
+    def follow_geometry(self) -> None:
+        """Subscribes to what the pipeline's geometry takes, which a reload can change."""
+        if self._pipeline.geometry is self._geometry:
+            return
+        if self._geometry_intake:
+            self._geometry_intake.stop()
+        self._geometry, self._geometry_intake = self._pipeline.geometry, None
+        if inputs := geometry_inputs(self._node, self._pipeline, self._qos):
+            self._geometry_intake = self._make_intake(inputs)
+            report_failure(self._threads.submit(self._geometry_intake.run), self._fail)
 
     def stop(self) -> None:
         """Unsubscribes and ends the threads. Nothing more is published then, and every frame has been counted."""
-        for intake in self._intakes:
+        for intake in filter(None, (self._frames, self._geometry_intake)):
             intake.stop()
         self._threads.shutdown()
         self.stream.stop()

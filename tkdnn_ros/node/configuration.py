@@ -71,7 +71,7 @@ class Configuration:
     def reload(self) -> None:
         """Loads the model of the current parameters while the old one goes on, and swaps the two."""
         pipeline, now = self.pipeline, self._parameters.given
-        assert pipeline is not None
+        assert pipeline is not None and self.outlet is not None
         given = {name: value for name, value in self._given.items() if name not in _OF_DETECTOR}
         given |= {name: value for name, value in now.items() if name in _OF_DETECTOR or _is_live(name)}
         model, options = load_model(*_arguments(given))
@@ -85,10 +85,13 @@ class Configuration:
                     self.activity.stream.swap_detector(swap, options.max_batch)
                 else:
                     swap()
+                self.outlet.offer(pipeline.topics)
                 self._given, self._model = given, model
                 self._put_in_force(new)
         finally:
             (old if pipeline.detector is new else new).close()
+        if self.activity:  # outside the lock, for which the executor may be waiting
+            self.activity.follow_geometry()
 
     def settings(self, given: Mapping[str, Any] | None = None) -> Settings:
         """The settings with the live values in `given`, or in the parameters, and the others as at configure."""
@@ -138,9 +141,10 @@ def _live_of_detector(given: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _arguments(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """`family` only describes an ONNX file, so one that is left from an earlier model does not stand in the way."""
+    """`family` and `task` only describe an ONNX file, so those of an earlier model do not stand in the way."""
     options, fallback = detector_arguments(given)
     is_onnx = any(str(options.get(name)).lower().endswith(".onnx") for name in ("model", "weights"))
-    if options.get("family") and not is_onnx and not str(options.get("model")).lower().endswith((".yaml", ".yml")):
-        log.warning("family %s has no effect, since the model is no ONNX file.", options.pop("family"))
+    if not is_onnx and not str(options.get("model")).lower().endswith((".yaml", ".yml")):
+        for name in filter(options.get, ("family", "task")):
+            log.warning("%s %s has no effect, since the model is no ONNX file.", name, options.pop(name))
     return options, fallback

@@ -19,8 +19,8 @@ _TRANSFORMS_DEPTH = 100  # as tf2's own listener
 def geometry_inputs(node: Node, pipeline: Pipeline, qos: str) -> list[TopicInput]:
     """An input for each topic that the pipeline's geometry takes. None of them subscribes yet."""
     geometry, inputs = pipeline.geometry, []
-    if geometry is None or not (pipeline.locator or find_spec("tf2_msgs")):  # tracks do without transforms
-        return []
+    if geometry is None or (TF_STATIC in geometry.inputs and not (pipeline.locator or find_spec("tf2_msgs"))):
+        return []  # tracks do without transforms
     for source in geometry.inputs:
         resolve_topic(node, source.topic, "depth, cloud or camera_info")
         if source.type == TRANSFORMS:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from importlib.util import find_spec
 
 from rclpy.node import Node
+from rclpy.publisher import Publisher
 from rclpy.qos import DurabilityPolicy, QoSProfile
 
 from tkdnn_ros.node.endpoints import advertise, message_class
@@ -20,14 +21,20 @@ class Publishers:
 
     def __init__(self, node: Node, topics: Sequence[Topic], is_fast: bool) -> None:
         self._node, self._is_fast = node, is_fast
+        self._publishers: dict[Topic, Publisher] = {}
+        self.offer(topics)
+
+    def offer(self, topics: Sequence[Topic]) -> None:
+        """Advertises those of the topics that are new, and withdraws all others, which nothing may be sending on."""
+        for topic in self._publishers.keys() - topics:
+            self._node.destroy_publisher(self._publishers.pop(topic))
         # The latched topics come last, so whoever hears one of them knows that the others are there.
-        ordered = sorted(topics, key=lambda topic: topic.output.when is When.MODEL)
-        self._publishers = {
-            topic: advertise(node, message_class(topic.output.type), topic.name("~"), _QOS.get(topic.output.when, 10))
-            for topic in ordered
+        for topic in sorted(topics, key=lambda topic: topic.output.when is When.MODEL):
+            when, type_name = topic.output.when, topic.output.type
             # A robot that was set up without visualization_msgs does without the overlay.
-            if topic.output.when is not When.SPARE or find_spec(topic.output.type.partition("/")[0])
-        }
+            if topic not in self._publishers and (when is not When.SPARE or find_spec(type_name.partition("/")[0])):
+                qos = _QOS.get(when, 10)
+                self._publishers[topic] = advertise(self._node, message_class(type_name), topic.name("~"), qos)
 
     def name_of(self, topic: Topic) -> str:
         """The topic's full name, after remapping."""
@@ -41,7 +48,8 @@ class Publishers:
     def send(self, topics: Sequence[Topic], subject: object) -> None:
         """Encodes `subject` for each of the topics that is wanted, and publishes it."""
         for topic in filter(self.is_wanted, topics):
-            data = topic.output.encode(subject)
+            if (data := topic.output.encode(subject)) is None:
+                continue
             if self._is_fast and len(data) > _LARGE_BYTES:
                 publish_serialized(self._publishers[topic], data)
             else:
@@ -49,5 +57,4 @@ class Publishers:
 
     def close(self) -> None:
         """Withdraws the topics."""
-        for publisher in self._publishers.values():
-            self._node.destroy_publisher(publisher)
+        self.offer([])

@@ -1,6 +1,6 @@
 """A camera's calibration, and the map between a picture's pixels and directions that follows from it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,6 +28,11 @@ class CameraInfo:
     binning: tuple[int, int] = (0, 0)
     roi: tuple[int, int, int, int] = (0, 0, 0, 0)
     """Left, top, width and height, in pixels of the calibrated size. All zero means the whole."""
+
+    def of_rectified(self) -> "CameraInfo":
+        """The calibration of the rectified pictures, for a reader who takes them for raw ones."""
+        matrix = (*self.p[0:3], *self.p[4:7], *self.p[8:11]) if self.p[0] else self.k
+        return replace(self, distortion_model="plumb_bob", d=(0.0,) * 5, k=matrix)
 
 
 @dataclass(frozen=True, eq=False)

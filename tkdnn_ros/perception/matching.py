@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.models.labels import coco_spelling
-from tkdnn_ros.perception.oriented import pairwise_shared_area
+from tkdnn_ros.perception.oriented import corners, pairwise_shared_area
 
 
 @dataclass(frozen=True)
@@ -18,6 +18,13 @@ class Matches:
     """Reference boxes with no partner."""
     extra: list[int]
     """Candidate boxes with no partner."""
+
+
+def box_corners(detections: Detections) -> NDArray[np.float32]:
+    """The corners of each box, oriented or upright, clockwise on the screen, as (boxes, 4, 2)."""
+    if detections.xywhr is not None:
+        return corners(detections.xywhr)
+    return detections.xyxy[:, [(0, 1), (2, 1), (2, 3), (0, 3)]]
 
 
 def pairwise_iou(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDArray[np.float64]:

@@ -6,26 +6,44 @@ A new output is a row in `OUTPUTS`.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from operator import attrgetter
 from typing import Any, NamedTuple
 
+from tkdnn_ros.detections import NO_CLASS, Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.drawing import draw
+from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.images.instances import instances_of, painted
 from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.clouds import encode_keypoints
+from tkdnn_ros.messages.geometry.camera_info import encode_camera_info, read_camera_info
 from tkdnn_ros.messages.markers import encode_markers
 from tkdnn_ros.messages.objects import encode_object_states, encode_objects, encode_obstacles
-from tkdnn_ros.messages.results import Header, encode_bgr_image, encode_detections, encode_label_info, encode_timing
+from tkdnn_ros.messages.results import (
+    Header,
+    encode_bgr_image,
+    encode_detections,
+    encode_image,
+    encode_label_info,
+    encode_timing,
+)
 from tkdnn_ros.messages.topics import (
+    CAMERA_INFO,
     CLOUD,
     COMPRESSED_IMAGE,
     DETECTIONS,
     IMAGE,
     IMAGE_MARKER,
     LABEL_INFO,
+    MAP_ENCODINGS,
     MARKERS,
     OBJECTS,
     TIMING,
 )
 from tkdnn_ros.messages.viewing import encode_jpeg_image, encode_overlay
+from tkdnn_ros.models.head import Head, Meaning
+from tkdnn_ros.perception.summaries import class_shares, depth_span
+from tkdnn_ros.pipeline.geometry.topics import is_rectified
 from tkdnn_ros.pipeline.sample import Journey, Result
 
 
@@ -57,11 +75,13 @@ class Output:
 
     name: str
     type: str
-    encode: Callable[[Any], bytes]
-    """Gives the message as CDR."""
+    encode: Callable[[Any], bytes | None]
+    """Gives the message as CDR, or None if there is none this time."""
     when: When = When.AFTER
     to_json: Callable[[Any], Any] | None = None
-    """Gives the value that `tkdnn detect --json` prints under its name."""
+    """Gives the value that `tkdnn detect --json` prints under its name, or None."""
+    is_for: Callable[[Head], bool] | None = None
+    """Whether a model has this output, for those that only some tasks have."""
 
 
 class Topic(NamedTuple):
@@ -107,10 +127,75 @@ def _label_info(state: ModelState) -> bytes:
     return encode_label_info(state.header, state.detector.labels, state.detector.options.threshold)
 
 
+def gives_metres(head: Head) -> bool:
+    """Whether it is the head of a depth model whose scale is known."""
+    return head.map is not None and head.map.is_metric
+
+
+def _gives_relative_depth(head: Head) -> bool:
+    return head.task == "depth" and not gives_metres(head)
+
+
+def _gives_classes(head: Head) -> bool:
+    return head.task in ("segment", "semantic") and head.class_count <= NO_CLASS  # an id must fit a byte
+
+
+def _gives_confidence(head: Head) -> bool:
+    return head.task == "semantic" and head.map is not None and head.map.meaning is not Meaning.CLASSES
+
+
+def _image(
+    name: str,
+    pixels_of: Callable[[Detections], Any],
+    is_for: Callable[[Head], bool],
+    summary: Callable[[Detections], Any] = lambda _: None,
+) -> Output:
+    """The row of an image with a value for each pixel of the frame."""
+
+    def encode(result: Result) -> bytes:
+        return encode_image(result.sample.header, pixels_of(result.detections), MAP_ENCODINGS[name])
+
+    def to_json(result: Result) -> Any:
+        return summary(result.detections)
+
+    return Output(name, IMAGE, encode, When.AFTER, to_json, is_for)
+
+
+def _instances(found: Detections) -> Any:
+    assert found.mask is not None
+    return instances_of(found.mask)
+
+
+def _classes(found: Detections) -> Any:
+    return found.class_map if found.mask is None else painted(found.mask, found.class_id.astype("u1"), NO_CLASS)
+
+
+def _keypoints(result: Result) -> bytes:
+    assert result.detections.keypoints is not None
+    return encode_keypoints(result.sample.header, result.detections.keypoints)
+
+
+def _camera_info(result: Result) -> bytes | None:
+    """The camera's own, which readers of depth look for beside it. There, no name tells that it is rectified."""
+    sample = result.sample
+    try:
+        info = read_camera_info(result.camera_info or b"")
+    except GeometryError:  # none has come, or a damaged one, and whoever misses it says so
+        return None
+    return encode_camera_info(sample.header, info.of_rectified() if is_rectified(sample.camera.topic) else info)
+
+
 OUTPUTS = [
     Output("label_info", LABEL_INFO, _label_info, When.MODEL),
     Output("detections", DETECTIONS, _detections, When.FIRST, lambda result: result.detections.to_json()),
     Output("timing", TIMING, _timing),
+    Output("keypoints", CLOUD, _keypoints, is_for=lambda head: head.task == "pose"),
+    _image("instances", _instances, lambda head: head.task == "segment"),
+    _image("classes", _classes, _gives_classes, class_shares),
+    _image("confidence", attrgetter("confidence"), _gives_confidence),
+    Output("camera_info", CAMERA_INFO, _camera_info, is_for=gives_metres),
+    _image("depth", attrgetter("depth"), gives_metres, depth_span),
+    _image("relative_depth", attrgetter("depth"), _gives_relative_depth, depth_span),
     Output("annotated", IMAGE, _annotated, When.SPARE),
     Output("annotated/compressed", COMPRESSED_IMAGE, _annotated_jpeg, When.SPARE),
     Output("overlay", IMAGE_MARKER, _overlay, When.SPARE),
@@ -122,15 +207,17 @@ OUTPUTS = [
 PER_FRAME = (When.FIRST, When.AFTER, When.SPARE)
 
 
-def topics_of(cameras: Sequence[Camera], with_scene: bool = False) -> Iterator[Topic]:
-    """Every topic of a pipeline with these cameras."""
+def topics_of(cameras: Sequence[Camera], with_scene: bool = False, head: Head | None = None) -> Iterator[Topic]:
+    """Every topic of a pipeline with these cameras and this model's head. With no head, those of all tasks."""
     for output in OUTPUTS:
+        if head and output.is_for and not output.is_for(head):
+            continue
         if output.when in PER_FRAME:
             yield from (Topic(output, camera) for camera in cameras)
         elif with_scene or output.when is not When.SCENE:
             yield Topic(output)
 
 
-def recorded_topics(cameras: Sequence[Camera], with_scene: bool = False) -> list[Topic]:
+def recorded_topics(cameras: Sequence[Camera], with_scene: bool = False, head: Head | None = None) -> list[Topic]:
     """The topics that a bag of results holds."""
-    return [topic for topic in topics_of(cameras, with_scene) if topic.output.when is not When.SPARE]
+    return [topic for topic in topics_of(cameras, with_scene, head) if topic.output.when is not When.SPARE]

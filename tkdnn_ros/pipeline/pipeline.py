@@ -16,7 +16,8 @@ from tkdnn_ros.images import jpeg
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
-from tkdnn_ros.pipeline.outputs import Topic, When, topics_of
+from tkdnn_ros.pipeline.geometry.topics import CameraInputs
+from tkdnn_ros.pipeline.outputs import Topic, When, gives_metres, topics_of
 from tkdnn_ros.pipeline.sample import Result, Sample
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.pipeline.steps import STEPS, Step
@@ -48,16 +49,13 @@ class Pipeline:
         """As at the start. `options` has each camera's live values."""
         self.ids = ids or itertools.count(1)
         self.update(settings, looks_of(detector.model, detector.options, cameras, settings))
-        self.geometry: Geometry | None = None
-        self._floor = 1.0
-        if settings.common.track or settings.locates(cameras):
-            self._add_geometry(resolve or settings.resolve)
+        self.is_tracking = settings.common.track or settings.locates(cameras)
+        self._resolve = resolve or settings.resolve
+        self._floor = _weak_score() if self.is_tracking else 1.0  # a weak box may continue a track
+        self.geometry = self._make_geometry(detector)
         self.locator = self._make_locator(detector)
-        self.topics = list(topics_of(cameras, self.locator is not None))
+        self._choose_topics()
         self._jpeg = detector.jpeg_decoder() if any(camera.compressed for camera in cameras) else None
-        self._topics: dict[tuple[When, str], list[Topic]] = defaultdict(list)
-        for topic in self.topics:
-            self._topics[topic.output.when, topic.camera.name if topic.camera else ""].append(topic)
         self.steps = self._make_steps()
 
     def update(self, settings: Settings, looks: dict[str, Look]) -> None:
@@ -68,15 +66,20 @@ class Pipeline:
     def prepare_swap(self, detector: Detector, settings: Settings) -> Callable[[], None]:
         """Checks another detector, and returns what puts it in place. Call that while no batch is under way.
 
-        Tracks and objects go on if it has the same classes.
+        Tracks and objects go on if it has the same classes. Another task brings other `topics`, and can bring
+        another `geometry`.
         """
         looks = looks_of(detector.model, detector.options, self.cameras, settings)
-        is_alike = detector.labels == self.detector.labels
-        locator, steps = (self.locator, self.steps) if is_alike else (self._make_locator(detector), self._make_steps())
+        keeps_geometry = gives_metres(detector.model.head) == gives_metres(self.detector.model.head)
+        geometry = self.geometry if keeps_geometry else self._make_geometry(detector)
+        is_alike = keeps_geometry and detector.labels == self.detector.labels
+        locator = self.locator if is_alike else self._make_locator(detector)
         decoder = self._jpeg and detector.jpeg_decoder()
 
         def swap() -> None:
-            self.detector, self.locator, self.steps, self._jpeg = detector, locator, steps, decoder
+            self.detector, self.geometry, self.locator, self._jpeg = detector, geometry, locator, decoder
+            self.steps = self.steps if is_alike else self._make_steps()
+            self._choose_topics()
             self.update(settings, looks)
 
         return swap
@@ -107,16 +110,21 @@ class Pipeline:
     def _make_steps(self) -> list[Step]:
         return [step for make in STEPS if (step := make(self))]
 
-    def _add_geometry(self, resolve: Callable[[str], str]) -> None:
-        # These are imported late, so that a plain detector does not wait for scipy.
-        from tkdnn_ros.perception.tracker import WEAK_SCORE
-        from tkdnn_ros.pipeline.geometry.store import Geometry
-        from tkdnn_ros.pipeline.geometry.topics import CameraInputs
+    def _choose_topics(self) -> None:
+        self.topics = list(topics_of(self.cameras, self.locator is not None, self.detector.model.head))
+        due: dict[tuple[When, str], list[Topic]] = defaultdict(list)
+        for topic in self.topics:
+            due[topic.output.when, topic.camera.name if topic.camera else ""].append(topic)
+        self._topics = due
 
-        self._floor = WEAK_SCORE  # a weak box may continue a track
-        self.geometry = Geometry(
-            {each.name: CameraInputs.of(each, self.settings.of(each), resolve) for each in self.cameras}
-        )
+    def _make_geometry(self, detector: Detector) -> "Geometry | None":
+        """Tracks and objects need all of it. Depth in metres needs only the CameraInfo that goes out beside it."""
+        if not (self.is_tracking or gives_metres(detector.model.head)):
+            return None
+        from tkdnn_ros.pipeline.geometry.store import Geometry
+
+        inputs = {each.name: CameraInputs.of(each, self.settings.of(each), self._resolve) for each in self.cameras}
+        return Geometry(inputs, with_transforms=self.is_tracking)
 
     def _make_locator(self, detector: Detector) -> "Locator | None":
         if not (self.geometry and self.settings.locates(self.cameras)):
@@ -124,6 +132,12 @@ class Pipeline:
         from tkdnn_ros.pipeline.geometry.locator import Locator
 
         return Locator(self.geometry, self.cameras, self.settings, detector.labels, self.ids)
+
+
+def _weak_score() -> float:
+    from tkdnn_ros.perception.tracker import WEAK_SCORE  # late, so that a plain detector does not wait for scipy
+
+    return WEAK_SCORE
 
 
 def looks_of(model: Model, options: Options, cameras: Sequence[Camera], settings: Settings) -> dict[str, Look]:

@@ -67,6 +67,8 @@ class Result:
     """Why its picture shows nothing of the scene, if so: a key of `blindness.FIXES`."""
     annotated_width: int = 0
     """The most pixels across its annotated picture, or 0."""
+    camera_info: bytes | None = None
+    """Beside depth in metres: the newest CameraInfo of its camera, as CDR."""
     journey: Journey | None = None
     """The node fills it in, once the boxes are out. Offline, a frame's wait says nothing about the detector."""
     scene: Scene | None = None

@@ -15,7 +15,7 @@ Step = Callable[[Result], object]
 
 
 def _tracking(pipeline: "Pipeline") -> Step | None:
-    if pipeline.geometry is None:
+    if pipeline.geometry is None or not pipeline.is_tracking:
         return None
     from tkdnn_ros.pipeline.tracking import Tracking  # scipy is slow to import
 
@@ -33,5 +33,16 @@ def _blindness(pipeline: "Pipeline") -> Step:
     return judge
 
 
-STEPS: list[Callable[["Pipeline"], Step | None]] = [_blindness, _tracking]
+def _calibration(pipeline: "Pipeline") -> Step | None:
+    geometry = pipeline.geometry
+    if geometry is None or pipeline.is_tracking:
+        return None
+
+    def attach(result: Result) -> None:
+        result.camera_info = geometry.newest_info(result.sample.camera.name)
+
+    return attach
+
+
+STEPS: list[Callable[["Pipeline"], Step | None]] = [_blindness, _tracking, _calibration]
 """Each makes its step for one pipeline, or None where the options leave it off."""

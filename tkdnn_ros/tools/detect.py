@@ -1,13 +1,19 @@
 """Feeds images, videos and bags to the pipeline."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.images.painting import SEEN
 from tkdnn_ros.messages.results import Header
+from tkdnn_ros.perception.summaries import class_shares, depth_span
 from tkdnn_ros.pipeline.geometry.recorded import RecordedGeometry
 from tkdnn_ros.pipeline.geometry.shortfalls import Shortfalls
 from tkdnn_ros.pipeline.offline import Moment, run_offline
@@ -41,7 +47,31 @@ def to_json(moment: Moment) -> dict[str, Any]:
     if item.header:
         line |= {"camera": item.camera, "stamp": item.header.stamp_ns / 1e9, "stamp_ns": item.header.stamp_ns}
     line |= {"width": item.frame.width, "height": item.frame.height}
-    return line | {output.name: output.to_json(subject) for (output, _), subject in moment.outputs if output.to_json}
+    values = {output.name: output.to_json(subject) for (output, _), subject in moment.outputs if output.to_json}
+    return line | {name: value for name, value in values.items() if value is not None}
+
+
+def headline(found: Detections) -> str:
+    """A frame's result in a few words."""
+    if (shares := class_shares(found)) is not None:
+        return ", ".join(f"{name} {share:.1%}" for name, share in shares.items()) or "no class"
+    if (span := depth_span(found)) is None:
+        return f"{len(found)} found"
+    unit = "in metres" if found.depth_is_metric else "of unknown scale"
+    return f"depth {unit}: {', '.join(f'{name} {value:.4g}' for name, value in span.items()) or 'none'}"
+
+
+def remarks(found: Detections) -> list[str]:
+    """What a mask, keypoints or an angle add to each box, in a few words."""
+    if found.mask is not None:
+        return [f"mask of {np.count_nonzero(patch.pixels())} px" for patch in found.mask.patches]
+    if found.keypoints is not None:
+        return [f"{(points[:, 2] >= SEEN).sum()} of {len(points)} keypoints seen" for points in found.keypoints]
+    if found.xywhr is not None:
+        return [
+            f"{width:.1f} x {height:.1f} at {math.degrees(turn):.1f} deg" for *_, width, height, turn in found.xywhr
+        ]
+    return []
 
 
 def _samples(recording: Recording) -> Iterator[Sample]:

@@ -12,7 +12,7 @@ from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
 from tkdnn_ros.messages.cameras import Camera, is_depth, name_cameras
-from tkdnn_ros.messages.topics import CAMERA_TYPES, IMAGE
+from tkdnn_ros.messages.topics import CAMERA_TYPES, IMAGE, MAP_ENCODINGS
 
 log = logging.getLogger(__name__)
 
@@ -26,16 +26,15 @@ _NEARLY_ALL = 0.9
 
 
 def image_topics(bag: Bag) -> list[str]:
-    """The topics that hold pictures or video."""
-    return [topic.name for topic in bag.topics.values() if topic.type in CAMERA_TYPES and topic.count]
+    """The topics that hold pictures or video. A detector's masks and maps are none."""
+    return [topic for topic in _of_any_image(bag) if not _is_map(bag, topic)]
 
 
 def depth_topics(bag: Bag) -> list[str]:
     """The topics that hold depth images."""
-    first = _first_messages(bag, image_topics(bag))
-    return [
-        topic for topic in image_topics(bag) if topic.endswith("/compressedDepth") or _holds_depth(first.get(topic))
-    ]
+    topics = [topic for topic in _of_any_image(bag) if topic.endswith("/depth") or not _is_map(bag, topic)]
+    first = _first_messages(bag, topics)
+    return [topic for topic in topics if topic.endswith("/compressedDepth") or _holds_depth(first.get(topic))]
 
 
 def find_cameras(bag: Bag, topics: Sequence[str] = (), names: Sequence[str] = ()) -> list[Camera]:
@@ -58,6 +57,15 @@ def picture_types(bag: Bag, topics: Sequence[str]) -> dict[str, str]:
 def legal_name(topic: str) -> str:
     """The topic without its leading slash, and with underscores where ROS 1 or a converter allowed more than ROS 2."""
     return re.sub(r"\b(?=\d)", "_", re.sub(r"[^\w/]", "_", topic, flags=re.ASCII)).strip("/")
+
+
+def _of_any_image(bag: Bag) -> list[str]:
+    return [topic.name for topic in bag.topics.values() if topic.type in CAMERA_TYPES and topic.count]
+
+
+def _is_map(bag: Bag, topic: str) -> bool:
+    parent, _, name = topic.rpartition("/")
+    return name in MAP_ENCODINGS and f"{parent}/detections" in bag.topics
 
 
 def _resolve(bag: Bag, topic: str, available: list[str]) -> str:

@@ -4,12 +4,14 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from tkdnn_ros.bags.reader import Bag
+from tkdnn_ros.bags.results.details import DETAIL_TYPES, read_detail
 from tkdnn_ros.bags.results.objects import ObjectList, object_list_of
 from tkdnn_ros.bags.results.provenance import read_provenance
 from tkdnn_ros.detections import Detections
@@ -18,6 +20,7 @@ from tkdnn_ros.messages.cameras import header_of
 from tkdnn_ros.messages.topics import (
     DEFAULT_NODE,
     DETECTIONS,
+    IMAGE,
     LABEL_INFO,
     OBJECTS,
     TIMING,
@@ -25,8 +28,10 @@ from tkdnn_ros.messages.topics import (
     timing_topic,
 )
 from tkdnn_ros.models.labels import coco_spelling
+from tkdnn_ros.perception.oriented import bounds
 
 LATENCIES = ("total_ms", "inference_ms", "age_ms")
+_MOST_UNFINISHED = 100  # a message that is so many frames late is taken as lost
 
 
 @dataclass(frozen=True)
@@ -41,7 +46,7 @@ class FrameKey:
 
 @dataclass(frozen=True)
 class Result:
-    """One frame's boxes, as a bag holds them."""
+    """One frame's results, as a bag holds them. A mask is what no better one covers."""
 
     key: FrameKey
     index: int
@@ -53,6 +58,12 @@ class Result:
     """The detector's at that time, if the bag tells."""
     ids: tuple[str, ...] = ()
     """Each box's track, or an empty text."""
+    maps: dict[str, NDArray[Any]] = field(default_factory=dict)
+    """Its class map, confidence or depth, by the last part of the topic."""
+    class_names: dict[int, str] = field(default_factory=dict)
+    """What the numbers in a class map stand for, if the bag tells."""
+    details: frozenset[str] = frozenset()
+    """The topics of `DETAIL_TYPES` that it was given."""
 
 
 class Results:
@@ -83,14 +94,34 @@ class Results:
         self.object_lists: dict[int, list[ObjectList]] = defaultdict(list)
         """By stamp. Cameras that are synchronised give several with one stamp."""
         self.has_ids = self.provenance.options.get("track") is True
+        self._details = {camera: _detail_topics(bag, f"{self.node}/{camera}") for camera in self.cameras.values()}
 
     def __iter__(self) -> Iterator[Result]:
+        """Each frame, once all its messages are there. A recorder takes them in any order, and can lose some."""
+        results: dict[FrameKey, Result] = {}
+        details: dict[FrameKey, dict[str, Any]] = defaultdict(dict)
+        for key, name, content in self._parts():
+            if isinstance(content, Result):
+                results[key] = content
+            else:
+                details[key][name] = content
+            if key in results and len(details[key]) == len(self._details[key.camera]):
+                yield self._finished(results.pop(key), details.pop(key))
+            elif len(results) > _MOST_UNFINISHED:
+                oldest = next(iter(results))
+                yield self._finished(results.pop(oldest), details.pop(oldest))
+        for key, result in results.items():
+            yield self._finished(result, details.pop(key))
+
+    def _parts(self) -> Iterator[tuple[FrameKey, str, Any]]:
+        """Each frame's boxes as a `Result`, and its other messages under the last part of their topic."""
         timings = {timing_topic(self.node, name): name for name in self.cameras.values()}
-        threshold = self.provenance.options.get("threshold")
+        owners = self.cameras | {topic: camera for camera, topics in self._details.items() for topic in topics}
+        threshold, names = self.provenance.options.get("threshold"), {}
         repeats: Counter[tuple[str, int]] = Counter()
         counts: Counter[str] = Counter()
         objects = [self._objects_topic] if self.has_objects else []
-        for message in self.bag.messages({*self.cameras, *timings, *objects, label_info_topic(self.node)}):
+        for message in self.bag.messages({*owners, *timings, *objects, label_info_topic(self.node)}):
             try:
                 content = message.decode()
             except BadFrameError as error:
@@ -98,36 +129,59 @@ class Results:
                     f"{self.bag.path}, {message.topic}: {error} It must be of Humble or later.", is_damage=True
                 )
                 continue
-            if self._classes and message.type in (DETECTIONS, OBJECTS):
-                content.detections = list(filter(self._is_chosen, content.detections))
             if message.type == LABEL_INFO:
-                self.known_classes.update(each.class_name for each in content.class_map)
+                names = {each.class_id: each.class_name for each in content.class_map}
+                self.known_classes.update(names.values())
                 threshold = round(content.threshold, 6)
             elif message.type == TIMING:
                 self._note_latencies(timings[message.topic], content)
             elif message.type == OBJECTS:
+                content.detections = [each for each in content.detections if self._is_chosen(_best(each)[0])]
                 self.object_lists[header_of(content).stamp_ns].append(object_list_of(content))
-            elif message.topic in self.cameras:
-                camera, stamp_ns = self.cameras[message.topic], header_of(content).stamp_ns
-                key = FrameKey(camera, stamp_ns, repeats[camera, stamp_ns])
-                seconds = (message.time_ns - self.bag.start_ns) / 1e9
-                ids = tuple(detection.id for detection in content.detections)
-                self.has_ids |= any(ids)
-                yield Result(key, counts[camera], seconds, detections_of(content), threshold, ids)
-                repeats[camera, stamp_ns] += 1
-                counts[camera] += 1
+            elif message.topic in owners:
+                header = content.header if message.type == IMAGE else header_of(content)
+                key = FrameKey(owners[message.topic], header.stamp_ns, repeats[message.topic, header.stamp_ns])
+                repeats[message.topic, header.stamp_ns] += 1
+                if message.topic in self.cameras:
+                    seconds = (message.time_ns - self.bag.start_ns) / 1e9
+                    boxes, ids = detections_of(content), tuple(detection.id for detection in content.detections)
+                    content = Result(key, counts[key.camera], seconds, boxes, threshold, ids, class_names=names)
+                    counts[key.camera] += 1
+                yield key, message.topic.rpartition("/")[2], content
 
-    def _is_chosen(self, detection: Any) -> bool:
-        best = max(detection.results, key=lambda result: result.hypothesis.score, default=None)
-        name = best.hypothesis.class_id if best else ""
+    def _finished(self, result: Result, messages: dict[str, Any]) -> Result:
+        """The result with its other messages, and with only the chosen classes."""
+        boxes, ids = result.detections, result.ids
+        details: dict[str, Any] = {}
+        for name, message in messages.items():
+            try:
+                details[name] = read_detail(name, message, len(boxes))
+            except BadFrameError as error:
+                self.bag.warn(f"{self.bag.path}, {self.node}/{result.key.camera}/{name}: {error}", is_damage=True)
+        given = frozenset(details)
+        boxes = replace(boxes, mask=details.pop("instances", None), keypoints=details.pop("keypoints", None))
+        if self._classes:
+            rows = [row for row, name in enumerate(boxes.class_name) if self._is_chosen(name)]
+            boxes, ids = boxes[rows], tuple(ids[row] for row in rows)
+        self.has_ids |= any(ids)
+        return replace(result, detections=boxes, ids=ids, maps=details, details=given)
+
+    def _is_chosen(self, name: str) -> bool:
         self.known_classes.add(name)
-        return coco_spelling(name) in self._classes
+        return not self._classes or coco_spelling(name) in self._classes
 
     def _note_latencies(self, camera: str, array: Any) -> None:
         for pair in (pair for status in array.status for pair in status.values if pair.key in LATENCIES):
             with suppress(ValueError):
                 if math.isfinite(value := float(pair.value)):
                     self.latencies[camera, pair.key].append(value)
+
+
+def _detail_topics(bag: Bag, parent: str) -> list[str]:
+    """A camera's recorded topics of `DETAIL_TYPES`."""
+    topics = {name: bag.topics.get(f"{parent}/{name}") for name in DETAIL_TYPES}
+    names = [name for name, topic in topics.items() if topic and topic.count and topic.type == DETAIL_TYPES[name]]
+    return [f"{parent}/{name}" for name in names]
 
 
 def _node_of(topic: str, bag: Bag) -> str:
@@ -154,18 +208,22 @@ def _choose_node(bag: Bag, nodes: list[str], wanted: str | None) -> str:
 
 
 def detections_of(array: Any) -> Detections:
-    """The boxes in a deserialised `Detection2DArray`."""
+    """The boxes in a deserialised `Detection2DArray`. They are oriented if any has an angle."""
     rows, names = [], []
     for detection in array.detections:
-        best = max((result.hypothesis for result in detection.results), key=lambda each: each.score, default=None)
-        centre, half_width, half_height = (
-            detection.bbox.center.position,
-            detection.bbox.size_x / 2,
-            detection.bbox.size_y / 2,
-        )
-        corners = (centre.x - half_width, centre.y - half_height, centre.x + half_width, centre.y + half_height)
-        rows.append((*corners, best.score if best else 1.0))
-        names.append(best.class_id if best else "")
-    table = np.array(rows, np.float32).reshape(-1, 5)
-    labels = tuple(dict.fromkeys(names))
-    return Detections(table[:, :4], table[:, 4], np.array(list(map(labels.index, names)), np.int32), labels)
+        (name, score), box = _best(detection), detection.bbox
+        rows.append((box.center.position.x, box.center.position.y, box.size_x, box.size_y, box.center.theta, score))
+        names.append(name)
+    table, labels = np.array(rows).reshape(-1, 6), tuple(dict.fromkeys(names))
+    xywhr = table[:, :5].astype(np.float32) if table[:, 4].any() else None
+    centres, halves = table[:, :2], table[:, 2:4] / 2
+    with np.errstate(all="ignore"):  # a bag can hold any number
+        xyxy = np.hstack([centres - halves, centres + halves]).astype(np.float32) if xywhr is None else bounds(xywhr)
+    class_ids = np.array(list(map(labels.index, names)), np.int32)
+    return Detections(xyxy, table[:, 5].astype(np.float32), class_ids, labels, xywhr=xywhr)
+
+
+def _best(detection: Any) -> tuple[str, float]:
+    """The class and the score of a detection's best result."""
+    best = max((result.hypothesis for result in detection.results), key=lambda each: each.score, default=None)
+    return (best.class_id, best.score) if best else ("", 1.0)

@@ -36,12 +36,15 @@ class BagWriter:
 
 
 @contextmanager
-def writing_bag(path: Path) -> Iterator[BagWriter]:
+def writing_bag(path: Path, compressed: bool = False) -> Iterator[BagWriter]:
     """Writes a new folder, or one file if `path` ends in .mcap. Give it a path from `Staging`."""
-    from rosbags.rosbag2 import StoragePlugin, Writer
+    from rosbags.rosbag2 import CompressionFormat, CompressionMode, StoragePlugin, Writer
 
     folder = path.with_suffix(".parts") if path.suffix == ".mcap" else path
-    with Writer(folder, version=_METADATA_VERSION, storage_plugin=StoragePlugin.MCAP) as writer:
+    writer = Writer(folder, version=_METADATA_VERSION, storage_plugin=StoragePlugin.MCAP)
+    if compressed:  # MCAP's own chunks, which all of its readers unpack
+        writer.set_compression(CompressionMode.STORAGE, CompressionFormat.ZSTD)
+    with writer:
         file = next(folder.glob("*.mcap"))
         with syncing(file):
             yield BagWriter(writer)

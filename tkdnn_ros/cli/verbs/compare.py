@@ -1,4 +1,4 @@
-"""Compare the boxes, ids and positions in two bags of results, and exit 1 on a regression.
+"""Compare the results in two bags, from boxes to masks, maps and positions, and exit 1 on a regression.
 
 example: tkdnn compare baseline/ candidate/ --html report.html --images drive/
 """

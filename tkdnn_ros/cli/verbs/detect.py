@@ -4,6 +4,7 @@ example: tkdnn detect yolo4tiny street.jpg drive.mp4 --draw boxes/
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from tkdnn_ros.cli.arguments import (
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a video, a folder, a list or a bag."
     )
     add_cameras(parser)
-    parser.add_argument("--draw", metavar="DIR", type=Path, help="Save each frame here, with its boxes.")
+    parser.add_argument("--draw", metavar="DIR", type=Path, help="Save each frame here, with its results drawn on it.")
     add_params_file(parser, "Take the options from a node's parameter file.")
     add_options(parser)
     add_pipeline_options(parser)
@@ -33,7 +34,7 @@ def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.detector import Detector
     from tkdnn_ros.pipeline.settings import Settings, detector_options
     from tkdnn_ros.sources import input_files
-    from tkdnn_ros.tools.detect import detect, to_json
+    from tkdnn_ros.tools.detect import detect, headline, remarks, to_json
     from tkdnn_ros.tools.shared.gallery import Gallery
 
     files = input_files(args.inputs)
@@ -46,8 +47,8 @@ def run(args: argparse.Namespace) -> int:
             if args.json:
                 print_json(to_json(moment))
             else:
-                print(f"{item.source}{'' if item.is_still else f' frame {item.index}'}: {len(detections)} found")
-                print_boxes(detections.to_json())
+                print(f"{item.source}{'' if item.is_still else f' frame {item.index}'}: {headline(detections)}")
+                print_boxes(replace(detections, mask=None).to_json(), remarks(detections))
             if gallery:
                 gallery.save(item, detections)
     return 0

@@ -20,10 +20,11 @@ _camera_model = lru_cache(maxsize=128)(CameraModel.of)
 class Geometry:
     """Takes the messages of its `inputs`. Each question about them raises `GeometryError` if it has no answer."""
 
-    def __init__(self, cameras: Mapping[str, CameraInputs]) -> None:
+    def __init__(self, cameras: Mapping[str, CameraInputs], with_transforms: bool = True) -> None:
         self.cameras = dict(cameras)
         """By camera name."""
-        self.inputs = list(dict.fromkeys([TF, TF_STATIC, *filter(None, sum(cameras.values(), ()))]))
+        transforms = (TF, TF_STATIC) if with_transforms else ()
+        self.inputs = list(dict.fromkeys([*transforms, *filter(None, sum(cameras.values(), ()))]))
         self.on_message: Callable[[], None] = lambda: None
         self._lock = Lock()
         self._transforms = TransformBuffer()
@@ -50,6 +51,10 @@ class Geometry:
     def refuse(self, source: Input, reason: str) -> None:
         """Notes why a topic gives nothing."""
         self._refusals[source] = reason
+
+    def newest_info(self, camera: str) -> bytes | None:
+        """A camera's last CameraInfo as it came, if any has."""
+        return self._infos.get(self.cameras[camera].info)
 
     def camera(self, source: Input, width: int, height: int, is_rectified: bool) -> CameraModel:
         """The model of a picture of this size, from the newest CameraInfo."""

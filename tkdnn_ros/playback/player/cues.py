@@ -35,7 +35,7 @@ def geometry_topics(bag: Bag, cameras: Mapping[Camera, Camera], detector: str) -
         name: Input("/" + legal_name(name), topic.type)
         for name, topic in bag.topics.items()
         if topic.count and (topic.type in (TRANSFORMS, CAMERA_INFO, CLOUD) or name in depth)
-        if name not in taken and not _is_result(bag, name)
+        if name not in taken and not _is_result(bag, name, detector)
     }
     for source in (TF, TF_STATIC):  # a robot in a namespace often remaps these into it
         if source not in found.values() and (remapped := detector.rpartition("/")[0] + source.topic) in found:
@@ -79,8 +79,10 @@ def _in_step(bag: Bag, cameras: list[Camera], geometry: list[str]) -> Iterator[M
             yield frame.message
 
 
-def _is_result(bag: Bag, topic: str) -> bool:
+def _is_result(bag: Bag, topic: str, detector: str) -> bool:
     """Whether a detector published it, so that it would mix with the new results."""
     parent, _, name = topic.rpartition("/")
+    if name in ("depth", "camera_info") and not topic.startswith(detector + "/"):
+        return False  # another node's depth model can range this one's objects
     is_beside_results = any(f"{parent}/{each}" in bag.topics for each in ("objects", "detections", "label_info"))
     return is_beside_results and any(output.name == name for output in OUTPUTS)

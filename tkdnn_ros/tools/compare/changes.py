@@ -1,13 +1,13 @@
 """What became of each box of one frame."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 
 import numpy as np
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.models.labels import coco_spelling
-from tkdnn_ros.perception.matching import match_boxes, pairwise_iou
+from tkdnn_ros.perception.matching import box_corners, match_boxes, overlaps
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 
 _NMS_MARGIN = 0.05
@@ -62,6 +62,8 @@ def outcomes(
     reference: Detections, candidate: Detections, rules: tuple[Rules, Rules], tolerances: Tolerances
 ) -> list[Outcome]:
     """One for each pair of boxes, and one for each box without a partner."""
+    if reference.xywhr is not None or candidate.xywhr is not None:
+        reference, candidate = _oriented(reference), _oriented(candidate)
     matches = match_boxes(reference, candidate, min(0.5, tolerances.min_iou))
     names_a, names_b = ([coco_spelling(name) for name in side.class_name] for side in (reference, candidate))
     shared = Rules.least_excusing(*rules)
@@ -73,7 +75,7 @@ def outcomes(
             is_first_better = reference.score[a] > candidate.score[b]
             better = (reference, a, candidate) if is_first_better else (candidate, b, reference)
             fate = Fate.MOVED if _has_rival(*better, shared, tolerances.score_tolerance) else Fate.RESCORED
-        elif iou < tolerances.min_iou and np.abs(reference.xyxy[a] - candidate.xyxy[b]).max() > _PIXEL:
+        elif iou < tolerances.min_iou and _shift(reference[a], candidate[b]) > _PIXEL:
             fate = Fate.MOVED
         found.append(Outcome(fate, names_a[a], a, b))
     for a in matches.missed:
@@ -83,6 +85,20 @@ def outcomes(
         excuse = _excuse(candidate, b, reference, shared, tolerances.score_tolerance)
         found.append(Outcome(excuse or Fate.EXTRA, names_b[b], None, b))
     return found
+
+
+def _oriented(boxes: Detections) -> Detections:
+    """Upright boxes as oriented ones, since a bag cannot tell an angle of 0 from none."""
+    if boxes.xywhr is not None:
+        return boxes
+    starts, ends = boxes.xyxy[:, :2], boxes.xyxy[:, 2:]
+    return replace(boxes, xywhr=np.hstack([(starts + ends) / 2, ends - starts, np.zeros_like(starts[:, :1])]))
+
+
+def _shift(first: Detections, second: Detections) -> float:
+    """How far any corner of one box has moved along x or y. An oriented box may start at any of its corners."""
+    ours, theirs = box_corners(first)[0], box_corners(second)[0]
+    return min(float(np.abs(np.roll(ours, turn, axis=0) - theirs).max()) for turn in range(4))
 
 
 def _excuse(own: Detections, index: int, other: Detections, rules: Rules, tolerance: float) -> Fate | None:
@@ -99,5 +115,5 @@ def _has_rival(own: Detections, index: int, other: Detections, rules: Rules, tol
     name = coco_spelling(own.class_name[index])
     rivals = np.array([coco_spelling(each) == name for each in other.class_name], bool)
     rivals &= other.score >= own.score[index] - tolerance
-    overlap = pairwise_iou(own.xyxy[[index]], other.xyxy[rivals])
+    overlap = overlaps(own[index], other[rivals])
     return bool((overlap >= max(rules.nms_iou - _NMS_MARGIN, _NMS_MARGIN)).any())

@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from tempfile import TemporaryFile
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +17,11 @@ from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options, declared
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate, Outcome, Rules, outcomes
+from tkdnn_ros.tools.compare.details import NOUNS, Altered, DetailTally, compare_details
 from tkdnn_ros.tools.compare.identities import Identities
 from tkdnn_ros.tools.compare.positions import ObjectComparison, compare_objects
 from tkdnn_ros.tools.compare.tolerances import Tolerances
+from tkdnn_ros.tools.compare.waiting import Waiting
 from tkdnn_ros.tools.shared.progress import Report
 
 WORST_FRAMES = 12
@@ -46,6 +49,8 @@ class Moment(NamedTuple):
     seconds: float
     changes: tuple[int, ...] | None
     """A count for each of `CHANGES`; None where the candidate lacks the frame."""
+    altered: int = 0
+    """How many of its masks, sets of keypoints and maps have changed."""
 
 
 @dataclass
@@ -60,6 +65,8 @@ class CameraComparison:
     timeline: list[Moment] = field(default_factory=list)
     ids: Identities | None = None
     """None unless both bags have ids."""
+    details: dict[str, DetailTally] = field(default_factory=dict)
+    """Its masks, keypoints and maps, by the last part of their topic."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +74,12 @@ class FramePair:
     reference: Result
     candidate: Result
     outcomes: list[Outcome]
+    altered: Altered = field(default_factory=Altered)
 
     @property
     def weight(self) -> float:
         """Sure boxes that come or go count most."""
-        weight = 0.0
+        weight = self.altered.weight
         for each in self.outcomes:
             if each.fate in (Fate.MISSED, Fate.EXTRA):
                 result, index = (
@@ -126,17 +134,17 @@ def compare(
     """
     assumed = declared(Options)["threshold"].parse(Options.threshold if threshold is None else threshold)
     chosen = declared(Options)["classes"].parse(classes)
-    with Bag(reference) as bag_a, Bag(candidate) as bag_b:
+    with Bag(reference) as bag_a, Bag(candidate) as bag_b, TemporaryFile(prefix="tkdnn-maps-") as shelf:
         sources = Results(bag_a, reference_node, chosen), Results(bag_b, candidate_node, chosen)
-        tallier = _Tallier(sources, tolerances, assumed, shares_threshold=threshold is None)
-        waiting = {}
+        tallier = _Tallier(sources, tolerances, assumed, chosen, shares_threshold=threshold is None)
+        waiting = Waiting(shelf)
         for done, result in enumerate(sources[0], 1):
-            waiting[result.key] = result
+            waiting.add(result)
             progress("reference", done, sources[0].total)
         for done, result in enumerate(sources[1], 1):
-            tallier.add(waiting.pop(result.key, None), result)
+            tallier.add(waiting.take(result.key), result)
             progress("candidate", done, sources[1].total)
-        for result in waiting.values():
+        for result in waiting:
             tallier.add(result, None)
     comparison = tallier.finish()
     if chosen:
@@ -160,11 +168,17 @@ def _check_classes(chosen: Sequence[str], known: Sequence[str]) -> None:
 
 class _Tallier:
     def __init__(
-        self, sources: tuple[Results, Results], tolerances: Tolerances, assumed: float, shares_threshold: bool
+        self,
+        sources: tuple[Results, Results],
+        tolerances: Tolerances,
+        assumed: float,
+        classes: Sequence[str],
+        shares_threshold: bool,
     ) -> None:
         self._sources = sources
         self._tolerances = tolerances
         self._assumed = assumed
+        self._classes = classes
         self._shares_threshold = shares_threshold
         self._thresholds = [assumed, assumed]
         names = sorted({name for source in sources for name in source.cameras.values()})
@@ -192,6 +206,11 @@ class _Tallier:
             notes.append(f"The thresholds differ: {sides[0].threshold:g} and {sides[1].threshold:g}.")
         if added := sum(camera.added_frames for camera in self._cameras.values()):
             notes.append(f"{added} frames are in the candidate only, and were not compared.")
+        for name, camera in self._cameras.items():
+            for topic, tally in camera.details.items():
+                if tally.added_frames:
+                    what = f"{NOUNS[topic]} for {tally.added_frames} frames of {name}"
+                    notes.append(f"Only the candidate has {what}, so they were not compared.")
         worst = [pair for *_, pair in sorted(self._worst, reverse=True)]
         ours, theirs = self._sources
         if _both_have("track ids", ours.has_ids, theirs.has_ids, notes):
@@ -204,18 +223,23 @@ class _Tallier:
 
     def _add_pair(self, reference: Result, candidate: Result) -> None:
         rules = self._rules(0, reference, candidate), self._rules(1, candidate, reference)
-        pair = FramePair(
-            reference, candidate, outcomes(reference.detections, candidate.detections, rules, self._tolerances)
-        )
+        found = outcomes(reference.detections, candidate.detections, rules, self._tolerances)
+        partners = {
+            each.reference: each.candidate
+            for each in found
+            if each.reference is not None and each.candidate is not None
+        }
         camera = self._cameras[reference.key.camera]
+        altered = compare_details(camera.details, reference, candidate, partners, self._classes, self._tolerances)
+        pair = FramePair(reference, candidate, found, altered)
         camera.paired_frames += 1
         for outcome in pair.outcomes:
             camera.boxes.add(outcome)
             camera.classes[outcome.class_name].add(outcome)
-            if outcome.reference is not None and outcome.candidate is not None:
-                self._ids[reference.key.camera].add(reference.ids[outcome.reference], candidate.ids[outcome.candidate])
+        for ours, theirs in partners.items():
+            self._ids[reference.key.camera].add(reference.ids[ours], candidate.ids[theirs])
         fates = Counter(outcome.fate for outcome in pair.outcomes)
-        camera.timeline.append(Moment(reference.seconds, tuple(fates[f] for f in CHANGES)))
+        camera.timeline.append(Moment(reference.seconds, tuple(fates[f] for f in CHANGES), len(altered)))
         self._pairs += 1
         if weight := pair.weight:
             keep = heapq.heappush if len(self._worst) < WORST_FRAMES else heapq.heappushpop

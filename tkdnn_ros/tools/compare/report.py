@@ -8,14 +8,13 @@ from xml.etree.ElementTree import Element, tostring
 
 from tkdnn_ros.options import format_value
 from tkdnn_ros.system.files import replacing
-from tkdnn_ros.tools.compare.changes import CHANGES
 from tkdnn_ros.tools.compare.comparison import Comparison, Side
 from tkdnn_ros.tools.compare.markup import tag
 from tkdnn_ros.tools.compare.pictures import worst_pictures
 from tkdnn_ros.tools.compare.side_by_side import side_by_side
 from tkdnn_ros.tools.compare.tables import Table, headline, tables
-from tkdnn_ros.tools.compare.timeline import timeline
-from tkdnn_ros.tools.compare.verdict import WORDS, failures
+from tkdnn_ros.tools.compare.timeline import SERIES, timeline
+from tkdnn_ros.tools.compare.verdict import failures
 
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _ALWAYS_SHOWN = ("bag", "recording", "model", "precision", "device", "runtime", "threshold")
@@ -91,17 +90,18 @@ def _timelines(comparison: Comparison) -> Iterator[Element]:
     if not cameras:
         return
     length = max(0.1, *(moment.seconds for moments in cameras.values() for moment in moments))
-    parts = [tag("p", *_legend(), tag("span", "frames missing", class_="key gap"))]
+    parts = [tag("p", *_legend(comparison), tag("span", "frames missing", class_="key gap"))]
     for name, moments in cameras.items():
         ranked = enumerate((pair.reference for pair in comparison.worst), 1)
         marks = {rank: result.seconds for rank, result in ranked if result.key.camera == name}
         parts += [tag("h3", name), timeline(moments, length, marks)]
-    note = tag("p", "Bars show changed boxes per frame. A number leads to one of the worst frames.", class_="note")
+    note = tag("p", "Bars show changes per frame. A number leads to one of the worst frames.", class_="note")
     yield tag("section", tag("h2", "Timeline"), *parts, note)
 
 
-def _legend() -> list[Element]:
-    return [tag("span", WORDS[fate], class_=f"key {fate.value}") for fate in CHANGES]
+def _legend(comparison: Comparison) -> list[Element]:
+    has_details = any(camera.details for camera in comparison.cameras.values())
+    return [tag("span", words, class_=f"key {key}") for key, words in SERIES.items() if has_details or key != "altered"]
 
 
 def _table(table: Table) -> Element:
@@ -123,7 +123,7 @@ def _worst_frames(comparison: Comparison, images: str | Path | None) -> Iterator
     yield tag(
         "section",
         tag("h2", "Worst frames"),
-        tag("p", *_legend(), tag("span", "unchanged, or at the threshold", class_="key same")),
+        tag("p", *_legend(comparison), tag("span", "unchanged, or at the threshold", class_="key same")),
         tag("p", note, class_="note"),
         *(side_by_side(rank, pair, pictures.get(pair.reference.key)) for rank, pair in enumerate(comparison.worst, 1)),
     )

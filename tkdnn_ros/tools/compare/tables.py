@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from tkdnn_ros.bags.results.reader import LATENCIES
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate
 from tkdnn_ros.tools.compare.comparison import PERCENTILES, Comparison, Side, Tally
+from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES, DetailTally
 from tkdnn_ros.tools.compare.identities import Identities
 from tkdnn_ros.tools.compare.positions import ObjectComparison
 from tkdnn_ros.tools.compare.verdict import WORDS, failures
@@ -28,6 +29,12 @@ def headline(comparison: Comparison) -> str:
     excused = sum(each.boxes.fates[Fate.BORDERLINE] for each in cameras)
     reference, candidate = comparison.reference, comparison.candidate
     text = f"{changed} of {boxes} boxes changed, in {frames} frames that both bags have. {excused} more were excused."
+    details = {topic: [each.details[topic] for each in cameras if topic in each.details] for topic in NOUNS}
+    if not boxes and any(details.values()):
+        text = f"Both bags have {frames} frames."
+    for topic, tallies in details.items():
+        if compared := sum(each.compared for each in tallies):
+            text += f" {sum(each.changed for each in tallies)} of {compared} {NOUNS[topic]} changed."
     if tracks := [each.ids for each in cameras if each.ids]:
         text += f" {sum(each.changed for each in tracks)} of {sum(each.compared for each in tracks)} ids changed."
     if objects := comparison.objects:
@@ -60,9 +67,19 @@ def tables(comparison: Comparison) -> list[Table]:
     if each_object := comparison.objects:
         ids.append(("objects", each_object.ids.compared, each_object.ids.changed))
         objects.append((*_object_counts(each_object).values(), f"{each_object.farthest_m:.3f}"))
+    details: list[tuple[object, ...]] = [
+        (name, topic, each.compared, each.changed, each.missing_frames, _worst_share(topic, each))
+        for name, camera in cameras
+        for topic, each in camera.details.items()
+    ]
     found = [
         Table(("camera", "compared", "missing", "candidate only"), frames, "Frames"),
         Table(("camera", "class", *_BOX_COLUMNS), boxes, "Boxes"),
+        Table(
+            ("camera", "topic", "compared", "changed", "frames missing", "most pixels differing"),
+            details,
+            "Masks, keypoints and maps",
+        ),
         Table(("of", "compared", "on another track"), ids, "Ids"),
         Table((*_OBJECT_COLUMNS, "farthest, m"), objects, "Objects"),
         Table(("camera", "time", "reference", "candidate"), latencies, "Latency (p50 / p95 / p99)"),
@@ -86,11 +103,18 @@ def to_json(comparison: Comparison) -> dict[str, Any]:
                 "boxes": _counts(each.boxes),
                 "classes": {class_name: _counts(tally) for class_name, tally in sorted(each.classes.items())},
                 **_ids_json(each.ids),
+                **(
+                    {"details": {topic: asdict(tally) for topic, tally in each.details.items()}} if each.details else {}
+                ),
             }
             for name, each in comparison.cameras.items()
         },
         **({"objects": _objects_json(comparison.objects)} if comparison.objects else {}),
     }
+
+
+def _worst_share(topic: str, tally: DetailTally) -> str:
+    return "-" if topic in OF_BOXES else f"{tally.worst_share:.2%}"
 
 
 def _ids_json(ids: Identities | None) -> dict[str, Any]:

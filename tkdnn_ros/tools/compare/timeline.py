@@ -14,19 +14,21 @@ from tkdnn_ros.tools.compare.verdict import WORDS
 _WIDTH, _HEIGHT = 1100, 150
 _LEFT, _RIGHT, _TOP, _BOTTOM = 44, 1076, 28, 124
 _MAX_BARS = 160
+SERIES = {**{fate.value: WORDS[fate] for fate in CHANGES}, "altered": "with another mask, keypoints or map"}
+"""The words for each part of a bar, by its class in the style sheet."""
 
 
 def timeline(moments: Sequence[Moment], length: float, marks: Mapping[int, float]) -> Element:
     """`length` is the axis's, in seconds. `marks` gives the time of each worst frame, by its rank."""
     bars = min(_MAX_BARS, len(moments))
-    sums = np.zeros((bars, len(CHANGES)), int)
+    sums = np.zeros((bars, len(SERIES)), int)
     missing, compared = np.zeros((2, bars), int)
     for moment in moments:
         bar = min(bars - 1, max(0, int(moment.seconds / length * bars)))
         if moment.changes is None:
             missing[bar] += 1
         else:
-            sums[bar] += moment.changes
+            sums[bar] += (*moment.changes, moment.altered)
             compared[bar] += 1
     compared = compared.clip(1)
     highest = float((sums.sum(axis=1) / compared).max()) or 1.0
@@ -45,17 +47,17 @@ def timeline(moments: Sequence[Moment], length: float, marks: Mapping[int, float
 
 def _bar(x: float, width: float, counts: list[int], missing: int, full: float, span: str) -> Element:
     """`full` is the count that would reach the top."""
-    told = [f"{count} {WORDS[fate]}" for fate, count in zip(CHANGES, counts, strict=True) if count]
+    told = [f"{count} {words}" for words, count in zip(SERIES.values(), counts, strict=True) if count]
     parts = []
     if missing:
         told.append(f"{missing} frames missing")
         parts.append(tag("rect", x=x, y=_TOP, width=width, height=_BOTTOM - _TOP, class_="gap"))
     top = float(_BOTTOM)
-    for fate, count in zip(CHANGES, counts, strict=True):
+    for style, count in zip(SERIES, counts, strict=True):
         if count:
             height = (_BOTTOM - _TOP) * count / full
             top -= height
-            parts.append(tag("rect", x=x + width * 0.1, y=top, width=width * 0.8, height=height, class_=fate.value))
+            parts.append(tag("rect", x=x + width * 0.1, y=top, width=width * 0.8, height=height, class_=style))
     return tag("g", tag("title", f"{span}: {', '.join(told)}"), *parts)
 
 

@@ -33,6 +33,14 @@ class Tolerances:
         0.2, "An object is displaced if it is more metres than this from its partner.", highest=1000
     )
     max_displaced: float = _tolerance(0.02, "The share of objects that may be displaced, or be in one bag only.")
+    min_mask_iou: float = _tolerance(0.9, "A mask has changed if it overlaps its partner by less.")
+    keypoint_tolerance: float = _tolerance(
+        0.05, "Keypoints have changed if one moves by more than this share of its box's longer side."
+    )
+    max_reshaped: float = _tolerance(0.03, "The share of paired boxes whose mask or keypoints may change.")
+    depth_tolerance: float = _tolerance(0.03, "A pixel's depth differs if it changes by more than this share.", 1000)
+    pixel_tolerance: float = _tolerance(0.01, "A map has changed if more than this share of its pixels differ.")
+    max_changed_maps: float = _tolerance(0.0, "The share of class, confidence or depth maps that may change.")
 
     def __post_init__(self) -> None:
         for each in fields(self):

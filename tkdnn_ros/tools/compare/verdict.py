@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from tkdnn_ros.tools.compare.changes import CHANGES, Fate
 from tkdnn_ros.tools.compare.comparison import PERCENTILES, CameraComparison, Comparison
+from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES
 from tkdnn_ros.tools.compare.identities import Identities
 from tkdnn_ros.tools.compare.positions import ObjectComparison
 from tkdnn_ros.tools.compare.tolerances import Tolerances
@@ -37,7 +38,12 @@ def _nothing_in_common(comparison: Comparison) -> str:
         return f"no camera in common: the reference has {', '.join(ours)}, the candidate {', '.join(theirs)}."
     if not any(camera.paired_frames for camera in cameras):
         return "no frame in common. Make both bags from the same stretch of the same recording."
+    maps = [tally for camera in cameras for topic, tally in camera.details.items() if topic not in OF_BOXES]
     if not any(camera.boxes.reference or camera.boxes.candidate for camera in cameras):
+        if any(tally.compared for tally in maps):
+            return ""
+        if maps:
+            return "no map with any value is in both bags. Record the same topics, of models of the same task."
         return "neither bag has a box, so nothing is shown. Use a recording in which the model sees something."
     if not any(camera.boxes.matched for camera in cameras):
         return "no box in common. Check the two models' class names."
@@ -62,10 +68,25 @@ def _camera_checks(comparison: Comparison, name: str) -> Iterator[Case]:
         yield Case(
             name, "excused boxes", f"{excused} boxes were excused, and only {camera.boxes.matched} matched. {advice}"
         )
+    yield from _detail_checks(name, camera, tolerances)
     if camera.ids:
         yield Case(name, "track ids", _id_changes(camera.ids, "tracked boxes", tolerances.max_id_changes))
     if tolerances.max_slowdown is not None:
         yield Case(name, "latency", _slowdown(comparison, name, tolerances.max_slowdown))
+
+
+def _detail_checks(name: str, camera: CameraComparison, tolerances: Tolerances) -> Iterator[Case]:
+    for topic, tally in camera.details.items():
+        lack, limit = f"frames lack their {topic} message in the candidate", tolerances.max_missing_frames
+        lost = _excess(tally.missing_frames, camera.paired_frames, lack, "max_missing_frames", limit)
+        if tally.missing_frames == camera.paired_frames and lost:
+            lost = f"only the reference has {NOUNS[topic]}. Use a model of the same task, and record its {topic} topic."
+        yield Case(name, f"missing {topic}", lost)
+        option = "max_reshaped" if topic in OF_BOXES else "max_changed_maps"
+        failure = _excess(tally.changed, tally.compared, f"{NOUNS[topic]} changed", option, getattr(tolerances, option))
+        if failure and topic not in OF_BOXES:
+            failure += f" Up to {100 * tally.worst_share:.3g}% of a map's pixels differ."
+        yield Case(name, f"changed {topic}", failure)
 
 
 def _object_checks(objects: ObjectComparison, tolerances: Tolerances) -> Iterator[Case]:

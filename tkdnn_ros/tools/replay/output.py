@@ -30,7 +30,7 @@ def write_outputs(
     progress: Report,
 ) -> dict[str, CameraSummary]:
     """Writes each moment, and beside objects the transforms and CameraInfo that a viewer needs."""
-    cameras, locates = pipeline.cameras, pipeline.locator is not None
+    cameras, locates, head = pipeline.cameras, pipeline.locator is not None, pipeline.detector.model.head
     node = pipeline.settings.node if job.as_node else DEFAULT_NODE
     summaries = {camera.name: CameraSummary(camera.topic) for camera in cameras}
     counts = [bag.topics[camera.topic].count for camera in cameras]
@@ -40,8 +40,10 @@ def write_outputs(
         if job.video:
             fps = (max(counts) - 1) / bag.seconds if bag.seconds else 1
             mosaic = stack.enter_context(writing_video(job.video, list(summaries), fps, from_above=locates))
-        writer = stack.enter_context(writing_bag(job.output))
-        for topic in recorded_topics(cameras, locates):
+        # Masks and class maps shrink to almost nothing. Depth and photographs would only cost time.
+        is_compressible = head.task in ("segment", "semantic") and not job.with_images
+        writer = stack.enter_context(writing_bag(job.output, is_compressible))
+        for topic in recorded_topics(cameras, locates, head):
             writer.add_topic(topic.name(node), topic.output.type, latched=topic.output.when is When.MODEL)
         for name, message_type in picture_types(bag, [each.topic for each in cameras if job.with_images]).items():
             writer.add_topic(name, message_type)
@@ -55,7 +57,8 @@ def write_outputs(
             if job.with_images:
                 writer.write(camera.topic, message.time_ns, message.cdr())
             for topic, subject in outputs:
-                writer.write(topic.name(node), message.time_ns, topic.output.encode(subject))
+                if (data := topic.output.encode(subject)) is not None:
+                    writer.write(topic.name(node), message.time_ns, data)
             if mosaic:
                 mosaic.add(camera.name, draw(result.sample.frame(), result.detections), result.scene)
             summaries[camera.name].frames += not result.rejection
