@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from tkdnn_ros.backends.interface import Selection
-from tkdnn_ros.models.head import IGNORED, Activation, Head, Level, Nms, View, grid_priors, scaling_priors
+from tkdnn_ros.models.head import IGNORED, Activation, Head, Level, Map, Meaning, Nms, View, grid_priors, scaling_priors
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.options import Options
@@ -74,6 +74,90 @@ ALL = (
 )
 
 
+def _with_extras(random, task, extras, **changes):
+    """`plain_scores`, with a row of `extras` for each value that follows the scores."""
+    (head, outputs), rows = plain_scores(random, extras.shape[1], 5), extras.shape[1]
+    view = View("out", outputs["out"].size, rows)
+    head = replace(head, task=task, extras=view, extra_count=len(extras), **changes)
+    return head, {"out": np.vstack([outputs["out"], extras])}
+
+
+def prototype_masks(random):
+    """Small whole numbers, whose sums are exact in any order."""
+    head, outputs = _with_extras(random, "segment", random.integers(-4, 5, (11, 200)), map=Map("map", 11, 30, 32))
+    return head, {**outputs, "map": random.integers(-4, 5, (11, 30, 32))}
+
+
+def a_mask_for_each_row(random):
+    head, outputs = plain_scores(random, 30, 5, task="segment", nms=Nms.NONE, map=Map("map", 30, 20, 24))
+    return head, {**outputs, "map": random.normal(0, 1, (30, 20, 24))}
+
+
+def keypoints(random):
+    return _with_extras(random, "pose", random.uniform(-10, SIDE + 10, (51, 200)))
+
+
+def keypoints_without_scores(random):
+    return _with_extras(random, "pose", random.uniform(0, SIDE, (8, 200)), point_size=2)
+
+
+def oriented_boxes(random):
+    head, outputs = _with_extras(random, "obb", random.uniform(-4, 4, (1, 700)))
+    outputs["out"][2:4] *= [[0.5], [0.1]]
+    return head, outputs
+
+
+def _dense(task, values, classes=0, is_channels_last=False, **more):
+    layout = Map("map", *values.shape, is_channels_last, **more)
+    values = np.ascontiguousarray(values.transpose(1, 2, 0)) if is_channels_last else values
+    return Head((), tuple(range(classes)), task=task, map=layout), {"map": values}
+
+
+def class_logits(random):
+    return _dense("semantic", random.normal(0, 3, (7, 17, 23)), 7)
+
+
+def class_probabilities_last(random):
+    values = random.dirichlet(np.ones(5), (SIDE, SIDE)).transpose(2, 0, 1)
+    return _dense("semantic", values, 5, True, meaning=Meaning.PROBABILITIES)
+
+
+def one_class_logits(random):
+    return _dense("semantic", random.normal(0, 3, (1, 32, 32)), 2)
+
+
+def one_class_probabilities(random):
+    return _dense("semantic", random.random((1, 32, 32)), 2, meaning=Meaning.PROBABILITIES)
+
+
+def class_numbers(random):
+    return _dense("semantic", random.choice([0, 1, 2, 3, 255], (1, 50, 60)), 4, meaning=Meaning.CLASSES)
+
+
+def metres(random):
+    return _dense("depth", random.uniform(-1, 20, (1, 40, 24)), meaning=Meaning.METRES)
+
+
+def inverse_depth(random):
+    return _dense("depth", random.uniform(-0.1, 1, (1, 64, 64)), meaning=Meaning.INVERSE, scale=9.99, offset=0.01)
+
+
+TASKS = (
+    prototype_masks,
+    a_mask_for_each_row,
+    keypoints,
+    keypoints_without_scores,
+    oriented_boxes,
+    class_logits,
+    class_probabilities_last,
+    one_class_logits,
+    one_class_probabilities,
+    class_numbers,
+    metres,
+    inverse_depth,
+)
+
+
 def sample(make, seed=0, dtype=np.float32, **arguments):
     """A model with no network, and one frame's outputs."""
     head, outputs = make(np.random.default_rng(seed), **arguments)
@@ -82,7 +166,7 @@ def sample(make, seed=0, dtype=np.float32, **arguments):
 
 
 def model_of(head, preprocess):
-    labels = tuple(f"class{number}" for number in range(max(head.class_ids) + 1))
+    labels = tuple(f"class{number}" for number in range(head.class_count))
     return Model(Network("plain", "", {"images": preprocess.shape}, None), preprocess, head, labels)
 
 

@@ -72,12 +72,12 @@ class Viewpoint:
             return np.tile([0, 0, *self.size], (len(xyxy), 1))
         return np.ceil(xyxy).astype(np.int64)
 
-    def masks(self, regions: NDArray[np.int64], words: list[NDArray[np.uint32]]) -> Masks:
-        """The frame's masks, from the `Patch.words` of each of the `mask_regions`."""
+    def with_masks(self, found: Detections, regions: NDArray[np.int64], words: list[NDArray[np.uint32]]) -> Detections:
+        """Adds the frame's masks, from the `Patch.words` of each of the `mask_regions`."""
         origins = self.view.to_frame(regions.astype(np.float32), self.width, self.height)[:, :2].astype(int).tolist()
         parts = zip(origins, words, (regions[:, 2] - regions[:, 0]).tolist(), strict=True)
         patches = (Patch(left, top, bits, columns, self.view.rotate) for (left, top), bits, columns in parts)
-        return Masks(patches, self.height, self.width)
+        return replace(found, mask=Masks(patches, self.height, self.width))
 
     def with_extras(self, found: Detections, boxes: Floats, extras: Floats) -> Detections:
         """Adds each box's keypoints or angle. `boxes` are its corners in the network's input, before any clipping."""

@@ -5,6 +5,9 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
+LEAST_SHARE = 1e-5
+"""Boxes that have less than this share of the first in common are apart: that much is left over by rounding."""
+
 _SIGNS = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]], np.float32)
 
 
@@ -45,7 +48,8 @@ def shared_area(first: Floats, second: Floats) -> Floats:
         start, end = x_in.clip(-reach_x, reach_x), x_out.clip(-reach_x, reach_x)
         weighted = (start - x_in) * start + (end - start) * (start + end) / 2 + (x_out - end) * end
         mean_x = np.where(start == end, start, weighted / (x_out - x_in))
-        return np.abs(np.where(y_in == y_out, 0, mean_x * (y_out - y_in)).sum(axis=-1)).astype(np.float32)
+        shared = np.where(y_in == y_out, 0, mean_x * (y_out - y_in)).sum(axis=-1)
+        return np.where(shared > LEAST_SHARE * first[..., 2] * first[..., 3], shared, 0).astype(np.float32)
 
 
 def oriented_iou(first: Floats, second: Floats) -> Floats:

@@ -1,7 +1,5 @@
 """Each kernel against its numpy twin, on plain tensors. Run these under compute-sanitizer too."""
 
-from contextlib import contextmanager
-
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -19,44 +17,6 @@ from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.preprocess import Preprocess
 
 pytestmark = pytest.mark.gpu
-
-
-@pytest.fixture(scope="module")
-def kernels(gpu_options):
-    """A function that runs all three kernels, with given outputs in the engine's place."""
-    from tkdnn_ros.backends.tensorrt.gpu import DeviceTensor, Gpu, Memory, cuda
-    from tkdnn_ros.backends.tensorrt.lane import Lane
-    from tkdnn_ros.backends.tensorrt.row_copier import RowCopier
-    from tkdnn_ros.backends.tensorrt.stages import Stages
-
-    gpu, copier = Gpu(0), RowCopier()
-
-    @contextmanager
-    def prepared(model, outputs, dtype=np.float32, mapped=False):
-        batch, memory = len(outputs), Memory()
-        arrays = {name: np.stack([frame[name] for frame in outputs]) for name in outputs[0]}
-        arrays["images"] = np.full((batch, *model.preprocess.shape), np.nan, dtype)
-        with gpu.current():
-            tensors = {name: DeviceTensor(memory.device_copy(a), a.shape[1:], a.dtype) for name, a in arrays.items()}
-            stages = Stages(gpu, model, tensors, batch, [gpu_options["engine_dir"]])
-            lane, stream = Lane(model, batch, mapped, copier), cuda.Stream()
-
-            def run(frames, selection=None, pinned=False):
-                lane.upload([Slot(frame, selection) for frame in frames] if selection else frames, stream, pinned)
-                stages.preprocess(lane, len(frames), stream)
-                stages.postprocess(lane, len(frames), stream)
-                stream.synchronize()
-                cuda.memcpy_dtoh(arrays["images"], tensors["images"].address)
-                return arrays["images"][: len(frames)], lane.detections(len(frames))
-
-            yield run
-            stream = None
-            lane.close()
-            stages.close()
-            memory.free()
-
-    yield prepared
-    copier.close()
 
 
 def noise(width, height, encoding="bgr8", padding=0, big_endian=False):

@@ -1,22 +1,21 @@
+import subprocess
+
 import pytest
 
 from tkdnn_ros.backends.tensorrt import nvcc, structs
-from tkdnn_ros.errors import TkdnnError
 
 pytestmark = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="needs nvcc")
 
 STRUCTS = ["Tap", "FrameParams", "SelectionParams", "View", "Level", "Head", "Counts", "StageClock", "Result"]
+STRUCTS += ["Task", "Kept", "Sampling", "Canvas"]
 
 
 @pytest.mark.parametrize("architecture", ["sm_87", "sm_90", "sm_110"])
 @pytest.mark.parametrize("source", sorted(nvcc.KERNELS.glob("*.cu")), ids=lambda path: path.name)
 def test_each_kernel_compiles_without_warnings(source, architecture):
-    try:
-        code = nvcc.compile_kernel(source, architecture, ["-Werror", "all-warnings"])
-    except TkdnnError as error:
-        if "Unsupported gpu architecture" not in str(error):
-            raise
+    if architecture not in subprocess.check_output([nvcc.find_nvcc(), "--list-gpu-code"], text=True).split():
         pytest.skip(f"this nvcc is too old for {architecture}")
+    code = nvcc.compile_kernel(source, architecture, ["-Werror", "all-warnings"])
     assert code.startswith(b"\x7fELF") and source.stem.encode() in code
 
 

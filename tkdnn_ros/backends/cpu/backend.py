@@ -7,7 +7,7 @@ from time import perf_counter
 import numpy as np
 
 from tkdnn_ros.backends.cpu.decode import decode, read_extras
-from tkdnn_ros.backends.cpu.maps import dense_result, make_masks
+from tkdnn_ros.backends.cpu.maps import dense_result, with_masks
 from tkdnn_ros.backends.cpu.nms import best_boxes, to_source
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
 from tkdnn_ros.backends.interface import Runner, Selection, Slot, Tensors
@@ -89,6 +89,7 @@ def _boxes(outputs: Tensors, viewpoint: Viewpoint, selection: Selection) -> Dete
         candidates.class_id[kept],
         model.labels,
         non_finite=candidates.non_finite,
-        mask=make_masks(read_map(outputs, head.map), viewpoint, in_view, rows, extras) if head.map else None,
     )
+    if head.map:
+        found = with_masks(found, read_map(outputs, head.map), viewpoint, in_view, rows, extras)
     return viewpoint.with_extras(found, boxes, extras)

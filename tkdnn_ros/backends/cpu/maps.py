@@ -1,4 +1,4 @@
-"""Masks, class maps and depth in a view's pixels: the numpy twin of `kernels/maps.cu`."""
+"""Masks, class maps and depth in a view's pixels: the numpy twin of the kernels that include `maps.cuh`."""
 
 from dataclasses import replace
 
@@ -8,21 +8,26 @@ from numpy.typing import NDArray
 from tkdnn_ros.backends.interface import Selection, Tensors
 from tkdnn_ros.backends.viewpoint import Viewpoint
 from tkdnn_ros.detections import NO_CLASS, Detections
-from tkdnn_ros.images.masks import Masks, Patch
+from tkdnn_ros.images.masks import Patch
 from tkdnn_ros.models.head import IGNORED, Map, Meaning
 from tkdnn_ros.models.head_values import Floats, read_map
 
 _STRIP_ROWS = 32  # a whole frame of every class's logits would take gigabytes
 
 
-def make_masks(planes: Floats, viewpoint: Viewpoint, xyxy: Floats, rows: NDArray[np.intp], extras: Floats) -> Masks:
-    """The mask of each of the view's boxes, from its coefficients or, if there are none, from its row's plane."""
+def with_masks(
+    found: Detections, planes: Floats, viewpoint: Viewpoint, xyxy: Floats, rows: NDArray[np.intp], extras: Floats
+) -> Detections:
+    """Adds the mask of each of the view's boxes, from its coefficients or, if there are none, from its row's plane."""
     across, down = viewpoint.sampling
-    regions, words = viewpoint.mask_regions(xyxy), []
+    regions, words, non_finite = viewpoint.mask_regions(xyxy), [], found.non_finite
     for (left, top, right, bottom), row, coefficients in zip(regions.tolist(), rows, extras, strict=True):
         logits = np.tensordot(coefficients, planes, 1) if len(coefficients) else planes[row]
-        words.append(Patch.of(_bilinear(logits, across.cells(left, right), down.cells(top, bottom)) > 0).words)
-    return viewpoint.masks(regions, words)
+        logits = _bilinear(logits, across.cells(left, right), down.cells(top, bottom))
+        is_sound = np.isfinite(logits)
+        non_finite += is_sound.size - int(np.count_nonzero(is_sound))
+        words.append(Patch.of(is_sound & (logits > 0)).words)
+    return viewpoint.with_masks(replace(found, non_finite=non_finite), regions, words)
 
 
 def dense_result(outputs: Tensors, viewpoint: Viewpoint, selection: Selection) -> Detections:

@@ -1,4 +1,4 @@
-"""Greedy per-class NMS and the way back to source pixels: the numpy twin of `kernels/nms.cu`."""
+"""Greedy per-class NMS and the way back to source pixels: the numpy twin of `kernels/nms.cuh`."""
 
 from functools import partial
 

@@ -1,4 +1,4 @@
-"""Frames to boxes on the GPU: an upload, then one CUDA graph from preprocessing to NMS."""
+"""Frames to boxes on the GPU: an upload, then one CUDA graph from preprocessing to the results."""
 
 from collections import deque
 from collections.abc import Iterator, Sequence
@@ -20,7 +20,7 @@ from tkdnn_ros.backends.tensorrt.pins import Pins
 from tkdnn_ros.backends.tensorrt.producers import Producers
 from tkdnn_ros.backends.tensorrt.row_copier import RowCopier
 from tkdnn_ros.backends.tensorrt.runner import NON_BLOCKING_STREAM, TensorRtRunner
-from tkdnn_ros.backends.tensorrt.stages import KERNEL_NAMES, Stages
+from tkdnn_ros.backends.tensorrt.stages import Stages, kernel_names
 from tkdnn_ros.backends.tensorrt.waiter import Waiter
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import ClosedError, GpuError
@@ -52,10 +52,23 @@ class _RunningBatch:
                     self._previous = None
                 with self._gpu.current(exclusive=False):
                     self._waiter.wait(self._track.finished, self._earliest_end)
+                    while missing := self._track.lane.missing_room(self._size):
+                        self._run_again(missing)
                     self._detections = self._track.lane.detections(self._size)
                 self._waiter.learn(self._size, self._detections[0].timing.device_ms / 1e3)
                 self._track.running = None  # last, since this hands the lane to the next batch
             return self._detections
+
+    def _run_again(self, missing: int) -> None:
+        """Runs the whole graph with more room for masks, since the next batch may have overwritten the outputs."""
+        track = self._track
+        graph = track.graphs[self._size]
+        assert track.lane.task_results
+        with self._gpu.current():
+            track.lane.task_results.make_room(missing, graph.stream)
+            graph.launch()
+            track.finished.record(graph.stream)
+        track.finished.synchronize()
 
 
 @dataclass
@@ -73,7 +86,7 @@ class TensorRtBackend:
 
     def __init__(self, model: Model, options: Options, cancel: Event | None = None) -> None:
         self._gpu = gpu = Gpu(options.device)
-        for name in KERNEL_NAMES:  # a missing nvcc must not cost the minutes of an engine build
+        for name in kernel_names(model):  # a missing nvcc must not cost the minutes of an engine build
             cubin(name, gpu.architecture, cache_folders(options))
         self.runner = runner = TensorRtRunner(model.network, options, cancel, gpu)
         self._waiter, self._pins, self._copier = Waiter(), Pins(), RowCopier()

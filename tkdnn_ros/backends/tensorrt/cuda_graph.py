@@ -17,7 +17,7 @@ class CudaGraph:
 
     def __init__(self, stream: Any, enqueue: Callable[[], None]) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
-        self._stream = ctypes.c_void_p(stream.handle)
+        self.stream, self._stream = stream, ctypes.c_void_p(stream.handle)
         self._enqueue = enqueue
         enqueue()  # TensorRT finishes setting up in its first run, which a capture forbids
         stream.synchronize()

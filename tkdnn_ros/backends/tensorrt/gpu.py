@@ -54,12 +54,8 @@ class Gpu:
         self.name: str = device.name()
         self.architecture = "sm_{}{}".format(*device.compute_capability())
         self.integrated = bool(device.get_attribute(cuda.device_attribute.INTEGRATED))
-        self.kind = gpu_kind(
-            self.name,
-            self.architecture,
-            device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT),
-            device.total_memory(),
-        )
+        self.multiprocessors: int = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
+        self.kind = gpu_kind(self.name, self.architecture, self.multiprocessors, device.total_memory())
         self._lock = RLock()
 
     @contextmanager

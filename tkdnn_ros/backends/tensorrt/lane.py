@@ -10,7 +10,9 @@ from tkdnn_ros.backends.interface import Selection, Slot
 from tkdnn_ros.backends.tensorrt import structs
 from tkdnn_ros.backends.tensorrt.gpu import Memory, cuda, mapped_address
 from tkdnn_ros.backends.tensorrt.row_copier import RowCopier, RowCopy
+from tkdnn_ros.backends.tensorrt.task_results import TaskResults
 from tkdnn_ros.backends.tensorrt.upload_plan import UploadPlan, kind_of, plan_upload
+from tkdnn_ros.backends.viewpoint import Viewpoint
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.view import View
@@ -49,6 +51,7 @@ class Lane:
         results = self._memory.pinned(max_batch, structs.RESULT)
         self.results_address = mapped_address(results)
         self._results = {name: results[name] for name in structs.RESULT.names or ()}
+        self.task_results = None if model.head.task == "detect" else TaskResults(model.head, max_batch)
         self._upload_started = cuda.Event()
         self.uploaded = cuda.Event()
 
@@ -69,6 +72,8 @@ class Lane:
         if self._kinds != (kinds, pinned):  # steady cameras send the same block each time
             self._kinds = ([], False)
             self._lay_out(slots, pinned)
+            if self.task_results:
+                self.task_results.lay_out([Viewpoint(self._model, *view) for view in self._views], stream)
             self._kinds, changed = (kinds, pinned), self._params
         for slot in self._device_slots:
             self._frame_params["pixels"][slot] = frames[slot].rows.address  # type: ignore[attr-defined]
@@ -88,6 +93,10 @@ class Lane:
                     cuda.memcpy_htod_async(self._pixels_address + copy.offset, copy.target, stream)
         self.uploaded.record(stream)
 
+    def missing_room(self, batch: int) -> int:
+        """What to give `TaskResults.make_room` before a finished batch runs again, or 0 if its masks did fit."""
+        return self.task_results.missing_room(self._boxes(batch)) if self.task_results else 0
+
     def detections(self, batch: int) -> list[Detections]:
         """What the kernels wrote. Call it once they have finished."""
         self._fetching = ()
@@ -102,7 +111,7 @@ class Lane:
             batch_size=batch,
         )
         counts = zip(results["count"][:batch].tolist(), results["non_finite"].tolist(), self._views, strict=False)
-        return [
+        found = [
             Detections(
                 view.to_frame(results["xyxy"][slot, :count].copy(), width, height),
                 results["score"][slot, :count].copy(),
@@ -113,12 +122,21 @@ class Lane:
             )
             for slot, (count, non_finite, (view, width, height)) in enumerate(counts)
         ]
+        if self.task_results:
+            return list(map(self.task_results.added_to, found, range(batch), self._boxes(batch)))
+        return found
 
     def close(self) -> None:
         self._results, self._pieces = {}, []
         self._upload_started = self.uploaded = None
+        if self.task_results:
+            self.task_results.close()
         self._frame_memory.free()
         self._memory.free()
+
+    def _boxes(self, batch: int) -> list[NDArray[np.float32]]:
+        """Each slot's boxes, in its view's pixels."""
+        return [self._results["xyxy"][slot, :count] for slot, count in enumerate(self._results["count"][:batch])]
 
     def _lay_out(self, slots: Sequence[Slot], pinned: bool) -> None:
         """Works out where each frame goes, and fills the parameter block."""

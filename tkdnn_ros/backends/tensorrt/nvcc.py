@@ -47,7 +47,7 @@ def compile_kernel(source: Path, architecture: str, extra_flags: Sequence[str] =
 def cubin(name: str, architecture: str, folders: Sequence[Path]) -> bytes:
     """The kernel from any of the folders, or else compiled and kept in the first."""
     source = KERNELS / f"{name}.cu"
-    recipe = source.read_bytes() + (KERNELS / "structs.cuh").read_bytes() + repr(FLAGS).encode()
+    recipe = b"".join(path.read_bytes() for path in (source, *sorted(KERNELS.glob("*.cuh")))) + repr(FLAGS).encode()
     file_name = f"{name}-{architecture}-{hashlib.sha256(recipe).hexdigest()[:12]}.cubin"
     for path in (folder / file_name for folder in folders):
         stored = path.read_bytes() if path.is_file() else b""

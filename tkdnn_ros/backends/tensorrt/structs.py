@@ -4,18 +4,23 @@ from typing import Any
 
 import numpy as np
 
+from tkdnn_ros.detections import NO_CLASS
 from tkdnn_ros.images.encodings import Layout
-from tkdnn_ros.models.head import Activation, Nms
+from tkdnn_ros.models.head import Activation, Meaning, Nms
 from tkdnn_ros.models.preprocess import PAD_LEVEL
 from tkdnn_ros.options import MAX_DETECTIONS
+from tkdnn_ros.perception.oriented import LEAST_SHARE
 
 NMS_THREADS = 512
+_ENUMS = (Layout, Activation, Nms, Meaning)
 
 CONSTANTS = {
+    "LEAST_SHARE": LEAST_SHARE,
     "MAX_DETECTIONS": MAX_DETECTIONS,
     "NMS_THREADS": NMS_THREADS,
+    "NO_CLASS": NO_CLASS,
     "PAD_LEVEL": PAD_LEVEL,
-    **{f"{kind.__name__.upper()}_{item.name}": item.value for kind in (Layout, Activation, Nms) for item in kind},
+    **{f"{kind.__name__.upper()}_{item.name}": item.value for kind in _ENUMS for item in kind},
 }
 
 _POINTER = "u8"
@@ -53,3 +58,11 @@ RESULT = struct(
     ("score", ("f4", MAX_DETECTIONS)),
     ("class_id", ("i4", MAX_DETECTIONS)),
 )
+TASK = struct(
+    ("extras map", VIEW),
+    ("level_cells extra_count is_oriented map_channels class_count meaning", "i4"),
+    ("scale offset", "f4"),
+)
+KEPT = struct(("count non_finite", "i4"), ("row", ("i4", MAX_DETECTIONS)), ("xyxy", ("f4", (MAX_DETECTIONS, 4))))
+SAMPLING = struct(("origin step low high", "f4"))
+CANVAS = struct(("data", _POINTER), ("bytes", "i8"), ("width height", "i4"), ("across down", SAMPLING))

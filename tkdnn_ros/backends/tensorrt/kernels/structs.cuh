@@ -5,6 +5,8 @@
 #include <cuda_fp16.h>
 #include <stdint.h>
 
+constexpr uint32_t ALL_LANES = 0xffffffff;
+
 // Two neighbouring source columns or rows, and their weights out of 2048. `first` < 0 is padding.
 struct alignas(8) Tap {
   int16_t first, second, first_weight, second_weight;
@@ -62,6 +64,34 @@ struct Result {
   int32_t class_id[MAX_DETECTIONS];
 };
 
+// What a head has besides boxes. In `map`, an anchor is a row of cells, and a cell is a column.
+struct Task {
+  View extras, map;
+  int32_t level_cells, extra_count, is_oriented;
+  int32_t map_channels, class_count, meaning;
+  float scale, offset;
+};
+
+// What the kernels after NMS need of one frame's Result, which is in host memory and slow to read.
+struct Kept {
+  int32_t count, non_finite;
+  int32_t row[MAX_DETECTIONS];
+  float xyxy[MAX_DETECTIONS][4];
+};
+
+// Pixel i of a view lies at cell `origin + step * i` of the map, within these limits.
+struct Sampling {
+  float origin, step, low, high;
+};
+
+// The host memory for one view's masks or maps.
+struct Canvas {
+  void* data;
+  int64_t bytes;
+  int32_t width, height;
+  Sampling across, down;
+};
+
 // A candidate as one number: a larger key is a higher score or, at equal scores, an earlier row and channel.
 // Keys are unique, so their order does not depend on which thread wrote first.
 using Key = unsigned long long;
@@ -75,3 +105,5 @@ __device__ inline unsigned long long now_ns() {
   asm volatile("mov.u64 %0, %%globaltimer;" : "=l"(time));
   return time;
 }
+
+__device__ inline float clamp(float value, float low, float high) { return fminf(fmaxf(value, low), high); }

@@ -1,0 +1,32 @@
+"""Packed masks, against plain arrays and pycocotools."""
+
+import numpy as np
+import pytest
+from pycocotools import mask as coco_mask
+
+from tkdnn_ros.images.masks import Masks, Patch, coco_rle
+
+
+def speckles(height, width, share=0.5):
+    return np.random.default_rng(height * width).random((height, width)) < share
+
+
+@pytest.mark.parametrize("share", [0, 0.0005, 0.5, 0.9995, 1])
+@pytest.mark.parametrize("shape", [(1, 1), (3, 70), (300, 211)])
+def test_run_lengths_are_those_of_pycocotools(shape, share):
+    mask = speckles(*shape, share)
+    expected = coco_mask.encode(np.asfortranarray(mask, np.uint8))
+    assert coco_rle(mask) == {"size": list(shape), "counts": expected["counts"].decode()}
+
+
+def test_masks_read_as_the_array_that_they_stand_for():
+    expected, patches = np.zeros((5, 40, 80), bool), []
+    for row, width in enumerate((0, 1, 31, 32, 65)):
+        expected[row, row : row + 9, 7 : 7 + width] = pixels = speckles(9, width)
+        patches.append(Patch.of(pixels, 7, row))
+    masks = Masks(patches, 40, 80)
+    for index in (4, -2, slice(1, None, 2), [3, 0, 3], np.arange(5) > 2, (4, slice(3, 9))):
+        np.testing.assert_array_equal(masks[index], expected[index])
+    np.testing.assert_array_equal(list(masks), expected)
+    np.testing.assert_array_equal(Masks([Patch.union(patches)], 40, 80)[0], expected.any(axis=0))
+    assert np.asarray(masks[:0]).shape == (0, 40, 80)
