@@ -8,8 +8,10 @@ from pycocotools import mask as coco_mask
 from support import toy_tasks
 from support.toy_onnx import scene
 from support.toy_tasks import BOX_TASKS, FAR, NEAR, TASKS, write_task
-from tkdnn_ros import Detector, TkdnnError, Tracker
-from tkdnn_ros.perception.oriented import corners
+from tkdnn_ros import Detections, Detector, TkdnnError, Tracker
+from tkdnn_ros.images.masks import Masks, Patch
+from tkdnn_ros.perception.oriented import bounds, corners
+from tkdnn_ros.perception.tiles import merge_tiles
 
 PICTURE, SQUARES = scene("yolov8", ("red", 1, 0), ("green", 4, 2), ("blue", 7, 3))
 
@@ -105,6 +107,31 @@ def test_tiles_give_masks_of_what_the_whole_view_cannot_see(detect, models):
     (found,) = detect(models["segment"], frame, tiles="2x2", tile_overlap=0)
     expected = np.pad(toy_tasks.expected_masks(PICTURE, SQUARES), [(0, 0), (128, 0), (256, 0)])
     np.testing.assert_array_equal(found.mask, expected)
+
+
+def in_two_tiles(xyxy, **columns):
+    """Merges a box of the left tile and one of the right, which share x from 90 to 110."""
+    boxes = Detections(np.float32(xyxy), np.float32([0.9, 0.8]), np.zeros(2, np.int32), ("ship",), **columns)
+    regions = np.float32([[0, 0, 200, 100], [0, 0, 110, 100], [90, 0, 200, 100]])
+    return merge_tiles([boxes[:0], boxes[:1], boxes[1:]], regions, 0.45, False, np.float32([0.3]))
+
+
+def test_an_object_across_two_tiles_gets_the_mask_and_the_best_points_of_both():
+    patches = [Patch.of(np.ones((10, 70), bool), left, top) for left, top in ((40, 40), (90, 50))]
+    points = np.float32([[[50, 45, 0.9], [110, 45, 0.1]], [[90, 55, 0.2], [150, 55, 0.7]]])
+    found = in_two_tiles([[40, 40, 110, 60], [90, 40, 160, 60]], mask=Masks(patches, 100, 200), keypoints=points)
+    assert found.xyxy.tolist() == [[40, 40, 160, 60]]
+    assert found.mask[0, 40:50, 40:110].all() and found.mask[0, 50:60, 90:160].all() and found.mask[0].sum() == 1400
+    np.testing.assert_allclose(found.keypoints, [[[50, 45, 0.9], [150, 55, 0.7]]])
+
+
+@pytest.mark.parametrize("gap", [0, 12], ids=["one ship", "two side by side"])
+def test_slanted_pieces_are_joined_only_if_they_touch(gap):
+    along = np.array([np.cos(0.4), np.sin(0.4)])
+    xywhr = np.float32([[*([100, 50] - 25 * along), 70, 10, 0.4], [*([100, 50 + gap] + 25 * along), 70, 10, 0.4]])
+    found = in_two_tiles(bounds(xywhr), xywhr=xywhr)
+    expected = xywhr if gap else np.float32([[100, 50, 120, 10, 0.4]])
+    np.testing.assert_allclose(np.sort(corners(found.xywhr), axis=1), np.sort(corners(expected), axis=1), atol=0.01)
 
 
 def test_each_pixel_of_a_class_map_comes_from_the_nearest_tile(detect, models):

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.images.masks import Masks, Patch
 from tkdnn_ros.perception.matching import overlaps
-from tkdnn_ros.perception.oriented import corners, folded, pairwise_shared_area
+from tkdnn_ros.perception.oriented import corners, folded, pairwise_shared_area, shared_area
 
 _EDGE_SHARE = 0.015
 """A box that comes this near to a tile's inner edge, as a share of the tile's side, may be cut by it."""
@@ -43,17 +43,17 @@ def merge_tiles(
     is_cut = (((xyxy - region) * _OUTWARDS > -margin) & (region != regions[0])).any(axis=1)
     # Each view has had its own NMS.
     rivals = ((boxes.class_id[:, None] == boxes.class_id) | is_agnostic) & (view[:, None] != view)
+    is_weak = boxes.score < thresholds[boxes.class_id]
+    alike = rivals & (is_weak[:, None] == is_weak)
     if boxes.xywhr is not None:  # the bounds of slanted neighbours overlap, though they themselves do not
         areas = boxes.xywhr[:, 2:4].prod(axis=1)
         rivals &= pairwise_shared_area(boxes.xywhr, boxes.xywhr) > _TOUCHING * np.minimum(areas[:, None], areas)
     is_kept = np.ones(len(boxes), bool)
     cut, whole = np.flatnonzero(is_cut), np.flatnonzero(~is_cut)
     inside = _area(_common(xyxy[cut, None], xyxy[whole])) > _INSIDE * _area(xyxy[cut, None])
-    is_weak = boxes.score < thresholds[boxes.class_id]
     inside &= is_weak[whole] <= is_weak[cut, None]
     is_kept[cut] = ~(inside & rivals[np.ix_(cut, whole)]).any(axis=1)
-    alike = rivals & (is_weak[:, None] == is_weak)
-    for rows in _objects_in_pieces(xyxy, np.flatnonzero(is_cut & is_kept), region, margin, alike):
+    for rows in _objects_in_pieces(boxes, np.flatnonzero(is_cut & is_kept), region, margin, alike):
         boxes = _grown(boxes, rows)
         is_kept[rows[1:]] = False
     beats = np.triu(rivals & (overlaps(boxes, boxes) > nms_iou))
@@ -63,15 +63,20 @@ def merge_tiles(
     return boxes[is_kept]
 
 
-def _objects_in_pieces(xyxy: Boxes, pieces: Rows, region: Boxes, margin: Boxes, rivals: Flags) -> list[Rows]:
+def _objects_in_pieces(boxes: Detections, pieces: Rows, region: Boxes, margin: Boxes, rivals: Flags) -> list[Rows]:
     """The rows of each object that is in several pieces. Pieces belong together if they agree where both tiles see."""
     # The margin gives tiles that only touch something in common.
     outwards = margin[pieces] * _OUTWARDS
-    grown, seen = xyxy[pieces] + 2 * outwards, region[pieces] + outwards
+    grown, seen = boxes.xyxy[pieces] + 2 * outwards, region[pieces] + outwards
     by_both = _common(seen[:, None], seen)
-    first, second = _common(grown[:, None], by_both), _common(grown, by_both)
-    shared = _area(_common(first, second))
-    agree = (shared > _SAME_IN_OVERLAP * (_area(first) + _area(second) - shared)) & rivals[np.ix_(pieces, pieces)]
+    if boxes.xywhr is None:
+        parts = _common(grown[:, None], by_both)
+        areas, shared = _area(parts), _area(_common(parts, grown))
+    else:
+        xywhr, sides = boxes.xywhr[pieces], (by_both[..., 2:] - by_both[..., :2]).clip(0)
+        strips = np.dstack([by_both[..., :2] + sides / 2, sides, np.zeros_like(sides[..., 0])])
+        areas, shared = shared_area(xywhr[:, None], strips), pairwise_shared_area(xywhr, xywhr)
+    agree = (shared > _SAME_IN_OVERLAP * (areas + areas.T - shared)) & rivals[np.ix_(pieces, pieces)]
     group = np.arange(len(pieces))
     for one, other in np.argwhere(np.triu(agree)):
         group[group == group[other]] = group[one]
