@@ -142,7 +142,7 @@ def test_bad_settings_are_refused(toy_model, options, words):
 
 def test_replay_as_the_node_and_a_misfit_costs_one_camera_alone(toy_model, tmp_path):
     drive = bags.write_bag(tmp_path / "drive", bags.toy_drive(range(60)))
-    cv2.imwrite(str(tmp_path / "mask.png"), np.full((50, 50), 255, np.uint8))
+    cv2.imwrite(str(tmp_path / "mask.png"), np.tri(50, dtype=np.uint8) * 255)
     parameters = {
         "cameras": [bags.FRONT, bags.REAR],
         "camera_names": ["bow", "stern"],

@@ -22,7 +22,8 @@ def with_masks(
     across, down = viewpoint.sampling
     regions, words, non_finite = viewpoint.mask_regions(xyxy), [], found.non_finite
     for (left, top, right, bottom), row, coefficients in zip(regions.tolist(), rows, extras, strict=True):
-        logits = np.tensordot(coefficients, planes, 1) if len(coefficients) else planes[row]
+        # Not a matrix product: waking the threads of BLAS for each box costs more than the sum.
+        logits = np.einsum("c,chw->hw", coefficients, planes) if len(coefficients) else planes[row]
         logits = _bilinear(logits, across.cells(left, right), down.cells(top, bottom))
         is_sound = np.isfinite(logits)
         non_finite += is_sound.size - int(np.count_nonzero(is_sound))
