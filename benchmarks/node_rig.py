@@ -32,12 +32,12 @@ def node_parameters(args):
 
 
 def start_node(parameters, cameras, topic="image_raw", large_images=False):
-    """Its cameras are /camN/TOPIC. With `large_images`, it has the Fast DDS profile."""
+    """Its cameras are /camN/TOPIC, unless `parameters` has them. With `large_images`, it has the Fast DDS profile."""
     profile = {"FASTRTPS_DEFAULT_PROFILES_FILE": str(REPOSITORY / "config" / "fastdds_large_images.xml")}
     # On Humble, the profile's own UDP transport would reach past loopback.
     environment = profile if large_images and os.environ.get("ROS_LOCALHOST_ONLY") != "1" else None
     topics = ",".join(f"/cam{number}/{topic}" for number in range(cameras))
-    return NodeProcess(**{"diagnostics_period_s": 1.0, **parameters}, cameras=topics, environment=environment)
+    return NodeProcess(**{"diagnostics_period_s": 1.0, "cameras": topics, **parameters}, environment=environment)
 
 
 def read_pictures(path, count, step=1):

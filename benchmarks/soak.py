@@ -3,6 +3,7 @@
     python benchmarks/soak.py MODEL coco/images --seconds 600 -p backend:=cpu
     python benchmarks/soak.py MODEL coco/images --frames 50000 --cycle 8 --side 320
 
+With --every-feature, all cameras have tracks and depth, two send JPEG, two have tiles, and each cycle has a reload.
 The first cycle is the warm-up. Device memory is that of the whole GPU, so run nothing else on it.
 """
 
@@ -16,8 +17,10 @@ from types import SimpleNamespace
 import node_rig as rig
 import numpy as np
 from rclpy.serialization import deserialize_message
-from soak_camera import CAMERAS, run_camera
-from vision_msgs.msg import Detection2DArray, LabelInfo
+from soak_camera import CAMERAS, run_camera, topic_of
+from soak_geometry import depth_topic
+from std_srvs.srv import Trigger
+from vision_msgs.msg import Detection2DArray, Detection3DArray, LabelInfo
 
 from tkdnn_ros.perception.matching import match_boxes
 
@@ -31,10 +34,19 @@ def device_mb():
     return sum(map(int, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()))
 
 
-def drive(args, shared, node, on_gpu):
+def node_parameters(args):
+    parameters = {"cameras": ",".join(topic_of(number, args) for number in range(CAMERAS))}
+    if args.every_feature:
+        parameters |= {"locate": "depth", "camera.cam0.tiles": "2x1", "camera.cam1.tiles": "2x1"}
+        parameters |= {f"camera.cam{number}.depth": depth_topic(number) for number in range(CAMERAS)}
+    return parameters | rig.node_parameters(args)
+
+
+def drive(args, shared, probe, node, on_gpu):
     """Holds the cameras' rate above twice the node's. Returns what was sampled after the warm-up."""
     start, history = time.monotonic(), []
-    samples = SimpleNamespace(host=[], device=[], results=[], times=[])
+    samples = SimpleNamespace(host=[], device=[], results=[], times=[], reloads=[], scenes=0)
+    scenes = probe.listen(Detection3DArray, "/detector/objects")
     while True:
         time.sleep(0.25)
         now, results = time.monotonic(), sum(shared.results)
@@ -43,6 +55,11 @@ def drive(args, shared, node, on_gpu):
             # The margin covers the camera that is dead, and the frames that a returning one loses.
             taken_hz = (results - history[0][1]) / (now - history[0][0])
             shared.rate_hz.value = max(5.0, 1.35 * OVERLOAD * taken_hz / CAMERAS)
+        samples.scenes += sum(bool(scenes.pop().detections) for _ in range(len(scenes)))
+        if args.every_feature and now - start > (len(samples.reloads) + 0.5) * args.cycle:
+            # No memory is sampled meanwhile, since two models are loaded.
+            samples.reloads.append(probe.call(Trigger, "/detector/reload", timeout=600).success)
+            continue
         if now - start < args.cycle:
             continue
         if on_gpu and len(samples.times) % 20 == 0:
@@ -65,29 +82,32 @@ def soak(args):
         stop=context.Event(),
         records=context.Queue(),
     )
-    with rig.Probe() as probe, rig.start_node(rig.node_parameters(args), CAMERAS) as node:
+    with rig.Probe() as probe, rig.start_node(node_parameters(args), CAMERAS) as node:
         node.wait_for_log("Active.", timeout=3600)
         for number in range(CAMERAS):
             context.Process(target=run_camera, args=(number, args, shared), daemon=True).start()
         label_info = probe.listen(LabelInfo, "/detector/label_info", latched=True)
         labels = [entry.class_name for entry in rig.wait_for(lambda: label_info)[0].class_map]
-        engine = probe.diagnostic("/detector: engine")
+        engine, threshold = probe.diagnostic("/detector: engine"), probe.get_parameter("threshold")
         shared.ready.wait(300)
-        samples = drive(args, shared, node, engine["backend"] == "tensorrt")
+        samples = drive(args, shared, probe, node, engine["backend"] == "tensorrt")
         shared.stop.set()
         records = dict(shared.records.get(timeout=300) for _ in range(CAMERAS))
         accounts = [probe.diagnostic(f"/detector: camera cam{number}") for number in range(CAMERAS)]
         status = node.stop()[0]
-    return engine, labels, samples, [records[number] for number in range(CAMERAS)], accounts, status
+
+    def read(data):
+        """A result's frame id and boxes, without the weak ones that only continue a track."""
+        message = deserialize_message(data, Detection2DArray)
+        boxes = rig.boxes_of(message, labels)
+        return message.header.frame_id, boxes[boxes.score >= threshold]
+
+    return engine, read, samples, [records[number] for number in range(CAMERAS)], accounts, status
 
 
-def count_misplaced(records, labels):
+def count_misplaced(records, read):
     """Results with another camera's frame id, or whose boxes fit some other picture better than their own."""
-    references = {
-        key: rig.boxes_of(deserialize_message(data, Detection2DArray), labels)
-        for record in records
-        for key, data in record.references.items()
-    }
+    references = {key: read(data)[1] for record in records for key, data in record.references.items()}
     if sum(len(boxes) > 0 for boxes in references.values()) < 0.75 * len(references):
         sys.exit("Too few pictures have boxes to tell them apart. Give other pictures, or -p threshold:=0.1.")
 
@@ -98,15 +118,14 @@ def count_misplaced(records, labels):
     misplaced = sum(record.strays for record in records)
     for record in records:
         for (key, data), times in record.answers.items():
-            message = deserialize_message(data, Detection2DArray)
-            boxes = rig.boxes_of(message, labels)
+            frame_id, boxes = read(data)
             best = max(likeness(reference, boxes) for reference in references.values())
-            if message.header.frame_id != f"cam{key[0]}" or likeness(references[key], boxes) < max(best, 0.5):
+            if frame_id != f"cam{key[0]}" or likeness(references[key], boxes) < max(best, 0.5):
                 misplaced += times
     return misplaced
 
 
-def judge(engine, labels, samples, records, accounts, status):
+def judge(engine, read, samples, records, accounts, status):
     received, processed, dropped, rejected = (
         sum(int(account[key]) for account in accounts) for key in ("received", "processed", "dropped", "rejected")
     )
@@ -114,7 +133,7 @@ def judge(engine, labels, samples, records, accounts, status):
     rates = [record.answers.total() / record.alive_s for record in records]
     total_ms, batch_ms = np.array([timing for record in records for timing in record.timings]).T
     bound_ms = 3 * batch_ms.max() + 50  # a frame waits for the batch before its own, and for nothing else
-    growth, misplaced = max(samples.host) - samples.host[0], count_misplaced(records, labels)
+    growth, misplaced = max(samples.host) - samples.host[0], count_misplaced(records, read)
     checked, bad = sum(record.answers.total() for record in records), sum(record.bad for record in records)
     print(", ".join(f"{key} {engine[key]}" for key in ("model", "backend", "device", "precision", "runtime")))
     print(f"{frames} frames processed in {seconds:.0f} s after the warm-up: {frames / seconds:.0f} a second")
@@ -135,6 +154,13 @@ def judge(engine, labels, samples, records, accounts, status):
         (misplaced == 0, f"{misplaced} of {checked} results on the wrong camera, stamp or picture"),
         (status == 0, f"exit status {status} on SIGINT"),
     ]
+    if samples.reloads:
+        located = sum(int(account["located"]) for account in accounts)
+        checks += [
+            (all(samples.reloads), f"{sum(samples.reloads)} of {len(samples.reloads)} reloads succeeded"),
+            (located >= MIN_SHARE * processed, f"{located} of the processed frames were located"),
+            (samples.scenes > 0, f"{samples.scenes} messages on ~/objects had objects"),
+        ]
     if samples.device:
         growth = max(samples.device) - samples.device[0]
         checks.append((growth == 0, f"device memory peaked {growth} MB above its {samples.device[0]} MB"))
@@ -149,6 +175,7 @@ def main():
     parser.add_argument("--cycle", type=float, default=40, help="Seconds in which each camera dies once.")
     parser.add_argument("--side", type=int, default=640, help="The longer side of the largest frames.")
     parser.add_argument("--step", type=int, default=1, help="Use every Nth picture, so that a video's differ.")
+    parser.add_argument("--every-feature", action="store_true", help="Add tracks, depth, JPEG, tiles and reloads.")
     args = parser.parse_args()
     if not (args.seconds or args.frames):
         parser.error("give --seconds or --frames")

@@ -12,10 +12,11 @@ import numpy as np
 from diagnostic_msgs.msg import DiagnosticArray
 from rclpy.qos import QoSProfile, ReliabilityPolicy
 from rclpy.serialization import deserialize_message, serialize_message
-from sensor_msgs.msg import Image
+from sensor_msgs.msg import CompressedImage, Image
+from soak_geometry import SoakGeometry
 from vision_msgs.msg import Detection2DArray
 
-from support.ros import image_message
+from support.ros import compressed_message, image_message
 
 CAMERAS = 4
 PICTURES = 3
@@ -24,6 +25,11 @@ _SHAPES = ((1, 0.75), (0.75, 1), (0.5, 0.375))
 _FAULTS = ({"height": 4000}, {"width": 0}, {"step": 1}, {"encoding": "nonsense"}, {"encoding": "32FC1"})
 _OUTAGE = 1 / 8
 """Of each cycle."""
+
+
+def topic_of(number, args):
+    """With every feature on, each second camera sends JPEG."""
+    return f"/cam{number}/image_raw" + ("/compressed" if args.every_feature and number % 2 else "")
 
 
 @dataclass
@@ -44,13 +50,21 @@ class Record:
 class SoakCamera:
     def __init__(self, probe, number, args):
         self._probe, self._number, self._cycle_s = probe, number, args.cycle
+        self._topic = topic_of(number, args)
+        self._is_jpeg = self._topic.endswith("/compressed")
+        sizes = [(int(args.side * x), int(args.side * y)) for x, y in _SHAPES]
+        self._geometry = SoakGeometry(probe, number) if args.every_feature else None
+        self._infos = [self._geometry.info_for(*size) for size in sizes] if self._geometry else []
         pictures = rig.read_pictures(args.pictures, CAMERAS * PICTURES, args.step)[number::CAMERAS]
         self._good = {
-            (number, index, shape): self._serialise(cv2.resize(picture, (int(args.side * x), int(args.side * y))))
+            (number, index, shape): self._serialise(cv2.resize(picture, size))
             for index, picture in enumerate(pictures)
-            for shape, (x, y) in enumerate(_SHAPES)
+            for shape, size in enumerate(sizes)
         }
         self._bad = [self._serialise(np.zeros((48, 64, 3), np.uint8), **fault) for fault in _FAULTS]
+        if self._is_jpeg:
+            data = compressed_message(pictures[0], "jpeg").data
+            self._bad = [serialize_message(CompressedImage(data=data[:end])) for end in (0, 20, len(data) // 2)]
         self._results = probe.listen(Detection2DArray, f"/detector/cam{number}/detections", raw=True)
         self._timings = probe.listen(DiagnosticArray, f"/detector/cam{number}/timing", raw=True)
         self._publisher = self._advertise(reliable=True)
@@ -125,19 +139,20 @@ class SoakCamera:
         stamp = struct.pack("<iI", *divmod(stamp_ns, 10**9))
         if key:
             self._awaited[stamp] = key
+            if self._geometry:
+                self._geometry.send(self._infos[key[2]], stamp_ns)
         self._publisher.publish(rig.stamped(message, stamp_ns))
         return stamp
 
     def _serialise(self, picture, **fields):
-        message = image_message(picture, **fields)
+        message = compressed_message(picture, "jpeg") if self._is_jpeg else image_message(picture, **fields)
         message.header.frame_id = f"cam{self._number}"
         return serialize_message(message)
 
     def _advertise(self, reliable):
         reliability = ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT
-        return self._probe.publisher(
-            Image, f"/cam{self._number}/image_raw", QoSProfile(depth=5, reliability=reliability)
-        )
+        kind = CompressedImage if self._is_jpeg else Image
+        return self._probe.publisher(kind, self._topic, QoSProfile(depth=5, reliability=reliability))
 
 
 def run_camera(number, args, shared):
