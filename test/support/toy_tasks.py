@@ -9,11 +9,28 @@ depth     NEAR metres on a square, and FAR elsewhere
 `toy_onnx.scene("yolov8", ...)` draws pictures for all of them.
 """
 
-import numpy as np
-from onnx import TensorProto
+from dataclasses import replace
+from unittest.mock import patch
 
-from support.toy import CELL, LABELS
-from support.toy_onnx import BEST, CELLS, CXCYWH, NAMES, SIDE, ULTRALYTICS, XYXY, Graph, _each_frame, _rows
+import numpy as np
+import onnx
+from onnx import TensorProto, helper, numpy_helper
+
+from support.toy import CELL, GRID, LABELS
+from support.toy_onnx import (
+    BEST,
+    CELLS,
+    CXCYWH,
+    LAYOUTS,
+    NAMES,
+    SIDE,
+    ULTRALYTICS,
+    XYXY,
+    Graph,
+    _each_frame,
+    _rows,
+    write_export,
+)
 
 ANGLE, NEAR, FAR = 0.5, 2.0, 10.0
 CLASSES = ("background", *LABELS)
@@ -103,3 +120,40 @@ def expected_xywhr(squares):
 
 def expected_class_map(picture):
     return np.where(picture.any(axis=2), 3 - picture.argmax(axis=2), 0).astype(np.uint8)
+
+
+def write_dense(folder, outputs, is_channels_last=False, names=CLASSES):
+    """An export with no metadata. `outputs` makes its named outputs from the graph and `colour_maps`."""
+    g = Graph()
+    if is_channels_last:
+        image = g.Transpose(g.input("images", [1, SIDE, SIDE, 3]), perm=[0, 3, 1, 2])
+    else:
+        image = g.input("images", [1, 3, SIDE, SIDE])
+    (folder / "dense.names").write_text("\n".join(names))
+    return g.save(folder / "dense.onnx", outputs(g, colour_maps(g, image)))
+
+
+def write_rfdetr_masks(folder):
+    """RF-DETR with a mask for each query: its cell and the one to the right, so it reaches out of the box."""
+    layout = LAYOUTS["rfdetr"]
+    cells = np.eye(CELLS) + np.eye(CELLS, k=1)
+    planes = np.kron(np.where(cells > 0, 1.0, -1.0).reshape(1, CELLS, GRID, GRID), np.ones((4, 4)))
+
+    def outputs(g, maps):
+        masks = g.Add(g.Mul(g.ReduceMax(maps, axes=[1, 2, 3]), 0.0), planes)
+        return {**layout.outputs(g, maps), "masks": masks}
+
+    with patch.dict(LAYOUTS, rfdetr=replace(layout, outputs=outputs)):
+        return write_export(folder, "rfdetr")
+
+
+def with_a_layer_for_int8(path):
+    """Puts a convolution that changes nothing before the head. Its weights are FP16 behind a Cast, to save space."""
+    model = onnx.load(path)
+    model.graph.node[0].input[0] = "passed_on"
+    kernel = numpy_helper.from_array(np.eye(3, dtype=np.float16)[..., None, None], "half_kernel")
+    model.graph.initializer.append(kernel)
+    model.graph.node.insert(0, helper.make_node("Conv", ["images", "kernel"], ["passed_on"]))
+    model.graph.node.insert(0, helper.make_node("Cast", ["half_kernel"], ["kernel"], to=TensorProto.FLOAT))
+    onnx.save(model, path)
+    return path

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
     from tkdnn_ros.models.exported import ExportedTensors
 
-CONVERTER_VERSION = 1
+CONVERTER_VERSION = 2
 """Raise it when the same files give another graph, so that cached engines are rebuilt."""
 
 

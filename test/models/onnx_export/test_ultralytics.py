@@ -7,13 +7,15 @@ import pytest
 from support.data import coco_images
 from tkdnn_ros import Detector
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.perception.oriented import oriented_iou
 
 pytestmark = pytest.mark.slow
 SIDE = 320
 
 
 def wide_picture():
-    return cv2.imread(str(coco_images()[0]))[:360, :640]
+    """Its border is whole cells of a mask. Otherwise Ultralytics resizes a mask twice, where we do it once."""
+    return cv2.imread(str(coco_images()[0]))[:352, :640]
 
 
 @pytest.fixture
@@ -24,15 +26,18 @@ def seeded(data, tmp_path, monkeypatch):
     torch, ultralytics = pytest.importorskip("torch"), pytest.importorskip("ultralytics")
     ultralytics.settings.update(sync=False)
 
-    def make(config):
+    def make(config, **changes):
         """A fresh network's activations fade to nothing, so its batch norms learn from the picture."""
         torch.manual_seed(0)
+        if changes:
+            ultralytics.utils.YAML.save(config, {**ultralytics.nn.tasks.yaml_model_load(config), **changes})
+            config = str(tmp_path / config)
         model = (ultralytics.RTDETR if "rtdetr" in config else ultralytics.YOLO)(config)
         for layer in model.model.modules():
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = 1.0
                 layer.weight.data.fill_(0.2)
-        pictures = [wide_picture(), np.pad(wide_picture(), [(140, 140), (0, 0), (0, 0)], constant_values=114)]
+        pictures = [wide_picture(), np.pad(wide_picture(), [(144, 144), (0, 0), (0, 0)], constant_values=114)]
         with torch.no_grad():
             model.model.train().predict(
                 torch.tensor(cv2.dnn.blobFromImages(pictures, 1 / 255, (SIDE, SIDE), swapRB=True))
@@ -74,6 +79,73 @@ def test_finds_ultralytics_best_boxes(seeded, tmp_path, config, settings, batcha
     for *box, score, class_id in result.boxes.data.tolist():
         near = np.abs(found.xyxy - np.clip(box, 0, picture.shape[1::-1] * 2)).max(axis=1) < 0.5
         assert (near & (found.class_id == class_id) & np.isclose(found.score, score, rtol=0.01)).any()
+
+
+def both_results(model, folder, settings):
+    """Ours from the export, in the second slot of a batch, and Ultralytics' from PyTorch."""
+    picture, path = wide_picture(), model.export(format="onnx", imgsz=SIDE, **settings)
+    head = {key: value for key, value in settings.items() if key == "nms"}
+    [theirs] = model.predict(picture, imgsz=SIDE, rect=False, conf=1e-6, iou=1.0, max_det=20, retina_masks=True, **head)
+    options = {"threshold": 1e-6, "nms_iou": 1.0, "max_detections": 1000, "max_batch": 2}
+    with Detector(path, backend="cpu", model_dir=folder, **options) as detector:
+        assert detector.model.network.batchable and detector.model.head.task == model.task
+        return detector.detect([picture[::-1], picture])[1], theirs
+
+
+END_TO_END, DYNAMIC, FLAT_POINTS = {"nms": False}, {"dynamic": True}, {"kpt_shape": [5, 2], "nc": 3}
+
+
+@pytest.mark.parametrize(
+    ("config", "changes", "settings"),
+    [
+        *(
+            (f"{name}-{task}.yaml", {}, settings)
+            for task in ("seg", "pose", "obb")
+            for name, settings in [("yolo11n", {}), ("yolo26n", END_TO_END), ("yolo26n", DYNAMIC)]
+        ),
+        ("yolo11n-pose.yaml", FLAT_POINTS, DYNAMIC),
+        ("yolo26n-pose.yaml", FLAT_POINTS, END_TO_END | DYNAMIC),
+        # With two classes, a raw row is as long as an end-to-end one.
+        ("yolov8n-seg.yaml", {"nc": 2}, {}),
+        ("yolo26n-seg.yaml", {"nc": 2}, END_TO_END | DYNAMIC),
+        ("yolo26n-obb.yaml", {"nc": 2}, END_TO_END | DYNAMIC),
+    ],
+    ids=str,
+)
+def test_finds_ultralytics_masks_keypoints_and_angles(seeded, tmp_path, config, changes, settings):
+    found, theirs = both_results(seeded(config, **changes), tmp_path, settings)
+    boxes = theirs.boxes or theirs.obb
+    assert len(boxes) >= 10
+    for row, (score, class_id) in enumerate(zip(boxes.conf.tolist(), boxes.cls.tolist(), strict=True)):
+        alike = found[(found.class_id == class_id) & np.isclose(found.score, score, rtol=0.01)]
+        if theirs.obb is not None:
+            assert oriented_iou(alike.xywhr, boxes.xywhr[row].numpy()).max() > 0.999
+            continue
+        same = alike[np.abs(alike.xyxy - boxes.xyxy[row].numpy()).max(axis=1) < 0.05]  # several, once clipped
+        if theirs.masks is not None:
+            mask = theirs.masks.data[row].numpy() > 0
+            assert min((each != mask).sum() for each in same.mask) <= 0.001 * mask.sum()
+        else:
+            points = theirs.keypoints.data[row].numpy()
+            assert np.abs(same.keypoints[..., : points.shape[1]] - points).max(axis=(1, 2)).min() < 0.01
+
+
+@pytest.mark.parametrize(("changes", "dynamic"), [({}, False), ({}, True), ({"nc": 1}, False)], ids=str)
+def test_gives_ultralytics_class_map(seeded, tmp_path, changes, dynamic):
+    model = seeded("yolo26n-sem.yaml", **changes)
+    model.model.model[-1].classifier[-1].bias.data.zero_()  # or one class would win everywhere
+    found, theirs = both_results(model, tmp_path, {"dynamic": dynamic})
+    expected = theirs.semantic_mask.data.numpy()
+    assert np.bincount(expected.ravel()).max() < 0.95 * expected.size
+    assert (found.class_map == expected).mean() > 0.999 and found.confidence.std() > 0
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "dynamic"])
+def test_gives_ultralytics_depth(seeded, tmp_path, dynamic):
+    """Its resize aligns the corner pixels' centres, which moves a value by up to half a pixel of the input."""
+    found, theirs = both_results(seeded("yolo26n-depth.yaml"), tmp_path, {"dynamic": dynamic})
+    expected = theirs.depth.data.numpy()
+    assert found.depth_is_metric and np.abs(found.depth - expected).mean() < 0.05 * expected.std()
 
 
 @pytest.mark.parametrize(

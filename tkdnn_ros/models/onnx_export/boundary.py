@@ -48,6 +48,13 @@ def expose_logits(graph: onnx.GraphProto) -> None:
         keep_outputs(graph, node.input[:1])
 
 
+def show_class_scores(graph: onnx.GraphProto) -> bool:
+    """Makes an output of what each ArgMax reads. Returns whether there was one."""
+    names = {node.input[0] for node in graph.node if node.op_type == "ArgMax"} - {each.name for each in graph.output}
+    graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(names))
+    return bool(names)
+
+
 def _picks_classes(graph: onnx.GraphProto, node: onnx.NodeProto) -> bool:
     """Whether it takes the best channel, or compares the only one with 0."""
     if node.op_type == "ArgMax":

@@ -5,6 +5,7 @@ import graphlib
 import logging
 from pathlib import Path
 
+import numpy as np
 import onnx
 
 from tkdnn_ros.errors import TkdnnError
@@ -43,8 +44,11 @@ def examine(path: Path, input_size: Shape | None) -> Survey:
     firsts = {shape[:1] for shape in (*inputs.values(), *outputs.values())}
     batchable = len(firsts) == 1 and () not in firsts
     if batchable:
+        # On noise a class map is often all background, which proves nothing. The scores behind it vary.
+        is_blank = all(np.ptp(tensor) == 0 for result in results for tensor in result.values())
+        expected = trial.run(model, feeds) if is_blank and boundary.show_class_scores(model.graph) else results
         free_batch(model.graph)
-        batchable = trial.reproduces_in_batches(model, feeds, results)
+        batchable = trial.reproduces_in_batches(model, feeds, expected)
 
     def per_frame(shape: Shape) -> Shape:
         return shape[1:] if batchable or shape[:1] == (1,) else shape

@@ -7,7 +7,15 @@ import numpy as np
 import onnx
 from onnx import TensorProto, numpy_helper
 
-from tkdnn_ros.models.onnx_export.walk import STANDARD_DOMAINS, all_graphs, all_nodes, all_tensors, keep, rename
+from tkdnn_ros.models.onnx_export.walk import (
+    STANDARD_DOMAINS,
+    all_graphs,
+    all_nodes,
+    all_tensors,
+    attributes,
+    keep,
+    rename,
+)
 
 _OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.DOUBLE)
 
@@ -21,6 +29,12 @@ def to_float32(graph: onnx.GraphProto) -> None:
         for attribute in node.attribute:
             if attribute.name in ("to", "dtype") and attribute.i in _OTHER_FLOATS:
                 attribute.i = TensorProto.FLOAT
+    # Weights that were stored in FP16 stand behind a Cast, which would hide them from INT8.
+    weights = {tensor.name for tensor in graph.initializer if tensor.data_type == TensorProto.FLOAT}
+    for node in graph.node:
+        if node.op_type == "Cast" and node.input[0] in weights and attributes(node).get("to") == TensorProto.FLOAT:
+            node.op_type = "Identity"
+            node.ClearField("attribute")
     for part in all_graphs(graph):
         part.ClearField("value_info")
         for value in (*part.input, *part.output):

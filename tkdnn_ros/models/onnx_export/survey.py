@@ -8,7 +8,7 @@ from typing import Any
 
 from tkdnn_ros.system.files import replacing
 
-VERSION = 3
+VERSION = 4
 """Raise it when the same file would give another survey."""
 
 Shape = tuple[int, ...]

@@ -86,7 +86,9 @@ def _gives(model: onnx.ModelProto, feeds: Sequence[Tensors], expected: Sequence[
 def _slack(results: Sequence[Tensors]) -> Tensors:
     """For each value, room for rounding. On noise, scores are tiny, so it stays well under what frames differ by."""
     spreads = {name: np.ptp([tensors[name] for tensors in results], axis=0) for name in results[0]}
-    return {name: np.clip(spread / 20, 2e-7, 1e-4) for name, spread in spreads.items()}
+    # A keypoint near 0 is a difference of pixel coordinates, and has their rounding.
+    peaks = {name: np.abs(tensor).max(initial=1) for name, tensor in results[0].items()}
+    return {name: np.clip(spread / 20, 2e-7, 1e-4 * peaks[name]) for name, spread in spreads.items()}
 
 
 def _same(first: Tensors, second: Tensors, slack: Tensors) -> bool:
