@@ -1,1 +1,1 @@
-"""COCO AP of a detector on labelled images."""
+"""The accuracy of a model on labelled images: COCO AP, or the mean IoU of a class map."""

@@ -13,12 +13,12 @@ from tkdnn_ros.system.files import read_text
 from tkdnn_ros.tools.evaluate.labelled import Box, GroundTruth, LabelledImage, bounds, image_files
 
 
-def read_annotation_file(images: Path, path: Path) -> GroundTruth:
+def read_annotation_file(images: Path, path: Path, task: str) -> GroundTruth:
     """The labels of those annotated images that are in the folder or the list `images`."""
     files = image_files(images)
     text = read_text(path, "annotation file")
     try:
-        classes, annotated, notes = _read_cvat(text) if path.suffix.lower() == ".xml" else _read_coco(text)
+        classes, annotated, notes = (_read_cvat if path.suffix.lower() == ".xml" else _read_coco)(text, task)
     except (ValueError, KeyError, TypeError, AttributeError, ElementTree.ParseError) as error:
         raise TkdnnError(
             f"{path}: this is not COCO detection JSON or CVAT's XML for images, or it is faulty ({error!r}). Give a "
@@ -54,7 +54,7 @@ def _image(name: str, width: Any, height: Any) -> LabelledImage:
     return LabelledImage(Path(name.replace("\\", "/")), [], size if all(size) else None)
 
 
-def _read_coco(text: str) -> tuple[tuple[str, ...], list[LabelledImage], list[str]]:
+def _read_coco(text: str, task: str) -> tuple[tuple[str, ...], list[LabelledImage], list[str]]:
     content = json.loads(text)
     categories = sorted(content["categories"], key=lambda category: category["id"])
     # Some exporters list a name twice, once as its own supercategory.
@@ -66,14 +66,16 @@ def _read_coco(text: str) -> tuple[tuple[str, ...], list[LabelledImage], list[st
     for entry in content["annotations"]:
         written = entry.get("bbox") or bounds([float(value) for polygon in entry["segmentation"] for value in polygon])
         x, y, width, height = map(float, written)
-        area, is_crowd = float(entry.get("area") or width * height), bool(entry.get("iscrowd"))
+        area, is_crowd = float(entry.get("area") or 0) or None, bool(entry.get("iscrowd"))
+        points = tuple(map(float, entry.get("keypoints") or ())) if task == "pose" else ()
+        outline = entry.get("segmentation") or ()
         images[entry["image_id"]].boxes.append(
-            Box(class_index[entry["category_id"]], (x, y, width, height), area, is_crowd)
+            Box(class_index[entry["category_id"]], (x, y, width, height), area, is_crowd, outline, points)
         )
     return classes, list(images.values()), []
 
 
-def _read_cvat(text: str) -> tuple[tuple[str, ...], list[LabelledImage], list[str]]:
+def _read_cvat(text: str, task: str) -> tuple[tuple[str, ...], list[LabelledImage], list[str]]:
     root = ElementTree.fromstring(text)
     names = dict.fromkeys(str(name.text) for name in root.iterfind("meta//labels/label/name"))
     classes = {name: number for number, name in enumerate(names)}
@@ -83,7 +85,9 @@ def _read_cvat(text: str) -> tuple[tuple[str, ...], list[LabelledImage], list[st
         for shape in element:
             if shape.tag in ("box", "polygon"):
                 class_index = classes.setdefault(shape.attrib["label"], len(classes))
-                images[-1].boxes.append(Box(class_index, bounds(list(_outline(shape)))))
+                points = list(_outline(shape))
+                outline = [points] if shape.tag == "polygon" or task == "obb" else []  # a box is no mask
+                images[-1].boxes.append(Box(class_index, bounds(points), outline=outline))
             else:
                 other_shapes += shape.tag != "tag"
     notes = [f"{other_shapes} labels are neither boxes nor polygons, and are left out."]

@@ -1,11 +1,16 @@
 """Labelled images, whatever format they came in."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.frame import Frame
 from tkdnn_ros.sources import IMAGE_SUFFIXES
 from tkdnn_ros.system.image_list import is_list, read_list
 
@@ -19,8 +24,15 @@ class Box:
     area: float | None = None
     """COCO's own, which is that of the mask."""
     is_crowd: bool = False
+    """A crowd, or what DOTA calls difficult: finding it is neither right nor wrong."""
+    outline: Sequence[Sequence[float]] | Mapping[str, Any] = ()
+    """Polygons of x, y pairs, or one of COCO's run-length masks."""
+    keypoints: tuple[float, ...] = ()
+    """For each point, x, y and a number that is 0 if the point is not labelled."""
 
     def __post_init__(self) -> None:
+        if len(self.keypoints) % 3 or not all(map(math.isfinite, self.keypoints)):
+            raise ValueError("keypoints hold NaN, infinity or a part of a point")
         numbers = (*self.xywh, self.area or 0)
         if len(self.xywh) != 4 or not all(map(math.isfinite, numbers)) or min(numbers[2:]) < 0:
             raise ValueError(
@@ -36,6 +48,18 @@ class LabelledImage:
     boxes: list[Box]
     size: tuple[float, float] | None = None
     """The width and height that the boxes are measured against, if not the image's own: (1, 1) for fractions."""
+    class_map: Path | None = None
+    """A picture of class numbers, in place of boxes."""
+
+    def scale_to(self, frame: Frame) -> NDArray[np.float64]:
+        """The factors of x and y that lead to the image's pixels, even if it was resized after it was labelled."""
+        width, height = self.size or (frame.width, frame.height)
+        if width != height and (height, width) == (frame.width, frame.height):
+            raise TkdnnError(
+                f"{self.path} is {frame.width}x{frame.height}, but was labelled as {width:g}x{height:g}. "
+                "The labels ignore its EXIF rotation: remove that tag from the image."
+            )
+        return np.array([frame.width / width, frame.height / height])
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,75 @@
+"""Has pycocotools score boxes, masks, keypoints or oriented boxes."""
+
+import io
+import math
+from contextlib import redirect_stdout
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from pycocotools.coco import COCO
+from pycocotools.cocoeval import COCOeval
+
+from tkdnn_ros.options import MAX_DETECTIONS
+from tkdnn_ros.perception.oriented import pairwise_shared_area
+
+COCO_POINTS = 17
+Entries = list[dict[str, Any]]
+
+_OF_REGIONS = ("AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large", "AR1", "AR10", "AR100")
+_OF_KEYPOINTS = ("AP", "AP50", "AP75", "AP_medium", "AP_large", "AR")
+
+
+def coco_scores(
+    task: str, expected: Entries, found: Entries, images: int, categories: list[int]
+) -> tuple[dict[str, float], NDArray[np.float64]]:
+    """The summary of the task's own AP, and the precision by overlap limit, recall and category."""
+
+    def indexed(entries: Entries) -> Any:
+        coco = COCO()  # not loadRes, which fails when nothing was found
+        coco.dataset = {
+            "images": [{"id": number, "width": 0, "height": 0} for number in range(images)],
+            "categories": [{"id": category} for category in categories],
+            "annotations": [_for_task(task, entry) | {"id": number} for number, entry in enumerate(entries, 1)],
+        }
+        coco.createIndex()
+        return coco
+
+    with redirect_stdout(io.StringIO()):
+        kind = {"segment": "segm", "pose": "keypoints"}.get(task, "bbox")
+        evaluation = (_OrientedEvaluation if task == "obb" else COCOeval)(indexed(expected), indexed(found), kind)
+        if task == "pose" and (points := len(expected[0]["keypoints"]) // 3) != COCO_POINTS:
+            evaluation.params.kpt_oks_sigmas = np.full(points, 1 / points)
+        evaluation.evaluate()
+        evaluation.accumulate()
+        evaluation.summarize()
+    values = (float(value) if value >= 0 else math.nan for value in evaluation.stats)
+    summary = dict(zip(_OF_KEYPOINTS if task == "pose" else _OF_REGIONS, values, strict=False))
+    precision = evaluation.eval["precision"][..., 0, -1]
+    return summary, np.where(precision < 0, np.nan, precision)
+
+
+def _for_task(task: str, entry: dict[str, Any]) -> dict[str, Any]:
+    return entry if task == "detect" else {**entry, "area": entry.get("shape_area", entry["area"])}
+
+
+class _OrientedEvaluation(COCOeval):
+    """COCO's AP on the exact overlap of oriented boxes. An aerial picture has far more than COCO's 100 objects."""
+
+    def __init__(self, expected: Any, found: Any, kind: str) -> None:
+        super().__init__(expected, found, kind)
+        self.params.maxDets, self.params.areaRng = [MAX_DETECTIONS], self.params.areaRng[:1]
+
+    def computeIoU(self, image: int, category: int) -> NDArray[np.float32]:
+        found = sorted(self._dts[image, category], key=lambda entry: -entry["score"])
+        ours, theirs = (
+            np.array([entry["xywhr"] for entry in side], np.float32).reshape(-1, 5)
+            for side in (found, self._gts[image, category])
+        )
+        shared = pairwise_shared_area(ours, theirs)
+        return shared / (ours[:, 2:4].prod(axis=1)[:, None] + theirs[:, 2:4].prod(axis=1) - shared).clip(1e-9)
+
+    def summarize(self) -> None:
+        precision = self.eval["precision"]
+        at_limits = (precision, *(precision[np.isclose(self.params.iouThrs, limit)] for limit in (0.5, 0.75)))
+        self.stats = [values[values >= 0].mean() if (values >= 0).any() else -1 for values in at_limits]
