@@ -2,13 +2,14 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
 from tkdnn_ros.backends.interface import Tensors
 from tkdnn_ros.backends.mismatch import Mismatch, measure_mismatch
+from tkdnn_ros.backends.task_parts import task_parts
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.evaluate import EvaluationError, evaluate
@@ -41,14 +42,18 @@ def check_engine(
     except EvaluationError as error:
         return f"the FP32 reference does not run on the CPU ({str(error)[:300]})"
 
-    def mismatch(outputs: Sequence[Tensors]) -> Mismatch:
-        return measure_mismatch(outputs, expected, network.head, ranks_rows)
+    def mismatches(outputs: Sequence[Tensors]) -> Iterator[Mismatch]:
+        """Of the whole outputs, and then of the masks, keypoints or angles in them."""
+        yield measure_mismatch(outputs, expected, network.head, ranks_rows)
+        ours, theirs = task_parts(outputs, expected, network.head) if network.head else ({}, {})
+        yield measure_mismatch([ours], [theirs], None, ranks_rows=False)
 
-    honest = mismatch(simulated)
+    honest, honest_parts = mismatches(simulated)
     for size in sorted({1, min(batch, len(samples))}):  # a lone frame and a batch each have kernels of their own
-        found = mismatch(_each_frame([run(inputs) for inputs in _batches(samples, size)])[: len(samples)])
+        measured = mismatches(_each_frame([run(inputs) for inputs in _batches(samples, size)])[: len(samples)])
+        found = next(measured)
         log.debug("The engine for %s at batch %d: %s", network.name, size, found)
-        if fault := found.fault(honest):
+        if fault := found.fault(honest) or next(measured).fault(honest_parts):  # the parts need the right shapes
             remedy = "another optimization_level" if options.precision == "fp32" else "precision fp32"
             raise TkdnnError(
                 f"{builder} built a wrong {options.precision} engine for {network.name}, which was not kept: against "

@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
 from tkdnn_ros import Detections
 from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.images.masks import Masks, Patch
 from tkdnn_ros.tools.shared.agreement import measure_agreement
 
 SELECTION = Selection(0.3, 0.45, 100, np.zeros(1, np.int32))
@@ -29,3 +32,32 @@ def test_a_box_that_slips_under_the_threshold_is_drift_and_not_a_miss():
 
 def test_finding_nothing_loses_everything():
     assert measure_agreement([(boxes((0, 100, 0.9)), boxes())], SELECTION).loss == 1
+
+
+def agreement_of(boxed, **columns):
+    """Each column is a pair: the reference's, and the candidate's."""
+    pair = tuple(replace(boxed, **{name: both[side] for name, both in columns.items()}) for side in (0, 1))
+    return measure_agreement([pair], SELECTION)
+
+
+def test_masks_that_overlap_less_than_their_boxes_set_the_loss():
+    masks = [Masks([Patch.of(np.ones((10, 40), bool), left, 5)], 100, 100) for left in (0, 10)]
+    figures = agreement_of(boxes((0, 100, 0.9)), mask=masks).to_json()
+    assert (figures["iou"], figures["mask_iou"], figures["loss"]) == pytest.approx((1, 30 / 50, 20 / 50))
+
+
+def test_a_keypoint_costs_its_shift_over_half_the_box_unless_it_is_unseen():
+    points = np.array([[[[10, 10, 1], [50, 50, 1], [0, 0, 0]]], [[[16, 18, 1], [50, 50, 0.7], [90, 90, 0]]]], "f4")
+    assert agreement_of(boxes((0, 100, 0.9)), keypoints=points).likeness == pytest.approx(1 - (10 / 50 + 0.3) / 2)
+
+
+def test_a_lost_class_of_one_per_cent_costs_far_more_than_its_pixels():
+    maps = np.zeros((2, 10, 10), np.uint8)
+    maps[0, 0, 0] = 5
+    figures = agreement_of(boxes(), class_map=maps, confidence=[maps[1], maps[1] + 51]).to_json()
+    assert figures == pytest.approx({"class_iou": 0.9, "loss": 0.1, "score_drift": 0.2})
+
+
+def test_depth_is_compared_by_ratio_and_a_hole_on_one_side_counts_in_full():
+    depth = np.array([[[1, 10, np.nan, np.nan]], [[2, 8, 3, np.nan]]], np.float32)
+    assert agreement_of(boxes(), depth=depth).likeness == pytest.approx((0.5 + 0.8 + 0 + 1) / 4)

@@ -1,4 +1,4 @@
-"""Measure the engine alone, and the whole pipeline from frames to boxes.
+"""Measure the engine alone, and the whole pipeline from frames to results.
 
 example: tkdnn bench yolo4tiny --batch 1,4 --rate 30 --baseline
 example: tkdnn bench yolo4 --input-size 320,416,512,608 --precision fp32,fp16 --batch 1,4 --plot yolo4.png
@@ -86,7 +86,8 @@ def _print_report(report: "Report") -> None:
             if run:
                 latency.append((*key, pace, *floors, *_percentiles(run.latency), *_details(run)))
         if row.baseline:
-            usual = (*_percentiles(row.baseline.latency), *[""] * 4, f"{row.baseline.boxes_per_frame:.0f}", "")
+            _, *own_stages = map(_shown, row.baseline.stages_ms.values())
+            usual = (*_percentiles(row.baseline.latency), "", *own_stages, f"{row.baseline.boxes_per_frame:.0f}", "")
             latency.append((*key, "usual Python", *floors, *usual))
         fps = row.sustained.fps
         rival = (f"{row.baseline.fps:.0f}", f"{fps / row.baseline.fps:.1f}x") if row.baseline else ()
@@ -101,7 +102,7 @@ def _print_report(report: "Report") -> None:
 
     keys, stages = ("input", "precision", "batch"), ("upload", "pre", "inference", "post")
     columns = ("run", "engine", "copy floor", "p50", "p99", "max", *stages, "boxes", "CPU")
-    print_table((*keys, *columns), latency, "Latency of a batch, from host memory to boxes (ms)")
+    print_table((*keys, *columns), latency, "Latency of a batch, from host memory to results (ms)")
     rival_columns = ("usual Python", "speed-up") if report.rows[0].baseline else ()
     columns_of_rates = ("engine alone", "end to end", "of engine", *rival_columns)
     print_table((*keys, *columns_of_rates), throughput, "Throughput (frames a second)")

@@ -28,8 +28,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--max-loss",
         metavar="LOSS",
         type=float,
-        help="Keep layers in float until the boxes differ from FP32's by no more than this. A box costs 1 - IoU, "
-        f"or 1 without a partner. The default is {DEFAULT_GOAL.aim}, eased up to {DEFAULT_GOAL.max_loss} where "
+        help="Keep layers in float until the results differ from FP32's by no more than this. A box costs 1 - IoU, "
+        "or 1 without a partner. Masks, keypoints and maps cost 1 - their likeness. "
+        f"The default is {DEFAULT_GOAL.aim}, eased up to {DEFAULT_GOAL.max_loss} where "
         f"that keeps {DEFAULT_GOAL.int8_share:.0%}% of the arithmetic in INT8.",
     )
     parser.add_argument("--every", metavar="N", type=int, default=1, help="Take each Nth frame of videos and bags.")
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.precision.calibration_file import write_calibration
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.tools.calibrate.workflow import calibrate
+    from tkdnn_ros.tools.shared.likeness import spoken
 
     goal = DEFAULT_GOAL if args.max_loss is None else Goal(args.max_loss, aim=args.max_loss)
     if not 0 < goal.max_loss <= 1:
@@ -64,16 +66,21 @@ def run(args: argparse.Namespace) -> int:
         details = {"loss_before": outcome.loss_before, "float_layers": calibration.float_layers}
         print_json({**result, **calibration.measured, **details})
     else:
-        rows = [
-            ("frames", f"{outcome.calibration_frames} for the scales, {outcome.held_aside_frames} held aside"),
-            ("loss", f"{boxes.loss:.3f} on {boxes.expected} boxes ({outcome.loss_before:.3f} with none kept in float)"),
+        basis = "the maps" if boxes.is_of_maps else f"{boxes.expected} boxes"
+        of_boxes = [
             ("recall, precision", f"{boxes.recall:.3f}, {boxes.precision:.3f}"),
             ("IoU, score drift", f"{boxes.iou:.3f}, {boxes.score_drift:.3f}"),
+        ]
+        rows = [
+            ("frames", f"{outcome.calibration_frames} for the scales, {outcome.held_aside_frames} held aside"),
+            ("loss", f"{boxes.loss:.3f} on {basis} ({outcome.loss_before:.3f} with none kept in float)"),
+            *([] if boxes.is_of_maps else of_boxes),
+            *([(spoken(boxes.measure), f"{boxes.likeness:.3f}")] if boxes.measure else []),
             ("kept in float", f"the heads, and {len(calibration.float_layers)} of {outcome.layer_count} other layers"),
             ("arithmetic in INT8", f"{outcome.int8_share:.1%}"),
         ]
         print_table((model.name, "INT8 against FP32"), rows)
-    if boxes.expected < _FEW_BOXES:
+    if boxes.expected < _FEW_BOXES and not boxes.is_of_maps:
         print(f"The loss rests on only {boxes.expected} boxes. Give more frames with objects.", file=sys.stderr)
     if passed:
         print(

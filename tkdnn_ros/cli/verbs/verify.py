@@ -76,22 +76,26 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print_matrix(cells: "list[Cell]") -> None:
+    from tkdnn_ros.tools.shared.likeness import spoken
+
     def shown(value: float | None, spec: str) -> str:
         return "" if value is None else format(value, spec)
 
     header = ("model", "precision", "batch", "result", "tensor error", "batch error")
-    box_header = ("boxes", "recall", "box precision", "IoU", "score drift", "engine ms")
+    box_header = ("boxes", "recall", "box precision", "IoU", "score drift")
+    measures = sorted({cell.results.measure for cell in cells if cell.results} - {""})
     rows = []
     remarks: dict[tuple[str, str, str], list[str]] = {}
     for cell in cells:
         errors = (shown(cell.tensor_error, ".1e"), shown(cell.batch_error, ".1e"))
-        boxes = cell.boxes.to_json() if cell.boxes else {}
+        boxes = cell.results.to_json() if cell.results else {}
         specs = {"expected": "d", "recall": ".3f", "precision": ".3f", "iou": ".3f", "score_drift": ".4f"}
+        specs |= dict.fromkeys(measures, ".3f")
         figures = (*(shown(boxes.get(name), spec) for name, spec in specs.items()), shown(cell.engine_ms, ".3f"))
         rows.append((Path(cell.model).name, cell.precision, cell.batch, cell.status, *errors, *figures))
         for remark in filter(None, (cell.reason and f"{cell.status}: {cell.reason}", *cell.notes)):
             remarks.setdefault((cell.model, cell.precision, remark), []).append(str(cell.batch))
     runs = sorted({f"{cell.identity['runtime']} on {cell.identity['device']}" for cell in cells if cell.identity})
-    print_table((*header, *box_header), rows, ", ".join(runs))
+    print_table((*header, *box_header, *map(spoken, measures), "engine ms"), rows, ", ".join(runs))
     for (model, precision, remark), sizes in remarks.items():
         print(f"{Path(model).name} {precision} batch {','.join(sizes)}: {remark}")

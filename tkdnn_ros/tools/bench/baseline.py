@@ -1,25 +1,24 @@
-"""The usual Python pipeline on the same engine: OpenCV before it, numpy and OpenCV's NMS after it.
+"""The usual Python pipeline on the same engine: OpenCV before it, numpy and OpenCV after it.
 
 It is meant to be a fair rival. It writes straight into pinned memory in the engine's own type, replays the
 engine as a CUDA graph, and tests objectness before it reads anything else.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from itertools import pairwise
+from time import perf_counter
 from typing import TYPE_CHECKING
 
 import cv2
-import numpy as np
-from numpy.typing import NDArray
 
-from tkdnn_ros.backends.cpu.decode import Candidates, decode
-from tkdnn_ros.backends.cpu.nms import to_source
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
 from tkdnn_ros.backends.interface import Selection
-from tkdnn_ros.detections import Detections
+from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame, Pixels
-from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.model import Model
+from tkdnn_ros.tools.bench.usual import usual_result
 
 if TYPE_CHECKING:
     from tkdnn_ros.backends.tensorrt.runner import TensorRtRunner
@@ -37,23 +36,15 @@ class UsualPipeline:
         return [boxes for at in range(0, len(frames), size) for boxes in self._run(frames[at : at + size])]
 
     def _run(self, frames: list[Frame]) -> list[Detections]:
-        model = self._model
+        model, times = self._model, [perf_counter()]
         for frame, target in zip(frames, self._runner.host_tensor(model.input_name), strict=False):
             preprocess_frame(frame, model.preprocess, out=target)
+        times.append(perf_counter())
         outputs = self._runner.run_host_tensors(len(frames))
+        times.append(perf_counter())
         results = []
         for slot, frame in enumerate(frames):
-            found = decode({name: values[slot] for name, values in outputs.items()}, model.head, self._selection)
-            kept = self._best(found)[: self._selection.max_detections]
-            place = model.preprocess.place(frame.width, frame.height)
-            xyxy = to_source(found.xyxy[kept], place, frame.width, frame.height)
-            results.append(Detections(xyxy, found.score[kept], found.class_id[kept], model.labels))
-        return results
-
-    def _best(self, found: Candidates) -> NDArray[np.intp]:
-        if self._model.head.nms is Nms.NONE or not len(found.score):
-            return np.argsort(-found.score)
-        # OpenCV keeps classes apart by an offset, which works only for boxes with no negative corner.
-        xywh = np.hstack([found.xyxy[:, :2] - found.xyxy.min(), found.xyxy[:, 2:] - found.xyxy[:, :2]])
-        kept = cv2.dnn.NMSBoxesBatched(xywh, found.score, found.class_id, 0.0, self._selection.nms_iou)
-        return np.asarray(kept, np.intp).reshape(-1)
+            own = {name: values[slot] for name, values in outputs.items()}
+            results.append(usual_result(own, model, self._selection, (frame.width, frame.height)))
+        before, engine, after = ((end - start) * 1e3 for start, end in pairwise([*times, perf_counter()]))
+        return [replace(results[0], timing=Timing(0.0, before, engine, after, len(frames))), *results[1:]]

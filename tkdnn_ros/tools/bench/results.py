@@ -48,6 +48,8 @@ class Baseline:
     latency: Latency
     fps: float
     boxes_per_frame: float
+    stages_ms: dict[str, float]
+    """The median of each stage. The copies to and from the GPU are part of `inference`."""
 
 
 @dataclass(frozen=True)

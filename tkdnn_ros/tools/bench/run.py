@@ -90,7 +90,7 @@ def _measure(detector: Detector, pictures: list[Pixels], batch: int, plan: Plan)
         if plan.baseline:
             usual = UsualPipeline(model, engine, Selection.of(model, detector.options))
             run = one_at_a_time(usual.detect, feed, plan.seconds)
-            baseline = Baseline(run.latency, batch / run.latency.p50_ms * 1e3, run.boxes_per_frame)
+            baseline = Baseline(run.latency, batch / run.latency.p50_ms * 1e3, run.boxes_per_frame, run.stages_ms)
     return Row(
         input_size=f"{model.preprocess.width}x{model.preprocess.height}",
         precision=detector.identity["precision"],

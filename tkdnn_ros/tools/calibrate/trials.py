@@ -1,8 +1,10 @@
 """The quantised model against FP32, on frames that the scales were not taken from."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
 import onnx
 
 from tkdnn_ros.backends.cpu.backend import postprocess
@@ -16,9 +18,11 @@ from tkdnn_ros.precision.placement import place
 from tkdnn_ros.precision.qdq import insert_qdq
 from tkdnn_ros.tools.calibrate.observe import GraphRunner, copy_of
 from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, widened
+from tkdnn_ros.tools.shared.likeness import object_likeness
 
 _PROBE_FRAMES = 4
 _PROBE_BOXES = 200
+_PROBE_SIDE = 160
 
 
 class Trials:
@@ -32,31 +36,32 @@ class Trials:
     ) -> None:
         self._model, self._graph, self._scales, self._frames, self._selection = model, graph, scales, frames, selection
         exact = GraphRunner(model, graph)
-        self._expected = self._boxes(exact)
-        self.has_boxes = any((boxes.score >= selection.threshold).any() for boxes in self._expected)
-        richest = sorted(range(len(frames)), key=lambda index: -len(set(self._expected[index].class_id.tolist())))
-        self._probe_frames = [frames[index] for index in richest[:_PROBE_FRAMES]]
+        self._expected = self._results(exact)
+        self.finds_something = any(_finds_something(each, selection) for each in self._expected)
+        richest = sorted(range(len(frames)), key=lambda index: -_class_count(self._expected[index]))
+        self._probes = [(frames[index], _outline(frames[index], model)) for index in richest[:_PROBE_FRAMES]]
         self._probe_expected = self._candidates(exact)
 
     def agreement(self, layers: Collection[str]) -> Agreement:
         """With these layers in INT8, on the very graph that lowering makes."""
-        found = self._boxes(self._quantised(layers, self._scales))
-        return measure_agreement(zip(self._expected, found, strict=True), self._selection)
+        found = self._results(self._quantised(layers, self._scales))
+        return measure_agreement(list(zip(self._expected, found, strict=True)), self._selection)
 
     def harm(self, layer: str, scales: Mapping[str, float]) -> float:
-        """The squared error that this layer alone causes in the best candidates.
+        """The squared error that this layer alone causes in the best candidates, or in a map.
 
-        They are compared before NMS, whose sudden choices would drown the effect of one layer.
+        Candidates are compared before NMS, whose sudden choices would drown the effect of one layer.
         """
+        pairs = list(zip(self._probe_expected, self._candidates(self._quantised([layer], scales)), strict=True))
+        if self._model.head.is_dense:
+            return measure_agreement(pairs, self._selection).loss ** 2
         total = 0.0
-        for expected, found in zip(
-            self._probe_expected, self._candidates(self._quantised([layer], scales)), strict=True
-        ):
+        for expected, found in pairs:
             matches = match_boxes(expected, found)
             floor = float(expected.score[-1]) if len(expected) == _PROBE_BOXES else self._selection.threshold / 4
             for first, second, iou in matches.pairs:
-                score = float(expected.score[first])
-                total += (score - float(found.score[second])) ** 2 + (score * (1 - iou)) ** 2
+                score, overlap = float(expected.score[first]), min(iou, object_likeness(expected, first, found, second))
+                total += (score - float(found.score[second])) ** 2 + (score * (1 - overlap)) ** 2
             for scores in (expected.score[matches.missed], found.score[matches.extra]):
                 total += float(((scores - floor) ** 2).sum())
         return total
@@ -67,10 +72,32 @@ class Trials:
         insert_qdq(graph.graph, placement, placement.shared(scales))
         return GraphRunner(self._model, graph)
 
-    def _boxes(self, runner: GraphRunner) -> list[Detections]:
+    def _results(self, runner: GraphRunner) -> list[Detections]:
         return [postprocess(runner.run(frame), self._model, widened(self._selection), frame) for frame in self._frames]
 
     def _candidates(self, runner: GraphRunner) -> list[Detections]:
         model = replace(self._model, head=replace(self._model.head, nms=Nms.NONE))
         selection = replace(self._selection, threshold=self._selection.threshold / 4, max_detections=_PROBE_BOXES)
-        return [postprocess(runner.run(frame), model, selection, frame) for frame in self._probe_frames]
+        return [postprocess(runner.run(frame), model, selection, outline) for frame, outline in self._probes]
+
+
+def _outline(frame: Frame, model: Model) -> Frame:
+    """The frame in whose pixels a probe's results are made: a small one for masks and maps, which cost by the pixel."""
+    factor = _PROBE_SIDE / max(frame.width, frame.height)
+    if model.head.map is None or factor >= 1:
+        return frame
+    size = math.ceil(frame.width * factor), math.ceil(frame.height * factor)
+    return Frame.from_array(np.zeros(size[::-1], np.uint8))
+
+
+def _class_count(result: Detections) -> int:
+    return len(np.unique(result.class_id if result.class_map is None else result.class_map))
+
+
+def _finds_something(result: Detections, selection: Selection) -> bool:
+    """A class map of one class shows as little of INT8's loss as a frame with no box."""
+    if result.depth is not None:
+        return bool(np.isfinite(result.depth).any())
+    if result.class_map is not None:
+        return _class_count(result) > 1
+    return bool((result.score >= selection.threshold).any())

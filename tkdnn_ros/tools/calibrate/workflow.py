@@ -51,10 +51,10 @@ def calibrate(
     del observer
 
     trials = Trials(model, graph, scales, held, selection)
-    if not trials.has_boxes:
+    if not trials.finds_something:
         raise TkdnnError(
             f"{model.name} finds nothing in the {len(held)} frames held aside, so INT8's loss cannot be measured. "
-            "Give frames that show its objects, or a lower --threshold."
+            f"Give frames that show its objects{'' if model.head.is_dense else ', or a lower --threshold'}."
         )
     work = multiplications(model, graph, held[0])
 

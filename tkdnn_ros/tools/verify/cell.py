@@ -13,6 +13,7 @@ class Tolerance:
     unmatched: float
     """The share of boxes, on either side, that may have no partner."""
     iou: float
+    """For the likeness of masks, keypoints and maps too."""
     score_drift: float
 
 
@@ -33,7 +34,7 @@ class Cell:
     notes: list[str] = field(default_factory=list)
     tensor_error: float | None = None
     batch_error: float | None = None
-    boxes: Agreement | None = None
+    results: Agreement | None = None
     engine_ms: float | None = None
     identity: dict[str, str] = field(default_factory=dict)
 
@@ -47,8 +48,10 @@ class Cell:
 
     def to_json(self) -> dict[str, Any]:
         plain = ("model", "precision", "batch", "status", "reason", "notes", "tensor_error", "batch_error", "engine_ms")
-        boxes = self.boxes.to_json() if self.boxes else None
-        return {**{name: getattr(self, name) for name in plain}, "boxes": boxes, "identity": self.identity}
+        results: dict[str, Any] = {"boxes": None}
+        if self.results:
+            results["map" if self.results.is_of_maps else "boxes"] = self.results.to_json()
+        return {**{name: getattr(self, name) for name in plain}, **results, "identity": self.identity}
 
     def to_junit(self) -> Case:
         return Case(self.model, f"{self.precision} batch {self.batch}", "; ".join(self.failures), self.skipped)

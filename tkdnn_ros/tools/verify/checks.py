@@ -1,4 +1,4 @@
-"""The checks of one cell: tensors, batching and boxes."""
+"""The checks of one cell: tensors, batching and results."""
 
 import math
 from collections.abc import Sequence
@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.backends.interface import Backend, Runner, Slot, Tensors
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.tools.shared.agreement import measure_agreement, widened
+from tkdnn_ros.tools.shared.likeness import spoken
 from tkdnn_ros.tools.verify.cell import TOLERANCES, Cell
 from tkdnn_ros.tools.verify.reference import Reference, run_batch, stacked
 
@@ -28,9 +29,15 @@ def relative_error(actual: NDArray[np.float32], expected: NDArray[np.float32]) -
     return float(_rms(actual - exact) / spread)
 
 
-def worst_error(actual: Tensors, expected: Tensors) -> tuple[float, str]:
-    """The largest error among one sample's outputs, and that output's name."""
-    return max((relative_error(actual[name], tensor), name) for name, tensor in expected.items())
+def worst_error(actual: Tensors, expected: Tensors, class_numbers: str | None = None) -> tuple[float, str]:
+    """The largest error among one sample's outputs, and that output's name.
+
+    Class numbers are equal or not, but never near, so that output's error is the share that differs.
+    """
+    errors = {name: relative_error(actual[name], tensor) for name, tensor in expected.items()}
+    if class_numbers and math.isfinite(errors[class_numbers]):
+        errors[class_numbers] = float((actual[class_numbers] != expected[class_numbers]).mean())
+    return max((error, name) for name, error in errors.items())
 
 
 def batches(count: int, size: int) -> list[list[int]]:
@@ -44,7 +51,7 @@ def check_tensors(cell: Cell, runner: Runner, reference: Reference, singles: Seq
     limit = TOLERANCES[cell.precision].tensor_error
 
     def error(actual: Tensors, expected: Tensors) -> tuple[float, str]:
-        return worst_error(reference.without_idle_queries(actual, expected), expected)
+        return worst_error(reference.without_idle_queries(actual, expected), expected, reference.class_numbers)
 
     errors, slot_errors, mix_ups = [], [], []
     for batch in batches(len(singles), cell.batch):
@@ -75,22 +82,23 @@ def check_tensors(cell: Cell, runner: Runner, reference: Reference, singles: Seq
             cell.failures.append(f"batching: {place} is off its batch-1 result by {cell.batch_error:.3g}")
 
 
-def check_boxes(cell: Cell, backend: Backend, reference: Reference) -> None:
-    """From frames to boxes, so the backend's own preprocessing, decoding and NMS are checked too."""
+def check_results(cell: Cell, backend: Backend, reference: Reference) -> None:
+    """From frames to boxes or maps, so the backend's own preprocessing, decoding and NMS are checked too."""
     assert reference.selection is not None
     pairs: list[tuple[Detections, Detections]] = []
     for batch in batches(len(reference.frames), cell.batch):
         found = backend.submit(
             [Slot(reference.frames[sample], widened(reference.selection)) for sample in batch]
         ).result()
-        pairs += zip([reference.boxes[sample] for sample in batch], found, strict=True)
-    if dropped := sum(boxes.non_finite for _, boxes in pairs):
-        cell.failures.append(f"boxes: {dropped} predictions are NaN or infinite")
+        pairs += zip([reference.results[sample] for sample in batch], found, strict=True)
     boxes, limits = measure_agreement(pairs, reference.selection), TOLERANCES[cell.precision]
-    if not boxes.expected and not boxes.reported:
+    subject = "map" if boxes.is_of_maps else "boxes"
+    if dropped := sum(found.non_finite for _, found in pairs):
+        cell.failures.append(f"{subject}: {dropped} predictions are NaN or infinite")
+    if not boxes.expected and not boxes.reported and not boxes.is_of_maps:
         cell.notes.append("no boxes to compare: give --images that show objects")
         return
-    cell.boxes = boxes
+    cell.results = boxes
     # Rounding may tip one near tie in NMS, however few boxes there are.
     spare = 0 if cell.precision == "fp32" or boxes.missed == boxes.expected else 1
     if boxes.missed > max(spare, limits.unmatched * boxes.expected):
@@ -99,8 +107,10 @@ def check_boxes(cell: Cell, backend: Backend, reference: Reference) -> None:
         cell.failures.append(f"boxes: {boxes.extra} of {boxes.reported} are not in the reference")
     if boxes.iou < limits.iou:
         cell.failures.append(f"boxes: mean IoU is {boxes.iou:.3f} (limit {limits.iou:g})")
+    if boxes.likeness < limits.iou:
+        cell.failures.append(f"{subject}: {spoken(boxes.measure)} is {boxes.likeness:.3f} (limit {limits.iou:g})")
     if boxes.score_drift > limits.score_drift:
-        cell.failures.append(f"boxes: scores drift by {boxes.score_drift:.3g} (limit {limits.score_drift:g})")
+        cell.failures.append(f"{subject}: scores drift by {boxes.score_drift:.3g} (limit {limits.score_drift:g})")
 
 
 def check_exported(cell: Cell, runner: Runner, reference: Reference) -> None:
@@ -116,13 +126,13 @@ def check_exported(cell: Cell, runner: Runner, reference: Reference) -> None:
 
 
 def check_cells(cells: Sequence[Cell], runner: Runner, backend: Backend | None, reference: Reference) -> None:
-    """Fills in the cells of one engine. Without a backend, boxes are left out."""
+    """Fills in the cells of one engine. Without a backend, only tensors are compared."""
     singles = [reference.comparable(run_batch(runner, [sample])[0]) for sample in reference.inputs]
     for cell in cells:
         cell.identity = runner.identity
         check_tensors(cell, runner, reference, singles)
         if backend is not None:
-            check_boxes(cell, backend, reference)
+            check_results(cell, backend, reference)
         if reference.exported:
             check_exported(cell, runner, reference)
         if runner.identity["backend"] != "cpu":  # which only simulates INT8

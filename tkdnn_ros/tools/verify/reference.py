@@ -13,7 +13,7 @@ from tkdnn_ros.backends.interface import Runner, Selection, Tensors
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.exported import ExportedTensors
-from tkdnn_ros.models.head import IGNORED, Activation, Nms
+from tkdnn_ros.models.head import IGNORED, Activation, Meaning, Nms
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.options import Options
 from tkdnn_ros.tools.shared.agreement import widened
@@ -24,7 +24,7 @@ _LOWEST_THRESHOLD = 0.01
 
 @dataclass(frozen=True)
 class Reference:
-    """Each list has an entry for each sample. A network with no head has no frames and no boxes."""
+    """Each list has an entry for each sample. A network with no head has no frames and no results."""
 
     inputs: list[Tensors]
     outputs: list[Tensors]
@@ -32,11 +32,13 @@ class Reference:
     """Whether the graph picks its best rows itself, so that rounding can reorder them."""
     signed_outputs: Collection[str] = ()
     frames: Sequence[Frame] = ()
-    boxes: Sequence[Detections] = ()
+    results: Sequence[Detections] = ()
     selection: Selection | None = None
     exported: ExportedTensors | None = None
     query_logits: str | None = None
     """For a head like DETR's, the output whose last channel says that a query holds no object."""
+    class_numbers: str | None = None
+    """The output that is a class map."""
 
     def comparable(self, outputs: Tensors) -> Tensors:
         """Without what rounding can change by a leap: the order of ranked rows, and which cell is a peak."""
@@ -84,7 +86,7 @@ def model_reference(model: Model, options: Options, frames: Sequence[Frame], mea
     selection = Selection.of(model, options)
     if not meaningful:
         selection = replace(selection, threshold=_LOWEST_THRESHOLD, nms_iou=1.0, max_detections=_BEST_FEW)
-    boxes = [
+    results = [
         postprocess(outputs, model, widened(selection), frame)
         for outputs, frame in zip(reference.outputs, frames, strict=True)
     ]
@@ -96,8 +98,10 @@ def model_reference(model: Model, options: Options, frames: Sequence[Frame], mea
         and head.class_ids[-1] == IGNORED
     ):
         reference = replace(reference, query_logits=head.levels[0].scores.output)
-    signed, exported = model.head.signed_outputs, model.exported()
-    return replace(reference, signed_outputs=signed, frames=frames, boxes=boxes, selection=selection, exported=exported)
+    if head.map and head.map.meaning is Meaning.CLASSES:
+        reference = replace(reference, class_numbers=head.map.output)
+    reference = replace(reference, signed_outputs=head.signed_outputs, exported=model.exported())
+    return replace(reference, frames=frames, results=results, selection=selection)
 
 
 def _run(network: Network, inputs: list[Tensors]) -> Reference:

@@ -1,0 +1,86 @@
+"""What people usually write after a network, with numpy and OpenCV: NMS, masks, keypoints, oriented boxes and maps."""
+
+from dataclasses import replace
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.backends.cpu.decode import Candidates, decode, read_extras
+from tkdnn_ros.backends.cpu.nms import to_source
+from tkdnn_ros.backends.interface import Selection, Tensors
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.models.head import Head, Meaning, Nms
+from tkdnn_ros.models.head_values import Floats, read_map
+from tkdnn_ros.models.model import Model
+
+Size = tuple[int, int]
+
+
+def usual_result(outputs: Tensors, model: Model, selection: Selection, size: Size) -> Detections:
+    """One frame's result from its raw outputs. Masks are a plain array of the frame's size, as such code has them."""
+    head, place = model.head, model.preprocess.place(*size)
+    if head.is_dense:
+        return _dense(outputs, model, size)
+    candidates = decode(outputs, head, selection)
+    kept = _best(candidates, outputs, head, selection)[: selection.max_detections]
+    boxes, rows = candidates.xyxy[kept], candidates.row[kept]
+    found = Detections(to_source(boxes, place, *size), candidates.score[kept], candidates.class_id[kept], model.labels)
+    if head.task == "detect":
+        return found
+    extras, origin, scale = read_extras(outputs, head, rows), (place.left, place.top), (place.scale_x, place.scale_y)
+    if head.task == "pose":
+        points = extras.reshape(len(rows), head.extra_count // head.point_size, head.point_size)
+        points[..., :2] = ((points[..., :2] * head.levels[0].priors[0, 2:4] - origin) * scale).clip(0, size)
+        return replace(found, keypoints=points)
+    if head.task == "obb":
+        centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
+        return replace(found, xywhr=np.hstack([(centres - origin) * scale, sides * scale, extras]))
+    planes = _unpadded(outputs, model, size)
+    masks: Any = np.zeros((len(rows), size[1], size[0]), bool)
+    logits = np.tensordot(extras, planes, 1) if head.extras else planes[rows]
+    for mask, plane, (x1, y1, x2, y2) in zip(masks, logits, np.ceil(found.xyxy).astype(int), strict=True):
+        box = np.s_[y1:y2, x1:x2] if head.extras else np.s_[:, :]
+        mask[box] = cv2.resize(plane, size)[box] > 0
+    return replace(found, mask=masks)
+
+
+def _best(found: Candidates, outputs: Tensors, head: Head, selection: Selection) -> NDArray[np.intp]:
+    if head.nms is Nms.NONE or not len(found.score):
+        return np.argsort(-found.score)
+    # OpenCV keeps classes apart by an offset, which works only for boxes with no negative corner.
+    xywh = np.hstack([found.xyxy[:, :2] - found.xyxy.min(), found.xyxy[:, 2:] - found.xyxy[:, :2]])
+    if head.task == "obb":
+        centres = xywh[:, :2] + xywh[:, 2:] / 2 + found.class_id[:, None] * 2 * np.ptp(found.xyxy)
+        degrees = np.degrees(read_extras(outputs, head, found.row)[:, 0])
+        rectangles = list(zip(centres.tolist(), xywh[:, 2:].tolist(), degrees.tolist(), strict=True))
+        kept = cv2.dnn.NMSBoxesRotated(rectangles, found.score, 0.0, selection.nms_iou)
+    else:
+        kept = cv2.dnn.NMSBoxesBatched(xywh, found.score, found.class_id, 0.0, selection.nms_iou)
+    return np.asarray(kept, np.intp).reshape(-1)
+
+
+def _dense(outputs: Tensors, model: Model, size: Size) -> Detections:
+    layout, planes, found = model.head.map, _unpadded(outputs, model, size), Detections.none(model.labels)
+    assert layout is not None
+    if model.head.task == "depth":
+        values = planes[0] if (layout.scale, layout.offset) == (1, 0) else planes[0] * layout.scale + layout.offset
+        return replace(found, depth=cv2.resize(1 / values.clip(1e-6) if layout.is_inverse else values, size))
+    if layout.meaning is Meaning.CLASSES:
+        numbers = planes[0]
+    elif layout.channels == 1:
+        numbers = planes[0] > (0 if layout.meaning is Meaning.LOGITS else 0.5)
+    else:
+        numbers = planes.argmax(axis=0)  # before the resize, which is far cheaper and gives coarser edges
+    return replace(found, class_map=cv2.resize(numbers.astype(np.uint8), size, interpolation=cv2.INTER_NEAREST))
+
+
+def _unpadded(outputs: Tensors, model: Model, size: Size) -> Floats:
+    """The map's planes without the cells of the letterbox's border."""
+    layout, preprocess, place = model.head.map, model.preprocess, model.preprocess.place(*size)
+    assert layout is not None
+    across, down = layout.width / preprocess.width, layout.height / preprocess.height
+    left, top = int(place.left * across), int(place.top * down)
+    width, height = max(1, round(place.width * across)), max(1, round(place.height * down))
+    return read_map(outputs, layout)[:, top : top + height, left : left + width]
