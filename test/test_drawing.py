@@ -1,9 +1,12 @@
+from dataclasses import replace
+
 import cv2
 import numpy as np
 
 from tkdnn_ros import Detections, Frame
 from tkdnn_ros.drawing import draw, id_colour
 from tkdnn_ros.images.captions import Caption, write_captions
+from tkdnn_ros.perception.oriented import bounds
 
 GREY = Frame.from_array(np.full((360, 640, 3), 90, np.uint8))
 
@@ -49,3 +52,10 @@ def test_more_boxes_than_there_is_room_for_keep_the_best_caption_and_every_outli
     drawn = draw(GREY, people(*[(100, 100, 150, 200)] * 299, (100, 100, 500, 350), track_id=range(300)))
     assert np.array_equal(drawn[84:98, 103:200], written("#0 person 0.90", id_colour(0))[84:98, 103:200])
     assert tuple(drawn[350, 400]) == id_colour(299)
+
+
+def test_a_crowd_of_oriented_boxes_is_not_buried_under_captions():
+    xywhr = np.array([(40 + 25 * number, 200, 10, 40, 0.2) for number in range(21)], np.float32)
+    boxes = replace(people(*bounds(xywhr)), xywhr=xywhr)
+    crowd, few = ((draw(GREY, each) != GREY.to_bgr()).any(axis=2) for each in (boxes, boxes[:20]))
+    assert crowd[:174, :150].any() and not crowd[:174, 150:].any() and few[:174, 150:].any()

@@ -16,6 +16,7 @@ from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.perception.matching import box_corners
 
 _BACKGROUND = re.compile(r"_*background_*", re.IGNORECASE)
+_MOST_CAPTIONS = 20  # seen from above, things are small and close, and more captions would bury them
 _GOLDEN_SECTION = 0.618034  # steps of this size round the hues keep consecutive ids far apart
 
 
@@ -31,11 +32,14 @@ def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
     captions = draw_details(canvas, detections, scale)
     ids, colours = _ids(detections), box_colours(detections)
     boxes = (box_corners(detections) * scale).round().astype(np.int32)
+    is_crowded = detections.xywhr is not None and len(detections) > _MOST_CAPTIONS
     for row, (name, box, colour) in enumerate(zip(detections.class_name, boxes, colours, strict=True)):
+        if is_crowded and detections.class_id[row] in detections.class_id[:row]:
+            continue
         text = f"#{ids[row]} " * (ids[row] >= 0) + f"{name} {detections.score[row]:.2f}"
         if detections.range_m is not None and detections.range_m[row] > 0:
             text += f" {detections.range_m[row]:.1f}m"
-        captions.append(Caption(text, colour, min(map(tuple, box.tolist()), key=sum)))
+        captions.append(Caption(text, colour, min(map(tuple, box.tolist()), key=lambda corner: corner[::-1])))
     # Worst first, so that the best boxes end up on top.
     style = cv2.LINE_8 if detections.xywhr is None else cv2.LINE_AA
     for box, colour in zip(boxes[::-1], colours[::-1], strict=True):

@@ -33,6 +33,7 @@ def parameters(probe, node, *names):
 
 def test_two_cameras_with_values_as_people_type_them(package, probe, toy_model):
     typed = {"precision": "FP32", "nms_iou": "1", "input_size": "64x64", "classes": "red, blue", "camera_names": "y,n"}
+    typed["task"] = "Detect"
     cameras = "/front/image_raw, /rear/image_raw"
     with Launch(package, model=toy_model, backend="cpu", cameras=cameras, treshold=0.5, **typed) as launch:
         front, rear = probe.camera("/front/image_raw", "/detector/y"), probe.camera("/rear/image_raw", "/detector/n")
@@ -44,6 +45,7 @@ def test_two_cameras_with_values_as_people_type_them(package, probe, toy_model):
             "input_size": "64x64",
             "classes": ["red", "blue"],
             "camera_names": ["y", "n"],
+            "task": "detect",
             "max_batch": 2,
         }
         assert launch.stop()[0] == 0

@@ -12,9 +12,12 @@ from support import bags, toy_tasks
 from support.cli import assert_refused, tkdnn
 from support.toy_onnx import scene
 from support.toy_tasks import BOX_TASKS, FAR, NEAR, TASKS, write_task
+from tkdnn_ros.bags.frames.cameras import find_cameras
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.playback.player.cues import geometry_topics
 from tkdnn_ros.testing import assert_no_regression
+from tkdnn_ros.tools.compare.comparison import compare
+from tkdnn_ros.tools.compare.verdict import failures
 
 PICTURE, SQUARES = scene("yolov8", ("red", 1, 0), ("green", 4, 2), ("blue", 7, 3))
 TOPICS = {
@@ -25,6 +28,13 @@ TOPICS = {
     "depth": {"depth", "camera_info"},
 }
 FRAMES = 4
+COMPARED = {
+    "segment": {"instances": 3 * FRAMES},
+    "pose": {"keypoints": 3 * FRAMES},
+    "obb": {},
+    "semantic": {"classes": FRAMES, "confidence": FRAMES},
+    "depth": {"depth": FRAMES},
+}
 
 
 @pytest.fixture(scope="module")
@@ -78,25 +88,25 @@ def test_detect_sums_a_map_up_in_json(folder):
 
 
 @pytest.mark.parametrize("task", TASKS)
-def test_replay_writes_the_tasks_topics_and_is_its_own_baseline(folder, tmp_path, task):
+def test_replay_writes_the_tasks_topics_and_compare_reads_them(folder, tmp_path, task):
     run("replay", folder, task, folder / "drive", "-o", tmp_path / "out", "--video", tmp_path / "out.mp4")
     counts = {topic: len(messages) for topic, messages in bags.decode_with_mcap(tmp_path / "out").items()}
     expected = {f"/detector/front/{name}": FRAMES for name in {"detections", "timing", *TOPICS[task]}}
     assert counts == {**expected, "/detector/label_info": 1}
     with av.open(str(tmp_path / "out.mp4")) as video:
         assert cv2.absdiff(next(video.decode()).to_ndarray(format="bgr24"), PICTURE)[64:96, 128:160].mean() > 8
-    options = {"backend": "cpu", "model_dir": folder, "html": tmp_path / "report.html"}
-    assert_no_regression(folder / f"{task}.onnx", folder / "drive", tmp_path / "out", **options)
+    comparison = compare(tmp_path / "out", tmp_path / "out")
+    compared = {topic: each.compared for topic, each in comparison.cameras["front"].details.items()}
+    assert failures(comparison) == [] and compared == COMPARED[task]
 
 
 def test_a_model_that_has_lost_its_masks_is_a_regression(folder, tmp_path):
     run("replay", folder, "segment", folder / "drive", "-o", tmp_path / "out", "--with-images")
-    # The output is the recording here, and its masks must not be taken for cameras.
     arguments = (folder / "segment.onnx", tmp_path / "out", tmp_path / "out")
     with pytest.raises(AssertionError, match="only the reference has masks"):
         assert_no_regression(*arguments, task="detect", backend="cpu", model_dir=folder)
-    again = json.loads(run("replay", folder, "obb", tmp_path / "out", "-o", tmp_path / "again", "--json").stdout)
-    assert list(again["cameras"]) == ["front"]
+    with Bag(tmp_path / "out") as bag:  # its masks must not be taken for cameras
+        assert [camera.topic for camera in find_cameras(bag)] == [bags.FRONT]
 
 
 @pytest.fixture(scope="module")
