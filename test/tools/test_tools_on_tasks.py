@@ -73,14 +73,14 @@ FAULTS = {
 }
 
 
-def verified(path, precision, tamper):
+def verified(path, precision, tamper, frames=FRAMES):
     class Tampered(CpuRunner):
         def run(self, inputs):
             return tamper(super().run(inputs))
 
     (model, options), cell = load(path), Cell("model", precision, 2)
     runner = Tampered(model.network, options)
-    check_cells([cell], runner, CpuBackend(model, runner), model_reference(model, options, FRAMES))
+    check_cells([cell], runner, CpuBackend(model, runner), model_reference(model, options, frames))
     return cell
 
 
@@ -104,6 +104,11 @@ def test_verify_takes_a_class_maps_error_as_the_share_of_pixels_that_differ(tmp_
     write_task(tmp_path, "semantic", metadata={})
     cell = verified(tmp_path / "m.yaml", "fp16", flip_a_pixel)
     assert cell.tensor_error == 1 / 64**2 and "tensors" not in cell.reason
+
+
+def test_verify_says_when_the_class_maps_show_nothing(tmp_path):
+    dark = [Frame.from_array(np.full((64, 64), level, np.uint8)) for level in (0, 90)]
+    assert "one class only" in verified(write_task(tmp_path, "semantic"), "fp32", dict, dark).notes[0]
 
 
 @pytest.mark.slow

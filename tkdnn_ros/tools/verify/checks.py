@@ -99,6 +99,8 @@ def check_results(cell: Cell, backend: Backend, reference: Reference) -> None:
         cell.notes.append("no boxes to compare: give --images that show objects")
         return
     cell.results = boxes
+    if all(expected.class_map is not None and not np.ptp(expected.class_map) for expected, _ in pairs):
+        cell.notes.append("each class map has one class only: give --images that show more")
     # Rounding may tip one near tie in NMS, however few boxes there are.
     spare = 0 if cell.precision == "fp32" or boxes.missed == boxes.expected else 1
     if boxes.missed > max(spare, limits.unmatched * boxes.expected):
