@@ -29,3 +29,9 @@ def test_a_mask_that_is_white_paint_on_a_white_canvas_is_refused(tmp_path):
     Image.new("RGB", (160, 120), "white").save(tmp_path / "mask.png")
     with pytest.raises(TkdnnError, match="all white"):
         IgnoreMask(tmp_path / "mask.png")
+
+
+def test_a_mask_of_zeros_and_ones_is_told_its_range(tmp_path):
+    Image.fromarray(np.eye(120, 160, dtype=np.uint8)).save(tmp_path / "mask.png")
+    with pytest.raises(TkdnnError, match="brightest pixel is 1 of 255"):
+        IgnoreMask(tmp_path / "mask.png")

@@ -40,6 +40,12 @@ def test_a_users_file_replaces_the_shipped_one(tmp_path, text):
     np.testing.assert_array_equal(sizes_from(tmp_path, text), [[4, 2, 1.5], [np.nan] * 3])
 
 
+def test_a_misspelt_class_among_good_ones_is_named(tmp_path, caplog):
+    sizes_from(tmp_path, "car: [4, 2, 1.5]\ncart: [1, 1, 1]\ntram: [30, 2.4, 3.5]\nPersn: [1, 1, 2]\n")
+    [warning] = caplog.messages
+    assert "no class 'Persn'. Did you mean 'person'" in warning
+
+
 def test_names_stay_text(tmp_path):
     assert sizes_from(tmp_path, "no: [1, 1, 1]\n007: [2, 2, 2]\n", ["007", "no"])[:, 0].tolist() == [2, 1]
 

@@ -27,7 +27,10 @@ class IgnoreMask:
             )
         is_white = levels > 127
         if not is_white.any():
-            raise TkdnnError(f"ignore: {path} has no white in it. Paint white where boxes are to be dropped.")
+            raise TkdnnError(
+                f"ignore: {path} has no white in it: its brightest pixel is {levels.max()} of 255. "
+                "Paint white where boxes are to be dropped."
+            )
         if is_white.all():
             raise TkdnnError(f"ignore: {path} is all white, which would drop every box. Paint the scene black.")
         self._size, self._is_white, self._resized = is_white.shape[::-1], is_white, is_white

@@ -1,7 +1,9 @@
 """Reads the usual size of each class from a YAML file."""
 
+import logging
 import re
 from collections.abc import Sequence
+from difflib import get_close_matches
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,8 @@ from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.system.resources import share_dir
 from tkdnn_ros.system.yaml_files import NodeLoader, read_yaml
+
+log = logging.getLogger(__name__)
 
 SMALLEST_M, LARGEST_M = 0.001, 100.0
 _SIDES = ("length", "width", "height")
@@ -35,7 +39,19 @@ def class_sizes(path: Path | None, labels: Sequence[str]) -> Floats:
     if path and sizes and labels and not any(_key(label) in sizes for label in labels):
         first = document.value[0][0].value
         raise TkdnnError(f"{file}: the model has none of these classes, such as {first!r}. {suggest(first, labels)}")
+    if path:
+        _warn_of_misspelt(path, [name.value for name, _ in document.value], labels)
     return np.array([sizes.get(_key(label), [np.nan] * 3) for label in labels], np.float64).reshape(-1, 3)
+
+
+def _warn_of_misspelt(path: Path, names: Sequence[str], labels: Sequence[str]) -> None:
+    """One file may serve several models, so an unknown class is named only if it is close to one that has no size."""
+    listed, known = {_key(name): name for name in names}, {_key(label): label for label in labels}
+    for key in sorted(listed.keys() - known):
+        for meant in get_close_matches(key, known.keys() - listed, n=1, cutoff=0.8):
+            log.warning(
+                "%s: the model has no class %r. Did you mean %r, which has no size?", path, listed[key], known[meant]
+            )
 
 
 def _key(name: str) -> str:
