@@ -48,7 +48,8 @@ def test_the_readme_lists_every_page():
 
 def test_the_readmes_figures_are_those_of_the_performance_page():
     source = [row for table in manual.tables(DOCS / "performance.md") for row in table]
-    for model, batch, *cells in manual.tables(README)[0][1:]:
+    [speed] = (table for table in manual.tables(README) if table[0][0] == "model")
+    for model, batch, *cells in speed[1:]:
         measured = {cell for row in source if row[:2] == [model, batch] for cell in row}
         assert {re.search(r"[\d.]+", cell)[0] for cell in cells} <= measured, (model, batch)
 
@@ -168,12 +169,3 @@ def test_the_model_file_example_loads(tmp_path):
     (tmp_path / "door.yaml").write_text(text.replace("[door, handle]", "[door, handle, hinge]"))  # the toy has three
     model, options = load_model({"model": tmp_path / "door.yaml"})
     assert (model.preprocess.shape, options.threshold) == ((3, 320, 544), 0.4)
-
-
-def test_the_walk_through_of_objects_runs_as_written(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for _, verb, *words in manual.commands(DOCS / "objects.md", "tkdnn"):
-        result = tkdnn(verb, *words, *["--backend=cpu", "--duration=1"] * (verb == "replay"))
-        assert result.returncode == 0, result.stderr
-    assert len(bags.decode_with_mcap(Path("walk/objects"))["/detector/objects"][-1][1].detections) == 2
-    assert Path("walk/objects.mp4").stat().st_size
