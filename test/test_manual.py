@@ -165,7 +165,7 @@ def test_the_json_example_has_the_real_keys(workspace):
 
 def test_the_model_file_example_loads(tmp_path):
     toy.write_model(tmp_path, "door")
-    [text] = manual.blocks(DOCS / "models.md", "yaml")
+    [text] = (text for text in manual.blocks(DOCS / "models.md", "yaml") if "door" in text)
     (tmp_path / "door.yaml").write_text(text.replace("[door, handle]", "[door, handle, hinge]"))  # the toy has three
     model, options = load_model({"model": tmp_path / "door.yaml"})
     assert (model.preprocess.shape, options.threshold) == ((3, 320, 544), 0.4)
