@@ -45,7 +45,7 @@ class Detections:
     """All of the model's class names, by id."""
     timing: Timing = field(default=Timing(), repr=False)
     non_finite: int = 0
-    """How many predictions, or pixels of a mask or a map, were dropped because the network gave NaN or infinity for them."""
+    """How many predictions, or pixels of a mask or a map, were dropped for holding NaN or infinity."""
     near_miss: tuple[str, float] | None = field(default=None, repr=False)
     """The class and score of the best box under its threshold, for the few frames in which the node looks for it."""
     track_id: NDArray[np.int64] | None = _optional_column(lambda number: int(number) if number >= 0 else None)
