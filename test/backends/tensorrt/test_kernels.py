@@ -10,6 +10,7 @@ from support.boxes import assert_same_boxes
 from tkdnn_ros.backends.cpu.backend import postprocess
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
 from tkdnn_ros.backends.interface import Slot
+from tkdnn_ros.backends.tensorrt.upload_plan import plan_upload
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.encodings import ENCODINGS, Layout
 from tkdnn_ros.images.view import View
@@ -83,10 +84,27 @@ def test_preprocess_is_bit_exact_for_each_description(kernels, preprocess, dtype
         st.integers(1, 90),
         st.sampled_from(["stretch", "letterbox", "letterbox_top_left"]),
     ),
+    st.booleans(),
 )
-def test_preprocess_holds_for_any_geometry(kernels, frame, preprocess):
+def test_preprocess_holds_for_any_geometry(kernels, frame, preprocess, mapped):
     # One frame in a new lane fills its allocation exactly, so compute-sanitizer sees any read past it.
-    check_preprocess(kernels, [frame], preprocess)
+    check_preprocess(kernels, [frame], preprocess, mapped=mapped)
+
+
+@pytest.mark.parametrize("encoding", ["bgr8", "rgba16", "yuyv", "mono8"])
+def test_mapped_frames_are_bit_exact_when_upside_down_and_up_to_the_widest_strip_and_beyond(kernels, encoding):
+    plain, outputs = heads.sample(heads.corners_with_class_index)
+    model = heads.model_of(plain.head, Preprocess(70, 8))
+    views = [View(), View(rotate=180), View((13, 1, 301, 9), 180)]
+    fitting = set()
+    with kernels(model, [outputs] * len(views), mapped=True) as run:
+        for width in range(400, 5000, 37):
+            frame = noise(width, 12, encoding, padding=5)
+            fitting.add(plan_upload(frame, model.preprocess).fits_strips)
+            tensors, _ = run([Slot(frame, heads.select(model), view) for view in views])
+            expected = [preprocess_frame(frame, model.preprocess, view=view) for view in views]
+            np.testing.assert_array_equal(tensors, expected, str(width))
+    assert fitting == {True, False}
 
 
 @pytest.mark.parametrize("encoding", ENCODINGS)

@@ -1,8 +1,8 @@
 """Frames to boxes on the GPU: an upload, then one CUDA graph from preprocessing to the results."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from threading import Event, Lock
@@ -110,7 +110,8 @@ class TensorRtBackend:
             raise
 
     def submit(self, slots: Sequence[Slot]) -> _RunningBatch:
-        with self._open():
+        with self._submitting:
+            self._check_open()
             latest, track = self._tracks[0], self._tracks[-1]
             if running := track.running:
                 running.result()
@@ -126,13 +127,17 @@ class TensorRtBackend:
             return batch
 
     def pin(self, memory: Pixels) -> None:
-        with self._open(), self._gpu.current():
-            self._pins.add(memory)
+        with self._submitting:
+            self._check_open()
+            with self._gpu.current():
+                self._pins.add(memory)
 
     def unpin(self, memory: Pixels) -> None:
-        with self._open(), self._gpu.current():
-            self._upload_stream.synchronize()
-            self._pins.remove(memory)
+        with self._submitting:
+            self._check_open()
+            with self._gpu.current():
+                self._upload_stream.synchronize()
+                self._pins.remove(memory)
 
     def close(self) -> None:
         with self._submitting, suppress(GpuError):  # a failed GPU has nothing left to give back
@@ -151,12 +156,9 @@ class TensorRtBackend:
         self._copier.close()
         self.runner.close()
 
-    @contextmanager
-    def _open(self) -> Iterator[None]:
-        with self._submitting:
-            if self._is_closed:
-                raise ClosedError
-            yield
+    def _check_open(self) -> None:
+        if self._is_closed:
+            raise ClosedError
 
     def _add_track(self, lane: Lane, selection: Selection) -> None:
         """Captures all batch sizes up front, so that no frame ever waits for a capture."""

@@ -1,8 +1,6 @@
 """One GPU's primary context, and the memory that we take on it."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from threading import RLock
 from typing import Any
@@ -37,6 +35,37 @@ class DeviceTensor:
     dtype: "np.dtype[Any]"
 
 
+class _Current:
+    """A block in which a context is the thread's own. Each batch enters two, so it is no generator, which is slower."""
+
+    def __init__(self, context: Any, lock: "RLock | None") -> None:
+        self._context, self._lock = context, lock
+
+    def __enter__(self) -> None:
+        if self._lock:
+            self._lock.acquire()
+        try:
+            self._context.push()
+        except BaseException as error:
+            self._leave(error)
+            raise
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        try:
+            cuda.Context.pop()
+        except cuda.Error as failure:
+            error = failure
+        self._leave(error)
+
+    def _leave(self, error: BaseException | None) -> None:
+        if self._lock:
+            self._lock.release()
+        if isinstance(error, cuda.MemoryError):
+            raise GpuError(f"the GPU is out of memory ({error}). Lower max_batch, or free some.") from error
+        if isinstance(error, cuda.Error):
+            raise GpuError(f"the GPU failed ({error}). Restart the process; `dmesg` may say why.") from error
+
+
 class Gpu:
     """One GPU, and the lock under which its calls are made."""
 
@@ -47,7 +76,7 @@ class Gpu:
             if number >= count:
                 raise TkdnnError(f"device is {number}, but the GPUs here are numbered 0 to {count - 1}.")
             device = cuda.Device(number)
-            self._context = device.retain_primary_context()
+            context = device.retain_primary_context()
         except cuda.Error as error:
             hint = f" {why_no_gpu()}" if is_jetson() else ""
             raise GpuError(f"CUDA does not start ({error}).{hint} Run `tkdnn doctor`, or use backend cpu.") from error
@@ -56,25 +85,14 @@ class Gpu:
         self.integrated = bool(device.get_attribute(cuda.device_attribute.INTEGRATED))
         self.multiprocessors: int = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
         self.kind = gpu_kind(self.name, self.architecture, self.multiprocessors, device.total_memory())
-        self._lock = RLock()
+        self._exclusive, self._shared = _Current(context, RLock()), _Current(context, None)
 
-    @contextmanager
-    def current(self, exclusive: bool = True) -> Iterator[None]:
+    def current(self, exclusive: bool = True) -> _Current:
         """Makes the GPU this thread's. Every CUDA and TensorRT call stands in such a block.
 
         One thread at a time is in an `exclusive` one. A thread that only reads its own batch's events needs none.
         """
-        with self._lock if exclusive else nullcontext():
-            try:
-                self._context.push()
-                try:
-                    yield
-                finally:
-                    cuda.Context.pop()
-            except cuda.MemoryError as error:
-                raise GpuError(f"the GPU is out of memory ({error}). Lower max_batch, or free some.") from error
-            except cuda.Error as error:
-                raise GpuError(f"the GPU failed ({error}). Restart the process; `dmesg` may say why.") from error
+        return self._exclusive if exclusive else self._shared
 
 
 class Memory:

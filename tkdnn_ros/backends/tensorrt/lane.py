@@ -23,10 +23,13 @@ _NO_STAGING: Pixels = np.empty(0, np.uint8)
 
 
 class Lane:
-    """The buffers of one batch. Use it inside `Gpu.current`. With `mapped`, kernels read frames in host memory."""
+    """The buffers of one batch. Use it inside `Gpu.current`.
 
-    def __init__(self, model: Model, max_batch: int, mapped: bool, copier: RowCopier) -> None:
-        self._model, self._max_batch, self._mapped, self._copier = model, max_batch, mapped, copier
+    With `may_map`, the kernel reads copied frames in host memory, if it can do so in wide loads.
+    """
+
+    def __init__(self, model: Model, max_batch: int, may_map: bool, copier: RowCopier) -> None:
+        self._model, self._max_batch, self.may_map, self._copier = model, max_batch, may_map, copier
         self._memory, self._frame_memory = Memory(), Memory()
         self._layout = structs.struct(
             ("frames", (structs.FRAME_PARAMS, (max_batch,))),
@@ -46,7 +49,7 @@ class Lane:
         """Each `RowCopy`, with its frame's slot in place of the frame."""
         self._views: list[tuple[View, int, int]] = []
         self._slot_bytes, self._staging, self._device_address = 0, _NO_STAGING, 0
-        self._pixels_address = 0
+        self._pixels_address, self._is_mapped = 0, False
         self._fetching: tuple[Frame, ...] = ()
         results = self._memory.pinned(max_batch, structs.RESULT)
         self.results_address = mapped_address(results)
@@ -89,7 +92,7 @@ class Lane:
             for copy in self._copier.run(
                 [RowCopy(frames[slot].rows, rows, to, at) for slot, rows, to, at in self._pieces]
             ):
-                if not self._mapped:
+                if not self._is_mapped:
                     cuda.memcpy_htod_async(self._pixels_address + copy.offset, copy.target, stream)
         self.uploaded.record(stream)
 
@@ -152,6 +155,8 @@ class Lane:
             described.append((plans[first], selection, list(plans).index(first)))
         self._views = [(view, frame.width, frame.height) for frame, _, view in slots]
         self._uploaded_slots, self._pieces = list(plans), []
+        uploaded = (plan for slot, (plan, *_) in enumerate(described) if slot not in self._device_slots)
+        self._is_mapped = self.may_map and not pinned and all(plan.fits_strips for plan in uploaded)
         self._make_room(max((plan.size for plan in plans.values()), default=0), pinned)
         self._describe(described)
         if not pinned:
@@ -164,12 +169,12 @@ class Lane:
         if frame_bytes > self._slot_bytes:
             self._slot_bytes, self._staging, self._device_address = frame_bytes, _NO_STAGING, 0
             self._frame_memory.free()
-        size, on_device = self._max_batch * self._slot_bytes, pinned or not self._mapped
+        size = self._max_batch * self._slot_bytes
         if not pinned and self._staging is _NO_STAGING:
-            self._staging = self._frame_memory.pinned(size)
-        if on_device and not self._device_address:
+            self._staging = self._frame_memory.pinned(size + -size % structs.WORD_BYTES)
+        if not self._is_mapped and not self._device_address:
             self._device_address = self._frame_memory.device(size)
-        self._pixels_address = self._device_address if on_device else mapped_address(self._staging)
+        self._pixels_address = mapped_address(self._staging) if self._is_mapped else self._device_address
 
     def _describe(self, described: list[tuple[UploadPlan, Selection, int]]) -> None:
         """Takes each slot's plan, its selection, and the number of its frame among those that are uploaded."""
@@ -178,6 +183,7 @@ class Lane:
         selections, class_ids = params["selection"], params["class_ids"]
         for slot, (plan, selection, _) in enumerate(described):
             frames[slot] = plan.params
+            frames["is_mapped"][slot] = self._is_mapped and slot not in self._device_slots
             taps[slot] = plan.taps.view(np.int16)
             selections[slot] = (selection.threshold, selection.nms_iou, selection.max_detections, selection.is_agnostic)
             class_ids[slot] = selection.class_ids

@@ -30,7 +30,8 @@ _AFTER_THE_ENGINE = {
     "semantic": ("semantic", "finish"),
     "depth": ("depth", "finish"),
 }
-_PIXEL_BLOCK = (32, 8, 1)
+_PIXEL_BLOCK = (structs.WARP, 8, 1)
+_STRIPS_BYTES = 2 * _PIXEL_BLOCK[1] * structs.STRIP_BYTES
 _ROW_THREADS = 128
 _MAP_THREADS = 256
 _MAP_BLOCKS_PER_MULTIPROCESSOR = 4
@@ -84,7 +85,8 @@ class Stages:
         grid = (math.ceil(width / _PIXEL_BLOCK[0]), math.ceil(height / _PIXEL_BLOCK[1]), batch)
         memory = (lane.address("frames"), lane.address("taps"), self._levels, tensor.address, self._clock)
         form = (width, height, channels, int(preprocess.channels == "rgb"), int(tensor.dtype == np.float16))
-        self._kernels["preprocess"].prepared_async_call(grid, _PIXEL_BLOCK, stream, *memory, *form)
+        shared = _STRIPS_BYTES if lane.may_map else 0
+        self._kernels["preprocess"].prepared_async_call(grid, _PIXEL_BLOCK, stream, *memory, *form, shared_size=shared)
 
     def postprocess(self, lane: Lane, batch: int, stream: Any) -> None:
         """Puts the way from the engine's outputs to a lane's results on the stream."""

@@ -12,6 +12,11 @@ from tkdnn_ros.options import MAX_DETECTIONS
 from tkdnn_ros.perception.oriented import LEAST_SHARE
 
 NMS_THREADS = 512
+WARP = 32
+WORD_BYTES = 16
+"""The widest load of one thread."""
+STRIP_BYTES = 2048
+"""Room in shared memory for what one warp of the preprocessing kernel reads of one row."""
 _ENUMS = (Layout, Activation, Nms, Meaning)
 
 CONSTANTS = {
@@ -20,6 +25,7 @@ CONSTANTS = {
     "NMS_THREADS": NMS_THREADS,
     "NO_CLASS": NO_CLASS,
     "PAD_LEVEL": PAD_LEVEL,
+    "STRIP_BYTES": STRIP_BYTES,
     **{f"{kind.__name__.upper()}_{item.name}": item.value for kind in _ENUMS for item in kind},
 }
 
@@ -36,7 +42,7 @@ FRAME_PARAMS = struct(
     ("pixels", _POINTER),
     ("width height step layout pixel_bytes sample_bytes big_endian", "i4"),
     ("offsets", ("i4", 3)),
-    ("is_sideways view_width view_height", "i4"),
+    ("is_mapped is_sideways view_width view_height", "i4"),
     ("left top scale_x scale_y", "f4"),
 )
 SELECTION_PARAMS = struct(("threshold nms_iou", "f4"), ("max_detections is_agnostic", "i4"))

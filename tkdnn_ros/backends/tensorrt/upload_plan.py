@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, TAP
+from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, STRIP_BYTES, TAP, WARP, WORD_BYTES
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.encodings import ENCODINGS, Layout
 from tkdnn_ros.images.shrunk import ShrunkFrame
@@ -29,7 +29,9 @@ class UploadPlan:
     taps: NDArray[Any]
     """A TAP for each column of the input, then for each row. The frame's rows count in `rows`."""
     params: NDArray[Any]
-    """A FRAME_PARAMS, but for its address."""
+    """A FRAME_PARAMS, but for where the pixels lie."""
+    fits_strips: bool
+    """Whether the kernel can read it in wide loads, as it must in host memory."""
 
 
 def plan_upload(frame: Frame, preprocess: Preprocess, whole: bool = False, view: View = WHOLE_FRAME) -> UploadPlan:
@@ -67,6 +69,14 @@ def _taps_along(axis: Axis, target: int, vertical: bool) -> NDArray[Any]:
     return taps
 
 
+def _widest_strip(column_taps: NDArray[Any], pixel_bytes: int) -> int:
+    """A bound on the bytes that one warp fetches of a row, in whole pairs of pixels and in whole words."""
+    columns = column_taps["first"].astype(int)
+    reach = min(WARP, len(columns)) - 1
+    pixels = np.abs(columns[reach:] - columns[: len(columns) - reach]).max() + 4
+    return int(pixels) * pixel_bytes + 2 * WORD_BYTES
+
+
 @lru_cache(maxsize=128)
 def _plan(
     preprocess: Preprocess,
@@ -97,5 +107,7 @@ def _plan(
     taps[preprocess.width + place.top :][: place.height] = row_taps
     pixel_format = (int(encoding.layout), encoding.pixel_bytes, encoding.sample_bytes, big_endian, encoding.offsets)
     placement = (view.is_sideways, x_axis.length, y_axis.length, place.left, place.top, place.scale_x, place.scale_y)
-    params = np.array((0, width, height, step, *pixel_format, *placement), FRAME_PARAMS)
-    return UploadPlan(rows, len(rows) * step, taps, params)
+    params = np.array((0, width, height, step, *pixel_format, False, *placement), FRAME_PARAMS)
+    reads_along_rows = encoding.layout in _SELF_CONTAINED_ROWS and not view.is_sideways
+    fits_strips = reads_along_rows and _widest_strip(column_taps, encoding.pixel_bytes) <= STRIP_BYTES
+    return UploadPlan(rows, len(rows) * step, taps, params, fits_strips)

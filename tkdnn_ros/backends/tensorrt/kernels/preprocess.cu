@@ -64,24 +64,66 @@ __device__ inline Bgr read_pixel(const FrameParams& frame, int x, int y) {
   }
 }
 
+// A GPU does not cache host memory, so each narrow load from it would be a transfer of its own. Here a warp fetches
+// the part of its two rows that it reads into shared memory, in wide loads that lie side by side. The frame and the
+// taps are then made to describe that copy. Every thread of the warp must call it.
+__device__ inline void fetch_strips(FrameParams& frame, Tap& column, Tap& row) {
+  extern __shared__ uint4 strips[];
+  constexpr int WORD = sizeof(uint4), STRIP_WORDS = STRIP_BYTES / WORD;
+  const bool is_padding = column.first < 0;
+  int left = is_padding ? frame.width : min(column.first, column.second);
+  int right = is_padding ? -1 : max(column.first, column.second);
+  for (int distance = warpSize / 2; distance; distance /= 2) {
+    left = min(left, __shfl_xor_sync(ALL_LANES, left, distance));
+    right = max(right, __shfl_xor_sync(ALL_LANES, right, distance));
+  }
+  if (right < 0) return;
+  left &= ~1;  // two pixels of YUV 4:2:2 share their chroma
+  const int bytes = (min((right | 1) + 1, frame.width) - left) * frame.pixel_bytes;
+
+  const uint8_t* copies[2];
+#pragma unroll
+  for (int which = 0; which < 2; ++which) {
+    const ptrdiff_t y = which ? row.second : row.first;
+    const uint8_t* start = frame.pixels + y * frame.step + left * frame.pixel_bytes;
+    const int slack = reinterpret_cast<uintptr_t>(start) % WORD;
+    const uint4* words = reinterpret_cast<const uint4*>(start - slack);
+    uint4* strip = strips + (2 * threadIdx.y + which) * STRIP_WORDS;
+    for (int word = threadIdx.x; word * WORD < slack + bytes; word += warpSize) strip[word] = words[word];
+    copies[which] = reinterpret_cast<const uint8_t*>(strip) + slack;
+  }
+  __syncwarp();
+  frame.pixels = copies[0];
+  frame.step = copies[1] - copies[0];
+  row.first = 0;
+  row.second = 1;
+  if (is_padding) return;
+  column.first -= left;
+  column.second -= left;
+}
+
 __device__ inline int blend(int top_left, int top_right, int bottom_left, int bottom_right, Tap column, Tap row) {
   const int top = top_left * column.first_weight + top_right * column.second_weight;
   const int bottom = bottom_left * column.first_weight + bottom_right * column.second_weight;
   return (((row.first_weight * (top >> 4)) >> 16) + ((row.second_weight * (bottom >> 4)) >> 16) + 2) >> 2;
 }
 
-// One thread for each input pixel; blockIdx.z is the frame. Each frame has `width` column taps, then `height`
-// row taps. `levels` maps each channel's 8-bit values, and PAD_LEVEL, to the network's range.
+// One thread for each input pixel, and one warp for each row of a block; blockIdx.z is the frame. Each frame has
+// `width` column taps, then `height` row taps. `levels` maps each channel's 8-bit values, and PAD_LEVEL, to the
+// network's range.
 extern "C" __global__ void preprocess(const FrameParams* __restrict__ frames, const Tap* __restrict__ taps,
                                       const float* __restrict__ levels, void* tensor, StageClock* clock,
                                       int width, int height, int channels, int red_first, int is_half) {
   const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
-  if (x >= width || y >= height) return;
+  if (y >= height) return;
   if (x == 0 && y == 0 && blockIdx.z == 0) clock->started = now_ns();
 
-  const FrameParams frame = frames[blockIdx.z];
+  FrameParams frame = frames[blockIdx.z];
   taps += blockIdx.z * (width + height);
-  const Tap column = taps[x], row = taps[width + y];
+  Tap column = taps[min(x, width - 1)], row = taps[width + y];
+  if (frame.is_mapped && row.first >= 0) fetch_strips(frame, column, row);
+  if (x >= width) return;
+
   int values[3] = {PAD_LEVEL, PAD_LEVEL, PAD_LEVEL};
   if (column.first >= 0 && row.first >= 0) {
     const auto read = [&](int across, int down) {
