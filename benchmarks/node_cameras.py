@@ -1,7 +1,6 @@
 """The processes around the node in node_latency.py: the cameras, and the floor."""
 
 import multiprocessing
-import struct
 import time
 from typing import NamedTuple
 
@@ -14,7 +13,7 @@ from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.system.heap import reuse_freed_pages
 
 WARM_UP_S = 1.0
-_PICTURES = 8
+_PICTURES = 64
 
 
 class Sent(NamedTuple):
@@ -29,7 +28,7 @@ class Cameras:
     """One process for each camera. They can run several times, for one subscriber after another."""
 
     def __init__(self, args):
-        pictures = [cv2.resize(picture, args.size) for picture in rig.read_pictures(args.pictures, _PICTURES, step=4)]
+        pictures = [cv2.resize(picture, args.size) for picture in rig.read_pictures(args.pictures, _PICTURES)]
         messages = [_message(picture, args.jpeg) for picture in pictures]
         self.message_bytes = sum(map(len, messages)) / len(messages)
         self.large_images = not args.default_transport
@@ -87,6 +86,7 @@ def _camera(args, number, topic, messages, link):
 
     reuse_freed_pages()
     phase, count = number / args.cameras if args.staggered else 0, round(args.seconds * args.rate)
+    first = number * len(messages) // args.cameras  # like real cameras, no two show the same picture
     with rig.Probe(large_images=not args.default_transport) as probe:
         publisher = probe.publisher(CompressedImage if args.jpeg else Image, topic, 5)
         while link.recv():
@@ -97,7 +97,7 @@ def _camera(args, number, topic, messages, link):
                 # As in a driver, the message is ready when it is stamped: a late frame gets a late stamp.
                 ahead_ns = max(0, round((due - time.monotonic()) * 1e9))
                 stamp_ns = time.time_ns() + ahead_ns
-                message = rig.stamped(messages[(tick + number) % len(messages)], stamp_ns)
+                message = rig.stamped(messages[(tick + first) % len(messages)], stamp_ns)
                 rig.sleep_until(due)
                 sent_at = time.monotonic()
                 publish_serialized(publisher, message)
@@ -122,7 +122,7 @@ def take_and_drop(topics, large_images, link):
         while (ready := waiting.wait(subscriptions, 0.2)) or not link.poll():
             for number in ready:
                 if taken := take_serialized(subscriptions[number]):
-                    stamp_ns = Header(*struct.unpack_from("<iI", taken.cdr, 4), "").stamp_ns
+                    stamp_ns = rig.stamp_of(taken.cdr)
                     ages.append((stamp_ns, (time.time_ns() - stamp_ns) / 1e6))
         waiting.close()
     link.send(ages)

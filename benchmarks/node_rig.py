@@ -1,9 +1,11 @@
 """What the node's benchmarks share: a node process on loopback, and cameras that cost little to run."""
 
 import os
+import re
 import struct
 import sys
 import time
+from collections import Counter
 from itertools import islice
 from pathlib import Path
 
@@ -49,13 +51,23 @@ def stamped(message, stamp_ns):
     return b"".join((message[:4], struct.pack("<iI", *divmod(stamp_ns, 10**9)), memoryview(message)[12:]))
 
 
+def stamp_of(message):
+    """The stamp of a serialised message, in nanoseconds."""
+    seconds, nanoseconds = struct.unpack_from("<iI", message, 4)
+    return seconds * 10**9 + nanoseconds
+
+
 def sleep_until(moment):
     time.sleep(max(0.0, moment - time.monotonic()))
 
 
-def cpu_seconds(pid):
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+def cpu_ms_by_thread(pid):
+    """The CPU time so far of a process's threads, by the first word of their names."""
+    used = Counter()
+    for thread in Path(f"/proc/{pid}/task").iterdir():
+        name = re.match(r"[a-zA-Z]*", (thread / "comm").read_text())[0]
+        used[name] += int((thread / "schedstat").read_text().split()[0]) / 1e6
+    return used
 
 
 def print_verdicts(checks):

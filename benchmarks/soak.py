@@ -45,7 +45,7 @@ def node_parameters(args):
 def drive(args, shared, probe, node, on_gpu):
     """Holds the cameras' rate above twice the node's. Returns what was sampled after the warm-up."""
     start, history = time.monotonic(), []
-    samples = SimpleNamespace(host=[], device=[], results=[], times=[], reloads=[], scenes=0)
+    samples = SimpleNamespace(host=[], device=[], results=[], times=[], reloads=[], scenes=0, cycle=args.cycle)
     scenes = probe.listen(Detection3DArray, "/detector/objects")
     while True:
         time.sleep(0.25)
@@ -138,6 +138,9 @@ def judge(engine, read, samples, records, accounts, status):
     print(", ".join(f"{key} {engine[key]}" for key in ("model", "backend", "device", "precision", "runtime")))
     print(f"{frames} frames processed in {seconds:.0f} s after the warm-up: {frames / seconds:.0f} a second")
     print(f"{sum(record.sent for record in records)} sent in all, {bad} of them bad")
+    cycles = (np.array(samples.times) - samples.times[0]) // samples.cycle
+    peaks = [round(np.max(samples.host, where=cycles == each, initial=0)) for each in np.unique(cycles)]
+    print(f"host memory's peak in each cycle, in MB: {peaks}")
     checks = [
         (received >= OVERLOAD * processed, f"the node received {received / processed:.2f} times what it processed"),
         (

@@ -20,9 +20,8 @@ PICTURE = toy.picture(*SQUARES)
 
 
 @pytest.fixture(params=["cpu", pytest.param("tensorrt", marks=pytest.mark.gpu)])
-def detector(request, toy_model, tmp_path_factory):
-    engines = tmp_path_factory.getbasetemp() / "looks"
-    with Detector(toy_model, backend=request.param, optimization_level=0, max_batch=5, engine_dir=engines) as made:
+def detector(request, toy_model, gpu_options):
+    with Detector(toy_model, **{**gpu_options, "backend": request.param}, max_batch=5) as made:
         yield made
 
 

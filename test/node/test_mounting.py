@@ -16,8 +16,8 @@ PICTURE = toy.picture(*SQUARES)
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("tensorrt", marks=pytest.mark.gpu)])
-def probe(request, toy_model, tmp_path_factory):
-    options = {"backend": request.param, "optimization_level": 0, "engine_dir": tmp_path_factory.mktemp("engines")}
+def probe(request, toy_model, gpu_options):
+    options = {**gpu_options, "backend": request.param}
     options |= {"cameras": "/a/image,/b/image", "camera.b.tiles": "2x2", "camera.b.tile_overlap": 0, "frozen_s": 0}
     with Probe() as made, NodeProcess(model=toy_model, **options) as node:
         node.wait_for_log("Active.", 300)

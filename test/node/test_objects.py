@@ -13,10 +13,10 @@ pytestmark = pytest.mark.ros
 
 
 @pytest.fixture(params=["cpu", pytest.param("tensorrt", marks=pytest.mark.gpu)])
-def robot(drive, request, tmp_path):
+def robot(drive, request, gpu_options):
     with Probe() as probe:
         made = Robot(probe, drive)  # before the node, which must get the static transforms all the same
-        options = {"backend": request.param, "optimization_level": 0, "engine_dir": tmp_path, "batch_timeout_ms": 0}
+        options = {**gpu_options, "backend": request.param, "batch_timeout_ms": 0}
         with NodeProcess("--params-file", drive / "params.yaml", **options) as node:
             node.wait_for_log("Active.", 300)
             made.connect()

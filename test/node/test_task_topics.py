@@ -38,10 +38,9 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(scope="module", params=["cpu", pytest.param("tensorrt", marks=pytest.mark.gpu)])
-def probe(request, toy_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("engines")
-    options = {"backend": request.param, "precision": "fp32", "optimization_level": 0, "frozen_s": 0}
-    options |= {"engine_dir": folder, "model_dir": folder, "cameras": CAMERA}
+def probe(request, toy_model, gpu_options, tmp_path_factory):
+    options = {**gpu_options, "backend": request.param, "precision": "fp32", "frozen_s": 0}
+    options |= {"model_dir": tmp_path_factory.mktemp("models"), "cameras": CAMERA}
     with Probe() as made, NodeProcess(name="mono", model=toy_model, **options) as node:
         node.wait_for_log("Active.", 300)
         made.front, made.process, made.options = made.camera(CAMERA, RESULTS).connect(), node, options

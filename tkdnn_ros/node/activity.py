@@ -1,7 +1,7 @@
 """What runs while the node is active: the intake, which feeds the pipeline's live stream."""
 
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from functools import partial
 from typing import TYPE_CHECKING
 
@@ -15,6 +15,7 @@ from tkdnn_ros.node.publishers import Publishers
 from tkdnn_ros.pipeline.live.stream import LiveStream, report_failure
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
+from tkdnn_ros.system.threads import named_threads
 
 if TYPE_CHECKING:
     from tkdnn_ros.pipeline.geometry.store import Geometry
@@ -45,7 +46,7 @@ class Activity:
         # The geometry has an intake of its own, so that no frame waits while a depth image is taken.
         self._geometry: Geometry | None = None
         self._geometry_intake: FastIntake | PlainIntake | None = None
-        self._threads = ThreadPoolExecutor(2, "intake")
+        self._threads = named_threads(2, "intake")
 
     def start(self, gpu_thread: Executor, fail: Callable[[BaseException], None]) -> None:
         """Starts the threads. `fail` gets any error that ends one of them."""

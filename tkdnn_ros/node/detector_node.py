@@ -3,7 +3,6 @@
 import itertools
 import logging
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from threading import Event
 from typing import Any
 
@@ -21,6 +20,7 @@ from tkdnn_ros.node.rclpy_internals import fast_path_problem
 from tkdnn_ros.node.ros_log import log_failure
 from tkdnn_ros.node.transitions import Transitions
 from tkdnn_ros.pipeline.outputs import When
+from tkdnn_ros.system.threads import named_threads
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +32,7 @@ class DetectorNode(LifecycleNode):
         super().__init__("detector", allow_undeclared_parameters=True)
         self._end_process = end_process
         self._cancel = Event()
-        self._gpu_thread = ThreadPoolExecutor(1, "gpu")
+        self._gpu_thread = named_threads(1, "gpu")
         self._transitions = Transitions(self)
         self._configured: Configuration | None = None
         self._ids = itertools.count(1)  # it outlives each pipeline, since an id is never used again

@@ -8,7 +8,7 @@ import logging
 import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import Executor, Future, wait
 
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.messages.images import read_image_message
@@ -22,6 +22,7 @@ from tkdnn_ros.pipeline.live.tally import Tally
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.sample import Result, Sample
 from tkdnn_ros.pipeline.settings import Settings
+from tkdnn_ros.system.threads import named_threads
 from tkdnn_ros.system.throttle import Throttle
 
 log = logging.getLogger(__name__)
@@ -54,7 +55,7 @@ class LiveStream:
         self._decoders = {number: NewestOnly(self._decode) for number, each in enumerate(cameras) if each.compressed}
         self._helpers = [*self._decoders.values(), *self._publishing.helpers]
         self.update(settings)
-        self._threads = ThreadPoolExecutor(len(self._helpers), "pipeline")
+        self._threads = named_threads(len(self._helpers), "pipeline")
         self._loops: list[Future[None]] = []
 
     def start(self, gpu_thread: Executor, fail: Callable[[BaseException], None]) -> None:
