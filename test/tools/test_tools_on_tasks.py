@@ -203,5 +203,7 @@ def test_on_a_gpu_each_task_passes_verify_and_has_a_baseline(tmp_path, images, g
     path, given = write_task(tmp_path, task), flags({**gpu_options, "model_dir": tmp_path, "precision": "fp16"})
     result = tkdnn("verify", path, "--images", images, "--batch=2", *given)
     assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout
-    (row,) = json.loads(tkdnn("bench", path, images, "--baseline", "--seconds=0.05", "--json", *given).stdout)["rows"]
+    one = min(images.iterdir())  # the two timed loops would end on different pictures of several
+    (row,) = json.loads(tkdnn("bench", path, one, "--baseline", "--seconds=0.05", "--json", *given).stdout)["rows"]
     assert row["baseline"]["boxes_per_frame"] == row["flat_out"]["boxes_per_frame"]
+    assert (row["flat_out"]["boxes_per_frame"] > 0) == (task in BOX_TASKS)
