@@ -24,11 +24,13 @@ class Device:
     def synchronize(self):
         self.now = max(self.now, self.ends_at) + WAKING_S
 
-    def run(self, seconds, batch=1):
+    def run(self, seconds, batch=1, fetch_s=0.0):
         """How late the waiter returns."""
-        self.ends_at, self.polled_s = self.now + seconds, 0.0
-        self.waiter.wait(self, self.waiter.expect(batch, is_queued=False))
+        self.ends_at, self.polled_s = self.now + fetch_s + seconds, 0.0
+        self.waiter.wait(self, self.waiter.expect(batch, is_queued=False, to_fetch=batch if fetch_s else 0))
         self.waiter.learn(batch, seconds)
+        if fetch_s:
+            self.waiter.learn_fetch(batch, fetch_s)
         return self.now - self.ends_at
 
 
@@ -45,6 +47,13 @@ def test_it_is_on_time_again_after_a_change_of_clock(before_s, after_s):
     device = Device()
     delays = [device.run(seconds) for seconds in [before_s] * 10 + [after_s] * 10]
     assert max(delays) <= LONGEST_NAP_S + 1e-5 and delays[9] < 1e-5 and delays[-1] < 1e-5
+
+
+def test_it_sleeps_through_the_fetch_of_pinned_frames_and_expects_none_of_other_frames():
+    device = Device()
+    device.run(0.002, fetch_s=0.005)
+    for fetch_s in (0.005, 0.0, 0.005):
+        assert device.run(0.002, fetch_s=fetch_s) < 1e-5 and device.polled_s <= POLL_S + 1e-5
 
 
 def test_a_large_batch_that_ends_early_does_not_delay_the_small_ones_behind_it():

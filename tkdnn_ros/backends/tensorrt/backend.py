@@ -36,7 +36,8 @@ class _RunningBatch:
 
     def __init__(self, gpu: Gpu, waiter: Waiter, track: "_Track", size: int, previous: "_RunningBatch | None") -> None:
         self._gpu, self._waiter, self._track, self._size, self._previous = gpu, waiter, track, size, previous
-        self._earliest_end = waiter.expect(size, is_queued=previous is not None)
+        self._to_fetch = track.lane.to_fetch
+        self._earliest_end = waiter.expect(size, previous is not None, self._to_fetch)
         self._finishing = Lock()
         self._detections: list[Detections] | None = None
 
@@ -55,7 +56,10 @@ class _RunningBatch:
                     while missing := self._track.lane.missing_room(self._size):
                         self._run_again(missing)
                     self._detections = self._track.lane.detections(self._size)
-                self._waiter.learn(self._size, self._detections[0].timing.device_ms / 1e3)
+                timing = self._detections[0].timing
+                self._waiter.learn(self._size, timing.device_ms / 1e3)
+                if self._to_fetch:
+                    self._waiter.learn_fetch(self._to_fetch, timing.upload_ms / 1e3)
                 self._track.running = None  # last, since this hands the lane to the next batch
             return self._detections
 

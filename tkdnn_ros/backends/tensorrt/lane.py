@@ -51,6 +51,8 @@ class Lane:
         self._slot_bytes, self._staging, self._device_address = 0, _NO_STAGING, 0
         self._pixels_address, self._is_mapped = 0, False
         self._fetching: tuple[Frame, ...] = ()
+        self.to_fetch = 0
+        """How many frames the GPU still had to fetch from pinned memory when `upload` returned."""
         results = self._memory.pinned(max_batch, structs.RESULT)
         self.results_address = mapped_address(results)
         self._results = {name: results[name] for name in structs.RESULT.names or ()}
@@ -154,7 +156,7 @@ class Lane:
             plans[first] = plan_upload(frame, self._model.preprocess, pinned or frames.count(frame) > 1, view)
             described.append((plans[first], selection, list(plans).index(first)))
         self._views = [(view, frame.width, frame.height) for frame, _, view in slots]
-        self._uploaded_slots, self._pieces = list(plans), []
+        self._uploaded_slots, self._pieces, self.to_fetch = list(plans), [], len(plans) if pinned else 0
         uploaded = (plan for slot, (plan, *_) in enumerate(described) if slot not in self._device_slots)
         self._is_mapped = self.may_map and not pinned and all(plan.fits_strips for plan in uploaded)
         self._make_room(max((plan.size for plan in plans.values()), default=0), pinned)

@@ -30,17 +30,26 @@ class Waiter:
     ) -> None:
         self._clock, self._sleep = clock, sleep
         self._recent_s: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMES_KEPT))
+        self._recent_fetch_s: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMES_KEPT))
         self._busy_until = -math.inf
 
-    def expect(self, batch: int, is_queued: bool) -> float:
-        """The earliest time at which a batch that was just launched can end. `is_queued` if another is unfinished."""
-        start = max(self._busy_until, self._clock()) if is_queued else self._clock()
+    def expect(self, batch: int, is_queued: bool, to_fetch: int = 0) -> float:
+        """The earliest time at which a batch that was just launched can end.
+
+        It `is_queued` if another is unfinished. `to_fetch` is how many of its frames the GPU has yet to fetch itself.
+        """
+        fetched = self._clock() + (min(self._recent_fetch_s[to_fetch], default=0.0) if to_fetch else 0.0)
+        start = max(self._busy_until, fetched) if is_queued else fetched
         self._busy_until = start + min(self._recent_s[batch], default=0.0)
         return self._busy_until
 
     def learn(self, batch: int, seconds: float) -> None:
         """Notes how long a batch of this size took."""
         self._recent_s[batch].append(seconds)
+
+    def learn_fetch(self, frames: int, seconds: float) -> None:
+        """Notes how long the GPU took to fetch so many frames."""
+        self._recent_fetch_s[frames].append(seconds)
 
     def wait(self, finished: Signal, earliest: float) -> None:
         """Returns once the signal is set."""
