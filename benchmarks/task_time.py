@@ -32,6 +32,16 @@ def admit_the_best(detector, frame):
     detector.update(threshold=float(found.score[-1]))
 
 
+def after_the_engine(detector, frame):
+    """The ms that the kernels take, and the ms from their end until the caller has `Detections`."""
+    pending = detector.submit([frame])
+    while not pending.ready():
+        pass
+    start = timeit.default_timer()
+    (found,) = pending.result()
+    return found.timing.postprocess_ms, 1e3 * (timeit.default_timer() - start)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     add_model(parser)
@@ -45,15 +55,13 @@ def main():
         print(detector.identity)
         if not model.head.is_dense:
             admit_the_best(detector, frame)
-        runs = []
-        whole = median_ms(lambda: runs.append(detector.detect([frame])[0].timing), args.repeat)
-        ours = statistics.median(run.postprocess_ms for run in runs)
-        host = whole - statistics.median(run.upload_ms + run.device_ms for run in runs)
+        runs = [after_the_engine(detector, frame) for _ in range(args.repeat)]
+        kernels, host = map(statistics.median, zip(*runs, strict=True))
         outputs = detector.backend.runner.run({model.input_name: preprocess_frame(frame, model.preprocess)[None]})
         outputs = {name: values[0] for name, values in outputs.items()}
         usual = median_ms(lambda: usual_result(outputs, model, detector.selection, SIZE), args.repeat)
-        print(f"{model.head.task}: {ours:.3f} ms after the engine, and {host:.3f} ms more to start and collect it.")
-        print(f"The usual code takes {usual:.3f} ms, which is {usual / (ours + host):.1f} times both.")
+        print(f"{model.head.task}: {kernels:.3f} ms in the kernels, and {host:.3f} ms on the host to collect it.")
+        print(f"The usual code takes {usual:.3f} ms, which is {usual / (kernels + host):.1f} times both.")
 
 
 if __name__ == "__main__":

@@ -111,7 +111,7 @@ class Viewpoint:
     def _oriented(self, boxes: Floats, angles: Floats) -> Floats:
         centres = self.view.points_to_frame(self._to_view((boxes[:, :2] + boxes[:, 2:]) / 2), self.width, self.height)
         sides = (boxes[:, 2:] - boxes[:, :2]) * np.float32(self.place.scale_x)  # a letterbox has one scale
-        return np.hstack([centres, sides, oriented.folded(angles - np.radians(self.view.rotate))])
+        return np.concatenate([centres, sides, oriented.folded(angles - np.radians(self.view.rotate))], axis=1)
 
     def _to_view(self, points: Floats) -> Floats:
         place = self.place

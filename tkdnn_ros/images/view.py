@@ -90,6 +90,8 @@ class View:
 
     def points_to_frame(self, points: NDArray[np.float32], width: int, height: int) -> NDArray[np.float32]:
         """Points in the view's pixels, with x and y on the last axis, as points in the frame's."""
+        if self.crop is None and not self.rotate:
+            return points
         return self.to_frame(np.tile(points.reshape(-1, 2), 2), width, height)[:, :2].reshape(points.shape)
 
 

@@ -20,8 +20,9 @@ def corners(xywhr: Floats) -> Floats:
 
 def bounds(xywhr: Floats) -> Floats:
     """The upright box around each, as xyxy."""
-    points = corners(xywhr)
-    return np.concatenate([points.min(axis=-2), points.max(axis=-2)], axis=-1)
+    centres, halves, radians = xywhr[..., :2], xywhr[..., 2:4] / 2, xywhr[..., 4:]
+    reach = np.abs(halves * np.cos(radians)) + np.abs(halves[..., ::-1] * np.sin(radians))
+    return np.concatenate([centres - reach, centres + reach], axis=-1)
 
 
 def folded(radians: Floats) -> Floats:
