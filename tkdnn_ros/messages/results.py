@@ -74,13 +74,18 @@ def encode_detections(header: Header, detections: Detections) -> bytes:
     if not names:
         return PREAMBLE + start
     opening = stamp + struct.pack("<I", 1)  # a header, then one result
-    up_to_score = {name: padded(opening + encode_string(name), 8) for name in set(names)}
-    parts = [PREAMBLE]
+    parts, offset = [PREAMBLE], len(opening) % 8
     for name, score, (x, y, theta, width, height) in zip(names, scores, boxes, strict=True):
-        parts += (up_to_score[name], _AFTER_CLASS.pack(score, 1, x, y, theta, width, height, 1))
-    parts[1] = padded(start + opening + encode_string(names[0]), 8)  # only the first can start off that boundary
+        parts += (opening, _class_field(name, offset), _AFTER_CLASS.pack(score, 1, x, y, theta, width, height, 1))
+    parts[1:3] = [padded(start + opening + encode_string(names[0]), 8)]  # only the first can start off that boundary
     parts[-1] = parts[-1][:-_PADDING_AFTER_ID]
     return b"".join(parts)
+
+
+@lru_cache(maxsize=4096)
+def _class_field(name: str, offset: int) -> bytes:
+    """A class name that starts `offset` bytes after an eight-byte boundary, padded up to the next."""
+    return padded(bytes(offset) + encode_string(name), 8)[offset:]
 
 
 def _bounding_boxes(detections: Detections) -> list[tuple[float, ...]]:
