@@ -1,6 +1,7 @@
 """The processes around the node in node_latency.py: the cameras, and the floor."""
 
 import multiprocessing
+import sys
 import time
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from tkdnn_ros.system.heap import reuse_freed_pages
 
 WARM_UP_S = 1.0
 _PICTURES = 64
+_TIME_TO_END_S = 5
 
 
 class Sent(NamedTuple):
@@ -57,12 +59,14 @@ class Cameras:
         return self
 
     def __exit__(self, failure, *_):
-        if not failure:
-            self._tell(None)
-        for process in self._processes:
-            if failure:
-                process.terminate()
-            process.join()
+        for link, process in zip(self._links, self._processes, strict=True):
+            if not failure:
+                link.send(None)
+                process.join(_TIME_TO_END_S)
+            if process.is_alive():  # one that hangs as it ends must not hold back the figures
+                print(f"Ending camera process {process.pid} by force.", file=sys.stderr)
+                process.kill()
+                process.join()
 
     def _tell(self, message):
         for link in self._links:

@@ -56,11 +56,15 @@ def main():
         if not model.head.is_dense:
             admit_the_best(detector, frame)
         runs = [after_the_engine(detector, frame) for _ in range(args.repeat)]
-        kernels, host = map(statistics.median, zip(*runs, strict=True))
+        kernels, collecting = map(statistics.median, zip(*runs, strict=True))
+        timings = []
+        whole = median_ms(lambda: timings.append(detector.detect([frame])[0].timing), args.repeat)
+        host = whole - statistics.median(each.upload_ms + each.device_ms for each in timings)
         outputs = detector.backend.runner.run({model.input_name: preprocess_frame(frame, model.preprocess)[None]})
         outputs = {name: values[0] for name, values in outputs.items()}
         usual = median_ms(lambda: usual_result(outputs, model, detector.selection, SIZE), args.repeat)
-        print(f"{model.head.task}: {kernels:.3f} ms in the kernels, and {host:.3f} ms on the host to collect it.")
+        print(f"{model.head.task}: {kernels:.3f} ms in the kernels, and {host:.3f} ms more for the whole call.")
+        print(f"Of the latter, {collecting:.3f} ms come after the GPU has finished.")
         print(f"The usual code takes {usual:.3f} ms, which is {usual / (kernels + host):.1f} times both.")
 
 
