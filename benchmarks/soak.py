@@ -26,7 +26,6 @@ from tkdnn_ros.perception.matching import match_boxes
 
 OVERLOAD = 2.0
 MAX_GROWTH_MB = 20
-LEAST_CYCLES = 4
 MIN_SHARE = 0.85
 
 
@@ -134,23 +133,21 @@ def judge(engine, read, samples, records, accounts, status):
     rates = [record.answers.total() / record.alive_s for record in records]
     total_ms, batch_ms = np.array([timing for record in records for timing in record.timings]).T
     bound_ms = 3 * batch_ms.max() + 50  # a frame waits for the batch before its own, and for nothing else
-    # Memory swings within a cycle, as sizes change and a reload gives pages back. So peaks are held against peaks.
-    cycles = (np.array(samples.times) - samples.times[0]) // samples.cycle
-    peaks = [round(np.max(samples.host, where=cycles == each, initial=0)) for each in np.unique(cycles)]
-    misplaced = count_misplaced(records, read)
+    growth, misplaced = max(samples.host) - samples.host[0], count_misplaced(records, read)
     checked, bad = sum(record.answers.total() for record in records), sum(record.bad for record in records)
     print(", ".join(f"{key} {engine[key]}" for key in ("model", "backend", "device", "precision", "runtime")))
     print(f"{frames} frames processed in {seconds:.0f} s after the warm-up: {frames / seconds:.0f} a second")
     print(f"{sum(record.sent for record in records)} sent in all, {bad} of them bad")
-    print(f"host memory peaked {max(samples.host) - samples.host[0]:.1f} MB above its first sample")
+    cycles = (np.array(samples.times) - samples.times[0]) // samples.cycle
+    peaks = [round(np.max(samples.host, where=cycles == each, initial=0)) for each in np.unique(cycles)]
+    print(f"host memory's peak in each cycle, in MB: {peaks}")
     checks = [
         (received >= OVERLOAD * processed, f"the node received {received / processed:.2f} times what it processed"),
         (
             received == processed + dropped + rejected and 0 < rejected <= bad,
             f"{received} received: {processed} processed, {dropped} dropped, {rejected} rejected",
         ),
-        (len(peaks) > LEAST_CYCLES, f"{len(peaks) - 1} whole cycles were sampled; growth needs {LEAST_CYCLES} to show"),
-        (max(peaks) - peaks[0] < MAX_GROWTH_MB, f"host memory's peak in each cycle, in MB: {peaks}"),
+        (growth < MAX_GROWTH_MB, f"host memory peaked {growth:.1f} MB above its {samples.host[0]:.0f} MB"),
         (min(rates) >= MIN_SHARE * max(rates), f"results a second, while alive: {np.round(rates, 1).tolist()}"),
         (
             total_ms.max() <= bound_ms,

@@ -84,11 +84,11 @@ def test_preprocess_is_bit_exact_for_each_description(kernels, preprocess, dtype
         st.integers(1, 90),
         st.sampled_from(["stretch", "letterbox", "letterbox_top_left"]),
     ),
-    st.booleans(),
 )
-def test_preprocess_holds_for_any_geometry(kernels, frame, preprocess, mapped):
+def test_preprocess_holds_for_any_geometry(kernels, frame, preprocess):
     # One frame in a new lane fills its allocation exactly, so compute-sanitizer sees any read past it.
-    check_preprocess(kernels, [frame], preprocess, mapped=mapped)
+    for mapped in (False, True):
+        check_preprocess(kernels, [frame], preprocess, mapped=mapped)
 
 
 @pytest.mark.parametrize("encoding", ["bgr8", "rgba16", "yuyv", "mono8"])
