@@ -38,7 +38,7 @@ class Waiter:
 
         It `is_queued` if another is unfinished. `to_fetch` is how many of its frames the GPU has yet to fetch itself.
         """
-        fetched = self._clock() + (min(self._recent_fetch_s[to_fetch], default=0.0) if to_fetch else 0.0)
+        fetched = self._clock() + min(self._recent_fetch_s[to_fetch], default=0.0)
         start = max(self._busy_until, fetched) if is_queued else fetched
         self._busy_until = start + min(self._recent_s[batch], default=0.0)
         return self._busy_until
