@@ -52,7 +52,7 @@ def stamped(message, stamp_ns):
 
 
 def stamp_of(message):
-    """The stamp of a serialised message, in nanoseconds."""
+    """The stamp of a serialised message, in nanoseconds. `read_header` would add its own cost to the floor."""
     seconds, nanoseconds = struct.unpack_from("<iI", message, 4)
     return seconds * 10**9 + nanoseconds
 
