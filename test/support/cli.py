@@ -13,7 +13,8 @@ from tkdnn_ros.cli.main import main
 def tkdnn(*arguments):
     """Calls the command's `main`. The result looks like that of `subprocess.run`."""
     out, err, root, package = io.StringIO(), io.StringIO(), logging.getLogger(), logging.getLogger("tkdnn_ros")
-    handlers, root.handlers, level, on_term = root.handlers, [], package.level, signal.getsignal(signal.SIGTERM)
+    handlers, root.handlers, level = root.handlers, [], package.level
+    on_signals = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)}
     try:
         with redirect_stdout(out), redirect_stderr(err):
             status = main(list(map(str, arguments)))
@@ -22,7 +23,8 @@ def tkdnn(*arguments):
     finally:
         root.handlers = handlers
         package.setLevel(level)
-        signal.signal(signal.SIGTERM, on_term)
+        for number, handler in on_signals.items():
+            signal.signal(number, handler)
     return subprocess.CompletedProcess(arguments, status, out.getvalue(), err.getvalue())
 
 

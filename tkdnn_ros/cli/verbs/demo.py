@@ -21,6 +21,7 @@ from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_o
 from tkdnn_ros.cli.output import print_boxes, print_json, print_table
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
+from tkdnn_ros.system.interrupts import interruptible
 from tkdnn_ros.system.resources import photographs_dir
 
 if TYPE_CHECKING:
@@ -42,9 +43,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     options = {name: declared(Options)[name].parse(value) for name, value in given_options(args).items()}
-    for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)  # or the detector would run on
-    (_show_objects if args.objects else _show_boxes)(args, options)
+    with interruptible(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # or the detector would run on
+        (_show_objects if args.objects else _show_boxes)(args, options)
     return 0
 
 

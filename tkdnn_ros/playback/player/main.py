@@ -25,6 +25,7 @@ from tkdnn_ros.pipeline.geometry.topics import Input
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.playback.player import ros2_bag
 from tkdnn_ros.playback.player.cues import cues_of, geometry_topics
+from tkdnn_ros.system.interrupts import interruptible
 from tkdnn_ros.system.params_file import read_parameters
 from tkdnn_ros.system.staging import Staging
 from tkdnn_ros.system.terminal import guarded_output
@@ -46,10 +47,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     own = argv[: argv.index("--ros-args")] if "--ros-args" in argv else argv
     args = _parser().parse_args(own)
     logging.basicConfig(format="%(message)s", level=logging.WARNING if args.plan else logging.INFO)
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
     try:
-        with Bag(args.bag) as bag:
+        with interruptible(signal.SIGINT, signal.SIGTERM), Bag(args.bag) as bag:
             found = _cameras(args, bag)
             _check(args, bag, found)
             types = picture_types(bag, [camera.topic for camera in found])
@@ -80,12 +79,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--options", type=json.loads, default={}, help="The detector's options as JSON, to note in that bag.")
     add("--plan", action="store_true", help="Only check all this, and print each camera's name and topic as JSON.")
     return parser
-
-
-def _interrupt(*_: object) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)  # Ctrl-C under launch comes twice
-    raise KeyboardInterrupt
 
 
 def _cameras(args: argparse.Namespace, bag: Bag) -> list[Camera]:
