@@ -72,6 +72,8 @@ def session_options() -> Any:
     """What every session of ours starts from."""
     settings = import_onnxruntime().SessionOptions()
     settings.log_severity_level = 3
+    # A memory pattern is one more large block for each batch size, which makes a node grow in steps for no gain.
+    settings.enable_mem_pattern = False
     # Threads that spin between frames would take the cores from everything else on the robot.
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Q/DQ is computed as written. Fused, it rounds the bias too and saturates on CPUs without VNNI.
