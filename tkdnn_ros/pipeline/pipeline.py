@@ -94,6 +94,7 @@ class Pipeline:
         for result in results:
             try:
                 frame = result.sample.frame(self.jpeg_decoder(result.sample.camera))
+                result.size = (frame.width, frame.height)
                 shots.append(result.look.shot(frame, self._floor, result.sample.wants_near_miss))
             except BadFrameError as error:
                 result.rejection = BadFrameError(str(error))  # its traceback would hold on to the frames

@@ -21,8 +21,8 @@ class Sample:
 
     camera: Camera
     header: Header
-    picture: Frame | ImageMessage
-    """A frame, or a message that is not decoded yet."""
+    picture: Frame | ImageMessage | None
+    """A frame, or a message that is not decoded yet. None once nothing needs its pixels any more."""
     time: float = 0.0
     """When it came, in seconds on the clock of whoever feeds the pipeline."""
     dropped: int = 0
@@ -39,6 +39,7 @@ class Sample:
     def frame(self, decode_jpeg: jpeg.Decode = jpeg.decode_frame) -> Frame:
         """The picture, which is decoded by whichever thread asks first. Raises `BadFrameError`."""
         if not isinstance(self.picture, Frame):
+            assert self.picture is not None
             self.picture = frame_of(self.picture, self.camera.topic, decode_jpeg)
         return self.picture
 
@@ -61,6 +62,8 @@ class Result:
     sample: Sample
     detections: Detections
     look: Look
+    size: tuple[int, int] = (0, 0)
+    """Its frame's width and height."""
     rejection: BadFrameError | None = None
     """Why its camera's crop or mask does not fit. It then takes no step, and has no outputs."""
     blindness: str = ""

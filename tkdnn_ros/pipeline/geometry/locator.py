@@ -59,15 +59,15 @@ class Locator:
 
     def _place(self, result: Result, may_wait: bool) -> None:
         sample, boxes, options = result.sample, result.detections, self._options
-        name, stamp_ns, frame = sample.camera.name, sample.header.stamp_ns, sample.frame()
+        name, stamp_ns = sample.camera.name, sample.header.stamp_ns
         inputs = self._geometry.cameras[name]
-        camera = self._geometry.camera(inputs.info, frame.width, frame.height, is_rectified(sample.camera.topic))
+        camera = self._geometry.camera(inputs.info, *result.size, is_rectified(sample.camera.topic))
         optical_frame = camera.frame_id or sample.header.frame_id
         pose = self._geometry.transform(options.target_frame, optical_frame, stamp_ns)
         source = self._source(inputs, np.linalg.inv(pose).astype(float), stamp_ns, may_wait)
         ground = self._ground(optical_frame, stamp_ns, is_needed=source is None)
         usual = self._usual_sizes[boxes.class_id]
-        left, top, width, height = result.look.view.region(frame.width, frame.height)
+        left, top, width, height = result.look.view.region(*result.size)
         located = locate(boxes.xyxy, usual, camera, ground, source, (left, top, left + width, top + height), boxes.mask)
         turn, origin = pose[:3, :3], pose[:3, 3]
         upright = boxes.xyxy[:, [1, 0, 3, 2]] if abs(turn[2, 0]) > abs(turn[2, 1]) else boxes.xyxy

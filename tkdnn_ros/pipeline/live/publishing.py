@@ -11,7 +11,7 @@ from tkdnn_ros.pipeline.live.rate_cap import RateCap
 from tkdnn_ros.pipeline.live.tally import Tally
 from tkdnn_ros.pipeline.outputs import Topic, When
 from tkdnn_ros.pipeline.pipeline import Pipeline
-from tkdnn_ros.pipeline.sample import Journey, Result
+from tkdnn_ros.pipeline.sample import Journey, Result, Sample
 
 
 class Outlet(Protocol):
@@ -61,6 +61,8 @@ class Publishing:
             if journey.condition:
                 tally.count(journey.condition)
             self._outlet.send(self._due(When.AFTER, camera), result)
+            if not self._admits_spare(result.sample):
+                result.sample.picture = None  # it holds pinned or GPU memory, and the wait for geometry can be long
             if self.locating and camera.name in self.locating.locator.cameras:
                 self.locating.offer(result)
             else:
@@ -86,12 +88,15 @@ class Publishing:
             tally.count("ill_located")
         self._offer_spare(result)
 
-    def _offer_spare(self, result: Result) -> None:
-        sample, options = result.sample, self._options[result.sample.origin]
+    def _admits_spare(self, sample: Sample) -> bool:
         is_wanted = any(map(self._outlet.is_wanted, self._due(When.SPARE, sample.camera)))
-        if is_wanted and self._spare_caps[sample.origin].admits(sample.time, options.annotated_rate_hz):
-            result.annotated_width = options.annotated_width
-            self._spare[sample.origin].offer(result)
+        rate_hz = self._options[sample.origin].annotated_rate_hz
+        return is_wanted and self._spare_caps[sample.origin].admits(sample.time, rate_hz)
+
+    def _offer_spare(self, result: Result) -> None:
+        if result.sample.picture is not None:
+            result.annotated_width = self._options[result.sample.origin].annotated_width
+            self._spare[result.sample.origin].offer(result)
 
     def _publish_spare(self, result: Result) -> None:
         self._outlet.send(self._due(When.SPARE, result.sample.camera), result)
