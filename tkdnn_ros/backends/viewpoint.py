@@ -1,5 +1,6 @@
 """The way from what a network saw back to the frame, for all but upright boxes. Both backends end here."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -9,7 +10,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.images.masks import Masks, Patch
-from tkdnn_ros.images.view import View
+from tkdnn_ros.images.view import WHOLE_FRAME, View
 from tkdnn_ros.models.head_values import Floats
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.models.preprocess import Placement
@@ -89,8 +90,8 @@ class Viewpoint:
             return replace(found, keypoints=self._keypoints(extras))
         if self.model.head.task == "obb":
             xywhr = self._oriented(boxes, extras)
-            limits = np.array([self.width, self.height] * 2, np.float32)
-            return replace(found, xyxy=oriented.bounds(xywhr).clip(0, limits), xywhr=xywhr)
+            xyxy = np.minimum(np.maximum(oriented.bounds(xywhr), 0), self._frame_limits)
+            return replace(found, xyxy=xyxy, xywhr=xywhr)
         return found
 
     def with_maps(self, found: Detections, **maps: NDArray[Any]) -> Detections:
@@ -100,20 +101,33 @@ class Viewpoint:
         return replace(found, depth_is_metric=bool(layout and layout.is_metric), **turned)
 
     def _keypoints(self, extras: Floats) -> Floats:
-        head = self.model.head
-        given = extras.reshape(len(extras), head.extra_count // head.point_size, head.point_size)
-        points = np.ones((*given.shape[:2], 3), np.float32)
-        points[..., : head.point_size] = given
-        in_view = self._to_view(given[..., :2] * head.levels[0].priors[0, 2:4]).clip(0, self.size)
-        points[..., :2] = self.view.points_to_frame(in_view, self.width, self.height)
-        return points
+        head, (gain, offset, low, high) = self.model.head, self._keypoint_terms
+        in_view = np.minimum(np.maximum(extras * gain + offset, low), high)
+        points = in_view.reshape(len(extras), head.extra_count // head.point_size, head.point_size)
+        if self.view != WHOLE_FRAME:
+            points[..., :2] = self.view.points_to_frame(points[..., :2], self.width, self.height)
+        return points if head.point_size == 3 else np.pad(points, [(0, 0), (0, 0), (0, 1)], constant_values=1)
+
+    @cached_property
+    def _keypoint_terms(self) -> list[Floats]:
+        """Each extra's gain, offset, and lowest and highest value. Whole rows are far quicker than x and y apart."""
+        head, (origin, scale) = self.model.head, self._origin_and_scale
+        gain = head.levels[0].priors[0, 2:4] * scale
+        terms = np.array([(*gain, 1), (*-origin * scale, 0), (0, 0, -np.inf), (*self.size, np.inf)], np.float32)
+        return list(np.tile(terms[:, : head.point_size], head.extra_count // head.point_size))
 
     def _oriented(self, boxes: Floats, angles: Floats) -> Floats:
-        centres = self.view.points_to_frame(self._to_view((boxes[:, :2] + boxes[:, 2:]) / 2), self.width, self.height)
-        sides = (boxes[:, 2:] - boxes[:, :2]) * np.float32(self.place.scale_x)  # a letterbox has one scale
-        return np.concatenate([centres, sides, oriented.folded(angles - np.radians(self.view.rotate))], axis=1)
+        first, second, (origin, scale) = boxes[:, :2], boxes[:, 2:], self._origin_and_scale
+        centres = self.view.points_to_frame(((first + second) / 2 - origin) * scale, self.width, self.height)
+        sides = (second - first) * scale[:1]  # a letterbox has one scale
+        return np.concatenate([centres, sides, oriented.folded(angles, math.radians(self.view.rotate))], axis=1)
 
-    def _to_view(self, points: Floats) -> Floats:
+    @cached_property
+    def _origin_and_scale(self) -> tuple[Floats, Floats]:
+        """Where the view starts in the network's input, and how many of its pixels go to one of the input's."""
         place = self.place
-        origin, scale = np.array([(place.left, place.top), (place.scale_x, place.scale_y)], np.float32)
-        return (points - origin) * scale
+        return np.array([place.left, place.top], np.float32), np.array([place.scale_x, place.scale_y], np.float32)
+
+    @cached_property
+    def _frame_limits(self) -> Floats:
+        return np.array([self.width, self.height] * 2, np.float32)

@@ -25,9 +25,9 @@ def bounds(xywhr: Floats) -> Floats:
     return np.concatenate([centres - reach, centres + reach], axis=-1)
 
 
-def folded(radians: Floats) -> Floats:
-    """Angles from -pi/2 up to pi/2 that give the same boxes."""
-    return ((radians.astype(np.float64) + np.pi / 2) % np.pi - np.pi / 2).astype(np.float32)
+def folded(radians: Floats, less: float = 0.0) -> Floats:
+    """Angles from -pi/2 up to pi/2 that give the same boxes, after a turn back by `less`."""
+    return ((radians.astype(np.float64) + (np.pi / 2 - less)) % np.pi - np.pi / 2).astype(np.float32)
 
 
 def shared_area(first: Floats, second: Floats) -> Floats:
