@@ -7,12 +7,10 @@ shows speed only. It passes if ours takes at most 10% longer. TensorRT 11 has no
 """
 
 import argparse
-import statistics
 import sys
 from collections import Counter
 from dataclasses import replace
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -75,11 +73,8 @@ def measure(trt, plan):
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
         values = np.random.default_rng(0).random(tuple(engine.get_tensor_shape(name))).astype(np.float16)
         context.set_tensor_address(name, memory.device_copy(values))
-    graph, marks = CudaGraph(stream, partial(context.execute_async_v3, stream.handle)), []
-    for _ in range(RUNS + 1):
-        graph.launch()
-        marks.append(cuda.Event().record(stream))
-    stream.synchronize()
+    graph = CudaGraph(stream, partial(context.execute_async_v3, stream.handle))
+    whole_ms = graph.median_ms(seconds=0.5)
     graph.close()
 
     class Profiler(trt.IProfiler):
@@ -92,7 +87,7 @@ def measure(trt, plan):
         stream.synchronize()
     del context, profiler
     memory.free()
-    return statistics.median(end.time_since(start) for start, end in pairwise(marks)), layers
+    return whole_ms, layers
 
 
 def main():

@@ -2,9 +2,13 @@
 
 import ctypes
 import logging
+import statistics
 from collections.abc import Callable
+from itertools import pairwise
+from time import perf_counter
 from typing import Any
 
+from tkdnn_ros.backends.tensorrt.gpu import cuda
 from tkdnn_ros.errors import GpuError
 
 log = logging.getLogger(__name__)
@@ -34,6 +38,18 @@ class CudaGraph:
             self._enqueue()
         elif status := self._driver.cuGraphLaunch(self._executable, self._stream):
             raise GpuError(f"the GPU failed (cuGraphLaunch gave CUDA error {status}). Restart the process.")
+
+    def median_ms(self, seconds: float) -> float:
+        """How long it takes by CUDA's events, when it is replayed back to back for this long."""
+        times: list[float] = []
+        marks, deadline = [cuda.Event() for _ in range(21)], perf_counter() + seconds
+        while not times or perf_counter() < deadline:
+            for mark in marks:
+                self.launch()
+                mark.record(self.stream)
+            self.stream.synchronize()
+            times += [end.time_since(start) for start, end in pairwise(marks)]
+        return statistics.median(times)
 
     def close(self) -> None:
         if self._executable:

@@ -1,11 +1,8 @@
 """An engine with its input and output memory, and an execution context for each batch size."""
 
 import math
-import statistics
 from contextlib import suppress
-from itertools import pairwise
 from threading import Event
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -94,18 +91,8 @@ class TensorRtRunner:
         """Median ms of the engine alone, replayed back to back as a CUDA graph, on `inputs` or the last ones."""
         if inputs is not None:
             self.run(inputs)
-        times: list[float] = []
         with self.gpu.current():
-            graph = self._graph(batch_size)
-            marks = [cuda.Event() for _ in range(21)]
-            deadline = perf_counter() + seconds
-            while not times or perf_counter() < deadline:
-                for mark in marks:
-                    graph.launch()
-                    mark.record(self.stream)
-                self.stream.synchronize()
-                times += [end.time_since(start) for start, end in pairwise(marks)]
-        return statistics.median(times)
+            return self._graph(batch_size).median_ms(seconds)
 
     def close(self) -> None:
         with suppress(GpuError), self.gpu.current():  # a failed GPU has nothing left to give back
