@@ -1,24 +1,32 @@
-"""Lends host memory from which a backend fetches frames with no copy by the CPU."""
+"""Lends host memory that a GPU reads or writes with no copy by the CPU."""
 
 import mmap
 import weakref
 from collections import deque
 from threading import Lock
+from typing import Protocol
 
 import numpy as np
 
-from tkdnn_ros.backends.interface import Backend
 from tkdnn_ros.frame import Pixels
 
 MAX_BYTES = 1 << 30
 _GRAIN = 1 << 16
 
 
+class Pinner(Protocol):
+    """What pins the blocks, such as a `Backend`."""
+
+    def pin(self, memory: Pixels) -> None: ...
+
+    def unpin(self, memory: Pixels) -> None: ...
+
+
 class PinnedPool:
     """Pins a block only when none is idle, and never more than `limit` bytes. Any thread may use it."""
 
-    def __init__(self, backend: Backend, limit: int = MAX_BYTES) -> None:
-        self._backend, self._limit, self._lock = backend, limit, Lock()
+    def __init__(self, pinner: Pinner, limit: int = MAX_BYTES) -> None:
+        self._pinner, self._limit, self._lock = pinner, limit, Lock()
         self._idle: list[Pixels] = []
         self._returned: deque[Pixels] = deque()  # a finalizer can run at any moment, so it must not need the lock
         self.size = 0
@@ -40,11 +48,11 @@ class PinnedPool:
 
     def _add(self, size: int) -> Pixels | None:
         while self._idle and self.size + size > self._limit:
-            self._backend.unpin(self._idle[0])
+            self._pinner.unpin(self._idle[0])
             self.size -= self._idle.pop(0).size
         if self.size + size > self._limit:
             return None
         block = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
-        self._backend.pin(block)
+        self._pinner.pin(block)
         self.size += size
         return block

@@ -1,6 +1,5 @@
 """The way from what a network saw back to the frame, for all but upright boxes. Both backends end here."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -80,24 +79,22 @@ class Viewpoint:
         patches = (Patch(left, top, bits, columns, self.view.rotate) for (left, top), bits, columns in parts)
         return replace(found, mask=Masks(patches, self.height, self.width))
 
-    def with_extras(self, found: Detections, boxes: Floats, extras: Floats) -> Detections:
-        """Adds each box's keypoints or angle. `boxes` are its corners in the network's input, before any clipping."""
+    def with_extras(self, found: Detections, extras: Floats) -> Detections:
+        """Adds each box's keypoints, from the network's own values, or its xywhr, from that in the view."""
         if not np.isfinite(extras).all():
             is_sound = np.isfinite(extras).all(axis=1)
             found = replace(found[is_sound], non_finite=found.non_finite + int((~is_sound).sum()))
-            boxes, extras = boxes[is_sound], extras[is_sound]
+            extras = extras[is_sound]
         if self.model.head.task == "pose":
             return replace(found, keypoints=self._keypoints(extras))
         if self.model.head.task == "obb":
-            xywhr = self._oriented(boxes, extras)
-            xyxy = np.minimum(np.maximum(oriented.bounds(xywhr), 0), self._frame_limits)
-            return replace(found, xyxy=xyxy, xywhr=xywhr)
+            return self._with_oriented(found, extras.copy())
         return found
 
     def with_maps(self, found: Detections, **maps: NDArray[Any]) -> Detections:
-        """Adds a copy of each of the view's maps, turned as the frame is. A crop's maps cover only the crop."""
-        layout = self.model.head.map
-        turned: dict[str, Any] = {name: np.rot90(each, self.view.rotate // 90).copy() for name, each in maps.items()}
+        """Adds the view's maps, turned as the frame is. A crop's maps cover only the crop."""
+        layout, turns = self.model.head.map, self.view.rotate // 90
+        turned: dict[str, Any] = {name: np.rot90(each, turns).copy() if turns else each for name, each in maps.items()}
         return replace(found, depth_is_metric=bool(layout and layout.is_metric), **turned)
 
     def _keypoints(self, extras: Floats) -> Floats:
@@ -111,23 +108,16 @@ class Viewpoint:
     @cached_property
     def _keypoint_terms(self) -> list[Floats]:
         """Each extra's gain, offset, and lowest and highest value. Whole rows are far quicker than x and y apart."""
-        head, (origin, scale) = self.model.head, self._origin_and_scale
+        head, place = self.model.head, self.place
+        origin, scale = np.array([(place.left, place.top), (place.scale_x, place.scale_y)])
         gain = head.levels[0].priors[0, 2:4] * scale
         terms = np.array([(*gain, 1), (*-origin * scale, 0), (0, 0, -np.inf), (*self.size, np.inf)], np.float32)
         return list(np.tile(terms[:, : head.point_size], head.extra_count // head.point_size))
 
-    def _oriented(self, boxes: Floats, angles: Floats) -> Floats:
-        first, second, (origin, scale) = boxes[:, :2], boxes[:, 2:], self._origin_and_scale
-        centres = self.view.points_to_frame(((first + second) / 2 - origin) * scale, self.width, self.height)
-        sides = (second - first) * scale[:1]  # a letterbox has one scale
-        return np.concatenate([centres, sides, oriented.folded(angles, math.radians(self.view.rotate))], axis=1)
-
-    @cached_property
-    def _origin_and_scale(self) -> tuple[Floats, Floats]:
-        """Where the view starts in the network's input, and how many of its pixels go to one of the input's."""
-        place = self.place
-        return np.array([place.left, place.top], np.float32), np.array([place.scale_x, place.scale_y], np.float32)
-
-    @cached_property
-    def _frame_limits(self) -> Floats:
-        return np.array([self.width, self.height] * 2, np.float32)
+    def _with_oriented(self, found: Detections, xywhr: Floats) -> Detections:
+        if self.view == WHOLE_FRAME:
+            return replace(found, xywhr=xywhr)
+        xywhr[:, :2] = self.view.points_to_frame(xywhr[:, :2], self.width, self.height)
+        xywhr[:, 4] = oriented.folded(xywhr[:, 4] - np.radians(self.view.rotate))
+        limits = np.array([self.width, self.height] * 2, np.float32)  # a box may reach out of a crop
+        return replace(found, xyxy=oriented.bounds(xywhr).clip(0, limits), xywhr=xywhr)

@@ -20,14 +20,15 @@ def corners(xywhr: Floats) -> Floats:
 
 def bounds(xywhr: Floats) -> Floats:
     """The upright box around each, as xyxy."""
-    centres, halves, radians = xywhr[..., :2], xywhr[..., 2:4] / 2, xywhr[..., 4:]
-    reach = np.abs(halves * np.cos(radians)) + np.abs(halves[..., ::-1] * np.sin(radians))
+    centres, halves, radians = xywhr[..., :2], xywhr[..., 2:4] / 2, xywhr[..., 4:].astype(np.float64)
+    cos, sin = np.cos(radians).astype(np.float32), np.sin(radians).astype(np.float32)  # so that a GPU gets the same
+    reach = np.abs(halves * cos) + np.abs(halves[..., ::-1] * sin)
     return np.concatenate([centres - reach, centres + reach], axis=-1)
 
 
-def folded(radians: Floats, less: float = 0.0) -> Floats:
-    """Angles from -pi/2 up to pi/2 that give the same boxes, after a turn back by `less`."""
-    return ((radians.astype(np.float64) + (np.pi / 2 - less)) % np.pi - np.pi / 2).astype(np.float32)
+def folded(radians: Floats) -> Floats:
+    """Angles from -pi/2 up to pi/2 that give the same boxes."""
+    return ((radians.astype(np.float64) + np.pi / 2) % np.pi - np.pi / 2).astype(np.float32)
 
 
 def shared_area(first: Floats, second: Floats) -> Floats:

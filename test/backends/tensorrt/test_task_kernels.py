@@ -60,6 +60,22 @@ def test_a_frame_with_more_pixels_than_the_gpu_has_threads_matches_numpy(kernels
         assert_as_on_the_cpu(run(slots)[1], [outputs], model, slots)
 
 
+@pytest.mark.parametrize("make", [heads.class_logits, heads.metres])
+def test_maps_that_are_kept_outlast_later_batches_and_the_backend(kernels, make):
+    (model, first), (_, second) = heads.sample(make, 0), heads.sample(make, 1)
+    slot = Slot(blank(1920, 1080), heads.select(model))
+    other = Slot(slot.frame, slot.selection, View((0, 0, 1900, 1080)))
+    with kernels(model, [first, second]) as run:
+        batches = [[slot, other], [other, slot]] * 6  # more maps than a lane lends memory for
+        kept = [run(batch)[1] for batch in batches]
+    for number in (0, 1):
+        assert_as_on_the_cpu(kept[number], [first, second], model, batches[number])
+    maps = [found.class_map if found.depth is None else found.depth for results in kept for found in results]
+    for actual, expected in zip(maps, maps[:4] * 6, strict=True):
+        np.testing.assert_array_equal(actual, expected)
+    assert [each.base.flags.owndata for each in (maps[0], maps[-1])] == [False, True]  # lent, and then copied
+
+
 @pytest.mark.parametrize("make", [heads.prototype_masks, heads.oriented_boxes, heads.keypoints])
 def test_a_crowd_of_several_chunks_matches_numpy(kernels, make):
     model, outputs = heads.sample(make)

@@ -8,7 +8,7 @@ import numpy as np
 
 from tkdnn_ros.backends.cpu.decode import decode, read_extras
 from tkdnn_ros.backends.cpu.maps import dense_result, with_masks
-from tkdnn_ros.backends.cpu.nms import best_boxes, to_source
+from tkdnn_ros.backends.cpu.nms import best_boxes, oriented_to_source, to_source
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
 from tkdnn_ros.backends.interface import Runner, Selection, Slot, Tensors
 from tkdnn_ros.backends.viewpoint import Viewpoint
@@ -83,6 +83,8 @@ def _boxes(outputs: Tensors, viewpoint: Viewpoint, selection: Selection) -> Dete
     kept = best_boxes(candidates, head, selection, angles)
     boxes, rows = candidates.xyxy[kept], candidates.row[kept]
     in_view, extras = to_source(boxes, viewpoint.place, *viewpoint.size), read_extras(outputs, head, rows)
+    if head.task == "obb":
+        in_view, extras = oriented_to_source(boxes, extras, viewpoint.place, *viewpoint.size)
     found = Detections(
         viewpoint.view.to_frame(in_view, viewpoint.width, viewpoint.height),
         candidates.score[kept],
@@ -92,4 +94,4 @@ def _boxes(outputs: Tensors, viewpoint: Viewpoint, selection: Selection) -> Dete
     )
     if head.map:
         found = with_masks(found, read_map(outputs, head.map), viewpoint, in_view, rows, extras)
-    return viewpoint.with_extras(found, boxes, extras)
+    return viewpoint.with_extras(found, extras)

@@ -10,7 +10,7 @@ from tkdnn_ros.backends.interface import Selection
 from tkdnn_ros.models.head import Head, Nms
 from tkdnn_ros.models.head_values import Floats
 from tkdnn_ros.models.preprocess import Placement
-from tkdnn_ros.perception.oriented import oriented_iou
+from tkdnn_ros.perception.oriented import bounds, folded, oriented_iou
 
 
 def best_boxes(
@@ -44,6 +44,17 @@ def to_source(xyxy: Floats, place: Placement, width: int, height: int) -> Floats
     scale = np.array([place.scale_x, place.scale_y] * 2, np.float32)
     with np.errstate(over="ignore"):
         return np.clip((xyxy - offset) * scale, 0, np.array([width, height] * 2, np.float32))
+
+
+def oriented_to_source(
+    xyxy: Floats, angles: Floats, place: Placement, width: int, height: int
+) -> tuple[Floats, Floats]:
+    """As `to_source`, for boxes that are turned about their centres: their clipped bounds, and their xywhr."""
+    first, second = xyxy[:, :2], xyxy[:, 2:]
+    origin, scale = np.array([(place.left, place.top), (place.scale_x, place.scale_y)], np.float32)
+    sides = (second - first) * scale[:1]  # a letterbox has one scale
+    xywhr = np.hstack([((first + second) / 2 - origin) * scale, sides, folded(angles)])
+    return bounds(xywhr).clip(0, np.array([width, height] * 2, np.float32)), xywhr
 
 
 def _overlap(box: Floats, others: Floats, head: Head) -> Floats:

@@ -134,14 +134,14 @@ class TensorRtBackend:
         with self._submitting:
             self._check_open()
             with self._gpu.current():
-                self._pins.add(memory)
+                self._pins.pin(memory)
 
     def unpin(self, memory: Pixels) -> None:
         with self._submitting:
             self._check_open()
             with self._gpu.current():
                 self._upload_stream.synchronize()
-                self._pins.remove(memory)
+                self._pins.unpin(memory)
 
     def close(self) -> None:
         with self._submitting, suppress(GpuError):  # a failed GPU has nothing left to give back

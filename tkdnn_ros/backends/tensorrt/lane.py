@@ -80,6 +80,8 @@ class Lane:
             if self.task_results:
                 self.task_results.lay_out([Viewpoint(self._model, *view) for view in self._views], stream)
             self._kinds, changed = (kinds, pinned), self._params
+        if self.task_results and self._model.head.is_dense:
+            self.task_results.renew_maps(stream)
         for slot in self._device_slots:
             self._frame_params["pixels"][slot] = frames[slot].rows.address  # type: ignore[attr-defined]
             changed = self._frame_params if changed is None else changed  # they start the block

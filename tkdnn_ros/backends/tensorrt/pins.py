@@ -1,10 +1,12 @@
-"""Callers' memory that is page-locked, so that the GPU fetches frames from it with no copy by the CPU."""
+"""Ordinary memory that is page-locked, so that the GPU reads frames or writes maps there with no copy by the CPU."""
 
 import ctypes
 from bisect import bisect, insort
 from collections.abc import Iterable
 
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
+
+_DEVICE_MAP = 2
 
 
 class Pins:
@@ -15,14 +17,14 @@ class Pins:
         self._by_address: dict[int, Pixels] = {}
         self._starts: list[int] = []
 
-    def add(self, memory: Pixels) -> None:
+    def pin(self, memory: Pixels) -> None:
         """Where the driver refuses, frames in this memory are copied as any others are."""
-        address = memory.ctypes.data
-        if not self._driver.cuMemHostRegister_v2(ctypes.c_void_p(address), ctypes.c_size_t(memory.nbytes), 0):
+        address, size = memory.ctypes.data, ctypes.c_size_t(memory.nbytes)
+        if not self._driver.cuMemHostRegister_v2(ctypes.c_void_p(address), size, _DEVICE_MAP):
             self._by_address[address] = memory
             insort(self._starts, address)
 
-    def remove(self, memory: Pixels) -> None:
+    def unpin(self, memory: Pixels) -> None:
         if memory.ctypes.data in self._by_address:
             self._driver.cuMemHostUnregister(ctypes.c_void_p(memory.ctypes.data))
             del self._by_address[memory.ctypes.data]
@@ -34,9 +36,15 @@ class Pins:
             isinstance(each, DeviceFrame) or self._holds(each.rows) for each in frames
         )
 
+    def device_address(self, memory: Pixels) -> int | None:
+        """Where a kernel finds the start of a pinned block, or None if it cannot reach it."""
+        address = ctypes.c_void_p()
+        failed = self._driver.cuMemHostGetDevicePointer_v2(ctypes.byref(address), memory.ctypes, 0)
+        return None if failed else address.value
+
     def close(self) -> None:
         for memory in list(self._by_address.values()):
-            self.remove(memory)
+            self.unpin(memory)
 
     def _holds(self, rows: Pixels) -> bool:
         address = rows.ctypes.data

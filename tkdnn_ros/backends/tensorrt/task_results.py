@@ -1,13 +1,16 @@
 """The host memory in which the kernels leave a batch's keypoints, angles, masks or maps."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tkdnn_ros.backends.pinned_pool import PinnedPool
 from tkdnn_ros.backends.tensorrt import structs
 from tkdnn_ros.backends.tensorrt.gpu import Memory, cuda, mapped_address
+from tkdnn_ros.backends.tensorrt.pins import Pins
 from tkdnn_ros.backends.viewpoint import Viewpoint
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Pixels
@@ -19,6 +22,7 @@ from tkdnn_ros.options import MAX_DETECTIONS
 # Masks start with room for eight that fill the view. Room for the most that there can be would be 125 times that.
 _PIXEL_BYTES = {"segment": 1, "semantic": 2, "depth": 4}
 _ALIGNMENT = 256
+_MOST_LENT_BYTES = 64 << 20
 
 
 class TaskResults:
@@ -26,18 +30,21 @@ class TaskResults:
 
     def __init__(self, head: Head, max_batch: int) -> None:
         self._head, self._memory, self._canvas_memory = head, Memory(), Memory()
-        shape = (max_batch, MAX_DETECTIONS, 4 + head.extra_count)
-        self._table = self._memory.pinned(int(np.prod(shape)), np.float32).reshape(shape)
-        self.table_address = mapped_address(self._table)
+        shape = (max_batch, MAX_DETECTIONS, 5 if head.task == "obb" else head.extra_count)
+        table = self._memory.pinned(max(1, math.prod(shape)), np.float32)
+        self._table, self.table_address = table[: math.prod(shape)].reshape(shape), mapped_address(table)
         self._described = self._memory.pinned(max_batch, structs.CANVAS)
         self.canvases_address = self._memory.device(self._described.nbytes)
         self._viewpoints: Sequence[Viewpoint] = ()
         self._pool: Pixels = np.empty(0, np.uint8)
         self._canvases: list[Pixels] = []
         self._least_bytes = 0
+        self._pins = Pins()
+        self._lender = PinnedPool(self._pins, _MOST_LENT_BYTES)
+        self._lent: dict[int, Pixels] = {}
 
     def lay_out(self, viewpoints: Sequence[Viewpoint], stream: Any) -> None:
-        """Gives each slot a canvas for its view, and tells the GPU where it is."""
+        """Gives each slot a canvas for its view. A dense head then needs `renew_maps` for each batch."""
         self._viewpoints = viewpoints
         if self._head.map is None:
             return
@@ -50,6 +57,17 @@ class TaskResults:
         self._canvases = np.split(self._pool, ends)[:-1]
         for slot, (canvas, viewpoint) in enumerate(zip(self._canvases, viewpoints, strict=True)):
             self._described[slot] = (mapped_address(canvas), len(canvas), *viewpoint.size, *viewpoint.sampling)
+        if not self._head.is_dense:
+            cuda.memcpy_htod_async(self.canvases_address, self._described.view(np.uint8), stream)
+
+    def renew_maps(self, stream: Any) -> None:
+        """Has each slot's next map written to memory that its result can keep, or to its canvas if there is none."""
+        self._lent = {}
+        for slot, canvas in enumerate(self._canvases):
+            lent, address = self._lender.take(len(canvas)), None
+            if lent is not None and (address := self._pins.device_address(lent)):
+                self._lent[slot] = lent
+            self._described["data"][slot] = address or mapped_address(canvas)
         cuda.memcpy_htod_async(self.canvases_address, self._described.view(np.uint8), stream)
 
     def missing_room(self, boxes: Sequence[Floats]) -> int:
@@ -66,10 +84,11 @@ class TaskResults:
         self.lay_out(self._viewpoints, stream)
 
     def added_to(self, found: Detections, slot: int, xyxy: Floats) -> Detections:
-        """A slot's boxes with copies of its other results. `xyxy` is in the view's pixels."""
+        """A slot's boxes with its other results. `xyxy` is in the view's pixels."""
         viewpoint, rows = self._viewpoints[slot], self._table[slot, : len(found)]
         if self._head.is_dense:
-            return viewpoint.with_maps(found, **self._maps(self._canvases[slot], *viewpoint.size))
+            own = self._lent.pop(slot) if slot in self._lent else self._canvases[slot].copy()
+            return viewpoint.with_maps(found, **self._maps(own, *viewpoint.size))
         if self._head.task == "segment":
             regions = viewpoint.mask_regions(xyxy)
             shapes = _word_shapes(regions)
@@ -77,10 +96,11 @@ class TaskResults:
             words = self._canvases[slot].view(np.uint32)[: starts[-1]].copy()
             parts = zip(starts, starts[1:], shapes.tolist(), strict=False)
             found = viewpoint.with_masks(found, regions, [words[start:end].reshape(to) for start, end, to in parts])
-        return viewpoint.with_extras(found, rows[:, :4], rows[:, 4:])
+        return viewpoint.with_extras(found, rows)
 
     def close(self) -> None:
-        self._canvases = []
+        self._canvases, self._lent = [], {}
+        self._pins.close()
         self._canvas_memory.free()
         self._memory.free()
 

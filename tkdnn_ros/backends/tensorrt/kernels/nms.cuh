@@ -80,7 +80,7 @@ __device__ int first_alive(bool alive, int turn) {
 }
 
 // One block for each frame, one thread for each candidate of a chunk. `results` and `table` are host memory.
-// WITH_TASK, each kept box also gets a row of `table`: its corners in the network's input, and then its extras.
+// WITH_TASK, each kept box also gets a row of `table`: its xywhr in the view if it is oriented, or else its extras.
 template <bool WITH_TASK>
 __device__ __forceinline__ void select_boxes(const Head* head_params, const SelectionParams* selection_params,
                                              const int* class_ids, const FrameParams* frames, const float4* boxes,
@@ -146,7 +146,8 @@ __device__ __forceinline__ void select_boxes(const Head* head_params, const Sele
 
   const FrameParams source = frames[frame];
   Result& result = results[frame];
-  for (int i = self; i < 4 * kept; i += CHUNK) {
+  const bool is_oriented = WITH_TASK && task.is_oriented;
+  for (int i = self; !is_oriented && i < 4 * kept; i += CHUNK) {
     const float edge = reinterpret_cast<const float*>(kept_box)[i];
     const float pixels = i % 2 ? (edge - source.top) * source.scale_y : (edge - source.left) * source.scale_x;
     const float inside = clamp(pixels, 0, i % 2 ? source.view_height : source.view_width);
@@ -158,13 +159,15 @@ __device__ __forceinline__ void select_boxes(const Head* head_params, const Sele
     result.class_id[i] = kept_class[i];
     if (WITH_TASK) for_masks[frame].row[i] = kept_row[i];
   }
-  if (WITH_TASK) {
-    const int width = 4 + task.extra_count;
+  if (is_oriented) {
+    for (int i = self; i < kept; i += CHUNK) {
+      float* row = table + (size_t(frame) * MAX_DETECTIONS + i) * 5;
+      oriented_to_view(kept_box[i], extras_of(task, frame, kept_row[i])[0], source, row, result.xyxy[i]);
+    }
+  } else if (WITH_TASK) {
+    const int width = task.extra_count;
     for (int i = self; i < width * kept; i += CHUNK) {
-      const int place = i / width, column = i % width;
-      table[size_t(frame) * MAX_DETECTIONS * width + i] = column < 4
-                                                              ? reinterpret_cast<const float*>(kept_box + place)[column]
-                                                              : extras_of(task, frame, kept_row[place])[column - 4];
+      table[size_t(frame) * MAX_DETECTIONS * width + i] = extras_of(task, frame, kept_row[i / width])[i % width];
     }
   }
   if (self == 0) {

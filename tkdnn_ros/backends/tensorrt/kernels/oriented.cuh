@@ -1,4 +1,4 @@
-// The exact overlap of oriented boxes. Twin of perception/oriented.py, which explains the method.
+// The exact overlap of oriented boxes, and their bounds. Twin of perception/oriented.py, which explains the method.
 #pragma once
 
 #include "structs.cuh"
@@ -38,4 +38,19 @@ __device__ inline float oriented_iou(float4 a, float a_angle, float4 b, float b_
   for (int i = 0; i < 4; ++i) shared += pressed_integral(corners[i], corners[(i + 1) % 4], a_reach);
   const float a_area = 4 * a_reach.x * a_reach.y, b_area = 4 * b_reach.x * b_reach.y;
   return shared > float(LEAST_SHARE) * a_area ? shared / (a_area + b_area - shared) : 0;
+}
+
+// Writes the xywhr and the clipped bounds, in the view's pixels, of a box in the network's input.
+__device__ inline void oriented_to_view(float4 box, float angle, const FrameParams& source, float* xywhr, float* xyxy) {
+  const float x = ((box.x + box.z) / 2 - source.left) * source.scale_x, width = (box.z - box.x) * source.scale_x;
+  const float y = ((box.y + box.w) / 2 - source.top) * source.scale_y, height = (box.w - box.y) * source.scale_x;
+  const double rest = fmod(angle + M_PI / 2, M_PI);
+  const float radians = (rest < 0 ? rest + M_PI : rest) - M_PI / 2;
+  double sin, cos;  // in floats they would differ from numpy's in the last bit
+  sincos(double(radians), &sin, &cos);
+  const float across = fabsf(width / 2 * float(cos)) + fabsf(height / 2 * float(sin));
+  const float down = fabsf(height / 2 * float(cos)) + fabsf(width / 2 * float(sin));
+  const float row[] = {x, y, width, height, radians}, edges[] = {x - across, y - down, x + across, y + down};
+  for (int i = 0; i < 5; ++i) xywhr[i] = row[i];
+  for (int i = 0; i < 4; ++i) xyxy[i] = clamp(edges[i], 0, i % 2 ? source.view_height : source.view_width);
 }
