@@ -92,12 +92,12 @@ def test_only_frames_that_lie_in_page_locked_memory_count_as_pinned():
     inside, beyond = (Frame.from_buffer(memory, 1024, height, 1024, "mono8") for height in (512, 1024))
     block, pins, rival = memory[: inside.rows.size], Pins(), Pins()
     with Gpu(0).current():
-        pins.add(block)
+        pins.pin(block)
         assert pins.hold([inside]) and not pins.hold([inside, beyond])
-        rival.add(block)  # the driver refuses memory that is locked already
+        rival.pin(block)  # the driver refuses memory that is locked already
         assert not rival.hold([inside])
         pins.close()
-        rival.add(block)
+        rival.pin(block)
         assert rival.hold([inside]) and not pins.hold([inside])
         rival.close()
 
