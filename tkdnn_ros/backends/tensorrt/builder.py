@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,8 @@ class BuildSettings:
     optimization_level: int | None = None
     dla_core: int | None = None
     decoded_outputs: Sequence[str] = ()
+    """As for `Network`."""
+    fp32_convolutions: int = 0
     """As for `Network`."""
     timing_caches: Sequence[str] = ()
     """The files of earlier builds' timings. The first is written to."""
@@ -61,9 +64,10 @@ def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltE
         for tensor in inputs + outputs:  # our kernels read and write FP16, which saves two conversions
             if tensor.name not in settings.decoded_outputs:
                 tensor.dtype = trt.float16
-        if settings.decoded_outputs:
+        if settings.decoded_outputs or settings.fp32_convolutions:
             config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
             _decode_in_fp32(trt, network, set(settings.decoded_outputs))
+            _end_in_fp32(trt, network, settings.fp32_convolutions)
 
     gpu_fallback: tuple[str, ...] = ()
     if settings.dla_core is not None:
@@ -106,6 +110,13 @@ def _decode_in_fp32(trt: Any, network: Any, tensors: set[str]) -> None:
             layer.precision = trt.float32
             for index in range(layer.num_outputs):
                 layer.set_output_type(index, trt.float32)
+
+
+def _end_in_fp32(trt: Any, network: Any, count: int) -> None:
+    """Keeps so many of the last convolutions in FP32."""
+    layers = map(network.get_layer, reversed(range(network.num_layers)))
+    for layer in islice((each for each in layers if each.type.name == "CONVOLUTION"), count):
+        layer.precision = trt.float32
 
 
 def _use_dla(trt: Any, network: Any, config: Any, core: int) -> tuple[str, ...]:

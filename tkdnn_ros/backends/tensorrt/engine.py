@@ -44,12 +44,13 @@ def obtain_engine(
         options.optimization_level,
         options.dla_core,
         network.decoded_outputs,
+        network.fp32_convolutions if options.precision == "fp16" else 0,
     )
     key = EngineKey(
         model_content=network.digest,
         input_shape=" ".join("x".join(map(str, shape)) for shape in network.inputs.values()),
         calibration=lowering_digest(network, options),
-        converter=f"{CONVERTER_VERSION}.{BUILDER_VERSION}",
+        converter=f"{CONVERTER_VERSION}.{BUILDER_VERSION}" + (f".{count}" if (count := settings.fp32_convolutions) else ""),
         tensorrt=trt.__version__,
         gpu=gpu.kind,
         **{name: getattr(settings, name) for name in ("precision", "max_batch", "optimization_level", "dla_core")},

@@ -53,7 +53,8 @@ def load_onnx(spec: ModelSpec) -> Model:
         preprocess = family.preprocess(width, height)
     if channels == 1:
         preprocess = replace(preprocess, channels="gray", mean=preprocess.mean[:1], std=preprocess.std[:1])
-    network = replace(_fitted(network, family, export, head), decoded_outputs=head.decoded_outputs)
+    network = _fitted(network, family, export, head)
+    network = replace(network, decoded_outputs=head.decoded_outputs, fp32_convolutions=head.fp32_convolutions)
     return Model(network, preprocess, head, labels)
 
 
