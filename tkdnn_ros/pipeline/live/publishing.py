@@ -51,6 +51,8 @@ class Publishing:
     def publish(self, results: Sequence[Result], left_at: float) -> None:
         """Takes the results of a batch that left at this time."""
         journeys = [self._publish_first(result, left_at) for result in results]
+        if self.locating:  # or, under overload, objects would grow stale while boxes took the CPU
+            self.locating.catch_up()
         for result, journey in zip(results, journeys, strict=True):
             camera, boxes, tally = result.sample.camera, result.detections, self._tallies[result.sample.origin]
             result.journey = journey
