@@ -27,7 +27,8 @@ class Blindness:
         """The condition of a frame with this `glance` and this stamp, or nothing if it is good."""
         if (pixels := levels.tobytes()) != self._last or seconds < self._same_since:
             self._last, self._same_since = pixels, seconds
-        ordered, few = np.sort(levels, kind="stable"), len(levels) // 100  # a few hot or dead pixels say nothing
+        ordered = np.sort(levels, kind="stable").tobytes()  # numpy's own numbers are slow to compare
+        few = len(levels) // 100  # a few hot or dead pixels say nothing
         if ordered[-1 - few] < options.dark_level:
             return "dark"
         if ordered[len(levels) // 10] > options.bright_level:
