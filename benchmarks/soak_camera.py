@@ -162,5 +162,5 @@ def run_camera(number, args, shared):
             camera.learn_references()
         shared.ready.wait()
         camera.run(shared)
-    camera.read_timings()
-    shared.records.put((number, camera.record))
+        camera.read_timings()
+        shared.records.put((number, camera.record))  # before ROS shuts down, which can take long
