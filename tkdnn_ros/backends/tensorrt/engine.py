@@ -50,7 +50,8 @@ def obtain_engine(
         model_content=network.digest,
         input_shape=" ".join("x".join(map(str, shape)) for shape in network.inputs.values()),
         calibration=lowering_digest(network, options),
-        converter=f"{CONVERTER_VERSION}.{BUILDER_VERSION}" + (f".{count}" if (count := settings.fp32_convolutions) else ""),
+        converter=f"{CONVERTER_VERSION}.{BUILDER_VERSION}"
+        + (f".{count}" if (count := settings.fp32_convolutions) else ""),
         tensorrt=trt.__version__,
         gpu=gpu.kind,
         **{name: getattr(settings, name) for name in ("precision", "max_batch", "optimization_level", "dla_core")},
