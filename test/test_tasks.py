@@ -10,6 +10,7 @@ from support.toy_onnx import scene
 from support.toy_tasks import BOX_TASKS, FAR, NEAR, TASKS, write_task
 from tkdnn_ros import Detections, Detector, TkdnnError, Tracker
 from tkdnn_ros.images.masks import Masks, Patch
+from tkdnn_ros.models.load import load_model
 from tkdnn_ros.perception.oriented import bounds, corners
 from tkdnn_ros.perception.tiles import merge_tiles
 
@@ -181,3 +182,9 @@ def test_tracks_keep_each_mask_with_its_box(detect, models):
         tracked = tracker.update(found[::-1], stamp)
     assert (tracked.track_id >= 0).all()
     assert_right(tracked[np.argsort(tracked.class_id)], "segment")
+
+
+@pytest.mark.parametrize(("task", "count"), [("depth", 4), ("semantic", 0)])
+def test_only_a_depth_model_keeps_its_last_convolutions_in_fp32(tmp_path, task, count):
+    model, _ = load_model({"model": write_task(tmp_path, task), "model_dir": tmp_path})
+    assert model.network.fp32_convolutions == count

@@ -108,6 +108,16 @@ def test_the_typed_fp16_graph_computes_what_fp32_does(tmp_path):
     np.testing.assert_allclose(half, exact, atol=0.01)
 
 
+def test_the_typed_fp16_graph_keeps_the_last_convolutions_that_a_network_names_in_fp32(tmp_path):
+    model, options = load_model({"model": write_seeded(BLOCKS, tmp_path), "precision": "fp16"})
+    half = lower(replace(model.network, fp32_convolutions=2), options, typed=True)
+    types = {tensor.name: tensor.data_type for tensor in half.graph.initializer}
+    is_fp32 = [types[node.input[1]] == onnx.TensorProto.FLOAT for node in half.graph.node if node.op_type == "Conv"]
+    assert len(is_fp32) > 2 and is_fp32 == [False] * (len(is_fp32) - 2) + [True] * 2
+    trt = pytest.importorskip("tensorrt_rtx_bindings", reason="needs TensorRT for RTX, which builds with no GPU")
+    assert build_engine(trt, half.SerializeToString(), BuildSettings("fp16", 2, 0)).plan
+
+
 def test_int8_finds_the_known_boxes(tmp_path):
     cfg = deep_toy.write_model(tmp_path)
     scales = write_scales({"model": cfg}, deep_toy.pictures(2), tmp_path / "scales.json")

@@ -14,17 +14,20 @@ import onnx
 _KEPT_IN_FP32 = ("GridSample", "LayerNormalization")
 
 
-def to_half(model: onnx.ModelProto, decoded_outputs: Sequence[str] = ()) -> onnx.ModelProto:
-    """The graph in FP16, with its inputs and outputs, but for the decoding of the boxes in `decoded_outputs`."""
+def to_half(model: onnx.ModelProto, decoded_outputs: Sequence[str] = (), fp32_convolutions: int = 0) -> onnx.ModelProto:
+    """The graph in FP16, with its inputs and outputs. The other arguments are as for `Network`, and say what is not."""
     float16, editor = _converter("float16"), _converter("onnx_model").OnnxModel
-    decoding = _decoding_nodes(model.graph, set(decoded_outputs))
+    kept = _decoding_nodes(model.graph, set(decoded_outputs))
+    for node in [node for node in reversed(model.graph.node) if node.op_type == "Conv"][:fp32_convolutions]:
+        node.name = f"{node.output[0]}/fp32"
+        kept.append(node.name)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of each weight that is too small for FP16
         half = float16.convert_float_to_float16(
             model,
             keep_io_types=list(decoded_outputs),
             op_block_list=[*float16.DEFAULT_OP_BLOCK_LIST, *_KEPT_IN_FP32],
-            node_block_list=decoding,
+            node_block_list=kept,
         )
     editor.graph_topological_sort(half.graph)  # the converter puts its casts last
     editor(half).remove_cascaded_cast_nodes()  # it goes through FP16 between two nodes that it leaves in FP32

@@ -29,7 +29,7 @@ def lower(network: Network, options: Options, typed: bool = False) -> "onnx.Mode
     if typed and options.precision != "fp32":
         from tkdnn_ros.precision.half import to_half
 
-        return to_half(model, network.decoded_outputs)
+        return to_half(model, network.decoded_outputs, network.fp32_convolutions if options.precision == "fp16" else 0)
     return model
 
 
