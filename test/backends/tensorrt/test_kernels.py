@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
 from support import heads
@@ -68,27 +68,22 @@ def test_preprocess_is_bit_exact_for_each_description(kernels, preprocess, dtype
     check_preprocess(kernels, frames, preprocess, dtype)
 
 
-@settings(max_examples=200)
-@given(
-    st.builds(
-        noise,
-        st.integers(1, 300),
-        st.integers(1, 300),
-        st.sampled_from(list(ENCODINGS)),
-        st.integers(0, 9),
-        st.booleans(),
-    ),
-    st.builds(
-        Preprocess,
-        st.integers(1, 90),
-        st.integers(1, 90),
-        st.sampled_from(["stretch", "letterbox", "letterbox_top_left"]),
-    ),
-)
-def test_preprocess_holds_for_any_geometry(kernels, frame, preprocess):
-    # One frame in a new lane fills its allocation exactly, so compute-sanitizer sees any read past it.
-    for mapped in (False, True):
-        check_preprocess(kernels, [frame], preprocess, mapped=mapped)
+@pytest.mark.parametrize("share", range(20))  # in one process, they take minutes under compute-sanitizer
+def test_preprocess_holds_for_any_geometry(kernels, share):
+    sides, inputs = st.integers(1, 300), st.integers(1, 90)
+
+    @seed(share)
+    @settings(max_examples=11)
+    @given(
+        st.builds(noise, sides, sides, st.sampled_from(list(ENCODINGS)), st.integers(0, 9), st.booleans()),
+        st.builds(Preprocess, inputs, inputs, st.sampled_from(["stretch", "letterbox", "letterbox_top_left"])),
+    )
+    def check(frame, preprocess):
+        # One frame in a new lane fills its allocation exactly, so compute-sanitizer sees any read past it.
+        for mapped in (False, True):
+            check_preprocess(kernels, [frame], preprocess, mapped=mapped)
+
+    check()
 
 
 @pytest.mark.parametrize("encoding", ["bgr8", "rgba16", "yuyv", "mono8"])
