@@ -123,6 +123,8 @@ class Detector:
 
     def submit_shots(self, shots: Sequence[Shot]) -> Pending:
         """As `submit`, for frames that each have a `Look` of their own. A frame's slots share a batch if they fit."""
+        if all(shot.look.is_plain and not shot.needs_sifting for shot in shots):
+            return self.submit_slots([shot.slots[0] for shot in shots])
         batches: list[list[Slot]] = [[]]
         for shot in shots:
             if batches[-1] and len(batches[-1]) + len(shot.slots) > self.options.max_batch:

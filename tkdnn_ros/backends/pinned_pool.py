@@ -4,22 +4,14 @@ import mmap
 import weakref
 from collections import deque
 from threading import Lock
-from typing import Protocol
 
 import numpy as np
 
 from tkdnn_ros.frame import Pixels
+from tkdnn_ros.images.pinner import Pinner
 
 MAX_BYTES = 1 << 30
 _GRAIN = 1 << 16
-
-
-class Pinner(Protocol):
-    """What pins the blocks, such as a `Backend`."""
-
-    def pin(self, memory: Pixels) -> None: ...
-
-    def unpin(self, memory: Pixels) -> None: ...
 
 
 class PinnedPool:

@@ -15,11 +15,14 @@ from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import Pixels
 from tkdnn_ros.messages.cdr import PREAMBLE, CdrWriter, encode_string, encode_strings, padded
 
-# What follows a detection's class name: score, 3-D pose (the identity, with a zero covariance), box centre,
-# angle, box size, and an empty id with the padding that brings the next detection to an eight-byte boundary.
-_AFTER_CLASS = struct.Struct("<d48xd288x5dI4x")
+# What follows a detection's class name, in doubles: the score, a 3-D pose (the identity, with a zero covariance), the
+# box's centre, angle and size, and an empty id with the padding up to the next detection.
+_SCORE, _IDENTITY_W, _BOX, _ID = 0, 7, slice(44, 49), 49
+_BLANK_BODY = np.zeros((1, _ID + 1), "<f8")
+_BLANK_BODY[0, _IDENTITY_W] = _BLANK_BODY.view("<u8")[0, _ID] = 1
 _PADDING_AFTER_ID = 3
-_BEFORE_ID = struct.Struct("<d48xd288x5d")
+_CORNERS_TO_BOX = np.array([[0.5, 0, 0, -1, 0], [0, 0.5, 0, 0, -1], [0.5, 0, 0, 1, 0], [0, 0.5, 0, 0, 1]])
+_frame_id_field = lru_cache(maxsize=256)(encode_string)
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class Header:
         return (now_ns - self.stamp_ns) / 1e6 if self.stamp_ns else math.nan
 
     def encode(self) -> bytes:
-        return struct.pack("<iI", self.sec, self.nanosec) + encode_string(self.frame_id)
+        return struct.pack("<iI", self.sec, self.nanosec) + _frame_id_field(self.frame_id)
 
 
 class Level(IntEnum):
@@ -65,34 +68,42 @@ class Status:
 
 def encode_detections(header: Header, detections: Detections) -> bytes:
     """A `vision_msgs/Detection2DArray`. A box of a confirmed track has that track's id."""
-    scores, boxes = detections.score.tolist(), _bounding_boxes(detections)
+    bodies = _bodies(detections)
     if detections.track_id is not None:
-        bodies = [_BEFORE_ID.pack(score, 1, *box) for score, box in zip(scores, boxes, strict=True)]
-        return encode_identified(header, detections.class_name, bodies, detections.track_id.tolist())
-    stamp, names = padded(header.encode(), 4), detections.class_name
-    start = stamp + struct.pack("<I", len(names))
-    if not names:
+        before_ids = _rows_as_bytes(bodies[:, :_ID].copy())
+        return encode_identified(header, detections.class_name, before_ids, detections.track_id.tolist())
+    stamp, class_ids = padded(header.encode(), 4), detections.class_id.tolist()
+    start = stamp + struct.pack("<I", len(class_ids))
+    if not class_ids:
         return PREAMBLE + start
     opening = stamp + struct.pack("<I", 1)  # a header, then one result
-    parts, offset = [PREAMBLE], len(opening) % 8
-    for name, score, (x, y, theta, width, height) in zip(names, scores, boxes, strict=True):
-        parts += (opening, _class_field(name, offset), _AFTER_CLASS.pack(score, 1, x, y, theta, width, height, 1))
-    parts[1:3] = [padded(start + opening + encode_string(names[0]), 8)]  # only the first can start off that boundary
+    names = _class_fields(detections.labels, len(opening) % 8)
+    parts = [opening] * (3 * len(class_ids))
+    parts[1::3], parts[2::3] = [names[class_id] for class_id in class_ids], _rows_as_bytes(bodies)
+    # Only the first can start off an eight-byte boundary.
+    parts[:2] = PREAMBLE, padded(start + opening + encode_string(detections.labels[class_ids[0]]), 8)
     parts[-1] = parts[-1][:-_PADDING_AFTER_ID]
     return b"".join(parts)
 
 
-@lru_cache(maxsize=4096)
-def _class_field(name: str, offset: int) -> bytes:
-    """A class name that starts `offset` bytes after an eight-byte boundary, padded up to the next."""
-    return padded(bytes(offset) + encode_string(name), 8)[offset:]
+@lru_cache(maxsize=16)
+def _class_fields(labels: tuple[str, ...], offset: int) -> list[bytes]:
+    """Each class name, as it starts `offset` bytes after an eight-byte boundary and is padded up to the next."""
+    return [padded(bytes(offset) + encode_string(name), 8)[offset:] for name in labels]
 
 
-def _bounding_boxes(detections: Detections) -> list[tuple[float, ...]]:
-    """The fields of each `BoundingBox2D`: x, y, theta, width and height."""
-    if detections.xywhr is not None:
-        return [(x, y, theta, width, height) for x, y, width, height, theta in detections.xywhr.tolist()]
-    return [((x1 + x2) / 2, (y1 + y2) / 2, 0.0, x2 - x1, y2 - y1) for x1, y1, x2, y2 in detections.xyxy.tolist()]
+def _bodies(detections: Detections) -> NDArray[np.float64]:
+    """A row for each box, with all that follows its class name."""
+    bodies = _BLANK_BODY.repeat(len(detections), axis=0)
+    bodies[:, _SCORE] = detections.score
+    xywhr = detections.xywhr
+    bodies[:, _BOX] = detections.xyxy.dot(_CORNERS_TO_BOX) if xywhr is None else xywhr[:, [0, 1, 4, 2, 3]]
+    return bodies
+
+
+def _rows_as_bytes(rows: NDArray[np.float64]) -> list[bytes]:
+    values: list[bytes] = rows.view(f"V{rows.shape[1] * rows.itemsize}").ravel().tolist()
+    return values
 
 
 def encode_identified(header: Header, names: Sequence[str], bodies: Sequence[bytes], ids: Sequence[int]) -> bytes:

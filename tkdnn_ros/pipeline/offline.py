@@ -22,13 +22,18 @@ def run_offline(
 ) -> Iterator[Moment]:
     """A moment for each sample, in order. `feed` gives the pipeline's geometry what a result needs."""
     pipeline.steps = [*filter(None, [feed]), *pipeline.steps, *([pipeline.locator.place] if pipeline.locator else [])]
+    of_scene = pipeline.due(When.SCENE)
+    of_camera = {
+        each.name: pipeline.due(When.FIRST, each) + pipeline.due(When.AFTER, each) for each in pipeline.cameras
+    }
     for number, result in enumerate(pipeline.stream(samples, ahead)):
         sample = result.sample
         outputs: list[tuple[Topic, object]] = []
         if number == 0:
             state = ModelState(Header.at(sample.header.stamp_ns), pipeline.detector)
             outputs += [(topic, state) for topic in pipeline.due(When.MODEL)]
-        for when in () if result.rejection else (When.FIRST, When.AFTER):
-            outputs += [(topic, result) for topic in pipeline.due(when, sample.camera)]
-        outputs += [(topic, result.scene) for topic in pipeline.due(When.SCENE) if result.scene]
+        if not result.rejection:
+            outputs += [(topic, result) for topic in of_camera[sample.camera.name]]
+        if result.scene:
+            outputs += [(topic, result.scene) for topic in of_scene]
         yield Moment(result, outputs)

@@ -26,9 +26,9 @@ def _blindness(pipeline: "Pipeline") -> Step:
     judges = {camera.name: Blindness() for camera in pipeline.cameras}
 
     def judge(result: Result) -> None:
-        name, frame = result.sample.camera.name, result.sample.frame()
-        levels = glance(frame, result.look.view.region(frame.width, frame.height))
-        result.blindness = judges[name].judge(levels, result.sample.seconds, pipeline.options[name])
+        sample, name = result.sample, result.sample.camera.name
+        levels = glance(sample.frame(), result.look.view.region(*result.size))
+        result.blindness = judges[name].judge(levels, sample.seconds, pipeline.options[name])
 
     return judge
 

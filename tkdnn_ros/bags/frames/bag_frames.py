@@ -7,19 +7,19 @@ from dataclasses import dataclass
 
 from tkdnn_ros.bags.frames.late_decoding import AHEAD, decoded_ahead
 from tkdnn_ros.bags.frames.reader_process import ReaderProcess
-from tkdnn_ros.bags.frames.slots import Pinner
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images import jpeg
+from tkdnn_ros.images.pinner import Pinner
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header
 
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class BagFrame:
     """One good frame of a bag."""
 

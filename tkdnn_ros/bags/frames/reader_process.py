@@ -17,11 +17,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tkdnn_ros.bags.frames.in_order import InOrder
-from tkdnn_ros.bags.frames.slots import Decoded, Parcel, Pinner, Slots, fill
+from tkdnn_ros.bags.frames.slots import Decoded, Parcel, Slots, fill
 from tkdnn_ros.bags.frames.video import picture_messages
 from tkdnn_ros.bags.reader import Bag, Window
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.images.pinner import Pinner
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE
 from tkdnn_ros.system.child_process import child_process
 from tkdnn_ros.system.heap import reuse_freed_pages

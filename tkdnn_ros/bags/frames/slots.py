@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import os
 import weakref
-from typing import Protocol
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.images import jpeg
+from tkdnn_ros.images.pinner import Pinner
 from tkdnn_ros.messages.cameras import frame_of
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE
@@ -26,14 +26,6 @@ Parcel = tuple[int, _Origin, _Contents | BadFrameError | bytes]
 
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
-
-
-class Pinner(Protocol):
-    """A backend, which may read faster from memory that it has been told of."""
-
-    def pin(self, memory: Pixels) -> None: ...
-
-    def unpin(self, memory: Pixels) -> None: ...
 
 
 def decode(message: Message, decode_jpeg: jpeg.Decode = jpeg.decode_frame) -> Decoded:

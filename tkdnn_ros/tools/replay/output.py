@@ -16,9 +16,12 @@ from tkdnn_ros.pipeline.geometry.topics import TF_STATIC
 from tkdnn_ros.pipeline.offline import Moment
 from tkdnn_ros.pipeline.outputs import When, recorded_topics
 from tkdnn_ros.pipeline.pipeline import Pipeline
+from tkdnn_ros.system.throttle import Throttle
 from tkdnn_ros.tools.replay.job import CameraSummary, Job
 from tkdnn_ros.tools.replay.video import writing_video
 from tkdnn_ros.tools.shared.progress import Report
+
+_PROGRESS_PERIOD_S = 0.05
 
 
 def write_outputs(
@@ -51,6 +54,7 @@ def write_outputs(
             recorded.keep(job.with_images) if recorded and (locates or job.with_images) else {}
         ).items():
             writer.add_topic(name, source.type, latched=source == TF_STATIC)
+        reports = Throttle(_PROGRESS_PERIOD_S)
         for done, (result, outputs) in enumerate(moments, 1):
             camera, message = result.sample.camera, result.sample.origin
             _copy_geometry(recorded, writer, message.time_ns)
@@ -61,10 +65,12 @@ def write_outputs(
                     writer.write(topic.name(node), message.time_ns, data)
             if mosaic:
                 mosaic.add(camera.name, draw(result.sample.frame(), result.detections), result.scene)
-            summaries[camera.name].frames += not result.rejection
-            summaries[camera.name].boxes += len(result.detections)
-            summaries[camera.name].located += result.scene is not None
-            progress("frames", done, max(done, total))
+            summary = summaries[camera.name]
+            summary.frames += not result.rejection
+            summary.boxes += len(result.detections)
+            summary.located += result.scene is not None
+            if reports.allows():
+                progress("frames", done, max(done, total))
         _copy_geometry(recorded, writer, math.inf)
         progress("frames", done, done)
         writer.describe(_provenance(job, bag, pipeline))
