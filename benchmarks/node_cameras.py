@@ -12,6 +12,7 @@ from sensor_msgs.msg import CompressedImage, Image
 from tkdnn_ros.messages.cdr import CdrWriter
 from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.system.heap import reuse_freed_pages
+from tkdnn_ros.system.threads import named_threads
 
 WARM_UP_S = 1.0
 _PICTURES = 64
@@ -116,17 +117,23 @@ def take_and_drop(topics, large_images, link):
     from rclpy.qos import QoSProfile
 
     from tkdnn_ros.node.endpoints import subscribe
+    from tkdnn_ros.node.intake import share_out
     from tkdnn_ros.node.rclpy_internals import WaitSet, take_serialized
 
-    reuse_freed_pages()
-    kind, ages = CompressedImage if topics[0].endswith("/compressed") else Image, []
-    with rig.Probe(large_images) as probe:
-        subscriptions = [subscribe(probe.node, kind, topic, QoSProfile(depth=4)) for topic in topics]
-        waiting = WaitSet(probe.node, len(topics))
+    def take(subscriptions):
+        waiting = WaitSet(probe.node, len(subscriptions))
         while (ready := waiting.wait(subscriptions, 0.2)) or not link.poll():
             for number in ready:
                 if taken := take_serialized(subscriptions[number]):
                     stamp_ns = rig.stamp_of(taken.cdr)
                     ages.append((stamp_ns, (time.time_ns() - stamp_ns) / 1e6))
         waiting.close()
+
+    reuse_freed_pages()
+    kind, ages = CompressedImage if topics[0].endswith("/compressed") else Image, []
+    with rig.Probe(large_images) as probe:
+        subscriptions = [subscribe(probe.node, kind, topic, QoSProfile(depth=4)) for topic in topics]
+        groups = share_out(subscriptions, is_raw=lambda _: kind is Image)
+        with named_threads(len(groups), "intake") as threads:
+            list(threads.map(take, groups))
     link.send(ages)

@@ -1,4 +1,4 @@
-"""What runs while the node is active: the intake, which feeds the pipeline's live stream."""
+"""What runs while the node is active: the intakes, which feed the pipeline's live stream."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
@@ -9,7 +9,7 @@ from rclpy.node import Node
 
 from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.node.geometry_inputs import geometry_inputs
-from tkdnn_ros.node.intake import FastIntake, PlainIntake
+from tkdnn_ros.node.intake import FastIntake, PlainIntake, share_out
 from tkdnn_ros.node.lender import Lender
 from tkdnn_ros.node.publishers import Publishers
 from tkdnn_ros.pipeline.live.stream import LiveStream, report_failure
@@ -42,11 +42,12 @@ class Activity:
                 camera.lender = Lender(lambda size: pipeline.detector.pinned_pool.take(size))  # a reload changes it
         self._node, self._pipeline, self._qos = node, pipeline, settings.node_options.qos
         self._make_intake = partial(FastIntake if is_fast else PlainIntake, node)
-        self._frames = self._make_intake(cameras)
+        groups = share_out(cameras, is_raw=lambda each: not each.camera.compressed)
+        self._frame_intakes = [self._make_intake(group) for group in groups]
         # The geometry has an intake of its own, so that no frame waits while a depth image is taken.
         self._geometry: Geometry | None = None
         self._geometry_intake: FastIntake | PlainIntake | None = None
-        self._threads = named_threads(2, "intake")
+        self._threads = named_threads(len(groups) + 1, "intake")
 
     def start(self, gpu_thread: Executor, fail: Callable[[BaseException], None]) -> None:
         """Starts the threads. `fail` gets any error that ends one of them."""
@@ -54,8 +55,9 @@ class Activity:
         self.stream.start(gpu_thread, fail)
         try:
             self.follow_geometry()
-        finally:  # only its run unsubscribes
-            report_failure(self._threads.submit(self._frames.run), fail)
+        finally:  # only an intake's run unsubscribes
+            for intake in self._frame_intakes:
+                report_failure(self._threads.submit(intake.run), fail)
 
     def follow_geometry(self) -> None:
         """Subscribes to what the pipeline's geometry takes, which a reload can change."""
@@ -70,7 +72,7 @@ class Activity:
 
     def stop(self) -> None:
         """Unsubscribes and ends the threads. Nothing more is published then, and every frame has been counted."""
-        for intake in filter(None, (self._frames, self._geometry_intake)):
+        for intake in filter(None, (*self._frame_intakes, self._geometry_intake)):
             intake.stop()
         self._threads.shutdown()
         self.stream.stop()

@@ -1,10 +1,12 @@
 """Takes the messages of the node's subscriptions: through rcl on a thread of its own, or else through the executor."""
 
 import itertools
+import math
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from threading import Event, Lock
+from typing import TypeVar
 
 from rclpy.node import Node
 
@@ -14,6 +16,16 @@ from tkdnn_ros.node.topic_input import TopicInput
 _LOOK_PERIOD_S = 0.25
 """How often each topic's publishers are looked up. The topics take turns, to keep each pause short."""
 _EXECUTOR_PATIENCE_S = 0.3
+_RAW_CAMERAS_A_THREAD = 4
+
+T = TypeVar("T")
+
+
+def share_out(cameras: Sequence[T], is_raw: Callable[[T], bool]) -> list[list[T]]:
+    """The cameras of each intake. Taking a raw frame copies it, which one thread cannot do for many cameras."""
+    intakes = max(1, math.ceil(sum(map(is_raw, cameras)) / _RAW_CAMERAS_A_THREAD))
+    raw_first = sorted(cameras, key=is_raw, reverse=True)
+    return [raw_first[number::intakes] for number in range(intakes)]
 
 
 class FastIntake:

@@ -9,6 +9,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future, wait
+from threading import Lock
 
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.messages.images import read_image_message
@@ -47,6 +48,7 @@ class LiveStream:
         self._pipeline, self._tallies, self._now_ns = pipeline, tallies, now_ns
         cameras = pipeline.cameras
         self._options: list[NodeOptions] = []
+        self._capping = Lock()
         self._rejection_log = Throttle(_REJECTION_LOG_PERIOD_S)
         self._near_miss_searches = Throttle(settings.node_options.diagnostics_period_s)
         batcher: Batcher[Sample] = Batcher(len(cameras), pipeline.detector.options.max_batch, 0)
@@ -90,7 +92,7 @@ class LiveStream:
             tally.count("dropped_inactive", tally["received"] - tally["processed"] - tally["rejected"] - tally.dropped)
 
     def receive(self, number: int, data: memoryview) -> None:
-        """Takes one message of a camera, as CDR."""
+        """Takes one message of a camera, as CDR. Each camera may have another thread."""
         camera, now = self._pipeline.cameras[number], time.monotonic()
         self._tallies[number].count("received")
         try:
@@ -137,10 +139,13 @@ class LiveStream:
         if not self._drop_unless_fresh(sample):
             return False
         rate_hz = self._options[sample.origin].max_rate_hz
-        if not self._rate_caps[rate_hz].admits(sample.origin, sample.time, sample.header.stamp_ns / 1e9, rate_hz):
+        with self._capping:
+            admitted = self._rate_caps[rate_hz].admits(
+                sample.origin, sample.time, sample.header.stamp_ns / 1e9, rate_hz
+            )
+        if not admitted:
             self._tallies[sample.origin].count("dropped_rate")
-            return False
-        return True
+        return admitted
 
     def _drop_unless_fresh(self, sample: Sample) -> bool:
         """Applies `max_frame_age_ms`. Returns whether the frame goes on."""
