@@ -75,6 +75,6 @@ def padded(data: bytes, alignment: int) -> bytes:
     return data + bytes(-len(data) % alignment)
 
 
-@lru_cache(maxsize=256)  # keys, and a batch's stage times, come again in each timing message
+@lru_cache(maxsize=256)  # the same keys come in each report
 def _aligned_string(text: str) -> bytes:
     return padded(encode_string(text), 4)

@@ -153,9 +153,23 @@ def _timing_values(stages: Timing, queue_ms: float, total_ms: float, age_ms: flo
         "total_ms": total_ms,
         "age_ms": age_ms,
     }
-    values = {key: f"{value:.3f}" for key, value in milliseconds.items()}
-    values |= {"batch_size": str(stages.batch_size), "dropped": str(dropped)}
-    return _key_values(values)
+    parts = [struct.pack("<I", len(milliseconds) + 2)]
+    for key, value in milliseconds.items():
+        text = b"%.3f" % value
+        before, after = _around_value(key, len(text))
+        parts += before, text, after
+    return b"".join(parts) + _timing_counts(stages.batch_size, dropped)
+
+
+@lru_cache(maxsize=256)
+def _around_value(key: str, length: int) -> tuple[bytes, bytes]:
+    """What comes before and after a value of this length, in a `KeyValue` that another follows."""
+    return padded(encode_string(key), 4) + struct.pack("<I", length + 1), bytes(4 - length % 4)
+
+
+@lru_cache(maxsize=256)
+def _timing_counts(batch_size: int, dropped: int) -> bytes:
+    return encode_strings(("batch_size", str(batch_size), "dropped", str(dropped)))
 
 
 def encode_diagnostics(header: Header, statuses: Sequence[Status]) -> bytes:
