@@ -138,6 +138,15 @@ def test_stream_yields_each_good_result_before_an_error_whoever_raises_it(toy_mo
     assert seen == [(index, [toy.box(index, 0)]) for index in range(5)]
 
 
+def test_threads_that_share_a_detector_each_get_their_own_boxes(detector):
+    def boxes_seen(column):
+        picture = toy.picture(("red", column, 1))
+        return {tuple(found.xyxy.round().ravel()) for _ in range(50) for found in detector.detect([picture] * 2)}
+
+    with ThreadPoolExecutor(4) as pool:
+        assert list(pool.map(boxes_seen, range(4))) == [{tuple(toy.box(column, 1))} for column in range(4)]
+
+
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("tensorrt", marks=pytest.mark.gpu)])
 def test_closing_while_other_threads_detect_gives_them_our_own_error(toy_model, gpu_options, backend):
     detector, has_run = Detector(toy_model, **{**gpu_options, "backend": backend}), threading.Barrier(4)

@@ -7,6 +7,7 @@ from functools import partial
 from threading import Event
 from typing import Any
 
+import numpy as np
 from rclpy.node import Node
 
 from tkdnn_ros.detector import Detector
@@ -25,6 +26,7 @@ from tkdnn_ros.options import Options, declared, option_named, parse_options
 from tkdnn_ros.pipeline.outputs import ModelState, When
 from tkdnn_ros.pipeline.pipeline import Pipeline, looks_of
 from tkdnn_ros.pipeline.settings import Settings
+from tkdnn_ros.system.heap import outside_the_heap
 from tkdnn_ros.system.params_file import detector_arguments
 
 log = logging.getLogger(__name__)
@@ -54,7 +56,7 @@ class Configuration:
         settings.check(self._cameras)
         self._model, options = load_model(*_arguments(self._given))
         looks_of(self._model, options, self._cameras, settings)  # a bad class or mask need not wait for the build
-        detector = Detector.from_model(self._model, options, self._cancel)
+        detector = self._open(self._model, options)
         with self._parameters.lock:
             try:
                 pipeline = Pipeline(
@@ -76,7 +78,7 @@ class Configuration:
         given |= {name: value for name, value in now.items() if name in _OF_DETECTOR or _is_live(name)}
         model, options = load_model(*_arguments(given))
         looks_of(model, options, self._cameras, self.settings())
-        old, new = pipeline.detector, Detector.from_model(model, options, self._cancel)
+        old, new = pipeline.detector, self._open(model, options)
         try:
             with self._parameters.lock:
                 new.update(**_live_of_detector(self._parameters.given))  # they may have changed during the build
@@ -125,6 +127,14 @@ class Configuration:
             self.outlet.close()
         if self.pipeline:
             self.pipeline.detector.close()
+
+    def _open(self, model: Model, options: Options) -> Detector:
+        with outside_the_heap():
+            detector = Detector.from_model(model, options, self._cancel)
+            runner = detector.backend.runner
+            if runner.identity["backend"] == "cpu":  # onnxruntime takes its working memory in the first batch
+                runner.run({model.input_name: np.zeros((runner.max_batch, *model.preprocess.shape), np.float32)})
+        return detector
 
     def _put_in_force(self, detector: Detector) -> None:
         self.apply_live(self._parameters.given)

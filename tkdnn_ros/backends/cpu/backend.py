@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from threading import Lock
 from time import perf_counter
 
 import numpy as np
@@ -36,14 +37,19 @@ class CpuBackend:
     def __init__(self, model: Model, runner: Runner) -> None:
         self._model = model
         self.runner = runner
+        # A new input for each batch would fragment the heap.
+        self._input = np.empty((runner.max_batch, *model.preprocess.shape), np.float32)
+        self._using_input = Lock()
 
     def submit(self, slots: Sequence[Slot]) -> _Finished:
         """Runs the slots, and returns a batch that has finished already."""
         model = self._model
-        start = perf_counter()
-        batch = np.stack([preprocess_frame(slot.frame, model.preprocess, view=slot.view) for slot in slots])
-        prepared = perf_counter()
-        outputs = self.runner.run({model.input_name: batch})
+        with self._using_input:
+            start, batch = perf_counter(), self._input[: len(slots)]
+            for slot, tensor in zip(slots, batch, strict=True):
+                preprocess_frame(slot.frame, model.preprocess, tensor, slot.view)
+            prepared = perf_counter()
+            outputs = self.runner.run({model.input_name: batch})
         inferred = perf_counter()
         results = [
             postprocess({name: tensor[place] for name, tensor in outputs.items()}, model, selection, frame, view)
