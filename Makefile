@@ -37,5 +37,6 @@ lint: setup
 	$(BIN)/lint-imports
 
 # The pytest plugins of a sourced ROS 2 do not load under a current pytest, and no test needs them.
+# OpenBLAS's threads spin as each of the tests' many processes starts.
 test: lint
-	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p xdist -n $(WORKERS) --dist worksteal $(TESTS)
+	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -p xdist -n $(WORKERS) --dist worksteal $(TESTS)
