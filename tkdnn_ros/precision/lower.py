@@ -23,13 +23,18 @@ def lowering_digest(network: Network, options: Options) -> str:
     return f"{LOWERING_VERSION}-{read_calibration(options.calibration, network).digest}"
 
 
+def fp32_convolutions(network: Network, options: Options) -> int:
+    """How many of the network's last convolutions are held to FP32 at this precision."""
+    return network.fp32_convolutions if options.precision == "fp16" else 0
+
+
 def lower(network: Network, options: Options, typed: bool = False) -> "onnx.ModelProto":
     """`typed` is for a strongly typed TensorRT, which takes precisions from the graph and not from flags."""
     model = _quantised(network, options, typed) if options.precision == "int8" else network.make_graph()
     if typed and options.precision != "fp32":
         from tkdnn_ros.precision.half import to_half
 
-        return to_half(model, network.decoded_outputs, network.fp32_convolutions if options.precision == "fp16" else 0)
+        return to_half(model, network.decoded_outputs, fp32_convolutions(network, options))
     return model
 
 

@@ -22,7 +22,7 @@ from tkdnn_ros.backends.tensorrt.run_once import run_once
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import CONVERTER_VERSION, Network
 from tkdnn_ros.options import Options
-from tkdnn_ros.precision.lower import lower, lowering_digest
+from tkdnn_ros.precision.lower import fp32_convolutions, lower, lowering_digest
 
 log = logging.getLogger(__name__)
 
@@ -44,7 +44,7 @@ def obtain_engine(
         options.optimization_level,
         options.dla_core,
         network.decoded_outputs,
-        network.fp32_convolutions if options.precision == "fp16" else 0,
+        fp32_convolutions(network, options),
     )
     key = EngineKey(
         model_content=network.digest,
