@@ -25,7 +25,7 @@ def glance(frame: Frame, region: tuple[int, int, int, int]) -> Pixels:
         spacing = max(1, height // _ROWS)
         rows = frame.rows.download(range(top + spacing // 2, top + height, spacing)[:_ROWS], 3 * frame.width)
         return glance(Frame(rows, frame.width, len(rows), "bgr8"), (left, 0, width, len(rows)))
-    return frame.rows.take(_places(frame.encoding, frame.big_endian, frame.rows.shape[1], region)).max(axis=0)
+    return np.maximum.reduce(frame.rows.take(_places(frame.encoding, frame.big_endian, frame.rows.shape[1], region)))
 
 
 @lru_cache(maxsize=64)

@@ -68,13 +68,14 @@ def encode_string(text: str) -> bytes:
 
 def encode_strings(texts: Sequence[str]) -> bytes:
     """One after the other, from a four-byte boundary."""
-    return b"".join(map(_aligned_string, texts[:-1])) + encode_string(texts[-1]) if texts else b""
+    return b"".join(map(aligned_string, texts[:-1])) + encode_string(texts[-1]) if texts else b""
 
 
 def padded(data: bytes, alignment: int) -> bytes:
     return data + bytes(-len(data) % alignment)
 
 
-@lru_cache(maxsize=256)  # the same keys come in each report
-def _aligned_string(text: str) -> bytes:
+@lru_cache(maxsize=256)  # the same keys and frame ids come again and again
+def aligned_string(text: str) -> bytes:
+    """A string, padded up to a four-byte boundary."""
     return padded(encode_string(text), 4)

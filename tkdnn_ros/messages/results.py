@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import Pixels
-from tkdnn_ros.messages.cdr import PREAMBLE, CdrWriter, encode_string, encode_strings, padded
+from tkdnn_ros.messages.cdr import PREAMBLE, CdrWriter, aligned_string, encode_string, encode_strings, padded
 
 # What follows a detection's class name, in doubles: the score, a 3-D pose (the identity, with a zero covariance), the
 # box's centre, angle and size, and an empty id with the padding up to the next detection.
@@ -22,7 +22,6 @@ _BLANK_BODY = np.zeros((1, _ID + 1), "<f8")
 _BLANK_BODY[0, _IDENTITY_W] = _BLANK_BODY.view("<u8")[0, _ID] = 1
 _PADDING_AFTER_ID = 3
 _CORNERS_TO_BOX = np.array([[0.5, 0, 0, -1, 0], [0, 0.5, 0, 0, -1], [0.5, 0, 0, 1, 0], [0, 0.5, 0, 0, 1]])
-_frame_id_field = lru_cache(maxsize=256)(encode_string)
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,8 @@ class Header:
         return (now_ns - self.stamp_ns) / 1e6 if self.stamp_ns else math.nan
 
     def encode(self) -> bytes:
-        return struct.pack("<iI", self.sec, self.nanosec) + _frame_id_field(self.frame_id)
+        """Its CDR, padded for a field that starts on a four-byte boundary."""
+        return struct.pack("<iI", self.sec, self.nanosec) + aligned_string(self.frame_id)
 
 
 class Level(IntEnum):
@@ -72,7 +72,7 @@ def encode_detections(header: Header, detections: Detections) -> bytes:
     if detections.track_id is not None:
         before_ids = _rows_as_bytes(bodies[:, :_ID].copy())
         return encode_identified(header, detections.class_name, before_ids, detections.track_id.tolist())
-    stamp, class_ids = padded(header.encode(), 4), detections.class_id.tolist()
+    stamp, class_ids = header.encode(), detections.class_id.tolist()
     start = stamp + struct.pack("<I", len(class_ids))
     if not class_ids:
         return PREAMBLE + start
@@ -80,8 +80,8 @@ def encode_detections(header: Header, detections: Detections) -> bytes:
     names = _class_fields(detections.labels, len(opening) % 8)
     parts = [opening] * (3 * len(class_ids))
     parts[1::3], parts[2::3] = [names[class_id] for class_id in class_ids], _rows_as_bytes(bodies)
-    # Only the first can start off an eight-byte boundary.
-    parts[:2] = PREAMBLE, padded(start + opening + encode_string(detections.labels[class_ids[0]]), 8)
+    # Only the first can start off an eight-byte boundary, and that puts its name on one.
+    parts[:2] = PREAMBLE + start + opening, _class_fields(detections.labels, 0)[class_ids[0]]
     parts[-1] = parts[-1][:-_PADDING_AFTER_ID]
     return b"".join(parts)
 
@@ -94,7 +94,7 @@ def _class_fields(labels: tuple[str, ...], offset: int) -> list[bytes]:
 
 def _bodies(detections: Detections) -> NDArray[np.float64]:
     """A row for each box, with all that follows its class name."""
-    bodies = _BLANK_BODY.repeat(len(detections), axis=0)
+    bodies = _BLANK_BODY.repeat(len(detections.score), 0)
     bodies[:, _SCORE] = detections.score
     xywhr = detections.xywhr
     bodies[:, _BOX] = detections.xyxy.dot(_CORNERS_TO_BOX) if xywhr is None else xywhr[:, [0, 1, 4, 2, 3]]
@@ -108,7 +108,7 @@ def _rows_as_bytes(rows: NDArray[np.float64]) -> list[bytes]:
 
 def encode_identified(header: Header, names: Sequence[str], bodies: Sequence[bytes], ids: Sequence[int]) -> bytes:
     """A `Detection2DArray` or a `Detection3DArray`. A body runs from the score up to the id, which is empty for -1."""
-    stamp = padded(header.encode(), 4)
+    stamp = header.encode()
     openings = {name: stamp + struct.pack("<I", 1) + encode_string(name) for name in set(names)}
     writer = CdrWriter()
     writer.raw(stamp + struct.pack("<I", len(names)), 4)
@@ -122,16 +122,15 @@ def encode_timing(
     header: Header,
     name: str,
     detections: Detections,
-    *,
-    queue_ms: float,
     total_ms: float,
+    queue_ms: float,
     age_ms: float,
     dropped: int,
     condition: str = "",
 ) -> bytes:
     """A `diagnostic_msgs/DiagnosticArray` with one status, called `name`. With a `condition`, that is a warning."""
     values = _timing_values(detections.timing, queue_ms, total_ms, age_ms, dropped)
-    return b"".join((PREAMBLE, padded(header.encode(), 4), _timing_status(name, condition), values))
+    return b"".join((PREAMBLE, header.encode(), _timing_status(name, condition), values))
 
 
 @lru_cache(maxsize=256)

@@ -26,6 +26,9 @@ def decoded_ahead(
     with ThreadPoolExecutor(_THREADS, "jpeg") as threads:
         try:
             for message, decoded in entries:
+                if decoded and not waiting:
+                    yield message, decoded
+                    continue
                 waiting.append((message, decoded or threads.submit(decode, message, decoders[message.topic])))
                 yield from finished(leaving=AHEAD)
         except Exception:

@@ -68,6 +68,7 @@ class Slots:
         self.free = list(range(count))
         """A slot comes back here once nothing refers to its frame any more."""
         self._mapped: dict[int, Pixels] = {}
+        self._watching: dict[int, weakref.ref[Pixels]] = {}  # a reference that is dropped never calls back
         self.descriptors: list[int] = []
         try:
             self.descriptors.extend(_file_in_memory() for _ in range(count))
@@ -87,7 +88,7 @@ class Slots:
         size, (row_count, step), picture, header = contents
         # An array of its own, which every view of this frame keeps alive.
         lent = np.frombuffer(self._map(slot, size, pinner).data, np.uint8, size)
-        weakref.finalize(lent, self.free.append, slot)
+        self._watching[slot] = weakref.ref(lent, lambda _: self.free.append(slot))
         if pinner is None:
             lent = lent.copy()
         frame = Frame(lent[: row_count * step].reshape(row_count, step), *picture)

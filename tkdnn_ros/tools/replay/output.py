@@ -57,7 +57,8 @@ def write_outputs(
         reports = Throttle(_PROGRESS_PERIOD_S)
         for done, (result, outputs) in enumerate(moments, 1):
             camera, message = result.sample.camera, result.sample.origin
-            _copy_geometry(recorded, writer, message.time_ns)
+            if recorded:
+                _copy_geometry(recorded, writer, message.time_ns)
             if job.with_images:
                 writer.write(camera.topic, message.time_ns, message.cdr())
             for topic, subject in outputs:
@@ -71,14 +72,15 @@ def write_outputs(
             summary.located += result.scene is not None
             if reports.allows():
                 progress("frames", done, max(done, total))
-        _copy_geometry(recorded, writer, math.inf)
+        if recorded:
+            _copy_geometry(recorded, writer, math.inf)
         progress("frames", done, done)
         writer.describe(_provenance(job, bag, pipeline))
     return summaries
 
 
-def _copy_geometry(recorded: RecordedGeometry | None, writer: BagWriter, until_ns: float) -> None:
-    for message in recorded.kept_until(until_ns) if recorded else ():
+def _copy_geometry(recorded: RecordedGeometry, writer: BagWriter, until_ns: float) -> None:
+    for message in recorded.kept_until(until_ns):
         writer.write(message.topic, message.time_ns, message.cdr())
 
 
