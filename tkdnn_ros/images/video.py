@@ -1,11 +1,13 @@
 """Names the video codecs that cameras' messages can hold. Decoding them is left to `bags.frames.video`."""
 
 import re
+from functools import lru_cache
 
 _CODECS = {"h264": r"[hx][._]?264|\bavc", "hevc": r"[hx][._]?265|hevc", "av1": r"av1\b|\bav1", "vp9": "vp9"}
 _TITLES = {"h264": "H.264", "hevc": "H.265"}
 
 
+@lru_cache(maxsize=64)  # each compressed message asks
 def video_codec(image_format: str) -> str:
     """FFmpeg's name for the codec in a message's format, such as "h264" for "libx264". Empty if it is no video."""
     return next((codec for codec, pattern in _CODECS.items() if re.search(pattern, image_format.lower())), "")

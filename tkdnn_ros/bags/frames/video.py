@@ -11,6 +11,7 @@ from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import MAX_SIDE
+from tkdnn_ros.images import jpeg
 from tkdnn_ros.images.video import codec_title, video_codec
 from tkdnn_ros.messages.images import CompressedImage
 from tkdnn_ros.messages.results import Header, encode_bgr_image
@@ -26,8 +27,12 @@ def picture_messages(
 ) -> Iterator[Message]:
     """As `Bag.messages`, but each frame of a video stream comes as an `Image`, or with the problem that cost it."""
     streams: dict[str, _Stream] = {}
+    jpeg_topics: set[str] = set()  # the reader's threads take turns here, so these are not parsed twice
     for message in bag.messages(topics, window, mapped):
-        if not (packet := video_packet(message)):
+        packet = None if message.topic in jpeg_topics else _compressed(message)
+        if not (packet and video_codec(packet.format)):
+            if packet and packet.data[:2] == jpeg.START and message.topic not in streams:
+                jpeg_topics.add(message.topic)
             yield message
             continue
         if message.topic not in streams:
@@ -43,10 +48,14 @@ def picture_messages(
 
 def video_packet(message: Message) -> CompressedImage | None:
     """The message's content, if it is a packet of a video stream."""
+    packet = _compressed(message)
+    return packet if packet and video_codec(packet.format) else None
+
+
+def _compressed(message: Message) -> CompressedImage | None:
     if message.type in (COMPRESSED_IMAGE, *VIDEO_TYPES):
         with suppress(BadFrameError):
-            packet = message.decode()
-            return packet if video_codec(packet.format) else None
+            return message.decode()
     return None
 
 
