@@ -7,6 +7,8 @@ READY := .venv/.ready$(ROS_DISTRO:%=-%)$(patsubst %,-%-wheels,$(filter-out jazzy
 TOOLS := .venv/.tools
 # The node's tests mostly wait, so even two cores gain from a third process.
 WORKERS ?= 3
+# Many containers set this, and each of the tests' processes would then compile all that it imports.
+unexport PYTHONDONTWRITEBYTECODE
 
 # For `make demo`. Only the command line sets them, and they reach the shell as text.
 export MODEL = detr_r50
@@ -23,7 +25,6 @@ $(READY): setup.py dev/setup $(wildcard dev/requirements-ros*.txt dev/*_msgs/msg
 $(TOOLS): $(READY) dev/requirements.txt
 	@echo "Installing the test tools, which takes a minute."
 	@$(BIN)/python -m pip install --disable-pip-version-check --quiet -r dev/requirements.txt
-	@$(BIN)/python -m compileall -qq -j0 .venv/lib || true # dev/setup skips it, and the tests start many processes
 	@touch $@
 
 demo: $(READY)
