@@ -36,9 +36,10 @@ def explained(rig, camera, cause, node="/detector"):
 def test_auto_follows_a_publisher_that_appears_late_and_restarts_with_another_reliability(rig):
     for reliable in (False, True, False):
         camera = rig.probe.camera("/late/image_raw", "/detector/late", reliable=reliable)
-        assert squares_of(camera.detect(toy.picture(("red", 2, 2)))) == [("red", 2, 2)]
         expected = "reliable" if reliable else "best_effort"
         rig.probe.diagnostic("/detector: camera late", lambda status, qos=expected: status["qos"] == qos)
+        # Only now, since a frame is lost while the node subscribes anew.
+        assert squares_of(camera.detect(toy.picture(("red", 2, 2)))) == [("red", 2, 2)]
         camera.close()
     assert "it stopped" in explained(rig, "late", "no_publisher")
 
