@@ -68,7 +68,7 @@ class Look:
         """The work for one frame. Boxes from `floor` on are kept too, even if they are under their threshold."""
         lowest = min(floor, NEAR_MISS_FLOOR) if wants_near_miss else floor
         selection = self._asked if lowest >= self._asked.threshold else replace(self._asked, threshold=lowest)
-        slots = [Slot(frame, selection, view) for view in self.views_at(frame.width, frame.height)]
+        slots = [Slot(frame, selection, view) for view in self.views(frame)]
         return Shot(self, slots, floor, wants_near_miss, self._drops_later or wants_near_miss)
 
 

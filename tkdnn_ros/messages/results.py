@@ -163,7 +163,7 @@ def _timing_values(stages: Timing, queue_ms: float, total_ms: float, age_ms: flo
 @lru_cache(maxsize=256)
 def _around_value(key: str, length: int) -> tuple[bytes, bytes]:
     """What comes before and after a value of this length, in a `KeyValue` that another follows."""
-    return padded(encode_string(key), 4) + struct.pack("<I", length + 1), bytes(4 - length % 4)
+    return aligned_string(key) + struct.pack("<I", length + 1), bytes(4 - length % 4)
 
 
 @lru_cache(maxsize=256)

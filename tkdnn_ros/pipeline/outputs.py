@@ -3,7 +3,6 @@
 A new output is a row in `OUTPUTS`.
 """
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
@@ -45,7 +44,7 @@ from tkdnn_ros.messages.viewing import encode_jpeg_image, encode_overlay
 from tkdnn_ros.models.head import Head, Meaning
 from tkdnn_ros.perception.summaries import class_shares, depth_span
 from tkdnn_ros.pipeline.geometry.topics import is_rectified
-from tkdnn_ros.pipeline.sample import Result
+from tkdnn_ros.pipeline.sample import Journey, Result
 
 
 class When(Enum):
@@ -102,7 +101,9 @@ def _detections(result: Result) -> bytes:
 
 def _timing(result: Result) -> bytes:
     sample, stages = result.sample, result.detections.timing
-    journey = result.journey or (stages.upload_ms + stages.device_ms, 0.0, math.nan, sample.dropped, result.blindness)
+    journey = result.journey or Journey(
+        stages.upload_ms + stages.device_ms, dropped=sample.dropped, condition=result.blindness
+    )
     return encode_timing(sample.header, sample.camera.name, result.detections, *journey)
 
 

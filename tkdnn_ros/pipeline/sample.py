@@ -1,5 +1,6 @@
 """What goes into the pipeline, and what comes out of it."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,10 +48,10 @@ class Journey(NamedTuple):
     """How long a frame took to get through, as `~/NAME/timing` reports it, in the order of `encode_timing`."""
 
     total_ms: float
-    queue_ms: float
-    age_ms: float
-    dropped: int
-    condition: str
+    queue_ms: float = 0.0
+    age_ms: float = math.nan
+    dropped: int = 0
+    condition: str = ""
     """A key of `blindness.FIXES`, or nothing for a good frame."""
 
 

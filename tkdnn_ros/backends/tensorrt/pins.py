@@ -47,7 +47,6 @@ class Pins:
             self.unpin(memory)
 
     def _holds(self, rows: Pixels) -> bool:
-        # The first is three times as fast, and each frame comes here.
-        address = ctypes.addressof(ctypes.c_char.from_buffer(rows.data)) if rows.flags.writeable else rows.ctypes.data
+        address = rows.ctypes.data
         start = self._starts[bisect(self._starts, address) - 1]
         return start <= address and address + rows.nbytes <= start + self._by_address[start].nbytes
