@@ -8,15 +8,16 @@ With no geometry, it can stop while a person fills a tenth of the picture instea
 python3 planner.py --ros-args -r detections:=/detector/front/detections -p width:=1280 -p height:=720
 """
 
+import signal
 import time
 from collections import deque
-from contextlib import suppress
 from functools import partial
+from threading import Event
 
 import numpy as np
 import rclpy
 from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus
-from rclpy.executors import ExternalShutdownException
+from rclpy.executors import SingleThreadedExecutor
 from rclpy.node import Node
 from sensor_msgs.msg import PointCloud2
 from std_msgs.msg import Bool
@@ -160,6 +161,11 @@ class Planner(Node):
 
 
 if __name__ == "__main__":
-    rclpy.init()
-    with suppress(KeyboardInterrupt, ExternalShutdownException):
-        rclpy.spin(Planner())
+    ended = Event()  # a KeyboardInterrupt inside rclpy can come out as a RuntimeError
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: ended.set())
+    rclpy.init(signal_handler_options=rclpy.SignalHandlerOptions.NO)
+    executor = SingleThreadedExecutor()
+    executor.add_node(Planner())
+    while not ended.is_set():
+        executor.spin_once(timeout_sec=0.1)
