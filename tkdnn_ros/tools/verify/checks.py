@@ -51,7 +51,7 @@ def check_tensors(cell: Cell, runner: Runner, reference: Reference, singles: Seq
     limit = TOLERANCES[cell.precision].tensor_error
 
     def error(actual: Tensors, expected: Tensors) -> tuple[float, str]:
-        return worst_error(reference.without_idle_queries(actual, expected), expected, reference.class_numbers)
+        return worst_error(reference.aligned(actual, expected), expected, reference.class_numbers)
 
     errors, slot_errors, mix_ups = [], [], []
     for batch in batches(len(singles), cell.batch):

@@ -4,7 +4,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tkdnn_ros.backends.cpu.backend import postprocess
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
@@ -17,6 +16,7 @@ from tkdnn_ros.models.head import IGNORED, Activation, Meaning, Nms
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.options import Options
 from tkdnn_ros.tools.shared.agreement import widened
+from tkdnn_ros.tools.verify.queries import paired_queries
 
 _BEST_FEW = 10
 _LOWEST_THRESHOLD = 0.01
@@ -45,20 +45,9 @@ class Reference:
         sizes = {name: np.abs(tensor) if name in self.signed_outputs else tensor for name, tensor in outputs.items()}
         return {name: np.sort(np.atleast_1d(t), axis=0) for name, t in sizes.items()} if self.ranks_rows else sizes
 
-    def without_idle_queries(self, actual: Tensors, expected: Tensors) -> Tensors:
-        """`actual`, with the expected values in each query that is finite and that both sides call empty.
-
-        Training leaves such a query free, and rounding can move its box across the picture.
-        """
-        name = self.query_logits
-        if name is None or any(actual[key].shape != tensor.shape for key, tensor in expected.items()):
-            return actual
-        idle = (_is_empty(actual[name]) & _is_empty(expected[name]))[:, None]
-        return {key: np.where(idle & np.isfinite(tensor), expected[key], tensor) for key, tensor in actual.items()}
-
-
-def _is_empty(logits: NDArray[np.float32]) -> NDArray[np.bool_]:
-    return logits.argmax(axis=1) == logits.shape[1] - 1
+    def aligned(self, actual: Tensors, expected: Tensors) -> Tensors:
+        """`actual`, ready to be compared with `expected` value by value."""
+        return paired_queries(actual, expected, self.query_logits) if self.query_logits else actual
 
 
 def stacked(samples: Sequence[Tensors]) -> Tensors:
