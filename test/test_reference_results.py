@@ -11,6 +11,12 @@ from support.boxes import assert_same_boxes
 from support.cli import flags, tkdnn
 from support.data import coco_ap, coco_images, reference_ap
 from tkdnn_ros import Detections, Detector
+from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
+from tkdnn_ros.backends.tensorrt.builder import BuildSettings, build_engine
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.models.evaluate import evaluate
+from tkdnn_ros.models.load import load_model
+from tkdnn_ros.precision.lower import lower
 
 MODELS = ["yolo-fastest-1.1", "yolo-fastest-1.1-xl"]
 
@@ -125,11 +131,30 @@ def test_eval_gives_the_reference_ap50_of_oriented_boxes(data, task_model, optio
     assert measured == pytest.approx({name: each["AP50"] for name, each in reference[picture].items()}, abs=0.005)
 
 
-def test_depth_is_the_references_within_one_per_cent(data, task_model, options):
-    pairs = list(samples(data, *task_model("pydnet"), **options))
-    assert len(pairs) == 3
-    for found, expected in pairs:
-        np.testing.assert_allclose(cv2.resize(found.depth, (8, 6), interpolation=cv2.INTER_AREA), expected, rtol=0.01)
+def depth_error(depth, expected):
+    """The largest relative one, after averaging to the reference's 8x6 cells."""
+    return float(np.abs(cv2.resize(depth, (8, 6), interpolation=cv2.INTER_AREA) / expected - 1).max())
+
+
+def test_depth_is_the_references_within_one_per_cent(data, task_model, options, record_property):
+    pairs = samples(data, *task_model("pydnet"), **options)
+    errors = [depth_error(found.depth, expected) for found, expected in pairs]
+    record_property("depth_errors", errors)
+    assert len(errors) == 3 and np.max(errors) <= 0.01
+
+
+def test_a_depth_models_fp16_graph_does_not_round_its_first_layers(data, task_model, tmp_path):
+    """Rounding only the input to FP16 moves this picture's depth by over 0.5%."""
+    path, reference = task_model("pydnet")
+    model, options = load_model({"model": path, "precision": "fp16", "model_dir": tmp_path})
+    name, expected = next(iter(reference["samples"].items()))
+    feed = preprocess_frame(Frame.from_array(cv2.imread(str(data / "coco" / "images" / name))), model.preprocess)
+    half = lower(model.network, options, typed=True)
+    (outputs,) = evaluate(half, [{model.input_name: feed[None]}])
+    assert outputs["depth"].dtype == np.float16
+    assert depth_error(outputs["depth"][0, 0].astype(np.float32), expected) < 0.003
+    trt = pytest.importorskip("tensorrt_rtx_bindings", reason="needs TensorRT for RTX, which builds with no GPU")
+    assert build_engine(trt, half.SerializeToString(), BuildSettings("fp16", 1, 0)).plan
 
 
 @pytest.mark.parametrize("name", ["yolo11n-seg", "yolo11n-pose"])

@@ -13,6 +13,7 @@ from tkdnn_ros.images.masks import Masks, Patch
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.perception.oriented import bounds, corners
 from tkdnn_ros.perception.tiles import merge_tiles
+from tkdnn_ros.precision.lower import fp32_share
 
 PICTURE, SQUARES = scene("yolov8", ("red", 1, 0), ("green", 4, 2), ("blue", 7, 3))
 
@@ -184,7 +185,7 @@ def test_tracks_keep_each_mask_with_its_box(detect, models):
     assert_right(tracked[np.argsort(tracked.class_id)], "segment")
 
 
-@pytest.mark.parametrize(("task", "count"), [("depth", 4), ("semantic", 0)])
-def test_only_a_depth_model_keeps_its_last_convolutions_in_fp32(tmp_path, task, count):
-    model, _ = load_model({"model": write_task(tmp_path, task), "model_dir": tmp_path})
-    assert model.network.fp32_convolutions == count
+@pytest.mark.parametrize(("task", "share"), [("depth", 0.1), ("semantic", 0)])
+def test_only_a_depth_model_starts_in_fp32(tmp_path, task, share):
+    model, options = load_model({"model": write_task(tmp_path, task), "model_dir": tmp_path, "precision": "fp16"})
+    assert fp32_share(model.network, options) == share

@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 import onnx
@@ -15,6 +16,8 @@ from tkdnn_ros import Detector
 from tkdnn_ros.backends.tensorrt.builder import BuildSettings, build_engine
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
+from tkdnn_ros.precision.arithmetic import last_layer_within, multiplications
+from tkdnn_ros.precision.half import to_half
 from tkdnn_ros.precision.lower import lower, lowering_digest
 from tkdnn_ros.tools.shared.sample_pictures import made_up_frames
 
@@ -108,12 +111,26 @@ def test_the_typed_fp16_graph_computes_what_fp32_does(tmp_path):
     np.testing.assert_allclose(half, exact, atol=0.01)
 
 
-def test_the_typed_fp16_graph_keeps_the_last_convolutions_that_a_network_names_in_fp32(tmp_path):
-    model, options = load_model({"model": write_seeded(BLOCKS, tmp_path), "precision": "fp16"})
-    half = lower(replace(model.network, fp32_convolutions=2), options, typed=True)
+def test_multiplications_are_counted_for_each_layer_and_shared_out_from_the_input(tmp_path):
+    network = load_model({"model": write_seeded(BLOCKS, tmp_path)})[0].network
+    graph, large, small = network.make_graph(), 32 * 32 * 9, 16 * 16 * 9
+    by_hand = [large * 3 * 16, large * 8 * 8, small * 24 * 16, small * 16 * 16, small * 16 * 16, large * 16 * 16]
+    by_hand.append(32 * 32 * 16 * 6)
+    assert list(multiplications(graph, network.inputs).values()) == by_hand
+    two_layers = sum(by_hand[:2]) / sum(by_hand)
+    shares = (0.01, two_layers - 0.001, two_layers + 0.001)
+    assert [last_layer_within(share, graph, network.inputs) for share in shares] == [None, "layer0/conv", "layer2/conv"]
+
+
+def test_the_typed_fp16_graph_can_start_in_fp32(tmp_path):
+    model, _ = load_model({"model": write_seeded(BLOCKS, tmp_path)})
+    half = to_half(model.network.make_graph(), fp32_until="layer5/conv")
     types = {tensor.name: tensor.data_type for tensor in half.graph.initializer}
     is_fp32 = [types[node.input[1]] == onnx.TensorProto.FLOAT for node in half.graph.node if node.op_type == "Conv"]
-    assert len(is_fp32) > 2 and is_fp32 == [False] * (len(is_fp32) - 2) + [True] * 2
+    assert is_fp32 == [True] * 3 + [False] * 4
+    assert half.graph.input[0].type.tensor_type.elem_type == onnx.TensorProto.FLOAT
+    before = takewhile(lambda node: node.name != "layer5/conv/fp32", half.graph.node)
+    assert not [node for node in before if node.op_type == "Cast" and node.attribute[0].i == onnx.TensorProto.FLOAT16]
     trt = pytest.importorskip("tensorrt_rtx_bindings", reason="needs TensorRT for RTX, which builds with no GPU")
     assert build_engine(trt, half.SerializeToString(), BuildSettings("fp16", 2, 0)).plan
 

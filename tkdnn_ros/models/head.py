@@ -164,11 +164,6 @@ class Head:
         return tuple(level.boxes.output for level in self.levels if not level.priors[:, :2].any())
 
     @property
-    def fp32_convolutions(self) -> int:
-        """How many of the last convolutions stay in FP32. FP16 sums there shift whole regions of a depth map by 1%."""
-        return 4 if self.task == "depth" else 0
-
-    @property
     def class_count(self) -> int:
         """How many labels the head needs."""
         return max(self.class_ids, default=IGNORED) + 1

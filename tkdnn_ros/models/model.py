@@ -31,8 +31,6 @@ class Network:
     """False for a graph that is fixed at batch 1."""
     preprocess: Preprocess | None = None
     """How its input is made, which a calibration depends on. None for a network that is no detector's."""
-    fp32_convolutions: int = field(default=0, kw_only=True)
-    """How many of its last convolutions stay in FP32 where the rest is FP16."""
     decoded_outputs: tuple[str, ...] = ()
     """The outputs that hold finished coordinates, which FP16 would round to half a pixel above 512."""
     head: Head | None = None

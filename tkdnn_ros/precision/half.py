@@ -10,22 +10,29 @@ from typing import Any
 
 import onnx
 
+from tkdnn_ros.precision.arithmetic import WEIGHTED
+
 # Sums of squares overflow in FP16, and sampling positions need more than its 11 bits.
 _KEPT_IN_FP32 = ("GridSample", "LayerNormalization")
 
 
-def to_half(model: onnx.ModelProto, decoded_outputs: Sequence[str] = (), fp32_convolutions: int = 0) -> onnx.ModelProto:
-    """The graph in FP16, with its inputs and outputs. The other arguments are as for `Network`, and say what is not."""
+def to_half(
+    model: onnx.ModelProto, decoded_outputs: Sequence[str] = (), fp32_until: str | None = None
+) -> onnx.ModelProto:
+    """The graph in FP16, with its inputs and outputs.
+
+    `decoded_outputs` stay in FP32 from the last convolutions on, and so does all from the inputs to `fp32_until`.
+    """
     float16, editor = _converter("float16"), _converter("onnx_model").OnnxModel
-    kept = _decoding_nodes(model.graph, set(decoded_outputs))
-    for node in [node for node in reversed(model.graph.node) if node.op_type == "Conv"][:fp32_convolutions]:
-        node.name = f"{node.output[0]}/fp32"
-        kept.append(node.name)
+    kept, kept_ends = _nodes_before(model.graph, set(decoded_outputs), back_to=WEIGHTED), list(decoded_outputs)
+    if fp32_until:
+        kept += _nodes_before(model.graph, {fp32_until})
+        kept_ends += [tensor.name for tensor in model.graph.input]
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # of each weight that is too small for FP16
         half = float16.convert_float_to_float16(
             model,
-            keep_io_types=list(decoded_outputs),
+            keep_io_types=kept_ends,
             op_block_list=[*float16.DEFAULT_OP_BLOCK_LIST, *_KEPT_IN_FP32],
             node_block_list=kept,
         )
@@ -45,12 +52,12 @@ def _converter(module: str) -> Any:
     return import_module(module)
 
 
-def _decoding_nodes(graph: onnx.GraphProto, tensors: set[str]) -> list[str]:
-    """The nodes between the last convolutions or matrix products and these tensors. Each is given a name of its own."""
+def _nodes_before(graph: onnx.GraphProto, tensors: set[str], back_to: Sequence[str] = ()) -> list[str]:
+    """The nodes that lead to these tensors, from the inputs or the `back_to` operators on. Each gets its own name."""
     names = []
     for node in reversed(graph.node):
-        if node.op_type not in ("Conv", "ConvTranspose", "Gemm", "MatMul") and not tensors.isdisjoint(node.output):
-            node.name = f"{node.output[0]}/decoding"
+        if node.op_type not in back_to and not tensors.isdisjoint(node.output):
+            node.name = f"{node.output[0]}/fp32"
             names.append(node.name)
             tensors.update(node.input if node.op_type != "Shape" else ())
     return names

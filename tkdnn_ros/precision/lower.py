@@ -23,9 +23,20 @@ def lowering_digest(network: Network, options: Options) -> str:
     return f"{LOWERING_VERSION}-{read_calibration(options.calibration, network).digest}"
 
 
-def fp32_convolutions(network: Network, options: Options) -> int:
-    """How many of the network's last convolutions are held to FP32 at this precision."""
-    return network.fp32_convolutions if options.precision == "fp16" else 0
+def fp32_share(network: Network, options: Options) -> float:
+    """How much of an FP16 network's arithmetic, from its input on, stays in FP32.
+
+    Rounding in a depth model's first layers shifts whole regions of its map by over 1%.
+    """
+    return 0.1 if options.precision == "fp16" and network.head and network.head.task == "depth" else 0
+
+
+def fp32_until(network: Network, options: Options) -> str | None:
+    """The tensor at which that share ends, or None where the network starts in FP16."""
+    from tkdnn_ros.precision.arithmetic import last_layer_within
+
+    share = fp32_share(network, options)
+    return last_layer_within(share, network.make_graph(), network.inputs) if share else None
 
 
 def lower(network: Network, options: Options, typed: bool = False) -> "onnx.ModelProto":
@@ -34,7 +45,7 @@ def lower(network: Network, options: Options, typed: bool = False) -> "onnx.Mode
     if typed and options.precision != "fp32":
         from tkdnn_ros.precision.half import to_half
 
-        return to_half(model, network.decoded_outputs, fp32_convolutions(network, options))
+        return to_half(model, network.decoded_outputs, fp32_until(network, options))
     return model
 
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +12,8 @@ from tkdnn_ros.errors import TkdnnError
 BUILDER_VERSION = 2
 """Raise it when the same graph gives another engine, so that cached engines are rebuilt."""
 
+_WEIGHTED = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "FULLY_CONNECTED")
+
 
 @dataclass(frozen=True)
 class BuildSettings:
@@ -22,8 +23,8 @@ class BuildSettings:
     dla_core: int | None = None
     decoded_outputs: Sequence[str] = ()
     """As for `Network`."""
-    fp32_convolutions: int = 0
-    """As for `Network`."""
+    fp32_until: str | None = None
+    """All from the inputs to this tensor stays in FP32."""
     timing_caches: Sequence[str] = ()
     """The files of earlier builds' timings. The first is written to."""
 
@@ -61,13 +62,15 @@ def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltE
         config.set_flag(trt.BuilderFlag.FP16)
         if settings.precision == "int8":
             config.set_flag(trt.BuilderFlag.INT8)
-        for tensor in inputs + outputs:  # our kernels read and write FP16, which saves two conversions
+        # Our kernels read and write FP16, which saves two conversions.
+        for tensor in outputs if settings.fp32_until else inputs + outputs:
             if tensor.name not in settings.decoded_outputs:
                 tensor.dtype = trt.float16
-        if settings.decoded_outputs or settings.fp32_convolutions:
+        if settings.decoded_outputs or settings.fp32_until:
             config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
-            _decode_in_fp32(trt, network, set(settings.decoded_outputs))
-            _end_in_fp32(trt, network, settings.fp32_convolutions)
+            _keep_in_fp32(trt, network, set(settings.decoded_outputs), back_to=_WEIGHTED)
+        if settings.fp32_until:
+            _keep_in_fp32(trt, network, {settings.fp32_until})
 
     gpu_fallback: tuple[str, ...] = ()
     if settings.dla_core is not None:
@@ -93,16 +96,11 @@ def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltE
     return BuiltEngine(bytes(plan), gpu_fallback)
 
 
-def _decode_in_fp32(trt: Any, network: Any, tensors: set[str]) -> None:
-    """Keeps the layers in FP32 that lie between the last convolutions or matrix products and these tensors."""
-    weighted = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "FULLY_CONNECTED")
+def _keep_in_fp32(trt: Any, network: Any, tensors: set[str], back_to: Sequence[str] = ()) -> None:
+    """Keeps the layers in FP32 that lead to these tensors, from the inputs or the `back_to` kinds of layer on."""
     for layer in map(network.get_layer, reversed(range(network.num_layers))):
         outputs = [layer.get_output(index) for index in range(layer.num_outputs)]
-        if (
-            layer.type.name in weighted
-            or layer.type.name == "SHAPE"
-            or tensors.isdisjoint(each.name for each in outputs)
-        ):
+        if layer.type.name in (*back_to, "SHAPE") or tensors.isdisjoint(each.name for each in outputs):
             continue
         inputs = [each for each in map(layer.get_input, range(layer.num_inputs)) if each is not None]
         tensors.update(each.name for each in inputs)
@@ -110,13 +108,6 @@ def _decode_in_fp32(trt: Any, network: Any, tensors: set[str]) -> None:
             layer.precision = trt.float32
             for index in range(layer.num_outputs):
                 layer.set_output_type(index, trt.float32)
-
-
-def _end_in_fp32(trt: Any, network: Any, count: int) -> None:
-    """Keeps so many of the last convolutions in FP32."""
-    layers = map(network.get_layer, reversed(range(network.num_layers)))
-    for layer in islice((each for each in layers if each.type.name == "CONVOLUTION"), count):
-        layer.precision = trt.float32
 
 
 def _use_dla(trt: Any, network: Any, config: Any, core: int) -> tuple[str, ...]:

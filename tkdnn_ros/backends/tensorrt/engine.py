@@ -8,7 +8,7 @@ from typing import Any
 
 from tkdnn_ros.backends.tensorrt import compat
 from tkdnn_ros.backends.tensorrt.build_process import build_in_child
-from tkdnn_ros.backends.tensorrt.builder import BUILDER_VERSION, BuildSettings
+from tkdnn_ros.backends.tensorrt.builder import BUILDER_VERSION, BuildSettings, BuiltEngine
 from tkdnn_ros.backends.tensorrt.cache import (
     EngineCache,
     EngineKey,
@@ -22,7 +22,7 @@ from tkdnn_ros.backends.tensorrt.run_once import run_once
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import CONVERTER_VERSION, Network
 from tkdnn_ros.options import Options
-from tkdnn_ros.precision.lower import fp32_convolutions, lower, lowering_digest
+from tkdnn_ros.precision.lower import fp32_share, fp32_until, lower, lowering_digest
 
 log = logging.getLogger(__name__)
 
@@ -44,14 +44,13 @@ def obtain_engine(
         options.optimization_level,
         options.dla_core,
         network.decoded_outputs,
-        fp32_convolutions(network, options),
     )
     key = EngineKey(
         model_content=network.digest,
         input_shape=" ".join("x".join(map(str, shape)) for shape in network.inputs.values()),
         calibration=lowering_digest(network, options),
         converter=f"{CONVERTER_VERSION}.{BUILDER_VERSION}"
-        + (f".{count}" if (count := settings.fp32_convolutions) else ""),
+        + (f" with {share:.0%} in FP32" if (share := fp32_share(network, options)) else ""),
         tensorrt=trt.__version__,
         gpu=gpu.kind,
         **{name: getattr(settings, name) for name in ("precision", "max_batch", "optimization_level", "dla_core")},
@@ -73,15 +72,18 @@ def obtain_engine(
         check_operators(graph, network.name)
         return graph.SerializeToString()
 
+    def build() -> BuiltEngine:
+        whole = replace(settings, fp32_until=fp32_until(network, options))  # which a cached engine does without
+        return build_in_child(network.name, make_onnx, whole, options.device, cancel)
+
     def check(engine: Any) -> str:
         from tkdnn_ros.backends.engine_check import check_engine
 
         builder = f"TensorRT {trt.__version__} on {gpu.kind}"
         return check_engine(partial(run_once, trt, engine), settings.max_batch, network, options, builder)
 
-    obtained = EngineCache(cache_folders(options), network.name, key, load, check).obtain(
-        lambda: build_in_child(network.name, make_onnx, settings, options.device, cancel), options.allow_build, cancel
-    )
+    cache = EngineCache(cache_folders(options), network.name, key, load, check)
+    obtained = cache.obtain(build, options.allow_build, cancel)
     if reason := obtained.entry.unchecked:
         say = log.warning if obtained.built else log.info
         say("The engine for %s is unchecked, since %s. Run `tkdnn verify` on your own pictures.", network.name, reason)

@@ -54,7 +54,7 @@ def load_onnx(spec: ModelSpec) -> Model:
     if channels == 1:
         preprocess = replace(preprocess, channels="gray", mean=preprocess.mean[:1], std=preprocess.std[:1])
     network = _fitted(network, family, export, head)
-    network = replace(network, decoded_outputs=head.decoded_outputs, fp32_convolutions=head.fp32_convolutions)
+    network = replace(network, decoded_outputs=head.decoded_outputs)
     return Model(network, preprocess, head, labels)
 
 

@@ -1,6 +1,5 @@
-"""What the FP32 network's tensors hold, and where its arithmetic is."""
+"""What the FP32 network's tensors hold."""
 
-import math
 from collections.abc import Iterable
 from dataclasses import replace
 
@@ -53,22 +52,6 @@ class Observer:
 
     def scales(self) -> dict[str, float]:
         return {name: float(f"{histogram.scale():.{_DIGITS}g}") for name, histogram in self._histograms.items()}
-
-
-def multiplications(model: Model, graph: onnx.ModelProto, frame: Frame) -> dict[str, int]:
-    """For each convolution and matrix product, by the name of its output."""
-    nodes = [node for node in graph.graph.node if node.op_type in ("Conv", "ConvTranspose", "Gemm", "MatMul")]
-    shapes = {tensor.name: tuple(tensor.dims) for tensor in graph.graph.initializer}
-    unknown = {name for node in nodes for name in (*node.input[:2], node.output[0])} - set(shapes)
-    shapes |= {name: value.shape for name, value in GraphRunner(model, _exposing(graph, unknown)).run(frame).items()}
-    counts = {}
-    for node in nodes:
-        source, weights, result = (shapes[name] for name in (*node.input[:2], node.output[0]))
-        if node.op_type in ("Gemm", "MatMul"):
-            counts[node.output[0]] = math.prod(result) * source[-1]
-        else:
-            counts[node.output[0]] = math.prod(result if node.op_type == "Conv" else source) * math.prod(weights[1:])
-    return counts
 
 
 def _exposing(graph: onnx.ModelProto, tensors: Iterable[str]) -> onnx.ModelProto:

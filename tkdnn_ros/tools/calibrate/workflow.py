@@ -11,11 +11,12 @@ from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.view import WHOLE_FRAME
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
+from tkdnn_ros.precision.arithmetic import multiplications
 from tkdnn_ros.precision.calibration_file import Calibration
 from tkdnn_ros.precision.placement import place, quantisable_layers
 from tkdnn_ros.precision.qdq import quantisable_graph
 from tkdnn_ros.tools.calibrate.goal import Goal
-from tkdnn_ros.tools.calibrate.observe import Observer, multiplications
+from tkdnn_ros.tools.calibrate.observe import Observer
 from tkdnn_ros.tools.calibrate.trials import Trials
 from tkdnn_ros.tools.shared.agreement import Agreement
 from tkdnn_ros.tools.shared.progress import Report
@@ -56,7 +57,7 @@ def calibrate(
             f"{model.name} finds nothing in the {len(held)} frames held aside, so INT8's loss cannot be measured. "
             f"Give frames that show its objects{'' if model.head.is_dense else ', or a lower --threshold'}."
         )
-    work = multiplications(model, graph, held[0])
+    work = multiplications(graph, model.network.inputs)
 
     def share_of(chosen: Iterable[str]) -> float:
         return sum(work.get(layer, 0) for layer in chosen) / sum(work.values())
