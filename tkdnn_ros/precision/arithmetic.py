@@ -9,6 +9,7 @@ import numpy as np
 import onnx
 
 from tkdnn_ros.models.evaluate import evaluate
+from tkdnn_ros.models.onnx_export.walk import make_node
 
 WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
@@ -16,8 +17,6 @@ WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 def multiplications(model: onnx.ModelProto, inputs: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
     """Those of one frame in each convolution and matrix product, by the name of its output, in the graph's order."""
     nodes = [node for node in model.graph.node if node.op_type in WEIGHTED]
-    if not nodes:
-        return {}
     shapes = _shapes(model, inputs, {name for node in nodes for name in (*node.input[:2], node.output[0])})
     counts = {}
     for node in nodes:
@@ -40,7 +39,7 @@ def last_layer_within(share: float, model: onnx.ModelProto, inputs: Mapping[str,
 def _shapes(model: onnx.ModelProto, inputs: Mapping[str, tuple[int, ...]], tensors: set[str]) -> dict[str, list[int]]:
     """These come from a run, since ONNX's shape inference loses them at a reshape that the graph computes."""
     probe = deepcopy(model)
-    probe.graph.node.extend(onnx.helper.make_node("Shape", [name], [f"{name}/probed"]) for name in tensors)
+    probe.graph.node.extend(make_node("Shape", f"{name}/probed", name) for name in tensors)
     probe.graph.output.extend(onnx.ValueInfoProto(name=f"{name}/probed") for name in tensors)
     (outputs,) = evaluate(probe, [{name: np.zeros((1, *shape), np.float32) for name, shape in inputs.items()}])
     return {name: outputs[f"{name}/probed"].tolist() for name in tensors}

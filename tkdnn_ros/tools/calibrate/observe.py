@@ -1,6 +1,7 @@
 """What the FP32 network's tensors hold."""
 
 from collections.abc import Iterable
+from copy import deepcopy
 from dataclasses import replace
 
 import onnx
@@ -30,12 +31,6 @@ class GraphRunner:
         return {**inputs, **self._runner.run(inputs)}
 
 
-def copy_of(graph: onnx.ModelProto) -> onnx.ModelProto:
-    copy = onnx.ModelProto()
-    copy.CopyFrom(graph)
-    return copy
-
-
 class Observer:
     def __init__(self, model: Model, graph: onnx.ModelProto, tensors: Iterable[str]) -> None:
         self._name = model.name
@@ -55,7 +50,7 @@ class Observer:
 
 
 def _exposing(graph: onnx.ModelProto, tensors: Iterable[str]) -> onnx.ModelProto:
-    probe = copy_of(graph)
+    probe = deepcopy(graph)
     visible = {entry.name for entry in (*probe.graph.input, *probe.graph.output)}
     probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors if name not in visible)
     return probe

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Collection, Mapping, Sequence
+from copy import deepcopy
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +17,7 @@ from tkdnn_ros.models.model import Model
 from tkdnn_ros.perception.matching import match_boxes
 from tkdnn_ros.precision.placement import place
 from tkdnn_ros.precision.qdq import insert_qdq
-from tkdnn_ros.tools.calibrate.observe import GraphRunner, copy_of
+from tkdnn_ros.tools.calibrate.observe import GraphRunner
 from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, widened
 from tkdnn_ros.tools.shared.likeness import object_likeness
 
@@ -67,7 +68,7 @@ class Trials:
         return total
 
     def _quantised(self, layers: Collection[str], scales: Mapping[str, float]) -> GraphRunner:
-        graph = copy_of(self._graph)
+        graph = deepcopy(self._graph)
         placement = place(graph.graph, layers)
         insert_qdq(graph.graph, placement, placement.shared(scales))
         return GraphRunner(self._model, graph)
