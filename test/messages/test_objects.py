@@ -15,12 +15,12 @@ from tkdnn_ros.bags.results.writer import writing_bag
 from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.messages import topics
 from tkdnn_ros.messages.objects import encode_markers, encode_object_states, encode_objects, encode_obstacles
-from tkdnn_ros.perception.outlines import outline_points
 from tkdnn_ros.perception.scene import Scene
 
 TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12)
 OBJECTS = st.builds(random_objects, st.integers(0, 5), st.integers(0, 99), st.tuples(TEXTS, TEXTS))
-SCENES = st.builds(Scene, st.integers(0, 2 * 10**18), TEXTS, OBJECTS, horizon_s=st.sampled_from([0, 0.5]))
+POINTS = st.integers(0, 9).map(lambda count: np.arange(3 * count, dtype=np.float32).reshape(-1, 3))
+SCENES = st.builds(Scene, st.integers(0, 2 * 10**18), TEXTS, OBJECTS, obstacles=POINTS)
 ENCODERS = {
     encode_objects: topics.OBJECTS,
     encode_object_states: topics.CLOUD,
@@ -94,7 +94,7 @@ def test_object_states(scene):
 def test_obstacles(scene):
     message = received(encode_obstacles, scene)
     assert_stamped(message.header, scene)
-    expected = outline_points(scene.objects, scene.horizon_s).astype(np.float32)
+    expected = scene.obstacles
     np.testing.assert_array_equal(np.column_stack([points_of(message)[axis] for axis in "xyz"]), expected)
 
 
@@ -126,7 +126,7 @@ def test_a_bag_describes_each_message_fully(tmp_path, encode, count):
     """Read by the bag's own definitions, as Foxglove does, and written again, it is the same to the byte."""
     from rosbags.highlevel import AnyReader
 
-    data = encode(Scene(12_500_000_000, "odom", random_objects(count), horizon_s=1))
+    data = encode(Scene(12_500_000_000, "odom", random_objects(count), obstacles=np.ones((count, 3), np.float32)))
     with writing_bag(tmp_path / "bag") as bag:
         bag.add_topic("/topic", ENCODERS[encode])
         bag.write("/topic", 1, data)

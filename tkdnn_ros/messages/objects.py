@@ -6,7 +6,6 @@ from numpy.typing import NDArray
 from tkdnn_ros.messages.clouds import encode_cloud
 from tkdnn_ros.messages.markers import encode_markers
 from tkdnn_ros.messages.results import Header, encode_identified
-from tkdnn_ros.perception.outlines import outline_points
 from tkdnn_ros.perception.scene import Scene
 
 __all__ = ["encode_markers", "encode_object_states", "encode_objects", "encode_obstacles"]
@@ -39,8 +38,8 @@ def encode_object_states(scene: Scene) -> bytes:
 
 
 def encode_obstacles(scene: Scene) -> bytes:
-    """A `sensor_msgs/PointCloud2` of each object's outline, swept along its velocity for the scene's horizon."""
-    return _encode_cloud(scene, _POINT, outline_points(scene.objects, scene.horizon_s).astype("<f4"))
+    """A `sensor_msgs/PointCloud2` of the scene's obstacles."""
+    return _encode_cloud(scene, _POINT, scene.obstacles)
 
 
 def _encode_cloud(scene: Scene, layout: np.dtype, points: NDArray[np.generic]) -> bytes:

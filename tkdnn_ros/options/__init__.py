@@ -12,6 +12,7 @@ from tkdnn_ros.options.kinds import (
     CLASS_THRESHOLDS,
     CROP,
     FLAG,
+    FLAG_OR_AUTO,
     FRAME,
     NAMES,
     PATH,
@@ -190,6 +191,18 @@ class PipelineOptions:
     camera_info: str | None = _option(
         None, TOPIC, "The CameraInfo topic, if it is not beside the image topic.", per_camera=True
     )
+    depth_info: str | None = _option(
+        None, TOPIC, "The depth image's CameraInfo topic, if it is not beside the depth topic.", per_camera=True
+    )
+    rectified: str = _option(
+        "auto",
+        FLAG_OR_AUTO,
+        "Whether the pictures are free of distortion. auto goes by the topic's last name.",
+        per_camera=True,
+    )
+    required: bool = _option(
+        True, FLAG, "Whether objects and obstacles stop while this camera has not just looked.", per_camera=True
+    )
     target_frame: str = _option("odom", FRAME, "The frame in which objects are tracked and published.")
     ground_frame: str = _option("base_link", FRAME, "The frame whose plane z = 0 is the ground.")
     ground_height: float = _option(0.0, number_in(-1000, 1000), "The ground's z in ground_frame, in metres.")
@@ -197,6 +210,19 @@ class PipelineOptions:
     obstacle_horizon_s: float = _option(
         0.0, number_in(0, 10), "How far ahead ~/obstacles sweeps each object along its velocity."
     )
+    obstacle_source: str = _option(
+        "all", choice("all", "objects"), "What ~/obstacles holds. objects leaves out what has no box."
+    )
+    obstacle_min_height: float = _option(0.1, number_in(0.01, 10), "What is lower above the ground is no obstacle.")
+    obstacle_max_height: float = _option(2.0, number_in(0.1, 100), "What is higher above the ground is no obstacle.")
+    obstacle_range_m: float | None = _option(
+        None,
+        number_in(0.5, 200),
+        "How far out readings count, if not 6 m for depth and 40 m for a cloud.",
+        per_camera=True,
+    )
+    object_lifetime_s: float = _option(1.0, number_in(0, 60), "How long an object that is not seen stays listed.")
+    track_lifetime_s: float = _option(3.0, number_in(0, 600), "How long a track waits for its next box.")
     dark_level: int = _option(
         24, number_in(0, 255, whole=True), "A frame that stays under this is dark; 0 is off.", **_LIVE_BY_CAMERA
     )

@@ -88,3 +88,7 @@ TILES = Kind(_parse_tiles, f"COLUMNSxROWS, such as 3x2, up to {MAX_TILES_A_SIDE}
 TURN = Kind(lambda value: int(choice("0", "90", "180", "270").parse(value)), "0 or 90 or 180 or 270")
 CLASS_THRESHOLDS = Kind(_parse_class_thresholds, "NAME=SCORE pairs such as person=0.25,car=0.5, with scores up to 1")
 FLAG = Kind(lambda value: _TRUTH[str(value).strip().lower()], "true or false")
+FLAG_OR_AUTO = Kind(
+    lambda value: "auto" if str(value).strip().lower() == "auto" else str(FLAG.parse(value)).lower(),
+    "auto or true or false",
+)

@@ -8,6 +8,9 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
 
+UNKNOWN_CLASS = -1
+"""The class id of what a sensor shows and no box explains. As a uint32, it is 4294967295."""
+
 
 @dataclass(frozen=True, eq=False)
 class Objects:
@@ -32,7 +35,8 @@ class Objects:
     @property
     def class_name(self) -> list[str]:
         """The class of each object, by name."""
-        return [self.labels[class_id] for class_id in self.class_id.tolist()]
+        names = (*self.labels, "unknown")
+        return [names[class_id] for class_id in self.class_id.tolist()]
 
     @property
     def orientation(self) -> Floats:

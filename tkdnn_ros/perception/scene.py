@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+import numpy as np
+from numpy.typing import NDArray
+
 from tkdnn_ros.perception.objects import Floats, Objects
 
 
@@ -14,5 +17,5 @@ class Scene:
     objects: Objects
     camera_poses: dict[str, Floats] = field(default_factory=dict)
     """By camera name, the newest 4 x 4 matrix that takes points from its optical frame to `frame_id`."""
-    horizon_s: float = 0.0
-    """How far ahead the obstacles sweep each object along its velocity."""
+    obstacles: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, 3), np.float32))
+    """N x 3 points of all that a robot must not touch."""

@@ -7,16 +7,16 @@ import numpy as np
 
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.messages.cameras import Camera
-from tkdnn_ros.messages.geometry import read_cloud, read_depth
-from tkdnn_ros.messages.topics import COMPRESSED_IMAGE
 from tkdnn_ros.perception.class_sizes import class_sizes
 from tkdnn_ros.perception.object_filter import ObjectFilter, Sightings
 from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.perception.occlusion import hidden_spread
+from tkdnn_ros.perception.outlines import outline_points
 from tkdnn_ros.perception.ranging import CloudSource, DepthSource, Located, locate
+from tkdnn_ros.perception.scans import DepthScan
 from tkdnn_ros.perception.scene import Scene
 from tkdnn_ros.pipeline.geometry.store import Geometry
-from tkdnn_ros.pipeline.geometry.topics import CameraInputs, is_rectified
+from tkdnn_ros.pipeline.geometry.topics import CameraInputs
 from tkdnn_ros.pipeline.sample import Result
 from tkdnn_ros.pipeline.settings import Settings
 
@@ -61,11 +61,15 @@ class Locator:
         sample, boxes, options = result.sample, result.detections, self._options
         name, stamp_ns = sample.camera.name, sample.header.stamp_ns
         inputs = self._geometry.cameras[name]
-        camera = self._geometry.camera(inputs.info, *result.size, is_rectified(sample.camera.topic))
-        optical_frame = camera.frame_id or sample.header.frame_id
-        pose = self._geometry.transform(options.target_frame, optical_frame, stamp_ns)
-        source = self._source(inputs, np.linalg.inv(pose).astype(float), stamp_ns, may_wait)
-        ground = self._ground(optical_frame, stamp_ns, is_needed=source is None)
+        geometry = self._geometry.of_frame(name, sample.header, result.size, options, may_wait)
+        camera, pose, scan = geometry.camera, geometry.pose, geometry.scan
+        to_camera = np.linalg.inv(pose).astype(float)
+        ground = to_camera @ geometry.ground
+        source: DepthSource | CloudSource | None = None
+        if isinstance(scan, DepthScan):
+            source = DepthSource(scan.image, scan.model, to_camera @ scan.pose)
+        elif scan:
+            source = CloudSource(scan.points, to_camera @ scan.pose)
         usual = self._usual_sizes[boxes.class_id]
         left, top, width, height = result.look.view.region(*result.size)
         located = locate(boxes.xyxy, usual, camera, ground, source, (left, top, left + width, top + height), boxes.mask)
@@ -80,37 +84,11 @@ class Locator:
         result.detections = replace(boxes, object_id=object_id, range_m=range_m)
         self._poses = {**self._poses, name: pose}
         objects = self._filter.objects()
-        result.scene = Scene(
-            self._filter.stamp_ns, options.target_frame, objects, self._poses, options.obstacle_horizon_s
-        )
+        obstacles = outline_points(objects, options.obstacle_horizon_s).astype(np.float32)
+        result.scene = Scene(self._filter.stamp_ns, options.target_frame, objects, self._poses, obstacles)
         result.problem = _shortfall(located, inputs)
         if result.blindness and not len(objects):  # an empty list would say that it had looked
             result.scene = None
-
-    def _ground(self, optical_frame: str, stamp_ns: int, is_needed: bool) -> Floats | None:
-        """The ground's pose in the camera. A sensor can range without it."""
-        try:
-            pose = self._geometry.transform(optical_frame, self._options.ground_frame, stamp_ns).copy()
-        except GeometryError:
-            if is_needed:
-                raise
-            return None
-        pose[:3, 3] += pose[:3, 2] * self._options.ground_height
-        return pose
-
-    def _source(
-        self, inputs: CameraInputs, camera_from_target: Floats, stamp_ns: int, may_wait: bool
-    ) -> DepthSource | CloudSource | None:
-        """The depth or cloud. It goes through the target frame, so the robot's motion between the stamps drops out."""
-        if inputs.ranges is None:
-            return None
-        header, cdr = self._geometry.nearest(inputs.ranges, stamp_ns, may_wait)
-        pose = self._geometry.transform(self._options.target_frame, header.frame_id, header.stamp_ns)
-        if inputs.depth_info is None:
-            return CloudSource(read_cloud(cdr), camera_from_target @ pose)
-        image = read_depth(cdr, inputs.ranges.type == COMPRESSED_IMAGE)
-        model = self._geometry.camera(inputs.depth_info, image.width, image.height, is_rectified(inputs.ranges.topic))
-        return DepthSource(image, model, camera_from_target @ pose)
 
 
 def _shortfall(located: Located, inputs: CameraInputs) -> GeometryError | None:

@@ -5,14 +5,17 @@ from functools import lru_cache
 from threading import Lock
 
 from tkdnn_ros.errors import GeometryError
-from tkdnn_ros.messages.geometry import read_camera_info, read_header
-from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, TRANSFORMS
+from tkdnn_ros.messages.geometry import read_camera_info, read_cloud, read_depth, read_header
+from tkdnn_ros.messages.results import Header
+from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, TRANSFORMS
 from tkdnn_ros.messages.transforms import read_transforms
+from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.objects import Floats
+from tkdnn_ros.perception.scans import CloudScan, DepthScan, FrameGeometry, Scan
 from tkdnn_ros.perception.transforms import TransformBuffer
 from tkdnn_ros.pipeline.geometry.history import History, Stamped
-from tkdnn_ros.pipeline.geometry.topics import TF, TF_STATIC, CameraInputs, Input
+from tkdnn_ros.pipeline.geometry.topics import TF, TF_STATIC, CameraInputs, Input, is_rectified
 
 _camera_model = lru_cache(maxsize=128)(CameraModel.of)
 
@@ -24,7 +27,7 @@ class Geometry:
         self.cameras = dict(cameras)
         """By camera name."""
         transforms = (TF, TF_STATIC) if with_transforms else ()
-        self.inputs = list(dict.fromkeys([*transforms, *filter(None, sum(cameras.values(), ()))]))
+        self.inputs = list(dict.fromkeys([*transforms, *(each for one in cameras.values() for each in one.topics)]))
         self.on_message: Callable[[], None] = lambda: None
         self._lock = Lock()
         self._transforms = TransformBuffer()
@@ -55,6 +58,28 @@ class Geometry:
     def newest_info(self, camera: str) -> bytes | None:
         """A camera's last CameraInfo as it came, if any has."""
         return self._infos.get(self.cameras[camera].info)
+
+    def of_frame(
+        self, camera: str, header: Header, size: tuple[int, int], options: PipelineOptions, may_wait: bool
+    ) -> FrameGeometry:
+        """The geometry of one camera frame. With `may_wait`, it raises a pending error while a nearer scan is due."""
+        inputs = self.cameras[camera]
+        model = self.camera(inputs.info, *size, inputs.is_rectified)
+        pose = self.transform(options.target_frame, model.frame_id or header.frame_id, header.stamp_ns)
+        ground = self.transform(options.target_frame, options.ground_frame, header.stamp_ns).copy()
+        ground[:3, 3] += ground[:3, 2] * options.ground_height
+        return FrameGeometry(model, pose, ground, self._scan(inputs, options.target_frame, header.stamp_ns, may_wait))
+
+    def _scan(self, inputs: CameraInputs, target_frame: str, stamp_ns: int, may_wait: bool) -> Scan | None:
+        if inputs.ranges is None:
+            return None
+        header, cdr = self.nearest(inputs.ranges, stamp_ns, may_wait)
+        pose = self.transform(target_frame, header.frame_id, header.stamp_ns)
+        if inputs.depth_info is None:
+            return CloudScan(read_cloud(cdr), pose, header.stamp_ns)
+        image = read_depth(cdr, inputs.ranges.type == COMPRESSED_IMAGE)
+        model = self.camera(inputs.depth_info, image.width, image.height, is_rectified(inputs.ranges.topic))
+        return DepthScan(image, model, pose, header.stamp_ns)
 
     def camera(self, source: Input, width: int, height: int, is_rectified: bool) -> CameraModel:
         """The model of a picture of this size, from the newest CameraInfo."""

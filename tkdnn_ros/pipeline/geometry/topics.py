@@ -25,21 +25,27 @@ class CameraInputs(NamedTuple):
     """What one camera needs beside the transforms."""
 
     info: Input
+    is_rectified: bool
     ranges: Input | None = None
     """Its depth images or its clouds."""
     depth_info: Input | None = None
+
+    @property
+    def topics(self) -> list[Input]:
+        """All that it has."""
+        return [each for each in (self.info, self.ranges, self.depth_info) if each]
 
     @classmethod
     def of(cls, camera: Camera, options: PipelineOptions, resolve: Callable[[str], str]) -> "CameraInputs":
         """The topics that the options ask for. `resolve` gives a topic's full name."""
         info = Input(options.camera_info, CAMERA_INFO) if options.camera_info else _info_beside(camera.topic)
         if options.locate == "cloud" and options.cloud:
-            return cls(info, Input(options.cloud, CLOUD))
+            return cls(info, is_rectified(camera.topic), Input(options.cloud, CLOUD))
         if options.locate == "depth" and options.depth:
             topic = resolve(options.depth)
             depth_type = COMPRESSED_IMAGE if _TRANSPORT.search(topic) else IMAGE
-            return cls(info, Input(options.depth, depth_type), _info_beside(topic))
-        return cls(info)
+            return cls(info, is_rectified(camera.topic), Input(options.depth, depth_type), _info_beside(topic))
+        return cls(info, is_rectified(camera.topic))
 
 
 def is_rectified(topic: str) -> bool:
