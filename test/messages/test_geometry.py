@@ -23,6 +23,7 @@ pytestmark = pytest.mark.filterwarnings("error")
 STORE = get_typestore(Stores.ROS2_HUMBLE)
 MILLIMETRES = np.array([[0, 1, 1500], [65535, 0, 258]], np.uint16)
 METRES = np.array([[np.nan, 0.001, 1.5], [65.535, np.nan, 0.258]])
+PROJECTION = (15, 0.1, 31, -2, 0.2, 16, 23, 0.3, 0.4, 0.5, 1, 0.01)
 POINTS = np.arange(18.0).reshape(2, 3, 3) - 4
 
 
@@ -38,7 +39,7 @@ def cdr(kind, *values, little_endian=True):
 
 
 def camera_info(d=(0.1, 0.02, 0, 0, 0), **order):
-    numbers = (np.array(values, float) for values in (d, range(9, 18), np.eye(3).ravel(), range(5, 17)))
+    numbers = (np.array(values, float) for values in (d, range(9, 18), np.eye(3).ravel(), PROJECTION))
     return cdr(
         "CameraInfo", 48, 64, "plumb_bob", *numbers, 2, 1, part("RegionOfInterest", 3, 4, 20, 60, False), **order
     )
@@ -93,7 +94,7 @@ XYZ = np.dtype([(name, "f4") for name in "xyz"])
 @pytest.mark.parametrize("little_endian", [True, False])
 def test_it_reads_a_camera_info_and_its_header(little_endian):
     data = camera_info(little_endian=little_endian)
-    matrices = (*range(9, 18),), (*np.eye(3).flat,), (*range(5, 17),)
+    matrices = (*range(9, 18),), (*np.eye(3).flat,), PROJECTION
     expected = CameraInfo("eye", 64, 48, "plumb_bob", (0.1, 0.02, 0, 0, 0), *matrices, (2, 1), (3, 4, 60, 20))
     assert read_camera_info(data) == expected
     assert read_header(memoryview(data)) == Header(7, 9, "eye")

@@ -1,5 +1,6 @@
 """A camera's calibration, and the map between a picture's pixels and directions that follows from it."""
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -11,6 +12,18 @@ from tkdnn_ros.perception.objects import Floats
 
 _SHAPE_TOLERANCE = 0.02  # a scaled copy's sides are rounded, as 848 x 480 is from 1280 x 720
 _LARGEST_NUMBER = 1e9
+_FOCAL_LENGTHS = (0.08, 200.0)
+"""As multiples of the picture's longer side: a pinhole's view of 162 degrees, and one of 0.3."""
+_MAX_PIXEL_ASPECT = 2.5
+_MAX_OFF_CENTRE = 0.11
+"""Of the principal point, as a share of each side. A crop moves it along one axis, and a wrong size along both."""
+_USUAL_SIZES = (
+    *((320, 240), (424, 240), (640, 360), (640, 400), (640, 480), (800, 600), (848, 480), (960, 540), (1024, 768)),
+    *((1280, 720), (1280, 800), (1280, 960), (1280, 1024), (1920, 1080), (1920, 1200)),
+)
+_MAX_BASELINE_M = 2.0
+_BASELINES_MM = (30, 1000)
+"""A smaller number may as well be centimetres, or squares of the checkerboard."""
 
 
 @dataclass(frozen=True)
@@ -52,26 +65,18 @@ class CameraModel:
 
     @classmethod
     def of(cls, info: CameraInfo, width: int, height: int, is_rectified: bool) -> "CameraModel":
-        """The model of a raw or rectified picture of this size."""
-        matrix, projection = np.reshape(info.k, (3, 3)), np.reshape(info.p, (3, 4))
-        rotation, origin = np.eye(3), np.zeros(3)
-        uses_projection = bool(projection[0, 0]) and (is_rectified or not (matrix[0, 0] or any(info.d)))
-        if uses_projection:
-            matrix = projection[:, :3]
-        numbers = np.abs(
-            [*matrix.flat, *(info.r + info.p if uses_projection else ()), *(() if is_rectified else info.d)]
-        )
-        if not ((numbers < _LARGEST_NUMBER).all() and matrix[0, 0] >= 1 and matrix[1, 1] >= 1):
+        """The model of a raw or rectified picture of this size. Raises `GeometryError` if it cannot be right."""
+        uses_projection = bool(info.p[0]) and (is_rectified or not (info.k[0] or any(info.d)))
+        calibrated = np.reshape(info.p, (3, 4))[:, :3] if uses_projection else np.reshape(info.k, (3, 3))
+        numbers = np.abs([*calibrated.flat, *(() if is_rectified else info.d)])
+        if not ((numbers < _LARGEST_NUMBER).all() and calibrated[0, 0] > 0 and calibrated[1, 1] > 0):
             raise _uncalibrated(info, "has no focal length, or a number that is not finite")
-        matrix = np.array([matrix[0], [0, *matrix[1, 1:]], [0, 0, 1]], np.float64)
-        if uses_projection:
-            if any(info.r):  # some drivers leave it zero
-                rotation = np.reshape(info.r, (3, 3)).astype(np.float64)
-            if not np.allclose(rotation @ rotation.T, np.eye(3), atol=1e-2):
-                raise _uncalibrated(info, "has a matrix r that is no rotation")
-            origin = -rotation.T @ np.linalg.solve(matrix, projection[:, 3])
-        lens = Lens() if is_rectified else Lens(info.distortion_model, info.d)
-        return cls(info.frame_id, width, height, _to_picture(info, width, height) @ matrix, lens, rotation, origin)
+        calibrated = np.array([calibrated[0], [0, *calibrated[1, 1:]], [0, 0, 1]], np.float64)
+        matrix = _to_picture(info, width, height) @ calibrated
+        _check_matrix(info, calibrated, width, height)
+        lens = Lens() if is_rectified else Lens(info.distortion_model, info.d, _reach(matrix, width, height))
+        rotation = _rectification(info) if uses_projection else np.eye(3)
+        return cls(info.frame_id, width, height, matrix, lens, rotation, _stereo_origin(info))
 
     def directions(self, pixels: ArrayLike) -> Floats:
         """A unit vector in the optical frame for each of N x 2 pixels. A fisheye's may point backwards."""
@@ -82,7 +87,8 @@ class CameraModel:
             down = (at[..., 1] - cy) / fy
             x, y, z = self.lens.undistort((at[..., 0] - cx - skew * down) / fx, down)
             length = np.sqrt(x * x + y * y + z * z)
-            vectors[..., 0], vectors[..., 1], vectors[..., 2] = x / length, y / length, z / length
+            for axis, part in enumerate((x, y, z)):
+                vectors[..., axis] = part / length
         return vectors @ self.rotation
 
     def rays(self, pixels: ArrayLike) -> Floats:
@@ -91,7 +97,7 @@ class CameraModel:
         return vectors / np.where(vectors[..., 2:] > 0, vectors[..., 2:], np.nan)
 
     def project(self, points: ArrayLike) -> Floats:
-        """The pixels of N x 3 points of the optical frame: NaN behind the camera, or where distortion folds back."""
+        """The pixels of N x 3 points of the optical frame: the inverse of `directions`, or NaN behind the lens."""
         with np.errstate(all="ignore"):
             turned = (np.asarray(points) - self.origin) @ self.rotation.T
             return np.stack(self.columns_and_rows(turned[..., 0], turned[..., 1], turned[..., 2]), axis=-1)
@@ -119,9 +125,73 @@ def _to_picture(info: CameraInfo, width: int, height: int) -> Floats:
             "topic, or calibrate the camera at this size.",
         )
     # Binning only divides, as ROS defines it. Scaling keeps the picture's outer edges in place, as resizing does.
-    x, y = width / binned_width, height / binned_height
+    x = width / binned_width
+    y = height / binned_height
     scaling = np.array([[x, 0, (x - 1) / 2], [0, y, (y - 1) / 2], [0, 0, 1]])
     return scaling @ np.array([[1 / bin_x, 0, -left / bin_x], [0, 1 / bin_y, -top / bin_y], [0, 0, 1]])
+
+
+def _check_matrix(info: CameraInfo, matrix: Floats, width: int, height: int) -> None:
+    """Refuses a camera matrix that is a placeholder, or that was made for another size than the CameraInfo states."""
+    (fx, _, cx), (_, fy, cy), _ = matrix.tolist()
+    left, top, roi_width, roi_height = info.roi
+    width = info.width or left + (roi_width or width * max(info.binning[0], 1))
+    height = info.height or top + (roi_height or height * max(info.binning[1], 1))
+    shortest, longest = (share * max(width, height) for share in _FOCAL_LENGTHS)
+    if not shortest <= min(fx, fy) <= max(fx, fy) <= min(longest, _MAX_PIXEL_ASPECT * min(fx, fy)):
+        fault = f"has focal lengths of {fx:.4g} and {fy:.4g} px, which no lens has at {width} x {height} px"
+        raise _uncalibrated(info, fault)
+    is_inside = 0 < cx < width and 0 < cy < height
+    is_whole = (roi_width or width, roi_height or height) == (width, height)
+    if is_whole and (not is_inside or _is_centre_of_another_size(cx, cy, width, height)):
+        raise GeometryError(
+            "bad_camera_info",
+            f"the CameraInfo of {info.frame_id!r} is for {width} x {height} px, but its principal point "
+            f"({cx:.0f}, {cy:.0f}) is the middle of {2 * cx + 1:.0f} x {2 * cy + 1:.0f} px. Calibrate the camera at "
+            "this size. If the picture is a crop, give the whole picture's calibration, and the crop as its roi.",
+        )
+
+
+def _is_centre_of_another_size(cx: float, cy: float, width: int, height: int) -> bool:
+    offsets = (cx + 0.5) / width - 0.5, (cy + 0.5) / height - 0.5
+    if min(offsets) > _MAX_OFF_CENTRE or max(offsets) < -_MAX_OFF_CENTRE:
+        return True
+    if (width, height) not in _USUAL_SIZES or max(map(abs, offsets)) < 0.8 * _MAX_OFF_CENTRE:
+        return False
+    return any(math.hypot(cx - across / 2, cy - down / 2) < 0.01 * across for across, down in _USUAL_SIZES)
+
+
+def _reach(matrix: Floats, width: int, height: int) -> float:
+    """How far the picture's furthest corner is from the axis, at a focal length of 1."""
+    (fx, _, cx), (_, fy, cy), _ = matrix.tolist()
+    return math.hypot(max(cx, width - cx) / fx, max(cy, height - cy) / fy)
+
+
+def _rectification(info: CameraInfo) -> Floats:
+    if not any(info.r):  # some drivers leave it zero
+        return np.eye(3)
+    rotation = np.reshape(info.r, (3, 3)).astype(np.float64)
+    if not ((abs(rotation) < 2).all() and np.allclose(rotation @ rotation.T, np.eye(3), atol=1e-2)):
+        raise _uncalibrated(info, "has a matrix r that is no rotation")
+    return rotation
+
+
+def _stereo_origin(info: CameraInfo) -> Floats:
+    """Where `p` puts the camera, in metres. That holds for its raw pictures as for its rectified ones."""
+    fx, skew, cx, tx, _, fy, cy, ty, _, _, _, tz = info.p
+    if not (fx and fy and (tx or ty or tz)):
+        return np.zeros(3)
+    down = (ty - cy * tz) / fy
+    shift = (tx - skew * down - cx * tz) / fx, down, tz
+    baseline = math.hypot(*shift)
+    is_millimetres = _BASELINES_MM[0] <= baseline <= _BASELINES_MM[1]
+    if not (baseline <= _MAX_BASELINE_M or is_millimetres):
+        raise GeometryError(
+            "bad_camera_info",
+            f"the matrix p in the CameraInfo of {info.frame_id!r} has a stereo baseline of {baseline:.4g} m. "
+            "Calibrate the camera again, and give the size of the checkerboard's squares in metres.",
+        )
+    return -_rectification(info).T @ shift / (1000 if is_millimetres else 1)
 
 
 def _uncalibrated(info: CameraInfo, fault: str) -> GeometryError:
