@@ -83,7 +83,7 @@ class Lens:
         if self.is_ideal:
             return x, y, 1.0
         if self._tilt is not None:
-            x, y = _warp(np.linalg.inv(self._tilt), x, y)
+            x, y = _warp(np.linalg.inv(self._tilt).astype(float), x, y)
         angle, cosine, sine = self._polar(x, y)
         for _ in range(_MAX_ROUNDS if any(self._decentring) else 0):
             before = angle
