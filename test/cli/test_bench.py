@@ -11,7 +11,7 @@ from support.cli import assert_refused, flags, tkdnn
 from support.data import coco_images
 from tkdnn_ros import Detector
 from tkdnn_ros.backends.interface import Selection
-from tkdnn_ros.tools.bench.baseline import UsualPipeline
+from tkdnn_ros.tools.bench.usual import BaselinePipeline
 
 QUICK = ("--seconds", 0.1, "--frame-size", "320x240")
 
@@ -66,7 +66,9 @@ def test_a_gpu_report_has_both_floors_and_the_baseline(toy_model, gpu_options):
 def test_the_baseline_finds_the_same_boxes(data, gpu_options):
     images = [cv2.imread(str(path)) for path in coco_images()[:12]]
     with Detector(data / "models" / "yolo-fastest-1.1.cfg", max_batch=4, **gpu_options) as detector:
-        usual = UsualPipeline(detector.model, detector.backend.runner, Selection.of(detector.model, detector.options))
+        usual = BaselinePipeline(
+            detector.model, detector.backend.runner, Selection.of(detector.model, detector.options)
+        )
         ours = detector.detect(images)
         assert sum(map(len, ours)) > 12  # or two empty lists would agree
         for actual, expected in zip(usual.detect(images), ours, strict=True):

@@ -12,15 +12,15 @@ from support.data import reference_ap
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.system.resources import photographs_dir
-from tkdnn_ros.tools.calibrate.goal import DEFAULT_GOAL
+from tkdnn_ros.tools.calibrate import DEFAULT_GOAL
 from tkdnn_ros.tools.calibrate.workflow import calibrate
 from tkdnn_ros.tools.shared.random_weights import with_random_weights
 
 
-def write_images(folder, pictures):
+def write_images(folder, images):
     folder.mkdir(exist_ok=True)
-    for number, picture in enumerate(pictures):
-        cv2.imwrite(str(folder / f"{number:03}.png"), picture)
+    for number, image in enumerate(images):
+        cv2.imwrite(str(folder / f"{number:03}.png"), image)
     return folder
 
 
@@ -30,7 +30,8 @@ def images(tmp_path_factory):
 
 
 def test_only_the_sensitive_layer_stays_in_float_and_the_file_works(images, tmp_path):
-    cfg, output = deep_toy.write_model(tmp_path, loudness=1000), tmp_path / "new" / "scales.json"
+    cfg = deep_toy.write_model(tmp_path, loudness=1000)
+    output = tmp_path / "new" / "scales.json"
     report = json.loads(tkdnn("calibrate", cfg, images, "-o", output, "--json").stdout)
     assert report["float_layers"] == [deep_toy.SENSITIVE]
     assert report["loss_before"] == 1 and report["loss"] < 0.001
@@ -57,10 +58,10 @@ def test_a_bag_serves_and_every_thins_it(tmp_path):
 
 def test_held_aside_frames_do_not_shape_the_scales(tmp_path):
     model, options = load_model({"model": deep_toy.write_model(tmp_path)})
-    pictures = [toy.picture(("red", 1, 1)), (toy.picture(("red", 2, 2)) * 0.9).astype("u1")]
+    images = [toy.picture(("red", 1, 1)), (toy.picture(("red", 2, 2)) * 0.9).astype("u1")]
     scales = {
         calibrate(model, options, map(Frame.from_array, order), DEFAULT_GOAL).calibration.scales["images"]
-        for order in (pictures, pictures[::-1])
+        for order in (images, images[::-1])
     }
     assert sorted(127 * scale for scale in scales) == pytest.approx([0.9, 1.0], abs=0.04)
 
@@ -82,7 +83,8 @@ def test_memory_does_not_grow_with_the_frames(tmp_path):
 
 @pytest.mark.slow
 def test_a_loss_that_cannot_be_met_writes_nothing(tmp_path):
-    cfg, output = tmp_path / "net.cfg", tmp_path / "scales.json"
+    cfg = tmp_path / "net.cfg"
+    output = tmp_path / "scales.json"
     cfg.write_text(deep_toy.write_model(tmp_path).read_text())
     given = with_random_weights({"model": cfg, "model_dir": tmp_path})
     options = flags({"weights": given["weights"], "labels": given["labels"], "threshold": 0.001, "max_loss": 1e-9})
@@ -91,7 +93,8 @@ def test_a_loss_that_cannot_be_met_writes_nothing(tmp_path):
 
 
 def test_bad_input_is_refused(toy_model, images, tmp_path):
-    cfg, output = deep_toy.write_model(tmp_path), tmp_path / "scales.json"
+    cfg = deep_toy.write_model(tmp_path)
+    output = tmp_path / "scales.json"
     black = write_images(tmp_path / "black", [toy.picture()] * 3)
     assert_refused(tkdnn("calibrate", cfg, black, "-o", output), "finds nothing", "--threshold")
     assert_refused(tkdnn("calibrate", cfg, images / "000.png", "-o", output), "at least 2 frames")
@@ -108,7 +111,8 @@ def test_another_kind_of_file_is_never_overwritten(images, tmp_path):
 
 
 def assert_int8_keeps_its_ap(data, folder, options):
-    cfg, scales = data / "models" / "yolo-fastest-1.1.cfg", folder / "scales.json"
+    cfg = data / "models" / "yolo-fastest-1.1.cfg"
+    scales = folder / "scales.json"
     report = json.loads(
         tkdnn("calibrate", cfg, data / "video" / "vtest.avi", "--every=8", "-o", scales, "--json").stdout
     )
@@ -129,19 +133,22 @@ def test_int8_keeps_its_ap_through_tensorrt(data, tmp_path, gpu_options):
     assert_int8_keeps_its_ap(data, tmp_path, gpu_options)
 
 
-def test_a_view_gives_the_file_of_pictures_that_were_cut_and_turned_beforehand(tmp_path):
-    cfg, random = deep_toy.write_model(tmp_path), np.random.default_rng(0)
-    upright = [(picture * random.uniform(0.8, 0.95)).astype("u1") for picture in deep_toy.pictures(6)]
+def test_a_view_gives_the_file_of_images_that_were_cut_and_turned_beforehand(tmp_path):
+    cfg = deep_toy.write_model(tmp_path)
+    random = np.random.default_rng(0)
+    upright = [(image * random.uniform(0.8, 0.95)).astype("u1") for image in deep_toy.pictures(6)]
     height, width = upright[0].shape[:2]
-    views = [view for picture in upright for view in (picture, picture[:, : width // 2], picture[:, width // 2 :])]
-    mounted = [np.pad(np.rot90(picture), ((9, 0), (30, 5), (0, 0)), constant_values=255) for picture in upright]
+    views = [view for image in upright for view in (image, image[:, : width // 2], image[:, width // 2 :])]
+    mounted = [np.pad(np.rot90(image), ((9, 0), (30, 5), (0, 0)), constant_values=255) for image in upright]
 
-    def scales(name, pictures, *view):
-        folder, output = write_images(tmp_path / name, pictures), tmp_path / f"{name}.json"
+    def scales(name, images, *view):
+        folder = write_images(tmp_path / name, images)
+        output = tmp_path / f"{name}.json"
         assert tkdnn("calibrate", cfg, folder, "-o", output, "--max-loss=1", *view).returncode == 0
         return json.loads(output.read_text())
 
-    crop, tiles = f"--crop=30,9,{height},{width}", ("--tiles=2x1", "--tile-overlap=0")
+    crop = f"--crop=30,9,{height},{width}"
+    tiles = ("--tiles=2x1", "--tile-overlap=0")
     expected = scales("cut", views)
     assert scales("mounted", mounted, "--rotate=90", crop, *tiles) == expected
     assert scales("unturned", mounted, crop, *tiles) != expected

@@ -89,7 +89,8 @@ def test_finding_nothing_scores_zero(toy_model, images, tmp_path):
 def test_the_table_and_the_plot_keep_names_as_text(toy_model, images, tmp_path):
     name = r"_[b]$\oops$"
     (tmp_path / "odd.names").write_text(f"{name}\ngreen\nblue\n")
-    coco, plot = write_coco(tmp_path, {"red": name}), tmp_path / "curves.png"
+    coco = write_coco(tmp_path, {"red": name})
+    plot = tmp_path / "curves.png"
     result = tkdnn("eval", toy_model, images, coco, "--backend=cpu", "--labels", tmp_path / "odd.names", "--plot", plot)
     assert [name, "2", "1.000", "1.000"] in [line.split() for line in result.stdout.splitlines()]
     assert cv2.imread(str(plot)).std() > 0
@@ -126,7 +127,7 @@ def polygon(x, y):
 
 
 @pytest.mark.parametrize(
-    ("pictures", "labels", "class_file", "classes"),
+    ("folder", "labels", "class_file", "classes"),
     [
         ("images/val", "labels/val", "data.yaml", "path: .\nnames:\n  0: green\n  1: red\n"),
         ("valid/images", "valid/labels", "data.yaml", "nc: 2\nnames: ['green', 'red']\nroboflow: {version: 1}"),
@@ -136,17 +137,17 @@ def polygon(x, y):
     ids=["Ultralytics", "Roboflow", "Roboflow for Darknet", "CVAT"],
 )
 def test_a_data_set_has_its_own_class_list_and_polygons(
-    toy_model, images, tmp_path, pictures, labels, class_file, classes
+    toy_model, images, tmp_path, folder, labels, class_file, classes
 ):
     root = tmp_path / "set"
-    shutil.copytree(images, root / pictures)
+    shutil.copytree(images, root / folder)
     (root / labels).mkdir(parents=True, exist_ok=True)
     (root / class_file).write_text(classes)
     for name, squares in LABELLED.items():
         lines = (" ".join(map(str, [int(colour == "red"), *polygon(x, y)])) for colour, x, y in squares)
         (root / labels / f"{name}.txt").write_text("\n".join(lines))
-    (root / "val.txt").write_text("".join(f"./{pictures}/{name}.png\n" for name in SEEN))
-    forms = [(pictures, labels), ("val.txt", labels)] + [(pictures, class_file)] * class_file.endswith(".yaml")
+    (root / "val.txt").write_text("".join(f"./{folder}/{name}.png\n" for name in SEEN))
+    forms = [(folder, labels), ("val.txt", labels)] + [(folder, class_file)] * class_file.endswith(".yaml")
     for first, second in forms:
         assert evaluate(toy_model, root / first, root / second)[1] == pytest.approx(AP)
 
@@ -159,11 +160,11 @@ def test_cvats_xml_with_polygons_and_turned_boxes(toy_model, images, tmp_path):
         edges = f'xtl="{40 * x + 5}" ytl="{30 * y - 5}" xbr="{40 * x + 35}" ybr="{30 * y + 35}"'
         return f'<box label="green" {edges} rotation="90"/>'
 
-    pictures = (
+    elements = (
         f'<image name="default/{name}.png" width="320" height="240">{"".join(shape(*each) for each in squares)}</image>'
         for name, squares in LABELLED.items()
     )
-    (tmp_path / "annotations.xml").write_text(f"<annotations>{''.join(pictures)}</annotations>")
+    (tmp_path / "annotations.xml").write_text(f"<annotations>{''.join(elements)}</annotations>")
     assert evaluate(toy_model, images, tmp_path / "annotations.xml")[1] == pytest.approx(AP)
 
 
@@ -178,7 +179,7 @@ def test_a_coco_label_that_is_no_number_is_refused(toy_model, images, tmp_path, 
 
 
 @pytest.mark.parametrize("view", [["--crop=320,0,320,240"], ["--tiles=2x2", "--tile-overlap=0"]])
-def test_a_crop_or_tiles_find_what_is_too_small_for_the_whole_picture(toy_model, tmp_path, view):
+def test_a_crop_or_tiles_find_what_is_too_small_for_the_whole_image(toy_model, tmp_path, view):
     frame = np.pad(toy.picture(("red", 1, 1)), ((0, 240), (320, 0), (0, 0)))
     (tmp_path / "images").mkdir()
     cv2.imwrite(str(tmp_path / "images/a.png"), frame)
@@ -187,9 +188,10 @@ def test_a_crop_or_tiles_find_what_is_too_small_for_the_whole_picture(toy_model,
     assert evaluate(toy_model, tmp_path / "images", tmp_path, *view)[1] == pytest.approx({"red": 1})
 
 
-def test_rotate_gives_pictures_on_their_side_the_upright_ap(data, tmp_path):
+def test_rotate_gives_images_on_their_side_the_upright_ap(data, tmp_path):
     """The toy model sees the same whichever way is up, so this takes a trained one."""
-    model, upright = data / "models/yolo-fastest-1.1.cfg", cv2.VideoCapture(str(data / "video/vtest.avi")).read()[1]
+    model = data / "models/yolo-fastest-1.1.cfg"
+    upright = cv2.VideoCapture(str(data / "video/vtest.avi")).read()[1]
     with Detector(model, backend="cpu", classes="person") as detector:
         boxes = detector.detect([upright])[0].xyxy / np.tile(upright.shape[1::-1], 2)
     lines = (f"0 {(y1 + y2) / 2} {1 - (x1 + x2) / 2} {y2 - y1} {x2 - x1}\n" for x1, y1, x2, y2 in boxes)

@@ -16,7 +16,7 @@ from support.toy import LABELS
 from support.toy_onnx import HEIGHT, WIDTH, scene
 from tkdnn_ros import Detector
 
-PICTURE, SQUARES = scene("yolov8", ("red", 1, 0), ("green", 4, 2), ("blue", 7, 3))
+IMAGE, SQUARES = scene("yolov8", ("red", 1, 0), ("green", 4, 2), ("blue", 7, 3))
 SIZE = np.array([WIDTH, HEIGHT])
 
 
@@ -28,10 +28,10 @@ def models(tmp_path_factory):
 
 @pytest.fixture
 def run(models, tmp_path):
-    """Evaluates a task's model on PICTURE, which is `a.png`."""
+    """Evaluates a task's model on IMAGE, which is `a.png`."""
     (tmp_path / "images").mkdir()
     (tmp_path / "labels").mkdir()
-    cv2.imwrite(str(tmp_path / "images" / "a.png"), PICTURE)
+    cv2.imwrite(str(tmp_path / "images" / "a.png"), IMAGE)
 
     def evaluate(task, labels, *more):
         options = ("--backend=cpu", "--threshold=0.3", "--model-dir", models[task].parent)
@@ -96,7 +96,8 @@ MASK_AP = {"red": 1, "green": 0.5, "blue": 0}
 
 @pytest.mark.parametrize("form", ["polygons", "text_runs", "listed_runs", "yolo", "cvat"])
 def test_masks_score_the_same_in_each_form_of_label_at_any_size(run, tmp_path, form):
-    doubled, masks = 2 * np.array(OUTLINES), np.zeros((3, 2 * HEIGHT, 2 * WIDTH), bool)
+    doubled = 2 * np.array(OUTLINES)
+    masks = np.zeros((3, 2 * HEIGHT, 2 * WIDTH), bool)
     for mask, (x1, y1, _, _, x2, y2, _, _) in zip(masks, doubled, strict=True):
         mask[y1:y2, x1:x2] = True
     if form == "yolo":
@@ -129,7 +130,7 @@ def test_the_figures_are_those_of_pycocotools_on_detects_json(run, models, tmp_p
         found = [
             {"image_id": 1, "category_id": box["class_id"], "score": box["score"]}
             | ({"segmentation": box["mask"]} if task == "segment" else {"keypoints": np.ravel(box["keypoints"])})
-            for box in detector.detect([PICTURE])[0].to_json()
+            for box in detector.detect([IMAGE])[0].to_json()
         ]
     truth = COCO(labels)
     oracle = COCOeval(truth, truth.loadRes(found), kind)
@@ -170,14 +171,16 @@ def test_an_oriented_box_with_the_right_bounds_and_the_wrong_angle_is_wrong(run,
 
 @pytest.mark.parametrize("mode", ["L", "P", "RGB", "I;16"])
 def test_the_mean_iou_of_class_maps_leaves_unlabelled_pixels_out(run, models, tmp_path, mode):
-    truth = toy_tasks.expected_class_map(PICTURE)
-    truth[64:96, 112:128], truth[:, 200:] = 2, 255
-    picture = Image.fromarray(truth.astype(np.uint16)) if mode == "I;16" else Image.fromarray(truth).convert(mode)
+    truth = toy_tasks.expected_class_map(IMAGE)
+    truth[64:96, 112:128] = 2
+    truth[:, 200:] = 255
+    image = Image.fromarray(truth.astype(np.uint16)) if mode == "I;16" else Image.fromarray(truth).convert(mode)
     if mode == "P":
-        picture.putpalette(np.random.default_rng(0).integers(0, 255, 768).tolist())
-    picture.save(tmp_path / "labels" / "a.png")
+        image.putpalette(np.random.default_rng(0).integers(0, 255, 768).tolist())
+    image.save(tmp_path / "labels" / "a.png")
     with Detector(models["semantic"], backend="cpu", model_dir=models["semantic"].parent) as detector:
-        ours, theirs = detector.detect([PICTURE])[0].class_map[:, :200], truth[:, :200]
+        ours = detector.detect([IMAGE])[0].class_map[:, :200]
+        theirs = truth[:, :200]
     ious = [((ours == n) & (theirs == n)).sum() / ((ours == n) | (theirs == n)).sum() for n in range(3)]
     result = run("semantic", tmp_path / "labels", "--json")
     assert by_class(result, "IoU") == pytest.approx(dict(zip(toy_tasks.CLASSES, ious, strict=False)))
@@ -227,13 +230,13 @@ def test_the_boxes_alone_can_be_scored(run, tmp_path):
 @pytest.mark.parametrize(
     ("pixels", "phrase"),
     [
-        (PICTURE, "is in colours"),
+        (IMAGE, "is in colours"),
         (np.full((HEIGHT, WIDTH), 7, np.uint8), "no class 7 among 4"),
         (np.ones((WIDTH, HEIGHT), np.uint8), "its image is 256x128"),
-        (PICTURE.max(axis=2), "255 means unlabelled"),
+        (IMAGE.max(axis=2), "255 means unlabelled"),
     ],
 )
-def test_a_picture_that_is_no_class_map_is_refused(run, tmp_path, pixels, phrase):
+def test_an_image_that_is_no_class_map_is_refused(run, tmp_path, pixels, phrase):
     cv2.imwrite(str(tmp_path / "labels" / "a.png"), pixels)
     assert_refused(run("semantic", tmp_path / "labels"), phrase)
 

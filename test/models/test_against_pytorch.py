@@ -1,4 +1,4 @@
-"""SSD-Lite and CenterNet, from pictures to boxes, against PyTorch with seeded weights."""
+"""SSD-Lite and CenterNet, from images to boxes, against PyTorch with seeded weights."""
 
 import cv2
 import numpy as np
@@ -9,7 +9,7 @@ from tkdnn_ros import Detections, Detector
 from tkdnn_ros.tools.shared.sample_pictures import sample_picture
 
 pytestmark = pytest.mark.slow
-PICTURES = [sample_picture(seed, 640, 480) for seed in range(4)]
+IMAGES = [sample_picture(seed, 640, 480) for seed in range(4)]
 CLOSE = {"pixels": 0.1, "score": 0.0005}
 
 
@@ -36,7 +36,7 @@ def assert_detects(name, weights, expected, threshold, **options):
     with Detector(
         name, weights=weights, backend="cpu", max_batch=2, threshold=threshold, max_detections=1000, **options
     ) as detector:
-        for found, wanted in zip(detector.detect(PICTURES[:2]), expected, strict=True):
+        for found, wanted in zip(detector.detect(IMAGES[:2]), expected, strict=True):
             assert len(wanted) >= 10
             assert_same_boxes(found, wanted, threshold=threshold, **CLOSE)
         if exported := detector.model.exported():
@@ -48,7 +48,7 @@ def assert_detects(name, weights, expected, threshold, **options):
 def ssd_case(torch, oracle, side, classes):
     from torchvision.ops import batched_nms
 
-    images = as_batch(torch, [(cv2.resize(picture, (side, side))[..., ::-1] - 127.0) / 128 for picture in PICTURES])
+    images = as_batch(torch, [(cv2.resize(image, (side, side))[..., ::-1] - 127.0) / 128 for image in IMAGES])
     network = oracle.seeded(lambda: oracle.SsdLite(classes), images)
     decoding = oracle.DecodingSsdLite(network, side).eval()
     scores, corners = decoding(images[:2])
@@ -86,16 +86,18 @@ def test_ssd_from_an_onnx_export(torch, oracle, tmp_path, decoded):
 
 
 def centernet_case(torch, oracle, make):
-    """At 256x192, which the pictures fill: a flat border has no clear peaks."""
-    mean, std = (0.408, 0.447, 0.470), (0.289, 0.274, 0.278)
-    images = as_batch(torch, [(cv2.resize(picture, (256, 192)) / 255 - mean) / std for picture in PICTURES])
+    """At 256x192, which the images fill: a flat border has no clear peaks."""
+    mean = (0.408, 0.447, 0.470)
+    std = (0.289, 0.274, 0.278)
+    images = as_batch(torch, [(cv2.resize(image, (256, 192)) / 255 - mean) / std for image in IMAGES])
     network = oracle.seeded(make, images)
     frames = []
     for heat, size, offset in zip(*network(images[:2]), strict=True):
         peaks = heat.sigmoid() * (heat == torch.nn.functional.max_pool2d(heat, 3, 1, 1))
         score, place = peaks.flatten().topk(100)
         class_id, row, column = torch.unravel_index(place, heat.shape)
-        centre, half = torch.stack([column, row]) + offset[:, row, column], size[:, row, column] / 2
+        centre = torch.stack([column, row]) + offset[:, row, column]
+        half = size[:, row, column] / 2
         xyxy = (torch.cat([centre - half, centre + half]).T * 4 * 2.5).numpy().clip(0, [640, 480] * 2)
         frames.append((xyxy, score.numpy(), class_id.numpy()))
     threshold = max(float(score[60]) for _, score, _ in frames)

@@ -46,7 +46,9 @@ def server(toy_model, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.content = toy_model.with_suffix(".weights").read_bytes()
-        server.status, server.cut, server.requests = 200, None, []
+        server.status = 200
+        server.cut = None
+        server.requests = []
         server.root = f"http://127.0.0.1:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         yield server
@@ -74,10 +76,10 @@ def stored(given):
 
 
 def detect(given, **run_options):
-    picture = given["model"].with_name("picture.png")
-    cv2.imwrite(str(picture), toy.picture(("green", 1, 1)))
+    image = given["model"].with_name("picture.png")
+    cv2.imwrite(str(image), toy.picture(("green", 1, 1)))
     run = tkdnn_process if run_options else tkdnn
-    return run("detect", given["model"], picture, "--model-dir", given["model_dir"], "--backend=cpu", **run_options)
+    return run("detect", given["model"], image, "--model-dir", given["model_dir"], "--backend=cpu", **run_options)
 
 
 @pytest.mark.parametrize("algorithm", ["sha256", "sha1"])

@@ -14,10 +14,10 @@ from support.cli import assert_refused, tkdnn_process
 from support.toy_onnx import LAYOUTS, write_export
 from tkdnn_ros.models import evaluate
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.models.onnx_export.normalise import examine
+from tkdnn_ros.models.onnx_export.normalise import probe_onnx
 from tkdnn_ros.system.resources import photographs_dir
 
-PICTURE = (2, 4, 9, 11)
+IMAGE = (2, 4, 9, 11)
 WINDOW = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 2, 1]}
 
 
@@ -38,16 +38,16 @@ def one_node(operator, shapes, opset=17, **settings):
 @pytest.mark.parametrize(
     ("operator", "shapes", "settings"),
     [
-        ("Conv", [PICTURE, (6, 4, 3, 2), (6,)], WINDOW),
-        ("Conv", [PICTURE, (6, 2, 3, 3)], {"group": 2, "dilations": [2, 3]}),
+        ("Conv", [IMAGE, (6, 4, 3, 2), (6,)], WINDOW),
+        ("Conv", [IMAGE, (6, 2, 3, 3)], {"group": 2, "dilations": [2, 3]}),
         ("Conv", [(2, 4, 9), (6, 4, 3)], {}),
-        ("MaxPool", [PICTURE], WINDOW),
-        ("MaxPool", [PICTURE], {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1}),
-        ("AveragePool", [PICTURE], WINDOW),
-        ("AveragePool", [PICTURE], {**WINDOW, "count_include_pad": 1}),
-        ("GridSample", [PICTURE, (2, 5, 6, 2)], {}),
-        ("GridSample", [PICTURE, (2, 5, 6, 2)], {"align_corners": 1, "mode": "bilinear"}),
-        ("GridSample", [PICTURE, (2, 5, 6, 2)], {"mode": "nearest"}),
+        ("MaxPool", [IMAGE], WINDOW),
+        ("MaxPool", [IMAGE], {"kernel_shape": [2, 2], "strides": [2, 2], "ceil_mode": 1}),
+        ("AveragePool", [IMAGE], WINDOW),
+        ("AveragePool", [IMAGE], {**WINDOW, "count_include_pad": 1}),
+        ("GridSample", [IMAGE, (2, 5, 6, 2)], {}),
+        ("GridSample", [IMAGE, (2, 5, 6, 2)], {"align_corners": 1, "mode": "bilinear"}),
+        ("GridSample", [IMAGE, (2, 5, 6, 2)], {"mode": "nearest"}),
     ],
 )
 def test_numpy_computes_what_onnxruntime_does(break_onnxruntime, operator, shapes, settings):
@@ -60,7 +60,7 @@ def test_numpy_computes_what_onnxruntime_does(break_onnxruntime, operator, shape
 
 
 def test_a_model_that_is_too_new_for_onnxruntime_runs_too():
-    model, feeds = one_node("Relu", [PICTURE])
+    model, feeds = one_node("Relu", [IMAGE])
     model.ir_version = 99
     np.testing.assert_array_equal(evaluate.evaluate(model, feeds)[0]["y"], feeds[0]["x0"].clip(0))
 
@@ -77,11 +77,11 @@ def test_each_family_is_read_alike_without_onnxruntime(break_onnxruntime, tmp_pa
     assert read("without") == expected
 
 
-def test_a_trained_export_is_surveyed_alike_without_onnxruntime(break_onnxruntime, data):
+def test_a_trained_export_is_probed_alike_without_onnxruntime(break_onnxruntime, data):
     path = data / "models" / "ultraface-RFB-320.onnx"
-    expected = examine(path, None)
+    expected = probe_onnx(path, None)
     break_onnxruntime()
-    actual = examine(path, None)
+    actual = probe_onnx(path, None)
     assert actual.batchable == expected.batchable
     for ours, theirs in zip(actual.outputs, expected.outputs, strict=True):
         assert (ours.lowest, ours.highest) == pytest.approx((theirs.lowest, theirs.highest), abs=1e-4)

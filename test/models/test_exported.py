@@ -21,12 +21,12 @@ HEADS = {
     "new_coords": "logistic\n[yolo]\nmask=0\nanchors=10,14\nclasses=3\nnum=1\nscale_x_y=2\nnew_coords=1\n",
     "region": "linear\n[region]\nanchors=0.4,0.3\nclasses=3\nnum=1\nsoftmax=1\n",  # too small for OpenCV's NMS
 }
-PICTURE = toy.picture(("red", 1, 2), ("blue", 6, 5))
+IMAGE = toy.picture(("red", 1, 2), ("blue", 6, 5))
 
 
 def boxes(model, **options):
     with Detector(model, backend="cpu", **options) as detector:
-        return detector.detect([PICTURE])[0]
+        return detector.detect([IMAGE])[0]
 
 
 def differences(model, **options):

@@ -8,8 +8,8 @@ import pytest
 from support import fusions
 from support.calibrations import write_scales
 from tkdnn_ros.backends.choose import open_runner
-from tkdnn_ros.models.darknet.architecture import ACTIVATIONS
 from tkdnn_ros.models.darknet.head import output_name
+from tkdnn_ros.models.darknet.layers import ACTIVATIONS
 from tkdnn_ros.models.load import darknet_architecture, load_model
 
 LIMITS = {"fp32": 1e-5, "fp16": 5e-3, "int8": 0.08}
@@ -18,11 +18,11 @@ LIMITS = {"fp32": 1e-5, "fp16": 5e-3, "int8": 0.08}
 def wrong_cases(cases, precision, folder, options):
     cfg, evaluate = fusions.write_network(cases, folder, tail=precision == "int8")
     given = {"model": cfg, "precision": precision, **options}
-    pictures = np.random.default_rng(0).integers(0, 256, (4, fusions.SIDE, fusions.SIDE, 3), np.uint8)
+    images = np.random.default_rng(0).integers(0, 256, (4, fusions.SIDE, fusions.SIDE, 3), np.uint8)
     if precision == "int8":
-        given["calibration"] = write_scales(given, pictures, folder / "scales.json")
+        given["calibration"] = write_scales(given, images, folder / "scales.json")
     model, parsed = load_model(given)
-    image = (pictures[0, :, :, ::-1].transpose(2, 0, 1) / 255).astype(np.float32)
+    image = (images[0, :, :, ::-1].transpose(2, 0, 1) / 255).astype(np.float32)
     with closing(open_runner(model.network, parsed)) as runner:
         outputs = runner.run({model.input_name: image[None]})
     errors = {

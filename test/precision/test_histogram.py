@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tkdnn_ros.precision.histogram import Histogram
+from tkdnn_ros.precision.qdq import Histogram
 
 
 def scale_of(*tensors):
@@ -26,7 +26,8 @@ def test_a_long_tail_is_clipped_where_that_lowers_the_error():
 
 
 def test_the_order_of_frames_does_not_matter():
-    quiet, loud = np.linspace(0, 1, 100), np.linspace(0, 900, 100)
+    quiet = np.linspace(0, 1, 100)
+    loud = np.linspace(0, 900, 100)
     assert scale_of(quiet, loud) == scale_of(loud, quiet) == scale_of(np.append(quiet, loud))
 
 

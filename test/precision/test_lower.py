@@ -16,12 +16,11 @@ from tkdnn_ros import Detector
 from tkdnn_ros.backends.tensorrt.builder import BuildSettings, build_engine
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.precision.arithmetic import last_layer_within, multiplications
-from tkdnn_ros.precision.half import to_half
+from tkdnn_ros.precision.half import last_layer_within, multiplications, to_half
 from tkdnn_ros.precision.lower import lower, lowering_digest
 from tkdnn_ros.tools.shared.sample_pictures import made_up_frames
 
-PICTURES = [frame.to_bgr() for frame in made_up_frames(1)]
+IMAGES = [frame.to_bgr() for frame in made_up_frames(1)]
 
 
 def conv(filters, activation="leaky", size=3):
@@ -39,7 +38,7 @@ BLOCKS = (
 
 
 def int8_model(given, folder, float_layers=()):
-    scales = write_scales(given, PICTURES, folder / "scales.json", float_layers)
+    scales = write_scales(given, IMAGES, folder / "scales.json", float_layers)
     model, options = load_model({**given, "precision": "int8", "calibration": scales})
     return model.network, options
 
@@ -113,7 +112,9 @@ def test_the_typed_fp16_graph_computes_what_fp32_does(tmp_path):
 
 def test_multiplications_are_counted_for_each_layer_and_shared_out_from_the_input(tmp_path):
     network = load_model({"model": write_seeded(BLOCKS, tmp_path)})[0].network
-    graph, large, small = network.make_graph(), 32 * 32 * 9, 16 * 16 * 9
+    graph = network.make_graph()
+    large = 32 * 32 * 9
+    small = 16 * 16 * 9
     by_hand = [large * 3 * 16, large * 8 * 8, small * 24 * 16, small * 16 * 16, small * 16 * 16, large * 16 * 16]
     by_hand.append(32 * 32 * 16 * 6)
     assert list(multiplications(graph, network.inputs).values()) == by_hand
@@ -191,7 +192,8 @@ def test_a_foreign_file_is_refused(calibrated, text):
 
 
 def test_only_what_changes_the_graph_changes_the_engine_key(calibrated):
-    before, path = lowering_digest(*calibrated), calibrated[1].calibration
+    before = lowering_digest(*calibrated)
+    path = calibrated[1].calibration
     edit(calibrated[1], measured={"loss": 1})
     path.write_bytes(b"\xef\xbb\xbf" + path.read_bytes() + b"\r\n")
     assert lowering_digest(*calibrated) == before

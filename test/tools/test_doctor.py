@@ -13,8 +13,7 @@ from support.cli import tkdnn_process as tkdnn
 from tkdnn_ros.backends.choose import has_nvidia_gpu
 from tkdnn_ros.system.jetson import read_board
 from tkdnn_ros.tools.doctor.check import run_check
-from tkdnn_ros.tools.doctor.gpu import check_board, check_gpu
-from tkdnn_ros.tools.doctor.ros import check_ros
+from tkdnn_ros.tools.doctor.machine import check_board, check_gpu, check_ros
 
 
 def doctor(folder, *arguments, **environment):

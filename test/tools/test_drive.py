@@ -34,9 +34,11 @@ class Recording:
     def to_odom(self, message, points):
         frame = message.header.frame_id
         while frame != "base_link":
-            points, frame = self._apply(self.mounts[frame], points), self.mounts[frame].header.frame_id
+            points = self._apply(self.mounts[frame], points)
+            frame = self.mounts[frame].header.frame_id
         after = next(index for index, each in enumerate(self.odometry) if stamp_of(each) > stamp_of(message))
-        first, second = self.odometry[after - 1], self.odometry[after]
+        first = self.odometry[after - 1]
+        second = self.odometry[after]
         share = (stamp_of(message) - stamp_of(first)) / (stamp_of(second) - stamp_of(first))
         return (1 - share) * self._apply(first, points) + share * self._apply(second, points)
 
@@ -45,8 +47,9 @@ class Recording:
         return (points - origin) @ (axes - origin).T
 
     def boxes(self, camera, image):
-        """The bounds of each body's projection, nearest first, even where they leave the picture."""
-        info, boxes = self.messages(f"/{camera}/color/camera_info")[0], []
+        """The bounds of each body's projection, nearest first, even where they leave the image."""
+        info = self.messages(f"/{camera}/color/camera_info")[0]
+        boxes = []
         ball = np.random.default_rng(0).normal(size=(1500, 3))
         ball /= np.linalg.norm(ball, axis=1)[:, None]
         for name, (centre, _) in truth(stamp_of(image)).items():
@@ -70,7 +73,8 @@ class Recording:
 
     @staticmethod
     def _apply(stamped, points):
-        turn, shift = stamped.transform.rotation, stamped.transform.translation
+        turn = stamped.transform.rotation
+        shift = stamped.transform.translation
         return Rotation.from_quat([turn.x, turn.y, turn.z, turn.w]).apply(points) + np.array(
             [shift.x, shift.y, shift.z]
         )
@@ -103,10 +107,12 @@ def test_the_model_finds_each_figure_where_the_truth_projects(drive, recording, 
 
 
 def test_each_person_passes_through_the_overlap_and_one_is_briefly_hidden(recording):
-    whole, hidden = {name: {} for name in recording.people}, []
+    whole = {name: {} for name in recording.people}
+    hidden = []
     for camera in CAMERAS:
         for image in recording.messages(f"/{camera}/color/image_raw"):
-            boxes, second = recording.boxes(camera, image), (stamp_of(image) - START_NS) / 1e9
+            boxes = recording.boxes(camera, image)
+            second = (stamp_of(image) - START_NS) / 1e9
             for name, box in boxes.items():
                 assert 3 < np.linalg.norm(recording.from_odom(image, truth(stamp_of(image))[name][0])) < 8.1
                 if box[0] > 0 and box[2] < image.width:
@@ -155,7 +161,8 @@ def test_the_verb_writes_parameters_that_name_its_own_files_and_topics(tmp_path,
     monkeypatch.chdir(tmp_path)
     assert main(["drive", "my: drive", "--json"]) == 0
     paths = {key: tmp_path / path for key, path in json.loads(capsys.readouterr().out).items()}
-    parameters, metadata = read_parameters(paths["params_file"]), (paths["bag"] / "metadata.yaml").read_text()
+    parameters = read_parameters(paths["params_file"])
+    metadata = (paths["bag"] / "metadata.yaml").read_text()
     assert parameters["model"] == str(paths["model"]) and "/lidar/points" not in metadata
     for topic in (*parameters["cameras"], *(parameters[f"camera.{name}.depth"] for name in CAMERAS)):
         assert f"name: {topic}\n" in metadata

@@ -12,7 +12,8 @@ from tkdnn_ros.system.files import hashes_of, replacing
 log = logging.getLogger(__name__)
 
 HUB_SCHEME = "hf://"
-_CONNECT_SECONDS, _READ_SECONDS = 5, 30
+_CONNECT_SECONDS = 5
+_READ_SECONDS = 30
 _REPORT_SECONDS = 2.0
 
 

@@ -6,7 +6,7 @@ from tkdnn_ros.models.exported import INPUT_NAME, Floats, LayerFolder
 from tkdnn_ros.models.graph_builder import GraphBuilder, fold_batch_norm
 
 
-class Map(NamedTuple):
+class FeatureMap(NamedTuple):
     """A tensor of feature maps."""
 
     name: str
@@ -20,7 +20,7 @@ class ExportedGraph(GraphBuilder):
 
     def __init__(self, name: str, folder: LayerFolder, shape: tuple[int, int, int]) -> None:
         super().__init__(name, {INPUT_NAME: shape})
-        self.input = Map(INPUT_NAME, *shape)
+        self.input = FeatureMap(INPUT_NAME, *shape)
         self._folder = folder
 
     def weights(self, name: str, shape: tuple[int, ...], norm: bool, bias: bool) -> tuple[Floats, Floats]:
@@ -34,22 +34,23 @@ class ExportedGraph(GraphBuilder):
     def convolution(
         self,
         name: str,
-        source: Map,
+        source: FeatureMap,
         filters: int,
         size: int = 1,
         stride: int = 1,
         groups: int = 1,
         norm: bool = True,
         bias: bool = False,
-    ) -> Map:
+    ) -> FeatureMap:
         """With a batch norm, a bias of its own, or both."""
         weights = self.weights(name, (filters, source.channels // groups, size, size), norm, bias or not norm)
         self.conv(name, source.name, *weights, strides=[stride] * 2, pads=[size // 2] * 4, group=groups)
-        return Map(name, filters, -(-source.height // stride), -(-source.width // stride))
+        return FeatureMap(name, filters, -(-source.height // stride), -(-source.width // stride))
 
-    def enlarge(self, name: str, source: Map, factor: int, depthwise: bool) -> Map:
+    def enlarge(self, name: str, source: FeatureMap, factor: int, depthwise: bool) -> FeatureMap:
         """A transposed convolution that keeps the channels: depthwise with a bias, or full with a batch norm."""
-        channels, size = source.channels, 2 * factor
+        channels = source.channels
+        size = 2 * factor
         if depthwise:
             kernel, bias = self.weights(name, (channels, 1, size, size), norm=False, bias=True)
         else:  # this kernel has its input channels first
@@ -67,21 +68,21 @@ class ExportedGraph(GraphBuilder):
             pads=[factor // 2] * 4,
             group=channels if depthwise else 1,
         )
-        return Map(name, channels, source.height * factor, source.width * factor)
+        return FeatureMap(name, channels, source.height * factor, source.width * factor)
 
-    def halve(self, name: str, source: Map, size: int) -> Map:
+    def halve(self, name: str, source: FeatureMap, size: int) -> FeatureMap:
         self.node("MaxPool", name, source.name, kernel_shape=[size] * 2, strides=[2, 2], pads=[(size - 1) // 2] * 4)
-        return Map(name, source.channels, source.height // 2, source.width // 2)
+        return FeatureMap(name, source.channels, source.height // 2, source.width // 2)
 
-    def relu(self, source: Map) -> Map:
+    def relu(self, source: FeatureMap) -> FeatureMap:
         return source._replace(name=self.node("Relu", f"{source.name}/relu", source.name))
 
-    def relu6(self, source: Map) -> Map:
+    def relu6(self, source: FeatureMap) -> FeatureMap:
         return source._replace(name=self.clip(f"{source.name}/relu6", source.name, 0, 6))
 
-    def add(self, source: Map, other: Map) -> Map:
+    def add(self, source: FeatureMap, other: FeatureMap) -> FeatureMap:
         return source._replace(name=self.node("Add", f"{source.name}/sum", source.name, other.name))
 
-    def join(self, name: str, parts: list[Map]) -> Map:
+    def join(self, name: str, parts: list[FeatureMap]) -> FeatureMap:
         self.node("Concat", name, *(part.name for part in parts), axis=1)
         return parts[0]._replace(name=name, channels=sum(part.channels for part in parts))

@@ -1,12 +1,16 @@
-"""Writes ONNX graphs node by node."""
+"""Writes ONNX graphs node by node.
+
+onnx is imported at first use: it is slow to import, and a start from a cached engine writes no graph.
+"""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import onnx
 from numpy.typing import NDArray
-from onnx import helper, numpy_helper
+
+if TYPE_CHECKING:
+    import onnx
 
 OPSET = 17  # the newest that TensorRT 8.6 documents
 IR_VERSION = 8
@@ -17,10 +21,14 @@ class GraphBuilder:
     """Each node has the name of its output. Calibration files store these names, so they never change."""
 
     def __init__(self, name: str, inputs: Mapping[str, Sequence[int]]) -> None:
+        from onnx import helper
+
         graph = helper.make_graph([], name, _tensors(inputs), [])
         self._model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", OPSET)], ir_version=IR_VERSION)
 
     def constant(self, name: str, value: NDArray[Any]) -> str:
+        from onnx import numpy_helper
+
         self._model.graph.initializer.append(numpy_helper.from_array(value, name))
         return name
 
@@ -28,6 +36,8 @@ class GraphBuilder:
         return self.constant(name, np.array(values, np.int64))
 
     def node(self, operator: str, name: str, *inputs: str, **attributes: Any) -> str:
+        from onnx import helper
+
         self._model.graph.node.append(helper.make_node(operator, inputs, [name], name, **attributes))
         return name
 
@@ -49,7 +59,7 @@ class GraphBuilder:
         bounds = (self.constant(f"{name}/{key}", np.array(at, np.float32)) for key, at in limits)
         return self.node("Clip", name, source, *bounds)
 
-    def finish(self, outputs: Mapping[str, Sequence[int]]) -> onnx.ModelProto:
+    def finish(self, outputs: Mapping[str, Sequence[int]]) -> "onnx.ModelProto":
         """`outputs` gives each output's shape without the batch."""
         self._model.graph.output.extend(_tensors(outputs))
         return self._model
@@ -68,7 +78,7 @@ def fold_batch_norm(
     return kernel * gain[:, None, None, None], shift - mean * gain
 
 
-def _tensors(shapes: Mapping[str, Sequence[int]]) -> list[onnx.ValueInfoProto]:
-    return [
-        helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [BATCH, *shape]) for name, shape in shapes.items()
-    ]
+def _tensors(shapes: Mapping[str, Sequence[int]]) -> list["onnx.ValueInfoProto"]:
+    from onnx import TensorProto, helper
+
+    return [helper.make_tensor_value_info(name, TensorProto.FLOAT, [BATCH, *shape]) for name, shape in shapes.items()]

@@ -30,7 +30,9 @@ def read_map(outputs: Mapping[str, Floats], layout: Map) -> Floats:
 
 def decode_boxes(values: Floats, priors: Floats, head: Head) -> Floats:
     """Corners in the pixels of the network's input, from each row's four box values."""
-    origin, step, base = priors[:, 0:2], priors[:, 2:4], priors[:, 4:6]
+    origin = priors[:, 0:2]
+    step = priors[:, 2:4]
+    base = priors[:, 4:6]
     if head.corners:
         return np.hstack([origin + step * values[:, :2], origin + step * values[:, 2:]])
     centre = origin + step * activate(head.centre_activation, values[:, :2])

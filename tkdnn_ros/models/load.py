@@ -6,21 +6,19 @@ from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.models.centernet.load import load_centernet
-from tkdnn_ros.models.darknet.architecture import read_architecture
+from tkdnn_ros.models.centernet.graph import load_centernet
 from tkdnn_ros.models.darknet.cfg import read_cfg
-from tkdnn_ros.models.darknet.layers import Architecture
+from tkdnn_ros.models.darknet.layers import Architecture, read_architecture
 from tkdnn_ros.models.darknet.load import load_darknet
 from tkdnn_ros.models.download import Remote, obtain
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.locate import locate, refuse_foreign
-from tkdnn_ros.models.model import Model
+from tkdnn_ros.models.model import Model, ModelSpec
 from tkdnn_ros.models.model_file import ModelFile
 from tkdnn_ros.models.onnx_export.plausibility import check_outputs
 from tkdnn_ros.models.package_path import resolve_path
-from tkdnn_ros.models.spec import ModelSpec
-from tkdnn_ros.models.ssd.load import load_ssd
+from tkdnn_ros.models.ssd.graph import load_ssd
 from tkdnn_ros.options import Options, parse_options, view_count
 
 _WEIGHTS_OF = {
@@ -77,7 +75,8 @@ def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
         raise TkdnnError(f"{file.name} gives boxes alone, so its task cannot be {task}. Use an ONNX model for that.")
     labels = options.labels or file.labels
     names = read_labels(labels) if isinstance(labels, Path) else labels
-    files, checked = {}, {}
+    files = {}
+    checked = {}
     for role, source in sources.items():
         if isinstance(source, Remote):
             files[role], checked[role] = obtain(source, options.model_dir)
@@ -138,7 +137,7 @@ def _load_family(spec: ModelSpec) -> Model:
 
         return load_onnx(spec)
     if spec.family == "detr":
-        from tkdnn_ros.models.detr.load import load_detr
+        from tkdnn_ros.models.detr import load_detr
 
         return load_detr(spec)
     return {"darknet": load_darknet, "ssd": load_ssd, "centernet": load_centernet}[str(spec.family)](spec)

@@ -3,9 +3,8 @@
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.models.model_file import ModelFile, read_model_file
+from tkdnn_ros.models.model_file import ModelFile, read_model_file, zoo_files
 from tkdnn_ros.models.package_path import resolve_path
-from tkdnn_ros.models.zoo import zoo_files
 
 _FORMS = "Give a zoo name (see `tkdnn models`), a model .yaml file, a Darknet .cfg or an .onnx file."
 _PYTORCH = (

@@ -1,4 +1,7 @@
-"""Model files: YAML that names a model's files, and says how to feed and read it. See docs/models.md."""
+"""Model files: YAML that names a model's files, and says how to feed and read it. See docs/models.md.
+
+The zoo is the model files in `config/models/`, which are known by name.
+"""
 
 import re
 from collections.abc import Mapping
@@ -10,11 +13,12 @@ from urllib.parse import unquote
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.download import Remote
 from tkdnn_ros.models.head import Meaning, Nms
-from tkdnn_ros.models.labels import listed_labels
+from tkdnn_ros.models.labels import listed_labels, read_labels
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.yaml_entry import Entry
-from tkdnn_ros.options import TASKS, Options, declared
+from tkdnn_ros.options import TASKS, Options, declared, format_value
 from tkdnn_ros.options.kinds import PATH
+from tkdnn_ros.system.resources import share_dir
 
 VERSION = 1
 _KEYS = (
@@ -100,7 +104,8 @@ def _file(entry: Entry) -> Path | Remote:
     algorithms = [name for name in _HASH_DIGITS if name in fields]
     if "url" not in fields or len(algorithms) != 1:
         raise entry.error("needs a url and one hash. Give `url` and `sha256`, which sha256sum prints.")
-    urls, algorithm = [item.text() for item in fields["url"].items()], algorithms[0]
+    urls = [item.text() for item in fields["url"].items()]
+    algorithm = algorithms[0]
     if not urls or not all(map(_URL.fullmatch, urls)):
         raise fields["url"].error("must be http://, https:// or hf://OWNER/REPOSITORY/FILE, with no spaces.")
     url, *mirrors = urls
@@ -166,3 +171,45 @@ def _option(name: str, entry: Entry) -> Any:
     except TkdnnError as error:
         raise TkdnnError(f"{entry.place}: {error}") from error
     return _path(entry) if option.kind is PATH and parsed is not None else parsed
+
+
+@dataclass(frozen=True)
+class ZooEntry:
+    name: str
+    family: str | None
+    input_size: str
+    classes: int
+    license: str
+    description: str
+    needs_weights: bool
+    """No download is pinned, so the `weights` option must name them."""
+    cached: bool
+    """It starts with no network: each file is in `model_dir`, with the right hash."""
+    urls: list[str]
+
+
+def zoo_files() -> dict[str, Path]:
+    return {path.stem: path for path in sorted((share_dir() / "config" / "models").glob("*.yaml"))}
+
+
+def list_zoo(model_dir: Path) -> list[ZooEntry]:
+    files = [read_model_file(path) for path in zoo_files().values()]
+    remotes = {source for file in files for source in file.files.values() if isinstance(source, Remote)}
+    cached = {remote for remote in remotes if remote.find(model_dir)}  # several entries share one large file
+    entries = []
+    for file in files:
+        needs_weights = not {"weights", "onnx"} & set(file.files)
+        entries.append(
+            ZooEntry(
+                file.name,
+                file.family,
+                format_value(file.defaults.get("input_size")),
+                len(read_labels(file.labels) if isinstance(file.labels, Path) else file.labels or ()),
+                file.license,
+                file.description,
+                needs_weights,
+                cached=not needs_weights and cached.issuperset(file.files.values()),
+                urls=[source.url for source in file.files.values() if isinstance(source, Remote)],
+            )
+        )
+    return entries

@@ -1,4 +1,4 @@
-"""How a picture becomes the network's input. Both backends read this description."""
+"""How an image becomes the network's input. Both backends read this description."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,7 +12,7 @@ PAD_LEVEL = 256
 
 @dataclass(frozen=True)
 class Placement:
-    """Where the resized picture lies in the network's input."""
+    """Where the resized image lies in the network's input."""
 
     left: int
     top: int
@@ -59,6 +59,8 @@ class Preprocess:
         ratio = min(self.width / width, self.height / height)
         if self.resize == "letterbox_top_left":  # YOLOX truncates the size
             return Placement(0, 0, max(1, int(width * ratio)), max(1, int(height * ratio)), 1 / ratio, 1 / ratio)
-        new_width, new_height = max(1, round(width * ratio)), max(1, round(height * ratio))
-        left, top = (self.width - new_width) // 2, (self.height - new_height) // 2
+        new_width = max(1, round(width * ratio))
+        new_height = max(1, round(height * ratio))
+        left = (self.width - new_width) // 2
+        top = (self.height - new_height) // 2
         return Placement(left, top, new_width, new_height, 1 / ratio, 1 / ratio)

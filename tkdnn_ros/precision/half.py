@@ -1,16 +1,21 @@
-"""FP16 in the graph itself, for a strongly typed TensorRT."""
+"""FP16 in the graph itself, for a strongly typed TensorRT, and the count of arithmetic that says what stays in FP32."""
 
+import math
 import sys
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from importlib import import_module
 from importlib.util import find_spec
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnx
 
-from tkdnn_ros.precision.arithmetic import WEIGHTED
+from tkdnn_ros.models.evaluate import evaluate
+from tkdnn_ros.models.onnx_export.walk import make_node
 
 # Sums of squares overflow in FP16, and sampling positions need more than its 11 bits.
 _KEPT_IN_FP32 = ("GridSample", "LayerNormalization")
@@ -23,8 +28,10 @@ def to_half(
 
     `decoded_outputs` stay in FP32 from the last convolutions on, and so does all from the inputs to `fp32_until`.
     """
-    float16, editor = _converter("float16"), _converter("onnx_model").OnnxModel
-    kept, kept_ends = _nodes_before(model.graph, set(decoded_outputs), back_to=WEIGHTED), list(decoded_outputs)
+    float16 = _converter("float16")
+    editor = _converter("onnx_model").OnnxModel
+    kept = _nodes_before(model.graph, set(decoded_outputs), back_to=_WEIGHTED)
+    kept_ends = list(decoded_outputs)
     if fp32_until:
         kept += _nodes_before(model.graph, {fp32_until})
         kept_ends += [tensor.name for tensor in model.graph.input]
@@ -61,3 +68,37 @@ def _nodes_before(graph: onnx.GraphProto, tensors: set[str], back_to: Sequence[s
             names.append(node.name)
             tensors.update(node.input if node.op_type != "Shape" else ())
     return names
+
+
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
+
+def multiplications(model: onnx.ModelProto, inputs: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
+    """Those of one frame in each convolution and matrix product, by the name of its output, in the graph's order."""
+    nodes = [node for node in model.graph.node if node.op_type in _WEIGHTED]
+    shapes = _shapes(model, inputs, {name for node in nodes for name in (*node.input[:2], node.output[0])})
+    counts = {}
+    for node in nodes:
+        source, weights, result = (shapes[name] for name in (*node.input[:2], node.output[0]))
+        if node.op_type in ("Gemm", "MatMul"):
+            counts[node.output[0]] = math.prod(result) * source[-1]
+        else:
+            counts[node.output[0]] = math.prod(result if node.op_type == "Conv" else source) * math.prod(weights[1:])
+    return counts
+
+
+def last_layer_within(share: float, model: onnx.ModelProto, inputs: Mapping[str, tuple[int, ...]]) -> str | None:
+    """The output of the last layer up to which the network has done at most this share of its multiplications."""
+    counts = multiplications(model, inputs)
+    limit = share * sum(counts.values())
+    within = [name for name, so_far in zip(counts, accumulate(counts.values()), strict=True) if so_far <= limit]
+    return within[-1] if within else None
+
+
+def _shapes(model: onnx.ModelProto, inputs: Mapping[str, tuple[int, ...]], tensors: set[str]) -> dict[str, list[int]]:
+    """These come from a run, since ONNX's shape inference loses them at a reshape that the graph computes."""
+    probe = deepcopy(model)
+    probe.graph.node.extend(make_node("Shape", f"{name}/probed", name) for name in tensors)
+    probe.graph.output.extend(onnx.ValueInfoProto(name=f"{name}/probed") for name in tensors)
+    (outputs,) = evaluate(probe, [{name: np.zeros((1, *shape), np.float32) for name, shape in inputs.items()}])
+    return {name: outputs[f"{name}/probed"].tolist() for name in tensors}

@@ -33,7 +33,7 @@ def fp32_share(network: Network, options: Options) -> float:
 
 def fp32_until(network: Network, options: Options) -> str | None:
     """The tensor at which that share ends, or None where the network starts in FP16."""
-    from tkdnn_ros.precision.arithmetic import last_layer_within
+    from tkdnn_ros.precision.half import last_layer_within
 
     share = fp32_share(network, options)
     return last_layer_within(share, network.make_graph(), network.inputs) if share else None
@@ -50,7 +50,7 @@ def lower(network: Network, options: Options, typed: bool = False) -> "onnx.Mode
 
 
 def _quantised(network: Network, options: Options, typed: bool) -> "onnx.ModelProto":
-    from tkdnn_ros.models.onnx_export.opset import raise_opset
+    from tkdnn_ros.models.onnx_export.rewrite import raise_opset
     from tkdnn_ros.precision.placement import place, quantisable_layers
     from tkdnn_ros.precision.qdq import insert_qdq, quantisable_graph
 

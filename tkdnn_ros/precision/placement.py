@@ -19,7 +19,7 @@ _DECODERS = ("Gemm", "MatMul", "Softmax", "TopK", "Shape")
 
 
 @dataclass(frozen=True)
-class Placement:
+class QdqPlacement:
     convolutions: list[str]
     """The layers whose weights are quantised."""
     reads: Mapping[str, tuple[str, ...]]
@@ -53,9 +53,10 @@ def quantisable_layers(graph: onnx.GraphProto) -> list[str]:
     return layers[::-1]
 
 
-def place(graph: onnx.GraphProto, layers: Collection[str]) -> Placement:
+def place(graph: onnx.GraphProto, layers: Collection[str]) -> QdqPlacement:
     """The placement that runs these layers in INT8."""
-    features, chosen = _feature_maps(graph), set(layers)
+    features = _feature_maps(graph)
+    chosen = set(layers)
     outputs = {output.name for output in graph.output}
     readers = defaultdict(list)
     for node in graph.node:
@@ -69,7 +70,8 @@ def place(graph: onnx.GraphProto, layers: Collection[str]) -> Placement:
         return name not in outputs and bool(readers[name]) and all(name in reads.get(r, ()) for r in readers[name])
 
     for node in reversed(graph.node):
-        name, moved = node.output[0], _moved_inputs(node)
+        name = node.output[0]
+        moved = _moved_inputs(node)
         if name in chosen and node.op_type == "Conv":
             reads[name] = (node.input[0],)
         elif name in chosen:
@@ -83,7 +85,7 @@ def place(graph: onnx.GraphProto, layers: Collection[str]) -> Placement:
         for source in reads.get(name, ()):
             group_of.setdefault(source, {source})
     groups = list({id(group): group for group in group_of.values()}.values())
-    return Placement([name for name in convolutions if name in chosen], reads, groups)
+    return QdqPlacement([name for name in convolutions if name in chosen], reads, groups)
 
 
 def _moved_inputs(node: onnx.NodeProto) -> tuple[str, ...]:

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.slow
 SIDE = 320
 
 
-def wide_picture():
+def wide_image():
     """Its border is whole cells of a mask. Otherwise Ultralytics resizes a mask twice, where we do it once."""
     return cv2.imread(str(coco_images()[0]))[:352, :640]
 
@@ -23,11 +23,12 @@ def seeded(data, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     for name, value in {"YOLO_OFFLINE": "1", "YOLO_AUTOINSTALL": "false", "YOLO_CONFIG_DIR": str(tmp_path)}.items():
         monkeypatch.setenv(name, value)
-    torch, ultralytics = pytest.importorskip("torch"), pytest.importorskip("ultralytics")
+    torch = pytest.importorskip("torch")
+    ultralytics = pytest.importorskip("ultralytics")
     ultralytics.settings.update(sync=False)
 
     def make(config, **changes):
-        """A fresh network's activations fade to nothing, so its batch norms learn from the picture."""
+        """A fresh network's activations fade to nothing, so its batch norms learn from the image."""
         torch.manual_seed(0)
         if changes:
             ultralytics.utils.YAML.save(config, {**ultralytics.nn.tasks.yaml_model_load(config), **changes})
@@ -37,10 +38,10 @@ def seeded(data, tmp_path, monkeypatch):
             if isinstance(layer, torch.nn.BatchNorm2d):
                 layer.momentum = 1.0
                 layer.weight.data.fill_(0.2)
-        pictures = [wide_picture(), np.pad(wide_picture(), [(144, 144), (0, 0), (0, 0)], constant_values=114)]
+        images = [wide_image(), np.pad(wide_image(), [(144, 144), (0, 0), (0, 0)], constant_values=114)]
         with torch.no_grad():
             model.model.train().predict(
-                torch.tensor(cv2.dnn.blobFromImages(pictures, 1 / 255, (SIDE, SIDE), swapRB=True))
+                torch.tensor(cv2.dnn.blobFromImages(images, 1 / 255, (SIDE, SIDE), swapRB=True))
             )
         model.model.eval()
         return model
@@ -63,36 +64,40 @@ def seeded(data, tmp_path, monkeypatch):
     ids=str,
 )
 def test_finds_ultralytics_best_boxes(seeded, tmp_path, config, settings, batchable):
-    model, picture = seeded(config), wide_picture()
+    model = seeded(config)
+    image = wide_image()
     path = model.export(format="onnx", imgsz=SIDE, **settings)
     head = {key: value for key, value in settings.items() if key == "nms"}
-    [result] = model.predict(picture, imgsz=SIDE, rect=False, conf=1e-6, iou=1.0, max_det=20, **head)
+    [result] = model.predict(image, imgsz=SIDE, rect=False, conf=1e-6, iou=1.0, max_det=20, **head)
 
     # Ultralytics keeps only the best class of a box, so its boxes are among ours.
     options = {"threshold": 1e-6, "nms_iou": 1.0, "max_detections": 1000, "max_batch": 2}
     with Detector(path, backend="cpu", model_dir=tmp_path, **options) as detector:
-        _, found = detector.detect([picture[::-1], picture])
+        _, found = detector.detect([image[::-1], image])
         assert detector.labels == tuple(result.names.values())
         assert detector.model.network.batchable == batchable
         assert detector.model.network.make_graph().opset_import[0].version == 17
     assert len(result.boxes) == 20
     for *box, score, class_id in result.boxes.data.tolist():
-        near = np.abs(found.xyxy - np.clip(box, 0, picture.shape[1::-1] * 2)).max(axis=1) < 0.5
+        near = np.abs(found.xyxy - np.clip(box, 0, image.shape[1::-1] * 2)).max(axis=1) < 0.5
         assert (near & (found.class_id == class_id) & np.isclose(found.score, score, rtol=0.01)).any()
 
 
 def both_results(model, folder, settings):
     """Ours from the export, in the second slot of a batch, and Ultralytics' from PyTorch."""
-    picture, path = wide_picture(), model.export(format="onnx", imgsz=SIDE, **settings)
+    image = wide_image()
+    path = model.export(format="onnx", imgsz=SIDE, **settings)
     head = {key: value for key, value in settings.items() if key == "nms"}
-    [theirs] = model.predict(picture, imgsz=SIDE, rect=False, conf=1e-6, iou=1.0, max_det=20, retina_masks=True, **head)
+    [theirs] = model.predict(image, imgsz=SIDE, rect=False, conf=1e-6, iou=1.0, max_det=20, retina_masks=True, **head)
     options = {"threshold": 1e-6, "nms_iou": 1.0, "max_detections": 1000, "max_batch": 2}
     with Detector(path, backend="cpu", model_dir=folder, **options) as detector:
         assert detector.model.network.batchable and detector.model.head.task == model.task
-        return detector.detect([picture[::-1], picture])[1], theirs
+        return detector.detect([image[::-1], image])[1], theirs
 
 
-END_TO_END, DYNAMIC, FLAT_POINTS = {"nms": False}, {"dynamic": True}, {"kpt_shape": [5, 2], "nc": 3}
+END_TO_END = {"nms": False}
+DYNAMIC = {"dynamic": True}
+FLAT_POINTS = {"kpt_shape": [5, 2], "nc": 3}
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tkdnn_ros.cli.output import print_json, print_table
 from tkdnn_ros.errors import TkdnnError
 
 if TYPE_CHECKING:
-    from tkdnn_ros.tools.bench.results import EndToEnd, Latency, Report
+    from tkdnn_ros.tools.bench.run import BenchReport, EndToEnd, LatencyStats
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
 
@@ -68,17 +68,19 @@ def run(args: argparse.Namespace) -> int:
     else:
         _print_report(report)
     if args.plot:
-        from tkdnn_ros.tools.bench.plot import plot
+        from tkdnn_ros.tools.bench.run import plot
 
         plot(report, args.plot)
     return 0
 
 
-def _print_report(report: "Report") -> None:
+def _print_report(report: "BenchReport") -> None:
     for name, value in report.conditions.items():
         print(f"{name.replace('_', ' '):<20}{value}")
     print()
-    latency, throughput, board = [], [], []
+    latency = []
+    throughput = []
+    board = []
     for row in report.rows:
         key = (row.input_size, row.precision, row.batch)
         floors = (_shown(row.engine_ms), _shown(row.copy_floor_ms))
@@ -100,7 +102,8 @@ def _print_report(report: "Report") -> None:
                 readings = (state.lowest_gpu_mhz, state.mean_gpu_mhz, state.highest_temperature_c, state.mean_power_w)
                 board.append((*key, pace, *(_shown(value, 1) for value in readings), _shown(joules)))
 
-    keys, stages = ("input", "precision", "batch"), ("upload", "pre", "inference", "post")
+    keys = ("input", "precision", "batch")
+    stages = ("upload", "pre", "inference", "post")
     columns = ("run", "engine", "copy floor", "p50", "p99", "max", *stages, "boxes", "CPU")
     print_table((*keys, *columns), latency, "Latency of a batch, from host memory to results (ms)")
     rival_columns = ("usual Python", "speed-up") if report.rows[0].baseline else ()
@@ -116,7 +119,7 @@ def _shown(value: float | None, digits: int = 3) -> str:
     return "-" if value is None else f"{value:.{digits}f}"
 
 
-def _percentiles(latency: "Latency") -> list[str]:
+def _percentiles(latency: "LatencyStats") -> list[str]:
     return [_shown(value) for value in (latency.p50_ms, latency.p99_ms, latency.max_ms)]
 
 

@@ -11,7 +11,7 @@ from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_o
 from tkdnn_ros.cli.output import print_json, print_table, progress
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
-from tkdnn_ros.tools.calibrate.goal import DEFAULT_GOAL, Goal
+from tkdnn_ros.tools.calibrate import DEFAULT_GOAL, Goal
 
 _OPTIONS = ("weights", "labels", "family", "task", "input_size", "model_dir", "threshold", "nms_iou", "classes")
 _VIEW_OPTIONS = ("rotate", "crop", "tiles", "tile_overlap")
@@ -56,7 +56,8 @@ def run(args: argparse.Namespace) -> int:
     with progress() as report:
         outcome = calibrate(model, options, frames, goal, report)
 
-    calibration, boxes = outcome.calibration, outcome.agreement
+    calibration = outcome.calibration
+    boxes = outcome.agreement
     passed = boxes.loss <= goal.max_loss
     if passed:
         _check_output(args.output)
@@ -95,7 +96,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_output(path: Path) -> None:
-    """Refuses to replace anything but a calibration: `-o *.jpg` must not cost a picture."""
+    """Refuses to replace anything but a calibration: `-o *.jpg` must not cost an image."""
     from tkdnn_ros.precision.calibration_file import FORMAT
 
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
         for note in notes:
             print(note)
     if args.plot:
-        from tkdnn_ros.tools.evaluate.plot import write_plot
+        from tkdnn_ros.tools.evaluate.scoring import write_plot
 
         write_plot(args.plot, title, result.classes)
     return 0

@@ -16,8 +16,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from tkdnn_ros.models.model_file import list_zoo
     from tkdnn_ros.models.package_path import resolve_path
-    from tkdnn_ros.models.zoo import list_zoo
 
     model_dir = resolve_path(parse_options(Options, given_options(args)).model_dir)
     entries = list_zoo(model_dir)

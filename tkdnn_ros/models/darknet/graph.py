@@ -1,7 +1,8 @@
 """Darknet layers as ONNX nodes, with batch norm folded."""
 
+from typing import TYPE_CHECKING
+
 import numpy as np
-import onnx
 
 from tkdnn_ros.models.darknet import layers
 from tkdnn_ros.models.darknet.head import INPUT_NAME, output_name
@@ -9,8 +10,11 @@ from tkdnn_ros.models.darknet.layers import Architecture
 from tkdnn_ros.models.darknet.weights import ConvolutionWeights, Weights
 from tkdnn_ros.models.graph_builder import GraphBuilder, fold_batch_norm
 
+if TYPE_CHECKING:
+    import onnx
 
-def to_onnx(name: str, architecture: Architecture, weights: Weights) -> onnx.ModelProto:
+
+def to_onnx(name: str, architecture: Architecture, weights: Weights) -> "onnx.ModelProto":
     graph = GraphBuilder(name, {INPUT_NAME: architecture.input})
     tensors = {layers.INPUT: INPUT_NAME}
     outputs = {}
@@ -22,7 +26,8 @@ def to_onnx(name: str, architecture: Architecture, weights: Weights) -> onnx.Mod
             case layers.Convolution():
                 result = _convolution(graph, label, result, layer, weights[index])
             case layers.MaxPool():
-                before, after = layer.padding // 2, layer.padding - layer.padding // 2
+                before = layer.padding // 2
+                after = layer.padding - layer.padding // 2
                 result = graph.node(
                     "MaxPool",
                     f"{label}/pool",
@@ -63,7 +68,8 @@ def to_onnx(name: str, architecture: Architecture, weights: Weights) -> onnx.Mod
 def _convolution(
     graph: GraphBuilder, label: str, source: str, layer: layers.Convolution, weights: ConvolutionWeights
 ) -> str:
-    kernel, bias = weights.kernel, weights.bias
+    kernel = weights.kernel
+    bias = weights.bias
     if weights.batch_norm is not None:
         kernel, bias = fold_batch_norm(kernel, bias, *weights.batch_norm)
     geometry = {"strides": [layer.stride] * 2, "pads": [layer.padding] * 4, "group": layer.groups}

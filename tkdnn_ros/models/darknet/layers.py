@@ -1,7 +1,13 @@
-"""Darknet's layers, with their shapes worked out."""
+"""Darknet's layers, read from a cfg's sections and checked, with their shapes worked out. No weights are read here."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
+
+from tkdnn_ros.errors import suggest
+from tkdnn_ros.models.darknet.cfg import Section, check_keys
+from tkdnn_ros.options.kinds import MAX_INPUT_SIDE
 
 INPUT = -1
 
@@ -111,3 +117,208 @@ class Architecture:
     @property
     def classes(self) -> int:
         return next(iter(self.heads.values())).classes
+
+
+ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "mish", "swish", "logistic")
+MAX_LAYER_VALUES = 1 << 29
+MAX_WEIGHTS = 500_000_000  # an ONNX graph holds 2 GB
+MAX_PREDICTIONS = 1 << 22
+MAX_WINDOW = 255
+
+
+def read_architecture(sections: list[Section], input_size: tuple[int, int] | None = None) -> Architecture:
+    net, *layer_sections = sections
+    width, height = input_size or (net.integer(key, maximum=MAX_INPUT_SIDE) for key in ("width", "height"))
+    channels = int(net.choice("channels", "3", ("1", "3")))
+    architecture = Architecture(Shape(channels, height, width), [])
+    weights = 0
+    for section in layer_sections:
+        if section.kind not in _READERS:
+            raise section.error(f"is not a supported section. {suggest(section.kind, _READERS)}")
+        check_keys(section)
+        layer = _READERS[section.kind](section, architecture)
+        weights += math.prod(layer.kernel_shape) if isinstance(layer, Convolution) else 0
+        _check_layer(section, layer, architecture, weights)
+        architecture.layers.append(layer)
+    if not architecture.heads:
+        raise net.error("has no [yolo] or [region] section after it, so it detects nothing. Use a detector's cfg.")
+    return architecture
+
+
+def _check_layer(section: Section, layer: Layer, net: Architecture, weights: int) -> None:
+    if min(layer.shape) < 1:
+        raise section.error(f"has an empty output ({layer.shape}). Use a larger input size.")
+    if math.prod(layer.shape) > MAX_LAYER_VALUES:
+        raise section.error(
+            f"has an output of {layer.shape}, over the limit of {MAX_LAYER_VALUES:,} values. "
+            "Check its numbers, and the input size."
+        )
+    if weights > MAX_WEIGHTS:
+        raise section.error(f"takes the network over the limit of {MAX_WEIGHTS:,} weights. Check filters and size.")
+    if any(source >= 0 and isinstance(net.layers[source], Yolo) for source in layer.sources):
+        raise section.error("reads a head's output, which is not supported. Put a [route] to an earlier layer first.")
+    if isinstance(layer, Yolo):
+        heads = [*net.heads.values(), layer]
+        if len({(head.classes, head.new_coords, head.softmax) for head in heads}) > 1:
+            raise section.error("differs from the first head in its kind, classes or new_coords. Make them the same.")
+        if sum(len(head.anchors) * head.shape.height * head.shape.width for head in heads) > MAX_PREDICTIONS:
+            raise section.error(f"takes the network over {MAX_PREDICTIONS:,} boxes a frame. Use a smaller input size.")
+
+
+def _convolution(section: Section, net: Architecture) -> Layer:
+    source = net.shape(net.last)
+    filters = section.integer("filters", 1)
+    size = section.integer("size", 1, maximum=MAX_WINDOW)
+    stride = section.integer("stride", 1, maximum=MAX_WINDOW)
+    groups = section.integer("groups", 1)
+    padding = size // 2 if section.integer("pad", 0, minimum=0) else section.integer("padding", 0, 0, MAX_WINDOW)
+    if source.channels % groups or filters % groups:
+        raise section.error(
+            f"groups={groups} must divide its {source.channels} input channels and {filters} filters.", "groups"
+        )
+    height, width = ((side + 2 * padding - size) // stride + 1 for side in source[1:])
+    return Convolution(
+        Shape(filters, height, width),
+        (net.last,),
+        kernel_shape=(filters, source.channels // groups, size, size),
+        stride=stride,
+        padding=padding,
+        groups=groups,
+        batch_norm=bool(section.integer("batch_normalize", 0, minimum=0)),
+        activation=section.choice("activation", "logistic", ACTIVATIONS),
+    )
+
+
+def _max_pool(section: Section, net: Architecture) -> Layer:
+    source = net.shape(net.last)
+    stride = section.integer("stride", 1, maximum=MAX_WINDOW)
+    size = section.integer("size", stride, maximum=MAX_WINDOW)
+    padding = section.integer("padding", size - 1, minimum=0, maximum=2 * (size - 1))
+    height, width = ((side + padding - size) // stride + 1 for side in source[1:])
+    return MaxPool(Shape(source.channels, height, width), (net.last,), size, stride, padding)
+
+
+def _route(section: Section, net: Architecture) -> Layer:
+    sources = _earlier_layers(section, "layers", net)
+    groups = section.integer("groups", 1)
+    group_id = section.integer("group_id", 0, minimum=0)
+    shapes = _same_size(section, "layers", [net.shape(source) for source in sources])
+    if group_id >= groups or any(shape.channels % groups for shape in shapes):
+        raise section.error(f"groups={groups} must divide the channels, and exceed group_id.", "groups")
+    channels = sum(shape.channels for shape in shapes) // groups
+    return Route(shapes[0]._replace(channels=channels), sources, groups, group_id)
+
+
+def _shortcut(section: Section, net: Architecture) -> Layer:
+    sources = (net.last, *_earlier_layers(section, "from", net))
+    shapes = _same_size(section, "from", [net.shape(source) for source in sources])
+    return Shortcut(shapes[0], sources, section.choice("activation", "linear", ACTIVATIONS))
+
+
+def _upsample(section: Section, net: Architecture) -> Layer:
+    channels, height, width = net.shape(net.last)
+    stride = section.integer("stride", 2)
+    return Upsample(Shape(channels, height * stride, width * stride), (net.last,), stride)
+
+
+def _reorg(section: Section, net: Architecture) -> Layer:
+    channels, height, width = source = net.shape(net.last)
+    stride = section.integer("stride", 1)
+    if height % stride or width % stride or channels % stride**2:
+        raise section.error(f"stride={stride} does not divide its input, {source}. Use a multiple of 32 as input size.")
+    return Reorg(Shape(channels * stride**2, height // stride, width // stride), (net.last,), stride)
+
+
+def _average_pool(section: Section, net: Architecture) -> Layer:
+    return AveragePool(Shape(net.shape(net.last).channels, 1, 1), (net.last,))
+
+
+def _product(section: Section, net: Architecture) -> Layer:
+    source, *others = _earlier_layers(section, "from", net)
+    shape = factors = net.shape(source)
+    if section.kind == "scale_channels":
+        by_place = section.integer("scale_wh", 0, minimum=0)
+        factors = shape._replace(channels=1) if by_place else Shape(shape.channels, 1, 1)
+    if others or net.shape(net.last) != factors:
+        raise section.error(f"takes one layer in from, and {factors} before it, not {net.shape(net.last)}.", "from")
+    return Product(shape, (net.last, source), section.choice("activation", "linear", ACTIVATIONS))
+
+
+def _dropout(section: Section, net: Architecture) -> Layer:
+    return Dropout(net.shape(net.last), (net.last,))
+
+
+def _yolo(section: Section, net: Architecture) -> Layer:
+    classes, anchors = _classes_and_anchors(section, net)
+    return Yolo(
+        net.shape(net.last),
+        (net.last,),
+        classes,
+        anchors,
+        scale_x_y=section.number("scale_x_y", 1.0),
+        nms_kind=section.choice("nms_kind", "default", ("default", "greedynms", "diounms")),
+        nms_beta=section.number("beta_nms", 0.6),
+        new_coords=section.choice("new_coords", "0", ("0", "1")) == "1",
+    )
+
+
+def _region(section: Section, net: Architecture) -> Layer:
+    source = net.shape(net.last)
+    classes, in_cells = _classes_and_anchors(section, net)
+    section.choice("softmax", "0", ("1",))
+    cell_width = net.input.width / source.width
+    cell_height = net.input.height / source.height
+    anchors = tuple((width * cell_width, height * cell_height) for width, height in in_cells)
+    return Yolo(source, (net.last,), classes, anchors, softmax=True)
+
+
+def _classes_and_anchors(section: Section, net: Architecture) -> tuple[int, tuple[tuple[float, float], ...]]:
+    classes = section.integer("classes", 20)
+    sides = section.numbers("anchors")
+    pairs = len(sides) // 2
+    has_mask = section.kind == "yolo" and "mask" in section.values
+    mask = section.integers("mask") if has_mask else range(section.integer("num", pairs, maximum=max(1, pairs)))
+    if len(sides) % 2 or min(sides) <= 0 or not all(0 <= index < pairs for index in mask):
+        raise section.error("anchors must be pairs of width and height, and mask must number them from 0.", "anchors")
+    channels = net.shape(net.last).channels
+    if channels != len(mask) * (5 + classes):
+        raise section.error(
+            f"gets {channels} channels, but {len(mask)} anchors and {classes} classes take "
+            f"{len(mask) * (5 + classes)}. Set filters to that in the convolution before it.",
+            "classes",
+        )
+    return classes, tuple((sides[2 * index], sides[2 * index + 1]) for index in mask)
+
+
+def _earlier_layers(section: Section, key: str, net: Architecture) -> tuple[int, ...]:
+    count = len(net.layers)
+    indices = tuple(index if index >= 0 else count + index for index in section.integers(key))
+    if not all(0 <= index < count for index in indices):
+        raise section.error(f"{key}={section.values[key]} must name earlier layers: this is layer {count}.", key)
+    return indices
+
+
+def _same_size(section: Section, key: str, shapes: list[Shape]) -> list[Shape]:
+    if len({shape[1:] for shape in shapes}) > 1:
+        raise section.error(
+            f"joins layers of different sizes ({', '.join(map(str, shapes))}). Check {key}, "
+            "and that the input size is a multiple of the network's stride, usually 32.",
+            key,
+        )
+    return shapes
+
+
+_READERS: dict[str, Callable[[Section, Architecture], Layer]] = {
+    "convolutional": _convolution,
+    "maxpool": _max_pool,
+    "route": _route,
+    "shortcut": _shortcut,
+    "upsample": _upsample,
+    "reorg": _reorg,
+    "avgpool": _average_pool,
+    "scale_channels": _product,
+    "sam": _product,
+    "dropout": _dropout,
+    "yolo": _yolo,
+    "region": _region,
+}

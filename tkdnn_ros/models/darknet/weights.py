@@ -42,7 +42,8 @@ def check_weights(path: Path, architecture: Architecture, cfg: Path) -> int:
             f"{path}: cannot read the weights: {error.strerror}. "
             f"Put them beside {cfg.name}, or name them with the weights option."
         ) from error
-    header, size = (20 if (major, minor) >= (0, 2) else 16), path.stat().st_size
+    header = 20 if (major, minor) >= (0, 2) else 16
+    size = path.stat().st_size
     counts = {index: value_count(layer) for index, layer in convolutions(architecture).items()}
     ends = dict(zip(counts, header + 4 * np.cumsum(list(counts.values())), strict=True))
     needed = header + 4 * sum(counts.values())
@@ -103,7 +104,8 @@ def seeded_weights(architecture: Architecture, seed: int = 0) -> Weights:
 
 def _input_sizes(architecture: Architecture) -> list[float]:
     """An estimate of each layer's input, where a convolution's output has size 1: sums grow, and gates shrink."""
-    inputs, outputs = [], {INPUT: 1.0}
+    inputs = []
+    outputs = {INPUT: 1.0}
     for index, layer in enumerate(architecture.layers):
         sizes = [outputs[source] for source in layer.sources]
         inputs.append(sizes[0])

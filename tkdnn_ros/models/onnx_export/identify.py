@@ -1,4 +1,7 @@
-"""Which family an export is of. Several share a layout, so its shapes alone never decide."""
+"""Which family an export is of, and which task it is for.
+
+Shapes alone never decide. Several families share a layout, and [56, 8400] is a pose model or a detector of 52 classes.
+"""
 
 import logging
 import re
@@ -6,12 +9,19 @@ from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.head import Nms
-from tkdnn_ros.models.onnx_export import reexport
-from tkdnn_ros.models.onnx_export.families import FAMILIES, rfdetr
-from tkdnn_ros.models.onnx_export.families.family import Export, Family
-from tkdnn_ros.models.onnx_export.families.tables import MOST_RANKED_ROWS
+from tkdnn_ros.models.onnx_export.families import (
+    FAMILIES,
+    MOST_RANKED_ROWS,
+    RFDETR,
+    Export,
+    Family,
+    rfdetr_mask_map,
+)
+from tkdnn_ros.models.onnx_export.probe import EXPORT_YOLOV7
+from tkdnn_ros.options import TASKS
 
 log = logging.getLogger(__name__)
+
 
 _SPELLINGS = {"yolov11": "yolo11", "yolov12": "yolo12", "yolov26": "yolo26"}
 _SPELLINGS |= {"rt_detr": "rtdetr", "rf_detr": "rfdetr", "d_fine": "dfine"}
@@ -40,16 +50,16 @@ def _refuse_feature_maps(path: Path, export: Export) -> None:
     if len(ranks) > 1 and set(ranks) == {4}:
         raise TkdnnError(
             f"{path}: it gives raw feature maps, as YOLOv7 does without --grid, and the anchors are not in the file. "
-            f"Export it again: `{reexport.YOLOV7}`."
+            f"Export it again: `{EXPORT_YOLOV7}`."
         )
 
 
 def identify(path: Path, export: Export, asked: Family | None) -> Family:
     _refuse_feature_maps(path, export)
-    stated = _stated(export)
+    stated = _stated_family(export)
     # Its exporter writes no metadata, but no other gives these names to such outputs.
-    is_rfdetr = rfdetr.FAMILY.head(export) is not None
-    family = asked or (FAMILIES[stated] if stated else rfdetr.FAMILY if is_rfdetr else None)
+    is_rfdetr = RFDETR.head(export) is not None
+    family = asked or (FAMILIES[stated] if stated else RFDETR if is_rfdetr else None)
     outputs = export.describe_outputs()
     choices = ", ".join(_fitting(export))
     if family is None:
@@ -69,16 +79,17 @@ def identify(path: Path, export: Export, asked: Family | None) -> Family:
     if family.head(export) is None:
         fix = f"They fit: {choices}." if choices else "Export it again, with no post-processing."
         raise TkdnnError(f"{path}: {family.names[0]} gives {family.layout}, but the outputs are {outputs}. {fix}")
-    if is_rfdetr and family is not rfdetr.FAMILY:
+    if is_rfdetr and family is not RFDETR:
         log.warning(
             "%s has RF-DETR's outputs, but is read as %s. If it is one, leave family out.", path, family.names[0]
         )
     return family
 
 
-def _stated(export: Export) -> str | None:
+def _stated_family(export: Export) -> str | None:
     """The family that the metadata of Ultralytics' exporters gives away."""
-    metadata, table = export.metadata, export.table()
+    metadata = export.metadata
+    table = export.table()
     if table is None:
         return None
     if "task" not in metadata and "head" not in metadata:
@@ -105,3 +116,41 @@ def _fitting(export: Export) -> list[str]:
         and (head.nms is Nms.NONE or head.rows > MOST_RANKED_ROWS or not head.levels[0].class_index)
     ]
     return likely or list(heads)
+
+
+_HAS_BOXES_TOO = ("segment", "pose")
+"""The tasks whose exports also run as plain detectors."""
+
+
+def task_of(path: Path, export: Export, asked: str | None) -> str:
+    """The task that the file was made for, by its own word or else the user's."""
+    stated = _stated_task(export)
+    if stated is not None and stated not in TASKS:
+        raise NoDetectorError(f"{path}: its task is {stated}, which cannot run. Export one of: {', '.join(TASKS)}.")
+    if stated and asked not in (None, stated) and not (asked == "detect" and stated in _HAS_BOXES_TOO):
+        raise TkdnnError(f"{path}: the file says that its task is {stated}, but task is {asked}. Leave task out.")
+    if stated or asked not in (None, "detect"):
+        return str(stated or asked)
+    for name in (output.name for output in export.outputs):
+        if name == "keypoints" or ("mask" in name and not export.prototypes()):
+            raise NoDetectorError(
+                f"{path}: its output {name} is of no segmentation or pose layout that can be read. Export a YOLO, "
+                "an RF-DETR with masks, or the boxes alone. For a class map, set task to semantic."
+            )
+    if export.prototypes() and not asked:
+        raise TkdnnError(
+            f"{path}: the file does not say its task, and it may have the prototypes of masks. "
+            "Set task to segment, or to detect for the boxes alone."
+        )
+    return "segment" if export.prototypes() else "detect"
+
+
+def _stated_task(export: Export) -> str | None:
+    metadata = export.metadata
+    if "task" in metadata:
+        return metadata["task"]
+    if "kpt_shape" in metadata:
+        return "pose"
+    # These two exporters write no task, but give a second output for masks alone.
+    is_yolov5 = {"stride", "names"} <= metadata.keys() and export.prototypes()
+    return "segment" if is_yolov5 or rfdetr_mask_map(export) else None

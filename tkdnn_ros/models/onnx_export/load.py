@@ -8,19 +8,19 @@ from typing import TYPE_CHECKING
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import IGNORED, Head
 from tkdnn_ros.models.labels import read_labels
-from tkdnn_ros.models.model import Model, Network
-from tkdnn_ros.models.onnx_export.dense import depth_head, semantic_head
-from tkdnn_ros.models.onnx_export.extras import head_with_extras
-from tkdnn_ros.models.onnx_export.families import rfdetr, yolov8
-from tkdnn_ros.models.onnx_export.families.family import Export, Family
-from tkdnn_ros.models.onnx_export.families.scores_boxes import without_background
-from tkdnn_ros.models.onnx_export.identify import NoDetectorError, identify, named_family
-from tkdnn_ros.models.onnx_export.metadata import class_names
-from tkdnn_ros.models.onnx_export.network import extend_digest, surveyed_network
-from tkdnn_ros.models.onnx_export.survey import Shape, Survey
-from tkdnn_ros.models.onnx_export.tasks import task_of
+from tkdnn_ros.models.model import Model, ModelSpec, Network
+from tkdnn_ros.models.onnx_export.families import (
+    YOLOV8,
+    Export,
+    Family,
+    rfdetr_mask_map,
+    without_background,
+)
+from tkdnn_ros.models.onnx_export.identify import NoDetectorError, identify, named_family, task_of
+from tkdnn_ros.models.onnx_export.network import extend_digest, probed_network
+from tkdnn_ros.models.onnx_export.probe import OnnxProbe, Shape, class_names
+from tkdnn_ros.models.onnx_export.task_heads import depth_head, head_with_extras, semantic_head
 from tkdnn_ros.models.preprocess import Preprocess
-from tkdnn_ros.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     import onnx
@@ -34,16 +34,16 @@ def load_onnx(spec: ModelSpec) -> Model:
     """Finds out what the file is, and how to feed and read it."""
     path = spec.files["onnx"]
     asked = named_family(spec.family) if spec.family else None
-    network, survey = surveyed_network(spec)
-    channels, height, width = _picture_shape(path, survey)
-    labels = spec.labels or class_names(survey.metadata) or _labels_beside(path)
-    export = Export((width, height), survey.outputs, survey.metadata, survey.operators, labels)
+    network, probe = probed_network(spec)
+    channels, height, width = _image_shape(path, probe)
+    labels = spec.labels or class_names(probe.metadata) or _labels_beside(path)
+    export = Export((width, height), probe.outputs, probe.metadata, probe.operators, labels)
     task = task_of(path, export, spec.task)
 
     family = None
     if task in ("semantic", "depth"):
         preprocess, head, labels = _read_dense(spec, export, task)
-    elif survey.takes_channels_last:
+    elif probe.takes_channels_last:
         raise NoDetectorError(
             f"{path}: a detector takes one picture of floats, as [3 or 1, height, width], but this takes "
             f"[{height}, {width}, {channels}]. Export it with such an input. For a semantic or depth model, set task."
@@ -59,14 +59,15 @@ def load_onnx(spec: ModelSpec) -> Model:
 
 
 def _read_boxes(spec: ModelSpec, export: Export, task: str, asked: Family | None) -> tuple[Family, Head, Labels]:
-    path, own_labels = spec.files["onnx"], class_names(export.metadata)
-    if task == "detect" or rfdetr.mask_map(export):
+    path = spec.files["onnx"]
+    own_labels = class_names(export.metadata)
+    if task == "detect" or rfdetr_mask_map(export):
         family = identify(path, export, asked)
         head = family.head(export)
         assert head is not None  # identify has tried it
-        head = replace(head, task=task, map=rfdetr.mask_map(export))
+        head = replace(head, task=task, map=rfdetr_mask_map(export))
     else:
-        family = yolov8.FAMILY  # every YOLO takes the same input
+        family = YOLOV8  # every YOLO takes the same input
         head = head_with_extras(path, export, task, asked, len(own_labels or _labels(path, export)), spec.keypoints)
     if spec.task == "detect":
         head = replace(head, task="detect", extras=None, extra_count=0, map=None)
@@ -84,7 +85,8 @@ def _read_boxes(spec: ModelSpec, export: Export, task: str, asked: Family | None
 
 
 def _read_dense(spec: ModelSpec, export: Export, task: str) -> tuple[Preprocess, Head, Labels]:
-    path, is_ultralytics = spec.files["onnx"], "task" in export.metadata
+    path = spec.files["onnx"]
+    is_ultralytics = "task" in export.metadata
     if not is_ultralytics and not spec.has_preprocess:
         log.warning(
             "%s does not say how its input is made, so it gets RGB from 0 to 1, stretched. "
@@ -106,15 +108,15 @@ def _labels(path: Path, export: Export) -> Labels:
     return export.labels
 
 
-def _picture_shape(path: Path, survey: Survey) -> Shape:
-    shape, *others = survey.inputs.values()
+def _image_shape(path: Path, probe: OnnxProbe) -> Shape:
+    shape, *others = probe.inputs.values()
     if not others and len(shape) == 4 and shape[1] in (1, 3):
         raise NoDetectorError(f"{path}: the export is fixed at batch {shape[0]}. Export it again with batch=1.")
-    if others or len(shape) != 3 or shape[0] not in (1, 3) or survey.takes_integers:
-        inputs = ", ".join(f"{name} {list(sizes)}" for name, sizes in survey.inputs.items())
+    if others or len(shape) != 3 or shape[0] not in (1, 3) or probe.takes_integers:
+        inputs = ", ".join(f"{name} {list(sizes)}" for name, sizes in probe.inputs.items())
         raise NoDetectorError(
             f"{path}: a detector takes one picture of floats, as [3 or 1, height, width], but this takes "
-            f"{inputs}{' of whole numbers' if survey.takes_integers else ''}. Export it with such an input."
+            f"{inputs}{' of whole numbers' if probe.takes_integers else ''}. Export it with such an input."
         )
     return shape
 
@@ -131,7 +133,7 @@ def _fitted(network: Network, family: Family | None, export: Export, head: Head)
         return network
 
     def make_graph() -> "onnx.ModelProto":
-        from tkdnn_ros.models.onnx_export.simplify import keep_outputs
+        from tkdnn_ros.models.onnx_export.walk import keep_outputs
 
         model = network.make_graph()
         if family and family.amend:

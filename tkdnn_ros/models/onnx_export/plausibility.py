@@ -16,7 +16,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import IGNORED, Head, Level, Nms
 from tkdnn_ros.models.head_values import Floats, activate, decode_boxes, read_view
 from tkdnn_ros.models.model import Model
-from tkdnn_ros.models.onnx_export.dense import map_problem
+from tkdnn_ros.models.onnx_export.task_heads import map_problem
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.system.resources import photographs_dir
 
@@ -34,7 +34,7 @@ _AGAIN = "Check the family, or export the model again with its own box decoding 
 
 @dataclass(frozen=True)
 class _Predictions:
-    """Every row of the head, for one picture."""
+    """Every row of the head, for one image."""
 
     xyxy: Floats
     score: Floats
@@ -55,16 +55,16 @@ def check_outputs(model: Model, path: Path, cache_dir: Path, is_nms_given: bool)
         return
     results = _run_on_photographs(model)
     with np.errstate(all="ignore"):
-        pictures = [_predictions(outputs, head, level) for outputs in results for level in head.levels]
+        predictions = [_predictions(outputs, head, level) for outputs in results for level in head.levels]
     if head.is_dense:
         problem = map_problem(results, head)
     else:
-        problem = _score_problem(pictures, head) or _box_problem(pictures, model.preprocess)
+        problem = _score_problem(predictions, head) or _box_problem(predictions, model.preprocess)
     if not problem and head.nms is Nms.NONE and not is_nms_given:
-        problem = _nms_problem(pictures)
+        problem = _nms_problem(predictions)
     if problem:
         raise TkdnnError(f"{path}: on the package's photographs, {problem}")
-    if pictures and "person" in model.labels and max(each.score.max() for each in pictures) < _SURE / 3:
+    if predictions and "person" in model.labels and max(each.score.max() for each in predictions) < _SURE / 3:
         log.warning(
             "%s finds nothing in a portrait, though it has the class person. Check its family and preprocess.", path
         )
@@ -76,18 +76,20 @@ def check_outputs(model: Model, path: Path, cache_dir: Path, is_nms_given: bool)
 def _run_on_photographs(model: Model) -> list[dict[str, Floats]]:
     import cv2
 
-    from tkdnn_ros.models.onnx_export import trial
+    from tkdnn_ros.models.evaluate import EvaluationError
+    from tkdnn_ros.models.onnx_export.normalise import run_finite
 
-    preprocess, feeds = model.preprocess, []
+    preprocess = model.preprocess
+    feeds = []
     for file in sorted(photographs_dir().glob("*.jpg")):
-        picture = cv2.imread(str(file), cv2.IMREAD_GRAYSCALE if preprocess.channels == "gray" else cv2.IMREAD_COLOR)
-        planes = cv2.split(cv2.resize(picture, (preprocess.width, preprocess.height)))
+        image = cv2.imread(str(file), cv2.IMREAD_GRAYSCALE if preprocess.channels == "gray" else cv2.IMREAD_COLOR)
+        planes = cv2.split(cv2.resize(image, (preprocess.width, preprocess.height)))
         ordered = planes[::-1] if preprocess.channels == "rgb" else planes
         tensor = np.stack([levels[plane] for levels, plane in zip(preprocess.levels(), ordered, strict=True)])
         feeds.append({model.input_name: tensor[None]})
     try:
-        return trial.run(model.network.make_graph(), feeds)
-    except trial.TrialError as error:
+        return run_finite(model.network.make_graph(), feeds)
+    except EvaluationError as error:
         raise TkdnnError(f"{model.name} does not run on a photograph. Export it again. {error}") from error
 
 
@@ -110,11 +112,12 @@ def _predictions(outputs: Mapping[str, Floats], head: Head, level: Level) -> _Pr
     return _Predictions(boxes, (objectness * scores).max(axis=1), channel, factors)
 
 
-def _score_problem(pictures: list[_Predictions], head: Head) -> str:
-    lowest, highest = min(each.factors[0] for each in pictures), max(each.factors[1] for each in pictures)
+def _score_problem(predictions: list[_Predictions], head: Head) -> str:
+    lowest = min(each.factors[0] for each in predictions)
+    highest = max(each.factors[1] for each in predictions)
     if lowest < -_ROUNDING or highest > 1 + _ROUNDING:
         return f"its scores run from {lowest:.3g} to {highest:.3g}, and not from 0 to 1. {_AGAIN}"
-    channels = np.concatenate([each.channel[each.score > 0] for each in pictures])
+    channels = np.concatenate([each.channel[each.score > 0] for each in predictions])
     if (channels != np.floor(channels)).any():
         return f"the column that should hold class numbers holds fractions. {_AGAIN}"
     if channels.max(initial=0) >= len(head.class_ids):
@@ -125,26 +128,30 @@ def _score_problem(pictures: list[_Predictions], head: Head) -> str:
     return ""
 
 
-def _box_problem(pictures: list[_Predictions], preprocess: Preprocess) -> str:
+def _box_problem(predictions: list[_Predictions], preprocess: Preprocess) -> str:
     size = np.array([preprocess.width, preprocess.height] * 2)
-    best = np.concatenate([each.xyxy[np.argsort(-each.score, kind="stable")[:_BEST_ROWS]] for each in pictures]) / size
-    sides, centres = best[:, 2:] - best[:, :2], (best[:, 2:] + best[:, :2]) / 2
+    best = (
+        np.concatenate([each.xyxy[np.argsort(-each.score, kind="stable")[:_BEST_ROWS]] for each in predictions]) / size
+    )
+    sides = best[:, 2:] - best[:, :2]
+    centres = (best[:, 2:] + best[:, :2]) / 2
     if (sides < 0).any(axis=1).mean() > 0.4:
         return (
             f"many of its boxes have a negative size: they are still offsets from priors, or in another form. {_AGAIN}"
         )
-    if max(np.abs(each.xyxy / size).max() for each in pictures) < 0.1:
+    if max(np.abs(each.xyxy / size).max() for each in predictions) < 0.1:
         return f"all of its boxes lie in the input's corner: they are still offsets, or in another scale. {_AGAIN}"
     if (np.abs(centres - 0.5) > 1).any(axis=1).mean() > 0.5:
         return f"most of its boxes lie far outside the input: they are in another scale. {_AGAIN}"
     return ""
 
 
-def _nms_problem(pictures: list[_Predictions]) -> str:
+def _nms_problem(predictions: list[_Predictions]) -> str:
     sure = twins = 0
-    for each in pictures:
+    for each in predictions:
         rows = [row for row in np.argsort(-each.score, kind="stable")[:_BEST_ROWS] if each.score[row] >= _SURE]
-        boxes, channel = each.xyxy[rows], each.channel[rows]
+        boxes = each.xyxy[rows]
+        channel = each.channel[rows]
         shared = (
             (np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2]))
             .clip(0)
@@ -152,7 +159,8 @@ def _nms_problem(pictures: list[_Predictions]) -> str:
         )
         areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
         repeats = (shared > _TWIN_IOU * (areas[:, None] + areas - shared)) & (channel[:, None] == channel)
-        sure, twins = sure + len(rows), twins + int(np.tril(repeats, -1).any(axis=1).sum())
+        sure = sure + len(rows)
+        twins = twins + int(np.tril(repeats, -1).any(axis=1).sum())
     if sure >= _FEW_BOXES and twins > sure / 2:
         return (
             f"{twins} of its {sure} boxes repeat a better one: its rows have had no NMS, and its family adds none. "

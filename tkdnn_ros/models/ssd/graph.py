@@ -1,9 +1,136 @@
-"""MobileNetV2-SSD-Lite's layers. Every activation is ReLU6, as in training; tkDNN's backbone uses ReLU."""
+"""MobileNetV2-SSD-Lite: its loader for tkDNN's exported weights, its priors and its layers.
 
-import onnx
+Every activation is ReLU6, as in training; tkDNN's backbone uses ReLU.
+"""
 
-from tkdnn_ros.models.exported_graph import ExportedGraph, Map
-from tkdnn_ros.models.ssd.head import PRIORS_PER_CELL, output_names
+import math
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.models.exported import INPUT_NAME, ExportedTensors, Floats, LayerFolder, Pairing
+from tkdnn_ros.models.exported_graph import ExportedGraph, FeatureMap
+from tkdnn_ros.models.head import IGNORED, Activation, Head, Level, View
+from tkdnn_ros.models.model import Model, ModelSpec, Network
+from tkdnn_ros.models.preprocess import Preprocess
+
+if TYPE_CHECKING:
+    import onnx
+
+_LAST_MAP_CHANNELS = 64
+
+
+def load_ssd(spec: ModelSpec) -> Model:
+    folder = LayerFolder(spec.files["weights"])
+    size = spec.input_size or (300, 300)
+    classes = folder.count("classification_headers-5") // (PRIORS_PER_CELL * (_LAST_MAP_CHANNELS + 1)) - 1
+    labels = spec.labels or ()
+    if len(labels) == classes + 1 and labels[0].strip("_").lower() == "background":  # as pytorch-ssd lists them
+        labels = labels[1:]
+    if not labels or len(labels) != classes:
+        raise TkdnnError(
+            f"{folder.path}: the weights have {classes} classes beside the background, but {spec.name} has "
+            f"{len(labels)} names. Give the class list that they were trained with, as labels."
+        )
+    preprocess = ssd_preprocess(size)
+
+    def make_graph() -> "onnx.ModelProto":
+
+        return to_onnx(ExportedGraph(spec.name, folder, preprocess.shape), classes)
+
+    def exported() -> ExportedTensors | None:
+        wanted: dict[Path, tuple[int, Pairing]] = {}
+        for level, side in enumerate(map_sides(size)):
+            headers = {"classification": classes + 1, "regression": 4}
+            for (kind, values), output in zip(headers.items(), output_names(level), strict=True):
+                count = PRIORS_PER_CELL * values * side * side
+                wanted[folder.debug / f"{kind}_headers-{level}.bin"] = count, partial(_pair, output)
+        return folder.tensors(preprocess.shape, wanted)
+
+    head = ssd_head(size, classes)
+    network = Network(spec.name, folder.digest(), {INPUT_NAME: preprocess.shape}, make_graph)
+    return Model(network, preprocess, head, labels, exported=exported)
+
+
+def _pair(output: str, ours: Mapping[str, Floats], theirs: Floats) -> tuple[Floats, Floats]:
+    return ours[output].ravel(), theirs
+
+
+PRIORS_PER_CELL = 6
+_MAP_SIDES = {300: (19, 10, 5, 3, 2, 1), 512: (32, 16, 8, 4, 2, 1)}
+_STEPS = (16, 32, 64, 100, 150, 300)
+_SIZES = (60, 105, 150, 195, 240, 285, 330)
+_CENTRE_VARIANCE = 0.1
+_SIZE_VARIANCE = 0.2
+
+
+def ssd_preprocess(size: tuple[int, int]) -> Preprocess:
+    return Preprocess(*size, resize="stretch", channels="rgb", scale=1.0, mean=(127.0,), std=(128.0,))
+
+
+def map_sides(size: tuple[int, int]) -> tuple[int, ...]:
+    width, height = size
+    if width != height or width not in _MAP_SIDES:
+        raise TkdnnError(f"MobileNetV2-SSD-Lite has no priors for {width}x{height}. Use 300x300 or 512x512.")
+    return _MAP_SIDES[width]
+
+
+def output_names(level: int) -> tuple[str, str]:
+    """Of the scores and the boxes, in the graph that is built from tkDNN's exported weights."""
+    return f"scores{level}", f"boxes{level}"
+
+
+def ssd_head(size: tuple[int, int], classes: int) -> Head:
+    """For the twelve convolutions as they are, which spares the network any transposing."""
+    levels = []
+    for level, priors in enumerate(_priors(size)):
+        cells = priors.shape[1]
+        scores, boxes = (
+            View(name, channel_stride=cells, anchor_stride=channels * cells)
+            for name, channels in zip(output_names(level), (classes + 1, 4), strict=True)
+        )
+        levels.append(Level(priors.reshape(-1, 6), boxes, scores, anchors=PRIORS_PER_CELL))
+    return _make_head(levels, classes, Activation.SOFTMAX)
+
+
+def ssd_export_head(scores: str, locations: str, size: tuple[int, int], classes: int, activated: bool) -> Head:
+    """For an export with scores [B, N, 1 + classes] and undecoded locations [B, N, 4]."""
+    priors = np.concatenate([level.swapaxes(0, 1).reshape(-1, 6) for level in _priors(size)])
+    level = Level(priors, View(locations, cell_stride=4), View(scores, cell_stride=classes + 1))
+    return _make_head([level], classes, Activation.NONE if activated else Activation.SOFTMAX)
+
+
+def _make_head(levels: list[Level], classes: int, score_activation: Activation) -> Head:
+    return Head(
+        tuple(levels),
+        (IGNORED, *range(classes)),
+        size_activation=Activation.EXP,
+        size_gain=_SIZE_VARIANCE,
+        score_activation=score_activation,
+    )
+
+
+def _priors(size: tuple[int, int]) -> list[NDArray[np.float32]]:
+    """For each map: (priors of a cell, cells, 6)."""
+    levels = []
+    for side, step, small, large in zip(map_sides(size), _STEPS, _SIZES, _SIZES[1:], strict=False):
+        shapes = [(small, small), (math.sqrt(small * large),) * 2]
+        for root in (math.sqrt(2), math.sqrt(3)):
+            shapes += [(small * root, small / root), (small / root, small * root)]
+        bases = np.minimum(shapes, size[0])[:, None]
+        row, column = np.divmod(np.arange(side * side), side)
+        priors = np.empty((PRIORS_PER_CELL, side * side, 6), np.float32)
+        priors[..., 0:2] = np.minimum((np.column_stack([column, row]) + 0.5) * step, size[0])
+        priors[..., 2:4] = bases * _CENTRE_VARIANCE
+        priors[..., 4:6] = bases
+        levels.append(priors)
+    return levels
+
 
 # Filters, blocks, and the stride of the first block.
 _STAGES = ((24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1))
@@ -13,22 +140,24 @@ _TAPPED_BLOCK = 14
 _EXTRAS = ((256, 512), (128, 256), (128, 256), (64, 64))
 
 
-def to_onnx(graph: ExportedGraph, classes: int) -> onnx.ModelProto:
+def to_onnx(graph: ExportedGraph, classes: int) -> "onnx.ModelProto":
     maps = _feature_maps(graph)
     outputs = {}
     for level, source in enumerate(maps):
         headers = {"classification": classes + 1, "regression": 4}
         for (kind, values), output in zip(headers.items(), output_names(level), strict=True):
-            name, result = f"{kind}_headers-{level}", source
+            name = f"{kind}_headers-{level}"
+            result = source
             if source is not maps[-1]:
                 result = graph.convolution(f"{name}-0", source, source.channels, 3, groups=source.channels, bias=True)
-                name, result = f"{name}-3", graph.relu6(result)
+                name = f"{name}-3"
+                result = graph.relu6(result)
             result = graph.convolution(name, result, PRIORS_PER_CELL * values, norm=False)
             outputs[graph.node("Identity", output, result.name)] = result[1:]
     return graph.finish(outputs)
 
 
-def _feature_maps(graph: ExportedGraph) -> list[Map]:
+def _feature_maps(graph: ExportedGraph) -> list[FeatureMap]:
     result = graph.relu6(graph.convolution("base_net-0-0", graph.input, 32, 3, stride=2))
     result = graph.relu6(graph.convolution("base_net-1-conv-0", result, 32, 3, groups=32))
     result = graph.convolution("base_net-1-conv-3", result, 16)
@@ -44,7 +173,9 @@ def _feature_maps(graph: ExportedGraph) -> list[Map]:
     return maps
 
 
-def _block(graph: ExportedGraph, name: str, source: Map, hidden: int, filters: int, stride: int) -> tuple[Map, Map]:
+def _block(
+    graph: ExportedGraph, name: str, source: FeatureMap, hidden: int, filters: int, stride: int
+) -> tuple[FeatureMap, FeatureMap]:
     """An inverted residual: its expansion, and its result."""
     expanded = graph.relu6(graph.convolution(f"{name}-conv-0", source, hidden))
     result = graph.relu6(graph.convolution(f"{name}-conv-3", expanded, hidden, 3, stride, groups=hidden))

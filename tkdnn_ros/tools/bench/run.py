@@ -1,11 +1,16 @@
-"""Benchmarks each combination of input size, precision and batch size."""
+"""Benchmarks each combination of input size, precision and batch size.
+
+Times are in ms for a whole batch, and rates in frames a second.
+"""
 
 import os
 import platform
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+import statistics
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass
 from itertools import cycle, islice, product
 from pathlib import Path
+from time import perf_counter, process_time, sleep
 from typing import Any, cast
 
 import cv2
@@ -14,20 +19,87 @@ import numpy as np
 from tkdnn_ros.backends.choose import backend_name
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
 from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.options import Options, format_value, parse_options
 from tkdnn_ros.sources import read_frames
+from tkdnn_ros.system.jetson import BoardRun, BoardSampler
 from tkdnn_ros.system.resources import photographs_dir
-from tkdnn_ros.tools.bench.baseline import UsualPipeline
-from tkdnn_ros.tools.bench.measure import batches, one_at_a_time, overlapped
-from tkdnn_ros.tools.bench.results import Baseline, Report, Row
+from tkdnn_ros.tools.bench.usual import BaselinePipeline
 from tkdnn_ros.tools.shared.random_weights import with_random_weights
 
+
+@dataclass(frozen=True)
+class LatencyStats:
+    p50_ms: float
+    p99_ms: float
+    max_ms: float
+    batches: int
+
+    @classmethod
+    def of(cls, seconds: Sequence[float]) -> "LatencyStats":
+        p50, p99, longest = (np.percentile(seconds, (50, 99, 100)) * 1e3).tolist()
+        return cls(p50, p99, longest, len(seconds))
+
+
+@dataclass(frozen=True)
+class EndToEnd:
+    """One batch at a time, from frames in ordinary host memory to `Detections`."""
+
+    latency: LatencyStats
+    stages_ms: dict[str, float]
+    """The median of each stage."""
+    boxes_per_frame: float
+    cpu_percent: float
+    """Of one core, for the whole process."""
+    board: BoardRun | None
+
+
+@dataclass(frozen=True)
+class Sustained:
+    """Each batch uploads while the one before it runs."""
+
+    fps: float
+    board: BoardRun | None
+    joules_per_frame: float | None
+
+
+@dataclass(frozen=True)
+class Baseline:
+    latency: LatencyStats
+    fps: float
+    boxes_per_frame: float
+    stages_ms: dict[str, float]
+    """The median of each stage. The copies to and from the GPU are part of `inference`."""
+
+
+@dataclass(frozen=True)
+class BenchRow:
+    input_size: str
+    precision: str
+    batch: int
+    engine_ms: float
+    engine_fps: float
+    copy_floor_ms: float | None
+    """For one frame. None on the CPU."""
+    flat_out: EndToEnd
+    sustained: Sustained
+    at_rate: EndToEnd | None
+    baseline: Baseline | None
+
+
+@dataclass(frozen=True)
+class BenchReport:
+    conditions: dict[str, str]
+    rows: list[BenchRow]
+    warnings: list[str]
+
+
 # A camera's frame is new memory. So many of them do not fit into a CPU's cache either.
-_PICTURES = 32
+_IMAGES = 32
 
 
 @dataclass(frozen=True)
@@ -45,11 +117,11 @@ class Plan:
     random_weights: bool = False
 
 
-def bench(given: Mapping[str, Any], plan: Plan, announce: Callable[[str], None] = lambda step: None) -> Report:
+def bench(given: Mapping[str, Any], plan: Plan, announce: Callable[[str], None] = lambda step: None) -> BenchReport:
     """`given` holds detector options. `announce` hears of each row before it is measured."""
     if plan.baseline and backend_name(parse_options(Options, given)) == "cpu":
         raise TkdnnError("--baseline compares two pipelines around a TensorRT engine. Leave it out on the CPU.")
-    pictures = _pictures(plan)
+    images = _images(plan)
     rows = []
     sizes: list[dict[str, Any]] = [{"input_size": size} for size in plan.input_sizes] or [{}]
     for size, precision in product(sizes, [{"precision": name} for name in plan.precisions] or [{}]):
@@ -60,25 +132,27 @@ def bench(given: Mapping[str, Any], plan: Plan, announce: Callable[[str], None] 
         with Detector.from_model(model, options) as detector:
             for batch in plan.batch_sizes:
                 announce(f"{model.preprocess.width}x{model.preprocess.height} {options.precision}, batch {batch}")
-                rows.append(_measure(detector, pictures, batch, plan))
+                rows.append(_measure(detector, images, batch, plan))
             conditions = _conditions(detector, plan)
     runs = [run.board for row in rows for run in (row.flat_out, row.sustained, row.at_rate) if run and run.board]
     if runs:
         conditions |= {"board": f"{runs[-1].model}, L4T {runs[-1].release}", "power_mode": str(runs[-1].power_mode)}
     warnings = {warning.kind: str(warning) for run in runs for warning in run.warnings}
-    return Report(conditions, rows, list(warnings.values()))
+    return BenchReport(conditions, rows, list(warnings.values()))
 
 
-def _pictures(plan: Plan) -> list[Pixels]:
-    frames = islice(read_frames(plan.inputs or [photographs_dir()]), _PICTURES)
+def _images(plan: Plan) -> list[Pixels]:
+    frames = islice(read_frames(plan.inputs or [photographs_dir()]), _IMAGES)
     scaled = [cv2.resize(item.frame.to_bgr(), plan.frame_size) for item in frames]
-    return [picture.copy() for picture in islice(cycle(scaled), _PICTURES)]
+    return [image.copy() for image in islice(cycle(scaled), _IMAGES)]
 
 
-def _measure(detector: Detector, pictures: list[Pixels], batch: int, plan: Plan) -> Row:
-    model, runner, feed = detector.model, detector.backend.runner, batches(pictures, batch)
+def _measure(detector: Detector, images: list[Pixels], batch: int, plan: Plan) -> BenchRow:
+    model = detector.model
+    runner = detector.backend.runner
+    feed = _batches(images, batch)
     at_once = min(batch, runner.max_batch)
-    tensor = np.stack([preprocess_frame(Frame.from_array(picture), model.preprocess) for picture in next(feed)])
+    tensor = np.stack([preprocess_frame(Frame.from_array(image), model.preprocess) for image in next(feed)])
     engine_ms = runner.time_engine(at_once, {model.input_name: tensor[:at_once]}, plan.seconds / 2) * batch / at_once
     copy_floor = baseline = None
     if detector.identity["backend"] == "tensorrt":
@@ -86,21 +160,21 @@ def _measure(detector: Detector, pictures: list[Pixels], batch: int, plan: Plan)
         from tkdnn_ros.backends.tensorrt.runner import TensorRtRunner
 
         engine = cast(TensorRtRunner, runner)
-        copy_floor = copy_floor_ms(engine, pictures)
+        copy_floor = copy_floor_ms(engine, images)
         if plan.baseline:
-            usual = UsualPipeline(model, engine, Selection.of(model, detector.options))
-            run = one_at_a_time(usual.detect, feed, plan.seconds)
+            usual = BaselinePipeline(model, engine, Selection.of(model, detector.options))
+            run = _one_at_a_time(usual.detect, feed, plan.seconds)
             baseline = Baseline(run.latency, batch / run.latency.p50_ms * 1e3, run.boxes_per_frame, run.stages_ms)
-    return Row(
+    return BenchRow(
         input_size=f"{model.preprocess.width}x{model.preprocess.height}",
         precision=detector.identity["precision"],
         batch=batch,
         engine_ms=engine_ms,
         engine_fps=batch / engine_ms * 1e3,
         copy_floor_ms=copy_floor,
-        flat_out=one_at_a_time(detector.detect, feed, plan.seconds),
-        sustained=overlapped(detector, feed, plan.seconds),
-        at_rate=one_at_a_time(detector.detect, feed, plan.seconds, plan.rate_hz) if plan.rate_hz else None,
+        flat_out=_one_at_a_time(detector.detect, feed, plan.seconds),
+        sustained=_overlapped(detector, feed, plan.seconds),
+        at_rate=_one_at_a_time(detector.detect, feed, plan.seconds, plan.rate_hz) if plan.rate_hz else None,
         baseline=baseline,
     )
 
@@ -117,3 +191,90 @@ def _conditions(detector: Detector, plan: Plan) -> dict[str, str]:
         "host": f"{len(os.sched_getaffinity(0))} {platform.machine()} cores",
         "libraries": f"Python {platform.python_version()}, numpy {np.__version__}, OpenCV {cv2.__version__}",
     }
+
+
+Detect = Callable[[Sequence[Pixels]], list[Detections]]
+
+_WARM_UP_BATCHES = 3
+
+
+def _batches(images: Sequence[Pixels], size: int) -> Iterator[list[Pixels]]:
+    endless = cycle(images)
+    while True:
+        yield list(islice(endless, size))
+
+
+def _one_at_a_time(detect: Detect, feed: Iterator[list[Pixels]], seconds: float, rate_hz: float = 0) -> EndToEnd:
+    """Flat out, or with a batch starting `rate_hz` times a second."""
+    for batch in islice(feed, _WARM_UP_BATCHES):
+        detect(batch)
+    times: list[float] = []
+    timings = []
+    box_counts = []
+    with BoardSampler() as sampler:
+        began = perf_counter()
+        cpu_began = process_time()
+        while not times or perf_counter() - began < seconds:
+            batch = next(feed)
+            start = perf_counter()
+            results = detect(batch)
+            times.append(perf_counter() - start)
+            timings.append(results[0].timing)
+            box_counts.append(sum(map(len, results)) / len(results))
+            if rate_hz:
+                sleep(max(0, min(len(times) / rate_hz, seconds) + began - perf_counter()))
+        cpu_share = (process_time() - cpu_began) / (perf_counter() - began)
+    stages = {
+        name.removesuffix("_ms"): statistics.median(getattr(timing, name) for timing in timings)
+        for name in asdict(timings[0])
+        if name.endswith("_ms")
+    }
+    return EndToEnd(LatencyStats.of(times), stages, statistics.fmean(box_counts), 100 * cpu_share, sampler.summary())
+
+
+def _overlapped(detector: Detector, feed: Iterator[list[Pixels]], seconds: float) -> Sustained:
+    frames = 0
+    with BoardSampler() as sampler:
+        began = perf_counter()
+        pending = detector.submit(next(feed))
+        while perf_counter() - began < seconds:
+            following = detector.submit(next(feed))
+            frames += len(pending.result())
+            pending = following
+        frames += len(pending.result())
+        fps = frames / (perf_counter() - began)
+    board = sampler.summary()
+    return Sustained(fps, board, board.mean_power_w / fps if board and board.mean_power_w else None)
+
+
+def plot(report: BenchReport, path: Path) -> None:
+    """Draws the throughput as a bar chart."""
+    from matplotlib.figure import Figure
+
+    from tkdnn_ros.tools.shared.charts import literal, save
+
+    rows = report.rows
+    series = {
+        "engine alone": ("#9aa5b1", [row.engine_fps for row in rows]),
+        "tkdnn_ros, end to end": ("#1f77b4", [row.sustained.fps for row in rows]),
+        "usual Python pipeline": ("#e08a1e", [row.baseline.fps for row in rows if row.baseline]),
+    }
+    series = {name: bars for name, bars in series.items() if bars[1]}
+    figure = Figure(figsize=(9, 2 + 0.28 * len(rows) * len(series)), layout="constrained")
+    axes = figure.subplots()
+    places = np.arange(len(rows))
+    thickness = 0.8 / len(series)
+    for number, (name, (colour, rates)) in enumerate(series.items()):
+        bars = axes.barh(places + number * thickness, rates, thickness, color=colour, label=name)
+        axes.bar_label(bars, fmt="%.0f", padding=3)
+    axes.set_yticks(places + 0.4 - thickness / 2, [f"{r.input_size} {r.precision}, batch {r.batch}" for r in rows])
+    axes.invert_yaxis()
+    axes.margins(x=0.1)
+    axes.set_xlabel(f"frames a second ({report.conditions['frames'].partition(',')[0]})")
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(loc="lower center", bbox_to_anchor=(0.5, 1), ncol=len(series), frameon=False)
+    stated = [report.conditions.get(key) for key in ("model", "device", "runtime", "power_mode")]
+    if level := report.conditions.get("optimization_level"):
+        stated.append(f"optimization level {level}")
+    figure.suptitle(literal(", ".join(filter(None, stated))))
+    save(figure, path)

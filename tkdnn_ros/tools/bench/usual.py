@@ -1,7 +1,14 @@
-"""What people usually write after a network, with numpy and OpenCV: NMS, masks, keypoints, oriented boxes and maps."""
+"""The usual Python pipeline on the same engine: OpenCV before it, numpy and OpenCV after it.
 
+It is meant to be a fair rival. It writes straight into pinned memory in the engine's own type, replays the
+engine as a CUDA graph, and tests objectness before it reads anything else.
+"""
+
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from itertools import pairwise
+from time import perf_counter
+from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
@@ -9,33 +16,74 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.backends.cpu.decode import Candidates, decode, read_extras
 from tkdnn_ros.backends.cpu.nms import to_source
+from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
 from tkdnn_ros.backends.interface import Selection, Tensors
-from tkdnn_ros.detections import Detections
+from tkdnn_ros.detections import Detections, Timing
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.head import Head, Meaning, Nms
 from tkdnn_ros.models.head_values import Floats, read_map
 from tkdnn_ros.models.model import Model
+
+if TYPE_CHECKING:
+    from tkdnn_ros.backends.tensorrt.runner import TensorRtRunner
+
+
+class BaselinePipeline:
+    def __init__(self, model: Model, runner: "TensorRtRunner", selection: Selection) -> None:
+        if not hasattr(cv2.dnn, "NMSBoxesBatched"):
+            raise TkdnnError(f"--baseline needs OpenCV 4.7 or later, not {cv2.__version__}. Leave it out.")
+        self._model = model
+        self._runner = runner
+        self._selection = selection
+
+    def detect(self, images: Sequence[Pixels]) -> list[Detections]:
+        size = self._runner.max_batch
+        frames = [Frame.from_array(image) for image in images]
+        return [boxes for at in range(0, len(frames), size) for boxes in self._run(frames[at : at + size])]
+
+    def _run(self, frames: list[Frame]) -> list[Detections]:
+        model = self._model
+        times = [perf_counter()]
+        for frame, target in zip(frames, self._runner.host_tensor(model.input_name), strict=False):
+            preprocess_frame(frame, model.preprocess, out=target)
+        times.append(perf_counter())
+        outputs = self._runner.run_host_tensors(len(frames))
+        times.append(perf_counter())
+        results = []
+        for slot, frame in enumerate(frames):
+            own = {name: values[slot] for name, values in outputs.items()}
+            results.append(usual_result(own, model, self._selection, (frame.width, frame.height)))
+        before, engine, after = ((end - start) * 1e3 for start, end in pairwise([*times, perf_counter()]))
+        return [replace(results[0], timing=Timing(0.0, before, engine, after, len(frames))), *results[1:]]
+
 
 Size = tuple[int, int]
 
 
 def usual_result(outputs: Tensors, model: Model, selection: Selection, size: Size) -> Detections:
     """One frame's result from its raw outputs. Masks are a plain array of the frame's size, as such code has them."""
-    head, place = model.head, model.preprocess.place(*size)
+    head = model.head
+    place = model.preprocess.place(*size)
     if head.is_dense:
         return _dense(outputs, model, size)
     candidates = decode(outputs, head, selection)
     kept = _best(candidates, outputs, head, selection)[: selection.max_detections]
-    boxes, rows = candidates.xyxy[kept], candidates.row[kept]
+    boxes = candidates.xyxy[kept]
+    rows = candidates.row[kept]
     found = Detections(to_source(boxes, place, *size), candidates.score[kept], candidates.class_id[kept], model.labels)
     if head.task == "detect":
         return found
-    extras, origin, scale = read_extras(outputs, head, rows), (place.left, place.top), (place.scale_x, place.scale_y)
+    extras = read_extras(outputs, head, rows)
+    origin = (place.left, place.top)
+    scale = (place.scale_x, place.scale_y)
     if head.task == "pose":
         points = extras.reshape(len(rows), head.extra_count // head.point_size, head.point_size)
         points[..., :2] = ((points[..., :2] * head.levels[0].priors[0, 2:4] - origin) * scale).clip(0, size)
         return replace(found, keypoints=points)
     if head.task == "obb":
-        centres, sides = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2]
+        centres = (boxes[:, :2] + boxes[:, 2:]) / 2
+        sides = boxes[:, 2:] - boxes[:, :2]
         return replace(found, xywhr=np.hstack([(centres - origin) * scale, sides * scale, extras]))
     planes = _unpadded(outputs, model, size)
     masks: Any = np.zeros((len(rows), size[1], size[0]), bool)
@@ -62,7 +110,9 @@ def _best(found: Candidates, outputs: Tensors, head: Head, selection: Selection)
 
 
 def _dense(outputs: Tensors, model: Model, size: Size) -> Detections:
-    layout, planes, found = model.head.map, _unpadded(outputs, model, size), Detections.none(model.labels)
+    layout = model.head.map
+    planes = _unpadded(outputs, model, size)
+    found = Detections.none(model.labels)
     assert layout is not None
     if model.head.task == "depth":
         values = planes[0] if (layout.scale, layout.offset) == (1, 0) else planes[0] * layout.scale + layout.offset
@@ -78,9 +128,14 @@ def _dense(outputs: Tensors, model: Model, size: Size) -> Detections:
 
 def _unpadded(outputs: Tensors, model: Model, size: Size) -> Floats:
     """The map's planes without the cells of the letterbox's border."""
-    layout, preprocess, place = model.head.map, model.preprocess, model.preprocess.place(*size)
+    layout = model.head.map
+    preprocess = model.preprocess
+    place = model.preprocess.place(*size)
     assert layout is not None
-    across, down = layout.width / preprocess.width, layout.height / preprocess.height
-    left, top = int(place.left * across), int(place.top * down)
-    width, height = max(1, round(place.width * across)), max(1, round(place.height * down))
+    across = layout.width / preprocess.width
+    down = layout.height / preprocess.height
+    left = int(place.left * across)
+    top = int(place.top * down)
+    width = max(1, round(place.width * across))
+    height = max(1, round(place.height * down))
     return read_map(outputs, layout)[:, top : top + height, left : left + width]

@@ -1,7 +1,7 @@
-"""The quantised model against FP32, on frames that the scales were not taken from."""
+"""The runs that calibration makes: in FP32 for the scales, and quantised on other frames for the loss."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 
@@ -9,17 +9,61 @@ import numpy as np
 import onnx
 
 from tkdnn_ros.backends.cpu.backend import postprocess
-from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
+from tkdnn_ros.backends.cpu.runner import CpuRunner
+from tkdnn_ros.backends.interface import Selection, Tensors
 from tkdnn_ros.detections import Detections
+from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.model import Model
+from tkdnn_ros.options import Options
 from tkdnn_ros.perception.matching import match_boxes
 from tkdnn_ros.precision.placement import place
-from tkdnn_ros.precision.qdq import insert_qdq
-from tkdnn_ros.tools.calibrate.observe import GraphRunner
+from tkdnn_ros.precision.qdq import Histogram, insert_qdq
 from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, widened
 from tkdnn_ros.tools.shared.likeness import object_likeness
+
+_DIGITS = 5
+
+
+class _GraphRunner:
+    """Runs a variant of a model's graph on frames, with the preprocessing that inference uses."""
+
+    def __init__(self, model: Model, graph: onnx.ModelProto) -> None:
+        self._model = model
+        self._runner = CpuRunner(replace(model.network, make_graph=lambda: graph), Options(precision="fp32"))
+
+    def run(self, frame: Frame) -> Tensors:
+        """The outputs, and the input too."""
+        inputs = {self._model.input_name: preprocess_frame(frame, self._model.preprocess)[None]}
+        return {**inputs, **self._runner.run(inputs)}
+
+
+class Observer:
+    def __init__(self, model: Model, graph: onnx.ModelProto, tensors: Iterable[str]) -> None:
+        self._name = model.name
+        self._histograms = {name: Histogram() for name in tensors}
+        self._runner = _GraphRunner(model, _exposing(graph, self._histograms))
+
+    def add(self, frame: Frame) -> None:
+        values = self._runner.run(frame)
+        for name, histogram in self._histograms.items():
+            try:
+                histogram.add(values[name])
+            except ValueError as error:
+                raise TkdnnError(f"{self._name}: {name} holds NaN or infinity in FP32. Check the weights.") from error
+
+    def scales(self) -> dict[str, float]:
+        return {name: float(f"{histogram.scale():.{_DIGITS}g}") for name, histogram in self._histograms.items()}
+
+
+def _exposing(graph: onnx.ModelProto, tensors: Iterable[str]) -> onnx.ModelProto:
+    probe = deepcopy(graph)
+    visible = {entry.name for entry in (*probe.graph.input, *probe.graph.output)}
+    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in tensors if name not in visible)
+    return probe
+
 
 _PROBE_FRAMES = 4
 _PROBE_BOXES = 200
@@ -35,8 +79,12 @@ class Trials:
         frames: Sequence[Frame],
         selection: Selection,
     ) -> None:
-        self._model, self._graph, self._scales, self._frames, self._selection = model, graph, scales, frames, selection
-        exact = GraphRunner(model, graph)
+        self._model = model
+        self._graph = graph
+        self._scales = scales
+        self._frames = frames
+        self._selection = selection
+        exact = _GraphRunner(model, graph)
         self._expected = self._results(exact)
         self.finds_something = any(_finds_something(each, selection) for each in self._expected)
         richest = sorted(range(len(frames)), key=lambda index: -_class_count(self._expected[index]))
@@ -48,7 +96,7 @@ class Trials:
         found = self._results(self._quantised(layers, self._scales))
         return measure_agreement(list(zip(self._expected, found, strict=True)), self._selection)
 
-    def harm(self, layer: str, scales: Mapping[str, float]) -> float:
+    def sensitivity(self, layer: str, scales: Mapping[str, float]) -> float:
         """The squared error that this layer alone causes in the best candidates, or in a map.
 
         Candidates are compared before NMS, whose sudden choices would drown the effect of one layer.
@@ -61,22 +109,23 @@ class Trials:
             matches = match_boxes(expected, found)
             floor = float(expected.score[-1]) if len(expected) == _PROBE_BOXES else self._selection.threshold / 4
             for first, second, iou in matches.pairs:
-                score, overlap = float(expected.score[first]), min(iou, object_likeness(expected, first, found, second))
+                score = float(expected.score[first])
+                overlap = min(iou, object_likeness(expected, first, found, second))
                 total += (score - float(found.score[second])) ** 2 + (score * (1 - overlap)) ** 2
             for scores in (expected.score[matches.missed], found.score[matches.extra]):
                 total += float(((scores - floor) ** 2).sum())
         return total
 
-    def _quantised(self, layers: Collection[str], scales: Mapping[str, float]) -> GraphRunner:
+    def _quantised(self, layers: Collection[str], scales: Mapping[str, float]) -> _GraphRunner:
         graph = deepcopy(self._graph)
         placement = place(graph.graph, layers)
         insert_qdq(graph.graph, placement, placement.shared(scales))
-        return GraphRunner(self._model, graph)
+        return _GraphRunner(self._model, graph)
 
-    def _results(self, runner: GraphRunner) -> list[Detections]:
+    def _results(self, runner: _GraphRunner) -> list[Detections]:
         return [postprocess(runner.run(frame), self._model, widened(self._selection), frame) for frame in self._frames]
 
-    def _candidates(self, runner: GraphRunner) -> list[Detections]:
+    def _candidates(self, runner: _GraphRunner) -> list[Detections]:
         model = replace(self._model, head=replace(self._model.head, nms=Nms.NONE))
         selection = replace(self._selection, threshold=self._selection.threshold / 4, max_detections=_PROBE_BOXES)
         return [postprocess(runner.run(frame), model, selection, outline) for frame, outline in self._probes]

@@ -11,13 +11,12 @@ from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.view import WHOLE_FRAME
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
-from tkdnn_ros.precision.arithmetic import multiplications
 from tkdnn_ros.precision.calibration_file import Calibration
+from tkdnn_ros.precision.half import multiplications
 from tkdnn_ros.precision.placement import place, quantisable_layers
 from tkdnn_ros.precision.qdq import quantisable_graph
-from tkdnn_ros.tools.calibrate.goal import Goal
-from tkdnn_ros.tools.calibrate.observe import Observer
-from tkdnn_ros.tools.calibrate.trials import Trials
+from tkdnn_ros.tools.calibrate import Goal
+from tkdnn_ros.tools.calibrate.trials import Observer, Trials
 from tkdnn_ros.tools.shared.agreement import Agreement
 from tkdnn_ros.tools.shared.progress import Report
 from tkdnn_ros.tools.shared.sampling import Reservoir
@@ -29,7 +28,7 @@ _LAYER_OVERHEAD = 0.25
 
 
 @dataclass(frozen=True)
-class Outcome:
+class CalibrationResult:
     calibration: Calibration
     agreement: Agreement
     loss_before: float
@@ -42,7 +41,7 @@ class Outcome:
 
 def calibrate(
     model: Model, options: Options, frames: Iterable[Frame], goal: Goal, report: Report = lambda *_: None
-) -> Outcome:
+) -> CalibrationResult:
     """Reads the frames once. If no choice of layers meets the goal, the outcome is the closest one."""
     look = Look(model, options)
     selection = look.selection
@@ -66,7 +65,7 @@ def calibrate(
     agreement = before = trials.agreement(layers)
     if agreement.loss > goal.aim:
         shared = place(graph.graph, layers).shared(scales)
-        ranking = _by_harm(trials, layers, shared, work, report)
+        ranking = _by_sensitivity(trials, layers, shared, work, report)
         float_layers, agreement = _fewest_float_layers(trials, ranking, before, goal, share_of, report)
 
     kept = set(float_layers)
@@ -81,7 +80,7 @@ def calibrate(
     }
     in_order = tuple(layer for layer in layers if layer in kept)
     calibration = Calibration(model.name, model.network.digest, scales, in_order, measured, model.preprocess.recipe())
-    return Outcome(calibration, agreement, before.loss, share, len(layers), seen - len(held), len(held))
+    return CalibrationResult(calibration, agreement, before.loss, share, len(layers), seen - len(held), len(held))
 
 
 def scales_only(model: Model, frames: Iterable[Frame]) -> Calibration:
@@ -93,7 +92,7 @@ def scales_only(model: Model, frames: Iterable[Frame]) -> Calibration:
 
 
 def _as_seen(frames: Iterable[Frame], look: Look) -> Iterator[Frame]:
-    """Each view of each frame, as a picture of its own."""
+    """Each view of each frame, as an image of its own."""
     for frame in frames:
         views = look.views(frame)
         pixels = None if views == [WHOLE_FRAME] else frame.to_bgr()
@@ -129,14 +128,14 @@ def _observe(observer: Observer, frames: Iterable[Frame], report: Report) -> tup
     return held.items, aside.offered
 
 
-def _by_harm(
+def _by_sensitivity(
     trials: Trials, layers: Sequence[str], scales: Mapping[str, float], work: Mapping[str, int], report: Report
 ) -> list[str]:
     """First the layers that give back the most accuracy for what they cost in float."""
     overhead = _LAYER_OVERHEAD * sum(work.values()) / len(work)
     worth = {}
     for done, layer in enumerate(layers, 1):
-        worth[layer] = trials.harm(layer, scales) / (work.get(layer, 0) + overhead)
+        worth[layer] = trials.sensitivity(layer, scales) / (work.get(layer, 0) + overhead)
         report("Trying each layer", done, len(layers))
     return sorted(layers, key=lambda layer: -worth[layer])
 
@@ -151,7 +150,8 @@ def _fewest_float_layers(
 ) -> tuple[Sequence[str], Agreement]:
     """Bisects the ranking. Some arithmetic always stays in INT8, or the engine would be FP16 under another name."""
     tried = {0: before}
-    failing, passing = -1, max(count for count in range(len(ranking)) if share_of(ranking[count:])) + 1
+    failing = -1
+    passing = max(count for count in range(len(ranking)) if share_of(ranking[count:])) + 1
     while passing - failing > 1:
         count = (failing + passing) // 2
         if count not in tried:

@@ -11,7 +11,7 @@ from typing import Literal
 
 Status = Literal["ok", "warning", "problem", "skipped"]
 
-_PATIENCE_S = 120
+_TIMEOUT_S = 120
 _CHILD = """
 import sys
 sys.path.append({package_parent!r})
@@ -35,7 +35,7 @@ class Check:
 
 
 def run_check(
-    name: str, statement: str, fix: str, if_broken: Status = "problem", patience_s: int = _PATIENCE_S
+    name: str, statement: str, fix: str, if_broken: Status = "problem", patience_s: int = _TIMEOUT_S
 ) -> Check:
     """Runs one line of Python, which prints the detail. A crash or a hang there costs only this check."""
     shown = "error.__cause__ or error" if fix else "error"  # our own errors end in a fix, which `fix` replaces

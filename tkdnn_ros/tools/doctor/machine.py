@@ -1,5 +1,6 @@
-"""Every check, in the order in which to mend what they find."""
+"""Every check of the machine, in the order in which to fix what they find."""
 
+import os
 import platform
 import shlex
 import shutil
@@ -10,12 +11,10 @@ from pathlib import Path
 
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import Options
-from tkdnn_ros.system.jetson import is_jetson, read_board
+from tkdnn_ros.system.jetson import BoardState, board_warnings, is_jetson, read_board
 from tkdnn_ros.system.onnx_runtime import onnxruntime_fix, onnxruntime_problem
 from tkdnn_ros.system.resources import package_version
-from tkdnn_ros.tools.doctor.check import Check, pip_install, run_check
-from tkdnn_ros.tools.doctor.gpu import check_board, check_gpu
-from tkdnn_ros.tools.doctor.ros import check_ros
+from tkdnn_ros.tools.doctor.check import Check, Status, pip_install, run_check
 
 _LIBRARIES = ("numpy", "onnx")
 _HELPERS = "av filelock huggingface_hub matplotlib mcap PIL pooch pycocotools rich rosbags simplejpeg yaml zstandard"
@@ -79,3 +78,117 @@ def _check_folder(name: str, folder: Path) -> Check:
     if free < _LEAST_FREE_BYTES:
         return Check(name, "warning", detail, f"du -ah {shlex.quote(str(nearest))} | sort -h | tail")
     return Check(name, "ok", detail)
+
+
+_JETPACK = "sudo apt install nvidia-jetpack"
+_NVCC_ON_PATH = "PATH=/usr/local/cuda/bin:$PATH"
+
+
+def check_gpu(device: int, is_jetson: bool) -> Iterator[Check]:
+    def probe(name: str, call: str, fix: str, if_broken: Status = "problem") -> Check:
+        return run_check(name, f"from tkdnn_ros.backends.tensorrt import probe; print(probe.{call})", fix, if_broken)
+
+    found = run_check("GPU", "from tkdnn_ros.backends.choose import has_nvidia_gpu; print(has_nvidia_gpu())", "")
+    if not is_jetson and found.detail == "False":
+        yield Check("GPU", "warning", "There is no NVIDIA GPU, so detection runs on the CPU.")
+        yield Check("driver, CUDA, nvcc, pycuda, TensorRT", "skipped", "They need a GPU.")
+        return
+
+    toolkit = _JETPACK if is_jetson else "sudo apt install cuda-toolkit  # no newer than the driver's CUDA"
+    access = 'sudo usermod -aG video,render "$USER" && sudo reboot  # a container needs --runtime nvidia'
+    yield (driver := probe("driver", "driver()", access if is_jetson else "sudo ubuntu-drivers install && sudo reboot"))
+    # Prebuilt kernels need no nvcc.
+    yield (nvcc := probe("nvcc", "nvcc()", toolkit, if_broken="warning"))
+    rebuild = pip_install("--no-cache-dir --force-reinstall pycuda>=2025.1.2" + " numpy<2" * is_jetson)
+    yield (pycuda := probe("pycuda", "pycuda()", f"{_NVCC_ON_PATH} {rebuild}"))
+    if driver.status != "ok":
+        yield Check("GPU, CUDA, TensorRT", "skipped", "They need the driver.")
+        return
+
+    visible = f"{_JETPACK}  # and make the venv with --system-site-packages"
+    yield probe("TensorRT", "tensorrt()", visible if is_jetson else pip_install("tensorrt"))
+    if pycuda.status != "ok":
+        yield Check("GPU, CUDA", "skipped", "They need pycuda.")
+        return
+    yield (gpu := probe("GPU", f"device({device})", "sudo dmesg | grep -iE 'nvrm|nvgpu'"))
+    if gpu.status == nvcc.status == "ok":
+        yield probe("CUDA", f"kernels({device})", toolkit)
+    else:
+        yield Check("CUDA", "skipped", "It needs the GPU and nvcc.")
+
+
+def check_board(board: BoardState) -> Iterator[Check]:
+    yield Check("board", "ok", f"{board.model or 'a Jetson'}, Jetson Linux {board.release or 'of unknown release'}")
+    warnings = {warning.kind: warning for warning in board_warnings(board)}
+    if board.power_mode is None:
+        yield Check("power mode", "warning", "It cannot be read here.", "sudo nvpmodel -q")
+    elif "mode" not in warnings:
+        yield Check("power mode", "ok", str(board.power_mode))
+    if board.gpu_mhz and "clocks" not in warnings:
+        yield Check("clocks", "ok", f"GPU at {board.gpu_mhz:.0f} MHz")
+    for kind, warning in warnings.items():
+        name = {"mode": "power mode", "clocks": "clocks"}.get(kind, "throttling")
+        yield Check(name, "warning", warning.problem, warning.fix)
+
+
+_DDS_PROFILE_VARIABLES = ("FASTRTPS_DEFAULT_PROFILES_FILE", "FASTDDS_DEFAULT_PROFILES_FILE")
+
+
+def check_ros() -> Iterator[Check]:
+    distro = os.environ.get("ROS_DISTRO") or ("humble" if sys.version_info < (3, 11) else "jazzy")
+    # Loading the middleware starts no participant, so nothing reaches the network.
+    middleware = (
+        "import os, sys, rclpy; os.environ.setdefault('AMENT_PREFIX_PATH', sys.prefix); "
+        "print(os.environ.get('ROS_DISTRO', 'rclpy') + ',', rclpy.get_rmw_implementation_identifier())"
+    )
+    # Only the node needs ROS, so it is a problem only where someone has sourced it.
+    if_broken: Status = "problem" if "ROS_DISTRO" in os.environ else "warning"
+    yield (ros := run_check("ROS 2", middleware, f"source /opt/ros/{distro}/setup.bash", if_broken))
+    if ros.status != "ok":
+        yield Check("vision_msgs", "skipped", "It needs ROS 2.")
+        return
+    messages = "from vision_msgs import msg; msg.LabelInfo, msg.Point2D; print(msg.__path__[0])"
+    yield run_check("vision_msgs", messages, f"sudo apt install ros-{distro}-vision-msgs")
+    for module in ("std_srvs.srv", "tf2_msgs.msg", "visualization_msgs.msg"):
+        package = module.partition(".")[0]
+        fix = f"sudo apt install ros-{distro}-{package.replace('_', '-')}"
+        yield run_check(package, f"import {module} as types; print(types.__path__[0])", fix, if_broken="warning")
+    yield _check_fast_path()
+    yield from _check_launched_python()
+    for variable in _DDS_PROFILE_VARIABLES:
+        if path := os.environ.get(variable):
+            yield _check_dds_profile(variable, path)
+
+
+def _check_fast_path() -> Check:
+    """Sends a message through the node's calls into rcl, on loopback and in a domain of its own."""
+    statement = (
+        "from tkdnn_ros.system.loopback import keep_to_loopback; keep_to_loopback(); import rclpy; "
+        "from tkdnn_ros.node.rclpy_internals import fast_path_problem; "
+        "rclpy.init(args=['doctor', '--ros-args', '--disable-external-lib-logs']); "
+        "problem = fast_path_problem(rclpy.create_node('doctor')); rclpy.shutdown(); "
+        "sys.exit(f'the node takes the slower way: {problem}') if problem else print('the fast take and publish work')"
+    )
+    return run_check("rclpy", statement, "export TKDNN_PLAIN_RCLPY=1  # if it crashes", if_broken="warning")
+
+
+def _check_launched_python() -> Iterator[Check]:
+    """colcon writes its own interpreter into the node's script, and the system's has none of the venv's packages."""
+    prefixes = filter(None, os.environ.get("AMENT_PREFIX_PATH", "").split(os.pathsep))
+    scripts = (Path(prefix, "lib/tkdnn_ros/detector") for prefix in prefixes)
+    if script := next(filter(Path.is_file, scripts), None):
+        python = script.read_text(errors="replace").partition("\n")[0].removeprefix("#!")
+        if Path(python).parent == Path(sys.executable).parent:
+            yield Check("launched node", "ok", f"{script} runs under {python}")
+        else:
+            fix = f"{shlex.quote(sys.executable)} -m colcon build --packages-select tkdnn_ros  # in the workspace"
+            yield Check("launched node", "problem", f"{script} runs under {python}, not under this Python.", fix)
+
+
+def _check_dds_profile(variable: str, path: str) -> Check:
+    if Path(path).is_file():
+        return Check("DDS profile", "ok", path)
+    shipped = "$(ros2 pkg prefix --share tkdnn_ros)/config/fastdds_large_images.xml"
+    return Check(
+        "DDS profile", "problem", f"{variable} names {path}, which is no file.", f"export {variable}={shipped}"
+    )

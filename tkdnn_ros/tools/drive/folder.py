@@ -13,7 +13,8 @@ from tkdnn_ros.tools.drive.recording import write_bag
 from tkdnn_ros.tools.drive.rig import COLOUR, DEPTH
 from tkdnn_ros.tools.drive.world import PEOPLE, START_NS, WORLD_FRAME, truth
 
-SHORTEST_S, LONGEST_S = 0.1, 60.0
+SHORTEST_S = 0.1
+LONGEST_S = 60.0
 
 
 def write_drive(folder: Path | str, seconds: float = 6.0, *, lidar: bool = False, seed: int = 0) -> None:
@@ -23,7 +24,8 @@ def write_drive(folder: Path | str, seconds: float = 6.0, *, lidar: bool = False
     """
     if not SHORTEST_S <= seconds <= LONGEST_S:
         raise TkdnnError(f"a drive of {seconds} s cannot be made. Choose from {SHORTEST_S:g} to {LONGEST_S:g} s.")
-    folder, camera = Path(folder).resolve(), COLOUR["left"]
+    folder = Path(folder).resolve()
+    camera = COLOUR["left"]
     with Staging() as staging:
         names = ("bag", "model.onnx", "model.yaml", "params.yaml", "truth.json")
         bag, graph, model_file, parameters, answers = (staging.add(folder / name, _refuse) for name in names)

@@ -18,7 +18,8 @@ files: {onnx: NAME}
 labels: [LABELS]
 preprocess: {mean: [0, 0, 0], std: [1, 1, 1]}
 """
-_WHOLE_SCORE, _WHOLE_ASPECT = 0.9, 0.28
+_WHOLE_SCORE = 0.9
+_WHOLE_ASPECT = 0.28
 """A figure scores less as it is hidden, by how much narrower than this its box is."""
 
 

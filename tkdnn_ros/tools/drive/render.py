@@ -1,4 +1,4 @@
-"""Casts a sensor's rays at the ground and the people, and makes pictures, depth and clouds of what they hit."""
+"""Casts a sensor's rays at the ground and the people, and makes images, depth and clouds of what they hit."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -7,11 +7,14 @@ from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.tools.drive.rig import Lidar, Pinhole
 from tkdnn_ros.tools.drive.world import PEOPLE, Person, robot_pose
 
-_SKY, _TILE_GREYS = (205, 212, 220), (112, 132)
-_DEPTH_REACH, _LIDAR_REACH = 12.0, 30.0
+_SKY = (205, 212, 220)
+_TILE_GREYS = (112, 132)
+_DEPTH_REACH = 12.0
+_LIDAR_REACH = 30.0
 _DEPTH_NOISE = 0.003
 """Stereo depth errs by this many metres times the square of the distance: 7.5 cm at 5 m."""
-_HOLE_SHARE, _HOLE_PIXELS = 0.05, 4
+_HOLE_SHARE = 0.05
+_HOLE_PIXELS = 4
 _LIDAR_NOISE = 0.02
 
 
@@ -20,7 +23,8 @@ class Renderer:
 
     def __init__(self, sensor: Pinhole | Lidar) -> None:
         self._own_rays = sensor.rays()
-        self._origin, self._rays = sensor.mount[:3, 3], self._own_rays @ sensor.mount[:3, :3].T
+        self._origin = sensor.mount[:3, 3]
+        self._rays = self._own_rays @ sensor.mount[:3, :3].T
         self._bearings = (self._rays[:, :2] / np.linalg.norm(self._rays[:, :2], axis=1)[:, None]).T.astype(np.float32)
         self._to_ground = np.where(self._rays[:, 2] < 0, self._origin[2] / np.abs(self._rays[:, 2]).clip(1e-9), np.inf)
         self._floor = np.flatnonzero(np.isfinite(self._to_ground))
@@ -29,13 +33,14 @@ class Renderer:
         self._sky = np.full((len(self._rays), 3), _SKY, np.uint8)
 
     def colour(self, stamp_ns: int) -> NDArray[np.uint8]:
-        """An RGB picture of shaded people on a floor of one-metre tiles."""
-        robot, picture = robot_pose(stamp_ns), self._sky.copy()
+        """An RGB image of shaded people on a floor of one-metre tiles."""
+        robot = robot_pose(stamp_ns)
+        image = self._sky.copy()
         tiles = np.floor(robot[:2, :2] @ self._floor_xy + robot[:2, 3:]).astype(np.int64).sum(axis=0) & 1
-        picture[self._floor] = np.array(_TILE_GREYS, np.uint8)[tiles, None]
+        image[self._floor] = np.array(_TILE_GREYS, np.uint8)[tiles, None]
         for person, hits, facing in self._cast(stamp_ns)[1]:
-            picture[hits] = np.outer(0.55 + 0.45 * facing, person.rgb)
-        return picture.reshape(*self._shape, 3)
+            image[hits] = np.outer(0.55 + 0.45 * facing, person.rgb)
+        return image.reshape(*self._shape, 3)
 
     def depth(self, stamp_ns: int, random: np.random.Generator) -> NDArray[np.uint16]:
         """Millimetres along the optical axis, with 0 in holes and out of reach."""
@@ -56,7 +61,9 @@ class Renderer:
 
         A later person's rays cover an earlier one's.
         """
-        to_robot, reach, seen = np.linalg.inv(robot_pose(stamp_ns)), self._to_ground.copy(), []
+        to_robot = np.linalg.inv(robot_pose(stamp_ns))
+        reach = self._to_ground.copy()
+        seen = []
         for person in PEOPLE:
             centre = (to_robot @ [*person.centre(stamp_ns), 1])[:3] - self._origin
             tangent = np.sqrt(centre[:2] @ centre[:2] - (person.width / 2) ** 2)
@@ -70,7 +77,8 @@ class Renderer:
 
 def _meet_body(rays: Floats, centre: Floats, person: Person) -> tuple[Floats, Floats]:
     """Where rays from the origin meet a body, or NaN, and the cosine of their angle with its surface's normal."""
-    radius, half_axis = person.width / 2, (person.height - person.width) / 2
+    radius = person.width / 2
+    half_axis = (person.height - person.width) / 2
     # The ray enters the ball about that point of the axis which is nearest to where it enters the endless cylinder.
     height = _meet_ball(rays[:, :2], centre[None, :2], radius) * rays[:, 2]
     balls = np.tile(centre, (len(rays), 1))
@@ -81,6 +89,7 @@ def _meet_body(rays: Floats, centre: Floats, person: Person) -> tuple[Floats, Fl
 
 
 def _meet_ball(rays: Floats, centres: Floats, radius: float) -> Floats:
-    square, along = (rays**2).sum(axis=1), (rays * centres).sum(axis=1)
+    square = (rays**2).sum(axis=1)
+    along = (rays * centres).sum(axis=1)
     with np.errstate(invalid="ignore"):
         return (along - np.sqrt(along**2 - square * ((centres**2).sum(axis=1) - radius**2))) / square

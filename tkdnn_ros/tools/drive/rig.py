@@ -37,7 +37,8 @@ class Sensor:
     @cached_property
     def mount(self) -> Floats:
         """The matrix that takes points from the sensor's frame to base_link."""
-        frame, matrix = self.frame_id, np.eye(4)
+        frame = self.frame_id
+        matrix = np.eye(4)
         while frame != ROBOT_FRAME:
             frame, step = MOUNTS[frame]
             matrix = step @ matrix
@@ -54,7 +55,7 @@ class Pinhole(Sensor):
 
     @property
     def matrix(self) -> Floats:
-        """CameraInfo's K. As on a real camera, the axis misses the middle of the picture a little."""
+        """CameraInfo's K. As on a real camera, the axis misses the middle of the image a little."""
         return np.array([[self.focal, 0, self.width / 2 + 1.5], [0, self.focal, self.height / 2 - 2], [0, 0, 1]])
 
     def rays(self) -> Floats:

@@ -7,7 +7,8 @@ import numpy as np
 from tkdnn_ros.perception.objects import Floats
 
 START_NS = 1_700_000_000 * 10**9
-WORLD_FRAME, ROBOT_FRAME = "odom", "base_link"
+WORLD_FRAME = "odom"
+ROBOT_FRAME = "base_link"
 SPEED = 0.7
 """The robot's, in metres a second."""
 TURN_RATE = 0.12
@@ -48,7 +49,8 @@ def distances_from_truth(positions: Floats, stamp_ns: int) -> Floats:
 
 def robot_pose(stamp_ns: int) -> Floats:
     """The 4 x 4 matrix that takes points from base_link to odom. The robot drives along a circle."""
-    yaw, radius = TURN_RATE * (stamp_ns - START_NS) / 1e9, SPEED / TURN_RATE
+    yaw = TURN_RATE * (stamp_ns - START_NS) / 1e9
+    radius = SPEED / TURN_RATE
     return pose((radius * np.sin(yaw), radius * (1 - np.cos(yaw)), 0), yaw=np.degrees(yaw))
 
 

@@ -2,16 +2,23 @@
 
 import io
 import math
+from collections.abc import Sequence
 from contextlib import redirect_stdout
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from pycocotools import mask as coco_mask
 from pycocotools.coco import COCO
 from pycocotools.cocoeval import COCOeval
 
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.masks import coco_rle
+from tkdnn_ros.models.head import Head
 from tkdnn_ros.options import MAX_DETECTIONS
 from tkdnn_ros.perception.oriented import pairwise_shared_area
+from tkdnn_ros.tools.evaluate.labelled import LabelledImage, mask_of, oriented_box_of
 
 COCO_POINTS = 17
 Entries = list[dict[str, Any]]
@@ -54,11 +61,12 @@ def _for_task(task: str, entry: dict[str, Any]) -> dict[str, Any]:
 
 
 class _OrientedEvaluation(COCOeval):
-    """COCO's AP on the exact overlap of oriented boxes. An aerial picture has far more than COCO's 100 objects."""
+    """COCO's AP on the exact overlap of oriented boxes. An aerial image has far more than COCO's 100 objects."""
 
     def __init__(self, expected: Any, found: Any, kind: str) -> None:
         super().__init__(expected, found, kind)
-        self.params.maxDets, self.params.areaRng = [MAX_DETECTIONS], self.params.areaRng[:1]
+        self.params.maxDets = [MAX_DETECTIONS]
+        self.params.areaRng = self.params.areaRng[:1]
 
     def computeIoU(self, image: int, category: int) -> NDArray[np.float32]:
         found = sorted(self._dts[image, category], key=lambda entry: -entry["score"])
@@ -73,3 +81,52 @@ class _OrientedEvaluation(COCOeval):
         precision = self.eval["precision"]
         at_limits = (precision, *(precision[np.isclose(self.params.iouThrs, limit)] for limit in (0.5, 0.75)))
         self.stats = [values[values >= 0].mean() if (values >= 0).any() else -1 for values in at_limits]
+
+
+_BODY_SHARE = 0.53  # of its box, where a label has no area: the mean of COCO's people, which Ultralytics takes too
+
+
+def label_entries(number: int, image: LabelledImage, frame: Frame, categories: Sequence[int], head: Head) -> Entries:
+    """The labels of image `number`, each with what the head's task is scored on."""
+    scale = image.scale_to(frame)
+    entries = []
+    for box in image.boxes:
+        entry = _entry(number, categories[box.class_index], (np.tile(scale, 2) * box.xywh).tolist())
+        entry["iscrowd"] = int(box.is_crowd)
+        if box.area is not None:
+            entry["area"] = box.area * scale.prod()
+        if head.task == "segment":
+            entry["segmentation"] = mask_of(box, image, frame)
+            if box.area is None:
+                entry["shape_area"] = coco_mask.area(entry["segmentation"])
+        elif head.task == "pose":
+            points = np.reshape(box.keypoints or np.zeros(3 * head.extra_count // head.point_size), (-1, 3))
+            entry |= {"keypoints": (points * [*scale, 1]).ravel(), "num_keypoints": (points[:, 2] > 0).sum()}
+            if box.area is None:
+                entry["shape_area"] = _BODY_SHARE * entry["area"]
+        elif head.task == "obb":
+            entry["xywhr"] = oriented_box_of(box, image, frame)
+        entries.append(entry)
+    return entries
+
+
+def found_entries(number: int, found: Detections, categories: Sequence[int | None]) -> Entries:
+    """What the model found in image `number`. `categories` has an entry for each of its classes."""
+    entries = []
+    for row, (x1, y1, x2, y2) in enumerate(found.xyxy.tolist()):
+        entry = _entry(number, categories[found.class_id[row]], [x1, y1, x2 - x1, y2 - y1])
+        entry["score"] = float(found.score[row])
+        if found.mask is not None:
+            entry["segmentation"] = coco_rle(found.mask[row])
+            entry["shape_area"] = coco_mask.area(entry["segmentation"])
+        if found.keypoints is not None:
+            points = found.keypoints[row].astype(float)
+            entry |= {"keypoints": points.ravel(), "shape_area": np.ptp(points[:, :2], axis=0).prod()}
+        if found.xywhr is not None:
+            entry["xywhr"] = found.xywhr[row]
+        entries.append(entry)
+    return entries
+
+
+def _entry(image: int, category: int | None, xywh: list[float]) -> dict[str, Any]:
+    return {"image_id": image, "category_id": category, "bbox": xywh, "area": xywh[2] * xywh[3], "iscrowd": 0}

@@ -1,18 +1,88 @@
 """Runs a model over labelled images, and scores it as its task is usually scored."""
 
-from collections.abc import Callable, Iterator
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
+from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.sources import read_image
-from tkdnn_ros.tools.evaluate.class_names import Categories
-from tkdnn_ros.tools.evaluate.coco_scores import COCO_POINTS, Entries, coco_scores
-from tkdnn_ros.tools.evaluate.entries import found_entries, label_entries
-from tkdnn_ros.tools.evaluate.labelled import GroundTruth
-from tkdnn_ros.tools.evaluate.mean_iou import Result, mean_iou
-from tkdnn_ros.tools.evaluate.results import ClassScore, Evaluation
+from tkdnn_ros.tools.evaluate.coco_scores import COCO_POINTS, Entries, coco_scores, found_entries, label_entries
+from tkdnn_ros.tools.evaluate.ground_truth import BACKGROUND, UNLABELLED, read_class_map
+from tkdnn_ros.tools.evaluate.labelled import GroundTruth, LabelledImage, pixels_of
+
+_Prediction = tuple[LabelledImage, Frame, Detections]
+
+
+@dataclass(frozen=True)
+class ClassScore:
+    """How well one class is found."""
+
+    name: str
+    count: int
+    """Its labelled boxes or pixels."""
+    figures: dict[str, float]
+    curve: NDArray[np.float64] | None = None
+    """For the task's own AP50: the precision at 101 recalls from 0 to 1."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """The figures of one model on one data set. A figure is NaN where there is no label to measure it on."""
+
+    summaries: list[dict[str, float]]
+    """The figures of the boxes, and then those of their masks or keypoints."""
+    counted: str
+    """What the classes' counts are of: boxes or pixels."""
+    classes: list[ClassScore]
+    unmatched_annotated: list[str]
+    """Labelled classes that the model does not have. They are left out."""
+    unmatched_model: list[str]
+    notes: tuple[str, ...] = ()
+
+
+class _Categories:
+    """A category is the index of the first of a data set's classes that has a name, however it is spelt."""
+
+    def __init__(self, detector: Detector, classes: Sequence[str]) -> None:
+        self.names = classes
+        self._ours = detector.options.classes or detector.labels
+        self._by_key = {_name_key(name): number for number, name in reversed(list(enumerate(classes)))}
+        self.of_label = [self._by_key[_name_key(name)] for name in classes]
+        """For each of the data set's classes."""
+        self.of_class_id = [self._by_key.get(_name_key(name)) for name in detector.labels]
+        """For each of the model's classes. None where the data set lacks it."""
+
+    def scored(self, labelled: set[int]) -> list[int]:
+        """Those of the labelled categories that the model reports. It refuses a data set that has none."""
+        if scored := sorted(labelled & {self._by_key.get(_name_key(name)) for name in self._ours}):
+            return scored
+        raise TkdnnError(
+            f"no labelled class ({_some(self.names)}) has the name of one of the model's ({_some(self._ours)}). "
+            "Rename them to match, with --labels for the model or --names for text labels."
+        )
+
+    def unmatched(self, labelled: set[int]) -> tuple[list[str], list[str]]:
+        """The labelled classes that the model lacks, and the model's that the data set lacks."""
+        theirs = [self.names[category] for category in sorted(labelled - set(self.of_class_id))]
+        return theirs, [name for name in self._ours if _name_key(name) not in self._by_key]
+
+
+def _name_key(name: str) -> str:
+    """The spelling by which names are compared."""
+    return coco_spelling(re.sub(r"[\s_-]+", " ", name.strip().casefold()))
+
+
+def _some(names: Sequence[str]) -> str:
+    return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
+
 
 _PREFIXES = {"segment": "mask_", "pose": "keypoint_"}
 
@@ -20,17 +90,18 @@ _PREFIXES = {"segment": "mask_", "pose": "keypoint_"}
 def evaluate(detector: Detector, truth: GroundTruth, report: Callable[[int], None] = lambda _: None) -> Evaluation:
     """Scores the detector on the data set. `report` gets the number of images done."""
 
-    def results() -> Iterator[Result]:
-        pictures = ((image, read_image(image.path)) for image in truth.images)
-        for done, ((image, frame), found) in enumerate(detector.stream(pictures, lambda item: item[1]), 1):
+    def results() -> Iterator[_Prediction]:
+        images = ((image, read_image(image.path)) for image in truth.images)
+        for done, ((image, frame), found) in enumerate(detector.stream(images, lambda item: item[1]), 1):
             yield image, frame, found
             report(done)
 
-    return (mean_iou if detector.model.head.task == "semantic" else _average_precision)(detector, truth, results())
+    return (_mean_iou if detector.model.head.task == "semantic" else _average_precision)(detector, truth, results())
 
 
-def _average_precision(detector: Detector, truth: GroundTruth, results: Iterator[Result]) -> Evaluation:
-    head, categories = detector.model.head, Categories(detector, truth.classes)
+def _average_precision(detector: Detector, truth: GroundTruth, results: Iterator[_Prediction]) -> Evaluation:
+    head = detector.model.head
+    categories = _Categories(detector, truth.classes)
     labelled = {categories.of_label[box.class_index] for image in truth.images for box in image.boxes}
     scored = categories.scored(labelled)
     expected: Entries = []
@@ -40,7 +111,8 @@ def _average_precision(detector: Detector, truth: GroundTruth, results: Iterator
         found += found_entries(number, boxes, categories.of_class_id)
 
     tasks = {"": "detect", _PREFIXES[head.task]: head.task} if head.task in _PREFIXES else {"": head.task}
-    summaries, precisions = [], {}
+    summaries = []
+    precisions = {}
     for prefix, task in tasks.items():
         summary, precisions[prefix] = coco_scores(task, expected, found, len(truth.images), scored)
         summaries.append({prefix + name: value for name, value in summary.items()})
@@ -62,3 +134,80 @@ def _average_precision(detector: Detector, truth: GroundTruth, results: Iterator
     note = f"These are not COCO's {COCO_POINTS} keypoints, so each has the sigma 1/{points}, as in Ultralytics."
     notes = (note,) if head.task == "pose" and points != COCO_POINTS else ()
     return Evaluation(summaries, "boxes", classes, *categories.unmatched(labelled), notes)
+
+
+def _mean_iou(detector: Detector, truth: GroundTruth, results: Iterable[_Prediction]) -> Evaluation:
+    """The mean is over the classes that have labelled pixels. Unlabelled pixels count for nothing."""
+    is_painted = truth.images[0].class_map is None
+    names = (*truth.classes, BACKGROUND) if is_painted else truth.classes
+    categories = _Categories(detector, names)
+    none = len(names)
+    known = np.array([each if each in categories.of_class_id else none for each in categories.of_label] + [none])
+    found_as = np.full(256, none)
+    found_as[: len(detector.labels)] = [none if each is None else each for each in categories.of_class_id]
+    labelled = {categories.of_label[box.class_index] for image in truth.images for box in image.boxes}
+    categories.scored(labelled or set(categories.of_label))  # refuses before the long run
+    wanted, given, right = np.zeros((3, none + 1), np.int64)
+    for image, frame, found in results:
+        if image.class_map:
+            numbers = read_class_map(image.class_map, frame, len(names))
+            labelled |= {categories.of_label[number] for number in np.unique(numbers) if number != UNLABELLED}
+        else:
+            numbers = _painted(image, frame, known[:-1] != none, background=len(names) - 1)
+        theirs = known[numbers].ravel()
+        ours = np.where(theirs == none, none, found_as[found.class_map].ravel())
+        for counts, pixels in ((wanted, theirs), (given, ours), (right, theirs[theirs == ours])):
+            counts += np.bincount(pixels, minlength=none + 1)
+
+    present = set(np.flatnonzero(wanted[:none]).tolist())
+    if all(_name_key(names[category]) == BACKGROUND for category in present):
+        raise TkdnnError(
+            "no labelled pixel has a class of the model's but the background. In a class map, 255 means unlabelled: "
+            "write each class's own number."
+        )
+    scored = categories.scored(present)
+    ious = right[scored] / (wanted + given - right)[scored]
+    classes = [ClassScore(names[at], int(wanted[at]), {"IoU": iou}) for at, iou in zip(scored, ious, strict=True)]
+    summary = {"mIoU": ious.mean(), "pixel_accuracy": right[scored].sum() / wanted[scored].sum()}
+    note = f"{wanted[none] / wanted.sum():.1%} of the pixels have no label of the model's classes, and are left out."
+    return Evaluation([summary], "pixels", classes, *categories.unmatched(labelled), (note,) if wanted[none] else ())
+
+
+def _painted(image: LabelledImage, frame: Frame, is_known: Sequence[bool], background: int) -> NDArray[np.int32]:
+    """The class of each pixel, from masks of objects. The smaller ones lie on top."""
+    numbers = np.full((frame.height, frame.width), background, np.int32)
+    masks = [(pixels_of(box, image, frame), box.class_index) for box in image.boxes if is_known[box.class_index]]
+    for pixels, class_index in sorted(masks, key=lambda pair: -np.count_nonzero(pair[0])):
+        numbers[pixels] = class_index
+    return numbers
+
+
+_NAMED_CLASSES = 8
+
+
+def write_plot(path: Path, title: str, classes: Sequence[ClassScore]) -> None:
+    """Draws the precision-recall curves: the mean in black, the commonest classes in colour, and the rest in grey."""
+    from matplotlib.figure import Figure
+
+    from tkdnn_ros.tools.shared.charts import literal, save
+
+    figure = Figure(figsize=(8.5, 5.5), layout="constrained")
+    axes = figure.subplots()
+    by_count = sorted(classes, key=lambda each: -each.count)
+    ranked = [(each.name, each.curve) for each in by_count if each.curve is not None]
+    mean = np.mean([curve for _, curve in ranked], axis=0)
+    recall = np.linspace(0, 1, len(mean))
+    lines = axes.plot(recall, mean, color="black", linewidth=3, zorder=3)
+    names = [f"all classes: {mean.mean():.3f}"]
+    for name, curve in ranked[:_NAMED_CLASSES]:
+        lines += axes.plot(recall, curve)
+        names.append(f"{name}: {curve.mean():.3f}")
+    for _, curve in ranked[_NAMED_CLASSES:]:
+        axes.plot(recall, curve, color="#dddddd", linewidth=0.7, zorder=1)
+    measure = list(classes[0].figures)[-1]
+    overlap = "OKS" if measure.startswith("keypoint") else "IoU"
+    axes.set(xlabel="recall", ylabel=f"precision at {overlap} 0.5", xlim=(0, 1), ylim=(0, 1.02))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(lines, list(map(literal, names)), title=measure, loc="upper left", bbox_to_anchor=(1, 1), frameon=False)
+    axes.set_title(literal(title))
+    save(figure, path)

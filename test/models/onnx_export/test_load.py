@@ -40,15 +40,15 @@ def test_ultraface_agrees_with_onnxruntime_and_opencvs_nms(data, tmp_path, face_
     settings = onnxruntime.SessionOptions()
     settings.log_severity_level = 3
     session = onnxruntime.InferenceSession(str(path), settings)
-    pictures = [cv2.imread(str(image)) for image in coco_images()[:24]]
+    images = [cv2.imread(str(file)) for file in coco_images()[:24]]
     with Detector(path, backend="cpu", threshold=0.7, max_batch=4, model_dir=tmp_path, **face_options) as detector:
-        results = detector.detect(pictures)
-    for picture, found in zip(pictures, results, strict=True):
-        blob = cv2.dnn.blobFromImage(picture, 1 / 128, (320, 240), (127, 127, 127), swapRB=True)
+        results = detector.detect(images)
+    for image, found in zip(images, results, strict=True):
+        blob = cv2.dnn.blobFromImage(image, 1 / 128, (320, 240), (127, 127, 127), swapRB=True)
         [scores], [boxes] = session.run(["scores", "boxes"], {"input": blob})
         xywh = np.hstack([boxes[:, :2], boxes[:, 2:] - boxes[:, :2]])
         kept = np.array(cv2.dnn.NMSBoxes(xywh.tolist(), scores[:, 1].tolist(), 0.7, 0.45), int).ravel()
-        xyxy = boxes[kept].clip(0, 1) * (picture.shape[1::-1] * 2)
+        xyxy = boxes[kept].clip(0, 1) * (image.shape[1::-1] * 2)
         assert_same_boxes(found, Detections(xyxy, scores[kept, 1], np.zeros(len(kept), int), ()), 0.1, 0.001)
     assert sum(map(len, results)) >= 5
 

@@ -67,7 +67,8 @@ FIXED = {
 
 @pytest.mark.parametrize("name", BATCHABLE)
 def test_frees_a_fixed_batch(tmp_path, name):
-    path, frames = single(tmp_path, BATCHABLE[name]), values(5, 4, 6, 6)
+    path = single(tmp_path, BATCHABLE[name])
+    frames = values(5, 4, 6, 6)
     network = load_network(path)
     assert network.batchable
     expected = np.concatenate([run_file(path, x=frame[None]) for frame in frames])
@@ -76,7 +77,8 @@ def test_frees_a_fixed_batch(tmp_path, name):
 
 @pytest.mark.parametrize("name", FIXED)
 def test_keeps_batch_1_where_the_trial_proves_no_more(tmp_path, name):
-    path, frame = single(tmp_path, FIXED[name]), values(1, 4, 6, 6)
+    path = single(tmp_path, FIXED[name])
+    frame = values(1, 4, 6, 6)
     network = load_network(path)
     assert not network.batchable
     np.testing.assert_allclose(run(network, x=frame)["y"], run_file(path, x=frame), atol=1e-5)
@@ -94,12 +96,16 @@ def test_frees_a_batch_of_four(tmp_path):
 
 def test_an_lstm_with_the_sequence_first_gains_a_batch_axis(tmp_path):
     g = Graph()
-    steps, state = g.input("steps", [5, "batch", 3]), g.input("state", [1, "batch", 2])
+    steps = g.input("steps", [5, "batch", 3])
+    state = g.input("state", [1, "batch", 2])
     hidden = g.LSTM(steps, values(1, 8, 3), values(1, 8, 2), "", "", state, hidden_size=2)
     path = g.save(tmp_path / "lstm.onnx", {"hidden": hidden, "total": g.ReduceSum(hidden, keepdims=0)})
-    network, steps, state = load_network(path), values(5, 1, 3), values(1, 1, 2)
+    network = load_network(path)
+    steps = values(5, 1, 3)
+    state = values(1, 1, 2)
     assert network.inputs == {"steps": (5, 1, 3), "state": (1, 2)}
-    outputs, expected = run(network, steps=steps[None], state=state), run_file(path, steps=steps, state=state)
+    outputs = run(network, steps=steps[None], state=state)
+    expected = run_file(path, steps=steps, state=state)
     np.testing.assert_allclose(outputs["hidden"], expected[None], atol=1e-6)
     np.testing.assert_allclose(outputs["total"], [expected.sum()], atol=1e-5)
 
@@ -151,7 +157,8 @@ NEWER = {
 
 @pytest.mark.parametrize("name", NEWER)
 def test_converts_down_to_opset_17(tmp_path, name):
-    path, frame = single(tmp_path, NEWER[name], opset=20), values(1, 4, 6, 6)
+    path = single(tmp_path, NEWER[name], opset=20)
+    frame = values(1, 4, 6, 6)
     network = load_network(path)
     assert network.make_graph().opset_import[0].version == 17
     np.testing.assert_allclose(run(network, x=frame)["y"], run_file(path, x=frame), atol=1e-5)
@@ -211,7 +218,8 @@ def test_refuses_a_file_whose_names_are_damaged(tmp_path):
 
 
 def test_external_weights_are_read_and_count_in_the_digest(tmp_path):
-    path, frame = single(tmp_path, BATCHABLE["lenet"], **EXTERNAL), values(1, 4, 6, 6)
+    path = single(tmp_path, BATCHABLE["lenet"], **EXTERNAL)
+    frame = values(1, 4, 6, 6)
     network = load_network(path, cache_dir=tmp_path)
     np.testing.assert_allclose(run(network, x=frame)["y"], run_file(path, x=frame), atol=1e-5)
 
@@ -250,7 +258,8 @@ def test_a_warm_start_neither_parses_nor_runs_the_file(tmp_path):
 
 
 def test_a_damaged_or_unwritable_cache_changes_nothing(tmp_path):
-    path, cache = single(tmp_path, BATCHABLE["lenet"]), tmp_path / "cache"
+    path = single(tmp_path, BATCHABLE["lenet"])
+    cache = tmp_path / "cache"
     cold, warm = (load_network(path, cache_dir=cache) for _ in range(2))
     [saved] = cache.rglob("*.json")
     saved.write_text('{"inputs": 3')

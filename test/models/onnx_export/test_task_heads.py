@@ -17,12 +17,12 @@ SPOTS = ([8, 40, 56, 100], [48, 144, 208, 20])
 NHWC = [0, 2, 3, 1]
 
 
-def detect(path, picture, lines="", **options):
+def detect(path, image, lines="", **options):
     """With `lines`, through a model file that holds them."""
     if lines:
         path.with_suffix(".yaml").write_text(f"version: 1\nfiles: {{onnx: {path.name}}}\n{lines}\n")
     with Detector(path.with_suffix(".yaml") if lines else path, backend="cpu", model_dir=path.parent, **options) as run:
-        (found,) = run.detect([picture])
+        (found,) = run.detect([image])
     return found[np.argsort(found.class_id)]
 
 

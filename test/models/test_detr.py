@@ -3,19 +3,25 @@
 import json
 import struct
 
+import cv2
 import numpy as np
 import onnx
 import pytest
 
+from support.boxes import assert_same_boxes
+from support.cli import flags, tkdnn
+from support.data import coco_images
+from tkdnn_ros import Detections, Detector
 from tkdnn_ros.backends.cpu.runner import CpuRunner
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.detr.load import load_detr
+from tkdnn_ros.models.detr import load_detr
 from tkdnn_ros.models.head import IGNORED
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.models.spec import ModelSpec
+from tkdnn_ros.models.model import ModelSpec
 from tkdnn_ros.options import Options
 
-DEPTH, QUERIES = 16, 5
+DEPTH = 16
+QUERIES = 5
 PETS = ("cat", "dog")
 
 
@@ -50,7 +56,9 @@ def tensor_shapes(slots):
 
 
 def write_checkpoint(folder, slots=2, shapes=None):
-    random, table, content = np.random.default_rng(0), {"__metadata__": {"format": "pt"}}, b""
+    random = np.random.default_rng(0)
+    table = {"__metadata__": {"format": "pt"}}
+    content = b""
     for name, shape in (shapes or tensor_shapes(slots)).items():
         values = random.uniform(0.5 if name.endswith("var") else -1, 1, shape).astype("<f4").tobytes()
         table[name] = {"dtype": "F32", "shape": shape, "data_offsets": [len(content), len(content) + len(values)]}
@@ -111,3 +119,59 @@ def test_refuses_what_it_cannot_build(tmp_path, damage, phrase):
 def test_refuses_a_size_whose_attention_would_not_fit(tmp_path):
     with pytest.raises(TkdnnError, match="too large"):
         load(write_checkpoint(tmp_path), size=(4096, 4096))
+
+
+# The trained DETR from Hugging Face, against `transformers` and in FP16.
+
+
+@pytest.fixture(scope="module")
+def theirs():
+    pytest.importorskip("torch")
+    return pytest.importorskip("transformers").DetrForObjectDetection.from_pretrained("facebook/detr-resnet-50").eval()
+
+
+def assert_agrees(detector, theirs, count):
+    import torch
+    from transformers import DetrImageProcessor
+
+    processor = DetrImageProcessor(do_resize=False)
+    size = detector.model.preprocess.width, detector.model.preprocess.height
+    images = [cv2.imread(str(path)) for path in coco_images()[:count]]
+    results = detector.detect(images)
+    for image, found in zip(images, results, strict=True):
+        inputs = processor(cv2.cvtColor(cv2.resize(image, size), cv2.COLOR_BGR2RGB), return_tensors="pt")
+        with torch.no_grad():
+            [result] = processor.post_process_object_detection(theirs(**inputs), 0.7, [image.shape[:2]])
+        class_ids = np.array([detector.labels.index(theirs.config.id2label[int(slot)]) for slot in result["labels"]])
+        xyxy = result["boxes"].numpy().clip(0, image.shape[1::-1] * 2)
+        assert_same_boxes(found, Detections(xyxy, result["scores"].numpy(), class_ids, ()), pixels=0.1, score=0.001)
+    assert sum(map(len, results)) > 3 * count
+
+
+@pytest.mark.parametrize(("size", "count"), [(None, 8), ("500x333", 2)])
+@pytest.mark.slow
+def test_agrees_with_transformers(data, theirs, size, count):
+    with Detector("detr_r50", backend="cpu", input_size=size, threshold=0.7, max_batch=2) as detector:
+        assert_agrees(detector, theirs, count)
+
+
+@pytest.mark.slow
+def test_an_onnx_export_agrees_with_transformers(data, theirs, tmp_path):
+    pytest.importorskip("onnxscript")
+    import torch
+
+    inputs = torch.rand(1, 3, 320, 416), torch.ones(1, 320, 416, dtype=torch.long)
+    names = {"input_names": ["pixel_values", "pixel_mask"], "output_names": ["logits", "pred_boxes"]}
+    torch.onnx.export(theirs, inputs, tmp_path / "detr.onnx", **names)
+    options = {"weights": tmp_path / "detr.onnx", "input_size": "416x320", "model_dir": tmp_path}
+    with Detector("detr_r50", backend="cpu", threshold=0.7, max_batch=2, **options) as detector:
+        assert_agrees(detector, theirs, 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+def test_passes_verify_in_fp16(data, gpu_options):
+    arguments = ("--precision=fp16", "--batch=1", "--images", data / "coco" / "images")
+    result = tkdnn("verify", "detr_r50", *arguments, *flags(gpu_options))
+    print(result.stdout)
+    assert result.returncode == 0 and "1 passed" in result.stdout, result.stdout + result.stderr

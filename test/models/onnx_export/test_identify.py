@@ -88,7 +88,7 @@ def test_refuses_other_kinds_of_model_by_name(tmp_path, shapes, metadata, phrase
         ((4, 3, 32, 32), TensorProto.FLOAT, "fixed at batch 4"),
     ],
 )
-def test_refuses_an_input_that_is_no_picture_of_floats(tmp_path, image, kind, phrase):
+def test_refuses_an_input_that_is_no_image_of_floats(tmp_path, image, kind, phrase):
     with pytest.raises(TkdnnError, match=phrase):
         load(shaped(tmp_path, [(image[0], 7, 21)], ULTRALYTICS, image, kind))
 
@@ -103,7 +103,8 @@ def test_refuses_nms_in_the_graph_with_the_command_to_export_again(tmp_path, ope
 
 @pytest.mark.parametrize("name", ["yolov8", "yolov10"])
 def test_the_labels_option_beats_the_metadata_but_must_be_as_long(tmp_path, name):
-    path, labels = write_export(tmp_path, name), tmp_path / "german.txt"
+    path = write_export(tmp_path, name)
+    labels = tmp_path / "german.txt"
     labels.write_text("rot\ngrün\nblau\n", encoding="utf-8")
     assert load(path, labels=labels).labels == ("rot", "grün", "blau")
     labels.write_text("rot\nblau\n")

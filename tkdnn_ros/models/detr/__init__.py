@@ -1,1 +1,0 @@
-"""DETR with a ResNet backbone, built from the safetensors that `transformers` saves."""
