@@ -1,17 +1,14 @@
-"""Publishes `stop`: true while the robot would hit an object within 2 s, or while its inputs are stale or blind.
+"""Publishes `stop`: true while an obstacle is in the robot's way, and while the detector is silent.
 
-python3 planner.py --ros-args -r object_states:=/detector/object_states -p robot_radius:=0.4 -p horizon_s:=2.0
+python3 planner.py --ros-args -r obstacles:=/detector/obstacles -p robot_radius:=0.35 -p speed:=0.5 -p horizon_s:=2.0
 
-It takes the robot's motion from /tf, where `base_frame` must be a child of the detector's `target_frame`.
-With no geometry, it can stop while a person fills a tenth of the picture instead. Remap both topics for both rules.
+`base_frame` must be the detector's `target_frame`, or its child on /tf.
+With no geometry, it can stop while a person fills a tenth of the picture instead:
 
 python3 planner.py --ros-args -r detections:=/detector/front/detections -p width:=1280 -p height:=720
 """
 
 import signal
-import time
-from collections import deque
-from functools import partial
 from threading import Event
 
 import numpy as np
@@ -25,135 +22,87 @@ from tf2_msgs.msg import TFMessage
 from vision_msgs.msg import Detection2DArray
 
 STALE_S = 0.5
-MOTION_WINDOW_S = 0.2  # the robot's velocity is its mean over this time
 
 
 def seconds(header):
     return header.stamp.sec + header.stamp.nanosec / 1e9
 
 
-def times_to_collision(offsets, velocities, reaches):
-    """When each object first comes within its reach of the robot, if both go straight on. Infinity is never."""
-    closing = -(offsets * velocities).sum(axis=1)
-    gaps = (offsets**2).sum(axis=1) - reaches**2
-    discriminants = closing**2 - (velocities**2).sum(axis=1) * gaps
-    with np.errstate(all="ignore"):
-        times = gaps / (closing + np.sqrt(discriminants))
-    return np.select([gaps <= 0, (closing <= 0) | (discriminants < 0)], [0, np.inf], times)
-
-
-class ObjectRule:
-    """Stops on time to collision. The robot and the objects are circles on the ground."""
-
-    def __init__(self, node):
-        self.base_frame = node.declare_parameter("base_frame", "base_link").value
-        self.robot_radius = node.declare_parameter("robot_radius", 0.4).value
-        self.horizon_s = node.declare_parameter("horizon_s", 2.0).value
-        self.cloud = self.frame = None
-        self.path = deque(maxlen=1000)  # the robot's last places, each as stamp, x and y
-        self.cloud_arrival = self.pose_arrival = -np.inf
-        node.create_subscription(PointCloud2, "object_states", self.on_objects, 1)
-        node.create_subscription(TFMessage, "/tf", self.on_transforms, 100)
-
-    def on_objects(self, cloud):
-        if cloud.header.frame_id != self.frame:
-            self.frame = cloud.header.frame_id
-            self.path.clear()
-        self.cloud, self.cloud_arrival = cloud, time.monotonic()
-
-    def on_transforms(self, message):
-        for each in message.transforms:
-            if (each.header.frame_id, each.child_frame_id) == (self.frame, self.base_frame):
-                stamp, place = seconds(each.header), each.transform.translation
-                while self.path and stamp <= self.path[-1][0]:  # the clock stood still, or jumped back
-                    self.path.pop()
-                self.path.append(np.array([stamp, place.x, place.y]))
-                while len(self.path) > 2 and stamp - self.path[1][0] >= MOTION_WINDOW_S:
-                    self.path.popleft()
-                self.pose_arrival = time.monotonic()
-
-    def reason_to_stop(self):
-        if time.monotonic() - self.cloud_arrival > STALE_S:
-            return "no objects arrive: see /diagnostics"
-        if time.monotonic() - self.pose_arrival > STALE_S or len(self.path) < 2:
-            return f"/tf has no motion of {self.base_frame} in {self.frame}"
-        robot, travelled = self.path[-1], self.path[-1] - self.path[0]
-        age = robot[0] - seconds(self.cloud.header)
-        if abs(age) > STALE_S:
-            return "the stamps of the objects and of /tf are far apart"
-        # A row is x y z vx vy vz size_x size_y size_z score, and then two integers.
-        rows = np.frombuffer(self.cloud.data, np.float32).reshape(-1, self.cloud.point_step // 4)
-        offsets = rows[:, :2] + rows[:, 3:5] * age - robot[1:]
-        velocities = rows[:, 3:5] - travelled[1:] / travelled[0]
-        reaches = self.robot_radius + np.hypot(rows[:, 6], rows[:, 7]) / 2
-        is_clear = (times_to_collision(offsets, velocities, reaches) > self.horizon_s).all()
-        return "" if is_clear else "a collision is near"
-
-
-class BoxRule:
-    """Stops while a person fills a tenth of the picture."""
-
-    def __init__(self, node):
-        self.picture_area = node.declare_parameter("width", 640).value * node.declare_parameter("height", 480).value
-        self.is_near, self.arrival = False, -np.inf
-        node.create_subscription(Detection2DArray, "detections", self.on_detections, 1)
-
-    def on_detections(self, message):
-        people = [found.bbox for found in message.detections if found.results[0].hypothesis.class_id == "person"]
-        self.is_near = any(box.size_x * box.size_y >= 0.1 * self.picture_area for box in people)
-        self.arrival = time.monotonic()
-
-    def reason_to_stop(self):
-        if time.monotonic() - self.arrival > STALE_S:
-            return "no detections arrive"
-        return "a person is near" if self.is_near else ""
-
-
-class SightRule:
-    """Stops while a camera's last frame was blind, since a black picture has no boxes either.
-
-    It follows each `timing` topic that is beside `topic` or below it: one camera's for boxes, and all for objects.
-    """
-
-    def __init__(self, node, topic):
-        self.node, self.folder = node, topic.rpartition("/")[0] + "/"
-        self.faults = {}  # by topic
-        node.create_timer(0.2, self.find_cameras)
-
-    def find_cameras(self):
-        for topic, _ in self.node.get_topic_names_and_types():
-            if topic.startswith(self.folder) and topic.endswith("/timing") and topic not in self.faults:
-                self.faults[topic] = None
-                self.node.create_subscription(DiagnosticArray, topic, partial(self.on_timing, topic), 1)
-
-    def on_timing(self, topic, message):
-        (status,) = message.status
-        self.faults[topic] = "" if status.level == DiagnosticStatus.OK else f"{topic} says {status.message}"
-
-    def reason_to_stop(self):
-        if all(fault is None for fault in self.faults.values()):
-            return f"no timing arrives under {self.folder}"
-        return "; ".join(filter(None, self.faults.values()))
+def seen_from(pose, points):
+    """Points on the ground, as complex numbers, in the frame of a robot at this Transform."""
+    q = pose.rotation
+    heading = np.arctan2(2 * (q.w * q.z + q.x * q.y), 1 - 2 * (q.y**2 + q.z**2))
+    return (points - complex(pose.translation.x, pose.translation.y)) * np.exp(-1j * heading)
 
 
 class Planner(Node):
-    """Follows the rule of each topic that is remapped, and logs why it stops."""
+    """Decides 20 times a second, and logs why it stops."""
 
     def __init__(self):
         super().__init__("planner")
-        rules = {"object_states": ObjectRule, "detections": BoxRule}
-        remapped = [
-            name for name in rules if self.resolve_topic_name(name) != self.resolve_topic_name(name, only_expand=True)
-        ]
+        self.base_frame = self.declare_parameter("base_frame", "base_link").value
+        self.radius = self.declare_parameter("robot_radius", 0.35).value
+        self.way_m = self.declare_parameter("speed", 0.5).value * self.declare_parameter("horizon_s", 2.0).value
+        self.image_area = self.declare_parameter("width", 640).value * self.declare_parameter("height", 480).value
+        self.inbox = {}  # the newest message of each kind, and when it came
         self.rules = []
-        for name in remapped or ["detections"]:
-            self.rules += [rules[name](self), SightRule(self, self.resolve_topic_name(name))]
+        if boxes := self.remapped("detections"):
+            self.follow(Detection2DArray, boxes, "detections")
+            self.follow(DiagnosticArray, boxes.rpartition("/")[0] + "/timing", "timing")
+            self.rules.append(self.check_boxes)
+        beside_states = self.remapped("object_states").replace("/object_states", "/obstacles")
+        if (obstacles := self.remapped("obstacles") or beside_states) or not boxes:
+            self.follow(PointCloud2, obstacles or "detector/obstacles", "obstacles")
+            self.create_subscription(TFMessage, "/tf", self.on_transforms, 100)
+            self.rules.append(self.check_obstacles)
         self.reason = None
         self.stop = self.create_publisher(Bool, "stop", 1)
         self.create_timer(0.05, self.decide)
 
+    def remapped(self, name):
+        topic = self.resolve_topic_name(name)
+        return "" if topic == self.resolve_topic_name(name, only_expand=True) else topic
+
+    def follow(self, message_type, topic, kind):
+        self.create_subscription(message_type, topic, lambda message: self.keep(kind, message), 1)
+
+    def on_transforms(self, message):
+        for each in message.transforms:
+            self.keep((each.header.frame_id, each.child_frame_id), each)
+
+    def keep(self, kind, message):
+        self.inbox[kind] = (message, self.get_clock().now())
+
+    def fresh(self, kind):
+        """The newest message of a kind, or None if none has come of late."""
+        now = self.get_clock().now()
+        message, arrival = self.inbox.get(kind, (None, now))
+        return message if abs((now - arrival).nanoseconds) <= STALE_S * 1e9 else None
+
+    def check_obstacles(self):
+        if not (cloud := self.fresh("obstacles")):
+            return "no obstacles arrive: see /diagnostics"
+        xyz = np.frombuffer(cloud.data, np.float32).reshape(-1, 3)
+        points = xyz[:, 0] + 1j * xyz[:, 1]
+        if cloud.header.frame_id != self.base_frame:
+            if not (pose := self.fresh((cloud.header.frame_id, self.base_frame))):
+                return f"/tf has no {self.base_frame} in {cloud.header.frame_id}"
+            if abs(seconds(pose.header) - seconds(cloud.header)) > STALE_S:
+                return "the stamps of the obstacles and of /tf are far apart"
+            points = seen_from(pose.transform, points)
+        nearest_on_way = points.real.clip(*sorted([0, self.way_m]))
+        return "an obstacle is in the way" if (abs(points - nearest_on_way) < self.radius).any() else ""
+
+    def check_boxes(self):
+        if not (boxes := self.fresh("detections")) or not (timing := self.fresh("timing")):
+            return "no detections arrive"
+        if timing.status[0].level != DiagnosticStatus.OK:  # a black picture has no boxes either
+            return f"the picture is {timing.status[0].message}"
+        people = [found.bbox for found in boxes.detections if found.results[0].hypothesis.class_id == "person"]
+        return "a person is near" if any(box.size_x * box.size_y >= 0.1 * self.image_area for box in people) else ""
+
     def decide(self):
-        reason = "; ".join(filter(None, (rule.reason_to_stop() for rule in self.rules)))
+        reason = "; ".join(filter(None, (rule() for rule in self.rules)))
         self.stop.publish(Bool(data=bool(reason)))
         if reason != self.reason:
             self.get_logger().info(f"stop: {reason}" if reason else "go")
