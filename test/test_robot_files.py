@@ -12,6 +12,7 @@ from support.ros import NodeProcess, Probe, image_message, wait_for
 
 pytestmark = pytest.mark.ros
 CONFIG = REPOSITORY / "config"
+DRIFT_M = 1.6  # of odom's z, in which Nav2's layers measure heights
 DRIVERS = {  # the picture's topic, the depth's topic and its encoding, as each driver's source has them
     "realsense": ("/camera/camera/color/image_raw", "/camera/camera/depth/image_rect_raw", "16UC1"),
     "zed": ("/zed/zed_node/rgb/color/rect/image", "/zed/zed_node/depth/depth_registered", "32FC1"),
@@ -23,8 +24,12 @@ def nav2_sources():
     """The settings of each Nav2 source that takes a cloud, with the range of heights that it heeds."""
     for name in ("obstacle_layer", "nonpersistent_layer"):
         tree = yaml.safe_load((CONFIG / "nav2" / f"{name}.yaml").read_text())["local_costmap"]["local_costmap"]
-        source = tree["ros__parameters"]["object_layer"]["objects"]
+        layer = tree["ros__parameters"]["object_layer"]
+        source = layer["objects"]
         yield source["topic"], source["min_obstacle_height"], source["max_obstacle_height"]
+        if "origin_z" in layer:
+            yield source["topic"], layer["origin_z"], layer["origin_z"] + layer["z_voxels"] * layer["z_resolution"]
+        yield source["topic"], layer.get("min_obstacle_height", -np.inf), layer["max_obstacle_height"]
     tree = yaml.safe_load((CONFIG / "nav2" / "collision_monitor.yaml").read_text())["collision_monitor"]
     source = tree["ros__parameters"]["objects"]
     yield source["topic"], source["min_height"], source["max_height"]
@@ -85,7 +90,7 @@ def test_a_cameras_file_gives_what_rviz_and_nav2_are_set_to_read(name, toy_model
     assert 3 <= box.pose.position.x < 3.5
     for topic, lowest, highest in nav2_sources():
         heights = np.frombuffer(clouds[topic][-1].data, np.float32)[2::3]
-        assert lowest < heights.min() <= heights.max() < highest
+        assert lowest < heights.min() - DRIFT_M < heights.max() + DRIFT_M < highest
 
 
 @pytest.mark.parametrize("path", sorted((CONFIG / "nav2").iterdir()), ids=lambda path: path.name)
