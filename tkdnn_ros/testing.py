@@ -1,6 +1,5 @@
 """For users' test suites: a recording as a regression test."""
 
-from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -8,7 +7,7 @@ from typing import Any
 
 from tkdnn_ros.bags.reader import Bag, Window
 from tkdnn_ros.bags.results.provenance import Provenance
-from tkdnn_ros.bags.results.reader import Results
+from tkdnn_ros.bags.results.reader import ResultsReader
 from tkdnn_ros.errors import TkdnnError, printable
 from tkdnn_ros.options import PipelineOptions, declared, split_name
 from tkdnn_ros.system.params_file import read_known_parameters
@@ -33,35 +32,47 @@ def assert_no_regression(
     allow_partial: bool = False,
     **options: Any,
 ) -> Comparison:
-    """Replays `bag` through `model`, and raises `AssertionError` unless the results match those in `baseline`.
+    """Replays a recording through a model, and fails unless the results match those of a baseline.
 
-    `baseline` comes from `tkdnn replay`, and its cameras, start and duration hold here too. `options` are those of
-    the node and of `Tolerances`, and beat those that `params_file` gives to `node`, which is the baseline's by default.
-    Without that file, the baseline's `track`, `locate` and their options hold. `html` names a report, which is written
-    whether the test passes or not. A damaged bag or baseline raises `TkdnnError`, unless `allow_partial` is set.
+    Args:
+        model: A model's name or file.
+        bag: The recording.
+        baseline: An output of `tkdnn replay`. Its cameras, start and duration hold here too.
+        params_file: The robot's parameter file. Without it, the baseline's `track`, `locate` and their options hold.
+        node: The node whose parameters are taken from that file. It is the baseline's by default.
+        html: A report, which is written whether the test passes or not.
+        allow_partial: Takes a damaged recording or baseline.
+        **options: The node's options, which beat the file's, and the fields of `Tolerances`.
 
+    Returns:
+        The comparison, which has passed.
+
+    Raises:
+        AssertionError: The results differ. It has a line for each regression.
+        TkdnnError: A bag is missing or damaged, or an option is wrong.
+
+    Example:
         def test_drive():
             assert_no_regression("yolo4tiny", "bags/drive", "bags/baseline", precision="fp16")
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
-    tolerances = Tolerances(
-        **{each.name: options.pop(each.name) for each in fields(Tolerances) if each.name in options}
-    )
+    limits = {each.name: options.pop(each.name) for each in fields(Tolerances) if each.name in options}
+    tolerances = Tolerances(**limits)
     if not Path(baseline).expanduser().exists():
         raise TkdnnError(f"there is no baseline at {baseline}. Make it: tkdnn replay {model} {bag} -o {baseline}")
     with Bag(baseline) as opened:
-        results = Results(opened)
-    made, node = results.provenance, node or results.node
-    if params_file:
-        parameters = _recorded(made, ("track", "locate")) | read_known_parameters(Path(params_file).expanduser(), node)
-    else:
-        parameters = _recorded(
-            made, [name for name in made.options if split_name(name)[1] in declared(PipelineOptions)]
-        )
+        results = ResultsReader(opened)
+    made = results.provenance
+    node = node or results.node
+    parameters = _parameters(made, params_file, node)
     with TemporaryDirectory(prefix="tkdnn-replay-") as folder:
-        window = Window(made.start, made.duration)
         job = Job(
-            Path(bag), Path(folder, "candidate"), list(made.cameras.values()), list(made.cameras), window, node=node
+            Path(bag),
+            Path(folder, "candidate"),
+            cameras=list(made.cameras.values()),
+            camera_names=list(made.cameras),
+            window=Window(made.start, made.duration),
+            node=node,
         )
         replay(job, {**parameters, "model": model, **options})
         comparison = compare(baseline, job.output, tolerances, allow_partial=allow_partial)
@@ -74,6 +85,10 @@ def assert_no_regression(
     return comparison
 
 
-def _recorded(made: Provenance, names: Collection[str]) -> dict[str, Any]:
-    """Some of the baseline's options. Without its `track` and `locate`, ids and objects would go unchecked."""
-    return {name: value for name, value in made.options.items() if name in names}
+def _parameters(made: Provenance, params_file: str | Path | None, node: str) -> dict[str, Any]:
+    """The candidate's. It takes the baseline's `track` and `locate`, without which it would lack ids and objects."""
+    recorded = made.options.items()
+    if not params_file:
+        return {name: value for name, value in recorded if split_name(name)[1] in declared(PipelineOptions)}
+    inherited = {name: value for name, value in recorded if name in ("track", "locate")}
+    return inherited | read_known_parameters(Path(params_file).expanduser(), node)

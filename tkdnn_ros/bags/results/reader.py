@@ -1,4 +1,4 @@
-"""A detector's results, as a replay or a recording of the live node holds them."""
+"""Each camera's results, as a replay or a recording of the live node holds them: boxes, masks, keypoints and maps."""
 
 import math
 from collections import Counter, defaultdict
@@ -11,18 +11,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.results.details import DETAIL_TYPES, read_detail
-from tkdnn_ros.bags.results.objects import ObjectList, object_list_of
 from tkdnn_ros.bags.results.provenance import read_provenance
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
+from tkdnn_ros.images.instances import masks_of
+from tkdnn_ros.images.masks import Masks
 from tkdnn_ros.messages.cameras import header_of
+from tkdnn_ros.messages.clouds import KEYPOINT
+from tkdnn_ros.messages.images import Image
 from tkdnn_ros.messages.topics import (
+    CLOUD,
     DEFAULT_NODE,
     DETECTIONS,
     IMAGE,
     LABEL_INFO,
-    OBJECTS,
+    MAP_ENCODINGS,
     TIMING,
     label_info_topic,
     timing_topic,
@@ -31,6 +34,9 @@ from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.perception.oriented import bounds
 
 LATENCIES = ("total_ms", "inference_ms", "age_ms")
+DETAIL_TYPES = {**dict.fromkeys(MAP_ENCODINGS, IMAGE), "keypoints": CLOUD}
+"""The type of each topic that other tasks add to a frame's boxes, by the last part of its name."""
+_PIXEL_TYPES = {"mono8": "u1", "mono16": "u2", "32FC1": "f4"}
 _MOST_UNFINISHED = 100  # a message that is so many frames late is taken as lost
 
 
@@ -45,7 +51,7 @@ class FrameKey:
 
 
 @dataclass(frozen=True)
-class Result:
+class RecordedFrame:
     """One frame's results, as a bag holds them. A mask is what no better one covers."""
 
     key: FrameKey
@@ -66,8 +72,14 @@ class Result:
     """The topics of `DETAIL_TYPES` that it was given."""
 
 
-class Results:
-    """One detector's results in a bag, frame by frame. Iterate over it once; the rest is whole after that."""
+class ResultsReader:
+    """One detector's results in a bag, frame by frame. Iterate over it once; its attributes are whole after that.
+
+    Args:
+        bag: An open bag.
+        node: The detector's full name, where the bag holds several.
+        classes: The classes whose boxes are read. Empty for all.
+    """
 
     def __init__(self, bag: Bag, node: str | None = None, classes: Collection[str] = ()) -> None:
         self.bag = bag
@@ -75,59 +87,52 @@ class Results:
         self.known_classes: set[str] = set()
         """The model's, and those of all boxes, even if `classes` leaves them out."""
         self.provenance = read_provenance(bag)
-        topics = [topic.name for topic in bag.topics.values() if topic.type == DETECTIONS]
-        if not topics:
-            raise TkdnnError(f"{bag.path} holds no detections. Run `tkdnn replay` on it. {bag.describe_topics()}")
-        nodes = {topic: _node_of(topic, bag) for topic in topics}
+        nodes = {topic: _node_of(topic, bag) for topic in _detections_topics(bag)}
         self.node = _choose_node(bag, sorted(set(nodes.values())), node)
-        self.cameras = {
-            topic: topic.removeprefix(self.node).removesuffix("/detections").strip("/") or "camera"
-            for topic in topics
-            if nodes[topic] == self.node
-        }
+        self.cameras = {topic: _camera_of(topic, self.node) for topic in nodes if nodes[topic] == self.node}
         """Names, by detections topic."""
         self.total = sum(bag.topics[topic].count for topic in self.cameras)
         self.latencies: dict[tuple[str, str], list[float]] = defaultdict(list)
         """By camera and key of `LATENCIES`."""
-        self._objects_topic = f"{self.node}/objects"
-        self.has_objects = self._objects_topic in bag.topics and bag.topics[self._objects_topic].type == OBJECTS
-        self.object_lists: dict[int, list[ObjectList]] = defaultdict(list)
-        """By stamp. Cameras that are synchronised give several with one stamp."""
         self.has_ids = self.provenance.options.get("track") is True
         self._details = {camera: _detail_topics(bag, f"{self.node}/{camera}") for camera in self.cameras.values()}
 
-    def __iter__(self) -> Iterator[Result]:
+    def __iter__(self) -> Iterator[RecordedFrame]:
         """Each frame, once all its messages are there. A recorder takes them in any order, and can lose some."""
-        results: dict[FrameKey, Result] = {}
+        frames: dict[FrameKey, RecordedFrame] = {}
         details: dict[FrameKey, dict[str, Any]] = defaultdict(dict)
         for key, name, content in self._parts():
-            if isinstance(content, Result):
-                results[key] = content
+            if isinstance(content, RecordedFrame):
+                frames[key] = content
             else:
                 details[key][name] = content
-            if key in results and len(details[key]) == len(self._details[key.camera]):
-                yield self._finished(results.pop(key), details.pop(key))
-            elif len(results) > _MOST_UNFINISHED:
-                oldest = next(iter(results))
-                yield self._finished(results.pop(oldest), details.pop(oldest))
-        for key, result in results.items():
-            yield self._finished(result, details.pop(key))
+            if key in frames and len(details[key]) == len(self._details[key.camera]):
+                yield self._finished(frames.pop(key), details.pop(key))
+            elif len(frames) > _MOST_UNFINISHED:
+                oldest = next(iter(frames))
+                yield self._finished(frames.pop(oldest), details.pop(oldest))
+        for key, frame in frames.items():
+            yield self._finished(frame, details.pop(key))
+
+    def is_chosen(self, class_name: str) -> bool:
+        """Whether a class is to be read. It is known from then on."""
+        self.known_classes.add(class_name)
+        return not self._classes or coco_spelling(class_name) in self._classes
 
     def _parts(self) -> Iterator[tuple[FrameKey, str, Any]]:
-        """Each frame's boxes as a `Result`, and its other messages under the last part of their topic."""
+        """Each frame's boxes as a `RecordedFrame`, and its other messages under the last part of their topic."""
         timings = {timing_topic(self.node, name): name for name in self.cameras.values()}
         owners = self.cameras | {topic: camera for camera, topics in self._details.items() for topic in topics}
-        threshold, names = self.provenance.options.get("threshold"), {}
+        threshold = self.provenance.options.get("threshold")
+        names: dict[int, str] = {}
         repeats: Counter[tuple[str, int]] = Counter()
         counts: Counter[str] = Counter()
-        objects = [self._objects_topic] if self.has_objects else []
-        for message in self.bag.messages({*owners, *timings, *objects, label_info_topic(self.node)}):
+        for message in self.bag.messages({*owners, *timings, label_info_topic(self.node)}):
             try:
                 content = message.decode()
             except BadFrameError as error:
-                self.bag.warn(
-                    f"{self.bag.path}, {message.topic}: {error} It must be of Humble or later.", is_damage=True
-                )
+                problem = f"{self.bag.path}, {message.topic}: {error} It must be of Humble or later."
+                self.bag.warn(problem, is_damage=True)
                 continue
             if message.type == LABEL_INFO:
                 names = {each.class_id: each.class_name for each in content.class_map}
@@ -135,53 +140,88 @@ class Results:
                 threshold = round(content.threshold, 6)
             elif message.type == TIMING:
                 self._note_latencies(timings[message.topic], content)
-            elif message.type == OBJECTS:
-                content.detections = [each for each in content.detections if self._is_chosen(_best(each)[0])]
-                self.object_lists[header_of(content).stamp_ns].append(object_list_of(content))
             elif message.topic in owners:
                 header = content.header if message.type == IMAGE else header_of(content)
                 key = FrameKey(owners[message.topic], header.stamp_ns, repeats[message.topic, header.stamp_ns])
                 repeats[message.topic, header.stamp_ns] += 1
                 if message.topic in self.cameras:
-                    seconds = (message.time_ns - self.bag.start_ns) / 1e9
-                    boxes, ids = detections_of(content), tuple(detection.id for detection in content.detections)
-                    content = Result(key, counts[key.camera], seconds, boxes, threshold, ids, class_names=names)
+                    content = RecordedFrame(
+                        key,
+                        index=counts[key.camera],
+                        seconds=(message.time_ns - self.bag.start_ns) / 1e9,
+                        detections=detections_of(content),
+                        threshold=threshold,
+                        ids=tuple(detection.id for detection in content.detections),
+                        class_names=names,
+                    )
                     counts[key.camera] += 1
                 yield key, message.topic.rpartition("/")[2], content
 
-    def _finished(self, result: Result, messages: dict[str, Any]) -> Result:
-        """The result with its other messages, and with only the chosen classes."""
-        boxes, ids = result.detections, result.ids
+    def _finished(self, frame: RecordedFrame, messages: dict[str, Any]) -> RecordedFrame:
+        """The frame with its other messages, and with only the chosen classes."""
         details: dict[str, Any] = {}
         for name, message in messages.items():
             try:
-                details[name] = read_detail(name, message, len(boxes))
+                details[name] = _read_detail(name, message, len(frame.detections))
             except BadFrameError as error:
-                self.bag.warn(f"{self.bag.path}, {self.node}/{result.key.camera}/{name}: {error}", is_damage=True)
+                self.bag.warn(f"{self.bag.path}, {self.node}/{frame.key.camera}/{name}: {error}", is_damage=True)
         given = frozenset(details)
-        boxes = replace(boxes, mask=details.pop("instances", None), keypoints=details.pop("keypoints", None))
+        boxes = replace(frame.detections, mask=details.pop("instances", None), keypoints=details.pop("keypoints", None))
+        ids = frame.ids
         if self._classes:
-            rows = [row for row, name in enumerate(boxes.class_name) if self._is_chosen(name)]
-            boxes, ids = boxes[rows], tuple(ids[row] for row in rows)
+            rows = [row for row, name in enumerate(boxes.class_name) if self.is_chosen(name)]
+            boxes = boxes[rows]
+            ids = tuple(ids[row] for row in rows)
         self.has_ids |= any(ids)
-        return replace(result, detections=boxes, ids=ids, maps=details, details=given)
-
-    def _is_chosen(self, name: str) -> bool:
-        self.known_classes.add(name)
-        return not self._classes or coco_spelling(name) in self._classes
+        return replace(frame, detections=boxes, ids=ids, maps=details, details=given)
 
     def _note_latencies(self, camera: str, array: Any) -> None:
-        for pair in (pair for status in array.status for pair in status.values if pair.key in LATENCIES):
+        pairs = (pair for status in array.status for pair in status.values if pair.key in LATENCIES)
+        for pair in pairs:
             with suppress(ValueError):
                 if math.isfinite(value := float(pair.value)):
                     self.latencies[camera, pair.key].append(value)
 
 
+def detections_of(array: Any) -> Detections:
+    """The boxes in a deserialised `Detection2DArray`. They are oriented if any has an angle."""
+    rows = []
+    names = []
+    for detection in array.detections:
+        name, score = best_hypothesis(detection)
+        box = detection.bbox
+        rows.append((box.center.position.x, box.center.position.y, box.size_x, box.size_y, box.center.theta, score))
+        names.append(name)
+    table = np.array(rows).reshape(-1, 6)
+    xywhr = table[:, :5].astype(np.float32) if table[:, 4].any() else None
+    centres = table[:, :2]
+    halves = table[:, 2:4] / 2
+    with np.errstate(all="ignore"):  # a bag can hold any number
+        xyxy = np.hstack([centres - halves, centres + halves]).astype(np.float32) if xywhr is None else bounds(xywhr)
+    labels = tuple(dict.fromkeys(names))
+    class_ids = np.array(list(map(labels.index, names)), np.int32)
+    return Detections(xyxy, table[:, 5].astype(np.float32), class_ids, labels, xywhr=xywhr)
+
+
+def best_hypothesis(detection: Any) -> tuple[str, float]:
+    """The class and the score of the best result of a `Detection2D` or `Detection3D`."""
+    best = max((result.hypothesis for result in detection.results), key=lambda each: each.score, default=None)
+    return (best.class_id, best.score) if best else ("", 1.0)
+
+
+def _detections_topics(bag: Bag) -> list[str]:
+    """Each camera's topic of boxes. `located` has the same type, but only repeats the boxes with their positions."""
+    topics = [topic.name for topic in bag.topics.values() if topic.type == DETECTIONS]
+    topics = [topic for topic in topics if not topic.endswith("/located")]
+    if not topics:
+        raise TkdnnError(f"{bag.path} holds no detections. Run `tkdnn replay` on it. {bag.describe_topics()}")
+    return topics
+
+
 def _detail_topics(bag: Bag, parent: str) -> list[str]:
     """A camera's recorded topics of `DETAIL_TYPES`."""
     topics = {name: bag.topics.get(f"{parent}/{name}") for name in DETAIL_TYPES}
-    names = [name for name, topic in topics.items() if topic and topic.count and topic.type == DETAIL_TYPES[name]]
-    return [f"{parent}/{name}" for name in names]
+    return [topic.name for name, topic in topics.items() if topic and topic.count and topic.type == DETAIL_TYPES[name]]
 
 
 def _node_of(topic: str, bag: Bag) -> str:
@@ -191,6 +231,10 @@ def _node_of(topic: str, bag: Bag) -> str:
         return max(owners, key=len)
     namespace, found, _ = topic.partition(DEFAULT_NODE + "/")
     return namespace + DEFAULT_NODE if found else "/".join(topic.split("/")[:-2][:2])
+
+
+def _camera_of(topic: str, node: str) -> str:
+    return topic.removeprefix(node).removesuffix("/detections").strip("/") or "camera"
 
 
 def _choose_node(bag: Bag, nodes: list[str], wanted: str | None) -> str:
@@ -207,23 +251,29 @@ def _choose_node(bag: Bag, nodes: list[str], wanted: str | None) -> str:
     return wanted
 
 
-def detections_of(array: Any) -> Detections:
-    """The boxes in a deserialised `Detection2DArray`. They are oriented if any has an angle."""
-    rows, names = [], []
-    for detection in array.detections:
-        (name, score), box = _best(detection), detection.bbox
-        rows.append((box.center.position.x, box.center.position.y, box.size_x, box.size_y, box.center.theta, score))
-        names.append(name)
-    table, labels = np.array(rows).reshape(-1, 6), tuple(dict.fromkeys(names))
-    xywhr = table[:, :5].astype(np.float32) if table[:, 4].any() else None
-    centres, halves = table[:, :2], table[:, 2:4] / 2
-    with np.errstate(all="ignore"):  # a bag can hold any number
-        xyxy = np.hstack([centres - halves, centres + halves]).astype(np.float32) if xywhr is None else bounds(xywhr)
-    class_ids = np.array(list(map(labels.index, names)), np.int32)
-    return Detections(xyxy, table[:, 5].astype(np.float32), class_ids, labels, xywhr=xywhr)
+def _read_detail(name: str, message: Any, boxes: int) -> Masks | NDArray[Any]:
+    """What a decoded message holds for a frame with this many boxes. Raises `BadFrameError`."""
+    if name == "keypoints":
+        return _keypoints(message, boxes)
+    pixels = _pixels(message, MAP_ENCODINGS[name])
+    if name != "instances":
+        return pixels
+    if pixels.max() > boxes:
+        raise BadFrameError(f"it numbers {pixels.max()} masks, but its frame has {boxes} boxes.")
+    return masks_of(pixels, boxes)
 
 
-def _best(detection: Any) -> tuple[str, float]:
-    """The class and the score of a detection's best result."""
-    best = max((result.hypothesis for result in detection.results), key=lambda each: each.score, default=None)
-    return (best.class_id, best.score) if best else ("", 1.0)
+def _pixels(image: Image, encoding: str) -> NDArray[Any]:
+    kind = np.dtype(_PIXEL_TYPES[encoding])
+    is_whole = image.step == image.width * kind.itemsize and 0 < len(image.data) == image.height * image.step
+    if image.encoding != encoding or not is_whole:
+        raise BadFrameError(f"it is no whole {encoding} image with unpadded rows.")
+    stored = np.frombuffer(image.data, kind.newbyteorder(">" if image.is_bigendian else "<"))
+    return stored.astype(kind).reshape(image.height, image.width)
+
+
+def _keypoints(cloud: Any, boxes: int) -> NDArray[np.float32]:
+    is_whole = len(cloud.data) == cloud.height * cloud.width * KEYPOINT.itemsize and not cloud.is_bigendian
+    if tuple(field.name for field in cloud.fields) != KEYPOINT.names or cloud.height != boxes or not is_whole:
+        raise BadFrameError(f"it is no cloud with a row of keypoints for each of its frame's {boxes} boxes.")
+    return np.frombuffer(cloud.data.tobytes(), "<f4").reshape(boxes, cloud.width, 4)[..., [0, 1, 3]]

@@ -19,7 +19,8 @@ def refuse_input(path: Path, source: Bag) -> None:
 
 def refuse_all_but_one_bag(path: Path) -> None:
     """Refuses all but an empty folder, an earlier output of ours, or one whole bag as its metadata lists it."""
-    if objection := _objection_to_folder(path) if path.is_dir() else _objection_to_file(path):
+    objection = _objection_to_folder(path) if path.is_dir() else _objection_to_file(path)
+    if objection:
         raise TkdnnError(f"{path} {objection}, so it is not overwritten. Choose another output, or remove it yourself.")
 
 
@@ -33,11 +34,14 @@ def _objection_to_folder(folder: Path) -> str:
     listed = {folder / METADATA, *metadata.files}
     if others := sorted(entry.name for entry in entries if entry not in listed or entry.is_dir()):
         return f"holds more than a bag, such as {others[0]}"
-    return "" if entries == listed or KEY in metadata.custom_data else f"lacks files that its {METADATA} lists"
+    if entries != listed and KEY not in metadata.custom_data:
+        return f"lacks files that its {METADATA} lists"
+    return ""
 
 
 def _objection_to_file(file: Path) -> str:
-    if (metadata := _metadata_of(file.parent)) and file in metadata.files:
+    metadata = _metadata_of(file.parent)
+    if metadata and file in metadata.files:
         return f"is a part of the bag {file.parent}"
     return "" if file.is_file() and read_embedded_record(file) else "is no earlier output of tkdnn_ros"
 

@@ -1,4 +1,4 @@
-"""Compare the results in two bags, from boxes to masks, maps and positions, and exit 1 on a regression.
+"""Compare the results in two bags, from boxes and masks to objects and obstacles, and exit 1 on a regression.
 
 example: tkdnn compare baseline/ candidate/ --html report.html --images drive/
 """
@@ -21,11 +21,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--html", metavar="FILE", type=Path, help="Write a report with a timeline and the worst frames.")
     add("--images", metavar="BAG", type=Path, help="The recording, for the pictures in the report.")
     add("--threshold", metavar="SCORE", type=float, help="The detector's threshold, for a bag that does not record it.")
-    add("--classes", metavar="NAMES", type=NAMES.parse, default=(), help="Compare only these classes.")
+    add("--classes", metavar="NAMES", type=NAMES.parse, default=(), help="Compare only these, and no obstacles.")
     add("--reference-node", metavar="NAME", help="Which detector, where BAG_A holds several.")
     add("--candidate-node", metavar="NAME", help="Which detector, where BAG_B holds several.")
     add("--allow-partial", action="store_true", help="Take a bag that is damaged, or made from a damaged recording.")
-    group = parser.add_argument_group("tolerances, for each camera")
+    group = parser.add_argument_group("tolerances, for each camera or topic")
     for each in fields(Tolerances):
         text = each.metadata["help"] + ("" if each.default is None else f" (default {each.default:g})")
         group.add_argument("--" + each.name.replace("_", "-"), metavar="X", type=float, default=each.default, help=text)
@@ -40,9 +40,18 @@ def run(args: argparse.Namespace) -> int:
 
     _check_paths(args)
     tolerances = Tolerances(**{each.name: getattr(args, each.name) for each in fields(Tolerances)})
-    choices = {name: getattr(args, name) for name in ("threshold", "reference_node", "candidate_node", "allow_partial")}
     with progress() as report:
-        result = compare(args.reference, args.candidate, tolerances, classes=args.classes, progress=report, **choices)
+        result = compare(
+            args.reference,
+            args.candidate,
+            tolerances,
+            classes=args.classes,
+            threshold=args.threshold,
+            reference_node=args.reference_node,
+            candidate_node=args.candidate_node,
+            progress=report,
+            allow_partial=args.allow_partial,
+        )
     if args.junit:
         write_junit(args.junit, "tkdnn compare", checks(result))
     if args.html:
@@ -53,7 +62,8 @@ def run(args: argparse.Namespace) -> int:
     else:
         for table in tables(result):
             print_table(*table)
-        print(*result.notes, *failed, f"{'REGRESSION' if failed else 'PASSED'}: {headline(result)}", sep="\n")
+        verdict = "REGRESSION" if failed else "PASSED"
+        print(*result.notes, *failed, f"{verdict}: {headline(result)}", sep="\n")
     return 1 if failed else 0
 
 

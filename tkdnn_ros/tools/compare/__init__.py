@@ -1,1 +1,1 @@
-"""Whether two bags of results show the same boxes, and where they do not."""
+"""Whether two bags of results show the same boxes, objects and obstacles, and where they do not."""

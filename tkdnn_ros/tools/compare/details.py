@@ -1,13 +1,19 @@
-"""Adds up what became of all that other tasks give beside boxes: masks, keypoints and maps."""
+"""Compares what other tasks give beside boxes: masks, keypoints, class maps, confidence and depth."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from tkdnn_ros.bags.results.reader import Result
-from tkdnn_ros.images.masks import Flags
-from tkdnn_ros.tools.compare.maps import map_difference
-from tkdnn_ros.tools.compare.shapes import changed_keypoints, changed_masks
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.bags.results.reader import RecordedFrame
+from tkdnn_ros.detections import NO_CLASS, Detections
+from tkdnn_ros.images.instances import instances_of
+from tkdnn_ros.images.masks import Flags, Masks
+from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 
 NOUNS = {
@@ -20,10 +26,14 @@ NOUNS = {
 }
 """What is counted on each topic."""
 OF_BOXES = ("instances", "keypoints")
+"""The topics that have an entry for each box. The others are maps."""
+_SMALL_CLASS = 0.1
+"""A class that comes or goes counts from this part of `pixel_tolerance` on, so that a far pedestrian does."""
+_NEIGHBOURS = np.ones((3, 3), np.uint8)
 
 
 @dataclass
-class DetailTally:
+class DetailCounts:
     """One such topic of one camera, over the frames that both bags have."""
 
     compared: int = 0
@@ -37,7 +47,7 @@ class DetailTally:
 
 
 @dataclass
-class Altered:
+class DetailChanges:
     """What has changed in one frame."""
 
     rows: set[int] = field(default_factory=set)
@@ -54,37 +64,159 @@ class Altered:
         return 0.5 * len(self.rows) + sum(1 + float(where.mean()) for where in self.maps.values())
 
 
+class _MapDifference(NamedTuple):
+    where: Flags
+    share: float
+    """Of the pixels that have a value in either map. NaN if none has."""
+    is_change: bool
+
+
 def compare_details(
-    tallies: dict[str, DetailTally],
-    reference: Result,
-    candidate: Result,
+    totals: dict[str, DetailCounts],
+    reference: RecordedFrame,
+    candidate: RecordedFrame,
     partners: Mapping[int, int],
     classes: Collection[str],
     tolerances: Tolerances,
-) -> Altered:
-    """Adds one frame to the tallies, which go by topic. `partners` pairs the reference's boxes with the candidate's."""
-    altered, ours, theirs = Altered(), reference.detections, candidate.detections
+) -> DetailChanges:
+    """Adds one frame to the totals, which go by topic. `partners` pairs the reference's boxes with the candidate's."""
+    changes = DetailChanges()
     names = reference.details | candidate.details
     if "instances" in reference.details & candidate.details:  # a segment model's class map says nothing more
         names -= {"classes"}
     for name in sorted(names):
-        tally = tallies.setdefault(name, DetailTally())
+        counts = totals.setdefault(name, DetailCounts())
         if name not in candidate.details:
-            tally.missing_frames += 1
+            counts.missing_frames += 1
         elif name not in reference.details:
-            tally.added_frames += 1
+            counts.added_frames += 1
         elif name in OF_BOXES:
-            if name == "instances" and ours.mask is not None and theirs.mask is not None:
-                rows = set(changed_masks(ours.mask, theirs.mask, partners, tolerances))
-            else:
-                rows = set(changed_keypoints(ours, theirs, partners, tolerances))
-            altered.rows |= rows
-            tally.compared += len(partners)
-            tally.changed += len(rows)
-        elif not math.isnan((found := map_difference(name, reference, candidate, classes, tolerances)).share):
-            tally.compared += 1
-            tally.changed += found.is_change
-            tally.worst_share = max(tally.worst_share, found.share)
-            if found.is_change:
-                altered.maps[name] = found.where
-    return altered
+            find_changed = _changed_masks if name == "instances" else _changed_keypoints
+            rows = set(find_changed(reference.detections, candidate.detections, partners, tolerances))
+            changes.rows |= rows
+            counts.compared += len(partners)
+            counts.changed += len(rows)
+        else:
+            difference = _map_difference(name, reference, candidate, classes, tolerances)
+            if not math.isnan(difference.share):
+                counts.compared += 1
+                counts.changed += difference.is_change
+                counts.worst_share = max(counts.worst_share, difference.share)
+            if difference.is_change:
+                changes.maps[name] = difference.where
+    return changes
+
+
+def _changed_masks(
+    reference: Detections, candidate: Detections, partners: Mapping[int, int], tolerances: Tolerances
+) -> Iterator[int]:
+    """The reference's rows whose mask is not that of their partner. Each mask is only what no better one covers."""
+    assert reference.mask is not None and candidate.mask is not None
+    if reference.mask.shape[1:] != candidate.mask.shape[1:]:
+        yield from partners
+        return
+    our_numbers = instances_of(reference.mask)
+    their_numbers = instances_of(candidate.mask)
+    backwards = {partner: row for row, partner in partners.items()}
+    for row, partner in partners.items():
+        window = _window(reference.mask, row, candidate.mask, partner)
+        if not window:
+            continue
+        ours = our_numbers[window]
+        theirs = their_numbers[window]
+        is_open = ~(_lies_on_top(ours, row, partners, partner) | _lies_on_top(theirs, partner, backwards, row))
+        if _masks_differ((ours == row + 1) & is_open, (theirs == partner + 1) & is_open, tolerances.min_mask_iou):
+            yield row
+
+
+def _window(ours: Masks, row: int, theirs: Masks, partner: int) -> tuple[slice, ...]:
+    """The rows and columns that hold both masks. Empty if both are."""
+    places = [patch.place for patch in (ours.patches[row], theirs.patches[partner]) if patch.columns]
+    axes = zip(*places, strict=True)
+    return tuple(slice(min(at.start for at in axis), max(at.stop for at in axis)) for axis in axes)
+
+
+def _lies_on_top(numbers: NDArray[np.uint16], row: int, partners: Mapping[int, int], partner: int) -> Flags:
+    """The pixels of masks that cover this row's in this run alone, as when two near-equal scores swap places."""
+    return np.isin(numbers, [other + 1 for other in range(row) if partners.get(other, partner) >= partner])
+
+
+def _masks_differ(first: Flags, second: Flags, min_iou: float) -> bool:
+    """Outlines that stay within a pixel of each other are the same, however little a thin mask then overlaps."""
+    if np.count_nonzero(first & second) >= min_iou * np.count_nonzero(first | second):
+        return False
+    return _reaches_beyond(first, second) or _reaches_beyond(second, first)
+
+
+def _reaches_beyond(mask: Flags, other: Flags) -> bool:
+    near_other = cv2.dilate(other.view(np.uint8), _NEIGHBOURS).view(bool)
+    return bool((mask & ~near_other).any())
+
+
+def _changed_keypoints(
+    reference: Detections, candidate: Detections, partners: Mapping[int, int], tolerances: Tolerances
+) -> Iterator[int]:
+    """The reference's rows in which any point has moved or has been re-scored."""
+    assert reference.keypoints is not None and candidate.keypoints is not None
+    if reference.keypoints.shape[1:] != candidate.keypoints.shape[1:]:
+        yield from partners
+        return
+    for row, partner in partners.items():
+        change = reference.keypoints[row] - candidate.keypoints[partner]
+        longer_side = (reference.xyxy[row, 2:] - reference.xyxy[row, :2]).max()
+        is_near = np.linalg.norm(change[:, :2], axis=1) <= max(1.0, tolerances.keypoint_tolerance * longer_side)
+        is_as_sure = abs(change[:, 2]) <= tolerances.score_tolerance
+        if not (is_near & is_as_sure).all():  # NaN too
+            yield row
+
+
+def _map_difference(
+    name: str, reference: RecordedFrame, candidate: RecordedFrame, classes: Collection[str], tolerances: Tolerances
+) -> _MapDifference:
+    """Compares the maps of the topic `name`. With `classes`, a class map holds only those."""
+    ours = reference.maps[name]
+    theirs = candidate.maps[name]
+    if ours.shape != theirs.shape:
+        return _MapDifference(np.ones(ours.shape, bool), 1.0, True)
+    lost_pixels = 0
+    if name == "classes":
+        ours, theirs = _in_one_numbering(reference, candidate, classes)
+        is_known = (ours > 0) | (theirs > 0)
+        differs = ours != theirs
+        lost_pixels = _largest_lost_class(ours, theirs, differs)
+    elif name == "confidence":
+        is_known = (ours > 0) | (theirs > 0)
+        differs = abs(ours.astype(np.int16) - theirs) > tolerances.score_tolerance * 255
+    else:
+        is_known = np.isfinite(ours) | np.isfinite(theirs)
+        with np.errstate(invalid="ignore"):
+            differs = is_known & ~(abs(ours - theirs) <= tolerances.depth_tolerance * np.minimum(ours, theirs))
+    count = np.count_nonzero(differs)
+    known = np.count_nonzero(is_known)
+    is_change = max(float(count), lost_pixels / _SMALL_CLASS) > tolerances.pixel_tolerance * known
+    return _MapDifference(differs, count / known if known else np.nan, bool(is_change))
+
+
+def _in_one_numbering(
+    reference: RecordedFrame, candidate: RecordedFrame, classes: Collection[str]
+) -> list[NDArray[np.int16]]:
+    """Both class maps, numbered by name, with 0 for no class. Where a bag lacks the names, the other's serve."""
+    numbers: dict[str, int] = {}
+    chosen = set(map(coco_spelling, classes))
+    maps = []
+    for own, other in ((reference, candidate), (candidate, reference)):
+        names = own.class_names or other.class_names
+        table = np.zeros(NO_CLASS + 1, np.int16)
+        for class_id in range(NO_CLASS):
+            name = coco_spelling(names.get(class_id, str(class_id)))
+            if name in chosen or not chosen:
+                table[class_id] = numbers.setdefault(name, len(numbers) + 1)
+        maps.append(table.take(own.maps["classes"]))
+    return maps
+
+
+def _largest_lost_class(ours: NDArray[Any], theirs: NDArray[Any], differs: Flags) -> int:
+    """The most pixels that changed for any class of which more changed than stayed."""
+    changed = np.bincount(np.concatenate([ours[differs], theirs[differs]]), minlength=2 * NO_CLASS + 1)
+    stayed = np.bincount(ours[~differs], minlength=2 * NO_CLASS + 1)
+    return int(changed[1:][changed[1:] > stayed[1:]].max(initial=0))

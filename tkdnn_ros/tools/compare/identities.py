@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-_LATE_SIGHTINGS = 2
-"""Rounding can confirm a track this many sightings later in one run than in the other."""
+LATE_SIGHTINGS = 2
+"""Rounding can confirm a track, or its motion, this many sightings later in one run than in the other."""
 
 
 @dataclass
-class Identities:
+class IdMatches:
     """The ids that two runs gave to the same boxes, or to the same objects."""
 
     _pairs: Counter[tuple[str, str]] = field(default_factory=Counter)
@@ -33,7 +33,7 @@ class Identities:
         changes: Counter[tuple[str, str]] = Counter()
         for (reference, candidate), count in self._pairs.most_common():
             if not (reference and candidate):
-                changes[reference, candidate] = count - _LATE_SIGHTINGS
+                changes[reference, candidate] = count - LATE_SIGHTINGS
             elif reference in renamed or candidate in taken:
                 changes[reference, candidate] = count
             else:

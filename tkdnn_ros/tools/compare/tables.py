@@ -1,21 +1,26 @@
-"""A comparison's figures, laid out once for the terminal, the report and JSON."""
+"""A comparison's figures: as one line, as tables for the terminal and the report, and as JSON."""
 
-from dataclasses import asdict
+from collections.abc import Iterator
+from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
 from tkdnn_ros.bags.results.reader import LATENCIES
-from tkdnn_ros.tools.compare.changes import CHANGES, Fate
-from tkdnn_ros.tools.compare.comparison import PERCENTILES, Comparison, Side, Tally
-from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES, DetailTally
-from tkdnn_ros.tools.compare.identities import Identities
-from tkdnn_ros.tools.compare.positions import ObjectComparison
-from tkdnn_ros.tools.compare.verdict import WORDS, failures
+from tkdnn_ros.tools.compare.boxes import CHANGES, BoxCounts, MatchStatus
+from tkdnn_ros.tools.compare.cameras import CameraComparison
+from tkdnn_ros.tools.compare.comparison import PERCENTILES, ComparedBag, Comparison
+from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES
+from tkdnn_ros.tools.compare.identities import IdMatches
+from tkdnn_ros.tools.compare.objects import ObjectComparison, ObjectCounts
+from tkdnn_ros.tools.compare.obstacles import ObstacleComparison
+from tkdnn_ros.tools.compare.pairing import TopicPairing
+from tkdnn_ros.tools.compare.verdict import failures
 
-_BOX_COLUMNS = ("reference", "candidate", *(WORDS[fate] for fate in CHANGES), "at threshold")
-_OBJECT_COLUMNS = ("same", "displaced", "missed", "extra")
+_Rows = Iterator[tuple[object, ...]]
 
 
 class Table(NamedTuple):
+    """A titled table. A cell is a count or a text."""
+
     header: tuple[str, ...]
     rows: list[tuple[object, ...]]
     title: str
@@ -23,124 +28,201 @@ class Table(NamedTuple):
 
 def headline(comparison: Comparison) -> str:
     """The comparison in one line, with all that limits what it shows."""
-    cameras = comparison.cameras.values()
-    frames, boxes = sum(each.paired_frames for each in cameras), sum(each.boxes.fates.total() for each in cameras)
-    changed = sum(each.boxes.fates[fate] for each in cameras for fate in CHANGES)
-    excused = sum(each.boxes.fates[Fate.BORDERLINE] for each in cameras)
-    reference, candidate = comparison.reference, comparison.candidate
-    text = f"{changed} of {boxes} boxes changed, in {frames} frames that both bags have. {excused} more were excused."
-    details = {topic: [each.details[topic] for each in cameras if topic in each.details] for topic in NOUNS}
-    if not boxes and any(details.values()):
-        text = f"Both bags have {frames} frames."
-    for topic, tallies in details.items():
-        if compared := sum(each.compared for each in tallies):
-            text += f" {sum(each.changed for each in tallies)} of {compared} {NOUNS[topic]} changed."
-    if tracks := [each.ids for each in cameras if each.ids]:
-        text += f" {sum(each.changed for each in tracks)} of {sum(each.compared for each in tracks)} ids changed."
-    if objects := comparison.objects:
-        text += f" {objects.changed} of {objects.same + objects.changed} objects changed."
-    if reference.threshold != candidate.threshold:
-        text += f" The thresholds differ: {reference.threshold:g} and {candidate.threshold:g}."
-    if reference.damage or candidate.damage:
-        text += " The comparison is PARTIAL."
-    return text
+    return " ".join(_sentences(comparison))
 
 
 def tables(comparison: Comparison) -> list[Table]:
-    cameras = comparison.cameras.items()
-    frames: list[tuple[object, ...]] = [
-        (name, each.paired_frames, each.missing_frames, each.added_frames) for name, each in cameras
-    ]
-    boxes: list[tuple[object, ...]] = [
-        (name, class_name, *_counts(tally).values())
-        for name, each in cameras
-        for class_name, tally in sorted(each.classes.items(), key=lambda item: (-item[1].fates.total(), item[0]))
-    ]
-    latencies: list[tuple[object, ...]] = [
-        (name, key, *(_percentiles(side, name, key) for side in (comparison.reference, comparison.candidate)))
-        for name in comparison.cameras
-        for key in LATENCIES
-        if (name, key) in comparison.reference.latencies or (name, key) in comparison.candidate.latencies
-    ]
-    ids: list[tuple[object, ...]] = [(name, each.ids.compared, each.ids.changed) for name, each in cameras if each.ids]
-    objects: list[tuple[object, ...]] = []
-    if each_object := comparison.objects:
-        ids.append(("objects", each_object.ids.compared, each_object.ids.changed))
-        objects.append((*_object_counts(each_object).values(), f"{each_object.farthest_m:.3f}"))
-    details: list[tuple[object, ...]] = [
-        (name, topic, each.compared, each.changed, each.missing_frames, _worst_share(topic, each))
-        for name, camera in cameras
-        for topic, each in camera.details.items()
-    ]
-    found = [
-        Table(("camera", "compared", "missing", "candidate only"), frames, "Frames"),
-        Table(("camera", "class", *_BOX_COLUMNS), boxes, "Boxes"),
-        Table(
-            ("camera", "topic", "compared", "changed", "frames missing", "most pixels differing"),
-            details,
-            "Masks, keypoints and maps",
-        ),
-        Table(("of", "compared", "on another track"), ids, "Ids"),
-        Table((*_OBJECT_COLUMNS, "farthest, m"), objects, "Objects"),
-        Table(("camera", "time", "reference", "candidate"), latencies, "Latency (p50 / p95 / p99)"),
-    ]
+    """The tables that have any row."""
+    box_columns = ("reference", "candidate", *CHANGES.values(), "at threshold")
+    detail_columns = ("compared", "changed", "frames missing", "most pixels differing")
+    object_columns = ("same", "displaced", "missed", "extra", "resized", "turned", "other velocity", "farthest, m")
+    layouts = {
+        "Frames": (_frame_rows, ("camera", "compared", "missing", "candidate only")),
+        "Boxes": (_box_rows, ("camera", "class", *box_columns)),
+        "Masks, keypoints and maps": (_detail_rows, ("camera", "topic", *detail_columns)),
+        "Ids": (_id_rows, ("of", "compared", "on another track")),
+        "Messages to a planner": (_message_rows, ("topic", "reference", "candidate", "compared", "missing", "extra")),
+        "Objects": (_object_rows, ("class", *object_columns)),
+        "Obstacles": (_obstacle_rows, ("change", "in messages", "longest, s", "points", "of")),
+        "Latency (p50 / p95 / p99)": (_latency_rows, ("camera", "time", "reference", "candidate")),
+    }
+    found = [Table(header, list(rows(comparison)), title) for title, (rows, header) in layouts.items()]
     return [table for table in found if table.rows]
 
 
 def to_json(comparison: Comparison) -> dict[str, Any]:
+    """What `tkdnn compare --json` prints."""
     failed = failures(comparison)
-    return {
+    record = {
         "passed": not failed,
-        "partial": bool(comparison.reference.damage or comparison.candidate.damage),
+        "partial": comparison.is_partial,
         "failures": failed,
         "notes": comparison.notes,
         "tolerances": asdict(comparison.tolerances),
-        "reference": _side_json(comparison.reference),
-        "candidate": _side_json(comparison.candidate),
-        "cameras": {
-            name: {
-                "frames": {"compared": each.paired_frames, "missing": each.missing_frames, "added": each.added_frames},
-                "boxes": _counts(each.boxes),
-                "classes": {class_name: _counts(tally) for class_name, tally in sorted(each.classes.items())},
-                **_ids_json(each.ids),
-                **(
-                    {"details": {topic: asdict(tally) for topic, tally in each.details.items()}} if each.details else {}
-                ),
-            }
-            for name, each in comparison.cameras.items()
-        },
-        **({"objects": _objects_json(comparison.objects)} if comparison.objects else {}),
+        "reference": _bag_json(comparison.reference),
+        "candidate": _bag_json(comparison.candidate),
+        "cameras": {name: _camera_json(camera) for name, camera in comparison.cameras.items()},
+    }
+    if comparison.topics:
+        record["messages"] = {name: _message_counts(pairing) for name, pairing in comparison.topics.items()}
+    if comparison.objects:
+        record["objects"] = _objects_json(comparison.objects, comparison.topics["objects"])
+    if comparison.obstacles:
+        record["obstacles"] = _obstacles_json(comparison.obstacles)
+    return record
+
+
+def _sentences(comparison: Comparison) -> Iterator[str]:
+    yield from _camera_sentences(list(comparison.cameras.values()))
+    if objects := comparison.objects:
+        yield f"{objects.changed} of {objects.same + objects.changed} objects changed."
+        if objects.resized or objects.turned or objects.velocity_changed:
+            yield f"{objects.resized} have another size, {objects.turned} another heading"
+            yield f"and {objects.velocity_changed} another velocity."
+    if obstacles := comparison.obstacles:
+        yield f"{obstacles.lost.messages} of {obstacles.compared} clouds lack an obstacle,"
+        yield f"and {obstacles.extra.messages} add one."
+    missing = max((len(each.missing) for each in comparison.topics.values()), default=0)
+    extra = max((len(each.extra) for each in comparison.topics.values()), default=0)
+    if missing or extra:
+        yield f"Only the candidate was silent {missing} times, and only the reference {extra} times."
+    if comparison.reference.threshold != comparison.candidate.threshold:
+        yield f"The thresholds differ: {comparison.reference.threshold:g} and {comparison.candidate.threshold:g}."
+    if comparison.is_partial:
+        yield "The comparison is PARTIAL."
+
+
+def _camera_sentences(cameras: list[CameraComparison]) -> Iterator[str]:
+    frames = sum(each.paired_frames for each in cameras)
+    boxes = sum(each.boxes.statuses.total() for each in cameras)
+    if boxes or not any(each.details for each in cameras):
+        changed = sum(each.boxes.statuses[status] for each in cameras for status in CHANGES)
+        excused = sum(each.boxes.statuses[MatchStatus.BORDERLINE] for each in cameras)
+        yield f"{changed} of {boxes} boxes changed, in {frames} frames that both bags have."
+        yield f"{excused} more were excused."
+    else:
+        yield f"Both bags have {frames} frames."
+    for topic, noun in NOUNS.items():
+        details = [each.details[topic] for each in cameras if topic in each.details]
+        if compared := sum(each.compared for each in details):
+            yield f"{sum(each.changed for each in details)} of {compared} {noun} changed."
+    if tracks := [each.ids for each in cameras if each.ids]:
+        yield f"{sum(each.changed for each in tracks)} of {sum(each.compared for each in tracks)} ids changed."
+
+
+def _frame_rows(comparison: Comparison) -> _Rows:
+    for name, camera in comparison.cameras.items():
+        yield name, camera.paired_frames, camera.missing_frames, camera.added_frames
+
+
+def _box_rows(comparison: Comparison) -> _Rows:
+    for name, camera in comparison.cameras.items():
+        commonest_first = sorted(camera.classes.items(), key=lambda item: (-item[1].statuses.total(), item[0]))
+        for class_name, counts in commonest_first:
+            yield name, class_name, *_box_counts(counts).values()
+
+
+def _detail_rows(comparison: Comparison) -> _Rows:
+    for name, camera in comparison.cameras.items():
+        for topic, counts in camera.details.items():
+            worst_share = "-" if topic in OF_BOXES else f"{counts.worst_share:.2%}"
+            yield name, topic, counts.compared, counts.changed, counts.missing_frames, worst_share
+
+
+def _id_rows(comparison: Comparison) -> _Rows:
+    for name, camera in comparison.cameras.items():
+        if camera.ids:
+            yield name, camera.ids.compared, camera.ids.changed
+    if comparison.objects:
+        yield "objects", comparison.objects.ids.compared, comparison.objects.ids.changed
+
+
+def _message_rows(comparison: Comparison) -> _Rows:
+    for name, pairing in comparison.topics.items():
+        yield name, *_message_counts(pairing).values()
+
+
+def _object_rows(comparison: Comparison) -> _Rows:
+    def cells(each: ObjectCounts) -> tuple[int, ...]:
+        return each.same, each.displaced, each.missed, each.extra, each.resized, each.turned, each.velocity_changed
+
+    if objects := comparison.objects:
+        yield "all", *cells(objects), f"{objects.farthest_m:.3f}"
+        for name, counts in sorted(objects.classes.items()):
+            yield name, *cells(counts), ""
+
+
+def _obstacle_rows(comparison: Comparison) -> _Rows:
+    if obstacles := comparison.obstacles:
+        for word, changes in (("lost", obstacles.lost), ("extra", obstacles.extra)):
+            yield word, changes.messages, f"{changes.longest_s:.2f}", changes.unmatched_points, changes.points
+
+
+def _latency_rows(comparison: Comparison) -> _Rows:
+    for name in comparison.cameras:
+        for key in LATENCIES:
+            sides = [bag.latencies.get((name, key), ()) for bag in comparison.bags.values()]
+            if any(sides):
+                yield name, key, *(" / ".join(f"{value:.2f}" for value in side) or "-" for side in sides)
+
+
+def _box_counts(counts: BoxCounts) -> dict[str, int]:
+    statuses = {status.value: counts.statuses[status] for status in (*CHANGES, MatchStatus.BORDERLINE)}
+    return {"reference": counts.reference, "candidate": counts.candidate, **statuses}
+
+
+def _message_counts(pairing: TopicPairing) -> dict[str, int]:
+    return {
+        "reference": pairing.reference_count,
+        "candidate": pairing.candidate_count,
+        "compared": len(pairing.pairs),
+        "missing": len(pairing.missing),
+        "extra": len(pairing.extra),
     }
 
 
-def _worst_share(topic: str, tally: DetailTally) -> str:
-    return "-" if topic in OF_BOXES else f"{tally.worst_share:.2%}"
+def _object_counts(counts: ObjectCounts) -> dict[str, int]:
+    return {each.name: getattr(counts, each.name) for each in fields(ObjectCounts)}
 
 
-def _ids_json(ids: Identities | None) -> dict[str, Any]:
-    return {"ids": {"compared": ids.compared, "changed": ids.changed}} if ids else {}
+def _id_counts(ids: IdMatches) -> dict[str, int]:
+    return {"compared": ids.compared, "changed": ids.changed}
 
 
-def _objects_json(objects: ObjectComparison) -> dict[str, Any]:
-    lists = {"compared": objects.paired_lists, "missing": objects.missing_lists}
-    return {"lists": lists, **_object_counts(objects), "farthest_m": objects.farthest_m, **_ids_json(objects.ids)}
-
-
-def _object_counts(objects: ObjectComparison) -> dict[str, int]:
-    return {name: getattr(objects, name) for name in _OBJECT_COLUMNS}
-
-
-def _counts(tally: Tally) -> dict[str, int]:
-    fates = {fate.value: tally.fates[fate] for fate in (*CHANGES, Fate.BORDERLINE)}
-    return {"reference": tally.reference, "candidate": tally.candidate, **fates}
-
-
-def _percentiles(side: Side, camera: str, key: str) -> str:
-    return " / ".join(f"{value:.2f}" for value in side.latencies.get((camera, key), ())) or "-"
-
-
-def _side_json(side: Side) -> dict[str, Any]:
+def _bag_json(bag: ComparedBag) -> dict[str, Any]:
     latency: dict[str, dict[str, Any]] = {}
-    for (camera, key), values in side.latencies.items():
+    for (camera, key), values in bag.latencies.items():
         latency.setdefault(camera, {})[key] = {f"p{at}": value for at, value in zip(PERCENTILES, values, strict=True)}
-    return {"path": side.path, "threshold": side.threshold, "provenance": asdict(side.provenance), "latency": latency}
+    return {"path": bag.path, "threshold": bag.threshold, "provenance": asdict(bag.provenance), "latency": latency}
+
+
+def _camera_json(camera: CameraComparison) -> dict[str, Any]:
+    record: dict[str, Any] = {
+        "frames": {"compared": camera.paired_frames, "missing": camera.missing_frames, "added": camera.added_frames},
+        "boxes": _box_counts(camera.boxes),
+        "classes": {name: _box_counts(counts) for name, counts in sorted(camera.classes.items())},
+    }
+    if camera.ids:
+        record["ids"] = _id_counts(camera.ids)
+    if camera.details:
+        record["details"] = {topic: asdict(counts) for topic, counts in camera.details.items()}
+    return record
+
+
+def _objects_json(objects: ObjectComparison, pairing: TopicPairing) -> dict[str, Any]:
+    return {
+        "lists": {"compared": len(pairing.pairs), "missing": len(pairing.missing)},
+        **_object_counts(objects),
+        "farthest_m": objects.farthest_m,
+        "ids": _id_counts(objects.ids),
+        "classes": {name: _object_counts(counts) for name, counts in sorted(objects.classes.items())},
+    }
+
+
+def _obstacles_json(obstacles: ObstacleComparison) -> dict[str, Any]:
+    return {
+        "compared": obstacles.compared,
+        "false_all_clears": len(obstacles.cleared),
+        "lost": asdict(obstacles.lost),
+        "extra": asdict(obstacles.extra),
+    }

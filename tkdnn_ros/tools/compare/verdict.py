@@ -1,135 +1,233 @@
 """Holds a comparison to its tolerances."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 
-from tkdnn_ros.tools.compare.changes import CHANGES, Fate
-from tkdnn_ros.tools.compare.comparison import PERCENTILES, CameraComparison, Comparison
+from tkdnn_ros.tools.compare.boxes import CHANGES, MatchStatus
+from tkdnn_ros.tools.compare.cameras import CameraComparison
+from tkdnn_ros.tools.compare.comparison import OPTIONAL_OUTPUTS, PERCENTILES, Comparison
 from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES
-from tkdnn_ros.tools.compare.identities import Identities
-from tkdnn_ros.tools.compare.positions import ObjectComparison
+from tkdnn_ros.tools.compare.identities import IdMatches
+from tkdnn_ros.tools.compare.objects import UNKNOWN, ObjectComparison
+from tkdnn_ros.tools.compare.obstacles import ObstacleChanges, ObstacleComparison
+from tkdnn_ros.tools.compare.pairing import TopicPairing
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.shared.junit import Case
 
-WORDS = {Fate.MISSED: "missed", Fate.EXTRA: "extra", Fate.MOVED: "moved", Fate.RESCORED: "re-scored"}
 _MANY_EXCUSED = 10
-
-
-def checks(comparison: Comparison) -> list[Case]:
-    cases = [Case("bags", "have something in common", _nothing_in_common(comparison))]
-    for name, side in (("reference", comparison.reference), ("candidate", comparison.candidate)):
-        if side.damage:
-            cases.append(Case("bags", f"the {name} is whole", skipped=f"It is partial: {' '.join(side.damage)}"))
-    for name in comparison.reference.cameras:
-        cases.extend(_camera_checks(comparison, name))
-    if comparison.objects:
-        cases.extend(_object_checks(comparison.objects, comparison.tolerances))
-    return cases
+_MOST_LISTED = 5
 
 
 def failures(comparison: Comparison) -> list[str]:
-    """A line for each regression. The comparison has passed if there is none."""
+    """The regressions in a comparison.
+
+    Args:
+        comparison: What `compare` returned.
+
+    Returns:
+        A line for each check that failed, with the counts and the tolerance. It has passed if there is none.
+
+    Example:
+        for line in failures(compare("baseline", "candidate")):
+            print(line)  # front: 3 of 120 boxes missed (2.5%); max_missed allows 0%. By class: person 3.
+    """
     return [f"{case.group}: {case.failure}" for case in checks(comparison) if case.failure]
+
+
+def checks(comparison: Comparison) -> list[Case]:
+    """Every check that applies, whether it has passed or not."""
+    tolerances = comparison.tolerances
+    cases = list(_bag_checks(comparison))
+    for name in comparison.reference.cameras:
+        cases.extend(_camera_checks(comparison, name))
+    for name, pairing in comparison.topics.items():
+        cases.extend(_silence_checks(name, pairing, tolerances))
+    if comparison.objects:
+        cases.extend(_object_checks(comparison.objects, tolerances, "object_states" in comparison.topics))
+    if comparison.obstacles:
+        cases.extend(_obstacle_checks(comparison.obstacles, tolerances))
+    return cases
+
+
+def _bag_checks(comparison: Comparison) -> Iterator[Case]:
+    yield Case("bags", "have something in common", _nothing_in_common(comparison))
+    for name, bag in comparison.bags.items():
+        if bag.damage:
+            yield Case("bags", f"the {name} is whole", skipped=f"It is partial: {' '.join(bag.damage)}")
+    for name in comparison.reference.outputs:
+        fix = "track on" if name == "ids" else f"locate on, and record its {name} topic"
+        failure = f"only the reference has {OPTIONAL_OUTPUTS[name]}. Run the candidate with {fix}."
+        is_kept = name in comparison.candidate.outputs
+        yield Case("bags", f"both have {OPTIONAL_OUTPUTS[name]}", "" if is_kept else failure)
 
 
 def _nothing_in_common(comparison: Comparison) -> str:
     cameras = comparison.cameras.values()
-    ours, theirs = comparison.reference.cameras, comparison.candidate.cameras
+    ours = comparison.reference.cameras
+    theirs = comparison.candidate.cameras
     if not set(ours) & set(theirs):
         return f"no camera in common: the reference has {', '.join(ours)}, the candidate {', '.join(theirs)}."
     if not any(camera.paired_frames for camera in cameras):
         return "no frame in common. Make both bags from the same stretch of the same recording."
-    maps = [tally for camera in cameras for topic, tally in camera.details.items() if topic not in OF_BOXES]
-    if not any(camera.boxes.reference or camera.boxes.candidate for camera in cameras):
-        if any(tally.compared for tally in maps):
-            return ""
-        if maps:
-            return "no map with any value is in both bags. Record the same topics, of models of the same task."
-        return "neither bag has a box, so nothing is shown. Use a recording in which the model sees something."
-    if not any(camera.boxes.matched for camera in cameras):
+    if any(camera.boxes.matched for camera in cameras):
+        return ""
+    if any(camera.boxes.reference or camera.boxes.candidate for camera in cameras):
         return "no box in common. Check the two models' class names."
-    return ""
+    maps = [counts for camera in cameras for topic, counts in camera.details.items() if topic not in OF_BOXES]
+    if any(counts.compared for counts in maps):
+        return ""
+    if maps:
+        return "no map with any value is in both bags. Record the same topics, of models of the same task."
+    has_obstacles = comparison.obstacles and comparison.obstacles.lost.points
+    has_objects = comparison.objects and comparison.objects.paired
+    if has_obstacles or has_objects:
+        return ""
+    return "neither bag has a box, so nothing is shown. Use a recording in which the model sees something."
 
 
 def _camera_checks(comparison: Comparison, name: str) -> Iterator[Case]:
-    camera, tolerances = comparison.cameras[name], comparison.tolerances
+    camera = comparison.cameras[name]
+    tolerances = comparison.tolerances
     frames = camera.paired_frames + camera.missing_frames
-    lost = _excess(camera.missing_frames, frames, "frames missing", "max_missing_frames", tolerances.max_missing_frames)
+    failure = _excess(camera.missing_frames, frames, "frames missing", tolerances, "max_missing_frames")
     if frames and not camera.paired_frames:
-        lost = f"none of its {frames} frames is in the candidate."
-    yield Case(name, "missing frames", lost)
-    for fate in CHANGES:
-        option = f"max_{fate.value}"
-        boxes = camera.boxes.fates.total()
-        failure = _excess(camera.boxes.fates[fate], boxes, f"boxes {WORDS[fate]}", option, getattr(tolerances, option))
-        yield Case(name, f"{WORDS[fate]} boxes", failure and f"{failure} {_classes(camera, fate)}")
-    excused = camera.boxes.fates[Fate.BORDERLINE]
-    if excused >= max(_MANY_EXCUSED, camera.boxes.matched + 1):  # rounding does not explain most of a camera's boxes
-        advice = "Lower the threshold, or score_tolerance."
-        yield Case(
-            name, "excused boxes", f"{excused} boxes were excused, and only {camera.boxes.matched} matched. {advice}"
-        )
+        failure = f"none of its {frames} frames is in the candidate."
+    yield Case(name, "missing frames", failure)
+
+    statuses = camera.boxes.statuses
+    for status, word in CHANGES.items():
+        failure = _excess(statuses[status], statuses.total(), f"boxes {word}", tolerances, f"max_{status.value}")
+        by_class = {class_name: counts.statuses[status] for class_name, counts in camera.classes.items()}
+        yield Case(name, f"{word} boxes", failure and f"{failure} {_by_class(by_class)}")
+    excused = statuses[MatchStatus.BORDERLINE]
+    if excused >= _MANY_EXCUSED and excused > camera.boxes.matched:  # rounding does not explain most of the boxes
+        failure = f"{excused} boxes were excused, and only {camera.boxes.matched} matched."
+        yield Case(name, "excused boxes", f"{failure} Lower the threshold, or score_tolerance.")
+
     yield from _detail_checks(name, camera, tolerances)
     if camera.ids:
-        yield Case(name, "track ids", _id_changes(camera.ids, "tracked boxes", tolerances.max_id_changes))
+        yield Case(name, "track ids", _id_changes(camera.ids, "tracked boxes", tolerances))
     if tolerances.max_slowdown is not None:
         yield Case(name, "latency", _slowdown(comparison, name, tolerances.max_slowdown))
 
 
 def _detail_checks(name: str, camera: CameraComparison, tolerances: Tolerances) -> Iterator[Case]:
-    for topic, tally in camera.details.items():
-        lack, limit = f"frames lack their {topic} message in the candidate", tolerances.max_missing_frames
-        lost = _excess(tally.missing_frames, camera.paired_frames, lack, "max_missing_frames", limit)
-        if tally.missing_frames == camera.paired_frames and lost:
-            lost = f"only the reference has {NOUNS[topic]}. Use a model of the same task, and record its {topic} topic."
-        yield Case(name, f"missing {topic}", lost)
+    for topic, counts in camera.details.items():
+        noun = NOUNS[topic]
+        lack = f"frames lack their {topic} message in the candidate"
+        failure = _excess(counts.missing_frames, camera.paired_frames, lack, tolerances, "max_missing_frames")
+        if failure and counts.missing_frames == camera.paired_frames:
+            failure = f"only the reference has {noun}. Use a model of the same task, and record its {topic} topic."
+        yield Case(name, f"missing {topic}", failure)
+
         option = "max_reshaped" if topic in OF_BOXES else "max_changed_maps"
-        failure = _excess(tally.changed, tally.compared, f"{NOUNS[topic]} changed", option, getattr(tolerances, option))
+        failure = _excess(counts.changed, counts.compared, f"{noun} changed", tolerances, option)
         if failure and topic not in OF_BOXES:
-            failure += f" Up to {100 * tally.worst_share:.3g}% of a map's pixels differ."
+            failure += f" Up to {100 * counts.worst_share:.3g}% of a map's pixels differ."
         yield Case(name, f"changed {topic}", failure)
 
 
-def _object_checks(objects: ObjectComparison, tolerances: Tolerances) -> Iterator[Case]:
-    lists, total = objects.paired_lists + objects.missing_lists, objects.same + objects.changed
-    lost = _excess(objects.missing_lists, lists, "lists missing", "max_missing_frames", tolerances.max_missing_frames)
-    if not objects.paired_lists:
-        lost = "no list of objects is in both bags. Check that both runs had their geometry."
-    yield Case("objects", "missing lists", lost)
-    failure = _excess(objects.changed, total, "objects changed", "max_displaced", tolerances.max_displaced)
-    if objects.other_frames:
-        failure = "the reference's are in {}, the candidate's in {}. Use one target_frame.".format(
-            *objects.other_frames
-        )
+def _silence_checks(name: str, pairing: TopicPairing, tolerances: Tolerances) -> Iterator[Case]:
+    """Silence tells a planner to stop, so both falling silent and failing to are regressions."""
+    what = "messages missing"
+    failure = _excess(len(pairing.missing), pairing.reference_count, what, tolerances, "max_missing_frames")
+    if not pairing.pairs:
+        failure = "no message is in both bags. Check that both runs had their geometry."
     elif failure:
-        failure += f" {objects.displaced} are more than {tolerances.position_tolerance:g} m from their partner,"
-        failure += f" {objects.missed} missed and {objects.extra} extra."
-    yield Case("objects", "positions", failure)
-    yield Case("objects", "ids", _id_changes(objects.ids, "objects", tolerances.max_id_changes))
+        failure += f" The candidate is first silent at {min(pairing.missing):.2f} s."
+    yield Case(name, "missing messages", failure)
+
+    what = "messages come while the reference is silent"
+    failure = _excess(len(pairing.extra), pairing.candidate_count, what, tolerances, "max_extra_messages")
+    yield Case(name, "extra messages", failure and f"{failure} The first is at {min(pairing.extra):.2f} s.")
 
 
-def _id_changes(ids: Identities, what: str, limit: float) -> str:
-    failure = _excess(ids.changed, ids.compared, f"{what} are on another track", "max_id_changes", limit)
+def _object_checks(objects: ObjectComparison, tolerances: Tolerances, has_velocities: bool) -> Iterator[Case]:
+    yield Case("objects", "coordinate frame", _other_frames(objects.other_frames))
+    # The clutter of a room must not dilute the share of its people.
+    groups = {"objects": [name for name in objects.classes if name != UNKNOWN]}
+    if UNKNOWN in objects.classes:
+        groups["unknown objects"] = [UNKNOWN]
+    for group, names in groups.items():
+        counts = objects.of_classes(names)
+        failure = _excess(counts.changed, counts.same + counts.changed, "objects changed", tolerances, "max_displaced")
+        if failure:
+            failure += f" {counts.displaced} are more than {tolerances.position_tolerance:g} m from their partner,"
+            failure += f" {counts.missed} missed and {counts.extra} extra."
+        yield Case(group, "positions", failure)
+
+        shares = [
+            ("sizes", "resized", counts.paired, "objects have another size"),
+            ("headings", "turned", counts.oblong, "oblong objects have turned"),
+        ]
+        if has_velocities:
+            shares.append(("velocities", "velocity_changed", counts.moving, "moving objects have another velocity"))
+        for check, key, total, what in shares:
+            failure = _excess(getattr(counts, key), total, what, tolerances, "max_object_changes")
+            by_class = {name: getattr(objects.classes[name], key) for name in names}
+            yield Case(group, check, failure and f"{failure} {_by_class(by_class)}")
+    yield Case("objects", "ids", _id_changes(objects.ids, "objects", tolerances))
+
+
+def _obstacle_checks(obstacles: ObstacleComparison, tolerances: Tolerances) -> Iterator[Case]:
+    yield Case("obstacles", "coordinate frame", _other_frames(obstacles.other_frames))
+    failure = ""
+    if obstacles.cleared and tolerances.max_lost_obstacles < 1:
+        failure = f"{len(obstacles.cleared)} of {obstacles.compared} messages lack most of the reference's points,"
+        failure += f" and so give a false all-clear. The first is at {obstacles.cleared[0]:.2f} s."
+    yield Case("obstacles", "false all-clears", failure)
+    for word, verb, changes in (("lost", "lack", obstacles.lost), ("extra", "add", obstacles.extra)):
+        what = f"messages {verb} an obstacle"
+        failure = _excess(changes.messages, obstacles.compared, what, tolerances, f"max_{word}_obstacles")
+        yield Case("obstacles", f"messages with {word} obstacles", failure)
+        yield Case("obstacles", f"obstacles that stay {word}", _lasting(changes, word, tolerances.obstacle_tolerance_s))
+
+
+def _lasting(changes: ObstacleChanges, word: str, limit_s: float) -> str:
+    if changes.longest_at is None or changes.longest_s <= limit_s:
+        return ""
+    x, y = changes.longest_at
+    return (
+        f"an obstacle is {word} for {changes.longest_s:.2f} s from {changes.longest_from_s:.2f} s on,"
+        f" near x {x:.1f}, y {y:.1f}; obstacle_tolerance_s allows {limit_s:g}."
+    )
+
+
+def _other_frames(frames: tuple[str, str] | None) -> str:
+    if not frames:
+        return ""
+    return f"the reference's are in {frames[0]}, the candidate's in {frames[1]}. Use one target_frame."
+
+
+def _id_changes(ids: IdMatches, what: str, tolerances: Tolerances) -> str:
+    failure = _excess(ids.changed, ids.compared, f"{what} are on another track", tolerances, "max_id_changes")
     changes = [f"{ours or 'none'} as {theirs or 'none'} ({count})" for (ours, theirs), count in ids.changes().items()]
-    return failure and f"{failure} The candidate has {', '.join(changes[:5])}{', ...' if len(changes) > 5 else '.'}"
+    return failure and f"{failure} The candidate has {_listed(changes)}"
 
 
-def _excess(count: int, total: int, what: str, option: str, limit: float) -> str:
+def _slowdown(comparison: Comparison, name: str, limit: float) -> str:
+    ours = comparison.reference.latencies.get((name, "total_ms"))
+    theirs = comparison.candidate.latencies.get((name, "total_ms"))
+    if not (ours and theirs):
+        return "max_slowdown needs its timing topic in both bags. Record it too."
+    before = ours[PERCENTILES.index(95)]
+    after = theirs[PERCENTILES.index(95)]
+    if after <= before * (1 + limit):
+        return ""
+    return f"p95 of total_ms rose from {before:.2f} to {after:.2f}; max_slowdown allows {100 * limit:g}% more."
+
+
+def _excess(count: int, total: int, what: str, tolerances: Tolerances, option: str) -> str:
+    """The failure, if the count is a larger share of the total than the option allows."""
+    limit = getattr(tolerances, option)
     if not count or count / total <= limit:
         return ""
     return f"{count} of {total} {what} ({100 * count / total:.3g}%); {option} allows {100 * limit:g}%."
 
 
-def _classes(camera: CameraComparison, fate: Fate) -> str:
-    counts = sorted((-tally.fates[fate], name) for name, tally in camera.classes.items() if tally.fates[fate])
-    listed = ", ".join(f"{name} {-count}" for count, name in counts[:5])
-    return f"By class: {listed}{', ...' if len(counts) > 5 else '.'}"
+def _by_class(counts: Mapping[str, int]) -> str:
+    ranked = sorted(counts.items(), key=lambda item: (-item[1], item[0]))
+    return "By class: " + _listed([f"{name} {count}" for name, count in ranked if count])
 
 
-def _slowdown(comparison: Comparison, name: str, limit: float) -> str:
-    timings = [side.latencies.get((name, "total_ms")) for side in (comparison.reference, comparison.candidate)]
-    if not (timings[0] and timings[1]):
-        return "max_slowdown needs its timing topic in both bags. Record it too."
-    before, after = timings[0][PERCENTILES.index(95)], timings[1][PERCENTILES.index(95)]
-    if after <= before * (1 + limit):
-        return ""
-    return f"p95 of total_ms rose from {before:.2f} to {after:.2f}; max_slowdown allows {100 * limit:g}% more."
+def _listed(items: Sequence[str]) -> str:
+    return ", ".join(items[:_MOST_LISTED]) + (", ..." if len(items) > _MOST_LISTED else ".")

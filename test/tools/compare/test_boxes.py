@@ -4,10 +4,10 @@ import pytest
 
 from support.bags import detections_of
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.tools.compare.changes import Rules, outcomes
+from tkdnn_ros.tools.compare.boxes import BoxFilter, compare_boxes
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 
-RULES = Rules(threshold=0.3, nms_iou=0.45, max_detections=3)
+FILTER = BoxFilter(threshold=0.3, nms_iou=0.45, max_detections=3)
 
 
 def box(x=0, score=0.8, name="person", side=100):
@@ -48,26 +48,30 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize(("reference", "candidate", "fates"), CASES.values(), ids=CASES)
-def test_each_boxs_fate_and_its_mirror_image(reference, candidate, fates):
+@pytest.mark.parametrize(("reference", "candidate", "statuses"), CASES.values(), ids=CASES)
+def test_each_boxs_status_and_its_mirror_image(reference, candidate, statuses):
     def judge(first, second):
-        found = outcomes(detections_of(first), detections_of(second), (RULES, RULES), Tolerances())
-        return [each.fate.value for each in found]
+        found = compare_boxes(detections_of(first), detections_of(second), (FILTER, FILTER), Tolerances())
+        return [each.status.value for each in found]
 
-    assert judge(reference, candidate) == fates
-    mirrored = [{"missed": "extra", "extra": "missed"}.get(fate, fate) for fate in fates]
+    assert judge(reference, candidate) == statuses
+    mirrored = [{"missed": "extra", "extra": "missed"}.get(status, status) for status in statuses]
     assert sorted(judge(candidate, reference)) == sorted(mirrored)
 
 
 @pytest.mark.parametrize(
     ("own", "boxes"),
-    [(Rules(0.78, 0.45, 3), [box(300)]), (Rules(0.3, 0.1, 3), [box(70)]), (Rules(0.3, 0.45, 2), [box(300, 0.6)])],
+    [
+        (BoxFilter(0.78, 0.45, 3), [box(300)]),
+        (BoxFilter(0.3, 0.1, 3), [box(70)]),
+        (BoxFilter(0.3, 0.45, 2), [box(300, 0.6)]),
+    ],
     ids=["threshold", "nms_iou", "max_detections"],
 )
 def test_one_sides_own_settings_excuse_nothing_that_the_other_would_have_shown(own, boxes):
-    for rules in ((own, RULES), (RULES, own)):
-        found = outcomes(detections_of([box(), *boxes]), detections_of([box()]), rules, Tolerances())
-        assert [each.fate.value for each in found] == ["same", "missed"]
+    for filters in ((own, FILTER), (FILTER, own)):
+        found = compare_boxes(detections_of([box(), *boxes]), detections_of([box()]), filters, Tolerances())
+        assert [each.status.value for each in found] == ["same", "missed"]
 
 
 @pytest.mark.parametrize("value", [-0.1, 5, float("nan"), None, "1"])
@@ -79,15 +83,17 @@ def test_a_bad_tolerance_is_refused(value):
 def test_rounding_before_nms_only_ever_moves_boxes():
     """In a crowd, one flip between near-equal boxes changes which weaker ones survive."""
     random = np.random.default_rng(0)
-    rules = Rules(threshold=0.3, nms_iou=0.45, max_detections=100)
+    limits = BoxFilter(threshold=0.3, nms_iou=0.45, max_detections=100)
 
     def detect(xywh, scores):
         xywh, scores = xywh + random.uniform(-0.3, 0.3, xywh.shape), scores + random.uniform(-0.01, 0.01, len(scores))
-        kept = np.ravel(cv2.dnn.NMSBoxes(xywh.tolist(), scores.tolist(), rules.threshold, rules.nms_iou)).astype(int)
+        kept = np.ravel(cv2.dnn.NMSBoxes(xywh.tolist(), scores.tolist(), limits.threshold, limits.nms_iou)).astype(int)
         return detections_of([("person", scores[at], (*xywh[at, :2], *(xywh[at, :2] + xywh[at, 2:]))) for at in kept])
 
     seen = set()
     for _ in range(600):
         crowd = np.hstack([random.uniform(0, 60, (25, 2)), random.uniform(60, 120, (25, 2))]), random.random(25)
-        seen |= {each.fate.value for each in outcomes(detect(*crowd), detect(*crowd), (rules, rules), Tolerances())}
+        seen |= {
+            each.status.value for each in compare_boxes(detect(*crowd), detect(*crowd), (limits, limits), Tolerances())
+        }
     assert seen == {"same", "moved", "borderline"}

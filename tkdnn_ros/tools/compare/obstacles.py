@@ -1,0 +1,282 @@
+"""Whether two runs told a planner of the same obstacles, as seen from above.
+
+A share of points would hide a post beside a wall. So the points that only one run has are grouped into regions, and a
+region counts whatever its size: by how many messages have one, and by how long one stays.
+"""
+
+import heapq
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.sparse import coo_matrix
+from scipy.sparse.csgraph import connected_components
+from scipy.spatial import KDTree
+
+from tkdnn_ros.bags.results.scenes import Floats, ObjectList, ObstacleCloud
+from tkdnn_ros.images.masks import Flags
+from tkdnn_ros.tools.compare.cameras import TimelinePoint
+from tkdnn_ros.tools.compare.objects import REACH_M, UNKNOWN, match_objects
+from tkdnn_ros.tools.compare.pairing import FrameStamps, MessagePair
+from tkdnn_ros.tools.compare.tolerances import Tolerances
+
+WORST_MESSAGES = 4
+_MIN_POINTS = 4
+"""A region with fewer is noise at the edge of the height band. Nav2's collision monitor passes over it too."""
+_REGION_CELL_M = 0.2
+"""Points in cells of this size that touch are one region."""
+_STRIDE_M = 1.0
+"""A region this near to one of the message before is the same thing, which may have moved."""
+_MIN_TOLERANCE_M = 0.001
+_FARTHEST_M = 1e7  # keeps the cells' numbers within 64 bits, whatever a bag holds
+
+
+@dataclass
+class ObstacleChanges:
+    """The obstacles that only one of the two runs has."""
+
+    points: int = 0
+    """All points of that run, in the messages that were compared."""
+    unmatched_points: int = 0
+    """Those with no point of the other run nearby, even if they are excused."""
+    messages: int = 0
+    """How many messages have such an obstacle."""
+    longest_s: float = 0.0
+    """The longest that one stayed."""
+    longest_from_s: float = 0.0
+    """When that began, from the start of the reference."""
+    longest_at: tuple[float, float] | None = None
+    """Its x and y at the end."""
+
+
+class ObstacleView(NamedTuple):
+    """One pair of messages, for the report."""
+
+    seconds: float
+    frame_id: str
+    reference: Floats
+    """N x 2: all of the reference's points."""
+    lost: Floats
+    extra: Floats
+
+
+@dataclass
+class ObstacleComparison:
+    """What became of the obstacles."""
+
+    compared: int = 0
+    """Pairs of messages."""
+    lost: ObstacleChanges = field(default_factory=ObstacleChanges)
+    extra: ObstacleChanges = field(default_factory=ObstacleChanges)
+    cleared: list[float] = field(default_factory=list)
+    """The time of each message in which the candidate has nothing even near most of the reference's points."""
+    other_frames: tuple[str, str] | None = None
+    """The coordinate frames of the two bags, if they differ."""
+    timeline: list[TimelinePoint] = field(default_factory=list)
+    worst: list[ObstacleView] = field(default_factory=list)
+
+
+class ObstacleMessage(NamedTuple):
+    """One cloud of a bag, which is read when it is needed, and the objects that were published with it."""
+
+    stamp_ns: int
+    load: Callable[[], ObstacleCloud]
+    objects: ObjectList | None
+
+
+def compare_obstacles(
+    reference: Sequence[ObstacleMessage],
+    candidate: Sequence[ObstacleMessage],
+    pairs: Sequence[MessagePair],
+    frames: FrameStamps,
+    threshold: float,
+    tolerances: Tolerances,
+    progress: Callable[[int], None],
+) -> ObstacleComparison:
+    """Compares the paired clouds. `threshold` is the lower of the two detectors'."""
+    found = ObstacleComparison()
+    lost_regions = _RegionTracker(found.lost, frames)
+    extra_regions = _RegionTracker(found.extra, frames)
+    our_cloud = lru_cache(4)(lambda number: _Cloud(reference[number]))
+    their_cloud = lru_cache(4)(lambda number: _Cloud(candidate[number]))
+    faint_score = threshold + tolerances.score_tolerance
+    worst: list[tuple[tuple[int, int], int, ObstacleView]] = []
+    for done, pair in enumerate(pairs, 1):
+        progress(done)
+        ours = [our_cloud(number) for number in pair.reference]
+        theirs = [their_cloud(number) for number in pair.candidate]
+        if ours[0].frame_id != theirs[0].frame_id:
+            found.other_frames = (ours[0].frame_id, theirs[0].frame_id)
+            continue
+        found.compared += 1
+        seconds = frames.seconds(pair.stamp_ns)
+        tolerance_m = max(tolerances.position_tolerance, _MIN_TOLERANCE_M) + _travel_m(ours[0], theirs[0])
+        lost = _unexplained(ours, theirs, tolerance_m, faint_score, found.lost)
+        extra = _unexplained(theirs, ours, tolerance_m, faint_score, found.extra)
+        was_cleared = _is_cleared(lost, ours[0], theirs[0], tolerance_m)
+        lost = lost_regions.follow(lost, pair.stamp_ns)
+        extra = extra_regions.follow(extra, pair.stamp_ns)
+        changes = {"missed": int(len(lost) > 0), "extra": int(len(extra) > 0)}
+        # A box at the threshold gives a footprint at once, and no object to say where. It can excuse only a brief one.
+        if not frames.has_borderline_box(pair.stamp_ns):
+            found.lost.messages += changes["missed"]
+            found.extra.messages += changes["extra"]
+            if was_cleared:
+                found.cleared.append(seconds)
+        found.timeline.append(TimelinePoint(seconds, changes))
+        if len(lost) or len(extra):
+            view = ObstacleView(seconds, ours[0].frame_id, ours[0].points, lost, extra)
+            worst = heapq.nlargest(WORST_MESSAGES, [*worst, ((len(lost), len(extra)), -done, view)])
+    found.worst = [view for *_, view in worst]
+    return found
+
+
+class _Cloud:
+    """One message's points, with the indices that find their neighbours."""
+
+    def __init__(self, message: ObstacleMessage) -> None:
+        cloud = message.load()
+        self.stamp_ns = cloud.stamp_ns
+        self.frame_id = cloud.frame_id
+        self.points = cloud.points.clip(-_FARTHEST_M, _FARTHEST_M).astype(float)
+        self.objects = message.objects
+
+    def is_near(self, points: Floats, distance_m: float) -> Flags:
+        """Which of the points have one of this cloud within the distance."""
+        if np.array_equal(points, self.points):
+            return np.ones(len(points), bool)
+        if not len(points) or not len(self.points):
+            return np.zeros(len(points), bool)
+        # Points that share a cell with this diagonal are near. That leaves few for the tree, which is slower.
+        side_m = distance_m / np.sqrt(2)
+        taken = np.sort(_cell_numbers(self.points, side_m))
+        cells = _cell_numbers(points, side_m)
+        is_near = taken.take(taken.searchsorted(cells), mode="clip") == cells
+        if not is_near.all():
+            metres, _ = self._tree.query(points[~is_near], distance_upper_bound=distance_m)
+            is_near[~is_near] = np.isfinite(metres)
+        return is_near
+
+    @cached_property
+    def _tree(self) -> KDTree:
+        return KDTree(self.points, leafsize=64, balanced_tree=False, compact_nodes=False)
+
+
+def _cell_numbers(points: Floats, side_m: float) -> NDArray[np.int64]:
+    cells = np.floor(points / side_m).astype(np.int64)
+    return (cells[:, 0] << 32) + cells[:, 1]
+
+
+def _travel_m(ours: _Cloud, theirs: _Cloud) -> float:
+    """How far the reference's fastest object goes between the two stamps."""
+    if ours.stamp_ns == theirs.stamp_ns or ours.objects is None or ours.objects.velocity is None:
+        return 0.0
+    speeds = np.linalg.norm(ours.objects.velocity, axis=1)
+    return float(speeds[np.isfinite(speeds)].max(initial=0)) * abs(ours.stamp_ns - theirs.stamp_ns) / 1e9
+
+
+def _unexplained(
+    own: list[_Cloud], others: list[_Cloud], tolerance_m: float, faint_score: float, changes: ObstacleChanges
+) -> Floats:
+    """The points that all of one side's clouds have and none of the other's has, but for doubtful footprints."""
+    points = own[0].points
+    changes.points += len(points)
+    for cloud in others:
+        points = points[~cloud.is_near(points, tolerance_m)]
+    for cloud in own[1:]:
+        points = points[cloud.is_near(points, tolerance_m)]
+    changes.unmatched_points += len(points)
+    if not len(points) or own[0].objects is None or others[0].objects is None:
+        return points
+    return points[~_in_doubtful_footprint(points, own[0].objects, others[0].objects, tolerance_m, faint_score)]
+
+
+def _in_doubtful_footprint(
+    points: Floats, own: ObjectList, other: ObjectList, tolerance_m: float, faint_score: float
+) -> Flags:
+    """Which points belong to an object that rounding can add or shift. The checks of objects judge those.
+
+    That is one at the threshold, or one that both runs list but whose range is less sure than the tolerance.
+    """
+    partners = {match.reference: match.candidate for match in match_objects(own, other, tolerance_m)}
+    is_doubtful = np.zeros(len(points), bool)
+    for row in range(len(own)):
+        is_faint = own.score[row] <= faint_score and own.class_name[row] != UNKNOWN
+        is_unsure = row in partners and own.position_std[row] >= tolerance_m
+        if not (is_faint or is_unsure):
+            continue
+        is_inside = _outside_by(points, own, row) <= tolerance_m / 2
+        if row in partners:  # the other run owes the points on its own outline
+            is_inside &= abs(_outside_by(points, other, partners[row])) > tolerance_m / 2
+        is_doubtful |= is_inside
+    return is_doubtful
+
+
+def _outside_by(points: Floats, objects: ObjectList, row: int) -> Floats:
+    """How far each point lies beyond the sides of an object's footprint. It is negative inside."""
+    cosine = np.cos(objects.heading[row])
+    sine = np.sin(objects.heading[row])
+    local = (points - objects.position[row, :2]) @ np.array([[cosine, -sine], [sine, cosine]])
+    return (abs(local) - objects.size[row, :2] / 2).max(axis=1)
+
+
+def _is_cleared(lost: Floats, ours: _Cloud, theirs: _Cloud, tolerance_m: float) -> bool:
+    """Whether most of the reference's points are gone, with nothing that could be the same things elsewhere."""
+    most = max(_MIN_POINTS, len(ours.points) // 2 + 1)
+    return len(lost) >= most and bool(np.count_nonzero(~theirs.is_near(lost, tolerance_m + REACH_M)) >= most)
+
+
+class _RegionTracker:
+    """Groups each message's unmatched points into regions, and notes how long a region stays."""
+
+    def __init__(self, changes: ObstacleChanges, frames: FrameStamps) -> None:
+        self._changes = changes
+        self._frames = frames
+        self._places = np.empty((0, 2))
+        self._since_ns = np.empty(0, np.int64)
+        """For each of those places of the last message, the stamp at which its region began."""
+
+    def follow(self, points: Floats, stamp_ns: int) -> Floats:
+        """Takes the next message's points, and returns those that are in a region."""
+        if len(points) < _MIN_POINTS:
+            self._places = points[:0]
+            return points[:0]
+        _, firsts, cell_of_point = np.unique(
+            _cell_numbers(points, _REGION_CELL_M), return_index=True, return_inverse=True
+        )
+        region_of_cell = _connect(np.floor(points[firsts] / _REGION_CELL_M))
+        is_large = np.bincount(region_of_cell[cell_of_point]) >= _MIN_POINTS
+        is_kept = is_large[region_of_cell]
+        places = points[firsts[is_kept]]
+        regions = region_of_cell[is_kept]
+
+        since_ns = np.full(len(is_large), stamp_ns)
+        if len(self._places) and len(places):
+            metres, nearest = KDTree(self._places).query(places, distance_upper_bound=_STRIDE_M)
+            goes_on = np.isfinite(metres)
+            np.minimum.at(since_ns, regions[goes_on], self._since_ns[nearest[goes_on]])
+        self._places = places
+        self._since_ns = since_ns[regions]
+        if len(places):
+            self._note_oldest(stamp_ns)
+        return points[is_kept[cell_of_point]]
+
+    def _note_oldest(self, stamp_ns: int) -> None:
+        oldest = self._since_ns.argmin()
+        since_ns = int(self._since_ns[oldest])
+        seconds = (stamp_ns - since_ns) / 1e9
+        if self._changes.longest_at is None or seconds > self._changes.longest_s:
+            x, y = self._places[oldest].tolist()
+            self._changes.longest_s = seconds
+            self._changes.longest_from_s = self._frames.seconds(since_ns)
+            self._changes.longest_at = (x, y)
+
+
+def _connect(cells: Floats) -> NDArray[np.int32]:
+    """A number for each cell of a grid, which is the same for those that touch by a side or a corner."""
+    first, second = KDTree(cells).query_pairs(1.5, output_type="ndarray").T
+    links = coo_matrix((np.ones(len(first), bool), (first, second)), shape=(len(cells), len(cells)))
+    return connected_components(links, directed=False)[1]
