@@ -88,7 +88,10 @@ class ObjectMatch(NamedTuple):
 
 
 def compare_objects(
-    reference: Sequence[ObjectList], candidate: Sequence[ObjectList], pairs: Iterable[MessagePair], tolerances: Tolerances
+    reference: Sequence[ObjectList],
+    candidate: Sequence[ObjectList],
+    pairs: Iterable[MessagePair],
+    tolerances: Tolerances,
 ) -> ObjectComparison:
     """Compares the paired lists. One that lies between two of the other bag is held to the one that it is more like."""
     found = ObjectComparison()
