@@ -32,6 +32,25 @@ COCO_SLOTS = 91
 _EMPTY_COCO_SLOTS = (0, 12, 26, 29, 30, 45, 66, 68, 69, 71, 83)
 COCO_CATEGORIES = [slot for slot in range(COCO_SLOTS) if slot not in _EMPTY_COCO_SLOTS]
 
+_MAX_TABLE_BYTES = 1 << 24
+_TYPES = {"F32": "<f4", "F16": "<f2"}
+
+_DEFAULT_SIZE = (640, 480)
+_MAX_PIXELS = 2048 * 2048
+"""Attention takes memory by the square of the area: 0.5 GB a layer at this size."""
+
+_SETTINGS = {
+    "model_type": "detr",
+    "dilation": False,
+    "activation_function": "relu",
+    "position_embedding_type": "sine",
+    "encoder_attention_heads": _ATTENTION_HEADS,
+    "decoder_attention_heads": _ATTENTION_HEADS,
+}
+
+_BACKBONE = "model.backbone.conv_encoder.model"
+_STRIDE = 32
+
 
 def detr_preprocess(width: int, height: int) -> Preprocess:
     return Preprocess(width, height, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225))
@@ -53,12 +72,11 @@ def detr_head(
     return Head((level,), class_ids, score_activation=Activation.SOFTMAX, nms=Nms.NONE)
 
 
-_MAX_TABLE_BYTES = 1 << 24
-_TYPES = {"F32": "<f4", "F16": "<f2"}
+class _Checkpoint:
+    """A safetensors file: a length, a JSON table, then the bytes.
 
-
-class Checkpoint:
-    """Reads a tensor only when it is asked for, so that a start from a cached engine reads just the table."""
+    A tensor is read only when it is asked for, so that a start from a cached engine reads just the table.
+    """
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -104,24 +122,10 @@ class Checkpoint:
         return names
 
 
-_DEFAULT_SIZE = (640, 480)
-_MAX_PIXELS = 2048 * 2048
-"""Attention takes memory by the square of the area: 0.5 GB a layer at this size."""
-
-_SETTINGS = {
-    "model_type": "detr",
-    "dilation": False,
-    "activation_function": "relu",
-    "position_embedding_type": "sine",
-    "encoder_attention_heads": _ATTENTION_HEADS,
-    "decoder_attention_heads": _ATTENTION_HEADS,
-}
-
-
 def load_detr(spec: ModelSpec) -> Model:
     if "weights" not in spec.files:
         raise TkdnnError(f"{spec.name}: DETR needs its model.safetensors. Name it with the weights option.")
-    weights = Checkpoint(spec.files["weights"])
+    weights = _Checkpoint(spec.files["weights"])
     _check_settings(weights.path.with_name("config.json"))
     width, height = spec.input_size or _DEFAULT_SIZE
     if width * height > _MAX_PIXELS:
@@ -136,7 +140,6 @@ def load_detr(spec: ModelSpec) -> Model:
         )
 
     def make_graph() -> "onnx.ModelProto":
-
         return _to_onnx(spec.name, weights, width, height)
 
     preprocess = detr_preprocess(width, height)
@@ -155,7 +158,7 @@ def _check_settings(config: Path) -> None:
             )
 
 
-def _to_onnx(name: str, weights: Checkpoint, width: int, height: int) -> "onnx.ModelProto":
+def _to_onnx(name: str, weights: _Checkpoint, width: int, height: int) -> "onnx.ModelProto":
     graph = GraphBuilder(name, {_INPUT_NAME: (3, height, width)})
     queries, depth = weights.shape(_QUERIES)
     rows = math.ceil(height / _STRIDE)
@@ -197,7 +200,7 @@ def _to_onnx(name: str, weights: Checkpoint, width: int, height: int) -> "onnx.M
 class _Transformer:
     """A transformer's parts, on tensors of (batch, tokens, depth)."""
 
-    def __init__(self, graph: GraphBuilder, weights: Checkpoint, depth: int) -> None:
+    def __init__(self, graph: GraphBuilder, weights: _Checkpoint, depth: int) -> None:
         self._graph = graph
         self._weights = weights
         self._depth = depth
@@ -217,7 +220,8 @@ class _Transformer:
 
     def norm(self, name: str, source: str) -> str:
         # TensorRT computes this one operator in FP32. Spelt out, its sum of squares overflows in FP16.
-        scale, shift = (self._graph.constant(part, self._weights[part]) for part in (f"{name}.weight", f"{name}.bias"))
+        scale = self._graph.constant(f"{name}.weight", self._weights[f"{name}.weight"])
+        shift = self._graph.constant(f"{name}.bias", self._weights[f"{name}.bias"])
         return self._graph.node("LayerNormalization", name, source, scale, shift, axis=-1, epsilon=1e-5)
 
     def attention(self, name: str, residual: str, query: str, key: str, value: str) -> str:
@@ -251,12 +255,8 @@ def _sine_positions(rows: int, columns: int, depth: int) -> NDArray[np.float32]:
     return np.stack([np.sin(angles), np.cos(angles)], axis=-1).reshape(-1, depth).astype(np.float32)
 
 
-_BACKBONE = "model.backbone.conv_encoder.model"
-_STRIDE = 32
-
-
-def _resnet(graph: GraphBuilder, weights: Checkpoint, image: str) -> str:
-    """The last stage's feature map."""
+def _resnet(graph: GraphBuilder, weights: _Checkpoint, image: str) -> str:
+    """The ResNet's last feature map. Its batch norms are folded into the convolutions."""
 
     def conv(name: str, norm: str, source: str, stride: int = 1) -> str:
         statistics = (weights[f"{norm}.{part}"] for part in ("bias", "weight", "running_mean", "running_var"))

@@ -11,14 +11,16 @@ from tkdnn_ros.system.files import hashes_of, replacing
 
 log = logging.getLogger(__name__)
 
-HUB_SCHEME = "hf://"
+_HUB_SCHEME = "hf://"
 _CONNECT_SECONDS = 5
 _READ_SECONDS = 30
 _REPORT_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
-class Remote:
+class RemoteFile:
+    """A file on the network, with its pinned hash."""
+
     url: str
     """http, https, or `hf://OWNER/REPOSITORY/FILE` for Hugging Face."""
     name: str
@@ -43,7 +45,7 @@ class Remote:
         return hashes["sha256"] if hashes[self.algorithm] == self.digest else None
 
 
-def obtain(remote: Remote, model_dir: Path) -> tuple[Path, str]:
+def obtain(remote: RemoteFile, model_dir: Path) -> tuple[Path, str]:
     """The local file and its SHA-256. The network is used only if `model_dir` lacks it."""
     if found := remote.find(model_dir):
         return found
@@ -60,7 +62,7 @@ def obtain(remote: Remote, model_dir: Path) -> tuple[Path, str]:
         ) from error
 
 
-def _download_from_any(remote: Remote, model_dir: Path) -> tuple[Path, str]:
+def _download_from_any(remote: RemoteFile, model_dir: Path) -> tuple[Path, str]:
     *earlier, last = (replace(remote, url=url) for url in (remote.url, *remote.mirrors))
     for source in earlier:
         try:
@@ -71,7 +73,7 @@ def _download_from_any(remote: Remote, model_dir: Path) -> tuple[Path, str]:
     return _download(last, model_dir)
 
 
-def _download(remote: Remote, model_dir: Path) -> tuple[Path, str]:
+def _download(remote: RemoteFile, model_dir: Path) -> tuple[Path, str]:
     usual, spare = remote.places(model_dir)
     target = spare if usual.exists() else usual
     for leftover in target.parent.glob(".*.partial"):
@@ -79,9 +81,10 @@ def _download(remote: Remote, model_dir: Path) -> tuple[Path, str]:
             leftover.unlink()
     clash = f" The {usual.name} that is there has another hash." if target == spare else ""
     log.info("Downloading %s to %s.%s", _address(remote), model_dir, clash)
+    fetch = _from_hub if remote.url.startswith(_HUB_SCHEME) else _from_web
     with replacing(target) as scratch:
         try:
-            (_from_hub if remote.url.startswith(HUB_SCHEME) else _from_web)(remote, scratch)
+            fetch(remote, scratch)
         except Exception as error:  # the errors of the HTTP libraries share no base class
             raise TkdnnError(
                 f"cannot download {_address(remote)}: {_reason(error)}. Check the network, or fetch it on "
@@ -97,7 +100,7 @@ def _download(remote: Remote, model_dir: Path) -> tuple[Path, str]:
     return target, sha256
 
 
-def _from_web(remote: Remote, target: Path) -> None:
+def _from_web(remote: RemoteFile, target: Path) -> None:
     import pooch
 
     download = pooch.HTTPDownloader(
@@ -109,26 +112,27 @@ def _from_web(remote: Remote, target: Path) -> None:
     download(remote.url, str(target), None)
 
 
-def _from_hub(remote: Remote, target: Path) -> None:
+def _from_hub(remote: RemoteFile, target: Path) -> None:
     from huggingface_hub import get_hf_file_metadata, hf_hub_download
 
     # With no network this fails at once, where the download would retry for half a minute.
     get_hf_file_metadata(_address(remote), timeout=_CONNECT_SECONDS)
     staging = target.with_name(f".{remote.name}.hub")
     try:
-        Path(hf_hub_download(*_hub_file(remote), local_dir=staging, etag_timeout=_CONNECT_SECONDS)).replace(target)
+        downloaded = hf_hub_download(*_hub_file(remote), local_dir=staging, etag_timeout=_CONNECT_SECONDS)
+        Path(downloaded).replace(target)
     finally:
         shutil.rmtree(staging, ignore_errors=True)
 
 
-def _hub_file(remote: Remote) -> tuple[str, str]:
-    owner, repository, file = remote.url.removeprefix(HUB_SCHEME).split("/", 2)
+def _hub_file(remote: RemoteFile) -> tuple[str, str]:
+    owner, repository, file = remote.url.removeprefix(_HUB_SCHEME).split("/", 2)
     return f"{owner}/{repository}", file
 
 
-def _address(remote: Remote) -> str:
+def _address(remote: RemoteFile) -> str:
     """Where a browser finds it."""
-    if not remote.url.startswith(HUB_SCHEME):
+    if not remote.url.startswith(_HUB_SCHEME):
         return remote.url
     from huggingface_hub import hf_hub_url
 

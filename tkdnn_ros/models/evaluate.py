@@ -18,17 +18,19 @@ log = logging.getLogger(__name__)
 
 
 Tensors = dict[str, NDArray[np.float32]]
-Feeds = Sequence[Mapping[str, NDArray[np.float32]]]
+_Feeds = Sequence[Mapping[str, NDArray[np.float32]]]
 
 # The onnxruntime that works on JetPack 6 is older than some exports.
 _TOO_NEW = re.compile("Unsupported model IR version|official support for domain ai.onnx is till opset")
+
+_Array = NDArray[Any]
 
 
 class EvaluationError(Exception):
     """The graph cannot be loaded or run."""
 
 
-def evaluate(model: onnx.ModelProto, feeds: Feeds) -> list[Tensors]:
+def evaluate(model: onnx.ModelProto, feeds: _Feeds) -> list[Tensors]:
     """The outputs for each feed."""
     names = [value.name for value in model.graph.output]
     try:
@@ -40,7 +42,9 @@ def evaluate(model: onnx.ModelProto, feeds: Feeds) -> list[Tensors]:
     return [dict(zip(names, tensors, strict=True)) for tensors in results]
 
 
-def _with_onnxruntime(model: onnx.ModelProto, names: list[str], feeds: Feeds) -> list[list[NDArray[np.float32]]] | None:
+def _with_onnxruntime(
+    model: onnx.ModelProto, names: list[str], feeds: _Feeds
+) -> list[list[NDArray[np.float32]]] | None:
     if problem := onnxruntime_problem():
         _say_once(f"onnxruntime {problem}")
         return None
@@ -57,7 +61,7 @@ def _with_onnxruntime(model: onnx.ModelProto, names: list[str], feeds: Feeds) ->
     return [session.run(names, dict(feed)) for feed in feeds]
 
 
-def _with_numpy(model: onnx.ModelProto, names: list[str], feeds: Feeds) -> list[list[NDArray[np.float32]]]:
+def _with_numpy(model: onnx.ModelProto, names: list[str], feeds: _Feeds) -> list[list[NDArray[np.float32]]]:
     from onnx.reference import ReferenceEvaluator
 
     evaluator = ReferenceEvaluator(model, new_ops=list(_OPERATORS))
@@ -72,8 +76,6 @@ def _say_once(cause: str) -> None:
 
 # Operators for onnx's reference evaluator, whose own loop over each pixel, or train an old batch norm.
 # Each class has its operator's name. What it does not cover goes to onnx's own.
-
-_Array = NDArray[Any]
 
 
 def _is_plain(x: _Array, settings: dict[str, Any]) -> bool:
@@ -118,7 +120,8 @@ class Conv(_Operator):
         filters, depth, *size = kernel.shape
         taps = _taps(x, size, settings)
         columns = np.stack(taps, axis=2).reshape(len(x), groups, depth * len(taps), -1)
-        result = (kernel.reshape(groups, filters // groups, -1) @ columns).reshape(len(x), filters, *taps[0].shape[2:])
+        products = kernel.reshape(groups, filters // groups, -1) @ columns
+        result = products.reshape(len(x), filters, *taps[0].shape[2:])
         return (result if bias is None else result + bias[:, None, None],)
 
 
@@ -135,7 +138,8 @@ class AveragePool(_Operator):
             return self.run_onnx_own(x)
         size = settings["kernel_shape"]
         ones = np.ones_like(x[:1, :1])
-        return (sum(_taps(x, size, settings)) / sum(_taps(ones, size, settings, settings["count_include_pad"])),)
+        counts = sum(_taps(ones, size, settings, settings["count_include_pad"]))
+        return (sum(_taps(x, size, settings)) / counts,)
 
 
 class GridSample(_Operator):

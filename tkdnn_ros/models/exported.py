@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.models.head_values import Floats
 from tkdnn_ros.system.files import sha256_of
 
 log = logging.getLogger(__name__)
 
-Floats = NDArray[np.float32]
 Pairing = Callable[[Mapping[str, Floats], Floats], tuple[Floats, Floats]]
 """From one frame's raw outputs and the flat values of a debug file: ours and theirs, in one shape and meaning."""
 
@@ -41,6 +40,8 @@ class ExportedTensors:
 
 
 class LayerFolder:
+    """The exported `layers/` folder."""
+
     def __init__(self, path: Path) -> None:
         """`path` is `layers/`, or the folder that holds it."""
         if not path.is_dir():

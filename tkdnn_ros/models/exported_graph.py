@@ -2,8 +2,9 @@
 
 from typing import NamedTuple
 
-from tkdnn_ros.models.exported import INPUT_NAME, Floats, LayerFolder
+from tkdnn_ros.models.exported import INPUT_NAME, LayerFolder
 from tkdnn_ros.models.graph_builder import GraphBuilder, fold_batch_norm
+from tkdnn_ros.models.head_values import Floats
 
 
 class FeatureMap(NamedTuple):

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.yaml_entry import Entry
+from tkdnn_ros.models.yaml_entry import YamlEntry
 from tkdnn_ros.system.files import read_text
 
 _COCO_SPELLING = {
@@ -19,7 +19,7 @@ _COCO_SPELLING = {
 def read_labels(path: Path) -> tuple[str, ...]:
     """The names in a class list, which has one on each line, or under `names` in a data set's YAML file."""
     if path.suffix.lower() in (".yaml", ".yml"):
-        root = Entry.read(path, "data set's file")
+        root = YamlEntry.read(path, "data set's file")
         if "names" not in root.mapping():
             raise root.error("has no `names`. List the classes under that key.")
         return listed_labels(root.mapping()["names"])
@@ -30,7 +30,7 @@ def read_labels(path: Path) -> tuple[str, ...]:
     return labels
 
 
-def listed_labels(entry: Entry) -> tuple[str, ...]:
+def listed_labels(entry: YamlEntry) -> tuple[str, ...]:
     """The names in a YAML list, or in a mapping that numbers them from 0."""
     if entry.is_list:
         names = entry.items()
@@ -42,6 +42,13 @@ def listed_labels(entry: Entry) -> tuple[str, ...]:
     if not names:
         raise entry.error("is empty. List the class names, or name a file that does.")
     return tuple(name.text() for name in names)
+
+
+def without_background(labels: tuple[str, ...]) -> tuple[str, ...]:
+    """The names without a first one for the background, which the class lists of SSDs often have."""
+    if labels and labels[0].strip("_").lower() == "background":
+        return labels[1:]
+    return labels
 
 
 def coco_spelling(name: str) -> str:

@@ -10,12 +10,14 @@ from tkdnn_ros.models.centernet.graph import load_centernet
 from tkdnn_ros.models.darknet.cfg import read_cfg
 from tkdnn_ros.models.darknet.layers import Architecture, read_architecture
 from tkdnn_ros.models.darknet.load import load_darknet
-from tkdnn_ros.models.download import Remote, obtain
+from tkdnn_ros.models.detr import load_detr
+from tkdnn_ros.models.download import RemoteFile, obtain
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.locate import locate, refuse_foreign
 from tkdnn_ros.models.model import Model, ModelSpec
 from tkdnn_ros.models.model_file import ModelFile
+from tkdnn_ros.models.onnx_export.load import load_onnx
 from tkdnn_ros.models.onnx_export.plausibility import check_outputs
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.ssd.graph import load_ssd
@@ -31,7 +33,23 @@ _WEIGHTS_OF = {
 
 
 def load_model(given: Mapping[str, Any], fallback: Mapping[str, Any] | None = None) -> tuple[Model, Options]:
-    """The model and the options in force: `given` beats the model file, which beats `fallback`."""
+    """Reads a model, and works out the options in force. A pinned file that `model_dir` lacks is downloaded.
+
+    Args:
+        given: Fields of `Options`, as values or as text. `model` is a name in the zoo, or the path of a model file,
+            a Darknet cfg or an ONNX file. These go over the model file's defaults.
+        fallback: Values for the options that neither `given` nor the model file sets.
+
+    Returns:
+        The model, and the options with their paths resolved. No engine is built yet.
+
+    Raises:
+        TkdnnError: If an option is wrong, or a file is missing, damaged or does not fit the others.
+
+    Example:
+        model, options = load_model({"model": "yolo4tiny", "threshold": 0.5})
+        print(model.labels, model.preprocess.width, options.precision)
+    """
     file, options = _describe(given, fallback or {})
     spec = _make_spec(file, options)
     model = _adjust(_load_family(spec), file)
@@ -46,7 +64,7 @@ def darknet_architecture(given: Mapping[str, Any]) -> tuple[Path, Architecture]:
     if "cfg" not in file.files:
         raise TkdnnError(f"{file.name} is no Darknet model. Give a cfg, or a Darknet model from `tkdnn models`.")
     source = file.files["cfg"]
-    cfg = obtain(source, options.model_dir)[0] if isinstance(source, Remote) else source
+    cfg = obtain(source, options.model_dir)[0] if isinstance(source, RemoteFile) else source
     return cfg, read_architecture(read_cfg(cfg), options.input_size)
 
 
@@ -78,7 +96,7 @@ def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
     files = {}
     checked = {}
     for role, source in sources.items():
-        if isinstance(source, Remote):
+        if isinstance(source, RemoteFile):
             files[role], checked[role] = obtain(source, options.model_dir)
         else:
             refuse_foreign(source)
@@ -100,7 +118,8 @@ def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
     )
 
 
-def _sources(file: ModelFile, weights: Path | None) -> dict[str, Path | Remote]:
+def _sources(file: ModelFile, weights: Path | None) -> dict[str, Path | RemoteFile]:
+    """The model's files by role, with the `weights` option in its place."""
     sources = dict(file.files)
     if weights is None:
         if "cfg" in sources and isinstance(cfg := sources["cfg"], Path):
@@ -116,7 +135,7 @@ def _sources(file: ModelFile, weights: Path | None) -> dict[str, Path | Remote]:
 
 
 def _check_sources(file: ModelFile, family: str | None, sources: Mapping[str, object]) -> None:
-    """Before any download."""
+    """Refuses files that make no model of the family, before any download."""
     if "onnx" in sources:
         return
     if family not in _WEIGHTS_OF:
@@ -131,19 +150,14 @@ def _check_sources(file: ModelFile, family: str | None, sources: Mapping[str, ob
 
 
 def _load_family(spec: ModelSpec) -> Model:
-    # Imported late: onnx takes long to import, and a start from a cached engine may not need it.
     if "onnx" in spec.files:
-        from tkdnn_ros.models.onnx_export.load import load_onnx
-
         return load_onnx(spec)
-    if spec.family == "detr":
-        from tkdnn_ros.models.detr import load_detr
-
-        return load_detr(spec)
-    return {"darknet": load_darknet, "ssd": load_ssd, "centernet": load_centernet}[str(spec.family)](spec)
+    loaders = {"darknet": load_darknet, "detr": load_detr, "ssd": load_ssd, "centernet": load_centernet}
+    return loaders[str(spec.family)](spec)
 
 
 def _adjust(model: Model, file: ModelFile) -> Model:
+    """The model with what its model file says of preprocessing and NMS."""
     preprocess = replace(model.preprocess, **file.preprocess)
     channels = model.preprocess.shape[0]
     if preprocess.shape[0] != channels:
@@ -159,8 +173,9 @@ def _adjust(model: Model, file: ModelFile) -> Model:
             f"{file.path}: oriented boxes need a letterbox, since a stretch skews them, and have no nms of kind diou. "
             "Leave resize and nms out."
         )
-    for key, is_wanted in (("keypoints", head.task == "pose"), ("output", head.is_dense), ("nms", not head.is_dense)):
-        if getattr(file, key) and not is_wanted and (key, head.task) != ("keypoints", "detect"):
+    applies = {"keypoints": head.task in ("pose", "detect"), "output": head.is_dense, "nms": not head.is_dense}
+    for key, does_apply in applies.items():
+        if getattr(file, key) and not does_apply:
             raise TkdnnError(f"{file.path}: {key} has no meaning for the task {head.task}. Leave it out, or set task.")
     network = replace(model.network, preprocess=preprocess, head=head)
     return replace(model, network=network, preprocess=preprocess, head=head, defaults=file.defaults)

@@ -11,20 +11,31 @@ from typing import Any
 from urllib.parse import unquote
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.download import Remote
+from tkdnn_ros.models.download import RemoteFile
 from tkdnn_ros.models.head import Meaning, Nms
 from tkdnn_ros.models.labels import listed_labels, read_labels
 from tkdnn_ros.models.package_path import resolve_path
-from tkdnn_ros.models.yaml_entry import Entry
+from tkdnn_ros.models.yaml_entry import YamlEntry
 from tkdnn_ros.options import TASKS, Options, declared, format_value
 from tkdnn_ros.options.kinds import PATH
 from tkdnn_ros.system.resources import share_dir
 
 VERSION = 1
 _KEYS = (
-    *("version", "description", "license", "family", "files", "labels"),
-    *("input_size", "preprocess", "nms", "calibration", "defaults"),
-    *("task", "keypoints", "output"),
+    "version",
+    "description",
+    "license",
+    "family",
+    "files",
+    "labels",
+    "input_size",
+    "preprocess",
+    "nms",
+    "calibration",
+    "defaults",
+    "task",
+    "keypoints",
+    "output",
 )
 _ROLES = ("cfg", "weights", "onnx")
 _HASH_DIGITS = {"sha256": 64, "sha1": 40}
@@ -37,7 +48,7 @@ class ModelFile:
 
     name: str
     path: Path
-    files: Mapping[str, Path | Remote]
+    files: Mapping[str, Path | RemoteFile]
     family: str | None = None
     labels: Path | tuple[str, ...] | None = None
     description: str = ""
@@ -54,7 +65,7 @@ class ModelFile:
 
 
 def read_model_file(path: Path) -> ModelFile:
-    root = Entry.read(path, "model file")
+    root = YamlEntry.read(path, "model file")
     _check_version(root)
     entries = root.mapping(_KEYS)
     options = entries["defaults"].mapping(set(declared(Options)) - {"model"}) if "defaults" in entries else {}
@@ -81,7 +92,7 @@ def read_model_file(path: Path) -> ModelFile:
     )
 
 
-def _check_version(root: Entry) -> None:
+def _check_version(root: YamlEntry) -> None:
     """Before the keys are checked: a later version may have others."""
     version = root.mapping().get("version")
     if version is None:
@@ -91,13 +102,13 @@ def _check_version(root: Entry) -> None:
         raise version.error(f"is {version.text()}, and this tkdnn_ros reads version {VERSION}. Upgrade tkdnn_ros.")
 
 
-def _path(entry: Entry) -> Path:
+def _path(entry: YamlEntry) -> Path:
     if _URL.fullmatch(entry.text()):
         raise entry.error("is a URL. Give a path; under files, `{url: ..., sha256: ...}` pins a download.")
     return resolve_path(entry.text(), entry.path.parent)
 
 
-def _file(entry: Entry) -> Path | Remote:
+def _file(entry: YamlEntry) -> Path | RemoteFile:
     if entry.is_text:
         return _path(entry)
     fields = entry.mapping(("url", "name", *_HASH_DIGITS))
@@ -112,17 +123,21 @@ def _file(entry: Entry) -> Path | Remote:
     digest = fields[algorithm].text().lower()
     if not re.fullmatch(f"[0-9a-f]{{{_HASH_DIGITS[algorithm]}}}", digest):
         raise fields[algorithm].error(f"must be {_HASH_DIGITS[algorithm]} hexadecimal digits.")
-    name = fields["name"].text() if "name" in fields else unquote(re.split("[?#]", url)[0].rpartition("/")[2])
+    if "name" in fields:
+        name = fields["name"].text()
+    else:
+        without_query = re.split("[?#]", url)[0]
+        name = unquote(without_query.rpartition("/")[2])
     if not re.fullmatch(r"[^./\0][^/\0]*", name):
         raise entry.error(f"cannot be stored as {name!r}. Give a plain file name with `name`.")
-    return Remote(url, name, algorithm, digest, tuple(mirrors))
+    return RemoteFile(url, name, algorithm, digest, tuple(mirrors))
 
 
-def _labels(entry: Entry) -> Path | tuple[str, ...]:
+def _labels(entry: YamlEntry) -> Path | tuple[str, ...]:
     return _path(entry) if entry.is_text else listed_labels(entry)
 
 
-def _preprocess(entry: Entry) -> dict[str, Any]:
+def _preprocess(entry: YamlEntry) -> dict[str, Any]:
     readers = {
         "resize": lambda value: value.choice(("stretch", "letterbox", "letterbox_top_left")),
         "channels": lambda value: value.choice(("rgb", "bgr", "gray")),
@@ -134,36 +149,36 @@ def _preprocess(entry: Entry) -> dict[str, Any]:
     return {name: readers[name](value) for name, value in entry.mapping(readers).items()}
 
 
-def _nms(entry: Entry) -> dict[str, Any]:
+def _nms(entry: YamlEntry) -> dict[str, Any]:
     fields = {"kind": entry} if entry.is_text else entry.mapping(("kind", "beta"))
     changes: dict[str, Any] = {}
     if "kind" in fields:
-        changes["nms"] = Nms[fields["kind"].choice([kind.name.lower() for kind in Nms]).upper()]
+        changes["nms"] = fields["kind"].member(Nms)
     if "beta" in fields:
         changes["nms_beta"] = fields["beta"].number(0.01, 10)
     return changes
 
 
-def _keypoints(entry: Entry) -> tuple[int, int]:
+def _keypoints(entry: YamlEntry) -> tuple[int, int]:
     match [item.text() for item in entry.items()]:
         case [count, "2" | "3" as values] if re.fullmatch("[1-9][0-9]{0,3}", count):
             return int(count), int(values)
     raise entry.error("must be the number of points and their 2 or 3 values, such as [17, 3].")
 
 
-def _output(entry: Entry) -> dict[str, Any]:
+def _output(entry: YamlEntry) -> dict[str, Any]:
     readers = {
-        "name": Entry.text,
+        "name": YamlEntry.text,
         "layout": lambda value: value.choice(("nchw", "nhwc")),
-        "values": lambda value: Meaning[value.choice([each.name.lower() for each in Meaning]).upper()],
-        "scale": Entry.number,
-        "offset": Entry.number,
+        "values": lambda value: value.member(Meaning),
+        "scale": YamlEntry.number,
+        "offset": YamlEntry.number,
     }
     fields = {"name": entry} if entry.is_text else entry.mapping(readers)
     return {name: readers[name](value) for name, value in fields.items()}
 
 
-def _option(name: str, entry: Entry) -> Any:
+def _option(name: str, entry: YamlEntry) -> Any:
     option = declared(Options)[name]
     value = [item.text() for item in entry.items()] if entry.is_list else entry.text()
     try:
@@ -175,6 +190,8 @@ def _option(name: str, entry: Entry) -> Any:
 
 @dataclass(frozen=True)
 class ZooEntry:
+    """A row of `tkdnn models`."""
+
     name: str
     family: str | None
     input_size: str
@@ -194,22 +211,23 @@ def zoo_files() -> dict[str, Path]:
 
 def list_zoo(model_dir: Path) -> list[ZooEntry]:
     files = [read_model_file(path) for path in zoo_files().values()]
-    remotes = {source for file in files for source in file.files.values() if isinstance(source, Remote)}
+    remotes = {source for file in files for source in file.files.values() if isinstance(source, RemoteFile)}
     cached = {remote for remote in remotes if remote.find(model_dir)}  # several entries share one large file
     entries = []
     for file in files:
         needs_weights = not {"weights", "onnx"} & set(file.files)
+        labels = read_labels(file.labels) if isinstance(file.labels, Path) else file.labels
         entries.append(
             ZooEntry(
                 file.name,
                 file.family,
                 format_value(file.defaults.get("input_size")),
-                len(read_labels(file.labels) if isinstance(file.labels, Path) else file.labels or ()),
+                len(labels or ()),
                 file.license,
                 file.description,
                 needs_weights,
                 cached=not needs_weights and cached.issuperset(file.files.values()),
-                urls=[source.url for source in file.files.values() if isinstance(source, Remote)],
+                urls=[source.url for source in file.files.values() if isinstance(source, RemoteFile)],
             )
         )
     return entries

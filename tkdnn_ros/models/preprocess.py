@@ -43,9 +43,16 @@ class Preprocess:
 
     def recipe(self) -> dict[str, Any]:
         """All but the size, as plain values that are equal just where two descriptions give the same input."""
-        mean, std = (np.broadcast_to(values, self.shape[:1]).astype(float).tolist() for values in (self.mean, self.std))
-        pad = {} if self.resize == "stretch" else {"pad": float(self.pad)}
-        return {"resize": self.resize, "channels": self.channels, "scale": self.scale, "mean": mean, "std": std, **pad}
+        recipe = {
+            "resize": self.resize,
+            "channels": self.channels,
+            "scale": self.scale,
+            "mean": np.broadcast_to(self.mean, self.shape[:1]).astype(float).tolist(),
+            "std": np.broadcast_to(self.std, self.shape[:1]).astype(float).tolist(),
+        }
+        if self.resize != "stretch":
+            recipe["pad"] = float(self.pad)
+        return recipe
 
     def levels(self) -> NDArray[np.float32]:
         """For each channel, the input value of each 8-bit level and then of the padding."""

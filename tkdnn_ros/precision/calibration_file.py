@@ -82,11 +82,11 @@ def read_calibration(path: Path | None, network: Network) -> Calibration:
             f"{path}: this calibration is for another model ({calibration.model}, {calibration.model_digest[:12]}), "
             f"whose layers or weights differ from {network.name} ({network.digest[:12]}). Make a new one with {remedy}."
         )
-    if (
-        calibration.preprocess
-        and network.preprocess
-        and (changes := _changes(calibration.preprocess, network.preprocess.recipe()))
-    ):
+    if calibration.preprocess and network.preprocess:
+        changes = _changes(calibration.preprocess, network.preprocess.recipe())
+    else:
+        changes = ""
+    if changes:
         raise TkdnnError(
             f"{path}: the preprocess of {network.name} has changed since this calibration was made ({changes}), "
             f"so its scales no longer fit. Make a new one with {remedy}."

@@ -20,6 +20,8 @@ from tkdnn_ros.models.onnx_export.walk import make_node
 # Sums of squares overflow in FP16, and sampling positions need more than its 11 bits.
 _KEPT_IN_FP32 = ("GridSample", "LayerNormalization")
 
+_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
+
 
 def to_half(
     model: onnx.ModelProto, decoded_outputs: Sequence[str] = (), fp32_until: str | None = None
@@ -70,16 +72,15 @@ def _nodes_before(graph: onnx.GraphProto, tensors: set[str], back_to: Sequence[s
     return names
 
 
-_WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
-
-
 def multiplications(model: onnx.ModelProto, inputs: Mapping[str, tuple[int, ...]]) -> dict[str, int]:
     """Those of one frame in each convolution and matrix product, by the name of its output, in the graph's order."""
     nodes = [node for node in model.graph.node if node.op_type in _WEIGHTED]
     shapes = _shapes(model, inputs, {name for node in nodes for name in (*node.input[:2], node.output[0])})
     counts = {}
     for node in nodes:
-        source, weights, result = (shapes[name] for name in (*node.input[:2], node.output[0]))
+        source = shapes[node.input[0]]
+        weights = shapes[node.input[1]]
+        result = shapes[node.output[0]]
         if node.op_type in ("Gemm", "MatMul"):
             counts[node.output[0]] = math.prod(result) * source[-1]
         else:

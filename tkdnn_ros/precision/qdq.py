@@ -17,6 +17,14 @@ _PER_CHANNEL_OPSET = 13
 SMALLEST_SCALE = 2.0**-23
 """For dead channels: TensorRT refuses a scale of zero, and this is still above zero in FP16."""
 
+# A bin is a float32's exponent and first five mantissa bits: 3% wide at most, at any magnitude. So the range need not
+# be known in advance, and one pass over the frames is enough.
+_SHIFT = 18
+_BINS = 0x7F800000 >> _SHIFT
+_EDGES = (np.arange(_BINS, dtype=np.uint32) << _SHIFT).view(np.float32).astype(np.float64)
+_CLIPPING_WEIGHT = 8
+"""The largest values are where the objects are, so an error there counts for more than one in the background."""
+
 
 def insert_qdq(graph: onnx.GraphProto, placement: QdqPlacement, scales: Mapping[str, float]) -> None:
     """Symmetric INT8: a scale for each activation tensor, and one for each output channel of a kernel."""
@@ -56,16 +64,9 @@ def quantisable_graph(network: Network) -> onnx.ModelProto:
     return model
 
 
-# A bin is a float32's exponent and first five mantissa bits: 3% wide at most, at any magnitude. So the range need not
-# be known in advance, and one pass over the frames is enough.
-_SHIFT = 18
-_BINS = 0x7F800000 >> _SHIFT
-_EDGES = (np.arange(_BINS, dtype=np.uint32) << _SHIFT).view(np.float32).astype(np.float64)
-_CLIPPING_WEIGHT = 8
-"""The largest values are where the objects are, so an error there counts for more than one in the background."""
-
-
 class Histogram:
+    """The magnitudes that a tensor takes, in fixed memory, and the INT8 scale that suits them."""
+
     def __init__(self) -> None:
         self._counts = np.zeros(_BINS, np.int64)
 

@@ -15,12 +15,30 @@ from tkdnn_ros.system.params_file import read_detector_arguments
 
 def resolve(given: Mapping[str, Any], params_file: Path | None, node_name: str) -> tuple[Model, Options]:
     """The model and the options that the node would arrive at, but with building allowed."""
-    from_file, fallback = read_detector_arguments(params_file, node_name, **given) if params_file else ({}, {})
+    if params_file is None:
+        return load_model({**given, "allow_build": True})
+    from_file, fallback = read_detector_arguments(params_file, node_name, **given)
     return load_model({**from_file, **given, "allow_build": True}, fallback)
 
 
 def build(model: Model, options: Options) -> dict[str, Any]:
-    """Leaves the engine and the kernels in the cache, and proves that they run."""
+    """Builds a model's TensorRT engine and the kernels, leaves them in `engine_dir`, and proves that they run.
+
+    Args:
+        model: From `load_model`.
+        options: From `load_model`. The precision, `max_batch` and the GPU decide which engine this is.
+
+    Returns:
+        What `tkdnn build --json` prints. `engine` is the file, `built` is False if the cache had it already, and
+        `checked` says whether its results were compared with the CPU's.
+
+    Raises:
+        TkdnnError: If there is no NVIDIA GPU, `backend` is cpu, or the build fails.
+
+    Example:
+        report = build(*load_model({"model": "yolo4tiny", "precision": "fp16", "max_batch": 2}))
+        print(report["engine"])
+    """
     if is_jetson():
         backend_name(options)  # which names what keeps its GPU from us
     if options.backend == "cpu" or not has_nvidia_gpu():

@@ -16,9 +16,10 @@ from tkdnn_ros.cli.output import print_json, print_table
 from tkdnn_ros.errors import TkdnnError
 
 if TYPE_CHECKING:
-    from tkdnn_ros.tools.bench.run import BenchReport, EndToEnd, LatencyStats
+    from tkdnn_ros.tools.bench.run import BenchReport, BenchRow, EndToEnd, LatencyStats
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf", ".jpg")
+_KEY_COLUMNS = ("input", "precision", "batch")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.frame import check_size
-    from tkdnn_ros.tools.bench.run import Plan, bench
+    from tkdnn_ros.tools.bench.run import Plan, bench, write_chart
 
     if not 0 < args.seconds <= 3600:
         raise TkdnnError(f"--seconds cannot be {args.seconds:g}: give more than 0, and 3600 at most.")
@@ -68,9 +69,7 @@ def run(args: argparse.Namespace) -> int:
     else:
         _print_report(report)
     if args.plot:
-        from tkdnn_ros.tools.bench.run import plot
-
-        plot(report, args.plot)
+        write_chart(report, args.plot)
     return 0
 
 
@@ -78,41 +77,56 @@ def _print_report(report: "BenchReport") -> None:
     for name, value in report.conditions.items():
         print(f"{name.replace('_', ' '):<20}{value}")
     print()
-    latency = []
-    throughput = []
-    board = []
-    for row in report.rows:
-        key = (row.input_size, row.precision, row.batch)
+    _print_latency(report.rows)
+    _print_throughput(report.rows)
+    _print_board(report.rows)
+    for warning in report.warnings:
+        print(f"Warning: {warning}")
+
+
+def _print_latency(rows: "list[BenchRow]") -> None:
+    lines = []
+    for row in rows:
         floors = (_shown(row.engine_ms), _shown(row.copy_floor_ms))
         for pace, run in (("flat out", row.flat_out), ("camera rate", row.at_rate)):
             if run:
-                latency.append((*key, pace, *floors, *_percentiles(run.latency), *_details(run)))
+                lines.append((*_key(row), pace, *floors, *_percentiles(run.latency), *_details(run)))
         if row.baseline:
             _, *own_stages = map(_shown, row.baseline.stages_ms.values())
             usual = (*_percentiles(row.baseline.latency), "", *own_stages, f"{row.baseline.boxes_per_frame:.0f}", "")
-            latency.append((*key, "usual Python", *floors, *usual))
+            lines.append((*_key(row), "usual Python", *floors, *usual))
+    stages = ("upload", "pre", "inference", "post")
+    header = (*_KEY_COLUMNS, "run", "engine", "copy floor", "p50", "p99", "max", *stages, "boxes", "CPU")
+    print_table(header, lines, "Latency of a batch, from host memory to results (ms)")
+
+
+def _print_throughput(rows: "list[BenchRow]") -> None:
+    lines = []
+    for row in rows:
         fps = row.sustained.fps
-        rival = (f"{row.baseline.fps:.0f}", f"{fps / row.baseline.fps:.1f}x") if row.baseline else ()
-        throughput.append((*key, f"{row.engine_fps:.0f}", f"{fps:.0f}", f"{fps / row.engine_fps:.0%}", *rival))
+        baseline = (f"{row.baseline.fps:.0f}", f"{fps / row.baseline.fps:.1f}x") if row.baseline else ()
+        lines.append((*_key(row), f"{row.engine_fps:.0f}", f"{fps:.0f}", f"{fps / row.engine_fps:.0%}", *baseline))
+    baseline_columns = ("usual Python", "speed-up") if rows[0].baseline else ()
+    header = (*_KEY_COLUMNS, "engine alone", "end to end", "of engine", *baseline_columns)
+    print_table(header, lines, "Throughput (frames a second)")
+
+
+def _print_board(rows: "list[BenchRow]") -> None:
+    lines = []
+    for row in rows:
         for pace, state, joules in (
             ("sustained", row.sustained.board, row.sustained.joules_per_frame),
             ("camera rate", row.at_rate.board if row.at_rate else None, None),
         ):
             if state:
                 readings = (state.lowest_gpu_mhz, state.mean_gpu_mhz, state.highest_temperature_c, state.mean_power_w)
-                board.append((*key, pace, *(_shown(value, 1) for value in readings), _shown(joules)))
+                lines.append((*_key(row), pace, *(_shown(value, 1) for value in readings), _shown(joules)))
+    if lines:
+        print_table((*_KEY_COLUMNS, "run", "lowest MHz", "mean MHz", "highest C", "W", "J a frame"), lines, "Board")
 
-    keys = ("input", "precision", "batch")
-    stages = ("upload", "pre", "inference", "post")
-    columns = ("run", "engine", "copy floor", "p50", "p99", "max", *stages, "boxes", "CPU")
-    print_table((*keys, *columns), latency, "Latency of a batch, from host memory to results (ms)")
-    rival_columns = ("usual Python", "speed-up") if report.rows[0].baseline else ()
-    columns_of_rates = ("engine alone", "end to end", "of engine", *rival_columns)
-    print_table((*keys, *columns_of_rates), throughput, "Throughput (frames a second)")
-    if board:
-        print_table((*keys, "run", "lowest MHz", "mean MHz", "highest C", "W", "J a frame"), board, "Board")
-    for warning in report.warnings:
-        print(f"Warning: {warning}")
+
+def _key(row: "BenchRow") -> tuple[str, str, int]:
+    return row.input_size, row.precision, row.batch
 
 
 def _shown(value: float | None, digits: int = 3) -> str:

@@ -6,12 +6,16 @@ example: tkdnn calibrate yolo4tiny drive.mp4 night/ -o yolo4tiny.int8.json
 import argparse
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
 from tkdnn_ros.cli.output import print_json, print_table, progress
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
 from tkdnn_ros.tools.calibrate import DEFAULT_GOAL, Goal
+
+if TYPE_CHECKING:
+    from tkdnn_ros.tools.calibrate.workflow import CalibrationResult
 
 _OPTIONS = ("weights", "labels", "family", "task", "input_size", "model_dir", "threshold", "nms_iou", "classes")
 _VIEW_OPTIONS = ("rotate", "crop", "tiles", "tile_overlap")
@@ -43,7 +47,6 @@ def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.precision.calibration_file import write_calibration
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.tools.calibrate.workflow import calibrate
-    from tkdnn_ros.tools.shared.likeness import spoken
 
     goal = DEFAULT_GOAL if args.max_loss is None else Goal(args.max_loss, aim=args.max_loss)
     if not 0 < goal.max_loss <= 1:
@@ -54,35 +57,22 @@ def run(args: argparse.Namespace) -> int:
     frames = (item.frame for item in read_frames(args.inputs, args.cameras) if item.index % args.every == 0)
     model, options = load_model(given_options(args))
     with progress() as report:
-        outcome = calibrate(model, options, frames, goal, report)
+        result = calibrate(model, options, frames, goal, report)
 
-    calibration = outcome.calibration
-    boxes = outcome.agreement
-    passed = boxes.loss <= goal.max_loss
+    calibration = result.calibration
+    agreement = result.agreement
+    passed = agreement.loss <= goal.max_loss
     if passed:
         _check_output(args.output)
         write_calibration(args.output, calibration)
     if args.json:
-        result = {"model": model.name, "passed": passed, "output": args.output if passed else None}
-        details = {"loss_before": outcome.loss_before, "float_layers": calibration.float_layers}
-        print_json({**result, **calibration.measured, **details})
+        verdict = {"model": model.name, "passed": passed, "output": args.output if passed else None}
+        details = {"loss_before": result.loss_before, "float_layers": calibration.float_layers}
+        print_json({**verdict, **calibration.measured, **details})
     else:
-        basis = "the maps" if boxes.is_of_maps else f"{boxes.expected} boxes"
-        of_boxes = [
-            ("recall, precision", f"{boxes.recall:.3f}, {boxes.precision:.3f}"),
-            ("IoU, score drift", f"{boxes.iou:.3f}, {boxes.score_drift:.3f}"),
-        ]
-        rows = [
-            ("frames", f"{outcome.calibration_frames} for the scales, {outcome.held_aside_frames} held aside"),
-            ("loss", f"{boxes.loss:.3f} on {basis} ({outcome.loss_before:.3f} with none kept in float)"),
-            *([] if boxes.is_of_maps else of_boxes),
-            *([(spoken(boxes.measure), f"{boxes.likeness:.3f}")] if boxes.measure else []),
-            ("kept in float", f"the heads, and {len(calibration.float_layers)} of {outcome.layer_count} other layers"),
-            ("arithmetic in INT8", f"{outcome.int8_share:.1%}"),
-        ]
-        print_table((model.name, "INT8 against FP32"), rows)
-    if boxes.expected < _FEW_BOXES and not boxes.is_of_maps:
-        print(f"The loss rests on only {boxes.expected} boxes. Give more frames with objects.", file=sys.stderr)
+        _print_result(result)
+    if agreement.expected < _FEW_BOXES and not agreement.is_of_maps:
+        print(f"The loss rests on only {agreement.expected} boxes. Give more frames with objects.", file=sys.stderr)
     if passed:
         print(
             f"Wrote {args.output}. Check the engine with `tkdnn verify`, giving it as --calibration.", file=sys.stderr
@@ -93,6 +83,26 @@ def run(args: argparse.Namespace) -> int:
             file=sys.stderr,
         )
     return 0 if passed else 1
+
+
+def _print_result(result: "CalibrationResult") -> None:
+    from tkdnn_ros.tools.shared.likeness import spoken
+
+    agreement = result.agreement
+    basis = "the maps" if agreement.is_of_maps else f"{agreement.expected} boxes"
+    rows = [
+        ("frames", f"{result.calibration_frames} for the scales, {result.held_aside_frames} held aside"),
+        ("loss", f"{agreement.loss:.3f} on {basis} ({result.loss_before:.3f} with none kept in float)"),
+    ]
+    if not agreement.is_of_maps:
+        rows.append(("recall, precision", f"{agreement.recall:.3f}, {agreement.precision:.3f}"))
+        rows.append(("IoU, score drift", f"{agreement.iou:.3f}, {agreement.score_drift:.3f}"))
+    if agreement.measure:
+        rows.append((spoken(agreement.measure), f"{agreement.likeness:.3f}"))
+    float_count = len(result.calibration.float_layers)
+    rows.append(("kept in float", f"the heads, and {float_count} of {result.layer_count} other layers"))
+    rows.append(("arithmetic in INT8", f"{result.int8_share:.1%}"))
+    print_table((result.calibration.model, "INT8 against FP32"), rows)
 
 
 def _check_output(path: Path) -> None:

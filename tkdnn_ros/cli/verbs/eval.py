@@ -44,7 +44,7 @@ def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.detector import Detector
     from tkdnn_ros.models.load import load_model
     from tkdnn_ros.tools.evaluate.ground_truth import read_ground_truth
-    from tkdnn_ros.tools.evaluate.scoring import evaluate
+    from tkdnn_ros.tools.evaluate.scoring import evaluate, write_plot
 
     if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
         raise TkdnnError(f"{args.plot}: the plot cannot take this format. End its name in .png, .svg or .pdf.")
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         notes.append(f"The model's classes that the annotations do not have: {', '.join(result.unmatched_model)}")
     title = "{model}, {precision}, {runtime}".format(**detector.identity) + f", {total} images"
     if args.json:
-        classes = [{"name": c.name, result.counted: c.count, **c.figures} for c in result.classes]
+        classes = [{"name": each.name, result.counted: each.count, **each.figures} for each in result.classes]
         unmatched = {"annotations": result.unmatched_annotated, "model": result.unmatched_model}
         summary = {name: value for figures in result.summaries for name, value in figures.items()}
         conditions = {
@@ -79,15 +79,13 @@ def run(args: argparse.Namespace) -> int:
         }
         print_json({**summary, **conditions, "classes": classes, "unmatched": unmatched, "notes": notes})
     else:
-        rows = [(c.name, c.count, *_shown(c.figures, 3)) for c in result.classes]
+        rows = [(each.name, each.count, *_shown(each.figures, 3)) for each in result.classes]
         print_table(("class", result.counted, *result.classes[0].figures), rows)
         for figures, heading in zip(result.summaries, (title, ""), strict=False):
             print_table(list(figures), [_shown(figures, 4)], heading)
         for note in notes:
             print(note)
     if args.plot:
-        from tkdnn_ros.tools.evaluate.scoring import write_plot
-
         write_plot(args.plot, title, result.classes)
     return 0
 

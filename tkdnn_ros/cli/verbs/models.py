@@ -26,7 +26,9 @@ def run(args: argparse.Namespace) -> int:
         return 0
     rows = []
     for entry in entries:
-        cached = "needs --weights" if entry.needs_weights else "yes" if entry.cached else "no"
+        cached = "yes" if entry.cached else "no"
+        if entry.needs_weights:
+            cached = "needs --weights"
         rows.append((entry.name, entry.description, entry.input_size, entry.classes, entry.license, cached))
     print_table(("name", "network", "input", "classes", "licence", "cached"), rows)
     print(f"Files are kept in {model_dir}.")

@@ -7,10 +7,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.exported import INPUT_NAME, ExportedTensors, Floats, LayerFolder, sigmoid
+from tkdnn_ros.models.exported import INPUT_NAME, ExportedTensors, LayerFolder, sigmoid
 from tkdnn_ros.models.exported_graph import ExportedGraph, FeatureMap
 from tkdnn_ros.models.graph_builder import GraphBuilder
 from tkdnn_ros.models.head import Head, Level, Nms, View, grid_priors
+from tkdnn_ros.models.head_values import Floats
 from tkdnn_ros.models.model import Model, ModelSpec, Network
 from tkdnn_ros.models.preprocess import Preprocess
 
@@ -19,6 +20,18 @@ if TYPE_CHECKING:
 
 _COARSEST_STRIDE = 32
 _FIRST_LAYERS = {"dla34": "base-base_layer-0", "resnet101": "conv1"}
+
+STRIDE = 4
+_SCORES = "peak_scores"
+_BOXES = "peak_boxes"
+_MOST_PEAKS = 100
+
+_BELOW_ANY_HEAT = -1e4
+
+# Inner channels, and blocks.
+_RESNET_STAGES = ((64, 3), (128, 4), (256, 23), (512, 3))
+
+_TAPS = 9
 
 
 def load_centernet(spec: ModelSpec) -> Model:
@@ -40,18 +53,17 @@ def load_centernet(spec: ModelSpec) -> Model:
             f"{folder.path}: the weights have {classes} classes, but {spec.name} has {len(labels)} names. "
             "Give the class list that they were trained with, as labels."
         )
-    preprocess = centernet_preprocess(size)
+    preprocess = centernet_preprocess(*size)
     head = centernet_head(size, classes)
 
     def make_graph() -> "onnx.ModelProto":
-
         return to_onnx(ExportedGraph(spec.name, folder, preprocess.shape), backbone, hidden, classes)
 
     def exported() -> ExportedTensors | None:
         wanted = {
             folder.debug / "hm.bin": (classes * head.rows, _pair_heat),
-            folder.debug / "wh.bin": (2 * head.rows, lambda ours, theirs: (ours[BOXES][2:].ravel(), theirs.clip(0))),
-            folder.debug / "reg.bin": (2 * head.rows, lambda ours, theirs: (ours[BOXES][:2].ravel(), theirs)),
+            folder.debug / "wh.bin": (2 * head.rows, lambda ours, theirs: (ours[_BOXES][2:].ravel(), theirs.clip(0))),
+            folder.debug / "reg.bin": (2 * head.rows, lambda ours, theirs: (ours[_BOXES][:2].ravel(), theirs)),
         }
         return folder.tensors(preprocess.shape, wanted)
 
@@ -60,27 +72,30 @@ def load_centernet(spec: ModelSpec) -> Model:
 
 
 def _pair_heat(outputs: Mapping[str, Floats], logits: Floats) -> tuple[Floats, Floats]:
-    return np.abs(outputs[SCORES]).ravel(), sigmoid(logits)
+    return np.abs(outputs[_SCORES]).ravel(), sigmoid(logits)
 
 
-STRIDE = 4
-SCORES = "peak_scores"
-BOXES = "peak_boxes"
-_MOST_PEAKS = 100
-
-
-def centernet_preprocess(size: tuple[int, int]) -> Preprocess:
+def centernet_preprocess(width: int, height: int) -> Preprocess:
     return Preprocess(
-        *size, resize="letterbox", channels="bgr", mean=(0.408, 0.447, 0.470), std=(0.289, 0.274, 0.278), pad=0.0
+        width,
+        height,
+        resize="letterbox",
+        channels="bgr",
+        mean=(0.408, 0.447, 0.470),
+        std=(0.289, 0.274, 0.278),
+        pad=0.0,
     )
 
 
 def centernet_head(size: tuple[int, int], classes: int) -> Head:
-    columns, rows = (side // STRIDE for side in size)
+    """Reads the outputs of `append_peaks`."""
+    columns = size[0] // STRIDE
+    rows = size[1] // STRIDE
     priors = grid_priors(columns, rows, (STRIDE, STRIDE), [(STRIDE, STRIDE)])
-    boxes, scores = (View(name, channel_stride=columns * rows) for name in (BOXES, SCORES))
+    boxes = View(_BOXES, channel_stride=columns * rows)
+    scores = View(_SCORES, channel_stride=columns * rows)
     levels = (Level(priors, boxes, scores),)
-    return Head(levels, tuple(range(classes)), nms=Nms.NONE, max_candidates=_MOST_PEAKS, signed_outputs=(SCORES,))
+    return Head(levels, tuple(range(classes)), nms=Nms.NONE, max_candidates=_MOST_PEAKS, signed_outputs=(_SCORES,))
 
 
 def to_onnx(graph: ExportedGraph, backbone: str, hidden: int, classes: int) -> "onnx.ModelProto":
@@ -95,13 +110,12 @@ def to_onnx(graph: ExportedGraph, backbone: str, hidden: int, classes: int) -> "
     return model
 
 
-_BELOW_ANY_HEAT = -1e4
-
-
 def append_peaks(
     model: "onnx.ModelProto", heat: str, size: str, offset: str, shape: tuple[int, int, int], activated: bool = False
 ) -> None:
-    """Makes SCORES and BOXES the only outputs. `shape` is the heat map's, without the batch. Needs opset 11.
+    """Adds the 3x3 peak test, and makes its scores and boxes the only outputs. Needs opset 11.
+
+    `shape` is the heat map's, without the batch.
 
     A score that is no peak is negated, which no threshold passes, and which leaves the heat map there to be verified.
 
@@ -126,10 +140,10 @@ def append_peaks(
     lower = graph.node("Less", "peaks/lower", heat, graph.node("Max", "peaks/highest", earlier, later))
     beaten = graph.node("Or", "peaks/beaten", lower, graph.node("Equal", "peaks/tied", heat, earlier))
     scores = heat if activated else graph.node("Sigmoid", "peaks/sigmoid", heat)
-    graph.node("Where", SCORES, beaten, graph.node("Neg", "peaks/ruled_out", scores), scores)
-    graph.node("Concat", BOXES, offset, graph.node("Relu", "peaks/size", size), axis=1)
+    graph.node("Where", _SCORES, beaten, graph.node("Neg", "peaks/ruled_out", scores), scores)
+    graph.node("Concat", _BOXES, offset, graph.node("Relu", "peaks/size", size), axis=1)
 
-    tail = graph.finish({SCORES: shape, BOXES: (4, rows, columns)}).graph
+    tail = graph.finish({_SCORES: shape, _BOXES: (4, rows, columns)}).graph
     model.graph.node.extend(tail.node)
     model.graph.initializer.extend(tail.initializer)
     del model.graph.output[:]
@@ -137,6 +151,7 @@ def append_peaks(
 
 
 def _dla34(graph: ExportedGraph) -> FeatureMap:
+    """DLA-34, and the aggregation that brings it back to stride 4."""
     maps = _dla_backbone(graph)
     # Each round lifts all coarser maps by one level, and its last result has seen them all.
     lifted = [maps[-1]]
@@ -193,11 +208,8 @@ def _dla_aggregate(graph: ExportedGraph, name: str, maps: list[FeatureMap]) -> l
     return results
 
 
-# Inner channels, and blocks.
-_RESNET_STAGES = ((64, 3), (128, 4), (256, 23), (512, 3))
-
-
 def _resnet101(graph: ExportedGraph) -> FeatureMap:
+    """ResNet-101, and the three steps that bring it back to stride 4."""
     result = graph.halve("maxpool", graph.relu(graph.convolution("conv1", graph.input, 64, 7, stride=2)), size=3)
     for stage, (inner, blocks) in enumerate(_RESNET_STAGES, start=1):
         for block in range(blocks):
@@ -218,11 +230,11 @@ def _resnet_bottleneck(graph: ExportedGraph, name: str, source: FeatureMap, inne
     return graph.relu(graph.add(result, source))
 
 
-_TAPS = 9
-
-
 def _deformable(graph: ExportedGraph, name: str, source: FeatureMap, filters: int) -> FeatureMap:
-    """3x3, with its batch norm and ReLU: one GridSample reads all nine taps, and a 1x1 convolution weighs them."""
+    """A modulated deformable 3x3 convolution (DCNv2) in standard operators, with its batch norm and ReLU.
+
+    One GridSample reads all nine taps, and a 1x1 convolution weighs them.
+    """
     _, channels, height, width = source
     guide = f"{name}-conv_offset_mask"
     kernel, bias = graph.weights(guide, (3 * _TAPS, channels, 3, 3), norm=False, bias=True)

@@ -131,6 +131,7 @@ _FOR_TRAINING = """
 
 
 def check_keys(section: Section) -> None:
+    """Refuses a key that would change the result and is not implemented, and warns of one that Darknet lacks."""
     read = _READ.get(section.kind, "").split()
     neutral = dict(_UNSUPPORTED.get(section.kind, {}))
     if section.kind in ("convolutional", "maxpool"):

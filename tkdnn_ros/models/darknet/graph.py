@@ -25,7 +25,7 @@ def to_onnx(name: str, architecture: Architecture, weights: Weights) -> "onnx.Mo
         match layer:
             case layers.Convolution():
                 result = _convolution(graph, label, result, layer, weights[index])
-            case layers.MaxPool():
+            case layers.MaxPooling():
                 before = layer.padding // 2
                 after = layer.padding - layer.padding // 2
                 result = graph.node(
@@ -54,7 +54,7 @@ def to_onnx(name: str, architecture: Architecture, weights: Weights) -> "onnx.Mo
                 )
             case layers.Reorg():
                 result = _reorg(graph, label, result, architecture.shape(layer.sources[0]), layer)
-            case layers.AveragePool():
+            case layers.GlobalAveragePooling():
                 result = graph.node("GlobalAveragePool", f"{label}/average", result)
             case layers.Product():
                 product = graph.node("Mul", f"{label}/product", inputs[1][0], result)
@@ -95,7 +95,7 @@ def _activate(graph: GraphBuilder, label: str, source: str, activation: str) -> 
     return source
 
 
-def _reorg(graph: GraphBuilder, label: str, source: str, shape: layers.Shape, layer: layers.Reorg) -> str:
+def _reorg(graph: GraphBuilder, label: str, source: str, shape: layers.LayerShape, layer: layers.Reorg) -> str:
     """Darknet reads its input's memory as a larger map with fewer channels, and does SpaceToDepth on that."""
     stride = layer.stride
     misread = graph.reshape(

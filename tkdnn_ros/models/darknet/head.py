@@ -1,6 +1,6 @@
 """The head that Darknet's [yolo] or [region] layers describe."""
 
-from tkdnn_ros.models.darknet.layers import Architecture, Shape, Yolo
+from tkdnn_ros.models.darknet.layers import Architecture, LayerShape, Yolo
 from tkdnn_ros.models.head import Activation, Head, Level, Nms, View, grid_priors
 
 INPUT_NAME = "images"
@@ -28,7 +28,7 @@ def darknet_head(architecture: Architecture) -> Head:
     )
 
 
-def _level(output: str, layer: Yolo, image: Shape) -> Level:
+def _level(output: str, layer: Yolo, image: LayerShape) -> Level:
     _, rows, columns = layer.shape
     cells = rows * columns
 

@@ -11,8 +11,14 @@ from tkdnn_ros.options.kinds import MAX_INPUT_SIDE
 
 INPUT = -1
 
+ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "mish", "swish", "logistic")
+_MAX_LAYER_VALUES = 1 << 29
+_MAX_WEIGHTS = 500_000_000  # an ONNX graph holds 2 GB
+_MAX_PREDICTIONS = 1 << 22
+_MAX_WINDOW = 255
 
-class Shape(NamedTuple):
+
+class LayerShape(NamedTuple):
     channels: int
     height: int
     width: int
@@ -23,7 +29,7 @@ class Shape(NamedTuple):
 
 @dataclass(frozen=True)
 class Layer:
-    shape: Shape
+    shape: LayerShape
     sources: tuple[int, ...]
     """The numbers of the layers that it reads, or INPUT."""
 
@@ -39,7 +45,7 @@ class Convolution(Layer):
 
 
 @dataclass(frozen=True)
-class MaxPool(Layer):
+class MaxPooling(Layer):
     size: int
     stride: int
     padding: int
@@ -67,7 +73,7 @@ class Reorg(Layer):
 
 
 @dataclass(frozen=True)
-class AveragePool(Layer):
+class GlobalAveragePooling(Layer):
     """Over the whole map."""
 
 
@@ -100,10 +106,10 @@ class Yolo(Layer):
 
 @dataclass(frozen=True)
 class Architecture:
-    input: Shape
+    input: LayerShape
     layers: list[Layer]
 
-    def shape(self, index: int) -> Shape:
+    def shape(self, index: int) -> LayerShape:
         return self.input if index == INPUT else self.layers[index].shape
 
     @property
@@ -119,25 +125,19 @@ class Architecture:
         return next(iter(self.heads.values())).classes
 
 
-ACTIVATIONS = ("linear", "leaky", "relu", "relu6", "mish", "swish", "logistic")
-MAX_LAYER_VALUES = 1 << 29
-MAX_WEIGHTS = 500_000_000  # an ONNX graph holds 2 GB
-MAX_PREDICTIONS = 1 << 22
-MAX_WINDOW = 255
-
-
 def read_architecture(sections: list[Section], input_size: tuple[int, int] | None = None) -> Architecture:
     net, *layer_sections = sections
     width, height = input_size or (net.integer(key, maximum=MAX_INPUT_SIDE) for key in ("width", "height"))
     channels = int(net.choice("channels", "3", ("1", "3")))
-    architecture = Architecture(Shape(channels, height, width), [])
+    architecture = Architecture(LayerShape(channels, height, width), [])
     weights = 0
     for section in layer_sections:
         if section.kind not in _READERS:
             raise section.error(f"is not a supported section. {suggest(section.kind, _READERS)}")
         check_keys(section)
         layer = _READERS[section.kind](section, architecture)
-        weights += math.prod(layer.kernel_shape) if isinstance(layer, Convolution) else 0
+        if isinstance(layer, Convolution):
+            weights += math.prod(layer.kernel_shape)
         _check_layer(section, layer, architecture, weights)
         architecture.layers.append(layer)
     if not architecture.heads:
@@ -148,37 +148,38 @@ def read_architecture(sections: list[Section], input_size: tuple[int, int] | Non
 def _check_layer(section: Section, layer: Layer, net: Architecture, weights: int) -> None:
     if min(layer.shape) < 1:
         raise section.error(f"has an empty output ({layer.shape}). Use a larger input size.")
-    if math.prod(layer.shape) > MAX_LAYER_VALUES:
+    if math.prod(layer.shape) > _MAX_LAYER_VALUES:
         raise section.error(
-            f"has an output of {layer.shape}, over the limit of {MAX_LAYER_VALUES:,} values. "
+            f"has an output of {layer.shape}, over the limit of {_MAX_LAYER_VALUES:,} values. "
             "Check its numbers, and the input size."
         )
-    if weights > MAX_WEIGHTS:
-        raise section.error(f"takes the network over the limit of {MAX_WEIGHTS:,} weights. Check filters and size.")
+    if weights > _MAX_WEIGHTS:
+        raise section.error(f"takes the network over the limit of {_MAX_WEIGHTS:,} weights. Check filters and size.")
     if any(source >= 0 and isinstance(net.layers[source], Yolo) for source in layer.sources):
         raise section.error("reads a head's output, which is not supported. Put a [route] to an earlier layer first.")
     if isinstance(layer, Yolo):
         heads = [*net.heads.values(), layer]
         if len({(head.classes, head.new_coords, head.softmax) for head in heads}) > 1:
             raise section.error("differs from the first head in its kind, classes or new_coords. Make them the same.")
-        if sum(len(head.anchors) * head.shape.height * head.shape.width for head in heads) > MAX_PREDICTIONS:
-            raise section.error(f"takes the network over {MAX_PREDICTIONS:,} boxes a frame. Use a smaller input size.")
+        if sum(len(head.anchors) * head.shape.height * head.shape.width for head in heads) > _MAX_PREDICTIONS:
+            raise section.error(f"takes the network over {_MAX_PREDICTIONS:,} boxes a frame. Use a smaller input size.")
 
 
 def _convolution(section: Section, net: Architecture) -> Layer:
     source = net.shape(net.last)
     filters = section.integer("filters", 1)
-    size = section.integer("size", 1, maximum=MAX_WINDOW)
-    stride = section.integer("stride", 1, maximum=MAX_WINDOW)
+    size = section.integer("size", 1, maximum=_MAX_WINDOW)
+    stride = section.integer("stride", 1, maximum=_MAX_WINDOW)
     groups = section.integer("groups", 1)
-    padding = size // 2 if section.integer("pad", 0, minimum=0) else section.integer("padding", 0, 0, MAX_WINDOW)
+    padding = size // 2 if section.integer("pad", 0, minimum=0) else section.integer("padding", 0, 0, _MAX_WINDOW)
     if source.channels % groups or filters % groups:
         raise section.error(
             f"groups={groups} must divide its {source.channels} input channels and {filters} filters.", "groups"
         )
-    height, width = ((side + 2 * padding - size) // stride + 1 for side in source[1:])
+    height = (source.height + 2 * padding - size) // stride + 1
+    width = (source.width + 2 * padding - size) // stride + 1
     return Convolution(
-        Shape(filters, height, width),
+        LayerShape(filters, height, width),
         (net.last,),
         kernel_shape=(filters, source.channels // groups, size, size),
         stride=stride,
@@ -191,11 +192,12 @@ def _convolution(section: Section, net: Architecture) -> Layer:
 
 def _max_pool(section: Section, net: Architecture) -> Layer:
     source = net.shape(net.last)
-    stride = section.integer("stride", 1, maximum=MAX_WINDOW)
-    size = section.integer("size", stride, maximum=MAX_WINDOW)
+    stride = section.integer("stride", 1, maximum=_MAX_WINDOW)
+    size = section.integer("size", stride, maximum=_MAX_WINDOW)
     padding = section.integer("padding", size - 1, minimum=0, maximum=2 * (size - 1))
-    height, width = ((side + padding - size) // stride + 1 for side in source[1:])
-    return MaxPool(Shape(source.channels, height, width), (net.last,), size, stride, padding)
+    height = (source.height + padding - size) // stride + 1
+    width = (source.width + padding - size) // stride + 1
+    return MaxPooling(LayerShape(source.channels, height, width), (net.last,), size, stride, padding)
 
 
 def _route(section: Section, net: Architecture) -> Layer:
@@ -218,27 +220,29 @@ def _shortcut(section: Section, net: Architecture) -> Layer:
 def _upsample(section: Section, net: Architecture) -> Layer:
     channels, height, width = net.shape(net.last)
     stride = section.integer("stride", 2)
-    return Upsample(Shape(channels, height * stride, width * stride), (net.last,), stride)
+    return Upsample(LayerShape(channels, height * stride, width * stride), (net.last,), stride)
 
 
 def _reorg(section: Section, net: Architecture) -> Layer:
-    channels, height, width = source = net.shape(net.last)
+    source = net.shape(net.last)
+    channels, height, width = source
     stride = section.integer("stride", 1)
     if height % stride or width % stride or channels % stride**2:
         raise section.error(f"stride={stride} does not divide its input, {source}. Use a multiple of 32 as input size.")
-    return Reorg(Shape(channels * stride**2, height // stride, width // stride), (net.last,), stride)
+    return Reorg(LayerShape(channels * stride**2, height // stride, width // stride), (net.last,), stride)
 
 
 def _average_pool(section: Section, net: Architecture) -> Layer:
-    return AveragePool(Shape(net.shape(net.last).channels, 1, 1), (net.last,))
+    return GlobalAveragePooling(LayerShape(net.shape(net.last).channels, 1, 1), (net.last,))
 
 
 def _product(section: Section, net: Architecture) -> Layer:
     source, *others = _earlier_layers(section, "from", net)
-    shape = factors = net.shape(source)
+    shape = net.shape(source)
+    factors = shape
     if section.kind == "scale_channels":
         by_place = section.integer("scale_wh", 0, minimum=0)
-        factors = shape._replace(channels=1) if by_place else Shape(shape.channels, 1, 1)
+        factors = shape._replace(channels=1) if by_place else LayerShape(shape.channels, 1, 1)
     if others or net.shape(net.last) != factors:
         raise section.error(f"takes one layer in from, and {factors} before it, not {net.shape(net.last)}.", "from")
     return Product(shape, (net.last, source), section.choice("activation", "linear", ACTIVATIONS))
@@ -276,8 +280,10 @@ def _classes_and_anchors(section: Section, net: Architecture) -> tuple[int, tupl
     classes = section.integer("classes", 20)
     sides = section.numbers("anchors")
     pairs = len(sides) // 2
-    has_mask = section.kind == "yolo" and "mask" in section.values
-    mask = section.integers("mask") if has_mask else range(section.integer("num", pairs, maximum=max(1, pairs)))
+    if section.kind == "yolo" and "mask" in section.values:
+        mask = section.integers("mask")
+    else:
+        mask = list(range(section.integer("num", pairs, maximum=max(1, pairs))))
     if len(sides) % 2 or min(sides) <= 0 or not all(0 <= index < pairs for index in mask):
         raise section.error("anchors must be pairs of width and height, and mask must number them from 0.", "anchors")
     channels = net.shape(net.last).channels
@@ -298,7 +304,7 @@ def _earlier_layers(section: Section, key: str, net: Architecture) -> tuple[int,
     return indices
 
 
-def _same_size(section: Section, key: str, shapes: list[Shape]) -> list[Shape]:
+def _same_size(section: Section, key: str, shapes: list[LayerShape]) -> list[LayerShape]:
     if len({shape[1:] for shape in shapes}) > 1:
         raise section.error(
             f"joins layers of different sizes ({', '.join(map(str, shapes))}). Check {key}, "

@@ -25,7 +25,8 @@ from tkdnn_ros.models.darknet.weights import (
     read_weights,
     value_count,
 )
-from tkdnn_ros.models.exported import ExportedTensors, Floats, LayerFolder, Pairing, sigmoid
+from tkdnn_ros.models.exported import ExportedTensors, LayerFolder, Pairing, sigmoid
+from tkdnn_ros.models.head_values import Floats
 from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model import Model, ModelSpec, Network
 from tkdnn_ros.models.preprocess import Preprocess

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.models.centernet.graph import STRIDE, append_peaks, centernet_head, centernet_preprocess
 from tkdnn_ros.models.detr import COCO_CATEGORIES, COCO_SLOTS, detr_head, detr_preprocess
 from tkdnn_ros.models.head import IGNORED, Activation, Head, Level, Map, Nms, View, grid_priors, scaling_priors
+from tkdnn_ros.models.labels import without_background
 from tkdnn_ros.models.onnx_export.probe import OutputStats
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.models.ssd.graph import ssd_export_head, ssd_preprocess
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Export:
+    """What a family is shown of an ONNX file."""
+
     size: tuple[int, int]
     """The input's width and height."""
     outputs: list[OutputStats]
@@ -61,6 +64,8 @@ class Export:
 
 @dataclass(frozen=True)
 class Family:
+    """Detectors that are fed and read in the same way."""
+
     names: tuple[str, ...]
     layout: str
     """The outputs that it takes, for messages."""
@@ -71,6 +76,8 @@ class Family:
     amend: Callable[["onnx.ModelProto", Export], None] | None = None
     """Adds to the graph what a head cannot describe."""
 
+
+# The layouts that several families share.
 
 MOST_RANKED_ROWS = 1000
 """A network that picks its own best boxes gives a few hundred. More than this are every prediction, and need NMS."""
@@ -118,7 +125,9 @@ def _objectness_head(export: Export) -> Head | None:
     if table is None or table.shape[1] < 6:
         return None
     columns = table.shape[1]
-    boxes, objectness, scores = (View(table.name, first, cell_stride=columns) for first in (0, 4, 5))
+    boxes = View(table.name, 0, cell_stride=columns)
+    objectness = View(table.name, 4, cell_stride=columns)
+    scores = View(table.name, 5, cell_stride=columns)
     level = Level(decoded_priors(export, table), boxes, scores, objectness)
     return Head((level,), tuple(range(columns - 5)), corners=table.holds_corners)
 
@@ -174,8 +183,10 @@ def _yolov8_head(export: Export) -> Head | None:
     rows, channels = by_prediction.shape
     if channels < 5:
         return None
-    step, cell_stride = (1, channels) if is_transposed else (rows, 1)
-    boxes, scores = (View(table.name, start * step, step, cell_stride) for start in (0, 4))
+    step = 1 if is_transposed else rows
+    cell_stride = channels if is_transposed else 1
+    boxes = View(table.name, 0, step, cell_stride)
+    scores = View(table.name, 4 * step, step, cell_stride)
     level = Level(decoded_priors(export, by_prediction), boxes, scores)
     return Head((level,), tuple(range(channels - 4)), corners=by_prediction.holds_corners)
 
@@ -228,7 +239,8 @@ def _rtdetr_of_ultralytics(export: Export) -> Head | None:
     if table is None or table.shape[1] < 5 or not table.is_normalised or table.shape[0] > MOST_RANKED_ROWS:
         return None
     rows, columns = table.shape
-    boxes, scores = (View(table.name, first, cell_stride=columns) for first in (0, 4))
+    boxes = View(table.name, 0, cell_stride=columns)
+    scores = View(table.name, 4, cell_stride=columns)
     level = Level(scaling_priors(rows, *export.size), boxes, scores)
     older = Head((level,), tuple(range(columns - 4)), nms=Nms.NONE)
     return _ranked_head(export, corners=False) or older
@@ -350,15 +362,10 @@ def _scores_boxes_head(export: Export) -> Head | None:
     return Head((level,), class_ids, corners=True)
 
 
-def without_background(labels: tuple[str, ...]) -> tuple[str, ...]:
-    """The class lists of SSDs often start with it."""
-    return labels[1:] if labels and labels[0].strip("_").lower() == "background" else labels
-
-
 SCORES_BOXES = Family(
     ("scores_boxes",),
     "scores [N, C] from 0 to 1 and corner boxes [N, 4]",
-    lambda width, height: ssd_preprocess((width, height)),
+    ssd_preprocess,
     _scores_boxes_head,
 )
 
@@ -369,7 +376,7 @@ _SSD_PRIOR_COUNTS = {(300, 300): 3000, (512, 512): 8190}
 
 def _ssd_head(export: Export) -> Head | None:
     if "Exp" in export.operators:  # only the decoding of sizes has one
-        return SCORES_BOXES.head(export)
+        return _scores_boxes_head(export)
     pair = export.scores_and_boxes()
     if pair is None or pair[0].shape[0] != _SSD_PRIOR_COUNTS.get(export.size):
         return None
@@ -380,7 +387,7 @@ def _ssd_head(export: Export) -> Head | None:
 SSD = Family(
     ("ssd",),
     "scores [N, 1+C] and boxes [N, 4], where undecoded boxes need N = 3000 at 300x300 or 8190 at 512x512",
-    lambda width, height: ssd_preprocess((width, height)),
+    ssd_preprocess,
     _ssd_head,
 )
 
@@ -419,7 +426,7 @@ def _find_peaks(model: "onnx.ModelProto", export: Export) -> None:
 CENTERNET = Family(
     ("centernet",),
     "three maps at stride 4, named hm [C, H, W], wh [2, H, W] and reg [2, H, W]",
-    lambda width, height: centernet_preprocess((width, height)),
+    centernet_preprocess,
     _centernet_head,
     _find_peaks,
 )

@@ -8,7 +8,7 @@ import re
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.models.head import Nms
+from tkdnn_ros.models.head import Head, Nms
 from tkdnn_ros.models.onnx_export.families import (
     FAMILIES,
     MOST_RANKED_ROWS,
@@ -23,8 +23,17 @@ from tkdnn_ros.options import TASKS
 log = logging.getLogger(__name__)
 
 
-_SPELLINGS = {"yolov11": "yolo11", "yolov12": "yolo12", "yolov26": "yolo26"}
-_SPELLINGS |= {"rt_detr": "rtdetr", "rf_detr": "rfdetr", "d_fine": "dfine"}
+_SPELLINGS = {
+    "yolov11": "yolo11",
+    "yolov12": "yolo12",
+    "yolov26": "yolo26",
+    "rt_detr": "rtdetr",
+    "rf_detr": "rfdetr",
+    "d_fine": "dfine",
+}
+
+_HAS_BOXES_TOO = ("segment", "pose")
+"""The tasks whose exports also run as plain detectors."""
 
 
 class NoDetectorError(TkdnnError):
@@ -55,11 +64,16 @@ def _refuse_feature_maps(path: Path, export: Export) -> None:
 
 
 def identify(path: Path, export: Export, asked: Family | None) -> Family:
+    """The family of a detector, by the user's word or else its own. It refuses to guess."""
     _refuse_feature_maps(path, export)
     stated = _stated_family(export)
     # Its exporter writes no metadata, but no other gives these names to such outputs.
     is_rfdetr = RFDETR.head(export) is not None
-    family = asked or (FAMILIES[stated] if stated else RFDETR if is_rfdetr else None)
+    family = asked
+    if family is None and stated:
+        family = FAMILIES[stated]
+    if family is None and is_rfdetr:
+        family = RFDETR
     outputs = export.describe_outputs()
     choices = ", ".join(_fitting(export))
     if family is None:
@@ -109,17 +123,17 @@ def _stated_family(export: Export) -> str | None:
 def _fitting(export: Export) -> list[str]:
     """The families that can read the outputs, and of those the likely ones, if any is."""
     heads = {name: head for name, family in FAMILIES.items() if (head := family.head(export))}
-    likely = [
-        name
-        for name, head in heads.items()
-        if (head.class_count == len(export.labels) if export.labels else head.class_count <= head.rows)
-        and (head.nms is Nms.NONE or head.rows > MOST_RANKED_ROWS or not head.levels[0].class_index)
-    ]
+    likely = [name for name, head in heads.items() if _is_likely(head, export)]
     return likely or list(heads)
 
 
-_HAS_BOXES_TOO = ("segment", "pose")
-"""The tasks whose exports also run as plain detectors."""
+def _is_likely(head: Head, export: Export) -> bool:
+    is_ranked = head.rows <= MOST_RANKED_ROWS and head.levels[0].class_index is not None
+    if is_ranked and head.nms is not Nms.NONE:
+        return False
+    if export.labels:
+        return head.class_count == len(export.labels)
+    return head.class_count <= head.rows
 
 
 def task_of(path: Path, export: Export, asked: str | None) -> str:

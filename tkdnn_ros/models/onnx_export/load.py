@@ -7,14 +7,13 @@ from typing import TYPE_CHECKING
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import IGNORED, Head
-from tkdnn_ros.models.labels import read_labels
+from tkdnn_ros.models.labels import read_labels, without_background
 from tkdnn_ros.models.model import Model, ModelSpec, Network
 from tkdnn_ros.models.onnx_export.families import (
     YOLOV8,
     Export,
     Family,
     rfdetr_mask_map,
-    without_background,
 )
 from tkdnn_ros.models.onnx_export.identify import NoDetectorError, identify, named_family, task_of
 from tkdnn_ros.models.onnx_export.network import extend_digest, probed_network
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-Labels = tuple[str, ...]
+_Labels = tuple[str, ...]
 
 
 def load_onnx(spec: ModelSpec) -> Model:
@@ -58,7 +57,7 @@ def load_onnx(spec: ModelSpec) -> Model:
     return Model(network, preprocess, head, labels)
 
 
-def _read_boxes(spec: ModelSpec, export: Export, task: str, asked: Family | None) -> tuple[Family, Head, Labels]:
+def _read_boxes(spec: ModelSpec, export: Export, task: str, asked: Family | None) -> tuple[Family, Head, _Labels]:
     path = spec.files["onnx"]
     own_labels = class_names(export.metadata)
     if task == "detect" or rfdetr_mask_map(export):
@@ -72,7 +71,9 @@ def _read_boxes(spec: ModelSpec, export: Export, task: str, asked: Family | None
     if spec.task == "detect":
         head = replace(head, task="detect", extras=None, extra_count=0, map=None)
 
-    labels = without_background(_labels(path, export)) if head.class_ids[:1] == (IGNORED,) else _labels(path, export)
+    labels = _labels(path, export)
+    if head.class_ids[:1] == (IGNORED,):
+        labels = without_background(labels)
     # A head that gives each box's class as a number does not show how many there are.
     classes = len(own_labels) if own_labels and head.levels[0].class_index else head.class_count
     if len(labels) != classes:
@@ -84,7 +85,7 @@ def _read_boxes(spec: ModelSpec, export: Export, task: str, asked: Family | None
     return family, head, labels
 
 
-def _read_dense(spec: ModelSpec, export: Export, task: str) -> tuple[Preprocess, Head, Labels]:
+def _read_dense(spec: ModelSpec, export: Export, task: str) -> tuple[Preprocess, Head, _Labels]:
     path = spec.files["onnx"]
     is_ultralytics = "task" in export.metadata
     if not is_ultralytics and not spec.has_preprocess:
@@ -99,7 +100,7 @@ def _read_dense(spec: ModelSpec, export: Export, task: str) -> tuple[Preprocess,
     return preprocess, *semantic_head(path, export, spec.output, _labels(path, export))
 
 
-def _labels(path: Path, export: Export) -> Labels:
+def _labels(path: Path, export: Export) -> _Labels:
     if export.labels is None:
         raise TkdnnError(
             f"{path}: the file does not name its classes. "
@@ -121,7 +122,7 @@ def _image_shape(path: Path, probe: OnnxProbe) -> Shape:
     return shape
 
 
-def _labels_beside(path: Path) -> Labels | None:
+def _labels_beside(path: Path) -> _Labels | None:
     names = path.with_suffix(".names")
     return read_labels(names) if names.exists() else None
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import ModelSpec, Network
-from tkdnn_ros.models.onnx_export.probe import VERSION, OnnxProbe, read_probe, weight_file, write_probe
+from tkdnn_ros.models.onnx_export.probe import PROBE_VERSION, OnnxProbe, read_probe, weight_file, write_probe
 from tkdnn_ros.options import format_value
 from tkdnn_ros.system.files import sha256_of
 
@@ -45,7 +45,7 @@ def extend_digest(digest: str, more: str) -> str:
 
 def _cached_probe(spec: ModelSpec, digest: str) -> OnnxProbe:
     path = spec.files["onnx"]
-    name = f"{digest}-{format_value(spec.input_size) or 'own'}.v{VERSION}.json"
+    name = f"{digest}-{format_value(spec.input_size) or 'own'}.v{PROBE_VERSION}.json"
     saved = spec.cache_dir and spec.cache_dir / "surveys" / name
     probe = read_probe(saved) if saved else None
     if probe is None or not all((path.parent / file).is_file() for file in probe.weight_files):

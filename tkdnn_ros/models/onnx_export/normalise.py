@@ -33,8 +33,15 @@ from tkdnn_ros.models.onnx_export.probe import (
 
 log = logging.getLogger(__name__)
 
+_MAX_BYTES = 2**31 - 2**24
+"""A little under what one protobuf message holds."""
+
+_FRAMES = 3
+_NEARLY_ALL = 0.98
+
 
 def probe_onnx(path: Path, input_size: Shape | None) -> OnnxProbe:
+    """Runs the file, and tries it at opset 17 and with a variable batch."""
     model, weight_files = _read_onnx(path)
     takes_channels_last = _tidy(model, path, input_size)
     takes_integers = any(value.type.tensor_type.elem_type != onnx.TensorProto.FLOAT for value in model.graph.input)
@@ -60,7 +67,8 @@ def probe_onnx(path: Path, input_size: Shape | None) -> OnnxProbe:
     if batchable:
         # On noise a class map is often all background, which proves nothing. The scores behind it vary.
         is_blank = all(np.ptp(tensor) == 0 for result in results for tensor in result.values())
-        expected = run_finite(model, feeds) if is_blank and rewrite.show_class_scores(model.graph) else results
+        has_scores = is_blank and rewrite.show_class_scores(model.graph)
+        expected = run_finite(model, feeds) if has_scores else results
         rewrite.free_batch(model.graph)
         batchable = _reproduces_in_batches(model, feeds, expected)
 
@@ -82,6 +90,7 @@ def probe_onnx(path: Path, input_size: Shape | None) -> OnnxProbe:
 
 
 def make_graph(path: Path, input_size: Shape | None, probe: OnnxProbe) -> onnx.ModelProto:
+    """The file's graph, with the rewrites that the probe found to hold."""
     model, _ = _read_onnx(path)
     _tidy(model, path, input_size)
     rewrite.cast_to_float32(model.graph)
@@ -152,10 +161,6 @@ def _metadata(model: onnx.ModelProto) -> dict[str, str]:
     return {entry.key: entry.value for entry in model.metadata_props}
 
 
-_MAX_BYTES = 2**31 - 2**24
-"""A little under what one protobuf message holds."""
-
-
 def _read_onnx(path: Path) -> tuple[onnx.ModelProto, list[str]]:
     """The model with all its weights, and the names of the files beside it that held some of them."""
     _check_size(path, path.stat().st_size)
@@ -198,10 +203,6 @@ def _check_size(path: Path, size: int) -> None:
         raise TkdnnError(f"{path}: the model takes {size / 2**30:.1f} GiB, and the limit is 2. Use a smaller one.")
 
 
-_FRAMES = 3
-_NEARLY_ALL = 0.98
-
-
 def _noise(shapes: Mapping[str, Shape]) -> list[Tensors]:
     """Each frame has its own colour and brightness, so that an operator which mixes frames shows."""
     random = np.random.default_rng(0)
@@ -226,7 +227,8 @@ def _reproduces(model: onnx.ModelProto, feeds: Sequence[Tensors], expected: Sequ
 
 def _reproduces_in_batches(model: onnx.ModelProto, feeds: Sequence[Tensors], expected: Sequence[Tensors]) -> bool:
     """Whether frames give `expected` alone and together. Results that never vary would prove nothing."""
-    frames, results = ([_first_frame(tensors) for tensors in side] for side in (feeds, expected))
+    frames = [_first_frame(tensors) for tensors in feeds]
+    results = [_first_frame(tensors) for tensors in expected]
     tolerances = _tolerances(results)
     if all(_same(results[0], other, tolerances) for other in results[1:]):
         return False

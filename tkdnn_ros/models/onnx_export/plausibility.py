@@ -26,14 +26,14 @@ _VERSION = 1
 """Raise it when the same model could get another verdict."""
 _BEST_ROWS = 100
 _ROUNDING = 0.01
-_SURE = 0.3
-_TWIN_IOU = 0.7
+_CONFIDENT = 0.3
+_DUPLICATE_IOU = 0.7
 _FEW_BOXES = 8
-_AGAIN = "Check the family, or export the model again with its own box decoding and score activation."
+_FIX = "Check the family, or export the model again with its own box decoding and score activation."
 
 
 @dataclass(frozen=True)
-class _Predictions:
+class _Decoded:
     """Every row of the head, for one image."""
 
     xyxy: Floats
@@ -55,7 +55,7 @@ def check_outputs(model: Model, path: Path, cache_dir: Path, is_nms_given: bool)
         return
     results = _run_on_photographs(model)
     with np.errstate(all="ignore"):
-        predictions = [_predictions(outputs, head, level) for outputs in results for level in head.levels]
+        predictions = [_decode(outputs, head, level) for outputs in results for level in head.levels]
     if head.is_dense:
         problem = map_problem(results, head)
     else:
@@ -64,7 +64,7 @@ def check_outputs(model: Model, path: Path, cache_dir: Path, is_nms_given: bool)
         problem = _nms_problem(predictions)
     if problem:
         raise TkdnnError(f"{path}: on the package's photographs, {problem}")
-    if predictions and "person" in model.labels and max(each.score.max() for each in predictions) < _SURE / 3:
+    if predictions and "person" in model.labels and max(each.score.max() for each in predictions) < _CONFIDENT / 3:
         log.warning(
             "%s finds nothing in a portrait, though it has the class person. Check its family and preprocess.", path
         )
@@ -93,7 +93,7 @@ def _run_on_photographs(model: Model) -> list[dict[str, Floats]]:
         raise TkdnnError(f"{model.name} does not run on a photograph. Export it again. {error}") from error
 
 
-def _predictions(outputs: Mapping[str, Floats], head: Head, level: Level) -> _Predictions:
+def _decode(outputs: Mapping[str, Floats], head: Head, level: Level) -> _Decoded:
     rows = np.arange(len(level.priors))
     raw = read_view(outputs, level, level.scores, rows, 1 if level.class_index else len(head.class_ids))
     scores = activate(head.score_activation, raw)
@@ -109,17 +109,17 @@ def _predictions(outputs: Mapping[str, Floats], head: Head, level: Level) -> _Pr
         scores = np.where(np.array(head.class_ids) == IGNORED, 0, scores)
         channel = scores.argmax(axis=1).astype(np.float32)
     boxes = decode_boxes(read_view(outputs, level, level.boxes, rows, 4), level.priors, head)
-    return _Predictions(boxes, (objectness * scores).max(axis=1), channel, factors)
+    return _Decoded(boxes, (objectness * scores).max(axis=1), channel, factors)
 
 
-def _score_problem(predictions: list[_Predictions], head: Head) -> str:
+def _score_problem(predictions: list[_Decoded], head: Head) -> str:
     lowest = min(each.factors[0] for each in predictions)
     highest = max(each.factors[1] for each in predictions)
     if lowest < -_ROUNDING or highest > 1 + _ROUNDING:
-        return f"its scores run from {lowest:.3g} to {highest:.3g}, and not from 0 to 1. {_AGAIN}"
+        return f"its scores run from {lowest:.3g} to {highest:.3g}, and not from 0 to 1. {_FIX}"
     channels = np.concatenate([each.channel[each.score > 0] for each in predictions])
     if (channels != np.floor(channels)).any():
-        return f"the column that should hold class numbers holds fractions. {_AGAIN}"
+        return f"the column that should hold class numbers holds fractions. {_FIX}"
     if channels.max(initial=0) >= len(head.class_ids):
         return (
             f"it reports class number {channels.max():.0f}, but there are only {len(head.class_ids)} names. "
@@ -128,7 +128,7 @@ def _score_problem(predictions: list[_Predictions], head: Head) -> str:
     return ""
 
 
-def _box_problem(predictions: list[_Predictions], preprocess: Preprocess) -> str:
+def _box_problem(predictions: list[_Decoded], preprocess: Preprocess) -> str:
     size = np.array([preprocess.width, preprocess.height] * 2)
     best = (
         np.concatenate([each.xyxy[np.argsort(-each.score, kind="stable")[:_BEST_ROWS]] for each in predictions]) / size
@@ -136,34 +136,31 @@ def _box_problem(predictions: list[_Predictions], preprocess: Preprocess) -> str
     sides = best[:, 2:] - best[:, :2]
     centres = (best[:, 2:] + best[:, :2]) / 2
     if (sides < 0).any(axis=1).mean() > 0.4:
-        return (
-            f"many of its boxes have a negative size: they are still offsets from priors, or in another form. {_AGAIN}"
-        )
+        return f"many of its boxes have a negative size: they are still offsets from priors, or in another form. {_FIX}"
     if max(np.abs(each.xyxy / size).max() for each in predictions) < 0.1:
-        return f"all of its boxes lie in the input's corner: they are still offsets, or in another scale. {_AGAIN}"
+        return f"all of its boxes lie in the input's corner: they are still offsets, or in another scale. {_FIX}"
     if (np.abs(centres - 0.5) > 1).any(axis=1).mean() > 0.5:
-        return f"most of its boxes lie far outside the input: they are in another scale. {_AGAIN}"
+        return f"most of its boxes lie far outside the input: they are in another scale. {_FIX}"
     return ""
 
 
-def _nms_problem(predictions: list[_Predictions]) -> str:
-    sure = twins = 0
+def _nms_problem(predictions: list[_Decoded]) -> str:
+    confident = 0
+    duplicates = 0
     for each in predictions:
-        rows = [row for row in np.argsort(-each.score, kind="stable")[:_BEST_ROWS] if each.score[row] >= _SURE]
+        rows = [row for row in np.argsort(-each.score, kind="stable")[:_BEST_ROWS] if each.score[row] >= _CONFIDENT]
         boxes = each.xyxy[rows]
         channel = each.channel[rows]
-        shared = (
-            (np.minimum(boxes[:, None, 2:], boxes[:, 2:]) - np.maximum(boxes[:, None, :2], boxes[:, :2]))
-            .clip(0)
-            .prod(2)
-        )
+        top_left = np.maximum(boxes[:, None, :2], boxes[:, :2])
+        bottom_right = np.minimum(boxes[:, None, 2:], boxes[:, 2:])
+        shared = (bottom_right - top_left).clip(0).prod(2)
         areas = (boxes[:, 2:] - boxes[:, :2]).prod(1)
-        repeats = (shared > _TWIN_IOU * (areas[:, None] + areas - shared)) & (channel[:, None] == channel)
-        sure = sure + len(rows)
-        twins = twins + int(np.tril(repeats, -1).any(axis=1).sum())
-    if sure >= _FEW_BOXES and twins > sure / 2:
+        repeats = (shared > _DUPLICATE_IOU * (areas[:, None] + areas - shared)) & (channel[:, None] == channel)
+        confident += len(rows)
+        duplicates += int(np.tril(repeats, -1).any(axis=1).sum())
+    if confident >= _FEW_BOXES and duplicates > confident / 2:
         return (
-            f"{twins} of its {sure} boxes repeat a better one: its rows have had no NMS, and its family adds none. "
-            "Check the family, or set `nms: iou` in a model file."
+            f"{duplicates} of its {confident} boxes repeat a better one: "
+            "its rows have had no NMS, and its family adds none. Check the family, or set `nms: iou` in a model file."
         )
     return ""

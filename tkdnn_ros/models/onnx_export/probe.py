@@ -14,7 +14,7 @@ from typing import Any
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.system.files import replacing
 
-VERSION = 4
+PROBE_VERSION = 4
 """Raise it when the same file would give another probe."""
 
 Shape = tuple[int, ...]
@@ -66,6 +66,8 @@ class OutputStats:
 
 @dataclass(frozen=True)
 class OnnxProbe:
+    """What running an ONNX file once shows."""
+
     metadata: dict[str, str]
     weight_files: list[str]
     operators: list[str]
@@ -82,6 +84,7 @@ class OnnxProbe:
 
 
 def read_probe(path: Path) -> OnnxProbe | None:
+    """None if the file is missing or damaged."""
     try:
         saved = json.loads(path.read_bytes())
         saved["inputs"] = {name: tuple(shape) for name, shape in saved["inputs"].items()}
@@ -101,12 +104,17 @@ def _output(saved: dict[str, Any]) -> OutputStats:
     return OutputStats(**{**saved, "shape": tuple(saved["shape"]), "transposed": transposed})
 
 
+# The metadata that Ultralytics' exporters write: Python literals, as text.
+
+
 def class_names(metadata: Mapping[str, str]) -> tuple[str, ...] | None:
     names = _literal(metadata.get("names", ""))
     if isinstance(names, dict):
         by_number = {str(number): name for number, name in names.items()}
         names = [by_number.get(str(number)) for number in range(len(names))]
-    return tuple(map(str, names)) if isinstance(names, list | tuple) and names and None not in names else None
+    if not isinstance(names, list | tuple) or not names or None in names:
+        return None
+    return tuple(map(str, names))
 
 
 def image_size(metadata: Mapping[str, str]) -> tuple[int, int] | None:

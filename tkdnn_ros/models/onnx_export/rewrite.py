@@ -20,6 +20,13 @@ _MAX_INPUT_VALUES = 16 * MAX_INPUT_SIDE**2
 _TARGET_SIZES = "orig_target_sizes"
 _PIXEL_MASK = "pixel_mask"
 
+# In a Reshape's target shape:
+_COPY = 0
+_INFER = -1
+
+_NEW_SETTINGS = ("num_outputs", "noop_with_empty_axes")
+_GRID_SAMPLE_MODES = {b"linear": b"bilinear", b"cubic": b"bicubic"}
+
 
 def input_shapes(graph: onnx.GraphProto) -> dict[str, Shape]:
     return {value.name: tuple(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in graph.input}
@@ -81,7 +88,9 @@ def fix_input_sizes(graph: onnx.GraphProto, path: Path, asked: Shape | None, own
         dims = value.type.tensor_type.shape.dim
         free = {0: 1}
         if value.name in images:
-            free |= {1: 3} | ({2: size[1], 3: size[0]} if size else {})
+            free[1] = 3
+            if size:
+                free |= {2: size[1], 3: size[0]}
         for axis, dim in enumerate(dims):
             if dim.dim_value < 1:
                 if axis not in free and BATCH not in dim.dim_param.lower():
@@ -165,11 +174,8 @@ def _before_output(graph: onnx.GraphProto, name: str, operator: str, *inputs: st
     graph.node.append(helper.make_node(operator, [inner, *inputs], [name], f"{name}/{operator}", **settings))
 
 
-_COPY = 0
-_INFER = -1
-
-
 def free_batch(graph: onnx.GraphProto) -> None:
+    """Frees the batch size that an exporter wrote into constants. The caller must test the result."""
     shapes = input_shapes(graph)
     batch = next(iter(shapes.values()))[0]
     known = walk.constants(graph)
@@ -200,10 +206,6 @@ def _free_reshape(graph: onnx.GraphProto, node: onnx.NodeProto, shape: list[int]
     first = _COPY if _INFER in shape else _INFER
     node.input[1] = walk.add_constant(graph, f"{node.output[0]}/free_shape", [first, *shape[1:]])
     walk.keep(node.attribute, lambda attribute: attribute.name != "allowzero")
-
-
-_NEW_SETTINGS = ("num_outputs", "noop_with_empty_axes")
-_GRID_SAMPLE_MODES = {b"linear": b"bilinear", b"cubic": b"bicubic"}
 
 
 def lower_opset(model: onnx.ModelProto) -> None:
@@ -243,7 +245,8 @@ def raise_opset(model: onnx.ModelProto, version: int, purpose: str) -> None:
 def _lower_node(node: onnx.NodeProto, known: Mapping[str, onnx.TensorProto], version: int) -> None:
     operator = node.op_type
     try:
-        old, new = (onnx.defs.get_schema(operator, at).attributes for at in (OPSET, version))
+        old = onnx.defs.get_schema(operator, OPSET).attributes
+        new = onnx.defs.get_schema(operator, version).attributes
     except onnx.defs.SchemaError:  # an operator that opset 17 lacks
         return
 
@@ -255,7 +258,8 @@ def _lower_node(node: onnx.NodeProto, known: Mapping[str, onnx.TensorProto], ver
 
     walk.keep(node.attribute, is_needed)
     if operator.startswith("Reduce") and "axes" in old and len(node.input) > 1 and node.input[1] in known:
-        node.attribute.append(helper.make_attribute("axes", numpy_helper.to_array(known[node.input.pop()]).tolist()))
+        axes = numpy_helper.to_array(known[node.input.pop()])
+        node.attribute.append(helper.make_attribute("axes", axes.tolist()))
     if operator == "GridSample":
         for attribute in node.attribute:
             if attribute.name == "mode":

@@ -25,6 +25,8 @@ from tkdnn_ros.models.onnx_export.families import (
 )
 from tkdnn_ros.models.onnx_export.probe import OutputStats, keypoint_shape
 
+_OF_CLASSES = (Meaning.LOGITS, Meaning.PROBABILITIES, Meaning.CLASSES)
+
 
 def head_with_extras(
     path: Path, export: Export, task: str, family: Family | None, classes: int, points: tuple[int, int] | None
@@ -69,7 +71,9 @@ def _read_table(
         return View(table.name, number, cell_stride=second)
 
     if first == 4 + classes + count and table.transposed and export.metadata.get("end2end") != "True":
-        boxes, scores, extras = (View(table.name, number * second, second) for number in (0, 4, 4 + classes))
+        boxes = View(table.name, 0, second)
+        scores = View(table.name, 4 * second, second)
+        extras = View(table.name, (4 + classes) * second, second)
         return Head((Level(decoded_priors(export, table.transposed), boxes, scores),), class_ids, extras=extras)
     if is_ranked:
         priors = scaling_priors(first, *(export.size if table.is_normalised else (1, 1)))
@@ -85,7 +89,12 @@ def _read_table(
 def _only_points(path: Path, table: OutputStats, classes: int) -> tuple[int, int]:
     """The shape of the keypoints, if the values that are left over fit only one."""
     first, second = table.shape
-    count = first - 4 - classes if first < second else second - 6 if first <= MOST_RANKED_ROWS else 0
+    if first < second:
+        count = first - 4 - classes
+    elif first <= MOST_RANKED_ROWS:
+        count = second - 6
+    else:
+        count = 0
     sizes = [size for size in (2, 3) if count > 0 and count % size == 0]
     if len(sizes) != 1:
         raise TkdnnError(
@@ -93,9 +102,6 @@ def _only_points(path: Path, table: OutputStats, classes: int) -> tuple[int, int
             "Name it in a model file, with a line such as `keypoints: [17, 3]`."
         )
     return count // sizes[0], sizes[0]
-
-
-_OF_CLASSES = (Meaning.LOGITS, Meaning.PROBABILITIES, Meaning.CLASSES)
 
 
 def depth_head(path: Path, export: Export, declared: Mapping[str, Any]) -> Head:
@@ -123,7 +129,9 @@ def semantic_head(
     meaning = _meaning(path, declared, "semantic", usual)
     if len(labels) == 1:
         labels = ("background", *labels)
-    if layout.channels > 1 if meaning is Meaning.CLASSES else max(layout.channels, 2) != len(labels):
+    # One plane holds any class numbers, or the score of one class against the background.
+    fits = layout.channels == 1 if meaning is Meaning.CLASSES else max(layout.channels, 2) == len(labels)
+    if not fits:
         raise TkdnnError(
             f"{path}: {output.name} {list(output.shape)} cannot hold the {meaning.name.lower()} of {len(labels)} "
             "classes. Check the class list, and `values` under `output` in the model file."

@@ -11,22 +11,24 @@ from onnx import TensorProto, helper, numpy_helper
 
 STANDARD_DOMAINS = ("", "ai.onnx")
 
+_OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.DOUBLE)
 
-def all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
+
+def _all_graphs(graph: onnx.GraphProto) -> Iterator[onnx.GraphProto]:
     """The graph, and the bodies of its branches and loops."""
     yield graph
     for node in graph.node:
         for attribute in node.attribute:
             if attribute.HasField("g"):
-                yield from all_graphs(attribute.g)
+                yield from _all_graphs(attribute.g)
 
 
 def all_nodes(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
-    return (node for part in all_graphs(graph) for node in part.node)
+    return (node for part in _all_graphs(graph) for node in part.node)
 
 
 def all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
-    for part in all_graphs(graph):
+    for part in _all_graphs(graph):
         yield from part.initializer
         settings = [attribute for node in part.node for attribute in node.attribute]
         yield from (each.t for each in settings if each.HasField("t"))
@@ -39,7 +41,7 @@ def all_tensors(graph: onnx.GraphProto) -> Iterator[onnx.TensorProto]:
 
 def constants(graph: onnx.GraphProto) -> dict[str, onnx.TensorProto]:
     """The tensors whose values are in the file, by name."""
-    known = {tensor.name: tensor for part in all_graphs(graph) for tensor in part.initializer}
+    known = {tensor.name: tensor for part in _all_graphs(graph) for tensor in part.initializer}
     for node in all_nodes(graph):
         if node.op_type == "Constant" and (value := attributes(node).get("value")) is not None:
             known[node.output[0]] = value
@@ -95,9 +97,6 @@ def batch_shape_nodes(graph: onnx.GraphProto, name: str, source: str, rest: Sequ
     ]
 
 
-_OTHER_FLOATS = (TensorProto.FLOAT16, TensorProto.DOUBLE)
-
-
 def to_float32(graph: onnx.GraphProto) -> None:
     """The precision is the engine's choice, and the kernels read and write float32."""
     for tensor in all_tensors(graph):
@@ -113,7 +112,7 @@ def to_float32(graph: onnx.GraphProto) -> None:
         if node.op_type == "Cast" and node.input[0] in weights and attributes(node).get("to") == TensorProto.FLOAT:
             node.op_type = "Identity"
             node.ClearField("attribute")
-    for part in all_graphs(graph):
+    for part in _all_graphs(graph):
         part.ClearField("value_info")
         for value in (*part.input, *part.output):
             if value.type.tensor_type.elem_type in _OTHER_FLOATS:
@@ -123,7 +122,7 @@ def to_float32(graph: onnx.GraphProto) -> None:
 def remove_no_ops(graph: onnx.GraphProto) -> None:
     """Dropout, Identity and one-input Concat. The outputs keep their names."""
     outputs = {value.name for value in graph.output}
-    pinned = {value.name for body in list(all_graphs(graph))[1:] for value in body.output}
+    pinned = {value.name for body in list(_all_graphs(graph))[1:] for value in body.output}
     needed = outputs | {name for node in all_nodes(graph) for name in node.input if name}
     computed = {name for node in graph.node for name in node.output}
     source_of: dict[str, str] = {}

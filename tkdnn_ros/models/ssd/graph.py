@@ -13,9 +13,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.exported import INPUT_NAME, ExportedTensors, Floats, LayerFolder, Pairing
+from tkdnn_ros.models.exported import INPUT_NAME, ExportedTensors, LayerFolder, Pairing
 from tkdnn_ros.models.exported_graph import ExportedGraph, FeatureMap
 from tkdnn_ros.models.head import IGNORED, Activation, Head, Level, View
+from tkdnn_ros.models.head_values import Floats
+from tkdnn_ros.models.labels import without_background
 from tkdnn_ros.models.model import Model, ModelSpec, Network
 from tkdnn_ros.models.preprocess import Preprocess
 
@@ -24,35 +26,48 @@ if TYPE_CHECKING:
 
 _LAST_MAP_CHANNELS = 64
 
+_PRIORS_PER_CELL = 6
+_MAP_SIDES = {300: (19, 10, 5, 3, 2, 1), 512: (32, 16, 8, 4, 2, 1)}
+_STEPS = (16, 32, 64, 100, 150, 300)
+_SIZES = (60, 105, 150, 195, 240, 285, 330)
+_CENTRE_VARIANCE = 0.1
+_SIZE_VARIANCE = 0.2
+
+# Of the backbone: filters, blocks, and the stride of the first block.
+_STAGES = ((24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1))
+_EXPANSION = 6
+_TAPPED_BLOCK = 14
+# Of the extra layers: hidden channels, and filters.
+_EXTRAS = ((256, 512), (128, 256), (128, 256), (64, 64))
+
 
 def load_ssd(spec: ModelSpec) -> Model:
     folder = LayerFolder(spec.files["weights"])
     size = spec.input_size or (300, 300)
-    classes = folder.count("classification_headers-5") // (PRIORS_PER_CELL * (_LAST_MAP_CHANNELS + 1)) - 1
+    classes = folder.count("classification_headers-5") // (_PRIORS_PER_CELL * (_LAST_MAP_CHANNELS + 1)) - 1
     labels = spec.labels or ()
-    if len(labels) == classes + 1 and labels[0].strip("_").lower() == "background":  # as pytorch-ssd lists them
-        labels = labels[1:]
+    if len(labels) == classes + 1:  # as pytorch-ssd lists them
+        labels = without_background(labels)
     if not labels or len(labels) != classes:
         raise TkdnnError(
             f"{folder.path}: the weights have {classes} classes beside the background, but {spec.name} has "
             f"{len(labels)} names. Give the class list that they were trained with, as labels."
         )
-    preprocess = ssd_preprocess(size)
+    preprocess = ssd_preprocess(*size)
 
     def make_graph() -> "onnx.ModelProto":
-
         return to_onnx(ExportedGraph(spec.name, folder, preprocess.shape), classes)
 
     def exported() -> ExportedTensors | None:
         wanted: dict[Path, tuple[int, Pairing]] = {}
-        for level, side in enumerate(map_sides(size)):
+        for level, side in enumerate(_map_sides(size)):
             headers = {"classification": classes + 1, "regression": 4}
-            for (kind, values), output in zip(headers.items(), output_names(level), strict=True):
-                count = PRIORS_PER_CELL * values * side * side
+            for (kind, values), output in zip(headers.items(), _output_names(level), strict=True):
+                count = _PRIORS_PER_CELL * values * side * side
                 wanted[folder.debug / f"{kind}_headers-{level}.bin"] = count, partial(_pair, output)
         return folder.tensors(preprocess.shape, wanted)
 
-    head = ssd_head(size, classes)
+    head = _ssd_head(size, classes)
     network = Network(spec.name, folder.digest(), {INPUT_NAME: preprocess.shape}, make_graph)
     return Model(network, preprocess, head, labels, exported=exported)
 
@@ -61,40 +76,31 @@ def _pair(output: str, ours: Mapping[str, Floats], theirs: Floats) -> tuple[Floa
     return ours[output].ravel(), theirs
 
 
-PRIORS_PER_CELL = 6
-_MAP_SIDES = {300: (19, 10, 5, 3, 2, 1), 512: (32, 16, 8, 4, 2, 1)}
-_STEPS = (16, 32, 64, 100, 150, 300)
-_SIZES = (60, 105, 150, 195, 240, 285, 330)
-_CENTRE_VARIANCE = 0.1
-_SIZE_VARIANCE = 0.2
+def ssd_preprocess(width: int, height: int) -> Preprocess:
+    return Preprocess(width, height, resize="stretch", channels="rgb", scale=1.0, mean=(127.0,), std=(128.0,))
 
 
-def ssd_preprocess(size: tuple[int, int]) -> Preprocess:
-    return Preprocess(*size, resize="stretch", channels="rgb", scale=1.0, mean=(127.0,), std=(128.0,))
-
-
-def map_sides(size: tuple[int, int]) -> tuple[int, ...]:
+def _map_sides(size: tuple[int, int]) -> tuple[int, ...]:
     width, height = size
     if width != height or width not in _MAP_SIDES:
         raise TkdnnError(f"MobileNetV2-SSD-Lite has no priors for {width}x{height}. Use 300x300 or 512x512.")
     return _MAP_SIDES[width]
 
 
-def output_names(level: int) -> tuple[str, str]:
+def _output_names(level: int) -> tuple[str, str]:
     """Of the scores and the boxes, in the graph that is built from tkDNN's exported weights."""
     return f"scores{level}", f"boxes{level}"
 
 
-def ssd_head(size: tuple[int, int], classes: int) -> Head:
+def _ssd_head(size: tuple[int, int], classes: int) -> Head:
     """For the twelve convolutions as they are, which spares the network any transposing."""
     levels = []
     for level, priors in enumerate(_priors(size)):
         cells = priors.shape[1]
-        scores, boxes = (
-            View(name, channel_stride=cells, anchor_stride=channels * cells)
-            for name, channels in zip(output_names(level), (classes + 1, 4), strict=True)
-        )
-        levels.append(Level(priors.reshape(-1, 6), boxes, scores, anchors=PRIORS_PER_CELL))
+        scores_name, boxes_name = _output_names(level)
+        scores = View(scores_name, channel_stride=cells, anchor_stride=(classes + 1) * cells)
+        boxes = View(boxes_name, channel_stride=cells, anchor_stride=4 * cells)
+        levels.append(Level(priors.reshape(-1, 6), boxes, scores, anchors=_PRIORS_PER_CELL))
     return _make_head(levels, classes, Activation.SOFTMAX)
 
 
@@ -118,13 +124,13 @@ def _make_head(levels: list[Level], classes: int, score_activation: Activation) 
 def _priors(size: tuple[int, int]) -> list[NDArray[np.float32]]:
     """For each map: (priors of a cell, cells, 6)."""
     levels = []
-    for side, step, small, large in zip(map_sides(size), _STEPS, _SIZES, _SIZES[1:], strict=False):
+    for side, step, small, large in zip(_map_sides(size), _STEPS, _SIZES, _SIZES[1:], strict=False):
         shapes = [(small, small), (math.sqrt(small * large),) * 2]
         for root in (math.sqrt(2), math.sqrt(3)):
             shapes += [(small * root, small / root), (small / root, small * root)]
         bases = np.minimum(shapes, size[0])[:, None]
         row, column = np.divmod(np.arange(side * side), side)
-        priors = np.empty((PRIORS_PER_CELL, side * side, 6), np.float32)
+        priors = np.empty((_PRIORS_PER_CELL, side * side, 6), np.float32)
         priors[..., 0:2] = np.minimum((np.column_stack([column, row]) + 0.5) * step, size[0])
         priors[..., 2:4] = bases * _CENTRE_VARIANCE
         priors[..., 4:6] = bases
@@ -132,27 +138,19 @@ def _priors(size: tuple[int, int]) -> list[NDArray[np.float32]]:
     return levels
 
 
-# Filters, blocks, and the stride of the first block.
-_STAGES = ((24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1))
-_EXPANSION = 6
-_TAPPED_BLOCK = 14
-# Hidden channels, and filters.
-_EXTRAS = ((256, 512), (128, 256), (128, 256), (64, 64))
-
-
 def to_onnx(graph: ExportedGraph, classes: int) -> "onnx.ModelProto":
     maps = _feature_maps(graph)
     outputs = {}
     for level, source in enumerate(maps):
         headers = {"classification": classes + 1, "regression": 4}
-        for (kind, values), output in zip(headers.items(), output_names(level), strict=True):
+        for (kind, values), output in zip(headers.items(), _output_names(level), strict=True):
             name = f"{kind}_headers-{level}"
             result = source
             if source is not maps[-1]:
                 result = graph.convolution(f"{name}-0", source, source.channels, 3, groups=source.channels, bias=True)
                 name = f"{name}-3"
                 result = graph.relu6(result)
-            result = graph.convolution(name, result, PRIORS_PER_CELL * values, norm=False)
+            result = graph.convolution(name, result, _PRIORS_PER_CELL * values, norm=False)
             outputs[graph.node("Identity", output, result.name)] = result[1:]
     return graph.finish(outputs)
 
@@ -180,4 +178,6 @@ def _block(
     expanded = graph.relu6(graph.convolution(f"{name}-conv-0", source, hidden))
     result = graph.relu6(graph.convolution(f"{name}-conv-3", expanded, hidden, 3, stride, groups=hidden))
     result = graph.convolution(f"{name}-conv-6", result, filters)
-    return expanded, graph.add(result, source) if result[1:] == source[1:] and stride == 1 else result
+    if result[1:] == source[1:] and stride == 1:
+        result = graph.add(result, source)
+    return expanded, result

@@ -31,6 +31,13 @@ from tkdnn_ros.system.resources import photographs_dir
 from tkdnn_ros.tools.bench.usual import BaselinePipeline
 from tkdnn_ros.tools.shared.random_weights import with_random_weights
 
+# A camera's frame is new memory. So many of them do not fit into a CPU's cache either.
+_IMAGES = 32
+
+_Detect = Callable[[Sequence[Pixels]], list[Detections]]
+
+_WARM_UP_BATCHES = 3
+
 
 @dataclass(frozen=True)
 class LatencyStats:
@@ -69,6 +76,8 @@ class Sustained:
 
 @dataclass(frozen=True)
 class Baseline:
+    """The usual Python pipeline on the same engine."""
+
     latency: LatencyStats
     fps: float
     boxes_per_frame: float
@@ -78,6 +87,8 @@ class Baseline:
 
 @dataclass(frozen=True)
 class BenchRow:
+    """The figures of one input size, precision and batch size."""
+
     input_size: str
     precision: str
     batch: int
@@ -98,13 +109,24 @@ class BenchReport:
     warnings: list[str]
 
 
-# A camera's frame is new memory. So many of them do not fit into a CPU's cache either.
-_IMAGES = 32
-
-
 @dataclass(frozen=True)
 class Plan:
-    """An empty list stands for what the model and the options say."""
+    """What `bench` measures: each combination of input size, precision and batch size.
+
+    Args:
+        inputs: Images, videos or bags to take frames from. With none, the package's photographs.
+        precisions: Such as "fp32" and "fp16". With none, the one that the model and the options say.
+        input_sizes: The network's input, as (width, height). With none, the one that the model and the options say.
+        batch_sizes: How many frames run at once.
+        frame_size: The width and height to which the frames are scaled beforehand.
+        seconds: How long each figure is measured.
+        rate_hz: A camera rate at which to measure too. With 0, only flat out.
+        baseline: Whether to measure the usual numpy and OpenCV pipeline on the same engine too. It needs TensorRT.
+        random_weights: Whether to use seeded weights, for a cfg that has none.
+
+    Example:
+        plan = Plan(precisions=["fp32", "fp16"], batch_sizes=[1, 4], rate_hz=30)
+    """
 
     inputs: Sequence[Path] = ()
     precisions: Sequence[str] = ()
@@ -118,13 +140,28 @@ class Plan:
 
 
 def bench(given: Mapping[str, Any], plan: Plan, announce: Callable[[str], None] = lambda step: None) -> BenchReport:
-    """`given` holds detector options. `announce` hears of each row before it is measured."""
+    """Measures the engine alone, and the whole pipeline from frames to results.
+
+    Args:
+        given: Fields of `Options`, as for `load_model`.
+        plan: What to measure.
+        announce: Gets the name of each row before it is measured.
+
+    Returns:
+        The conditions, a row for each combination in the plan, and warnings about a Jetson's power mode and clocks.
+
+    Example:
+        report = bench({"model": "yolo4tiny"}, Plan(batch_sizes=[1, 4]))
+        for row in report.rows:
+            print(row.batch, row.flat_out.latency.p99_ms, row.sustained.fps)
+    """
     if plan.baseline and backend_name(parse_options(Options, given)) == "cpu":
         raise TkdnnError("--baseline compares two pipelines around a TensorRT engine. Leave it out on the CPU.")
     images = _images(plan)
     rows = []
     sizes: list[dict[str, Any]] = [{"input_size": size} for size in plan.input_sizes] or [{}]
-    for size, precision in product(sizes, [{"precision": name} for name in plan.precisions] or [{}]):
+    precisions = [{"precision": name} for name in plan.precisions] or [{}]
+    for size, precision in product(sizes, precisions):
         chosen = {"max_batch": max(plan.batch_sizes), **given, **size, **precision}
         model, options = load_model(with_random_weights(chosen) if plan.random_weights else chosen)
         if options.max_batch < max(plan.batch_sizes):
@@ -153,8 +190,10 @@ def _measure(detector: Detector, images: list[Pixels], batch: int, plan: Plan) -
     feed = _batches(images, batch)
     at_once = min(batch, runner.max_batch)
     tensor = np.stack([preprocess_frame(Frame.from_array(image), model.preprocess) for image in next(feed)])
-    engine_ms = runner.time_engine(at_once, {model.input_name: tensor[:at_once]}, plan.seconds / 2) * batch / at_once
-    copy_floor = baseline = None
+    inputs = {model.input_name: tensor[:at_once]}
+    engine_ms = runner.time_engine(at_once, inputs, plan.seconds / 2) * batch / at_once
+    copy_floor = None
+    baseline = None
     if detector.identity["backend"] == "tensorrt":
         from tkdnn_ros.backends.tensorrt.copy_floor import copy_floor_ms
         from tkdnn_ros.backends.tensorrt.runner import TensorRtRunner
@@ -193,18 +232,13 @@ def _conditions(detector: Detector, plan: Plan) -> dict[str, str]:
     }
 
 
-Detect = Callable[[Sequence[Pixels]], list[Detections]]
-
-_WARM_UP_BATCHES = 3
-
-
 def _batches(images: Sequence[Pixels], size: int) -> Iterator[list[Pixels]]:
     endless = cycle(images)
     while True:
         yield list(islice(endless, size))
 
 
-def _one_at_a_time(detect: Detect, feed: Iterator[list[Pixels]], seconds: float, rate_hz: float = 0) -> EndToEnd:
+def _one_at_a_time(detect: _Detect, feed: Iterator[list[Pixels]], seconds: float, rate_hz: float = 0) -> EndToEnd:
     """Flat out, or with a batch starting `rate_hz` times a second."""
     for batch in islice(feed, _WARM_UP_BATCHES):
         detect(batch)
@@ -222,7 +256,8 @@ def _one_at_a_time(detect: Detect, feed: Iterator[list[Pixels]], seconds: float,
             timings.append(results[0].timing)
             box_counts.append(sum(map(len, results)) / len(results))
             if rate_hz:
-                sleep(max(0, min(len(times) / rate_hz, seconds) + began - perf_counter()))
+                next_start = began + min(len(times) / rate_hz, seconds)
+                sleep(max(0, next_start - perf_counter()))
         cpu_share = (process_time() - cpu_began) / (perf_counter() - began)
     stages = {
         name.removesuffix("_ms"): statistics.median(getattr(timing, name) for timing in timings)
@@ -244,10 +279,11 @@ def _overlapped(detector: Detector, feed: Iterator[list[Pixels]], seconds: float
         frames += len(pending.result())
         fps = frames / (perf_counter() - began)
     board = sampler.summary()
-    return Sustained(fps, board, board.mean_power_w / fps if board and board.mean_power_w else None)
+    joules_per_frame = board.mean_power_w / fps if board and board.mean_power_w else None
+    return Sustained(fps, board, joules_per_frame)
 
 
-def plot(report: BenchReport, path: Path) -> None:
+def write_chart(report: BenchReport, path: Path) -> None:
     """Draws the throughput as a bar chart."""
     from matplotlib.figure import Figure
 
@@ -267,7 +303,8 @@ def plot(report: BenchReport, path: Path) -> None:
     for number, (name, (colour, rates)) in enumerate(series.items()):
         bars = axes.barh(places + number * thickness, rates, thickness, color=colour, label=name)
         axes.bar_label(bars, fmt="%.0f", padding=3)
-    axes.set_yticks(places + 0.4 - thickness / 2, [f"{r.input_size} {r.precision}, batch {r.batch}" for r in rows])
+    names = [f"{row.input_size} {row.precision}, batch {row.batch}" for row in rows]
+    axes.set_yticks(places + 0.4 - thickness / 2, names)
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.set_xlabel(f"frames a second ({report.conditions['frames'].partition(',')[0]})")

@@ -1,12 +1,11 @@
 """The usual Python pipeline on the same engine: OpenCV before it, numpy and OpenCV after it.
 
-It is meant to be a fair rival. It writes straight into pinned memory in the engine's own type, replays the
+It is meant to be a fair comparison. It writes straight into pinned memory in the engine's own type, replays the
 engine as a CUDA graph, and tests objectness before it reads anything else.
 """
 
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import pairwise
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -28,6 +27,8 @@ from tkdnn_ros.models.model import Model
 if TYPE_CHECKING:
     from tkdnn_ros.backends.tensorrt.runner import TensorRtRunner
 
+_Size = tuple[int, int]
+
 
 class BaselinePipeline:
     def __init__(self, model: Model, runner: "TensorRtRunner", selection: Selection) -> None:
@@ -44,24 +45,25 @@ class BaselinePipeline:
 
     def _run(self, frames: list[Frame]) -> list[Detections]:
         model = self._model
-        times = [perf_counter()]
+        started = perf_counter()
         for frame, target in zip(frames, self._runner.host_tensor(model.input_name), strict=False):
             preprocess_frame(frame, model.preprocess, out=target)
-        times.append(perf_counter())
+        preprocessed = perf_counter()
         outputs = self._runner.run_host_tensors(len(frames))
-        times.append(perf_counter())
+        inferred = perf_counter()
         results = []
         for slot, frame in enumerate(frames):
             own = {name: values[slot] for name, values in outputs.items()}
             results.append(usual_result(own, model, self._selection, (frame.width, frame.height)))
-        before, engine, after = ((end - start) * 1e3 for start, end in pairwise([*times, perf_counter()]))
-        return [replace(results[0], timing=Timing(0.0, before, engine, after, len(frames))), *results[1:]]
+        finished = perf_counter()
+        before_ms = (preprocessed - started) * 1e3
+        engine_ms = (inferred - preprocessed) * 1e3
+        after_ms = (finished - inferred) * 1e3
+        results[0] = replace(results[0], timing=Timing(0.0, before_ms, engine_ms, after_ms, len(frames)))
+        return results
 
 
-Size = tuple[int, int]
-
-
-def usual_result(outputs: Tensors, model: Model, selection: Selection, size: Size) -> Detections:
+def usual_result(outputs: Tensors, model: Model, selection: Selection, size: _Size) -> Detections:
     """One frame's result from its raw outputs. Masks are a plain array of the frame's size, as such code has them."""
     head = model.head
     place = model.preprocess.place(*size)
@@ -79,7 +81,8 @@ def usual_result(outputs: Tensors, model: Model, selection: Selection, size: Siz
     scale = (place.scale_x, place.scale_y)
     if head.task == "pose":
         points = extras.reshape(len(rows), head.extra_count // head.point_size, head.point_size)
-        points[..., :2] = ((points[..., :2] * head.levels[0].priors[0, 2:4] - origin) * scale).clip(0, size)
+        in_input = points[..., :2] * head.levels[0].priors[0, 2:4]
+        points[..., :2] = ((in_input - origin) * scale).clip(0, size)
         return replace(found, keypoints=points)
     if head.task == "obb":
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2
@@ -109,14 +112,15 @@ def _best(found: Candidates, outputs: Tensors, head: Head, selection: Selection)
     return np.asarray(kept, np.intp).reshape(-1)
 
 
-def _dense(outputs: Tensors, model: Model, size: Size) -> Detections:
+def _dense(outputs: Tensors, model: Model, size: _Size) -> Detections:
     layout = model.head.map
     planes = _unpadded(outputs, model, size)
     found = Detections.none(model.labels)
     assert layout is not None
     if model.head.task == "depth":
         values = planes[0] if (layout.scale, layout.offset) == (1, 0) else planes[0] * layout.scale + layout.offset
-        return replace(found, depth=cv2.resize(1 / values.clip(1e-6) if layout.is_inverse else values, size))
+        depth = 1 / values.clip(1e-6) if layout.is_inverse else values
+        return replace(found, depth=cv2.resize(depth, size))
     if layout.meaning is Meaning.CLASSES:
         numbers = planes[0]
     elif layout.channels == 1:
@@ -126,7 +130,7 @@ def _dense(outputs: Tensors, model: Model, size: Size) -> Detections:
     return replace(found, class_map=cv2.resize(numbers.astype(np.uint8), size, interpolation=cv2.INTER_NEAREST))
 
 
-def _unpadded(outputs: Tensors, model: Model, size: Size) -> Floats:
+def _unpadded(outputs: Tensors, model: Model, size: _Size) -> Floats:
     """The map's planes without the cells of the letterbox's border."""
     layout = model.head.map
     preprocess = model.preprocess

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class Goal:
+    """When enough layers are in float."""
+
     max_loss: float
     """What must be met, however many layers it takes."""
     aim: float

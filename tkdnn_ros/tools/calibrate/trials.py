@@ -26,6 +26,10 @@ from tkdnn_ros.tools.shared.likeness import object_likeness
 
 _DIGITS = 5
 
+_PROBE_FRAMES = 4
+_PROBE_BOXES = 200
+_PROBE_SIDE = 160
+
 
 class _GraphRunner:
     """Runs a variant of a model's graph on frames, with the preprocessing that inference uses."""
@@ -41,6 +45,8 @@ class _GraphRunner:
 
 
 class Observer:
+    """Gathers a histogram of each of these tensors in FP32, and derives their scales."""
+
     def __init__(self, model: Model, graph: onnx.ModelProto, tensors: Iterable[str]) -> None:
         self._name = model.name
         self._histograms = {name: Histogram() for name in tensors}
@@ -65,12 +71,9 @@ def _exposing(graph: onnx.ModelProto, tensors: Iterable[str]) -> onnx.ModelProto
     return probe
 
 
-_PROBE_FRAMES = 4
-_PROBE_BOXES = 200
-_PROBE_SIDE = 160
-
-
 class Trials:
+    """The quantised model against FP32, on frames that the scales were not taken from."""
+
     def __init__(
         self,
         model: Model,
@@ -88,7 +91,7 @@ class Trials:
         self._expected = self._results(exact)
         self.finds_something = any(_finds_something(each, selection) for each in self._expected)
         richest = sorted(range(len(frames)), key=lambda index: -_class_count(self._expected[index]))
-        self._probes = [(frames[index], _outline(frames[index], model)) for index in richest[:_PROBE_FRAMES]]
+        self._probes = [(frames[index], _probe_frame(frames[index], model)) for index in richest[:_PROBE_FRAMES]]
         self._probe_expected = self._candidates(exact)
 
     def agreement(self, layers: Collection[str]) -> Agreement:
@@ -128,10 +131,10 @@ class Trials:
     def _candidates(self, runner: _GraphRunner) -> list[Detections]:
         model = replace(self._model, head=replace(self._model.head, nms=Nms.NONE))
         selection = replace(self._selection, threshold=self._selection.threshold / 4, max_detections=_PROBE_BOXES)
-        return [postprocess(runner.run(frame), model, selection, outline) for frame, outline in self._probes]
+        return [postprocess(runner.run(frame), model, selection, target) for frame, target in self._probes]
 
 
-def _outline(frame: Frame, model: Model) -> Frame:
+def _probe_frame(frame: Frame, model: Model) -> Frame:
     """The frame in whose pixels a probe's results are made: a small one for masks and maps, which cost by the pixel."""
     factor = _PROBE_SIDE / max(frame.width, frame.height)
     if model.head.map is None or factor >= 1:

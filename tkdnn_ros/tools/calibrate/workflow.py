@@ -1,4 +1,4 @@
-"""From frames to a calibration: observe, measure, and keep the most harmful layers in float."""
+"""From frames to a calibration: observe, measure, and keep the most sensitive layers in float."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -29,6 +29,8 @@ _LAYER_OVERHEAD = 0.25
 
 @dataclass(frozen=True)
 class CalibrationResult:
+    """A calibration, and what was measured with it."""
+
     calibration: Calibration
     agreement: Agreement
     loss_before: float
@@ -42,7 +44,28 @@ class CalibrationResult:
 def calibrate(
     model: Model, options: Options, frames: Iterable[Frame], goal: Goal, report: Report = lambda *_: None
 ) -> CalibrationResult:
-    """Reads the frames once. If no choice of layers meets the goal, the outcome is the closest one."""
+    """Finds a model's INT8 scales, and the layers that must stay in float. It runs on the CPU.
+
+    Args:
+        model: From `load_model`.
+        options: From `load_model`. Their threshold, classes, crop, rotation and tiles apply, as in detection.
+        frames: Unlabelled frames like those that the robot will see. They are read once, and up to 32 are held
+            aside to measure the loss on.
+        goal: How much may be lost against FP32.
+        report: Gets a step's name, how much of it is done, and its total if that is known.
+
+    Returns:
+        The calibration, and its agreement with FP32. If no choice of layers meets the goal, it is the closest one.
+
+    Raises:
+        TkdnnError: If there are under 2 frames, the model finds nothing in them, or it cannot be quantised.
+
+    Example:
+        model, options = load_model({"model": "yolo4tiny"})
+        frames = (item.frame for item in read_frames(["drive.mp4"]))
+        result = calibrate(model, options, frames, DEFAULT_GOAL)  # from tkdnn_ros.tools.calibrate
+        print(result.agreement.loss, result.calibration.float_layers)
+    """
     look = Look(model, options)
     selection = look.selection
     graph, layers, observer = _prepare(model)
@@ -62,7 +85,8 @@ def calibrate(
         return sum(work.get(layer, 0) for layer in chosen) / sum(work.values())
 
     float_layers: Sequence[str] = ()
-    agreement = before = trials.agreement(layers)
+    before = trials.agreement(layers)
+    agreement = before
     if agreement.loss > goal.aim:
         shared = place(graph.graph, layers).shared(scales)
         ranking = _by_sensitivity(trials, layers, shared, work, report)
@@ -95,11 +119,15 @@ def _as_seen(frames: Iterable[Frame], look: Look) -> Iterator[Frame]:
     """Each view of each frame, as an image of its own."""
     for frame in frames:
         views = look.views(frame)
-        pixels = None if views == [WHOLE_FRAME] else frame.to_bgr()
-        yield from [frame] if pixels is None else (Frame.from_array(view.of(pixels)) for view in views)
+        if views == [WHOLE_FRAME]:
+            yield frame
+        else:
+            pixels = frame.to_bgr()
+            yield from (Frame.from_array(view.of(pixels)) for view in views)
 
 
 def _prepare(model: Model) -> tuple[onnx.ModelProto, list[str], Observer]:
+    """The FP32 graph, its quantisable layers, and an observer of the tensors that those read."""
     graph = quantisable_graph(model.network)
     if any("QuantizeLinear" in node.op_type for node in graph.graph.node):
         raise TkdnnError(f"{model.name} is quantised already. Calibrate its FP32 export.")

@@ -16,12 +16,17 @@ from tkdnn_ros.system.onnx_runtime import onnxruntime_fix, onnxruntime_problem
 from tkdnn_ros.system.resources import package_version
 from tkdnn_ros.tools.doctor.check import Check, Status, pip_install, run_check
 
-_LIBRARIES = ("numpy", "onnx")
 _HELPERS = "av filelock huggingface_hub matplotlib mcap PIL pooch pycocotools rich rosbags simplejpeg yaml zstandard"
 _LEAST_FREE_BYTES = 1 << 30
 
+_JETPACK = "sudo apt install nvidia-jetpack"
+_NVCC_ON_PATH = "PATH=/usr/local/cuda/bin:$PATH"
+
+_DDS_PROFILE_VARIABLES = ("FASTRTPS_DEFAULT_PROFILES_FILE", "FASTDDS_DEFAULT_PROFILES_FILE")
+
 
 def examine(options: Options, root: Path = Path("/")) -> Iterator[Check]:
+    """Every check, in the order in which to fix what they find."""
     board = read_board(root)
     yield Check("tkdnn_ros", "ok", f"{package_version()} ({Path(__file__).parents[2]})")
     yield Check("Python", "ok", f"{platform.python_version()} ({sys.executable}) on {platform.platform()}")
@@ -39,11 +44,13 @@ def _check_libraries(is_jetson: bool) -> Iterator[Check]:
         return run_check(module, f"import {module} as module; print(module.__version__)", fix)
 
     keep_numpy = " numpy<2" * is_jetson
-    numpy, *others = (check(name, pip_install(name + keep_numpy)) for name in _LIBRARIES)
+    numpy = check("numpy", pip_install("numpy" + keep_numpy))
     if is_jetson and numpy.status == "ok" and not numpy.detail.startswith("1."):
         detail = f"{numpy.detail}, but JetPack's OpenCV and cv_bridge are built for numpy 1."
         numpy = Check("numpy", "warning", detail, pip_install("numpy<2"))
-    yield from (numpy, *others, _check_onnxruntime())
+    yield numpy
+    yield check("onnx", pip_install("onnx" + keep_numpy))
+    yield _check_onnxruntime()
 
     opencv = check("cv2", "sudo apt install python3-opencv" if is_jetson else pip_install("opencv-python-headless"))
     if opencv.status != "ok" and "numpy" in opencv.detail and numpy.detail.startswith("2."):
@@ -80,11 +87,9 @@ def _check_folder(name: str, folder: Path) -> Check:
     return Check(name, "ok", detail)
 
 
-_JETPACK = "sudo apt install nvidia-jetpack"
-_NVCC_ON_PATH = "PATH=/usr/local/cuda/bin:$PATH"
-
-
 def check_gpu(device: int, is_jetson: bool) -> Iterator[Check]:
+    """The GPU's software, from the driver up."""
+
     def probe(name: str, call: str, fix: str, if_broken: Status = "problem") -> Check:
         return run_check(name, f"from tkdnn_ros.backends.tensorrt import probe; print(probe.{call})", fix, if_broken)
 
@@ -96,11 +101,14 @@ def check_gpu(device: int, is_jetson: bool) -> Iterator[Check]:
 
     toolkit = _JETPACK if is_jetson else "sudo apt install cuda-toolkit  # no newer than the driver's CUDA"
     access = 'sudo usermod -aG video,render "$USER" && sudo reboot  # a container needs --runtime nvidia'
-    yield (driver := probe("driver", "driver()", access if is_jetson else "sudo ubuntu-drivers install && sudo reboot"))
+    driver = probe("driver", "driver()", access if is_jetson else "sudo ubuntu-drivers install && sudo reboot")
+    yield driver
     # Prebuilt kernels need no nvcc.
-    yield (nvcc := probe("nvcc", "nvcc()", toolkit, if_broken="warning"))
+    nvcc = probe("nvcc", "nvcc()", toolkit, if_broken="warning")
+    yield nvcc
     rebuild = pip_install("--no-cache-dir --force-reinstall pycuda>=2025.1.2" + " numpy<2" * is_jetson)
-    yield (pycuda := probe("pycuda", "pycuda()", f"{_NVCC_ON_PATH} {rebuild}"))
+    pycuda = probe("pycuda", "pycuda()", f"{_NVCC_ON_PATH} {rebuild}")
+    yield pycuda
     if driver.status != "ok":
         yield Check("GPU, CUDA, TensorRT", "skipped", "They need the driver.")
         return
@@ -110,7 +118,8 @@ def check_gpu(device: int, is_jetson: bool) -> Iterator[Check]:
     if pycuda.status != "ok":
         yield Check("GPU, CUDA", "skipped", "They need pycuda.")
         return
-    yield (gpu := probe("GPU", f"device({device})", "sudo dmesg | grep -iE 'nvrm|nvgpu'"))
+    gpu = probe("GPU", f"device({device})", "sudo dmesg | grep -iE 'nvrm|nvgpu'")
+    yield gpu
     if gpu.status == nvcc.status == "ok":
         yield probe("CUDA", f"kernels({device})", toolkit)
     else:
@@ -118,6 +127,7 @@ def check_gpu(device: int, is_jetson: bool) -> Iterator[Check]:
 
 
 def check_board(board: BoardState) -> Iterator[Check]:
+    """A Jetson's power mode, clocks and throttling."""
     yield Check("board", "ok", f"{board.model or 'a Jetson'}, Jetson Linux {board.release or 'of unknown release'}")
     warnings = {warning.kind: warning for warning in board_warnings(board)}
     if board.power_mode is None:
@@ -131,10 +141,8 @@ def check_board(board: BoardState) -> Iterator[Check]:
         yield Check(name, "warning", warning.problem, warning.fix)
 
 
-_DDS_PROFILE_VARIABLES = ("FASTRTPS_DEFAULT_PROFILES_FILE", "FASTDDS_DEFAULT_PROFILES_FILE")
-
-
 def check_ros() -> Iterator[Check]:
+    """ROS 2, and the node that `ros2 launch` would start."""
     distro = os.environ.get("ROS_DISTRO") or ("humble" if sys.version_info < (3, 11) else "jazzy")
     # Loading the middleware starts no participant, so nothing reaches the network.
     middleware = (
@@ -143,7 +151,8 @@ def check_ros() -> Iterator[Check]:
     )
     # Only the node needs ROS, so it is a problem only where someone has sourced it.
     if_broken: Status = "problem" if "ROS_DISTRO" in os.environ else "warning"
-    yield (ros := run_check("ROS 2", middleware, f"source /opt/ros/{distro}/setup.bash", if_broken))
+    ros = run_check("ROS 2", middleware, f"source /opt/ros/{distro}/setup.bash", if_broken)
+    yield ros
     if ros.status != "ok":
         yield Check("vision_msgs", "skipped", "It needs ROS 2.")
         return

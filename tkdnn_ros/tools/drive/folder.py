@@ -27,12 +27,15 @@ def write_drive(folder: Path | str, seconds: float = 6.0, *, lidar: bool = False
     folder = Path(folder).resolve()
     camera = COLOUR["left"]
     with Staging() as staging:
-        names = ("bag", "model.onnx", "model.yaml", "params.yaml", "truth.json")
-        bag, graph, model_file, parameters, answers = (staging.add(folder / name, _refuse) for name in names)
+        bag = staging.add(folder / "bag", _refuse)
+        graph = staging.add(folder / "model.onnx", _refuse)
+        model_file = staging.add(folder / "model.yaml", _refuse)
+        parameters = staging.add(folder / "params.yaml", _refuse)
+        answers = staging.add(folder / "truth.json", _refuse)
         write_bag(bag, seconds, lidar, seed)
         write_model(graph, model_file, camera.width, camera.height)
         parameters.write_text(yaml.safe_dump(_parameters(folder), sort_keys=False, default_flow_style=None, width=999))
-        answers.write_text(json.dumps(_truth(), indent=2) + "\n")
+        answers.write_text(json.dumps(_truth_json(), indent=2) + "\n")
 
 
 def _refuse(path: Path) -> None:
@@ -51,7 +54,7 @@ def _parameters(folder: Path) -> dict[str, Any]:
     return {"/**": {"ros__parameters": values}}
 
 
-def _truth() -> dict[str, Any]:
+def _truth_json() -> dict[str, Any]:
     """The people at the start, which says it all, since their velocities never change."""
     people = {}
     for person in PEOPLE:

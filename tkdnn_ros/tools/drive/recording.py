@@ -21,7 +21,7 @@ _ODOMETRY_RUNS_ON_S = 0.2
 _JITTER_NS = 4_000_000
 _FLOAT32 = 7
 
-_Entry = tuple[int, str, Any]
+_Record = tuple[int, str, Any]
 """When a message is recorded, its topic, and the message."""
 
 
@@ -36,7 +36,8 @@ def write_bag(path: Path, seconds: float, lidar: bool, seed: int) -> None:
         *(_camera(camera, seconds, noise, is_depth=True) for camera in DEPTH.values()),
     ]
     if lidar:
-        beams, echoes = Renderer(LIDAR), np.random.default_rng(seed + 1)  # the other topics stay as they are without it
+        beams = Renderer(LIDAR)
+        echoes = np.random.default_rng(seed + 1)  # the other topics stay as they are without it
         streams.append(_stream(LIDAR, seconds, echoes, lambda stamp: _cloud(stamp, beams.cloud(stamp, echoes))))
     topics = set()
     with writing_bag(path) as bag:
@@ -47,12 +48,14 @@ def write_bag(path: Path, seconds: float, lidar: bool, seed: int) -> None:
             bag.write(topic, time_ns, typestore().serialize_cdr(message, message.__msgtype__))
 
 
-def _stream(sensor: Sensor, seconds: float, noise: np.random.Generator, make: Callable[[int], Any]) -> Iterator[_Entry]:
+def _stream(
+    sensor: Sensor, seconds: float, noise: np.random.Generator, make: Callable[[int], Any]
+) -> Iterator[_Record]:
     for stamp_ns in sensor.stamps(seconds):
         yield stamp_ns + sensor.latency_ms * 10**6 + int(noise.integers(_JITTER_NS)), sensor.topic, make(stamp_ns)
 
 
-def _camera(camera: Pinhole, seconds: float, noise: np.random.Generator, is_depth: bool) -> Iterator[_Entry]:
+def _camera(camera: Pinhole, seconds: float, noise: np.random.Generator, is_depth: bool) -> Iterator[_Record]:
     renderer = Renderer(camera)
 
     def image(stamp_ns: int) -> Any:

@@ -25,10 +25,12 @@ class Renderer:
         self._own_rays = sensor.rays()
         self._origin = sensor.mount[:3, 3]
         self._rays = self._own_rays @ sensor.mount[:3, :3].T
-        self._bearings = (self._rays[:, :2] / np.linalg.norm(self._rays[:, :2], axis=1)[:, None]).T.astype(np.float32)
+        level = self._rays[:, :2]
+        self._bearings = (level / np.linalg.norm(level, axis=1)[:, None]).T.astype(np.float32)
         self._to_ground = np.where(self._rays[:, 2] < 0, self._origin[2] / np.abs(self._rays[:, 2]).clip(1e-9), np.inf)
         self._floor = np.flatnonzero(np.isfinite(self._to_ground))
-        self._floor_xy = (self._origin + self._rays[self._floor] * self._to_ground[self._floor, None])[:, :2].T.copy()
+        on_floor = self._origin + self._rays[self._floor] * self._to_ground[self._floor, None]
+        self._floor_xy = on_floor[:, :2].T.copy()
         self._shape = (sensor.height, sensor.width) if isinstance(sensor, Pinhole) else (1, len(self._rays))
         self._sky = np.full((len(self._rays), 3), _SKY, np.uint8)
 
@@ -91,5 +93,6 @@ def _meet_body(rays: Floats, centre: Floats, person: Person) -> tuple[Floats, Fl
 def _meet_ball(rays: Floats, centres: Floats, radius: float) -> Floats:
     square = (rays**2).sum(axis=1)
     along = (rays * centres).sum(axis=1)
+    discriminant = along**2 - square * ((centres**2).sum(axis=1) - radius**2)
     with np.errstate(invalid="ignore"):
-        return (along - np.sqrt(along**2 - square * ((centres**2).sum(axis=1) - radius**2))) / square
+        return (along - np.sqrt(discriminant)) / square

@@ -3,15 +3,16 @@
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.spatial.transform import Rotation
 
 from tkdnn_ros.perception.objects import Floats
 
 START_NS = 1_700_000_000 * 10**9
 WORLD_FRAME = "odom"
 ROBOT_FRAME = "base_link"
-SPEED = 0.7
+_SPEED = 0.7
 """The robot's, in metres a second."""
-TURN_RATE = 0.12
+_TURN_RATE = 0.12
 """Radians a second, to the left."""
 
 
@@ -49,15 +50,13 @@ def distances_from_truth(positions: Floats, stamp_ns: int) -> Floats:
 
 def robot_pose(stamp_ns: int) -> Floats:
     """The 4 x 4 matrix that takes points from base_link to odom. The robot drives along a circle."""
-    yaw = TURN_RATE * (stamp_ns - START_NS) / 1e9
-    radius = SPEED / TURN_RATE
+    yaw = _TURN_RATE * (stamp_ns - START_NS) / 1e9
+    radius = _SPEED / _TURN_RATE
     return pose((radius * np.sin(yaw), radius * (1 - np.cos(yaw)), 0), yaw=np.degrees(yaw))
 
 
 def pose(position: tuple[float, float, float], roll: float = 0, pitch: float = 0, yaw: float = 0) -> Floats:
     """A 4 x 4 matrix from a position and from angles in degrees, which turn about the axes as a URDF's do."""
-    from scipy.spatial.transform import Rotation
-
     matrix = np.eye(4)
     matrix[:3, :3] = Rotation.from_euler("xyz", (roll, pitch, yaw), degrees=True).as_matrix()
     matrix[:3, 3] = position

@@ -1,4 +1,4 @@
-"""Has pycocotools score boxes, masks, keypoints or oriented boxes."""
+"""COCO AP of boxes, masks, keypoints or oriented boxes: pycocotools, and the entries that it scores."""
 
 import io
 import math
@@ -14,7 +14,6 @@ from pycocotools.cocoeval import COCOeval
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.images.masks import coco_rle
 from tkdnn_ros.models.head import Head
 from tkdnn_ros.options import MAX_DETECTIONS
 from tkdnn_ros.perception.oriented import pairwise_shared_area
@@ -25,6 +24,8 @@ Entries = list[dict[str, Any]]
 
 _OF_REGIONS = ("AP", "AP50", "AP75", "AP_small", "AP_medium", "AP_large", "AR1", "AR10", "AR100")
 _OF_KEYPOINTS = ("AP", "AP50", "AP75", "AP_medium", "AP_large", "AR")
+
+_BODY_SHARE = 0.53  # of its box, where a label has no area: the mean of COCO's people, which Ultralytics takes too
 
 
 def coco_scores(
@@ -44,7 +45,8 @@ def coco_scores(
 
     with redirect_stdout(io.StringIO()):
         kind = {"segment": "segm", "pose": "keypoints"}.get(task, "bbox")
-        evaluation = (_OrientedEvaluation if task == "obb" else COCOeval)(indexed(expected), indexed(found), kind)
+        evaluator = _OrientedEvaluation if task == "obb" else COCOeval
+        evaluation = evaluator(indexed(expected), indexed(found), kind)
         if task == "pose" and (points := len(expected[0]["keypoints"]) // 3) != COCO_POINTS:
             evaluation.params.kpt_oks_sigmas = np.full(points, 1 / points)
         evaluation.evaluate()
@@ -70,20 +72,16 @@ class _OrientedEvaluation(COCOeval):
 
     def computeIoU(self, image: int, category: int) -> NDArray[np.float32]:
         found = sorted(self._dts[image, category], key=lambda entry: -entry["score"])
-        ours, theirs = (
-            np.array([entry["xywhr"] for entry in side], np.float32).reshape(-1, 5)
-            for side in (found, self._gts[image, category])
-        )
+        ours = np.array([entry["xywhr"] for entry in found], np.float32).reshape(-1, 5)
+        theirs = np.array([entry["xywhr"] for entry in self._gts[image, category]], np.float32).reshape(-1, 5)
         shared = pairwise_shared_area(ours, theirs)
-        return shared / (ours[:, 2:4].prod(axis=1)[:, None] + theirs[:, 2:4].prod(axis=1) - shared).clip(1e-9)
+        union = ours[:, 2:4].prod(axis=1)[:, None] + theirs[:, 2:4].prod(axis=1) - shared
+        return shared / union.clip(1e-9)
 
     def summarize(self) -> None:
         precision = self.eval["precision"]
         at_limits = (precision, *(precision[np.isclose(self.params.iouThrs, limit)] for limit in (0.5, 0.75)))
         self.stats = [values[values >= 0].mean() if (values >= 0).any() else -1 for values in at_limits]
-
-
-_BODY_SHARE = 0.53  # of its box, where a label has no area: the mean of COCO's people, which Ultralytics takes too
 
 
 def label_entries(number: int, image: LabelledImage, frame: Frame, categories: Sequence[int], head: Head) -> Entries:
@@ -117,7 +115,7 @@ def found_entries(number: int, found: Detections, categories: Sequence[int | Non
         entry = _entry(number, categories[found.class_id[row]], [x1, y1, x2 - x1, y2 - y1])
         entry["score"] = float(found.score[row])
         if found.mask is not None:
-            entry["segmentation"] = coco_rle(found.mask[row])
+            entry["segmentation"] = coco_mask.encode(np.asfortranarray(found.mask[row], np.uint8))
             entry["shape_area"] = coco_mask.area(entry["segmentation"])
         if found.keypoints is not None:
             points = found.keypoints[row].astype(float)

@@ -20,7 +20,7 @@ from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.head import Head
 from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model import Model
-from tkdnn_ros.models.yaml_entry import Entry
+from tkdnn_ros.models.yaml_entry import YamlEntry
 from tkdnn_ros.system.files import read_text
 from tkdnn_ros.tools.evaluate.labelled import Annotation, GroundTruth, LabelledImage, bounds, image_files
 
@@ -30,6 +30,17 @@ _OUTLINES = {
     "obb": ("oriented boxes", "Give DOTA's labels, or YOLO's with four corners"),
     "semantic": ("class maps", "Give a folder with a PNG of class numbers for each image, or polygons"),
 }
+
+_YAML_SUFFIXES = (".yaml", ".yml")
+_CLASS_LISTS = ("classes.txt", "obj.names", "_darknet.labels", "data.yaml", "dataset.yaml")
+_FOLDERS_UP = 2  # from labels/val or valid/labels to the data set's own
+_LARGEST_FRACTION = 1.5  # a box may hang over the edge, but pixels are far larger
+
+_DOTA_HEADER = re.compile(r"(imagesource|gsd|acquisition dates) *:", re.IGNORECASE)
+_DOTA_LABEL = re.compile(r"((?:\S+\s+){8})([^\s\d.+-].*?)(?:\s+([012]))?")
+
+BACKGROUND = "background"
+UNLABELLED = -1
 
 
 def read_ground_truth(images: Path, annotations: Path, names: Path | None, model: Model) -> GroundTruth:
@@ -57,12 +68,12 @@ def read_ground_truth(images: Path, annotations: Path, names: Path | None, model
     if not any(image.boxes for image in truth.images):
         label = "polygon, and no class map in a folder," if task == "semantic" else "box"
         raise TkdnnError(f"{annotations}: no {label} belongs to an image in {images}. Check both paths.")
-    if problem := _lack(truth, model.head):
+    if problem := _missing_labels(truth, model.head):
         raise TkdnnError(f"{annotations}: {model.name} gives {problem}.")
     return truth
 
 
-def _lack(truth: GroundTruth, head: Head) -> str:
+def _missing_labels(truth: GroundTruth, head: Head) -> str:
     """What the head gives and the labels lack, with the fix, or nothing."""
     labels = [(image.path.name, box) for image in truth.images for box in image.boxes]
     if head.task in _OUTLINES and (bare := [name for name, box in labels if not box.outline]):
@@ -77,12 +88,16 @@ def _lack(truth: GroundTruth, head: Head) -> str:
     return ""
 
 
+# One file for the whole data set: COCO's JSON, and CVAT's XML.
+
+
 def _read_annotation_file(images: Path, path: Path, task: str) -> GroundTruth:
     """The labels of those annotated images that are in the folder or the list `images`."""
     files = image_files(images)
     text = read_text(path, "annotation file")
+    read = _read_cvat if path.suffix.lower() == ".xml" else _read_coco
     try:
-        classes, annotated, notes = (_read_cvat if path.suffix.lower() == ".xml" else _read_coco)(text, task)
+        classes, annotated, notes = read(text, task)
     except (ValueError, KeyError, TypeError, AttributeError, ElementTree.ParseError) as error:
         raise TkdnnError(
             f"{path}: this is not COCO detection JSON or CVAT's XML for images, or it is faulty ({error!r}). Give a "
@@ -172,10 +187,7 @@ def _cvat_outline(shape: ElementTree.Element) -> Iterator[float]:
         yield from (turned.real, turned.imag)
 
 
-_YAML_SUFFIXES = (".yaml", ".yml")
-_CLASS_LISTS = ("classes.txt", "obj.names", "_darknet.labels", "data.yaml", "dataset.yaml")
-_FOLDERS_UP = 2  # from labels/val or valid/labels to the data set's own
-_LARGEST_FRACTION = 1.5  # a box may hang over the edge, but pixels are far larger
+# A text file for each image, as Darknet, Ultralytics, Roboflow and CVAT save them.
 
 
 def _read_text_labels(images: Path, labels: Path | None, names: Path | None, model: Model) -> GroundTruth:
@@ -206,16 +218,19 @@ def _class_list(
 ) -> tuple[tuple[str, ...], Path | None, list[str]]:
     """The classes of a folder of labels, the file that lists them, and a note on where they come from."""
     notes = []
-    if names is None and labels and (names := _find_class_list(labels)) and names.parent != labels.absolute():
-        notes.append(f"The labels' classes are those of {names}.")
+    if names is None and labels:
+        names = _find_class_list(labels)
+        if names and names.parent != labels.absolute():
+            notes.append(f"The labels' classes are those of {names}.")
     if names is None:
         notes.append("The labels have no class list (--names), so their numbers are taken as the model's.")
-    return read_labels(names) if names else tuple(model_labels), names, notes
+    classes = read_labels(names) if names else tuple(model_labels)
+    return classes, names, notes
 
 
 def _point_count(names: Path | None, head: Head) -> int:
     """How many keypoints follow each box. They look like a polygon, so the data set's file or the model must tell."""
-    entries = Entry.read(names, "data set's file").mapping() if names and names.suffix in _YAML_SUFFIXES else {}
+    entries = YamlEntry.read(names, "data set's file").mapping() if names and names.suffix in _YAML_SUFFIXES else {}
     if "kpt_shape" in entries:
         return int(next(iter(entries["kpt_shape"].items()), entries["kpt_shape"]).number(1))
     return head.extra_count // head.point_size if head.task == "pose" else 0
@@ -229,7 +244,7 @@ def _find_class_list(labels: Path) -> Path | None:
 def _label_file(image: Path, images: Path, labels: Path | None) -> Path | None:
     text = image.absolute().with_suffix(".txt")
     before, found, after = str(text).rpartition("/images/")
-    usual = [*([Path(before, "labels", after)] if found else []), text]
+    usual = [Path(before, "labels", after), text] if found else [text]
     if labels is None:
         places = usual
     elif images.is_dir():
@@ -265,7 +280,8 @@ def _yolo_boxes(path: Path, class_count: int, point_count: int) -> list[Annotati
 def _yolo_box(class_index: int, values: list[float], point_count: int) -> Annotation:
     keypoints = np.ones((point_count if values[4:] else 0, 3))
     if len(keypoints):
-        values, given = values[:4], np.reshape(values[4:], (point_count, -1))
+        given = np.reshape(values[4:], (point_count, -1))
+        values = values[:4]
         if given.shape[1] not in (2, 3):
             raise ValueError
         keypoints[:, : given.shape[1]] = given
@@ -278,15 +294,14 @@ def _yolo_box(class_index: int, values: list[float], point_count: int) -> Annota
     return Annotation(class_index, (x - width / 2, y - height / 2, width, height), keypoints=tuple(keypoints.flat))
 
 
-_HEADER = re.compile(r"(imagesource|gsd|acquisition dates) *:", re.IGNORECASE)
-_LABEL = re.compile(r"((?:\S+\s+){8})([^\s\d.+-].*?)(?:\s+([012]))?")
+# DOTA's text files: four corners in pixels, the class's name, and whether the object is difficult.
 
 
 def _are_dota(texts: Iterable[Path]) -> bool:
     """Whether the first line of these label files is DOTA's. A YOLO label has numbers only."""
     lines = (line.strip() for text in texts for line in read_text(text, "label file").splitlines())
     first = next(filter(None, lines), "")
-    return bool(_HEADER.match(first) or _LABEL.fullmatch(first))
+    return bool(_DOTA_HEADER.match(first) or _DOTA_LABEL.fullmatch(first))
 
 
 def _read_dota(texts: Mapping[Path, Path | None]) -> tuple[tuple[str, ...], list[LabelledImage]]:
@@ -299,10 +314,10 @@ def _read_dota(texts: Mapping[Path, Path | None]) -> tuple[tuple[str, ...], list
 def _dota_boxes(path: Path, classes: dict[str, int]) -> list[Annotation]:
     boxes = []
     for number, line in enumerate(map(str.strip, read_text(path, "label file").splitlines()), 1):
-        if not line or _HEADER.match(line):
+        if not line or _DOTA_HEADER.match(line):
             continue
         try:
-            if not (label := _LABEL.fullmatch(line)):
+            if not (label := _DOTA_LABEL.fullmatch(line)):
                 raise ValueError(line)
             corners = list(map(float, label[1].split()))
             class_index = classes.setdefault(label[2], len(classes))
@@ -314,8 +329,7 @@ def _dota_boxes(path: Path, classes: dict[str, int]) -> list[Annotation]:
     return boxes
 
 
-BACKGROUND = "background"
-UNLABELLED = -1
+# A PNG for each image, in which a pixel's value is the number of its class.
 
 
 def _find_class_maps(images: Path, folder: Path, names: Path | None, model_labels: Sequence[str]) -> GroundTruth | None:
@@ -343,7 +357,8 @@ def read_class_map(path: Path, frame: Frame, class_count: int) -> NDArray[np.int
         raise TkdnnError(f"{path}: cannot read the class map ({error}). Save it again as a PNG.") from error
     if numbers.shape[2] >= 3 and np.ptp(numbers[..., :3], axis=2).any():
         raise TkdnnError(f"{path}: the class map is in colours. Save it as a grey or a palette PNG of class numbers.")
-    numbers, (height, width) = numbers[..., 0], numbers.shape[:2]
+    numbers = numbers[..., 0]
+    height, width = numbers.shape
     if abs(width * frame.height - height * frame.width) > max(frame.width, frame.height, width, height):
         raise TkdnnError(
             f"{path} is {width}x{height}, but its image is {frame.width}x{frame.height}. Give it the image's shape."

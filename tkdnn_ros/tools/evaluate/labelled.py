@@ -16,6 +16,8 @@ from tkdnn_ros.frame import Frame
 from tkdnn_ros.sources import IMAGE_SUFFIXES
 from tkdnn_ros.system.image_list import is_list, read_list
 
+_MOST_IMAGE_SIZES = 10  # pycocotools walks each edge pixel by pixel, however far it leads
+
 
 @dataclass(frozen=True)
 class Annotation:
@@ -91,9 +93,6 @@ def image_files(images: Path) -> list[Path]:
     return [path for path in sorted(images.rglob("*")) if path.suffix.lower() in IMAGE_SUFFIXES and path.name[0] != "."]
 
 
-_MOST_IMAGE_SIZES = 10  # pycocotools walks each edge pixel by pixel, however far it leads
-
-
 def mask_of(box: Annotation, image: LabelledImage, frame: Frame) -> dict[str, Any]:
     """The label's pixels in the frame, in COCO's run-length form."""
     height = frame.height
@@ -140,9 +139,14 @@ def _decoded(rle: Mapping[str, Any], image: LabelledImage, frame: Frame) -> NDAr
     try:
         if list(rle["size"]) != [height, width]:
             raise ValueError(f"its size is {rle['size']}")
-        is_text = isinstance(runs := rle["counts"], str)
-        pixels = coco_mask.decode(rle if is_text else coco_mask.frPyObjects(dict(rle), height, width))
-        if coco_mask.encode(pixels)["counts"].decode() != runs if is_text else sum(runs) != pixels.size:
+        runs = rle["counts"]
+        if isinstance(runs, str):
+            pixels = coco_mask.decode(rle)
+            is_filled = coco_mask.encode(pixels)["counts"].decode() == runs
+        else:
+            pixels = coco_mask.decode(coco_mask.frPyObjects(dict(rle), height, width))
+            is_filled = sum(runs) == pixels.size
+        if not is_filled:
             raise ValueError("its runs do not fill it")
     except (ValueError, KeyError, TypeError, OverflowError) as error:
         raise TkdnnError(

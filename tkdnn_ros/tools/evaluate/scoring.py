@@ -20,6 +20,10 @@ from tkdnn_ros.tools.evaluate.labelled import GroundTruth, LabelledImage, pixels
 
 _Prediction = tuple[LabelledImage, Frame, Detections]
 
+_PREFIXES = {"segment": "mask_", "pose": "keypoint_"}
+
+_NAMED_CLASSES = 8
+
 
 @dataclass(frozen=True)
 class ClassScore:
@@ -84,11 +88,26 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
 
 
-_PREFIXES = {"segment": "mask_", "pose": "keypoint_"}
-
-
 def evaluate(detector: Detector, truth: GroundTruth, report: Callable[[int], None] = lambda _: None) -> Evaluation:
-    """Scores the detector on the data set. `report` gets the number of images done."""
+    """Scores a detector on labelled images: COCO AP, or the mean IoU for a semantic model.
+
+    Args:
+        detector: For AP, give it a threshold near 0, since AP covers the whole precision-recall curve.
+        truth: From `read_ground_truth` in `tkdnn_ros.tools.evaluate.ground_truth`. Its classes are matched to the
+            model's by name.
+        report: Gets the number of images done.
+
+    Returns:
+        The summary figures, those of each class, and the classes that only one side has.
+
+    Raises:
+        TkdnnError: If no labelled class is one of the model's, or a label is faulty.
+
+    Example:
+        with Detector("yolo4tiny", threshold=0.001) as detector:
+            truth = read_ground_truth(Path("val2017"), Path("instances_val2017.json"), None, detector.model)
+            print(evaluate(detector, truth).summaries[0]["AP50"])
+    """
 
     def results() -> Iterator[_Prediction]:
         images = ((image, read_image(image.path)) for image in truth.images)
@@ -96,7 +115,9 @@ def evaluate(detector: Detector, truth: GroundTruth, report: Callable[[int], Non
             yield image, frame, found
             report(done)
 
-    return (_mean_iou if detector.model.head.task == "semantic" else _average_precision)(detector, truth, results())
+    if detector.model.head.task == "semantic":
+        return _mean_iou(detector, truth, results())
+    return _average_precision(detector, truth, results())
 
 
 def _average_precision(detector: Detector, truth: GroundTruth, results: Iterator[_Prediction]) -> Evaluation:
@@ -141,13 +162,15 @@ def _mean_iou(detector: Detector, truth: GroundTruth, results: Iterable[_Predict
     is_painted = truth.images[0].class_map is None
     names = (*truth.classes, BACKGROUND) if is_painted else truth.classes
     categories = _Categories(detector, names)
-    none = len(names)
+    none = len(names)  # the category of a pixel that counts for nothing
     known = np.array([each if each in categories.of_class_id else none for each in categories.of_label] + [none])
     found_as = np.full(256, none)
     found_as[: len(detector.labels)] = [none if each is None else each for each in categories.of_class_id]
     labelled = {categories.of_label[box.class_index] for image in truth.images for box in image.boxes}
     categories.scored(labelled or set(categories.of_label))  # refuses before the long run
-    wanted, given, right = np.zeros((3, none + 1), np.int64)
+    wanted = np.zeros(none + 1, np.int64)
+    given = np.zeros_like(wanted)
+    right = np.zeros_like(wanted)
     for image, frame, found in results:
         if image.class_map:
             numbers = read_class_map(image.class_map, frame, len(names))
@@ -156,8 +179,9 @@ def _mean_iou(detector: Detector, truth: GroundTruth, results: Iterable[_Predict
             numbers = _painted(image, frame, known[:-1] != none, background=len(names) - 1)
         theirs = known[numbers].ravel()
         ours = np.where(theirs == none, none, found_as[found.class_map].ravel())
-        for counts, pixels in ((wanted, theirs), (given, ours), (right, theirs[theirs == ours])):
-            counts += np.bincount(pixels, minlength=none + 1)
+        wanted += np.bincount(theirs, minlength=none + 1)
+        given += np.bincount(ours, minlength=none + 1)
+        right += np.bincount(theirs[theirs == ours], minlength=none + 1)
 
     present = set(np.flatnonzero(wanted[:none]).tolist())
     if all(_name_key(names[category]) == BACKGROUND for category in present):
@@ -170,7 +194,8 @@ def _mean_iou(detector: Detector, truth: GroundTruth, results: Iterable[_Predict
     classes = [ClassScore(names[at], int(wanted[at]), {"IoU": iou}) for at, iou in zip(scored, ious, strict=True)]
     summary = {"mIoU": ious.mean(), "pixel_accuracy": right[scored].sum() / wanted[scored].sum()}
     note = f"{wanted[none] / wanted.sum():.1%} of the pixels have no label of the model's classes, and are left out."
-    return Evaluation([summary], "pixels", classes, *categories.unmatched(labelled), (note,) if wanted[none] else ())
+    notes = (note,) if wanted[none] else ()
+    return Evaluation([summary], "pixels", classes, *categories.unmatched(labelled), notes)
 
 
 def _painted(image: LabelledImage, frame: Frame, is_known: Sequence[bool], background: int) -> NDArray[np.int32]:
@@ -180,9 +205,6 @@ def _painted(image: LabelledImage, frame: Frame, is_known: Sequence[bool], backg
     for pixels, class_index in sorted(masks, key=lambda pair: -np.count_nonzero(pair[0])):
         numbers[pixels] = class_index
     return numbers
-
-
-_NAMED_CLASSES = 8
 
 
 def write_plot(path: Path, title: str, classes: Sequence[ClassScore]) -> None:
