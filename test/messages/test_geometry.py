@@ -14,7 +14,10 @@ from rosbags.highlevel import AnyReader
 from rosbags.typesys import Stores, get_typestore
 
 from tkdnn_ros.errors import GeometryError
-from tkdnn_ros.messages.geometry import read_camera_info, read_cloud, read_depth, read_header
+from tkdnn_ros.messages.geometry.camera_info import read_camera_info
+from tkdnn_ros.messages.geometry.cloud import read_cloud
+from tkdnn_ros.messages.geometry.depth import read_depth
+from tkdnn_ros.messages.geometry.stamped import read_header
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
 
@@ -76,12 +79,14 @@ def compressed(image_format, packed, a=np.nan, b=1e30):
     return cdr("CompressedImage", image_format, struct.pack("<iff", 0, a, b) + packed)
 
 
-def cloud(points, dtype, padding=0, cut=0):
+def cloud(points, dtype, padding=0, cut=0, **more):
     records = np.zeros(points.shape[:2], dtype)
+    for name, values in more.items():
+        records[name] = values
     for name, values in zip("xyz", np.moveaxis(points, 2, 0), strict=True):
         if name in dtype.names:
             records[name] = values
-    codes = {"i2": 3, "u2": 4, "f4": 7, "f8": 8}
+    codes = {"i2": 3, "u2": 4, "u4": 6, "f4": 7, "f8": 8}
     fields = [part("PointField", name, at, codes[kind.str[1:]], 1) for name, (kind, at) in dtype.fields.items()]
     data = b"".join(row.tobytes() + b"\xff" * padding for row in records)
     steps = dtype.itemsize, len(data) // len(records)
@@ -127,6 +132,12 @@ def test_compressed_depth_is_millimetres_or_an_inverse(word, pack):
     np.testing.assert_allclose(depth.metres(), [[np.nan, 0.5, 4]])
 
 
+@pytest.mark.parametrize("image_format", ["16UC1; png compressed ", "mono16; png compressed mono16", "png"])
+def test_a_plain_png_is_millimetres(image_format):
+    depth = read_depth(cdr("CompressedImage", image_format, png(MILLIMETRES)), is_compressed=True)
+    np.testing.assert_allclose(depth.metres(), METRES)
+
+
 @given(arrays(np.uint16, array_shapes(min_dims=2, max_dims=2, max_side=30), fill=st.sampled_from([0, 900])))
 def test_rvl_loses_nothing(pixels):
     assert (read_depth(compressed("16UC1; compressedDepth rvl", rvl(pixels)), True).pixels == pixels).all()
@@ -164,11 +175,42 @@ def test_a_real_compressed_frame_equals_its_raw_twin(data):
 def test_a_cloud_of_any_layout_gives_its_finite_points(dtype, padding, shape):
     points = POINTS.reshape(6, 3).copy()
     points[1, 0], points[4, 2] = np.nan, np.inf
-    assert read_cloud(cloud(points.reshape(shape), dtype, padding)).tolist() == points[[0, 2, 3, 5]].tolist()
+    assert read_cloud(cloud(points.reshape(shape), dtype, padding)).points.tolist() == points[[0, 2, 3, 5]].tolist()
+
+
+STAMP_S = 7 + 9e-9
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "unit", "origin", "start"),
+    [
+        ("t", "u4", 1e-9, 0, 0),  # Ouster
+        ("time", "f4", 1, 0, 0),  # Velodyne
+        ("time", "f4", 1, 0, -0.1),  # stamped at the sweep's end
+        ("timestamp", "f8", 1, STAMP_S, -0.1),  # Hesai
+        ("timestamp", "f8", 1e-9, STAMP_S, 0),  # Livox
+        ("offset_time", "u4", 1e-9, 0, 0),
+        ("time", "f4", 1e-3, 0, 0),
+        ("timestamp", "f8", 1, 5000, 0),  # the lidar's own clock
+    ],
+)
+def test_each_drivers_point_times_become_seconds_after_the_stamp(name, kind, unit, origin, start):
+    seconds = start + np.linspace(0, 0.1, 6)
+    stored = (origin + seconds) / unit
+    points = POINTS.reshape(1, 6, 3).copy()
+    points[0, 2] = stored[2] = 0  # a beam with no return
+    sweep = read_cloud(cloud(points, np.dtype([*XYZ.descr, ("ring", "u2"), (name, kind)]), **{name: stored}))
+    assert sweep.points.tolist() == np.delete(points[0], 2, axis=0).tolist()
+    assert sweep.times == pytest.approx(np.delete(seconds, 2), abs=1e-6)
+
+
+@pytest.mark.parametrize("stored", [0, np.nan, np.arange(3) * 1e12])
+def test_a_time_field_that_is_no_sweep_is_left_out(stored):
+    assert read_cloud(cloud(POINTS, np.dtype([*XYZ.descr, ("time", "f4")]), time=stored)).times is None
 
 
 def test_an_empty_cloud_needs_no_fields():
-    assert read_cloud(cdr("PointCloud2", 0, 0, [], False, 0, 0, b"", True)).shape == (0, 3)
+    assert read_cloud(cdr("PointCloud2", 0, 0, [], False, 0, 0, b"", True)).points.shape == (0, 3)
 
 
 def raw_depth(data):
@@ -199,6 +241,7 @@ def model(data):
         (packed_depth, compressed("16UC1; compressedDepth", png(np.ones((4097, 1), "u2"))), "bad_depth"),
         (packed_depth, compressed("16UC1; compressedDepth rvl", rvl(MILLIMETRES)[:-4]), "bad_depth"),
         (packed_depth, compressed("16UC1; compressedDepth rvl", b"\xff" * 12), "bad_depth"),
+        (packed_depth, cdr("CompressedImage", "16UC1; png compressed ", png(np.ones((2, 2), "u1"))), "bad_depth"),
         (read_cloud, cloud(POINTS, XYZ, cut=1), "bad_cloud"),
         (read_cloud, cloud(POINTS, np.dtype([("x", "f4"), ("range", "f4")])), "bad_cloud"),
         (read_cloud, cdr("PointCloud2", 4096, 4096, [], False, 0, 0, b"", True), "bad_cloud"),

@@ -19,6 +19,7 @@ def read_transforms(cdr: bytes | memoryview) -> list[Transform]:
 
 def _read_transform(reader: CdrReader) -> Transform:
     stamp_ns = reader.number("i") * 1_000_000_000 + reader.number("I")
-    parent, child = reader.string(), reader.string()
+    parent = reader.string()
+    child = reader.string()
     x, y, z, i, j, k, w = reader.doubles(7)
     return Transform(parent, child, stamp_ns, (x, y, z), (i, j, k, w))

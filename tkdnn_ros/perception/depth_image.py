@@ -27,12 +27,16 @@ class DepthImage:
     def height(self) -> int:
         return self.pixels.shape[0]
 
+    @property
+    def is_float(self) -> bool:
+        return self.pixels.dtype.kind == "f"
+
     def metres(self, rows: Any = slice(None), columns: Any = slice(None)) -> Floats:
         """The depth at these pixels, or else at all of them, with NaN where there is no reading."""
+        if not (self.inverse or self.is_float):
+            millimetres = self.pixels[rows, columns]
+            return np.where(millimetres > 0, millimetres / 1000, np.nan)
         with np.errstate(all="ignore"):
             stored = self.pixels[rows, columns].astype(np.float64)
-            if self.inverse:
-                depth = self.inverse[0] / (stored - self.inverse[1])
-            else:
-                depth = stored if self.pixels.dtype.kind == "f" else stored / 1000
+            depth = self.inverse[0] / (stored - self.inverse[1]) if self.inverse else stored
             return np.where((stored > 0) & (depth > 0) & (depth < np.inf), depth, np.nan)

@@ -91,7 +91,8 @@ def _distinct_cameras(bag: Bag, available: list[str]) -> list[str]:
     if len(reasons) == len(available):
         raise TkdnnError(f"{bag.path} holds no colour or grey camera images. Record some. {bag.describe_topics()}")
     for topic, reason in reasons.items():
-        log.info("Leaving out %s, with %d frames: %s.", topic, bag.topics[topic].count, reason)
+        if topic not in depth:  # it is no camera, but `locate` may well use it
+            log.info("Leaving out %s, with %d frames: %s.", topic, bag.topics[topic].count, reason)
     return [topic for topic in available if topic not in reasons]
 
 

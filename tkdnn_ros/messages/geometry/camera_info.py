@@ -14,7 +14,10 @@ MAX_COEFFICIENTS = 64
 def read_camera_info(cdr: bytes | memoryview) -> CameraInfo:
     """The calibration in a message. `CameraModel.of` judges whether it can be used."""
     with reading(cdr, "CameraInfo", "bad_camera_info") as (header, reader):
-        height, width, model, count = reader.number("I"), reader.number("I"), reader.string(), reader.number("I")
+        height = reader.number("I")
+        width = reader.number("I")
+        model = reader.string()
+        count = reader.number("I")
         if count > MAX_COEFFICIENTS:
             raise GeometryError(
                 "bad_camera_info",

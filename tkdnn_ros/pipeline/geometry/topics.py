@@ -9,6 +9,7 @@ from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, IMAG
 from tkdnn_ros.options import PipelineOptions
 
 _TRANSPORT = re.compile(r"/(compressed|compressedDepth|ffmpeg|foxglove|h26[45])$")
+_RECTIFIED = re.compile(r"(?<![a-z])(rect(?!ang)|undist)")
 
 
 class Input(NamedTuple):
@@ -18,7 +19,8 @@ class Input(NamedTuple):
     type: str
 
 
-TF, TF_STATIC = Input("/tf", TRANSFORMS), Input("/tf_static", TRANSFORMS)
+TF = Input("/tf", TRANSFORMS)
+TF_STATIC = Input("/tf_static", TRANSFORMS)
 
 
 class CameraInputs(NamedTuple):
@@ -29,6 +31,10 @@ class CameraInputs(NamedTuple):
     ranges: Input | None = None
     """Its depth images or its clouds."""
     depth_info: Input | None = None
+    is_depth_rectified: bool = False
+    """By the depth topic's own name."""
+    is_rectified_stated: bool = False
+    """Whether the option `rectified` gave `is_rectified`, and not the topic's name."""
 
     @property
     def topics(self) -> list[Input]:
@@ -38,19 +44,28 @@ class CameraInputs(NamedTuple):
     @classmethod
     def of(cls, camera: Camera, options: PipelineOptions, resolve: Callable[[str], str]) -> "CameraInputs":
         """The topics that the options ask for. `resolve` gives a topic's full name."""
-        info = Input(options.camera_info, CAMERA_INFO) if options.camera_info else _info_beside(camera.topic)
+        is_stated = options.rectified != "auto"
+        inputs = cls(
+            info=Input(options.camera_info, CAMERA_INFO) if options.camera_info else _info_beside(camera.topic),
+            is_rectified=options.rectified == "true" if is_stated else is_rectified(camera.topic),
+            is_rectified_stated=is_stated,
+        )
         if options.locate == "cloud" and options.cloud:
-            return cls(info, is_rectified(camera.topic), Input(options.cloud, CLOUD))
+            return inputs._replace(ranges=Input(options.cloud, CLOUD))
         if options.locate == "depth" and options.depth:
             topic = resolve(options.depth)
-            depth_type = COMPRESSED_IMAGE if _TRANSPORT.search(topic) else IMAGE
-            return cls(info, is_rectified(camera.topic), Input(options.depth, depth_type), _info_beside(topic))
-        return cls(info, is_rectified(camera.topic))
+            return inputs._replace(
+                ranges=Input(options.depth, COMPRESSED_IMAGE if _TRANSPORT.search(topic) else IMAGE),
+                depth_info=Input(options.depth_info, CAMERA_INFO) if options.depth_info else _info_beside(topic),
+                is_depth_rectified=is_rectified(topic),
+            )
+        return inputs
 
 
 def is_rectified(topic: str) -> bool:
-    """Whether a topic's pictures are free of distortion. No message says so, but image_proc's names do."""
-    return re.search(r"(?<![a-z])rect", topic.lower()) is not None
+    """Whether a topic's pictures are free of distortion. No message says so, but its last name may."""
+    last_name = _TRANSPORT.sub("", topic).rpartition("/")[2]
+    return _RECTIFIED.search(last_name.lower()) is not None
 
 
 def _info_beside(topic: str) -> Input:
