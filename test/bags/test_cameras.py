@@ -42,6 +42,13 @@ def test_each_camera_is_found_once(tmp_path, topics, expected):
     assert {camera.name: camera.topic for camera in find_cameras(bag_of(tmp_path, *topics))} == expected
 
 
+def test_depth_is_not_said_to_be_left_out_since_locate_uses_it(tmp_path, caplog):
+    with caplog.at_level("INFO", "tkdnn_ros"):
+        find_cameras(bag_of(tmp_path, "/a/image", "/a/image/compressed", DEPTH))
+    assert "Leaving out /a/image/compressed" in caplog.text
+    assert DEPTH not in caplog.text
+
+
 def test_given_topics_and_names_hold(tmp_path):
     (camera,) = find_cameras(bag_of(tmp_path, "/a/image", "/a/image/compressed"), ["a/image/compressed"], ["left"])
     assert (camera.name, camera.topic) == ("left", "/a/image/compressed")

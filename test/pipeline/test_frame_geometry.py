@@ -152,7 +152,7 @@ def assert_reads(found, metres):
     np.testing.assert_allclose(found.scan.image.metres()[is_read], metres[is_read], atol=1e-3)
 
 
-@pytest.mark.parametrize("body", [BODY, pose(z=2, pitch=30), pose(z=0.3, pitch=-10, yaw=120), pose(z=2, pitch=90)])
+@pytest.mark.parametrize("body", [BODY, pose(z=2, pitch=30), pose(z=0.3, pitch=-10, yaw=120), pose(z=2, pitch=70)])
 @pytest.mark.parametrize(
     ("name", "has_child"), [("cam", True), ("camera_link", False), ("cam", False), ("optical", False)]
 )
@@ -202,6 +202,13 @@ def test_a_camera_that_does_look_up_or_down_or_lies_on_its_side_is_left_so(name,
     robot = Robot(("base_link", name, optical), frame=name)
     room = [level(0), wall(6), level(4)]
     assert robot.see(pixels=integers(render(room, optical))).pose == pytest.approx(optical)
+
+
+@pytest.mark.parametrize("roll", [90, -90])
+def test_a_camera_on_its_side_may_start_before_a_wall_that_is_as_far_as_the_floor(roll):
+    optical = pose(z=0.8, roll=roll) @ OPTICAL
+    robot = Robot(("base_link", "cam", optical), frame="cam")
+    assert robot.see(pixels=integers(render([wall(0.8)], optical))).pose == pytest.approx(optical)
 
 
 def test_a_camera_that_looks_up_may_pass_a_wall_that_would_fit_as_a_floor():
@@ -305,6 +312,16 @@ def test_a_floor_that_stays_too_low_is_refused_after_some_travel_until_the_trans
     assert [drive(x) == "floor_misplaced" for x in range(6)] == [False] * 4 + [True] * 2
     robot.links(TF_STATIC, 0, ("base_link", "camera_link", mast))
     assert drive(6).pose == pytest.approx(pose(6) @ mast @ OPTICAL)
+
+
+def test_a_depth_camera_on_no_robot_gets_a_ground_under_its_readings_unless_a_ground_frame_was_given(caplog):
+    depth = integers(render(ROOM))
+    mount = ("camera_link", "optical", OPTICAL)
+    assert Robot(mount, target_frame="camera_link").see(0, depth).ground == pytest.approx(pose(z=-0.8), abs=0.01)
+    ground = Robot(mount, target_frame="optical").see(0, depth).ground
+    np.testing.assert_allclose(ground[:3, 2:].T, [[0, -1, 0], [0, 0.8, 0]], atol=0.01)
+    assert "'base_link'" in caplog.text
+    assert Robot(ground_frame="base_footprnt").see(0, depth) == "unknown_frame"
 
 
 def noisy(metres):

@@ -23,6 +23,8 @@ _HOUSING_M = 0.3
 """The frames of one camera are no further apart."""
 _MAX_ROLL = math.sin(math.radians(25))
 _LOOKS_UP = math.cos(math.radians(60))
+_LOOKS_LEVEL = 0.2
+"""To a level camera on its side, a wall ahead looks as the floor does to a body frame that faces down."""
 _LOOKS_DOWN = -0.2
 _BASELINE_TOLERANCE = 0.15
 _OPTICAL_NAME = re.compile(r"optic|(?<![a-z])opt(?![a-z])")
@@ -84,6 +86,8 @@ class CameraFrame:
             self.axes = Axes.SETTLED
         elif not self._is_decided:
             self.axes = self._guess(upright)
+            if self.axes is Axes.LIKELY_OPTICAL and upright < _LOOKS_LEVEL:
+                self.axes = Axes.SETTLED
             self.decide(self.axes is Axes.LIKELY_BODY)
             self._is_decided = self.axes is not Axes.UNKNOWN
 

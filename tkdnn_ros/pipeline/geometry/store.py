@@ -20,7 +20,7 @@ from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, TRANSFORMS
 from tkdnn_ros.messages.transforms import read_transforms
 from tkdnn_ros.options import PipelineOptions
-from tkdnn_ros.perception.camera_frame import Axes, CameraFrame
+from tkdnn_ros.perception.camera_frame import OPTICAL_IN_BODY, Axes, CameraFrame
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
 from tkdnn_ros.perception.depth_image import DepthImage
 from tkdnn_ros.perception.lens import has_distortion
@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 _STAMP = slice(4, 12)  # of a serialised message that starts with a header
 _SCANS_KEPT = 2  # cameras that share a sensor may be a scan apart
 _MAX_CAMERA_FRAMES = 64
+_DEFAULT_GROUND_FRAME = PipelineOptions().ground_frame
 
 _camera_model = lru_cache(maxsize=128)(CameraModel.of)
 
@@ -142,10 +143,9 @@ class Geometry:
         self._say_if_rectified(camera)
         name = model.frame_id or header.frame_id
         pose = self.transform(options.target_frame, name, header.stamp_ns)
-        ground = self.transform(options.target_frame, options.ground_frame, header.stamp_ns)
-        if options.ground_height:
-            ground[:3, 3] += ground[:3, 2] * options.ground_height
         frame = self._camera_frame(name)
+        stated_ground = self._ground(inputs, options, header.stamp_ns)
+        ground = _level_through(pose, frame) if stated_ground is None else stated_ground
         if frame.axes is not Axes.SETTLED:
             frame.observe(ground[:3, 2] @ pose[:3, :3])
         scan = None
@@ -153,6 +153,8 @@ class Geometry:
             sensor = self._sensors[inputs.ranges]
             message = self._nearest(sensor, camera, header.stamp_ns, may_wait)
             scan = self._scan(sensor, message, _Request(inputs, name, ground, options, may_wait))
+            if stated_ground is None:
+                ground[:3, 3] -= ground[:3, 2] * _lowest_drop(scan, ground)
         if not frame.is_known and isinstance(scan, DepthScan):  # it looks the way that its depth does
             frame.decide(is_body=bool(scan.pose[:3, 2] @ pose[:3, 0] > scan.pose[:3, 2] @ pose[:3, 2]))
         return FrameGeometry(_in_frame(model, frame), self._optical_pose(frame, pose), ground, scan)
@@ -180,6 +182,21 @@ class Geometry:
         pose = self.transform(target, camera_frame, stamp_ns)
         optical = self._camera_frame(camera_frame).optical
         return pose if optical is None else pose @ optical
+
+    def _ground(self, inputs: CameraInputs, options: PipelineOptions, stamp_ns: int) -> Floats | None:
+        """The ground's pose, or None for a range sensor that is on no robot, unless a ground frame was asked for."""
+        try:
+            ground = self.transform(options.target_frame, options.ground_frame, stamp_ns)
+        except GeometryError as error:
+            is_missing = error.cause in ("unknown_frame", "unconnected_frames")
+            if not (is_missing and inputs.ranges and options.ground_frame == _DEFAULT_GROUND_FRAME):
+                raise
+            text = f"No transform leads to {options.ground_frame!r}, so the ground is put under the lowest readings."
+            self._say(options.ground_frame, logging.WARNING, f"{text} Set ground_frame, or publish it.")
+            return None
+        if options.ground_height:
+            ground[:3, 3] += ground[:3, 2] * options.ground_height
+        return ground
 
     def _nearest(self, sensor: _RangeSensor, camera: str, stamp_ns: int, may_wait: bool) -> Stamped:
         with self._lock:
@@ -328,6 +345,23 @@ class Geometry:
 
     def _why(self, *sources: Input) -> str:
         return "".join(f" On {each.topic}: {self._refusals[each]}" for each in sources if each in self._refusals)
+
+
+def _level_through(pose: Floats, frame: CameraFrame) -> Floats:
+    """A level plane through a camera: by the target frame if that stands roughly upright, or else by the camera."""
+    body = (pose if frame.optical is None else pose @ frame.optical) @ OPTICAL_IN_BODY.T
+    if body[2, 2] > 0.5:
+        body[:3, :3] = np.eye(3)
+    return body
+
+
+def _lowest_drop(scan: Scan, plane: Floats) -> float:
+    """How far a scan's lowest readings, but for a few strays, lie under a plane."""
+    points = scan.points if isinstance(scan, CloudScan) else DepthSamples(scan.image, scan.model).points
+    row = (np.linalg.inv(plane) @ scan.pose)[2]
+    drops = -(points @ row[:3] + row[3])
+    drops = drops[drops > 0]
+    return float(np.percentile(drops, 98)) if len(drops) else 0.0
 
 
 def _in_frame(model: CameraModel, frame: CameraFrame) -> CameraModel:
