@@ -16,7 +16,9 @@ from tkdnn_ros.system.onnx_runtime import onnxruntime_fix, onnxruntime_problem
 from tkdnn_ros.system.resources import package_version
 from tkdnn_ros.tools.doctor.check import Check, Status, pip_install, run_check
 
-_HELPERS = "av filelock huggingface_hub matplotlib mcap PIL pooch pycocotools rich rosbags simplejpeg yaml zstandard"
+_HELPERS = (
+    "av filelock huggingface_hub jinja2 matplotlib mcap PIL pooch pycocotools rich rosbags simplejpeg yaml zstandard"
+)
 _LEAST_FREE_BYTES = 1 << 30
 
 _JETPACK = "sudo apt install nvidia-jetpack"
