@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from scipy.optimize import linear_sum_assignment
 
 from tkdnn_ros import Detections, TkdnnError, Tracker
-from tkdnn_ros.perception import track_motion
+from tkdnn_ros.perception import tracker as internals
 from tkdnn_ros.perception.tracker import LIFETIME_S, MAX_TRACKS
 
 CAMERA = np.array([[600, 0, 640], [0, 600, 360], [0, 0, 1.0]])
@@ -53,7 +54,7 @@ def test_the_detectors_own_rows_come_back_in_order():
     assert given.track_id is None
 
 
-@pytest.mark.parametrize(("score", "sightings"), [(1.0, 2), (0.8, 2), (0.6, 5), (0.3, 8)])
+@pytest.mark.parametrize(("score", "sightings"), [(1.0, 2), (0.8, 2), (0.6, 5), (0.3, 5)])
 def test_fainter_objects_need_more_sightings_even_beside_a_sure_one(score, sightings):
     tracker = following(box(900))
     found = [ids(tracker, step / 10, box(900), box(100 + step, score=score))[1] for step in range(1, 21)]
@@ -63,10 +64,10 @@ def test_fainter_objects_need_more_sightings_even_beside_a_sure_one(score, sight
 def test_ids_are_drawn_on_confirmation_and_never_again():
     counter = itertools.count(7)
     front, rear = Tracker(ids=counter), Tracker(ids=counter)
-    assert [ids(front, step / 10, *[box(100)] * (step % 2)) for step in range(4)] == [[], [-1], [], [-1]]
+    assert [ids(front, step / 10, *[box(100)] * (step % 3 == 0)) for step in range(4)] == [[-1], [], [], [-1]]
     assert [ids(rear, stamp, box(100)) for stamp in (0, 0.1)] == [[-1], [7]]
     assert ids(front, 0.4, box(100)) == [8]
-    assert [ids(rear, stamp, box(100)) for stamp in (0.05, 0.15)] == [[-1], [9]]  # the stamps jumped back
+    assert [ids(rear, stamp, box(100)) for stamp in (-1, -0.9)] == [[-1], [9]]  # the stamps jumped back
 
 
 def test_weak_boxes_continue_a_track_but_start_none():
@@ -179,19 +180,12 @@ def test_a_crowd_keeps_its_ids_and_the_tracks_are_bounded():
     assert held[7] < held[3] + 50_000  # a crowd's tracks take 200 kB
 
 
-def test_the_filter_agrees_with_the_textbooks_matrices():
-    def sighting(x):
-        return track_motion.measure(np.array([[x - 50, 0, x + 50, 100]]), np.ones(1))
-
-    state = track_motion.start(sighting(0))
-    mean, covariance = np.zeros(2), np.diag([20.0**2, 500**2])
-    for seconds, x in [(0.1, 12), (0.5, 40), (0.03, 47), (1.0, 90)]:
-        step = np.array([[1, seconds], [0, 1]])
-        noise = 80**2 * np.array([[seconds**3 / 3, seconds**2 / 2], [seconds**2 / 2, seconds]])
-        mean, covariance = step @ mean, step @ covariance @ step.T + noise
-        gain = covariance[0] / (covariance[0, 0] + 20**2)
-        mean, covariance = mean + gain * (x - mean[0]), covariance - np.outer(gain, covariance[0])
-        track_motion.predict(state, seconds)
-        track_motion.correct(state, sighting(x))
-        expected = [mean[0], covariance[0, 0], 0, mean[1], covariance[0, 1], covariance[1, 1]]
-        assert state[:, 0, 0] == pytest.approx(expected)
+def test_the_assignment_is_as_good_as_scipys():
+    random = np.random.default_rng(0)
+    for _ in range(300):
+        tracks, boxes = random.integers(1, 14, 2)
+        table = random.random((tracks, boxes)).round(random.integers(1, 4)) * (random.random((tracks, boxes)) < 0.5)
+        chosen = internals._assign(np.where(table > 0, np.arange(boxes), -1), table, int(boxes))
+        paired = np.flatnonzero(chosen >= 0)
+        assert len(set(chosen[paired])) == len(paired)
+        assert table[paired, chosen[paired]].sum() == pytest.approx(table[linear_sum_assignment(-table)].sum())

@@ -1,9 +1,15 @@
-"""Gives each object that one camera sees an id that lasts from frame to frame."""
+"""Gives each object that one camera sees an id that lasts from frame to frame.
+
+Each frame, the tracks are predicted, moved with the camera, matched to the boxes, and corrected. Everything after
+`Tracker` is compiled, and `_step` is its one entry.
+"""
 
 import itertools
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,108 +17,717 @@ from numpy.typing import NDArray
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import MAX_DETECTIONS
-from tkdnn_ros.perception import track_motion as motion
-from tkdnn_ros.perception.track_matching import Indices, Pairs
-from tkdnn_ros.perception.track_motion import CLASS, EVIDENCE, NOTES, TRUST, UNSEEN_S, Floats
+from tkdnn_ros.perception.compiled import compiled
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
+Records = NDArray[Any]
+Record = Any
 
 WEAK_SCORE = 0.1
 """The lowest score of a box that may continue a track."""
 LIFETIME_S = 3.0
-"""How long a confirmed track waits for its next box."""
+"""How long a confirmed track waits for its next box, by default."""
 MAX_TRACKS = 2 * MAX_DETECTIONS
 """Past this many tracks, those that have waited longest are forgotten."""
 
+# Stamps.
 _ASSUMED_STEP_S = 0.05
 """The time between two frames whose stamps do not tell."""
+_JITTER_S = 0.11
+"""A stamp that is this little behind the last one comes from the same clock."""
+_LEAST_LIFETIME_FRAMES = 3.5
+_LONGEST_USUAL_STEP_S = 0.5
+"""A slower camera is tracked as if it had this interval. Over seconds, a speed says little about a place."""
+
+# The filter. These are standard deviations in box sizes and seconds, so that resolution and range do not matter.
+_X, _Y, _WIDTH, _HEIGHT = range(4)
+_NOISE_X = 0.12
+_NOISE_Y = 0.14
+_NOISE_W = 0.12
+_NOISE_H = 0.069
+_SPEED_X = 5.3
+_SPEED_Y = 1.0
+_SPEED_S = 0.56
+_ACC_X = 0.95
+_ACC_Y = 0.053
+_ACC_S = 0.24
+_PERSPECTIVE = 0.62
+"""How much of a box's growth is taken for an approach. The rest is a side that comes into view, or noise."""
+_GROWTH_FADES_S = 0.13
+"""A lost track stops growing, as its last boxes were often cut by what hid it."""
+_COVER_NOISE = 1.4
+_VOTE_TAILS = 0.87
+_VOTE_DOUBT = 5.3
+_STILL_VOTE = 0.38
+
+# Matching. Worth and costs are log likelihoods.
+_WORTH = 9.3
+_TAILS = 1.0
+_MISFIT_COST = 2.3
+_IOU_WORTH = 9.3
+_VAGUENESS_COST = 0.33
+_UNSEEN_COST_PER_S = 0.85
+_FAINT_COST = 6.2
+_COVER_COST = 17.0
+_OTHER_CLASS_COST = 8.7
+_UNCONFIRMED_PRIORITY = 0.12
+_FOOTING = 0.24
+_REACH = 7.6
+"""How many standard deviations from its track a box may lie."""
+_CANDIDATES = 6
+"""How many boxes each track may choose from, which keeps a crowd cheap."""
+_SCORE_GAIN = 0.2
+_DUPLICATE_IOU = 0.55
+_COVER_OWN = 0.8
+_BORDER_PX = 1.5
+_FAR_OUTSIDE_PX = 1e7
+
+# Confirmation.
 _SURE_SCORE = 0.75
-"""Two sightings with this score confirm a track. Fainter ones count for much less, so more are needed."""
-_MOST_SIGHTINGS = 8
-_LOWEST_BEST_SCORE = 0.5
-# With each box, a track takes its class, moves towards its trust, adds its evidence, and is no longer unseen.
-_NOTES_KEPT = np.array([[0], [0.8], [1], [0]])
-_NOTES_TAKEN = np.array([[1], [0.2], [1], [0]])
+"""Two sightings with this score confirm a track. Fainter ones count for much less."""
+_STEADY_S = 0.39
+_STEADY_SIGHTINGS = 3
+"""A track of any score is confirmed once it is this old, and has this many sightings."""
+_COVER_STEADY = 1.6
+_COVER_EVIDENCE = 2.8
+_UNCONFIRMED_LIFETIME_S = 0.15
+_UNCONFIRMED = -1
+_NEEDS_ID = -2
+
+_BOX = np.dtype(
+    [
+        ("value", "f8", 4),  # centre and size, in pixels
+        ("score", "f8"),
+        ("cover", "f8"),  # from 0 to 1: how much it lies on a better box of its class
+        ("class_id", "i8"),
+        ("track", "i8"),
+        ("is_strong", "?"),
+        ("is_new", "?"),
+    ],
+    align=True,
+)
+_TRACK = np.dtype(
+    [
+        ("value", "f8", 4),
+        ("rate", "f8", 4),  # the centre's in pixels, and the size's as a share of itself
+        ("variance", "f8", 4),  # these three are in box sizes
+        ("covariance", "f8", 4),
+        ("rate_variance", "f8", 4),
+        ("score", "f8"),
+        ("evidence", "f8"),
+        ("sightings", "f8"),
+        ("age_s", "f8"),
+        ("unseen_s", "f8"),
+        ("misses", "i8"),  # frames in a row
+        ("class_id", "i8"),
+        ("id", "i8"),
+    ]
+)
+_NO_WARP = np.empty((0, 3))
+
+
+class _State(NamedTuple):
+    """What is known after one frame. It is never changed, so a frame with a stray stamp can be taken back."""
+
+    stamp: float
+    steps: tuple[float, ...]
+    """The seconds between the last few frames."""
+    tracks: Records
+    view: Floats
+    """What the boxes have shown of the image's extent: see `_find_border`."""
+
+    def at(self, stamp: float) -> tuple["_State", float]:
+        """This state with the next frame's stamp, and the seconds until then."""
+        step = stamp - self.stamp
+        if not math.isfinite(stamp) or -_JITTER_S <= step <= 0:
+            return self, _ASSUMED_STEP_S
+        if step > 0:
+            return _State(stamp, (*self.steps[-4:], step), self.tracks, self.view), step
+        tracks = self.tracks[:0] if step < 0 else self.tracks
+        return _State(stamp, self.steps, tracks, self.view), _ASSUMED_STEP_S
+
+    def usual_step(self) -> float | None:
+        """The camera's frame interval, once there has been one."""
+        return statistics.median_low(self.steps) if self.steps else None
 
 
 class Tracker:
     """Follows the boxes of one camera through time.
 
-    A box needs the score `threshold` to start a track. It may be changed between frames, also to an array with a
-    value for each box of the next frame. Trackers that share the counter `ids` never give out the same id.
+    Args:
+        threshold: The score that a box needs to start a track. It may be assigned between frames, also as an array
+            with a value for each box of the next frame.
+        ids: Where ids come from. Trackers that share one counter never give out the same id.
+        lifetime_s: How long a track waits for its next box. It always waits for three of the camera's frames.
+
+    Example:
+        >>> tracker = Tracker(threshold=0.3)
+        >>> found = Detections(np.float32([[10, 10, 50, 90]]), np.float32([0.9]), np.int32([0]), ("person",))
+        >>> [tracker.update(found, stamp).track_id.tolist() for stamp in (0.0, 0.1, 0.2)]
+        [[-1], [1], [1]]
     """
 
-    def __init__(self, threshold: float = 0.3, ids: Iterator[int] | None = None) -> None:
+    def __init__(
+        self, threshold: float = 0.3, ids: Iterator[int] | None = None, lifetime_s: float = LIFETIME_S
+    ) -> None:
+        if not lifetime_s >= 0:
+            raise TkdnnError(f"lifetime_s is {lifetime_s}. Give a number of seconds from 0.")
         self.threshold: float | NDArray[np.floating] = threshold
         self._ids = itertools.count(1) if ids is None else ids
-        self._stamp = math.nan
-        self._state = np.empty((6, 4, 0))
-        self._track_id = np.empty(0, np.int64)
+        self._lifetime_s = lifetime_s
+        view = np.array([[0, 0, 0, 0], [0, 0, math.inf, math.inf]])
+        self._state = _State(math.nan, (), np.empty(0, _TRACK), view)
+        self._previous = self._state
 
     def update(self, detections: Detections, stamp: float, warp: NDArray[np.floating] | None = None) -> Detections:
-        """Returns a frame's own boxes, in their order, with a `track_id` that is -1 while a track is unconfirmed.
+        """Gives a frame's boxes their ids.
 
-        Give it the boxes from `WEAK_SCORE` on: one under `threshold` is returned only if it continues a confirmed
-        track. `stamp` is in seconds, and one that jumps back ends all tracks. `warp` is a 3 x 3 homography that takes
-        pixels of the previous frame to this one, for a camera whose rotation is known.
+        Args:
+            detections: The frame's boxes, from the score `WEAK_SCORE` on.
+            stamp: The frame's time in seconds. Stamps that start again from an earlier time end all tracks.
+            warp: For a camera whose rotation is known, the 3 x 3 homography from the last frame's pixels to these.
+
+        Returns:
+            The same boxes in their order, with a `track_id` that is -1 while a track is unconfirmed. A box under
+            `threshold` is left out, unless it continues a confirmed track.
         """
-        if warp is not None and np.shape(warp) != (3, 3):
-            raise TkdnnError(f"warp has the shape {np.shape(warp)}. Give a 3 x 3 homography, or None.")
-        step = self._advance(float(stamp), warp)
+        homography = _homography(warp)
+        self._previous = self._state_before(stamp)
+        state, step = self._previous.at(float(stamp))
+        usual_step = self._previous.usual_step() or step
+        lifetime_s = max(self._lifetime_s, _LEAST_LIFETIME_FRAMES * usual_step)
+        pace = min(1.0, _LONGEST_USUAL_STEP_S / usual_step)
+
+        # These are copies, since another dtype, layout or write flag would be compiled anew.
+        xyxy = np.array(detections.xyxy, np.float32, order="C")
+        score = np.array(detections.score, np.float32)
+        class_id = np.array(detections.class_id, np.int32)
         is_strong = detections.score >= self.threshold
-        rows, seen = _sightings(detections, is_strong)
-        pairs = Pairs(self._state, seen, is_strong[rows])
-        pairs.follow_camera(step)
-        tracks, found, new = pairs.match()
-        self._state[NOTES, UNSEEN_S] += step
-        track_id = np.full(len(is_strong), -1, np.int64)
-        track_id[rows[found]] = self._continue(tracks, seen.take(found, 2))
-        if len(new):
-            new = new[rows[new].argsort()]  # so that the better box gets the lower id
-            self._state = np.concatenate([self._state, motion.start(seen.take(new, 2))], axis=2)
-            self._track_id = np.concatenate([self._track_id, track_id[rows[new]]])
-        tracked, kept = replace(detections, track_id=track_id), (is_strong | (track_id >= 0)).nonzero()[0]
+        tracks = np.zeros(len(state.tracks) + len(score), _TRACK)
+        boxes = np.zeros(len(score), _BOX)
+        view = state.view.copy()
+        from_left = _read_boxes(xyxy, score, class_id, is_strong, boxes).argsort()
+        track_id = np.empty(len(score), np.int64)
+        count = _step(
+            state.tracks, tracks, view, boxes, from_left, homography, step * pace, lifetime_s * pace, track_id
+        )
+        for row in (track_id == _NEEDS_ID).nonzero()[0].tolist():
+            track_id[row] = tracks["id"][boxes["track"][row]] = next(self._ids)
+
+        tracks = tracks[:count]
+        if count > MAX_TRACKS:
+            tracks = tracks[tracks["unseen_s"].argsort(kind="stable")[:MAX_TRACKS]]
+        self._state = _State(state.stamp, state.steps, tracks, view)
+        tracked = replace(detections, track_id=track_id)
+        kept = (is_strong | (track_id >= 0)).nonzero()[0]
         return tracked if len(kept) == len(track_id) else tracked[kept]
 
-    def _advance(self, stamp: float, warp: NDArray[np.floating] | None) -> float:
-        """Ends the tracks that are over, moves the others to this frame, and returns the seconds since the last."""
-        step, self._stamp = stamp - self._stamp, stamp
-        if step == 0 or math.isnan(step):
-            step = _ASSUMED_STEP_S
-        if not 0 < step <= LIFETIME_S:
-            step = _ASSUMED_STEP_S
-            self._keep(np.zeros(len(self._track_id), bool))
-        unseen_s = self._state[NOTES, UNSEEN_S]
-        is_alive = unseen_s <= np.where(self._track_id < 0, 0.0, LIFETIME_S - step)
-        if len(unseen_s) > MAX_TRACKS:
-            is_alive[unseen_s.argsort(kind="stable")[MAX_TRACKS:]] = False
-        self._keep(is_alive)
-        motion.predict(self._state, step)
-        if warp is not None and np.isfinite(warp).all():
-            self._keep(motion.turn(self._state, np.asarray(warp, np.float64)))
-        return step
+    def stamp_before(self, stamp: float) -> float | None:
+        """The stamp of the frame from which the `warp` for `stamp` must start: the last one that was no stray."""
+        before = self._state_before(stamp).stamp
+        return None if math.isnan(before) else before
 
-    def _continue(self, tracks: Indices, seen: Floats) -> NDArray[np.int64]:
-        """Gives tracks their boxes, confirms those that have been seen enough, and returns their ids."""
-        state = self._state.take(tracks, 2)
-        motion.correct(state, seen)
-        state[NOTES] = _NOTES_KEPT * state[NOTES] + _NOTES_TAKEN * seen[NOTES]
-        self._state[..., tracks] = state
-        for track in tracks[(self._track_id[tracks] < 0) & (state[NOTES, EVIDENCE] >= 1)].tolist():
-            self._track_id[track] = next(self._ids)
-        return self._track_id[tracks]
+    def _state_before(self, stamp: float) -> _State:
+        """The state that a frame follows on.
 
-    def _keep(self, is_kept: NDArray[np.bool_]) -> None:
-        if np.count_nonzero(is_kept) < len(is_kept):
-            self._state, self._track_id = self._state.compress(is_kept, 2), self._track_id[is_kept]
+        One stamp cannot tell a stray from a new clock. So a jump ends the tracks, and the next stamp brings them back
+        if it belongs to the clock of before.
+        """
+        jump = abs(stamp - self._state.stamp)
+        if jump > _JITTER_S and -_JITTER_S <= stamp - self._previous.stamp < jump:
+            return self._previous
+        return self._state
 
 
-def _sightings(detections: Detections, is_strong: NDArray[np.bool_]) -> tuple[Indices, Floats]:
-    """The rows of the boxes that can be tracked, from left to right, and what the filter needs of them."""
-    rows = ((is_strong | (detections.score >= WEAK_SCORE)) & np.isfinite(detections.xyxy).all(1)).nonzero()[0]
-    score = np.minimum(np.maximum(detections.score[rows], WEAK_SCORE, dtype=np.float64), 1.0)
-    seen = motion.measure(detections.xyxy.take(rows, 0), score)
-    seen[NOTES, CLASS] = detections.class_id[rows]
-    # Scores count against the frame's best, since some detectors are modest throughout.
-    seen[NOTES, TRUST] = score / score.max(initial=_LOWEST_BEST_SCORE)
-    seen[NOTES, EVIDENCE] = np.maximum(np.minimum(score**4 * (0.5 / _SURE_SCORE**4), 0.9), 1 / _MOST_SIGHTINGS)
-    from_left = seen[motion.VALUE, 0].argsort(kind="stable")
-    return rows[from_left], seen.take(from_left, 2)
+def warm_up() -> None:
+    """Compiles the tracker, or loads it from the cache, so that no frame waits for that."""
+    Tracker().update(Detections.none(), 0.0)
+
+
+def _homography(warp: NDArray[np.floating] | None) -> Floats:
+    if warp is None:
+        return _NO_WARP
+    if np.shape(warp) != (3, 3):
+        raise TkdnnError(f"warp has the shape {np.shape(warp)}. Give a 3 x 3 homography, or None.")
+    return np.array(warp, np.float64, order="C")
+
+
+@compiled
+def _read_boxes(xyxy: Any, score: Any, class_id: Any, is_strong: Any, boxes: Records) -> Floats:
+    """Fills in `boxes`, and returns the x of their centres. That of a box which cannot be tracked is infinite."""
+    centres = np.empty(len(boxes))
+    for row in range(len(boxes)):
+        box = boxes[row]
+        value = box["value"]
+        is_usable = is_strong[row] or score[row] >= WEAK_SCORE
+        for axis in range(2):
+            low = float(xyxy[row, axis])
+            high = float(xyxy[row, axis + 2])
+            value[axis] = (low + high) / 2
+            value[axis + 2] = max(high - low, 1.0)
+            is_usable = is_usable and abs(low) + abs(high) < _FAR_OUTSIDE_PX
+        if not is_usable:
+            value[_X] = math.inf
+        box["score"] = min(max(float(score[row]), WEAK_SCORE), 1.0)
+        box["class_id"] = class_id[row]
+        box["is_strong"] = box["is_new"] = is_strong[row] and is_usable
+        centres[row] = value[_X]
+    return centres
+
+
+@compiled
+def _step(
+    old: Records,
+    tracks: Records,
+    view: Floats,
+    boxes: Records,
+    from_left: Indices,
+    warp: Floats,
+    seconds: float,
+    lifetime_s: float,
+    track_id: Indices,
+) -> int:
+    """Takes the `old` tracks through one frame, into `tracks`, and returns how many those are. Fills in `track_id`."""
+    _find_border(view, boxes)
+    _find_cover(boxes, from_left)
+    count = 0
+    for index in range(len(old)):
+        tracks[count] = old[index]
+        track = tracks[count]
+        _predict(track, seconds)
+        if _is_alive(track, lifetime_s) and (len(warp) == 0 or _turn(track["value"], warp)):
+            count += 1
+
+    # The first round's pairs only tell how the camera has moved.
+    live = tracks[:count]
+    for is_vote in (True, False):
+        choices, worths = _candidates(live, boxes, from_left, view[1], is_vote)
+        chosen = _assign(choices, worths, len(boxes))
+        if is_vote:
+            _follow_camera(live, boxes, chosen)
+
+    for row in range(len(boxes)):
+        track_id[row] = _UNCONFIRMED
+    for index in range(count):
+        track = live[index]
+        row = chosen[index]
+        if row < 0:
+            track["misses"] += 1
+            track["sightings"] -= 0.5
+            continue
+        _claim(boxes, row, choices[index])
+        _correct(track, boxes[row])
+        _count_sighting(track, boxes[row])
+        boxes[row]["track"] = index
+        track_id[row] = track["id"]
+    for row in range(len(boxes)):
+        if boxes[row]["is_new"]:
+            _start(tracks[count], boxes[row])
+            _count_sighting(tracks[count], boxes[row])
+            count += 1
+    return count
+
+
+@compiled
+def _find_border(view: Floats, boxes: Records) -> None:
+    """Learns the border of the image, or of its crop, as the line that boxes reach again and never cross.
+
+    The view's first row is how far left, up, right and down boxes have reached. Its second row is the same where that
+    is a border, and else infinite.
+    """
+    for side in range(4):
+        outwards = -1.0 if side < 2 else 1.0
+        furthest = -math.inf
+        for row in range(len(boxes)):
+            value = boxes[row]["value"]
+            if value[_X] < math.inf:
+                furthest = max(furthest, outwards * value[side % 2] + value[side % 2 + 2] / 2)
+        if furthest > view[0, side] + _BORDER_PX:
+            view[1, side] = math.inf
+        elif furthest > view[0, side] - _BORDER_PX:
+            view[1, side] = view[0, side]
+        view[0, side] = max(view[0, side], furthest)
+
+
+@compiled
+def _find_cover(boxes: Records, from_left: Indices) -> None:
+    """Notes how much each box lies on a better one. A faint box that does is mostly a part, or two objects in one."""
+    for place in range(len(boxes)):
+        box = boxes[from_left[place]]
+        value = box["value"]
+        for direction in (-1, 1):
+            for at in range(place + direction, len(boxes) if direction > 0 else -1, direction):
+                other = boxes[from_left[at]]
+                if not abs(other["value"][_X] - value[_X]) < value[_WIDTH]:
+                    break
+                if other["class_id"] == box["class_id"] and other["score"] < box["score"]:
+                    shared = _overlap(value, other["value"])
+                    if shared > 0:
+                        area = _area(other["value"])
+                        other["cover"] = max(
+                            other["cover"], shared / area * min(area / _area(value), 1.0) ** (1 - min(_COVER_OWN, 1.0))
+                        )
+
+
+@compiled
+def _area(value: Floats) -> float:
+    return float(value[_WIDTH] * value[_HEIGHT])
+
+
+@compiled
+def _overlap(first: Floats, second: Floats) -> float:
+    area = 1.0
+    for axis in range(2):
+        shared = (first[axis + 2] + second[axis + 2]) / 2 - abs(first[axis] - second[axis])
+        area *= max(min(shared, first[axis + 2], second[axis + 2]), 0.0)
+    return area
+
+
+@compiled
+def _iou(first: Floats, second: Floats) -> float:
+    shared = _overlap(first, second)
+    return shared / (_area(first) + _area(second) - shared)
+
+
+@compiled
+def _unit(value: Floats, axis: int) -> float:
+    """The box size in which x or y is measured. It lies between that axis' own side and the mean of both."""
+    return math.sqrt(value[axis + 2] * math.sqrt(_area(value)))
+
+
+@compiled
+def _noise(axis: int) -> float:
+    return (_NOISE_X, _NOISE_Y, _NOISE_W, _NOISE_H)[axis] ** 2
+
+
+@compiled
+def _box_variance(box: Record, axis: int) -> float:
+    """How far a box strays from its object. One that is faint, or lies on another, strays further."""
+    return float(_noise(axis) * (1 + _COVER_NOISE * box["cover"]) / box["score"] ** 2)
+
+
+@compiled
+def _start(track: Record, box: Record) -> None:
+    """Makes a track of a box that was seen once, and may be moving in any direction."""
+    for axis in range(4):
+        track["value"][axis] = box["value"][axis]
+        track["rate"][axis] = 0.0
+        track["variance"][axis] = _box_variance(box, axis)
+        track["covariance"][axis] = 0.0
+        track["rate_variance"][axis] = (_SPEED_X, _SPEED_Y, _SPEED_S, _SPEED_S)[axis] ** 2
+    track["score"] = box["score"]
+    track["evidence"] = track["sightings"] = track["age_s"] = 0.0
+    track["id"] = _UNCONFIRMED
+
+
+@compiled
+def _predict(track: Record, seconds: float) -> None:
+    """Moves a track ahead at a constant velocity in space: what comes nearer grows, and speeds up in the image."""
+    value = track["value"]
+    rate = track["rate"]
+    if track["misses"]:
+        rate[_WIDTH] *= math.exp(-seconds / _GROWTH_FADES_S)
+        rate[_HEIGHT] *= math.exp(-seconds / _GROWTH_FADES_S)
+    zoom = 1 / min(max(1 - _PERSPECTIVE * rate[_HEIGHT] * seconds, 0.5), 2.0)
+    for axis in range(2):
+        value[axis] += rate[axis] * seconds * zoom
+        rate[axis] *= zoom * zoom
+        growth = rate[axis + 2] * seconds * math.sqrt(zoom)
+        value[axis + 2] *= math.exp(min(max(growth, -1.0), 1.0))
+        rate[axis + 2] *= zoom
+    for axis in range(4):
+        noise = (_ACC_X, _ACC_Y, _ACC_S, _ACC_S)[axis] ** 2 * seconds
+        drift = track["rate_variance"][axis] * seconds
+        track["variance"][axis] += seconds * (2 * track["covariance"][axis] + drift + noise * seconds / 3)
+        track["covariance"][axis] += drift + noise * seconds / 2
+        track["rate_variance"][axis] += noise
+    track["unseen_s"] += seconds
+    track["age_s"] += seconds
+
+
+@compiled
+def _correct(track: Record, box: Record) -> None:
+    """Moves a track towards its box, with a Kalman filter for each of x, y and the logarithms of the sides."""
+    value = track["value"]
+    seen = box["value"]
+    for axis in range(4):
+        noise = _box_variance(box, axis)
+        spread = track["variance"][axis] + noise
+        gain = track["variance"][axis] / spread
+        rate_gain = track["covariance"][axis] / spread
+        if axis < 2:
+            surprise = seen[axis] - value[axis]
+            value[axis] += gain * surprise
+        else:
+            surprise = math.log(seen[axis] / value[axis])
+            value[axis] *= math.exp(gain * surprise)
+        track["rate"][axis] += rate_gain * surprise
+        track["rate_variance"][axis] -= rate_gain * track["covariance"][axis]
+        track["variance"][axis] = gain * noise
+        track["covariance"][axis] = rate_gain * noise
+
+
+@compiled
+def _turn(value: Floats, warp: Floats) -> bool:
+    """Moves a box through a homography, and tells whether it is still in front of the camera."""
+    determinant = 0.0
+    for i in range(3):
+        j = (i + 1) % 3
+        k = (i + 2) % 3
+        determinant += warp[0, i] * (warp[1, j] * warp[2, k] - warp[1, k] * warp[2, j])
+    if not math.isfinite(determinant):
+        return True
+    x = value[_X]
+    y = value[_Y]
+    depth = warp[2, 0] * x + warp[2, 1] * y + warp[2, 2]
+    for axis in range(2):
+        value[axis] = (warp[axis, 0] * x + warp[axis, 1] * y + warp[axis, 2]) / depth
+    # Each side is stretched as at the centre, since the bounds of the corners would grow with every roll.
+    for axis in range(2):
+        across = warp[0, axis] - value[_X] * warp[2, axis]
+        down = warp[1, axis] - value[_Y] * warp[2, axis]
+        value[axis + 2] *= math.hypot(across, down) / abs(depth)
+    # A homography's sign is free. That of a rotation has a positive determinant.
+    return bool(depth * determinant > 0 and abs(value[_X]) + abs(value[_Y]) < _FAR_OUTSIDE_PX)
+
+
+@compiled
+def _follow_camera(tracks: Records, boxes: Records, chosen: Indices) -> None:
+    """Moves all tracks by the step from track to box on which the pairs agree, which takes out a pan or a jolt."""
+    for axis in range(2):
+        shift = disagreement = 0.0
+        votes = 0
+        for _ in range(3):  # each round gives less weight to the pairs that disagree with the last
+            total = squares = weights = 0.0
+            votes = 0
+            for index in range(len(tracks)):
+                if chosen[index] < 0:
+                    continue
+                track = tracks[index]
+                box = boxes[chosen[index]]
+                step = box["value"][axis] - track["value"][axis]
+                size = track["value"][axis + 2]
+                spread = (track["variance"][axis] + _box_variance(box, axis)) * size * size
+                weight = math.sqrt(size) / (spread + (step - shift) ** 2 / _VOTE_TAILS)
+                total += weight * step
+                squares += weight * step * step
+                weights += weight
+                votes += 1
+            if votes < 2:  # a lone object must not pass for the camera
+                return
+            shift = total / weights
+            disagreement = squares / weights - shift * shift
+        if shift:
+            shift *= (
+                shift
+                * shift
+                / (shift * shift + _VOTE_DOUBT * max(disagreement, 0.0) / (votes - 1))
+                * (votes - 1)
+                / (votes - 1 + _STILL_VOTE)
+            )
+        for index in range(len(tracks)):
+            tracks[index]["value"][axis] += shift
+
+
+@compiled
+def _candidates(
+    tracks: Records, boxes: Records, from_left: Indices, border: Floats, is_vote: bool
+) -> tuple[Indices, Floats]:
+    """Each track's best few boxes, or -1, and the worth of each pair. Only neighbours are compared."""
+    choices = np.full((len(tracks), _CANDIDATES), -1)
+    worths = np.zeros((len(tracks), _CANDIDATES))
+    visible = np.empty(4)
+    for index in range(len(tracks)):
+        track = tracks[index]
+        is_in_view = _clip(track["value"], border, visible)
+        if track["misses"] and (is_vote or not is_in_view):
+            continue
+        reach_x = _reach(track, _X)
+        reach_y = _reach(track, _Y)
+        for place in range(_first_from(boxes, from_left, visible[_X] - reach_x), len(boxes)):
+            box = boxes[from_left[place]]
+            if not box["value"][_X] - visible[_X] < reach_x:
+                break
+            if abs(box["value"][_Y] - visible[_Y]) > reach_y or (is_vote and not box["is_strong"]):
+                continue
+            worth = _worth(track, visible, box)
+            worst = 0
+            for slot in range(_CANDIDATES):
+                if worths[index, slot] < worths[index, worst]:
+                    worst = slot
+            if worth > worths[index, worst]:
+                worths[index, worst] = worth
+                choices[index, worst] = from_left[place]
+    return choices, worths
+
+
+@compiled
+def _clip(value: Floats, border: Floats, visible: Floats) -> bool:
+    """Writes what the border leaves of a box, as a detector would give it, and tells whether its centre is in view."""
+    is_in_view = True
+    for axis in range(2):
+        low = max(value[axis] - value[axis + 2] / 2, -border[axis])
+        high = min(value[axis] + value[axis + 2] / 2, border[axis + 2])
+        visible[axis] = (low + high) / 2 if high > low else value[axis]
+        visible[axis + 2] = high - low if high > low else value[axis + 2]
+        is_in_view = is_in_view and low < value[axis] < high
+    return is_in_view
+
+
+@compiled
+def _reach(track: Record, axis: int) -> float:
+    """How many pixels from a track its box may lie, even a faint one."""
+    return _REACH * _unit(track["value"], axis) * math.sqrt(track["variance"][axis] + 3 * _noise(axis))
+
+
+@compiled
+def _first_from(boxes: Records, from_left: Indices, x: float) -> int:
+    """The first place in `from_left` whose box has its centre at `x` or beyond."""
+    first = 0
+    last = len(boxes)
+    while first < last:
+        middle = (first + last) // 2
+        if boxes[from_left[middle]]["value"][_X] < x:
+            first = middle + 1
+        else:
+            last = middle
+    return first
+
+
+@compiled
+def _worth(track: Record, expected: Floats, box: Record) -> float:
+    """How much speaks for a box being a track's object. A pair is possible if this is positive."""
+    seen = box["value"]
+    offsets = (
+        (seen[_X] - expected[_X]) / _unit(track["value"], _X),
+        (seen[_Y] - expected[_Y] + _FOOTING * (seen[_HEIGHT] - expected[_HEIGHT])) / _unit(track["value"], _Y),
+        math.log(seen[_WIDTH] / expected[_WIDTH]),
+        math.log(seen[_HEIGHT] / expected[_HEIGHT]),
+    )
+    misfit = 0.0
+    vagueness = 1.0  # a track that could be anywhere is near every box, which says little
+    for axis in range(4):
+        spread = track["variance"][axis] + _box_variance(box, axis)
+        misfit += offsets[axis] ** 2 / spread
+        vagueness *= spread / _noise(axis)
+    worth = _WORTH + _IOU_WORTH * _iou(expected, seen)
+    worth -= _MISFIT_COST * math.log(1 + misfit / _TAILS)  # Student's t, since objects swerve and boxes jump
+    worth -= _VAGUENESS_COST * math.log(vagueness)
+    worth -= _UNSEEN_COST_PER_S * track["unseen_s"]
+    worth -= (_FAINT_COST + _COVER_COST * box["cover"]) * (1 - box["score"])
+    if box["class_id"] != track["class_id"]:
+        worth -= _OTHER_CLASS_COST
+    priority = math.sqrt(track["score"]) * (_UNCONFIRMED_PRIORITY if track["id"] == _UNCONFIRMED else 1.0)
+    return float(worth * priority)
+
+
+@compiled
+def _assign(choices: Indices, worths: Floats, box_count: int) -> Indices:
+    """The box of each track, or -1, such that the total worth is greatest.
+
+    This is the Hungarian method on a sparse table. Each track in turn joins by the cheapest chain of exchanges, which
+    ends at a free box or with a track that goes without. Only the boxes that the chain could reach are touched.
+    """
+    chosen = np.full(len(choices), -1)
+    profit = np.zeros(len(choices))
+    owner = np.full(box_count, -1)
+    price = np.zeros(box_count)
+    loss = np.zeros(box_count)
+    bidder = np.full(box_count, -1)
+    reached = np.full(box_count, -1)  # the first `settled` of these have their least loss
+    for newcomer in range(len(choices)):
+        count = settled = 0
+        track = loser = newcomer
+        least = so_far = 0.0
+        end = -1
+        while True:
+            for slot in range(choices.shape[1]):
+                box = choices[track, slot]
+                if box < 0:
+                    continue
+                offer = so_far + profit[track] + price[box] - worths[track, slot]
+                if bidder[box] < 0:
+                    reached[count] = box
+                    count += 1
+                elif offer >= loss[box] - 1e-9:
+                    continue
+                loss[box] = offer
+                bidder[box] = track
+            if settled == count:
+                break
+            nearest = settled
+            for place in range(settled, count):
+                if loss[reached[place]] < loss[reached[nearest]]:
+                    nearest = place
+            box = reached[nearest]
+            so_far = loss[box]
+            if so_far >= least:
+                break
+            if owner[box] < 0:
+                least = so_far
+                end = box
+                break
+            reached[nearest] = reached[settled]
+            reached[settled] = box
+            settled += 1
+            track = owner[box]
+            if so_far + profit[track] < least:
+                least = so_far + profit[track]
+                loser = track
+        for place in range(settled):
+            box = reached[place]
+            price[box] += least - loss[box]
+            profit[owner[box]] -= least - loss[box]
+        profit[newcomer] = -least
+        if end < 0:
+            end = chosen[loser]
+            chosen[loser] = -1
+        while end >= 0:
+            track = bidder[end]
+            owner[end] = track
+            chosen[track], end = end, chosen[track]
+        for place in range(count):
+            bidder[reached[place]] = -1
+    return chosen
+
+
+@compiled
+def _claim(boxes: Records, row: int, neighbours: Indices) -> None:
+    """Notes that a box continues a track. A second box on that object must not start a rival."""
+    box = boxes[row]
+    box["is_new"] = False
+    for neighbour in neighbours:
+        if neighbour < 0:
+            continue
+        other = boxes[neighbour]
+        is_on_it = _iou(box["value"], other["value"]) > _DUPLICATE_IOU * math.sqrt(other["score"])
+        if is_on_it and other["class_id"] == box["class_id"]:
+            other["is_new"] = False
+
+
+@compiled
+def _count_sighting(track: Record, box: Record) -> None:
+    """Notes that a track has been seen, and confirms it if its boxes have been sure enough, or steady enough."""
+    track["class_id"] = box["class_id"]
+    track["score"] += _SCORE_GAIN * (box["score"] - track["score"])
+    track["unseen_s"] = 0.0
+    track["misses"] = 0
+    track["sightings"] += (1.0 if box["is_strong"] else 0.5) * (1 - _COVER_STEADY * box["cover"] * (track["age_s"] > 0))
+    if track["id"] == _UNCONFIRMED and box["is_strong"]:
+        track["evidence"] += min(0.5 * (box["score"] / _SURE_SCORE) ** 4, 0.9) / (
+            1 + _COVER_EVIDENCE * box["cover"] * (1 - box["score"])
+        )
+        is_steady = track["age_s"] >= _STEADY_S and track["sightings"] >= _STEADY_SIGHTINGS
+        if track["evidence"] >= 1 or is_steady:
+            track["id"] = _NEEDS_ID
+
+
+@compiled
+def _is_alive(track: Record, lifetime_s: float) -> bool:
+    """Whether a track still waits for a box. An unconfirmed one may miss a frame, but not most frames."""
+    if track["id"] == _UNCONFIRMED:
+        is_lost = track["misses"] > 1 and track["unseen_s"] > _UNCONFIRMED_LIFETIME_S
+        if is_lost or track["sightings"] <= 0:
+            return False
+    return bool(track["unseen_s"] <= lifetime_s)

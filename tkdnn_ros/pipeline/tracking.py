@@ -1,48 +1,78 @@
-"""The step that gives each box its track's id."""
+"""The stage that gives each box its track's id."""
 
 from collections.abc import Iterator
 from contextlib import suppress
+from functools import lru_cache
+from typing import NamedTuple
 
 import numpy as np
 
 from tkdnn_ros.errors import GeometryError
-from tkdnn_ros.perception.objects import Floats
-from tkdnn_ros.perception.tracker import Tracker
+from tkdnn_ros.perception.camera_model import CameraModel
+from tkdnn_ros.perception.tracker import LIFETIME_S, Floats, Tracker, warm_up
 from tkdnn_ros.pipeline.geometry.store import Geometry
-from tkdnn_ros.pipeline.geometry.topics import is_rectified
-from tkdnn_ros.pipeline.sample import Result, Sample
+from tkdnn_ros.pipeline.sample import Result
 
 # Boxes do not wait for the transform that follows their frame. The turn of a moment earlier is the next best.
 _LAGS_NS = (0, 50_000_000)
 
 
+class _Pose(NamedTuple):
+    """Where a camera was, `lag_ns` before the frame at `stamp`."""
+
+    stamp: float
+    lag_ns: int
+    matrix: Floats
+
+
 class Tracking:
     """A tracker for each camera. Where the geometry is at hand, it takes the camera's rotation out."""
 
-    def __init__(self, geometry: Geometry, fixed_frame: str, ids: Iterator[int]) -> None:
-        self._geometry, self._fixed_frame = geometry, fixed_frame
-        self._trackers = {name: Tracker(ids=ids) for name in geometry.cameras}
-        self._last_stamps_ns: dict[str, int] = {}
+    def __init__(
+        self, geometry: Geometry, fixed_frame: str, ids: Iterator[int], lifetime_s: float = LIFETIME_S
+    ) -> None:
+        self._geometry = geometry
+        self._fixed_frame = fixed_frame
+        self._trackers = {name: Tracker(ids=ids, lifetime_s=lifetime_s) for name in geometry.cameras}
+        self._last_poses: dict[str, _Pose] = {}
+        warm_up()
 
     def track(self, result: Result) -> None:
         """Replaces the result's boxes, which include weak ones, with the tracked ones."""
-        sample = result.sample
-        name, stamp_ns = sample.camera.name, sample.header.stamp_ns
-        warp = self._warp(sample, self._last_stamps_ns.get(name, stamp_ns))
-        self._last_stamps_ns[name] = stamp_ns
-        tracker = self._trackers[name]
+        tracker = self._trackers[result.sample.camera.name]
+        stamp = result.sample.seconds
+        warp = self._warp(result, tracker.stamp_before(stamp))
         tracker.threshold = result.look.thresholds[result.detections.class_id]
-        result.detections = tracker.update(result.detections, sample.seconds, warp)
+        result.detections = tracker.update(result.detections, stamp, warp)
 
-    def _warp(self, sample: Sample, last_ns: int) -> Floats | None:
-        """The homography that takes the last frame's pixels to this one's."""
-        frame, info = sample.frame(), self._geometry.cameras[sample.camera.name].info
+    def _warp(self, result: Result, stamp_before: float | None) -> Floats | None:
+        """The homography from the pixels of the frame at `stamp_before` to this one's, if the geometry tells."""
+        sample = result.sample
+        if stamp_before is None or not sample.header.stamp_ns:
+            return None
+        name = sample.camera.name
+        inputs = self._geometry.cameras[name]
+        try:
+            camera = self._geometry.camera(inputs.info, *result.size, inputs.is_rectified)
+        except GeometryError:
+            return None
+        frame_id = camera.frame_id or sample.header.frame_id
+        last = self._last_poses.get(name)
         for lag_ns in _LAGS_NS:
             with suppress(GeometryError):
-                camera = self._geometry.camera(info, frame.width, frame.height, is_rectified(sample.camera.topic))
-                now, before = (
-                    self._geometry.transform(self._fixed_frame, camera.frame_id or sample.header.frame_id, at - lag_ns)
-                    for at in (sample.header.stamp_ns, last_ns)
-                )
-                return camera.matrix @ now[:3, :3].T @ before[:3, :3] @ np.linalg.inv(camera.matrix)
+                now = self._geometry.transform(self._fixed_frame, frame_id, sample.header.stamp_ns - lag_ns)
+                self._last_poses[name] = _Pose(sample.seconds, lag_ns, now)
+                if last and last.stamp == stamp_before and last.lag_ns == lag_ns:
+                    before = last.matrix
+                else:
+                    before = self._geometry.transform(self._fixed_frame, frame_id, round(stamp_before * 1e9) - lag_ns)
+                to_pixels, from_pixels = _projections(camera)
+                return to_pixels @ now[:3, :3].T @ before[:3, :3] @ from_pixels
         return None
+
+
+@lru_cache(maxsize=128)
+def _projections(camera: CameraModel) -> tuple[Floats, Floats]:
+    """The matrix from directions in the optical frame to pixels, and its inverse."""
+    to_pixels = camera.matrix @ camera.rotation
+    return to_pixels, np.linalg.inv(to_pixels).astype(np.float64)
