@@ -1,30 +1,63 @@
-"""Batched TensorRT object detection for ROS 2."""
+"""Batched TensorRT object detection for ROS 2.
+
+from tkdnn_ros import Detector, read_image
+
+with Detector("yolo4tiny") as detector:
+    (found,) = detector.detect([read_image("street.jpg")])
+"""
 
 import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tkdnn_ros.detections import Detections
+    from tkdnn_ros.detections import Detections, Timing
     from tkdnn_ros.detector import Detector
-    from tkdnn_ros.errors import TkdnnError
+    from tkdnn_ros.drawing import draw
+    from tkdnn_ros.errors import BadFrameError, CancelledError, GpuError, TkdnnError
     from tkdnn_ros.frame import Frame
+    from tkdnn_ros.models.load import load_model
     from tkdnn_ros.options import Options
     from tkdnn_ros.perception.tracker import Tracker
-
-__all__ = ["Detections", "Detector", "Frame", "Options", "TkdnnError", "Tracker"]
+    from tkdnn_ros.sources import SourceFrame, read_frames, read_image
 
 # Recent builds of onnxruntime report to Microsoft unless this is set before they load. A robot should not.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
+    "BadFrameError": "errors",
+    "CancelledError": "errors",
     "Detections": "detections",
     "Detector": "detector",
     "Frame": "frame",
+    "GpuError": "errors",
     "Options": "options",
+    "SourceFrame": "sources",
+    "Timing": "detections",
     "TkdnnError": "errors",
     "Tracker": "perception.tracker",
+    "draw": "drawing",
+    "load_model": "models.load",
+    "read_frames": "sources",
+    "read_image": "sources",
 }
+__all__ = [
+    "BadFrameError",
+    "CancelledError",
+    "Detections",
+    "Detector",
+    "Frame",
+    "GpuError",
+    "Options",
+    "SourceFrame",
+    "Timing",
+    "TkdnnError",
+    "Tracker",
+    "draw",
+    "load_model",
+    "read_frames",
+    "read_image",
+]
 
 
 def __getattr__(name: str) -> Any:
@@ -32,3 +65,7 @@ def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *_HOMES})

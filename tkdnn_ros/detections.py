@@ -15,7 +15,18 @@ NO_CLASS = 255
 
 @dataclass(frozen=True)
 class Timing:
-    """How long each stage took for the whole batch that a frame was part of."""
+    """How long each stage took, in ms, for the whole batch that a frame was part of.
+
+    Attributes:
+        upload_ms: From host memory to the GPU. It is 0 on the CPU.
+        preprocess_ms: Colour conversion, resizing and normalising.
+        inference_ms: The network alone.
+        postprocess_ms: Decoding, NMS, and masks or maps.
+        batch_size: How many network inputs the batch had.
+
+    Example:
+        print(found.timing.inference_ms / found.timing.batch_size, "ms a frame")
+    """
 
     upload_ms: float = 0.0
     preprocess_ms: float = 0.0
@@ -36,7 +47,21 @@ def _optional_column(to_json: Callable[[Any], Any]) -> Any:
 
 @dataclass(frozen=True, eq=False)
 class Detections:
-    """Boxes in source-image pixels, by falling score. Index it with a mask or a slice to filter it."""
+    """What a model found in one frame: boxes in the frame's pixels, by falling score, and what its task adds.
+
+    `len` counts the boxes. Indexing with a mask, a slice or row numbers gives a `Detections` with those boxes.
+
+    Attributes:
+        xyxy: The left, top, right and bottom of each box, as (boxes, 4).
+        score: Each box's score, from 0 to 1.
+        class_id: Each box's class, as an index into `labels`.
+        timing: The `Timing` of the frame's batch.
+
+    Example:
+        sure = found[found.score > 0.8]
+        for name, (left, top, right, bottom) in zip(sure.class_name, sure.xyxy):
+            print(name, right - left, bottom - top)
+    """
 
     xyxy: NDArray[np.float32]
     score: NDArray[np.float32]
@@ -88,7 +113,11 @@ class Detections:
 
     @property
     def class_name(self) -> list[str]:
-        """The class of each box, by name."""
+        """The class of each box, by name.
+
+        Example:
+            people = found.class_name.count("person")
+        """
         return [self.labels[class_id] for class_id in self.class_id.tolist()]
 
     def __len__(self) -> int:
@@ -99,7 +128,15 @@ class Detections:
         return replace(self, **{name: column[rows] for name, column in self._columns().items()})
 
     def to_json(self) -> list[dict[str, Any]]:
-        """The boxes as `tkdnn detect --json` prints them, with each optional column that is there."""
+        """The boxes as `tkdnn detect --json` prints them.
+
+        Returns:
+            A dict for each box, with `class_id`, `class_name`, `score` and `xyxy`, and each optional column that is
+            there, such as `track_id`. A mask is in COCO's run-length form.
+
+        Example:
+            print(json.dumps(found.to_json()))
+        """
         columns = (self.class_id.tolist(), self.class_name, self.score.tolist(), self.xyxy.tolist())
         boxes = [
             {"class_id": class_id, "class_name": name, "score": round(score, 5), "xyxy": [round(at, 2) for at in box]}

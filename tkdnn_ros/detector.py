@@ -1,4 +1,4 @@
-"""`Detector`: finds objects in pictures, from Python."""
+"""`Detector`: finds objects in images, from Python."""
 
 import logging
 import math
@@ -29,12 +29,14 @@ from tkdnn_ros.options import Options, declared, parse_options
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Picture = Frame | NDArray[Any] | Any
+ImageLike = Frame | NDArray[Any] | Any
 """A frame, or an array of numpy or of any library that has DLPack or `__cuda_array_interface__`."""
 
 
 @dataclass(frozen=True)
 class _Batches:
+    """Several batches on their way, as one."""
+
     parts: list[Pending]
 
     def ready(self) -> bool:
@@ -45,8 +47,10 @@ class _Batches:
 
 
 @dataclass(frozen=True)
-class _Shots:
-    shots: Sequence[Shot]
+class _MergedRequests:
+    """Batches on their way, whose items' results are merged into one for each frame."""
+
+    requests: Sequence[Shot]
     pending: Pending
 
     def ready(self) -> bool:
@@ -54,14 +58,28 @@ class _Shots:
 
     def result(self) -> list[Detections]:
         parts = iter(self.pending.result())
-        return [shot.merge([next(parts) for _ in shot.slots]) for shot in self.shots]
+        return [request.merge([next(parts) for _ in request.items]) for request in self.requests]
 
 
 class Detector:
-    """Finds objects in pictures. It takes `Options`, or a model and any of their fields as keyword arguments.
+    """Finds objects in images, with TensorRT where there is an NVIDIA GPU, and on the CPU where there is none.
 
-    with Detector("yolo4tiny", precision="fp16", max_batch=2) as detector:
-        front, rear = detector.detect([front_bgr, rear_bgr])
+    The first use of a model on a GPU builds its engine, which takes minutes. Later ones load it from `engine_dir`.
+
+    Args:
+        model: A name in the zoo, the path of a model, or `Options` that name one.
+        **options: Any fields of `Options`. They go over those of `model`.
+
+    Attributes:
+        options: The `Options` in force.
+        identity: What runs: `model`, `backend`, `device`, `precision` and `runtime`.
+
+    Raises:
+        TkdnnError: If the model, an option or the machine is at fault.
+
+    Example:
+        with Detector("yolo4tiny", precision="fp16", max_batch=2) as detector:
+            front, rear = detector.detect([front_bgr, rear_bgr])
     """
 
     def __init__(self, model: str | Path | Options = Options.model, **options: Any) -> None:
@@ -93,7 +111,11 @@ class Detector:
 
     @property
     def labels(self) -> tuple[str, ...]:
-        """The model's class names, by id."""
+        """The model's class names, by id.
+
+        Example:
+            person_id = detector.labels.index("person")
+        """
         return self.model.labels
 
     @property
@@ -108,42 +130,82 @@ class Detector:
             raise ClosedError
         return self._backend
 
-    def detect(self, pictures: Sequence[Picture]) -> list[Detections]:
-        """The boxes in each picture: a `Frame`, or a BGR or grey array. They may differ in size."""
+    def detect(self, pictures: Sequence[ImageLike]) -> list[Detections]:
+        """Finds the objects in some images, and waits for the results.
+
+        Args:
+            pictures: Any number of images, of any sizes. Each is a `Frame`, or a uint8 array in BGR, BGRA or grey,
+                of numpy or of any library with DLPack or `__cuda_array_interface__`.
+
+        Returns:
+            A `Detections` for each image, in that image's pixels.
+
+        Raises:
+            BadFrameError: If an image cannot be read.
+
+        Example:
+            (found,) = detector.detect([cv2.imread("street.jpg")])
+            print(found.class_name, found.score, found.xyxy)
+        """
         return self.submit(pictures).result()
 
-    def submit(self, pictures: Sequence[Picture]) -> Pending:
-        """Starts `detect` and returns. Submit the next batch before taking `.result()` to overlap the two."""
+    def submit(self, pictures: Sequence[ImageLike]) -> Pending:
+        """Starts `detect`, and returns. A batch that is submitted while another runs is uploaded meanwhile.
+
+        Args:
+            pictures: As for `detect`. One on the GPU or in a `pinned_buffer` must stay as it is until the result.
+
+        Returns:
+            An object whose `result()` waits for what `detect` returns, and whose `ready()` says if that is there.
+
+        Example:
+            running = detector.submit([first])
+            following = detector.submit([second])
+            results = running.result() + following.result()
+        """
         if getattr(pictures, "ndim", 4) != 4 or isinstance(pictures, Frame):
             raise TkdnnError("detect takes a list of pictures. For one picture, write detect([picture])[0].")
-        look = self.look
-        if look.is_plain:  # a small engine takes little longer than the host's work for it
-            return self.submit_slots([Slot(_as_frame(picture), look.selection, look.view) for picture in pictures])
-        return self.submit_shots([look.shot(_as_frame(picture)) for picture in pictures])
+        config = self.look
+        if config.is_plain:  # a small engine takes little longer than the host's work for it
+            return self.submit_slots([Slot(_as_frame(image), config.selection, config.view) for image in pictures])
+        return self.submit_shots([config.shot(_as_frame(image)) for image in pictures])
 
-    def submit_shots(self, shots: Sequence[Shot]) -> Pending:
-        """As `submit`, for frames that each have a `Look` of their own. A frame's slots share a batch if they fit."""
-        if all(shot.look.is_plain and not shot.needs_sifting for shot in shots):
-            return self.submit_slots([shot.slots[0] for shot in shots])
+    def submit_shots(self, requests: Sequence[Shot]) -> Pending:
+        """As `submit`, for frames that each have a `Look` of their own. A frame's items share a batch if they fit."""
+        if all(request.look.is_plain and not request.needs_sifting for request in requests):
+            return self.submit_slots([request.items[0] for request in requests])
         batches: list[list[Slot]] = [[]]
-        for shot in shots:
-            if batches[-1] and len(batches[-1]) + len(shot.slots) > self.options.max_batch:
+        for request in requests:
+            if batches[-1] and len(batches[-1]) + len(request.items) > self.options.max_batch:
                 batches.append([])
-            batches[-1] += shot.slots
-        return _Shots(shots, _Batches([self.submit_slots(slots) for slots in batches]))
+            batches[-1] += request.items
+        return _MergedRequests(requests, _Batches([self.submit_slots(items) for items in batches]))
 
-    def submit_slots(self, slots: Sequence[Slot]) -> Pending:
-        """As `submit`, for frames that each have a view and a selection of their own."""
+    def submit_slots(self, items: Sequence[Slot]) -> Pending:
+        """As `submit`, for frames that each have a view and NMS settings of their own."""
         backend = self.backend
         size = backend.runner.max_batch
-        if 0 < len(slots) <= size:
-            return backend.submit(slots)
-        return _Batches([backend.submit(slots[at : at + size]) for at in range(0, len(slots), size)])
+        if 0 < len(items) <= size:
+            return backend.submit(items)
+        return _Batches([backend.submit(items[at : at + size]) for at in range(0, len(items), size)])
 
     def stream(
-        self, items: Iterable[T], picture_of: Callable[[T], Picture], ahead: int = 1
+        self, items: Iterable[T], picture_of: Callable[[T], ImageLike], ahead: int = 1
     ) -> Iterator[tuple[T, Detections]]:
-        """Each item with its boxes, in order. While the caller handles a batch's results, `ahead` more batches run."""
+        """Runs a stream of items in full batches, of which the next ones run while the caller handles the last.
+
+        Args:
+            items: Anything, such as paths or messages. They are taken only as they are needed.
+            picture_of: Gives an item's image, in a form that `detect` takes.
+            ahead: How many batches run ahead. At 2 the GPU waits less for a busy caller, and results come later.
+
+        Yields:
+            Each item with its `Detections`, in order. An error comes after the results of all earlier items.
+
+        Example:
+            for path, found in detector.stream(["front.jpg", "rear.jpg"], cv2.imread):
+                print(path, len(found))
+        """
         taken: deque[T] = deque()
 
         def frames() -> Iterator[Frame]:
@@ -155,9 +217,23 @@ class Detector:
             yield taken.popleft(), detections
 
     def pinned_buffer(self, *shape: int) -> Pixels:
-        """A uint8 array from which the GPU fetches pictures with no copy by the CPU, such as (1080, 1920, 3).
+        """Lends memory from which the GPU fetches images with no copy by the CPU.
 
         Fill it, submit it or a part of it, and leave it as it is until the result has been taken.
+
+        Args:
+            *shape: The array's shape.
+
+        Returns:
+            A uint8 array with any content. Its memory is used again once nothing refers to it.
+
+        Raises:
+            TkdnnError: If the detector's buffers together would hold more than 1 GiB.
+
+        Example:
+            buffer = detector.pinned_buffer(*front_bgr.shape)
+            buffer[:] = front_bgr  # better, the camera writes here
+            (found,) = detector.detect([buffer])
         """
         if not shape or not all(isinstance(length, int) and length > 0 for length in shape):
             raise TkdnnError(f"a buffer cannot have the shape {shape}. Write pinned_buffer(height, width, 3).")
@@ -168,7 +244,15 @@ class Detector:
         return buffer.reshape(shape)
 
     def jpeg_decoder(self) -> JpegDecoder:
-        """What turns JPEG data into a `Frame`, as the option of that name says. The first call opens it."""
+        """The JPEG decoder that the option `jpeg_decoder` asks for. The first call opens it.
+
+        Returns:
+            A function from a JPEG's bytes to a `Frame`, which any thread may call. It raises `BadFrameError`.
+
+        Example:
+            decode = detector.jpeg_decoder()
+            (found,) = detector.detect([decode(Path("street.jpg").read_bytes())])
+        """
         if not self._close.alive:
             raise ClosedError
         if self._jpeg_decoder is None:
@@ -178,7 +262,17 @@ class Detector:
         return self._jpeg_decoder
 
     def update(self, **changes: Any) -> None:
-        """Changes live options, such as `threshold`, `classes` or `crop`. After an error, all stay as they were."""
+        """Changes live options for the images that are submitted from now on, with no rebuild.
+
+        Args:
+            **changes: New values of options such as `threshold`, `classes` or `crop`.
+
+        Raises:
+            TkdnnError: If an option is not live, or its value is wrong. All options then stay as they were.
+
+        Example:
+            detector.update(threshold=0.5, max_detections=10)
+        """
         live = [name for name, option in declared(Options).items() if option.live]
         for name in changes:
             if name not in live:
@@ -186,11 +280,16 @@ class Detector:
         options = parse_options(Options, {**asdict(self.options), **changes})
         self.look = Look(self.model, options)
         if self._jpeg_decoder:
-            self._jpeg_decoder.look = self.look
+            self._jpeg_decoder.config = self.look
         self.options = options
 
     def close(self) -> None:
-        """Frees the engine."""
+        """Frees the engine, as the end of a `with` block does. Another thread that is detecting gets `TkdnnError`.
+
+        Example:
+            detector = Detector("yolo4tiny")
+            detector.close()
+        """
         self._close()
 
     def __enter__(self) -> "Detector":
@@ -200,5 +299,5 @@ class Detector:
         self.close()
 
 
-def _as_frame(picture: Picture) -> Frame:
-    return picture if isinstance(picture, Frame) else Frame.from_array(picture)
+def _as_frame(image: ImageLike) -> Frame:
+    return image if isinstance(image, Frame) else Frame.from_array(image)

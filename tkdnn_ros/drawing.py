@@ -1,4 +1,4 @@
-"""A frame's results drawn on its picture: boxes, masks, keypoints, a class map or depth."""
+"""A frame's results drawn on its image: boxes, masks, keypoints, a class map or depth."""
 
 import colorsys
 import re
@@ -21,25 +21,41 @@ _GOLDEN_SECTION = 0.618034  # steps of this size round the hues keep consecutive
 
 
 def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
-    """A BGR copy of the frame with all that the model gave drawn on it. Lines and text grow with the picture.
+    """Draws all that a model gave on a copy of its frame. Lines and text grow with the image.
 
     A caption also gives the id and the range where they are known. The id is the object's, or else the track's.
-    A picture that is wider than `max_width` is scaled down first, so that the captions stay readable.
+
+    Args:
+        frame: The frame in which the detections were found.
+        detections: Its boxes, masks, keypoints, class map or depth.
+        max_width: A wider image is scaled down to this first, so that the captions stay readable. 0 is no limit.
+
+    Returns:
+        A new BGR array of the shape (height, width, 3).
+
+    Example:
+        frame = read_image("street.jpg")
+        (found,) = detector.detect([frame])
+        cv2.imwrite("boxes.jpg", draw(frame, found, max_width=960))
     """
     scale = min(1.0, max_width / frame.width) or 1.0
     size = round(frame.width * scale), max(1, round(frame.height * scale))
     canvas = cv2.resize(frame.to_bgr(), size, interpolation=cv2.INTER_AREA)
     captions = draw_details(canvas, detections, scale)
-    ids, colours = _ids(detections), box_colours(detections)
+    ids = _ids(detections)
+    colours = box_colours(detections)
     boxes = (box_corners(detections) * scale).round().astype(np.int32)
     is_crowded = detections.xywhr is not None and len(detections) > _MOST_CAPTIONS
     for row, (name, box, colour) in enumerate(zip(detections.class_name, boxes, colours, strict=True)):
         if is_crowded and detections.class_id[row] in detections.class_id[:row]:
             continue
-        text = f"#{ids[row]} " * (ids[row] >= 0) + f"{name} {detections.score[row]:.2f}"
+        text = f"{name} {detections.score[row]:.2f}"
+        if ids[row] >= 0:
+            text = f"#{ids[row]} {text}"
         if detections.range_m is not None and detections.range_m[row] > 0:
             text += f" {detections.range_m[row]:.1f}m"
-        captions.append(Caption(text, colour, min(map(tuple, box.tolist()), key=lambda corner: corner[::-1])))
+        top_left = min(map(tuple, box.tolist()), key=lambda corner: corner[::-1])
+        captions.append(Caption(text, colour, top_left))
     # Worst first, so that the best boxes end up on top.
     style = cv2.LINE_8 if detections.xywhr is None else cv2.LINE_AA
     for box, colour in zip(boxes[::-1], colours[::-1], strict=True):
@@ -49,7 +65,7 @@ def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
 
 
 def draw_details(canvas: Pixels, detections: Detections, scale: float) -> list[Caption]:
-    """Draws all but the boxes on a picture of `scale` times the frame's size. Returns captions that explain a map."""
+    """Draws all but the boxes on an image of `scale` times the frame's size. Returns captions that explain a map."""
     if detections.mask is not None:
         tint_regions(canvas, instances_of(detections.mask), dict(enumerate(box_colours(detections), 1)))
     if detections.keypoints is not None:

@@ -9,7 +9,16 @@ _STEERING = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]
 
 
 class TkdnnError(Exception):
-    """Bad input or a broken environment: exit status 2, with no traceback."""
+    """Bad input or a broken environment. Its message gives the cause and the fix, and is safe to print.
+
+    All errors of this package derive from it. `tkdnn` prints one with no traceback, and exits with status 2.
+
+    Example:
+        try:
+            detector = Detector("missing.onnx")
+        except TkdnnError as error:
+            print(error)
+    """
 
     def __str__(self) -> str:
         return printable(super().__str__())
@@ -20,13 +29,20 @@ class LimitError(TkdnnError):
 
 
 class BadFrameError(TkdnnError):
-    """One frame cannot be read. Other frames are not affected."""
+    """One frame cannot be read. Other frames are not affected, so a caller can go on with them.
+
+    Example:
+        try:
+            frame = detector.jpeg_decoder()(b"no JPEG")
+        except BadFrameError as error:
+            print("Skipped:", error)
+    """
 
 
 class GeometryError(TkdnnError):
     """A frame's boxes cannot be placed in metres. The boxes themselves are not affected.
 
-    `cause` is a snake_case name, under which diagnostics count it. `is_pending` says that a later message may mend it.
+    `cause` is a snake_case name, under which diagnostics count it. `is_pending` says that a later message may fix it.
     """
 
     def __init__(self, cause: str, message: str, is_pending: bool = False) -> None:
@@ -36,11 +52,26 @@ class GeometryError(TkdnnError):
 
 
 class GpuError(TkdnnError):
-    """CUDA or TensorRT failed while running. The process cannot use the GPU again."""
+    """CUDA or TensorRT failed while running. The process cannot use the GPU again, so it should end.
+
+    Example:
+        try:
+            results = detector.detect([front_bgr])
+        except GpuError as error:
+            sys.exit(str(error))  # for systemd or launch to start it anew
+    """
 
 
 class CancelledError(TkdnnError):
-    """The caller gave up on a long step, such as an engine build."""
+    """The caller gave up on a long step, such as an engine build, by setting its `cancel` event.
+
+    Example:
+        cancel = threading.Event()  # which another thread may set
+        try:
+            detector = Detector.from_model(*load_model({"model": "yolo4tiny"}), cancel)
+        except CancelledError:
+            print("No engine was built.")
+    """
 
 
 class ClosedError(TkdnnError):

@@ -1,8 +1,8 @@
-"""One camera picture, read in place."""
+"""One camera image, read in place."""
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 import cv2
 import numpy as np
@@ -35,14 +35,24 @@ _TO_BGR = {ENCODINGS[name]: code for name, code in _NAMED_CONVERSIONS.items()}
 
 
 def check_size(width: int, height: int) -> None:
-    """Refuses a picture that is empty or too large."""
+    """Refuses an image that is empty or too large."""
     if not (0 < width <= MAX_SIDE and 0 < height <= MAX_SIDE):
         raise BadFrameError(f"the frame is {width}x{height}; each side must be 1 to {MAX_SIDE} px.")
 
 
 @dataclass(frozen=True, eq=False)
 class Frame:
-    """One picture in a camera's own encoding. Make it with `from_buffer` or `from_array`, which check the data."""
+    """One image in a camera's own encoding. Make it with `from_buffer` or `from_array`, which check the data.
+
+    Attributes:
+        width: In pixels.
+        height: In pixels.
+        encoding: As `sensor_msgs/Image` names it, such as "bgr8", "yuv422" or "bayer_rggb8".
+
+    Example:
+        frame = Frame.from_array(cv2.imread("street.jpg"))
+        print(frame.width, frame.height, frame.to_bgr().shape)
+    """
 
     rows: Pixels
     """The bytes, contiguous and shaped (rows of all planes, step)."""
@@ -55,7 +65,25 @@ class Frame:
     def from_buffer(
         cls, data: Any, width: int, height: int, step: int, encoding: str, big_endian: bool = False
     ) -> "Frame":
-        """Wraps the fields of a `sensor_msgs/Image`, without a copy. `data` may be an array on the GPU."""
+        """Wraps the fields of a `sensor_msgs/Image`, without a copy.
+
+        Args:
+            data: The bytes, as any buffer or as an array on the GPU.
+            width: In pixels.
+            height: In pixels.
+            step: The bytes from one row to the next.
+            encoding: Such as "rgb8", "mono16", "yuv422", "nv12" or "bayer_rggb8".
+            big_endian: The byte order of a 16-bit encoding.
+
+        Returns:
+            A frame that shares the memory of `data`.
+
+        Raises:
+            BadFrameError: If the encoding is unknown, or the sizes do not fit each other or the data.
+
+        Example:
+            frame = Frame.from_buffer(bytes(640 * 480 * 2), 640, 480, 1280, "yuv422")
+        """
         _check_geometry(width, height, encoding)
         layout = ENCODINGS[encoding]
         data = adopt(data)
@@ -86,7 +114,7 @@ class Frame:
 
     @classmethod
     def from_array(cls, image: Any) -> "Frame":
-        """Wraps a picture as OpenCV holds it: 8-bit BGR, BGRA or grey.
+        """Wraps an image as OpenCV holds it: 8-bit BGR, BGRA or grey.
 
         It is a numpy array, or any other that has DLPack or `__cuda_array_interface__`. One on the GPU stays there.
         """
@@ -108,7 +136,7 @@ class Frame:
         return cls(np.ascontiguousarray(image).reshape(height, -1), width, height, encoding)
 
     def to_bgr(self) -> Pixels:
-        """The picture as (height, width, 3). May share memory with the frame: copy it before drawing."""
+        """The image as (height, width, 3). May share memory with the frame: copy it before drawing."""
         encoding = ENCODINGS[self.encoding]
         pixels = self.rows[:, : self.width * encoding.pixel_bytes].reshape(len(self.rows), self.width, -1)
         if encoding.sample_bytes == 2:
@@ -116,7 +144,7 @@ class Frame:
             pixels = cv2.convertScaleAbs(wide.astype(np.uint16, copy=False), alpha=1 / 257).reshape(wide.shape)
             encoding = replace(encoding, pixel_bytes=encoding.pixel_bytes // 2, sample_bytes=1)
         if encoding.layout is Layout.YUV444_PLANES:
-            # OpenCV has no NV24: convert a YUY2 picture in which every pixel stands twice.
+            # OpenCV has no NV24: convert a YUY2 image in which every pixel stands twice.
             luma = pixels[: self.height, :, 0]
             chroma = self.rows[self.height :].reshape(self.height, -1, 2)[:, : self.width]
             doubled = np.dstack([luma, chroma[..., 0], luma, chroma[..., 1]]).reshape(self.height, -1, 2)
@@ -133,7 +161,7 @@ class DeviceFrame(Frame):
     rows: DeviceArray  # type: ignore[assignment]
 
     def to_bgr(self) -> Pixels:
-        """A copy of the picture in host memory, as (height, width, 3)."""
+        """A copy of the image in host memory, as (height, width, 3)."""
         count, step = self.rows.shape
         # In a crop of a larger array, the last row's padding may lie outside the memory.
         encoding = ENCODINGS[self.encoding]
@@ -144,7 +172,8 @@ class DeviceFrame(Frame):
 
 
 def _rows_of(image: DeviceArray) -> DeviceArray:
-    height, row_bytes = image.shape[0], math.prod(image.shape[1:])
+    height = image.shape[0]
+    row_bytes = math.prod(image.shape[1:])
     step = image.strides[0] if height > 1 else row_bytes
     if not (image.is_dense(first_axis=1) and row_bytes <= step <= MAX_STEP):
         raise BadFrameError(
@@ -167,3 +196,11 @@ def _check_geometry(width: int, height: int, encoding: str) -> None:
         raise BadFrameError(f"the frame is {width}x{height}; {encoding} needs an even width.")
     if layout is Layout.YUV420_PLANES and (width % 2 or height % 2):
         raise BadFrameError(f"the frame is {width}x{height}; {encoding} needs an even width and height.")
+
+
+class Pinner(Protocol):
+    """Lets a GPU reach a block of memory with no copy by the CPU, from `pin` until `unpin`."""
+
+    def pin(self, memory: Pixels) -> None: ...
+
+    def unpin(self, memory: Pixels) -> None: ...

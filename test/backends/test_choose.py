@@ -44,7 +44,7 @@ def test_a_hidden_gpu_is_named(tmp_path, monkeypatch):
 
 def test_a_user_outside_the_devices_group_is_told_its_name():
     program = (
-        "import os, pathlib, sys; from tkdnn_ros.system.gpu_access import why_no_gpu; "
+        "import os, pathlib, sys; from tkdnn_ros.system.jetson import why_no_gpu; "
         "os.getuid() or os.setuid(65534); print(why_no_gpu(pathlib.Path(sys.argv[1])))"  # root may open anything
     )
     with tempfile.TemporaryDirectory() as folder:

@@ -20,15 +20,15 @@ def detector(request, toy_model, gpu_options):
 
 
 def test_each_view_finds_its_square_where_it_lies_in_the_frame(detector):
-    slots, expected = [], []
+    items, expected = [], []
     for turn, back in BACK.items():
         upright = toy.picture(("red", 1, 2))
         mounted = upright if back is None else cv2.rotate(upright, back)
         picture = cv2.copyMakeBorder(mounted, 17, 50, 101, 9, cv2.BORDER_CONSTANT, value=toy.BGR["blue"])
         x, y, width, height = cv2.boundingRect(picture[..., 2])
         expected.append([[x, y, x + width, y + height]])
-        slots.append(Slot(Frame.from_array(picture), detector.selection, View((101, 17, *mounted.shape[1::-1]), turn)))
-    np.testing.assert_allclose([found.xyxy for found in detector.submit_slots(slots).result()], expected, atol=0.01)
+        items.append(Slot(Frame.from_array(picture), detector.selection, View((101, 17, *mounted.shape[1::-1]), turn)))
+    np.testing.assert_allclose([found.xyxy for found in detector.submit_slots(items).result()], expected, atol=0.01)
 
 
 def test_slots_that_share_a_frame_each_have_their_own_selection(detector):

@@ -15,9 +15,9 @@ from support import bags, toy
 from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
 from tkdnn_ros.bags.frames.bag_frames import BagFrames
 from tkdnn_ros.bags.frames.cameras import find_cameras
-from tkdnn_ros.bags.frames.slots import decode
+from tkdnn_ros.bags.frames.reader_process import decode
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.storage import chunks as plain_chunks
+from tkdnn_ros.bags.storage import salvage as plain_chunks
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.messages.topics import IMAGE
 

@@ -1,5 +1,7 @@
 """Packed masks, against plain arrays and pycocotools."""
 
+import json
+
 import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
@@ -17,6 +19,7 @@ def test_run_lengths_are_those_of_pycocotools(shape, share):
     mask = speckles(*shape, share)
     expected = coco_mask.encode(np.asfortranarray(mask, np.uint8))
     assert coco_rle(mask) == {"size": list(shape), "counts": expected["counts"].decode()}
+    np.testing.assert_array_equal(coco_mask.decode(json.loads(json.dumps(coco_rle(mask)))), mask)
 
 
 def test_masks_read_as_the_array_that_they_stand_for():

@@ -5,12 +5,13 @@ import pytest
 from support.cli import tkdnn
 from tkdnn_ros.backends.choose import has_nvidia_gpu
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.playback.selftest import run, squares, steps
+from tkdnn_ros.playback import selftest
+from tkdnn_ros.playback.selftest_steps import check_engine, write_model
 
 
 @pytest.fixture
 def options(tmp_path):
-    return {"model": str(squares.write_model(tmp_path)), "backend": "cpu", "max_batch": 2, "model_dir": tmp_path}
+    return {"model": str(write_model(tmp_path)), "backend": "cpu", "max_batch": 2, "model_dir": tmp_path}
 
 
 def self_test(folder, *arguments):
@@ -23,18 +24,18 @@ def self_test(folder, *arguments):
 
 @pytest.mark.parametrize("precision", ["fp32", "int8"])
 def test_the_model_gives_its_known_answers(options, precision):
-    assert steps.engine(options, precision).startswith("right at batch 1 and 2")
+    assert check_engine(options, precision).startswith("right at batch 1 and 2")
 
 
 def test_wrong_boxes_fail_the_step(options, tmp_path):
     (tmp_path / "squares.names").write_text("green\nred\nblue\n")
     with pytest.raises(TkdnnError, match="2 of 3 boxes missed, 2 extra"):
-        steps.engine(options, "fp32")
+        check_engine(options, "fp32")
 
 
 @pytest.mark.skipif(has_nvidia_gpu(), reason="needs a machine with no GPU")
 def test_no_gpu_is_a_problem(tmp_path, monkeypatch):
-    monkeypatch.setattr(run, "examine", lambda _: [])  # the doctor has its own tests, and is slow
+    monkeypatch.setattr(selftest, "examine", lambda _: [])  # the doctor has its own tests, and is slow
     status, statuses, report = self_test(tmp_path)
     assert (status, statuses["fp32 engine"], statuses["other precisions, kernels, node"]) == (1, "problem", "skipped")
     assert "there is no NVIDIA GPU" in report and "Problems: fp32 engine" in report

@@ -9,8 +9,7 @@ from tkdnn_ros.backends.interface import Backend, Runner
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.options import Options
-from tkdnn_ros.system.gpu_access import why_no_gpu
-from tkdnn_ros.system.jetson import is_jetson
+from tkdnn_ros.system.jetson import is_jetson, why_no_gpu
 
 log = logging.getLogger(__name__)
 

@@ -20,7 +20,7 @@ Tensors = Mapping[str, NDArray[np.float32]]
 
 @dataclass(frozen=True, eq=False)
 class Selection:
-    """Which boxes to report. It can differ from one slot of a batch to the next."""
+    """Which boxes to report. It can differ from one item of a batch to the next."""
 
     threshold: float
     nms_iou: float
@@ -32,7 +32,7 @@ class Selection:
 
     @classmethod
     def of(cls, model: Model, options: Options) -> "Selection":
-        """The selection that the options ask for. It refuses a class that the model does not have."""
+        """The NMS settings that the options ask for. It refuses a class that the model does not have."""
         for name in options.classes:
             if name not in model.labels:
                 raise TkdnnError(f"classes: {model.name} has no class {name!r}. {suggest(name, model.labels)}")
@@ -46,7 +46,7 @@ class Selection:
 
 
 class Slot(NamedTuple):
-    """One place in a batch. Slots that share a frame upload it once."""
+    """One network input of a batch: a view of a frame. Items that share a frame upload it once."""
 
     frame: Frame
     selection: Selection
@@ -75,9 +75,9 @@ class Pending(Protocol):
         """Whether `result` would return at once."""
 
     def result(self) -> list[Detections]:
-        """Waits for the boxes of each slot, in its frame's pixels. Batches finish in the order of submission.
+        """Waits for the boxes of each item, in its frame's pixels. Batches finish in the order of submission.
 
-        A class map or a depth map covers only the slot's crop.
+        A class map or a depth map covers only the item's crop.
         """
 
 
@@ -87,8 +87,8 @@ class Backend(Protocol):
     @property
     def runner(self) -> Runner: ...
 
-    def submit(self, slots: Sequence[Slot]) -> Pending:
-        """Starts 1 to `runner.max_batch` slots. Only frames that are pinned or on the GPU are read afterwards."""
+    def submit(self, items: Sequence[Slot]) -> Pending:
+        """Starts 1 to `runner.max_batch` items. Only frames that are pinned or on the GPU are read afterwards."""
 
     def pin(self, memory: Pixels) -> None:
         """Saves a copy of each frame that lies within `memory`, until `unpin` or `close`.

@@ -5,12 +5,11 @@ from functools import partial
 
 from tkdnn_ros.backends.choose import has_nvidia_gpu
 from tkdnn_ros.backends.look import Look
-from tkdnn_ros.backends.tensorrt import nvjpeg
-from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg
+from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, NvJpegError, library
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images import jpeg
-from tkdnn_ros.images.shrunk import decode_shrunk
+from tkdnn_ros.images.jpeg import decode_shrunk
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.options import Options
 
@@ -23,7 +22,7 @@ def decoder_name(options: Options) -> str:
         return options.jpeg_decoder
     if options.backend == "cpu" or not has_nvidia_gpu():
         problem = "the model runs on the CPU. Use"
-    elif nvjpeg.library() is None:
+    elif library() is None:
         problem = "CUDA's nvJPEG library is not installed. Install it (libnvjpeg.so.12 or .13), or use"
     else:
         return "gpu"
@@ -36,23 +35,25 @@ class JpegDecoder:
     """Turns JPEG data into frames for one model. Any thread may use it."""
 
     def __init__(self, options: Options, preprocess: Preprocess, look: Look) -> None:
-        self._preprocess, self.look = preprocess, look
+        self._preprocess = preprocess
+        self.look = look
         self.name = decoder_name(options)
         self._gpu: GpuJpeg | None = None
         if self.name == "gpu":
             try:
                 self._gpu = GpuJpeg(options.device)
-            except nvjpeg.NvJpegError as error:
+            except NvJpegError as error:
                 if options.jpeg_decoder == "gpu":
                     raise TkdnnError(f"nvJPEG does not start ({error}). Use jpeg_decoder cpu.") from error
                 log.warning("nvJPEG does not start (%s): decoding JPEG on the CPU.", error)
                 self.name = "cpu"
         if self._gpu and not self._gpu.has_hardware and options.jpeg_decoder == "auto":  # it would save no CPU
             self._gpu.close()
-            self._gpu, self.name = None, "cpu"
+            self._gpu = None
+            self.name = "cpu"
 
     def __call__(self, data: bytes | memoryview, look: Look | None = None) -> Frame:
-        """The picture, with enough pixels for each view of this look or the detector's. Raises `BadFrameError`."""
+        """The image, with enough pixels for each view of this config or the detector's. Raises `BadFrameError`."""
         data = memoryview(data).cast("B")
         if self._gpu:
             return self._gpu(data)

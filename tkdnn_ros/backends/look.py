@@ -1,4 +1,4 @@
-"""How one camera's frames are looked at: their views, and which of their boxes count."""
+"""How one camera's frames go through the network: as which views, and which of their boxes count."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -12,13 +12,11 @@ from tkdnn_ros.backends.interface import Selection, Slot
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.images.ignore_mask import IgnoreMask
-from tkdnn_ros.images.view import View
+from tkdnn_ros.images.view import IgnoreMask, View
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import MAX_DETECTIONS, Options
-from tkdnn_ros.perception.maps import merge_maps
-from tkdnn_ros.perception.tiles import merge_tiles
+from tkdnn_ros.perception.tiles import merge_maps, merge_tiles
 
 NEAR_MISS_FLOOR = 0.01
 _MOST_TO_MERGE = 2000  # merging is quadratic
@@ -26,7 +24,7 @@ _tiles = lru_cache(maxsize=64)(View.tiles)
 
 
 class Look:
-    """The options `threshold`, `classes` and `LOOK_OPTIONS`, checked against a model."""
+    """One camera's `threshold`, `classes`, crop, turn, tiles and mask, checked against a model."""
 
     def __init__(self, model: Model, options: Options) -> None:
         self.selection = self._asked = Selection.of(model, options)
@@ -38,11 +36,12 @@ class Look:
                 raise TkdnnError(f"class_thresholds: {model.name} has no class {name!r}. {suggest(name, model.labels)}")
             self.thresholds[[label == name for label in model.labels]] = float(score)
         self.mask = IgnoreMask(resolve_path(options.ignore)) if options.ignore else None
-        self._options, self.is_dense = options, model.head.is_dense
+        self._options = options
+        self.is_dense = model.head.is_dense
         _refuse_senseless(model, options)
         self._drops_later = bool(self.mask or options.class_thresholds)
         self.is_plain = not self._drops_later and options.tiles == (1, 1) and not options.crop
-        """Whether a frame is one slot, which always fits and whose boxes all count."""
+        """Whether a frame is one item, which always fits and whose boxes all count."""
         if self._drops_later:  # boxes that are dropped afterwards must not use up max_detections
             lowest = float(self.thresholds.min(initial=1))
             self._asked = replace(self.selection, threshold=lowest, max_detections=MAX_DETECTIONS)
@@ -55,7 +54,8 @@ class Look:
         """As `views`, for a frame of this size."""
         if self.is_plain:
             return [self.view]
-        size, options = (width, height), self._options
+        size = (width, height)
+        options = self._options
         self.view.region(*size)
         if self.mask:
             self.mask.check(*size)
@@ -68,8 +68,8 @@ class Look:
         """The work for one frame. Boxes from `floor` on are kept too, even if they are under their threshold."""
         lowest = min(floor, NEAR_MISS_FLOOR) if wants_near_miss else floor
         selection = self._asked if lowest >= self._asked.threshold else replace(self._asked, threshold=lowest)
-        slots = [Slot(frame, selection, view) for view in self.views(frame)]
-        return Shot(self, slots, floor, wants_near_miss, self._drops_later or wants_near_miss)
+        items = [Slot(frame, selection, view) for view in self.views(frame)]
+        return Shot(self, items, floor, wants_near_miss, self._drops_later or wants_near_miss)
 
 
 def _refuse_senseless(model: Model, options: Options) -> None:
@@ -81,34 +81,37 @@ def _refuse_senseless(model: Model, options: Options) -> None:
 
 
 class Shot(NamedTuple):
-    """One frame's slots in a batch, and the way from their boxes to the frame's."""
+    """The network inputs for one frame: the full view, plus one per tile."""
 
     look: Look
-    slots: list[Slot]
+    items: list[Slot]
     floor: float
     wants_near_miss: bool
     needs_sifting: bool
 
     def merge(self, parts: Sequence[Detections]) -> Detections:
-        """The frame's result, from that of each slot."""
-        look, size = self.look, (self.slots[0].frame.width, self.slots[0].frame.height)
-        if look.is_dense and not look.is_plain:
-            return merge_maps(parts, self._regions(size), *size, look.mask.pixels(*size) if look.mask else None)
-        if look.is_dense or (len(parts) == 1 and not self.needs_sifting):
+        """The frame's result, from that of each item."""
+        config = self.look
+        frame = self.items[0].frame
+        size = (frame.width, frame.height)
+        if config.is_dense and not config.is_plain:
+            ignored = config.mask.pixels(*size) if config.mask else None
+            return merge_maps(parts, self._regions(size), *size, ignored)
+        if config.is_dense or (len(parts) == 1 and not self.needs_sifting):
             return parts[0]
-        wanted = [part[part.score >= np.minimum(look.thresholds[part.class_id], self.floor)] for part in parts]
+        nms = config.selection
+        wanted = [part[part.score >= np.minimum(config.thresholds[part.class_id], self.floor)] for part in parts]
         boxes = wanted[0]
         if len(parts) > 1:
-            regions = self._regions(size)
             limited = [part[: _MOST_TO_MERGE // len(parts)] for part in wanted]
-            boxes = merge_tiles(limited, regions, look.selection.nms_iou, look.selection.is_agnostic, look.thresholds)
-        if look.mask:
-            boxes = boxes[~look.mask.covers(boxes.xyxy, *size)]
-        boxes = boxes[: look.selection.max_detections]
+            boxes = merge_tiles(limited, self._regions(size), nms.nms_iou, nms.is_agnostic, config.thresholds)
+        if config.mask:
+            boxes = boxes[~config.mask.covers(boxes.xyxy, *size)]
+        boxes = boxes[: nms.max_detections]
         return replace(boxes, near_miss=self._near_miss(parts)) if self.wants_near_miss else boxes
 
     def _regions(self, size: tuple[int, int]) -> NDArray[np.float32]:
-        regions = np.array([slot.view.region(*size) for slot in self.slots], np.float32)
+        regions = np.array([item.view.region(*size) for item in self.items], np.float32)
         regions[:, 2:] += regions[:, :2]
         return regions
 

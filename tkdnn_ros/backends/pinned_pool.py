@@ -7,8 +7,7 @@ from threading import Lock
 
 import numpy as np
 
-from tkdnn_ros.frame import Pixels
-from tkdnn_ros.images.pinner import Pinner
+from tkdnn_ros.frame import Pinner, Pixels
 
 MAX_BYTES = 1 << 30
 _GRAIN = 1 << 16
@@ -18,7 +17,9 @@ class PinnedPool:
     """Pins a block only when none is idle, and never more than `limit` bytes. Any thread may use it."""
 
     def __init__(self, pinner: Pinner, limit: int = MAX_BYTES) -> None:
-        self._pinner, self._limit, self._lock = pinner, limit, Lock()
+        self._pinner = pinner
+        self._limit = limit
+        self._lock = Lock()
         self._idle: list[Pixels] = []
         self._returned: deque[Pixels] = deque()  # a finalizer can run at any moment, so it must not need the lock
         self.size = 0

@@ -12,7 +12,6 @@ from tempfile import TemporaryDirectory
 from textwrap import shorten
 from traceback import format_exception_only
 
-from tkdnn_ros.bags.storage.file import Storage, unpack_file
 from tkdnn_ros.bags.storage.layout import (
     METADATA,
     Contents,
@@ -22,6 +21,7 @@ from tkdnn_ros.bags.storage.layout import (
     read_metadata,
     storage_files,
 )
+from tkdnn_ros.bags.storage.salvage import Storage, unpack_file
 from tkdnn_ros.bags.types import Message, Topic
 from tkdnn_ros.errors import LimitError, TkdnnError
 
@@ -32,7 +32,18 @@ _NEVER = 2**63 - 1
 
 @dataclass(frozen=True)
 class Window:
-    """A stretch of a bag, in seconds from its first message."""
+    """A stretch of a bag.
+
+    Args:
+        start: Seconds from the bag's first message.
+        duration: Its length in seconds, or None for all the rest.
+
+    Raises:
+        TkdnnError: If `start` is negative, or `duration` is not above 0.
+
+    Example:
+        second_minute = Window(start=60, duration=60)  # for the `window` of a replay's `Job`
+    """
 
     start: float = 0.0
     duration: float | None = None
@@ -107,7 +118,8 @@ class Bag:
         """Logs what is amiss, once, and keeps it."""
         if text not in self.warnings:
             self.warnings.append(text)
-            self.damage += [text] * is_damage
+            if is_damage:
+                self.damage.append(text)
             log.warning("%s", text)
 
     def close(self) -> None:

@@ -1,1 +1,1 @@
-"""Pictures as cameras and files hold them: pixel encodings, compressed pictures and video."""
+"""Images as cameras and files hold them: pixel encodings, compressed images and video."""

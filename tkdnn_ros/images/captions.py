@@ -1,4 +1,4 @@
-"""Writes captions beside things in a picture, so that none covers another."""
+"""Writes captions beside things in an image, so that none covers another."""
 
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -31,7 +31,7 @@ class Caption(NamedTuple):
 
 
 def line_width(canvas: Pixels) -> int:
-    """The width of lines that suits a picture of this size."""
+    """The width of lines that suits an image of this size."""
     return max(1, round(max(canvas.shape) / 400))
 
 
@@ -49,9 +49,12 @@ def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
 
     One that must move is tied to its corner by a line, and one that finds no room is left out.
     """
-    margin, limits = line_width(canvas), np.array(canvas.shape[1::-1])
-    scale, stroke = max(0.35, max(canvas.shape) / 1400), max(1, round(max(canvas.shape) / 900))
-    taken, placed = np.empty((0, 4), int), []
+    margin = line_width(canvas)
+    limits = np.array(canvas.shape[1::-1])
+    scale = max(0.35, max(canvas.shape) / 1400)
+    stroke = max(1, round(max(canvas.shape) / 900))
+    taken = np.empty((0, 4), int)
+    placed = []
     for caption in captions:
         (width, height), descent = cv2.getTextSize(caption.text, _FONT, scale, stroke)
         size = np.array([width + 2 * margin, height + descent + 2 * margin])

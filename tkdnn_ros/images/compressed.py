@@ -1,4 +1,4 @@
-"""Decodes compressed pictures, from files and from `sensor_msgs/CompressedImage`."""
+"""Decodes compressed images, from files and from `sensor_msgs/CompressedImage`."""
 
 import re
 from typing import Any
@@ -20,7 +20,7 @@ _TRANSPORT_FORMAT = re.compile(r"(\w+); (\w+) compressed ?(\w*)")
 
 
 def decode_compressed(data: Any, image_format: str = "", decode_jpeg: jpeg.Decode = jpeg.decode_frame) -> Frame:
-    """The picture in a message whose `format` is `image_format`, such as "rgb8; jpeg compressed bgr8".
+    """The image in a message whose `format` is `image_format`, such as "rgb8; jpeg compressed bgr8".
 
     Boxes refer to the pixels as the camera stored them, so an EXIF rotation is ignored. `decode_jpeg` gets each
     JPEG but that of a Bayer mosaic.
@@ -38,14 +38,15 @@ def decode_compressed(data: Any, image_format: str = "", decode_jpeg: jpeg.Decod
     is_mosaic = ENCODINGS[encoding].layout is Layout.BAYER
     image = _decode(buffer, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION if is_mosaic else cv2.IMREAD_UNCHANGED)
     if is_mosaic:  # a JPEG holds 8 bits, whatever the camera gave
-        image, encoding = image[..., 0] if image.ndim == 3 else image, f"{encoding[:10]}{8 * image.itemsize}"
+        image = image[..., 0] if image.ndim == 3 else image
+        encoding = f"{encoding[:10]}{8 * image.itemsize}"
     if image[0, 0].nbytes != ENCODINGS[encoding].pixel_bytes:
         raise BadFrameError(f"the picture is not in {encoding}, as its format says. Mend the publisher.")
     return Frame.from_buffer(np.ascontiguousarray(image), image.shape[1], len(image), image[0].nbytes, encoding)
 
 
 def decode_file(data: bytes) -> Frame:
-    """The picture in a file, turned as its EXIF tag says, which is how viewers and labelling tools show it."""
+    """The image in a file, turned as its EXIF tag says, which is how viewers and labelling tools show it."""
     buffer = np.frombuffer(data, np.uint8)
     image = _decode(buffer, cv2.IMREAD_COLOR)
     if data.startswith(jpeg.START) and read_header(data).getexif().get(_EXIF_ORIENTATION, 1) != 1:

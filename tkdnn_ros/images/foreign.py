@@ -13,7 +13,8 @@ from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.system import cuda_driver
 
 _DEFAULT_STREAM = 1
-_IN_HOST, _IN_DEVICE = 1, 2
+_IN_HOST = 1
+_IN_DEVICE = 2
 _DL_HOST = (1, 3)  # ordinary and pinned memory
 _DL_CUDA = (2, 13)  # device and managed memory
 _DL_UINT8 = (1, 8, 1)
@@ -40,7 +41,8 @@ class DeviceArray:
 
     def download(self, rows: range, length: int) -> NDArray[np.uint8]:
         """The first `length` bytes of these rows, in host memory. The array has two axes."""
-        copy, step = np.empty((len(rows), length), np.uint8), self.strides[0]
+        copy = np.empty((len(rows), length), np.uint8)
+        step = self.strides[0]
         source = _Place(kind=_IN_DEVICE, device=self.address + rows.start * step, step=rows.step * step)
         task = _Copy(source, _Place(kind=_IN_HOST, host=copy.ctypes.data, step=length), length, len(rows))
         with cuda_driver.primary_context(self.device):
@@ -97,7 +99,8 @@ def adopt(array: Any) -> Any:
 def _from_interface(interface: dict[str, Any], owner: Any) -> DeviceArray:
     if np.dtype(interface["typestr"]) != np.uint8:
         raise BadFrameError(_NOT_BYTES)
-    address, shape = int(interface["data"][0]), tuple(interface["shape"])
+    address = int(interface["data"][0])
+    shape = tuple(interface["shape"])
     device = cuda_driver.device_of(address)
     if device is None:
         raise BadFrameError("the array is empty, or its GPU memory has been freed. Keep it until its result is there.")
@@ -118,7 +121,8 @@ def _from_dlpack(array: Any) -> Any:
     tensor = _open_capsule(capsule, b"dltensor").contents
     if (tensor.code, tensor.bits, tensor.lanes) != _DL_UINT8:
         raise BadFrameError(_NOT_BYTES)
-    address, shape = tensor.data + tensor.byte_offset, tuple(tensor.shape[: tensor.ndim])
+    address = tensor.data + tensor.byte_offset
+    shape = tuple(tensor.shape[: tensor.ndim])
     strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
     if kind in _DL_CUDA:
         return DeviceArray(address, shape, strides, device, _DEFAULT_STREAM, (capsule, array))

@@ -7,10 +7,11 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.encodings import ENCODINGS, Layout
-from tkdnn_ros.images.shrunk import ShrunkFrame
+from tkdnn_ros.images.jpeg import ShrunkFrame
 from tkdnn_ros.images.view import View
 
-_COLUMNS, _ROWS = 24, 16
+_COLUMNS = 24
+_ROWS = 16
 
 
 def glance(frame: Frame, region: tuple[int, int, int, int]) -> Pixels:
@@ -31,11 +32,13 @@ def glance(frame: Frame, region: tuple[int, int, int, int]) -> Pixels:
 @lru_cache(maxsize=64)
 def _places(name: str, big_endian: bool, step: int, region: tuple[int, int, int, int]) -> NDArray[np.intp]:
     """The offsets of the bytes to read: a row for each colour, and a column for each point."""
-    encoding, (left, top, width, height) = ENCODINGS[name], region
+    encoding = ENCODINGS[name]
+    (left, top, width, height) = region
     x = left + (np.arange(_COLUMNS) * 2 + 1) * width // (2 * _COLUMNS)
     y = top + (np.arange(_ROWS) * 2 + 1) * height // (2 * _ROWS)
     if encoding.layout is Layout.BAYER:  # the four sites of a cell, from the one above and to the left
-        x, y = np.maximum(x - 1, 0), np.maximum(y - 1, 0)
+        x = np.maximum(x - 1, 0)
+        y = np.maximum(y - 1, 0)
         colours = [0, encoding.pixel_bytes, step, step + encoding.pixel_bytes]
     elif encoding.layout is Layout.PACKED:
         colours = [offset * encoding.sample_bytes for offset in encoding.offsets]

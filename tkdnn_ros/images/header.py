@@ -1,4 +1,4 @@
-"""Reads a compressed picture's header, so that a huge one is refused before it is decoded."""
+"""Reads a compressed image's header, so that a huge one is refused before it is decoded."""
 
 import struct
 from io import BytesIO
@@ -14,7 +14,7 @@ _PNG_CHUNK = struct.Struct(">I4s4x")  # its length and its kind, and room for it
 
 
 def read_header(data: bytes) -> Image.Image:
-    """The picture's format, size and tags. Its pixels are not decoded."""
+    """The image's format, size and tags. Its pixels are not decoded."""
     try:
         header = Image.open(BytesIO(data))
     except Image.DecompressionBombError as error:

@@ -1,4 +1,4 @@
-"""A frame's masks as one picture, in which the value k stands for mask k - 1, and 0 for none."""
+"""A frame's masks as one image, in which the value k stands for mask k - 1, and 0 for none."""
 
 from typing import Any
 
@@ -9,20 +9,20 @@ from tkdnn_ros.images.masks import Masks, Patch
 
 
 def painted(masks: Masks, values: NDArray[Any], elsewhere: int) -> NDArray[Any]:
-    """A picture with each mask's value on its pixels. Where masks overlap, the earlier one shows."""
-    picture = np.full(masks.shape[1:], elsewhere, values.dtype)
+    """An image with each mask's value on its pixels. Where masks overlap, the earlier one shows."""
+    image = np.full(masks.shape[1:], elsewhere, values.dtype)
     for patch, value in zip(masks.patches[::-1], values[::-1], strict=True):
-        np.copyto(picture[patch.place], value, where=patch.pixels())
-    return picture
+        np.copyto(image[patch.place], value, where=patch.pixels())
+    return image
 
 
 def instances_of(masks: Masks) -> NDArray[np.uint16]:
-    """The picture of the masks' numbers."""
+    """The image of the masks' numbers."""
     return painted(masks, np.arange(1, len(masks) + 1, dtype=np.uint16), 0)
 
 
 def masks_of(instances: NDArray[np.uint16], count: int) -> Masks:
-    """What such a picture shows of each of its masks. One that is wholly covered is empty."""
+    """What such an image shows of each of its masks. One that is wholly covered is empty."""
     from scipy.ndimage import find_objects  # scipy is slow to import
 
     places = [place or np.s_[0:0, 0:0] for place in find_objects(instances, count)] if count else []

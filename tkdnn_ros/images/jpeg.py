@@ -1,6 +1,7 @@
-"""Decodes a JPEG picture, and tells a whole one from one that lacks rows."""
+"""Decodes a JPEG image, at its full size or a fraction of it, and tells a whole one from one that lacks rows."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from io import BytesIO
 
 import numpy as np
@@ -9,6 +10,7 @@ from PIL import Image
 
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Frame, Pixels, check_size
+from tkdnn_ros.images import jpeg
 from tkdnn_ros.images.header import UNREADABLE, read_header
 
 START = b"\xff\xd8"
@@ -26,8 +28,11 @@ Decode = Callable[[memoryview], Frame]
 """Turns a JPEG's data into a frame, or raises `BadFrameError`."""
 
 
+_FACTORS = (8, 4, 2)
+
+
 def decode_frame(data: memoryview) -> Frame:
-    """The picture as a frame in host memory."""
+    """The image as a frame in host memory."""
     return Frame.from_array(decode_jpeg(data))
 
 
@@ -48,8 +53,9 @@ def has_restarts(data: memoryview) -> bool:
 
 
 def decode_smaller(data: memoryview, width: int, height: int, factor: int) -> Pixels | None:
-    """The picture as BGR, with its sides divided by 2, 4 or 8 and rounded up. None if libjpeg complains at all."""
-    rows, columns = -(-height // factor), -(-width // factor)
+    """The image as BGR, with its sides divided by 2, 4 or 8 and rounded up. None if libjpeg complains at all."""
+    rows = -(-height // factor)
+    columns = -(-width // factor)
     try:
         pixels = simplejpeg.decode_jpeg(data, "BGR", min_height=rows, min_width=columns)
     except ValueError:
@@ -58,7 +64,7 @@ def decode_smaller(data: memoryview, width: int, height: int, factor: int) -> Pi
 
 
 def decode_jpeg(data: memoryview) -> Pixels:
-    """The picture as BGR, as it is stored."""
+    """The image as BGR, as it is stored."""
     try:
         height, width, *_ = simplejpeg.decode_jpeg_header(data)
         check_size(width, height)
@@ -91,3 +97,29 @@ def _decode_leniently(data: bytes) -> Pixels:
         return np.ascontiguousarray(np.asarray(Image.open(BytesIO(data)).convert("RGB"))[..., ::-1])
     except UNREADABLE as error:
         raise BadFrameError("the JPEG data is corrupt. Check the publisher and the link.") from error
+
+
+@dataclass(frozen=True, eq=False)
+class ShrunkFrame(Frame):
+    """Its `width` and `height` are the source's, and so are its results. Only `rows` holds the smaller image."""
+
+    factor: int = 1
+    source: bytes = b""
+
+    def to_bgr(self) -> Pixels:
+        """The image at its full size, which is decoded anew."""
+        return jpeg.decode_jpeg(memoryview(self.source))
+
+    def small_bgr(self) -> Pixels:
+        """The smaller image, as (height, width, 3)."""
+        return self.rows.reshape(len(self.rows), -1, 3)
+
+
+def decode_shrunk(data: memoryview, largest: Callable[[int, int], float]) -> Frame:
+    """The image, shrunk by at most `largest(width, height)`. Raises `BadFrameError`."""
+    if size := jpeg.size_if_tidy(data):
+        limit = largest(*size)
+        factor = next((each for each in _FACTORS if each <= limit), 1)
+        if factor > 1 and (pixels := jpeg.decode_smaller(data, *size, factor)) is not None:
+            return ShrunkFrame(pixels.reshape(len(pixels), -1), *size, "bgr8", factor=factor, source=bytes(data))
+    return jpeg.decode_frame(data)

@@ -32,7 +32,8 @@ class Patch(NamedTuple):
     @classmethod
     def union(cls, patches: Sequence["Patch"]) -> "Patch":
         """One patch that is true wherever any of these is."""
-        left, top = min(each.left for each in patches), min(each.top for each in patches)
+        left = min(each.left for each in patches)
+        top = min(each.top for each in patches)
         bottom, right = (max(each.place[axis].stop for each in patches) for axis in (0, 1))
         pixels = np.zeros((bottom - top, right - left), bool)
         for each in patches:
@@ -49,9 +50,8 @@ class Patch(NamedTuple):
     def pixels(self) -> Flags:
         """Whether each pixel of `place` shows the object."""
         packed = np.ascontiguousarray(self.words.T).view(np.uint8)
-        return np.rot90(np.unpackbits(packed, axis=1, count=self.columns, bitorder="little"), self.rotate // 90).view(
-            bool
-        )
+        upright = np.unpackbits(packed, axis=1, count=self.columns, bitorder="little")
+        return np.rot90(upright, self.rotate // 90).view(bool)
 
 
 class Masks:
@@ -89,14 +89,8 @@ class Masks:
 
 
 def coco_rle(mask: Flags) -> dict[str, Any]:
-    """A mask in COCO's run-length form, with the counts as text."""
-    changes = np.flatnonzero(np.diff(mask.ravel(order="F"), prepend=False))
-    runs = np.diff(changes, prepend=0, append=mask.size)
-    runs[3:] = runs[3:] - runs[1:-2]  # from the fourth on, each is told by how it differs from the last of its kind
-    text = bytearray()
-    for number in runs.tolist():
-        while not -16 <= number < 16:  # five bits a character, and a sixth for "more follows"
-            text.append(ord("0") + 32 + number % 32)
-            number //= 32
-        text.append(ord("0") + number % 32)
-    return {"size": list(mask.shape), "counts": text.decode()}
+    """A mask in COCO's run-length form, with the counts as text, which JSON can hold."""
+    from pycocotools.mask import encode
+
+    counts = encode(np.asfortranarray(mask, np.uint8))["counts"]
+    return {"size": list(mask.shape), "counts": counts.decode()}

@@ -1,4 +1,4 @@
-"""Paints regions, depth and keypoints over a BGR picture. A map of another size is scaled to fit it."""
+"""Paints regions, depth and keypoints over a BGR image. A map of another size is scaled to fit it."""
 
 from collections.abc import Collection, Mapping
 from itertools import pairwise
@@ -17,7 +17,8 @@ SEEN = 0.5
 _COCO_POINTS = 17
 # Chains of COCO's points: ear to ear, wrist to wrist, ankle to ankle, and each side from shoulder to hip.
 _COCO_CHAINS = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
-_REGION_OPACITY, _DEPTH_OPACITY = 0.5, 0.8
+_REGION_OPACITY = 0.5
+_DEPTH_OPACITY = 0.8
 _DEPTH_COLOURS = cv2.applyColorMap(np.linspace(230, 40, 256).astype(np.uint8), cv2.COLORMAP_TURBO)[:, 0]
 _LEAST_NAMED_SHARE = 0.002
 _COARSE_SIDE = 160
@@ -30,7 +31,8 @@ def tint_regions(canvas: Pixels, numbers: NDArray[Any], colours: Mapping[int, tu
     for number, colour in colours.items():
         palette[number] = (*colour, 1)
     paint = palette.view(np.uint32).take(numbers).view(np.uint8).reshape(*numbers.shape, 4)
-    colour_layer, is_painted = cv2.cvtColor(paint, cv2.COLOR_BGRA2BGR), cv2.extractChannel(paint, 3)
+    colour_layer = cv2.cvtColor(paint, cv2.COLOR_BGRA2BGR)
+    is_painted = cv2.extractChannel(paint, 3)
     _blend(canvas, colour_layer, is_painted, _REGION_OPACITY)
     is_edge = cv2.morphologyEx(numbers, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) > 0
     cv2.copyTo(colour_layer, is_painted & is_edge, canvas)
@@ -40,7 +42,8 @@ def tint_regions(canvas: Pixels, numbers: NDArray[Any], colours: Mapping[int, tu
 def middles(numbers: NDArray[Any], wanted: Collection[int]) -> dict[int, tuple[int, int]]:
     """A place deep inside each wanted number's pixels, the largest region first. Specks are left out."""
     step = max(1, max(numbers.shape) // _COARSE_SIDE)
-    coarse, places = numbers[::step, ::step], {}
+    coarse = numbers[::step, ::step]
+    places = {}
     areas = np.bincount(coarse.ravel())
     for number in np.argsort(-areas).tolist():
         if number in wanted and areas[number] > _LEAST_NAMED_SHARE * coarse.size:
@@ -65,7 +68,8 @@ def tint_depth(canvas: Pixels, depth: NDArray[np.float32], unit: str) -> list[Ca
 
 def draw_keypoints(canvas: Pixels, points: NDArray[Any], colour: tuple[int, ...]) -> None:
     """Draws those of one object's points that are seen. Seventeen are taken for COCO's, and joined to a figure."""
-    width, is_seen = line_width(canvas), (points[:, 2] >= SEEN) & np.isfinite(points).all(axis=1)
+    width = line_width(canvas)
+    is_seen = (points[:, 2] >= SEEN) & np.isfinite(points).all(axis=1)
     places = {
         row: points[row, :2].clip(-1e5, 1e5).round().astype(int).tolist() for row, seen in enumerate(is_seen) if seen
     }

@@ -37,12 +37,14 @@ def read_video(path: Path) -> Iterator[tuple[int, float, Frame]]:
         if len(streams) > 1:
             log.warning("%s holds %d video streams, of which only the first is read.", path, len(streams))
         stream = streams[0]
-        promised, count, good = _promised_frames(container, stream), 0, 0
+        promised = _promised_frames(container, stream)
+        count = 0
+        good = 0
         for packet in _packets(container, stream):
             promised -= packet.is_discard  # cut by an editor, and kept only to decode the others
-            for picture in decode_packet(stream.codec_context, packet):
-                if picture is not None:
-                    yield count, _seconds(stream, picture, count), _upright(path, picture)
+            for image in decode_packet(stream.codec_context, packet):
+                if image is not None:
+                    yield count, _seconds(stream, image, count), _upright(path, image)
                     good += 1
                 count += 1
     if not good:
@@ -52,9 +54,9 @@ def read_video(path: Path) -> Iterator[tuple[int, float, Frame]]:
 
 
 def decode_packet(decoder: Any, packet: Any) -> list[Any]:
-    """The pictures that come out for one packet, with None for each that is damaged."""
+    """The images that come out for one packet, with None for each that is damaged."""
     try:
-        return [None if picture.is_corrupt else picture for picture in decoder.decode(packet)]
+        return [None if image.is_corrupt else image for image in decoder.decode(packet)]
     except MemoryError:
         raise
     except av.FFmpegError:
@@ -62,7 +64,7 @@ def decode_packet(decoder: Any, packet: Any) -> list[Any]:
 
 
 def _packets(container: Any, stream: Any) -> Iterator[Any]:
-    """The stream's packets, and then the empty one that makes the decoder give up its last pictures."""
+    """The stream's packets, and then the empty one that makes the decoder give up its last images."""
     errors = 0
     while errors < _ERRORS_IN_A_ROW:
         try:
@@ -85,16 +87,16 @@ def _promised_frames(container: Any, stream: Any) -> int:
     return round(container.duration / av.time_base * stream.average_rate) - _ROUNDING_FRAMES
 
 
-def _seconds(stream: Any, picture: Any, number: int) -> float:
-    """A picture's time. A bare stream has no times, and goes by its rate."""
-    if picture.pts is None:
+def _seconds(stream: Any, image: Any, number: int) -> float:
+    """An image's time. A bare stream has no times, and goes by its rate."""
+    if image.pts is None:
         return float(number / (stream.guessed_rate or _USUAL_RATE_HZ))
-    return float(picture.pts * stream.time_base)
+    return float(image.pts * stream.time_base)
 
 
-def _upright(path: Path, picture: Any) -> Frame:
+def _upright(path: Path, image: Any) -> Frame:
     try:
-        check_size(picture.width, picture.height)
+        check_size(image.width, image.height)
     except BadFrameError as error:
         raise BadFrameError(f"{path}: {error}") from error
-    return Frame.from_array(np.rot90(picture.to_ndarray(format="bgr24"), round(picture.rotation / 90)))
+    return Frame.from_array(np.rot90(image.to_ndarray(format="bgr24"), round(image.rotation / 90)))

@@ -1,14 +1,21 @@
-"""A view: the part of a frame that the network looks at, turned upright."""
+"""Which part of a frame counts: the view that the network gets, turned upright, and the mask of where boxes do not."""
 
 import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.frame import Pixels
+from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.frame import MAX_SIDE, Pixels
+
+_CELLS_A_SIDE = 1024
+_SHAPE_TOLERANCE = 0.01
+_EXIF_ORIENTATION = 0x0112
+_MOST_GREY = 0.1  # enough for a soft brush's edges
 
 
 class Axis(NamedTuple):
@@ -44,11 +51,12 @@ class View:
     def axes(self, width: int, height: int) -> tuple[Axis, Axis]:
         """The view's x axis and its y axis, in a frame of this size."""
         left, top, across, down = self.region(width, height)
-        right, leftward = Axis(across, left, 1), Axis(across, left + across - 1, -1)
-        downward, upward = Axis(down, top, 1), Axis(down, top + down - 1, -1)
-        return {0: (right, downward), 90: (upward, right), 180: (leftward, upward), 270: (downward, leftward)}[
-            self.rotate
-        ]
+        right = Axis(across, left, 1)
+        leftward = Axis(across, left + across - 1, -1)
+        downward = Axis(down, top, 1)
+        upward = Axis(down, top + down - 1, -1)
+        by_turn = {0: (right, downward), 90: (upward, right), 180: (leftward, upward), 270: (downward, leftward)}
+        return by_turn[self.rotate]
 
     def size(self, width: int, height: int) -> tuple[int, int]:
         """The view's width and height, in a frame of this size."""
@@ -65,17 +73,18 @@ class View:
         regions = self.to_frame(upright, width, height).astype(int).tolist()
         return [View((left, top, right - left, bottom - top), self.rotate) for left, top, right, bottom in regions]
 
-    def of(self, picture: Pixels) -> Pixels:
+    def of(self, image: Pixels) -> Pixels:
         """The view's pixels, without a copy."""
-        left, top, across, down = self.region(picture.shape[1], picture.shape[0])
-        return np.rot90(picture[top : top + down, left : left + across], -self.rotate // 90)
+        left, top, across, down = self.region(image.shape[1], image.shape[0])
+        return np.rot90(image[top : top + down, left : left + across], -self.rotate // 90)
 
     def shrunk(self, factor: int) -> "View":
         """The same view of a copy of the frame that is `factor` times smaller."""
         if self.crop is None:
             return self
         left, top, across, down = self.crop
-        right, bottom = -(-(left + across) // factor), -(-(top + down) // factor)
+        right = -(-(left + across) // factor)
+        bottom = -(-(top + down) // factor)
         return View((left // factor, top // factor, right - left // factor, bottom - top // factor), self.rotate)
 
     def to_frame(self, xyxy: NDArray[np.float32], width: int, height: int) -> NDArray[np.float32]:
@@ -96,3 +105,72 @@ class View:
 
 
 WHOLE_FRAME = View()
+
+
+class IgnoreMask:
+    """White is ignored, and black or transparent is not. It may be a scaled copy of the frame."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        levels = _read(path)
+        if ((levels > 48) & (levels < 208)).mean() > _MOST_GREY:
+            raise TkdnnError(
+                f"ignore: {path} is not black and white. Paint the scene black, or its sky would be ignored too."
+            )
+        is_white = levels > 127
+        if not is_white.any():
+            raise TkdnnError(
+                f"ignore: {path} has no white in it: its brightest pixel is {levels.max()} of 255. "
+                "Paint white where boxes are to be dropped."
+            )
+        if is_white.all():
+            raise TkdnnError(f"ignore: {path} is all white, which would drop every box. Paint the scene black.")
+        self._size = is_white.shape[::-1]
+        self._is_white = is_white
+        self._resized = is_white
+        self._cells = [min(side, _CELLS_A_SIDE) for side in self._size]
+        self._sums = cv2.integral(cv2.resize(is_white * np.uint8(255), self._cells, interpolation=cv2.INTER_AREA))
+
+    def check(self, width: int, height: int) -> None:
+        """Raises `BadFrameError` for a frame of another shape."""
+        across, down = self._size
+        if abs(across * height / (down * width) - 1) > _SHAPE_TOLERANCE:
+            raise BadFrameError(
+                f"the mask {self._path} is {across}x{down}, but the frame is {width}x{height}. "
+                "Give ignore the shape of this camera's pictures, as they come."
+            )
+
+    def pixels(self, width: int, height: int) -> NDArray[np.bool_]:
+        """Whether each pixel of a frame of this size is ignored."""
+        if (resized := self._resized).shape != (height, width):
+            levels = cv2.resize(self._is_white.view(np.uint8), (width, height), interpolation=cv2.INTER_NEAREST_EXACT)
+            self._resized = resized = levels.view(bool)
+        return resized
+
+    def covers(self, xyxy: NDArray[np.float32], width: int, height: int) -> NDArray[np.bool_]:
+        """Whether each box lies mostly on white."""
+        edges = (xyxy * np.tile(np.divide(self._cells, (width, height)), 2)).round().astype(int)
+        left, top = np.minimum(edges[:, :2], np.subtract(self._cells, 1)).T
+        right = np.maximum(edges[:, 2], left + 1)
+        bottom = np.maximum(edges[:, 3], top + 1)
+        white = self._sums[bottom, right] - self._sums[top, right] - self._sums[bottom, left] + self._sums[top, left]
+        return white > 255 / 2 * (right - left) * (bottom - top)
+
+
+def _read(path: Path) -> NDArray[np.uint8]:
+    from PIL import Image
+
+    try:
+        with Image.open(path) as image:
+            if max(image.size) > MAX_SIDE:
+                raise ValueError(f"a side is over {MAX_SIDE} px")
+            if image.getexif().get(_EXIF_ORIENTATION) in range(2, 9):
+                raise TkdnnError(
+                    f"ignore: {path} has an EXIF tag that turns it, so viewers do not show it as it is stored. "
+                    "Save it without the tag, the same way up as the camera's frames come."
+                )
+            if image.mode.startswith("I"):  # Pillow would clip 16 bits, and so turn near black into white
+                return (np.asarray(image) >> 8).astype(np.uint8)
+            return np.asarray(image.convert("RGBA").convert("LA")).min(axis=2)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise TkdnnError(f"ignore: cannot read the picture {path}: {error}. Give a PNG file.") from error

@@ -31,7 +31,8 @@ def pairwise_iou(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDA
     """IoU of each xyxy box in `first` with each in `second`."""
     # Clipping can flatten a box to a line; the margin lets two such boxes still match.
     margin = np.array([-1e-3, -1e-3, 1e-3, 1e-3])
-    a, b = (first + margin)[:, None], (second + margin)[None]
+    a = (first + margin)[:, None]
+    b = (second + margin)[None]
     overlap = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(-1)
     areas = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1)
     return overlap / (areas - overlap)
@@ -42,7 +43,8 @@ def overlaps(first: Detections, second: Detections) -> NDArray[np.float64]:
     if first.xywhr is None or second.xywhr is None:
         return pairwise_iou(first.xyxy, second.xyxy)
     margin = np.array([0, 0, 2e-3, 2e-3, 0], np.float32)  # as in `pairwise_iou`
-    ours, theirs = first.xywhr + margin, second.xywhr + margin
+    ours = first.xywhr + margin
+    theirs = second.xywhr + margin
     shared = pairwise_shared_area(ours, theirs).astype(np.float64)
     return shared / (ours[:, 2:4].prod(axis=1)[:, None] + theirs[:, 2:4].prod(axis=1) - shared)
 
@@ -53,10 +55,12 @@ def match_boxes(reference: Detections, candidate: Detections, min_iou: float = 0
     names_b = np.array([coco_spelling(name) for name in candidate.class_name], dtype=object)
     iou = overlaps(reference, candidate)
     rows, columns = np.nonzero((names_a[:, None] == names_b[None]) & (iou >= min_iou))
-    missed, extra = set(range(len(reference))), set(range(len(candidate)))
+    missed = set(range(len(reference)))
+    extra = set(range(len(candidate)))
     pairs = []
     for best in np.argsort(-iou[rows, columns], kind="stable"):
-        row, column = int(rows[best]), int(columns[best])
+        row = int(rows[best])
+        column = int(columns[best])
         if row in missed and column in extra:
             missed.remove(row)
             extra.remove(column)

@@ -1,13 +1,14 @@
-"""Merges the boxes of a frame's tiles, so that each object comes out whole, and once."""
+"""Merges the results of a frame's tiles: boxes so that each object comes out whole and once, and maps side by side."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.detections import Detections
+from tkdnn_ros.detections import NO_CLASS, Detections
 from tkdnn_ros.images.masks import Masks, Patch
 from tkdnn_ros.perception.matching import overlaps
 from tkdnn_ros.perception.oriented import corners, folded, pairwise_shared_area, shared_area
@@ -24,6 +25,9 @@ Flags = NDArray[np.bool_]
 Rows = NDArray[np.intp]
 
 
+_UNKNOWN = {"class_map": NO_CLASS, "confidence": 0, "depth": np.nan}
+
+
 def merge_tiles(
     parts: Sequence[Detections], regions: Boxes, nms_iou: float, is_agnostic: bool, thresholds: NDArray[np.float32]
 ) -> Detections:
@@ -36,7 +40,8 @@ def merge_tiles(
     boxes = Detections.joined(parts)
     order = np.argsort(-boxes.score, kind="stable")
     boxes = boxes[order]
-    view, xyxy = view[order], boxes.xyxy
+    view = view[order]
+    xyxy = boxes.xyxy
     region = regions[view]
     margin = (np.tile(region[:, 2:] - region[:, :2], 2) * _EDGE_SHARE + 1).astype(np.float32)
     # An oriented box is not clipped to its tile, and can reach past the edge.
@@ -49,7 +54,8 @@ def merge_tiles(
         areas = boxes.xywhr[:, 2:4].prod(axis=1)
         rivals &= pairwise_shared_area(boxes.xywhr, boxes.xywhr) > _TOUCHING * np.minimum(areas[:, None], areas)
     is_kept = np.ones(len(boxes), bool)
-    cut, whole = np.flatnonzero(is_cut), np.flatnonzero(~is_cut)
+    cut = np.flatnonzero(is_cut)
+    whole = np.flatnonzero(~is_cut)
     inside = _area(_common(xyxy[cut, None], xyxy[whole])) > _INSIDE * _area(xyxy[cut, None])
     inside &= is_weak[whole] <= is_weak[cut, None]
     is_kept[cut] = ~(inside & rivals[np.ix_(cut, whole)]).any(axis=1)
@@ -67,15 +73,19 @@ def _objects_in_pieces(boxes: Detections, pieces: Rows, region: Boxes, margin: B
     """The rows of each object that is in several pieces. Pieces belong together if they agree where both tiles see."""
     # The margin gives tiles that only touch something in common.
     outwards = margin[pieces] * _OUTWARDS
-    grown, seen = boxes.xyxy[pieces] + 2 * outwards, region[pieces] + outwards
+    grown = boxes.xyxy[pieces] + 2 * outwards
+    seen = region[pieces] + outwards
     by_both = _common(seen[:, None], seen)
     if boxes.xywhr is None:
         parts = _common(grown[:, None], by_both)
-        areas, shared = _area(parts), _area(_common(parts, grown))
+        areas = _area(parts)
+        shared = _area(_common(parts, grown))
     else:
-        xywhr, sides = boxes.xywhr[pieces], (by_both[..., 2:] - by_both[..., :2]).clip(0)
+        xywhr = boxes.xywhr[pieces]
+        sides = (by_both[..., 2:] - by_both[..., :2]).clip(0)
         strips = np.dstack([by_both[..., :2] + sides / 2, sides, np.zeros_like(sides[..., 0])])
-        areas, shared = shared_area(xywhr[:, None], strips), pairwise_shared_area(xywhr, xywhr)
+        areas = shared_area(xywhr[:, None], strips)
+        shared = pairwise_shared_area(xywhr, xywhr)
     agree = (shared > _SAME_IN_OVERLAP * (areas + areas.T - shared)) & rivals[np.ix_(pieces, pieces)]
     group = np.arange(len(pieces))
     for one, other in np.argwhere(np.triu(agree)):
@@ -106,3 +116,31 @@ def _common(first: Boxes, second: Boxes) -> Boxes:
 
 def _area(xyxy: Boxes) -> Boxes:
     return (xyxy[..., 2:] - xyxy[..., :2]).clip(0).prod(axis=-1)
+
+
+def merge_maps(
+    parts: Sequence[Detections], regions: NDArray[Any], width: int, height: int, ignored: NDArray[np.bool_] | None
+) -> Detections:
+    """The frame's maps, from those of the `regions` (xyxy) of a grid. Each pixel is taken from the nearest region.
+
+    What no region covers, or what is `ignored`, has no class and no depth.
+    """
+    regions = regions.astype(int)
+    # A tile gives up half of what it shares with the one before it, whose view of that is better.
+    starts = regions[:, :2].copy()
+    for axis in (0, 1):
+        for row, start in enumerate(regions[:, axis]):
+            before = regions[regions[:, axis] < start, axis + 2]
+            starts[row, axis] = (start + before.max(initial=start)) // 2
+    maps: dict[str, Any] = {}
+    for name, unknown in _UNKNOWN.items():
+        if (first := getattr(parts[0], name)) is None:
+            continue
+        maps[name] = whole = np.full((height, width), unknown, first.dtype)
+        for row in np.lexsort(starts.T):
+            (left, top, right, bottom) = regions[row]
+            (x, y) = starts[row]
+            whole[y:bottom, x:right] = getattr(parts[row], name)[y - top :, x - left :]
+        if ignored is not None:
+            whole[ignored] = unknown
+    return replace(parts[0], non_finite=sum(part.non_finite for part in parts), **maps)

@@ -1,4 +1,4 @@
-"""Text files that list pictures, one path on each line, as Darknet, CVAT and Ultralytics keep them."""
+"""Text files that list images, one path on each line, as Darknet, CVAT and Ultralytics keep them."""
 
 import os
 from pathlib import Path
@@ -22,11 +22,9 @@ def read_list(path: Path) -> list[Path]:
         if written and not written.startswith("#"):
             name = Path(written).expanduser()
             # From the list's folder, from the working folder, or without the `data/` that CVAT puts first.
-            places = (
-                path.parent / name,
-                name,
-                *([path.parent.joinpath(*name.parts[1:])] * (name.parts[:1] == ("data",))),
-            )
+            places = [path.parent / name, name]
+            if name.parts[:1] == ("data",):
+                places.append(path.parent.joinpath(*name.parts[1:]))
             if (found := next(filter(os.path.isfile, places), None)) is None:
                 raise TkdnnError(
                     f"{path}:{number}: the list names {written[:200]!r}, which is no file. "

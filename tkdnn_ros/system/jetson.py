@@ -1,5 +1,10 @@
-"""A Jetson's power mode, clocks, temperature and power. Every file is optional: what cannot be read is None."""
+"""A Jetson's power mode, clocks, temperature and power, and what keeps a process from its GPU.
 
+Every file is optional: what cannot be read is None.
+"""
+
+import grp
+import os
 import re
 import threading
 from collections.abc import Iterable, Sequence
@@ -12,6 +17,12 @@ _THOR_GPU_CLOCK = "gpu-gpc-0"
 _INPUT_RAIL = "VDD_IN"
 _RAILS_FED_BY_OTHERS = ("VDDQ_VDD2_1V8AO",)
 _COLDEST_REAL_C = -100  # a sensor that is switched off reads -256
+
+
+_JOIN = (
+    "Run `sudo usermod -aG {groups} $USER` and log in again; a service needs `SupplementaryGroups=`, "
+    "and a container `--group-add`."
+)
 
 
 @dataclass(frozen=True)
@@ -49,7 +60,7 @@ class BoardState:
 
 @dataclass(frozen=True)
 class BoardWarning:
-    """Something that slows the board down, with the command that mends it."""
+    """Something that slows the board down, with the command that fixes it."""
 
     kind: str
     """`mode`, `clocks`, `over_current` or `heat`."""
@@ -148,7 +159,8 @@ def summarise(states: Sequence[BoardState]) -> BoardRun:
     def mean(name: str) -> float | None:
         return fmean(values) if (values := known(name)) else None
 
-    first, last = states[0], states[-1]
+    first = states[0]
+    last = states[-1]
     latest_of_each_kind = {warning.kind: warning for state in states for warning in board_warnings(state, first)}
     return BoardRun(
         model=last.model,
@@ -259,3 +271,27 @@ def _text(path: Path) -> str:
         return (path.read_bytes() or b"").decode(errors="replace").strip("\0 \n")
     except OSError:
         return ""
+
+
+def why_no_gpu(root: Path = Path("/")) -> str:
+    """The likely cause and its fix, in whole sentences."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides it. Unset that."
+    memory = root / "dev/nvmap"  # which CUDA opens first
+    if memory.exists() and not os.access(memory, os.R_OK | os.W_OK):
+        group = _group_of(memory)
+        return f"/dev/nvmap is for the group {group}, and this user is not in it. {_JOIN.format(groups=group)}"
+    if not memory.exists() and any((root / mark).exists() for mark in (".dockerenv", "run/.containerenv")):
+        return "This container was not given the GPU. Start it with `--runtime nvidia`."
+    return (
+        f"The user must be in the groups video and render. {_JOIN.format(groups='video,render')} "
+        "A container also needs `--runtime nvidia`."
+    )
+
+
+def _group_of(path: Path) -> str:
+    number = path.stat().st_gid
+    try:
+        return grp.getgrgid(number).gr_name
+    except KeyError:  # a container may not know the host's groups
+        return str(number)

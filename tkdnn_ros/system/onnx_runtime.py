@@ -2,24 +2,18 @@
 
 import os
 import platform
+import resource
 import shlex
 import signal
-import subprocess
 import sys
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.system.child_process import ChildDiedError, Worker
 
-_PATIENCE_S = 120
-# Some releases abort at import, and others at the first session.
-_TRIAL = """
-import resource
-resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-import onnxruntime, onnxruntime.datasets
-onnxruntime.InferenceSession(onnxruntime.datasets.get_example("sigmoid.onnx"), providers=["CPUExecutionProvider"])
-"""
+_TIMEOUT_S = 120
 
 
 def offline_cores() -> str:
@@ -33,21 +27,32 @@ def offline_cores() -> str:
 @cache
 def onnxruntime_problem() -> str:
     """What goes wrong when a child process uses onnxruntime, or nothing."""
-    command = [sys.executable, "-c", _TRIAL]
-    try:  # not in the working folder, from which `-c` would import first
-        child = subprocess.run(command, cwd=os.sep, stdin=subprocess.DEVNULL, capture_output=True, timeout=_PATIENCE_S)
-    except subprocess.TimeoutExpired:
-        return f"gives no answer in {_PATIENCE_S} s"
-    if child.returncode < 0:
-        cores = f" while the CPU cores {offline_cores()} are offline" if offline_cores() else ""
-        return f"crashes ({signal.strsignal(-child.returncode)}){cores}"
-    last_words = child.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-    return f"does not load ({last_words})" if child.returncode else ""
+    with Worker(is_quiet=True) as worker:
+        worker.submit(_try_onnxruntime)
+        if not worker.wait(_TIMEOUT_S):
+            return f"gives no answer in {_TIMEOUT_S} s"
+        try:
+            worker.result()
+        except ChildDiedError as death:
+            if death.status >= 0:
+                return f"does not load ({''.join(death.last_lines[-1:])})"
+            cores = f" while the CPU cores {offline_cores()} are offline" if offline_cores() else ""
+            return f"crashes ({signal.strsignal(-death.status)}){cores}"
+    return ""
+
+
+def _try_onnxruntime() -> None:
+    """Some releases abort at import, and others at the first session."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    import onnxruntime
+    import onnxruntime.datasets
+
+    onnxruntime.InferenceSession(onnxruntime.datasets.get_example("sigmoid.onnx"), providers=["CPUExecutionProvider"])
 
 
 def onnxruntime_fix() -> str:
     """A shell command that installs a release which bears offline cores, with the other way out as its comment."""
-    # 1.27 has the mend, but no build for Python 3.10. Releases before 1.19 count the offline cores too, and so run.
+    # 1.27 has the fix, but no build for Python 3.10. Releases before 1.19 count the offline cores too, and so run.
     is_old_arm = platform.machine() == "aarch64" and sys.version_info < (3, 11)
     wanted = ["onnxruntime==1.18.1"] if is_old_arm else ["onnxruntime", "--upgrade"]
     install = shlex.join([sys.executable, "-m", "pip", "install", *wanted])

@@ -21,5 +21,5 @@ def package_version() -> str:
 
 
 def photographs_dir() -> Path:
-    """A few real pictures, for commands that are given none."""
+    """A few real images, for commands that are given none."""
     return share_dir() / "config" / "photographs"

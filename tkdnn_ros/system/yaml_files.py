@@ -48,14 +48,17 @@ def _excess(text: str) -> str:
             if any(event.anchor == anchor for anchor, *_ in unclosed):
                 return "contains itself"
             more_values, more_characters, height = anchored.get(str(event.anchor), (0, 0, 0))
-            values, characters = values + more_values, characters + more_characters
+            values = values + more_values
+            characters = characters + more_characters
             deepest = max(deepest, len(unclosed) + height)
         elif isinstance(event, yaml.ScalarEvent):
             anchored[event.anchor or ""] = 1, len(event.value), 0
-            values, characters = values + 1, characters + len(event.value)
+            values = values + 1
+            characters = characters + len(event.value)
         elif isinstance(event, yaml.CollectionStartEvent):
             unclosed.append((event.anchor or "", values, characters, deepest))
-            values, deepest = values + 1, len(unclosed)
+            values = values + 1
+            deepest = len(unclosed)
         elif isinstance(event, yaml.CollectionEndEvent):
             anchor, values_before, characters_before, deepest_before = unclosed.pop()
             anchored[anchor] = values - values_before, characters - characters_before, deepest - len(unclosed)

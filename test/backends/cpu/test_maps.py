@@ -8,7 +8,7 @@ import pytest
 
 from support import heads
 from tkdnn_ros.backends.cpu.backend import postprocess
-from tkdnn_ros.backends.mismatch import measure_mismatch
+from tkdnn_ros.backends.engine_check import measure_mismatch
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.preprocess import Preprocess
 

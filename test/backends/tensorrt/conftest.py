@@ -9,10 +9,10 @@ from tkdnn_ros.backends.interface import Slot
 @pytest.fixture(scope="module")
 def kernels(gpu_options):
     """A function that runs a model's kernels, with given outputs in the engine's place."""
+    from tkdnn_ros.backends.tensorrt.buffers import BatchBuffers
     from tkdnn_ros.backends.tensorrt.gpu import DeviceTensor, Gpu, Memory, cuda
-    from tkdnn_ros.backends.tensorrt.lane import Lane
-    from tkdnn_ros.backends.tensorrt.row_copier import RowCopier
-    from tkdnn_ros.backends.tensorrt.stages import Stages
+    from tkdnn_ros.backends.tensorrt.launcher import KernelLauncher
+    from tkdnn_ros.backends.tensorrt.upload import RowCopier
 
     gpu, copier = Gpu(0), RowCopier()
 
@@ -23,25 +23,25 @@ def kernels(gpu_options):
         arrays["images"] = np.full((batch, *model.preprocess.shape), np.nan, dtype)
         with gpu.current():
             tensors = {name: DeviceTensor(memory.device_copy(a), a.shape[1:], a.dtype) for name, a in arrays.items()}
-            stages = Stages(gpu, model, tensors, batch, [gpu_options["engine_dir"]])
-            lane, stream = Lane(model, batch, mapped, copier), cuda.Stream()
+            launcher = KernelLauncher(gpu, model, tensors, batch, [gpu_options["engine_dir"]])
+            buffers, stream = BatchBuffers(model, batch, mapped, copier), cuda.Stream()
 
             def run(frames, selection=None, pinned=False):
-                lane.upload([Slot(frame, selection) for frame in frames] if selection else frames, stream, pinned)
-                stages.preprocess(lane, len(frames), stream)
-                stages.postprocess(lane, len(frames), stream)
+                buffers.upload([Slot(frame, selection) for frame in frames] if selection else frames, stream, pinned)
+                launcher.preprocess(buffers, len(frames), stream)
+                launcher.postprocess(buffers, len(frames), stream)
                 stream.synchronize()
-                if missing := lane.missing_room(len(frames)):
-                    lane.task_results.make_room(missing, stream)
-                    stages.postprocess(lane, len(frames), stream)
+                if missing := buffers.missing_room(len(frames)):
+                    buffers.task_results.make_room(missing, stream)
+                    launcher.postprocess(buffers, len(frames), stream)
                     stream.synchronize()
                 cuda.memcpy_dtoh(arrays["images"], tensors["images"].address)
-                return arrays["images"][: len(frames)], lane.detections(len(frames))
+                return arrays["images"][: len(frames)], buffers.detections(len(frames))
 
             yield run
             stream = None
-            lane.close()
-            stages.close()
+            buffers.close()
+            launcher.close()
             memory.free()
 
     yield prepared

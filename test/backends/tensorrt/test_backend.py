@@ -85,8 +85,7 @@ def test_pinned_memory_can_be_reused_after_its_result_and_mixed_with_other_memor
 
 
 def test_only_frames_that_lie_in_page_locked_memory_count_as_pinned():
-    from tkdnn_ros.backends.tensorrt.gpu import Gpu
-    from tkdnn_ros.backends.tensorrt.pins import Pins
+    from tkdnn_ros.backends.tensorrt.gpu import Gpu, Pins
 
     memory = np.frombuffer(mmap.mmap(-1, 1 << 20), np.uint8)
     inside, beyond = (Frame.from_buffer(memory, 1024, height, 1024, "mono8") for height in (512, 1024))
@@ -163,8 +162,7 @@ def test_a_larger_cached_engine_serves_and_a_missing_one_is_explained(toy_option
 
 
 def test_a_plan_that_tensorrt_refuses_is_rebuilt(toy_options, tmp_path, caplog):
-    from tkdnn_ros.backends.tensorrt.builder import BuiltEngine
-    from tkdnn_ros.backends.tensorrt.cache import EngineCache
+    from tkdnn_ros.backends.tensorrt.cache import BuiltEngine, EngineCache
 
     with Detector(**toy_options) as detector:
         key = replace(detector.backend.runner.entry.key, max_batch=1)
@@ -184,8 +182,7 @@ def test_a_cancelled_build_leaves_no_engine(toy_options, tmp_path):
 
 
 def test_the_builders_error_comes_back_from_its_process():
-    from tkdnn_ros.backends.tensorrt.build_process import build_in_child
-    from tkdnn_ros.backends.tensorrt.builder import BuildSettings
+    from tkdnn_ros.backends.tensorrt.builder import BuildSettings, build_in_child
 
     with pytest.raises(TkdnnError, match=r"net: TensorRT .* cannot read the graph"):
         build_in_child("net", lambda: b"no graph", BuildSettings("fp32"), 0, Event())

@@ -10,7 +10,7 @@ from support.boxes import assert_same_boxes
 from tkdnn_ros.backends.cpu.backend import postprocess
 from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
 from tkdnn_ros.backends.interface import Slot
-from tkdnn_ros.backends.tensorrt.upload_plan import plan_upload
+from tkdnn_ros.backends.tensorrt.upload import plan_upload
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.encodings import ENCODINGS, Layout
 from tkdnn_ros.images.view import View
@@ -79,7 +79,7 @@ def test_preprocess_holds_for_any_geometry(kernels, share):
         st.builds(Preprocess, inputs, inputs, st.sampled_from(["stretch", "letterbox", "letterbox_top_left"])),
     )
     def check(frame, preprocess):
-        # One frame in a new lane fills its allocation exactly, so compute-sanitizer sees any read past it.
+        # One frame in new buffers fills its allocation exactly, so compute-sanitizer sees any read past it.
         for mapped in (False, True):
             check_preprocess(kernels, [frame], preprocess, mapped=mapped)
 

@@ -20,16 +20,16 @@ pytestmark = pytest.mark.gpu
 WITH_WRONG_WEIGHTS = """
 import sys, numpy
 from onnx import numpy_helper
-from tkdnn_ros.backends.tensorrt import engine
+from tkdnn_ros.backends.tensorrt import runner
 from tkdnn_ros.cli.main import main
 
-def lower(*arguments, honest=engine.lower, **more):
+def lower(*arguments, honest=runner.lower, **more):
     graph = honest(*arguments, **more)
     kernel = max(graph.graph.initializer, key=lambda tensor: numpy.prod(tensor.dims))
     kernel.CopyFrom(numpy_helper.from_array(-numpy_helper.to_array(kernel), kernel.name))
     return graph
 
-engine.lower = lower
+runner.lower = lower
 sys.exit(main(sys.argv[1:]))
 """
 LOADING_AN_ENGINE = """

@@ -19,8 +19,8 @@ def blank(width, height):
     return Frame.from_array(np.zeros((height, width), np.uint8))
 
 
-def assert_as_on_the_cpu(results, outputs, model, slots):
-    for actual, tensors, (frame, selection, view) in zip(results, outputs, slots, strict=False):
+def assert_as_on_the_cpu(results, outputs, model, items):
+    for actual, tensors, (frame, selection, view) in zip(results, outputs, items, strict=False):
         expected = postprocess(tensors, model, selection, frame, view)
         assert (actual.non_finite, actual.depth_is_metric) == (expected.non_finite, expected.depth_is_metric)
         for name in ("xyxy", "score", "class_id", "mask", "keypoints", "xywhr", "class_map", "depth"):
@@ -39,14 +39,14 @@ def test_each_slot_of_a_batch_matches_numpy(kernels, make, dtype, spoilt):
     model, outputs = samples[0][0], [tensors for _, tensors in samples]
     for tensors in outputs if spoilt else ():
         heads.spoil(tensors)
-    slots = [
+    items = [
         Slot(blank(333, 201), heads.select(model, max_detections=20)),
         Slot(blank(37, 90), heads.select(model, nms_iou=0.0, classes=model.labels[1:3]), View(None, 90)),
         Slot(blank(320, 240), heads.select(model, agnostic_nms=True, nms_iou=0.2), View((13, 7, 301, 200), 270)),
         Slot(blank(1, 1), heads.select(model, threshold=1.0)),
     ]
     with kernels(model, outputs) as run:
-        for batch in (slots[:1], slots, slots[::-1], slots[::-1]):  # the canvases grow, move, and are used again
+        for batch in (items[:1], items, items[::-1], items[::-1]):  # the output buffers grow, move, and are used again
             results = run(batch)[1]
             assert_as_on_the_cpu(results, outputs, model, batch)
             assert any(found.non_finite for found in results) == spoilt
@@ -55,18 +55,18 @@ def test_each_slot_of_a_batch_matches_numpy(kernels, make, dtype, spoilt):
 @pytest.mark.parametrize("make", [heads.prototype_masks, heads.a_mask_for_each_row, heads.class_logits, heads.metres])
 def test_a_frame_with_more_pixels_than_the_gpu_has_threads_matches_numpy(kernels, make):
     model, outputs = heads.sample(make)
-    slots = [Slot(blank(1920, 1080), heads.select(model, max_detections=20))]
+    items = [Slot(blank(1920, 1080), heads.select(model, max_detections=20))]
     with kernels(model, [outputs]) as run:
-        assert_as_on_the_cpu(run(slots)[1], [outputs], model, slots)
+        assert_as_on_the_cpu(run(items)[1], [outputs], model, items)
 
 
 @pytest.mark.parametrize("make", [heads.class_logits, heads.metres])
 def test_maps_that_are_kept_outlast_later_batches_and_the_backend(kernels, make):
     (model, first), (_, second) = heads.sample(make, 0), heads.sample(make, 1)
-    slot = Slot(blank(1920, 1080), heads.select(model))
-    other = Slot(slot.frame, slot.selection, View((0, 0, 1900, 1080)))
+    item = Slot(blank(1920, 1080), heads.select(model))
+    other = Slot(item.frame, item.selection, View((0, 0, 1900, 1080)))
     with kernels(model, [first, second]) as run:
-        batches = [[slot, other], [other, slot]] * 6  # more maps than a lane lends memory for
+        batches = [[item, other], [other, item]] * 6  # more maps than a batch's buffers lend memory for
         kept = [run(batch)[1] for batch in batches]
     for number in (0, 1):
         assert_as_on_the_cpu(kept[number], [first, second], model, batches[number])
@@ -79,15 +79,15 @@ def test_maps_that_are_kept_outlast_later_batches_and_the_backend(kernels, make)
 @pytest.mark.parametrize("make", [heads.prototype_masks, heads.oriented_boxes, heads.keypoints])
 def test_a_crowd_of_several_chunks_matches_numpy(kernels, make):
     model, outputs = heads.sample(make)
-    slots = [Slot(blank(160, 120), heads.select(model, threshold=0.001, nms_iou=0.6, max_detections=1000))]
+    items = [Slot(blank(160, 120), heads.select(model, threshold=0.001, nms_iou=0.6, max_detections=1000))]
     with kernels(model, [outputs]) as run:
-        (found,) = run(slots)[1]
+        (found,) = run(items)[1]
     assert len(found) > 400
-    assert_as_on_the_cpu([found], [outputs], model, slots)
+    assert_as_on_the_cpu([found], [outputs], model, items)
 
 
 def test_masks_that_outgrow_their_room_are_whole_even_with_another_batch_behind_them(gpu_options, tmp_path):
-    # Each of the 64 masks of so small a frame takes a whole word for each row, which is more than a canvas starts with.
+    # Each of the 64 masks of so small a frame takes a whole word a row: more than an output buffer starts with.
     red, green = (np.full((16, 16, 3), BGR[name], np.uint8) for name in ("red", "green"))
     model, options = write_task(tmp_path, "segment"), {"model_dir": tmp_path, "precision": "fp32", "max_batch": 1}
     with Detector(model, **options, **gpu_options) as detector:

@@ -25,7 +25,7 @@ class Candidates:
 
 
 def decode(outputs: Tensors, head: Head, selection: Selection) -> Candidates:
-    """Finds each box and class in one frame's outputs that the selection admits."""
+    """Finds each box and class in one frame's outputs that the NMS settings admit."""
     with np.errstate(over="ignore", invalid="ignore"):  # such values are dropped and counted
         parts = [_decode_level(outputs, head, level, selection) for level in head.levels]
     return Candidates(

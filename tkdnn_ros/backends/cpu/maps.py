@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import Selection, Tensors
-from tkdnn_ros.backends.viewpoint import Viewpoint
+from tkdnn_ros.backends.output_mapper import OutputMapper
 from tkdnn_ros.detections import NO_CLASS, Detections
 from tkdnn_ros.images.masks import Patch
 from tkdnn_ros.models.head import IGNORED, Map, Meaning
@@ -16,11 +16,13 @@ _STRIP_ROWS = 32  # a whole frame of every class's logits would take gigabytes
 
 
 def with_masks(
-    found: Detections, planes: Floats, viewpoint: Viewpoint, xyxy: Floats, rows: NDArray[np.intp], extras: Floats
+    found: Detections, planes: Floats, mapper: OutputMapper, xyxy: Floats, rows: NDArray[np.intp], extras: Floats
 ) -> Detections:
     """Adds the mask of each of the view's boxes, from its coefficients or, if there are none, from its row's plane."""
-    across, down = viewpoint.sampling
-    regions, words, non_finite = viewpoint.mask_regions(xyxy), [], found.non_finite
+    across, down = mapper.sampling
+    regions = mapper.mask_regions(xyxy)
+    words = []
+    non_finite = found.non_finite
     for (left, top, right, bottom), row, coefficients in zip(regions.tolist(), rows, extras, strict=True):
         # Not a matrix product: waking the threads of BLAS for each box costs more than the sum.
         logits = np.einsum("c,chw->hw", coefficients, planes) if len(coefficients) else planes[row]
@@ -28,15 +30,18 @@ def with_masks(
         is_sound = np.isfinite(logits)
         non_finite += is_sound.size - int(np.count_nonzero(is_sound))
         words.append(Patch.of(is_sound & (logits > 0)).words)
-    return viewpoint.with_masks(replace(found, non_finite=non_finite), regions, words)
+    return mapper.with_masks(replace(found, non_finite=non_finite), regions, words)
 
 
-def dense_result(outputs: Tensors, viewpoint: Viewpoint, selection: Selection) -> Detections:
+def dense_result(outputs: Tensors, mapper: OutputMapper, selection: Selection) -> Detections:
     """The class map or the depth of a view."""
-    head, (width, height) = viewpoint.model.head, viewpoint.size
+    head = mapper.model.head
+    (width, height) = mapper.size
     assert head.map is not None
-    planes, found = read_map(outputs, head.map), Detections.none(viewpoint.model.labels)
-    x, y = viewpoint.sampling[0].cells(0, width), viewpoint.sampling[1].cells(0, height)
+    planes = read_map(outputs, head.map)
+    found = Detections.none(mapper.model.labels)
+    x = mapper.sampling[0].cells(0, width)
+    y = mapper.sampling[1].cells(0, height)
     if head.task == "depth":
         values = _bilinear(planes[0], x, y) * np.float32(head.map.scale) + np.float32(head.map.offset)
         is_sound = np.isfinite(values)
@@ -53,12 +58,15 @@ def dense_result(outputs: Tensors, viewpoint: Viewpoint, selection: Selection) -
         class_map = _class_ids(numbers, selection)
         confidence = np.where(class_map == NO_CLASS, 0, np.rint(255 * likelihood.clip(0, 1))).astype(np.uint8)
         maps = {"class_map": class_map, "confidence": confidence}
-    return viewpoint.with_maps(replace(found, non_finite=int((~is_sound).sum())), **maps)
+    return mapper.with_maps(replace(found, non_finite=int((~is_sound).sum())), **maps)
 
 
 def _bilinear(planes: Floats, x: Floats, y: Floats) -> Floats:
     """The values between the cells of the last two axes: across first, and then down, as in the kernels."""
-    left, right, above, below = (bound(at).astype(int) for at in (x, y) for bound in (np.floor, np.ceil))
+    left = np.floor(x).astype(int)
+    right = np.ceil(x).astype(int)
+    above = np.floor(y).astype(int)
+    below = np.ceil(y).astype(int)
     first = above[0] if len(y) else 0
     rows = planes[..., first : below.max(initial=0) + 1, :]
     wide = _between(rows.take(left, axis=-1), rows.take(right, axis=-1), x - np.floor(x))

@@ -24,12 +24,14 @@ def best_boxes(
     if head.nms is Nms.NONE and not selection.is_agnostic:
         return waiting[: selection.max_detections]
     kept: list[int] = []
-    boxes, measure = candidates.xyxy, partial(_overlap, head=head)
+    boxes = candidates.xyxy
+    measure = partial(_overlap, head=head)
     if angles is not None:
         boxes = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2], angles])
         measure = partial(oriented_iou)
     while len(waiting) and len(kept) < selection.max_detections:
-        best, waiting = waiting[0], waiting[1:]
+        best = waiting[0]
+        waiting = waiting[1:]
         kept.append(best)
         rivals = np.flatnonzero((candidates.class_id[waiting] == candidates.class_id[best]) | selection.is_agnostic)
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # NaN suppresses nothing
@@ -39,7 +41,7 @@ def best_boxes(
 
 
 def to_source(xyxy: Floats, place: Placement, width: int, height: int) -> Floats:
-    """Maps boxes from the network's input to the pixels of a picture of this size, and clips them to it."""
+    """Maps boxes from the network's input to the pixels of an image of this size, and clips them to it."""
     offset = np.array([place.left, place.top] * 2, np.float32)
     scale = np.array([place.scale_x, place.scale_y] * 2, np.float32)
     with np.errstate(over="ignore"):
@@ -50,7 +52,8 @@ def oriented_to_source(
     xyxy: Floats, angles: Floats, place: Placement, width: int, height: int
 ) -> tuple[Floats, Floats]:
     """As `to_source`, for boxes that are turned about their centres: their clipped bounds, and their xywhr."""
-    first, second = xyxy[:, :2], xyxy[:, 2:]
+    first = xyxy[:, :2]
+    second = xyxy[:, 2:]
     origin, scale = np.array([(place.left, place.top), (place.scale_x, place.scale_y)], np.float32)
     sides = (second - first) * scale[:1]  # a letterbox has one scale
     xywhr = np.hstack([((first + second) / 2 - origin) * scale, sides, folded(angles)])

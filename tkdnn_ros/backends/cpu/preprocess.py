@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.images.shrunk import ShrunkFrame
+from tkdnn_ros.images.jpeg import ShrunkFrame
 from tkdnn_ros.images.view import WHOLE_FRAME, View
 from tkdnn_ros.models.preprocess import PAD_LEVEL, Preprocess
 
@@ -17,9 +17,10 @@ def preprocess_frame(
 ) -> NDArray[Any]:
     """The view as (channels, height, width): float32, or written into `out`, which may be float16."""
     place = preprocess.place(*view.size(frame.width, frame.height))
-    seen = (
-        view.shrunk(frame.factor).of(frame.small_bgr()) if isinstance(frame, ShrunkFrame) else view.of(frame.to_bgr())
-    )
+    if isinstance(frame, ShrunkFrame):
+        seen = view.shrunk(frame.factor).of(frame.small_bgr())
+    else:
+        seen = view.of(frame.to_bgr())
     resized = cv2.resize(seen, (place.width, place.height), interpolation=cv2.INTER_LINEAR)
     if preprocess.channels == "gray":
         planes = [cv2.cvtColor(resized, cv2.COLOR_BGR2GRAY)]

@@ -21,7 +21,8 @@ class CpuRunner:
     def __init__(self, network: Network, options: Options) -> None:
         if options.precision == "fp16":
             log.info("The CPU runs fp16 as FP32.")
-        onnxruntime, settings = import_onnxruntime(), session_options()
+        onnxruntime = import_onnxruntime()
+        settings = session_options()
         graph = lower(network, options).SerializeToString()
         try:
             self._session = onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])

@@ -1,13 +1,24 @@
-"""From a lowered ONNX graph to an engine's bytes."""
+"""Builds an engine from a lowered ONNX graph.
 
-from collections.abc import Sequence
+A build runs in a child process, which can be cancelled, cannot crash its parent, and gives its memory back.
+"""
+
+import logging
+import signal
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from tkdnn_ros.backends.tensorrt import compat
-from tkdnn_ros.backends.tensorrt.timing_cache import TimingCache
-from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.backends.tensorrt.cache import BuiltEngine, TimingCache
+from tkdnn_ros.errors import CancelledError, TkdnnError
+from tkdnn_ros.system.child_process import ChildDiedError, Worker
+
+log = logging.getLogger(__name__)
+
 
 BUILDER_VERSION = 2
 """Raise it when the same graph gives another engine, so that cached engines are rebuilt."""
@@ -15,8 +26,14 @@ BUILDER_VERSION = 2
 _WEIGHTED = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "FULLY_CONNECTED")
 
 
+_HEARTBEAT_S = 15
+_POLL_S = 0.05
+
+
 @dataclass(frozen=True)
 class BuildSettings:
+    """All but the graph that a build needs."""
+
     precision: str
     max_batch: int = 1
     optimization_level: int | None = None
@@ -29,19 +46,13 @@ class BuildSettings:
     """The files of earlier builds' timings. The first is written to."""
 
 
-@dataclass(frozen=True)
-class BuiltEngine:
-    plan: bytes
-    gpu_fallback: tuple[str, ...] = ()
-    """In a DLA engine, the layers that run on the GPU."""
-
-
 def batch_ranges(max_batch: int) -> list[tuple[int, int]]:
     """One profile for each. A lone frame has its own, since it runs 1.5 to 1.8 times slower in a wide one."""
     return [(1, 1), (2, max_batch)] if max_batch > 1 else [(1, 1)]
 
 
 def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltEngine:
+    """Builds in this process, in which a GPU must be current. `trt` is the tensorrt module."""
     logger = compat.logger(trt)
     builder = trt.Builder(logger)
     network = compat.create_network(trt, builder)
@@ -53,24 +64,12 @@ def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltE
             "Export it with opset 17 and standard operators, or use backend cpu."
         )
     inputs = [network.get_input(index) for index in range(network.num_inputs)]
-    outputs = [network.get_output(index) for index in range(network.num_outputs)]
 
     config = compat.create_config(trt, builder)
     if settings.optimization_level is not None:
         config.builder_optimization_level = settings.optimization_level
     if settings.precision != "fp32" and not compat.is_strongly_typed(trt):
-        config.set_flag(trt.BuilderFlag.FP16)
-        if settings.precision == "int8":
-            config.set_flag(trt.BuilderFlag.INT8)
-        # Our kernels read and write FP16, which saves two conversions.
-        for tensor in outputs if settings.fp32_until else inputs + outputs:
-            if tensor.name not in settings.decoded_outputs:
-                tensor.dtype = trt.float16
-        if settings.decoded_outputs or settings.fp32_until:
-            config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
-            _keep_in_fp32(trt, network, set(settings.decoded_outputs), back_to=_WEIGHTED)
-        if settings.fp32_until:
-            _keep_in_fp32(trt, network, {settings.fp32_until})
+        _lower_precision(trt, network, config, inputs, settings)
 
     gpu_fallback: tuple[str, ...] = ()
     if settings.dla_core is not None:
@@ -78,11 +77,7 @@ def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltE
             tensor.shape = (1, *tuple(tensor.shape)[1:])
         gpu_fallback = _use_dla(trt, network, config, settings.dla_core)
     elif any(tensor.shape[0] < 0 for tensor in inputs):
-        for low, high in batch_ranges(settings.max_batch):
-            profile = builder.create_optimization_profile()
-            for tensor in inputs:
-                profile.set_shape(tensor.name, *((batch, *tuple(tensor.shape)[1:]) for batch in (low, high, high)))
-            config.add_optimization_profile(profile)
+        _add_profiles(builder, config, inputs, settings.max_batch)
 
     timings = TimingCache(config, list(map(Path, settings.timing_caches))) if settings.timing_caches else None
     plan = builder.build_serialized_network(network, config)
@@ -94,6 +89,32 @@ def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltE
     if timings:
         timings.save()
     return BuiltEngine(bytes(plan), gpu_fallback)
+
+
+def _lower_precision(trt: Any, network: Any, config: Any, inputs: list[Any], settings: BuildSettings) -> None:
+    """Asks a weakly typed TensorRT for FP16 or INT8, but for the layers that must stay in FP32."""
+    outputs = [network.get_output(index) for index in range(network.num_outputs)]
+    config.set_flag(trt.BuilderFlag.FP16)
+    if settings.precision == "int8":
+        config.set_flag(trt.BuilderFlag.INT8)
+    # Our kernels read and write FP16, which saves two conversions.
+    for tensor in outputs if settings.fp32_until else inputs + outputs:
+        if tensor.name not in settings.decoded_outputs:
+            tensor.dtype = trt.float16
+    if settings.decoded_outputs or settings.fp32_until:
+        config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
+        _keep_in_fp32(trt, network, set(settings.decoded_outputs), back_to=_WEIGHTED)
+    if settings.fp32_until:
+        _keep_in_fp32(trt, network, {settings.fp32_until})
+
+
+def _add_profiles(builder: Any, config: Any, inputs: list[Any], max_batch: int) -> None:
+    for low, high in batch_ranges(max_batch):
+        profile = builder.create_optimization_profile()
+        for tensor in inputs:
+            shape = tuple(tensor.shape)[1:]
+            profile.set_shape(tensor.name, (low, *shape), (high, *shape), (high, *shape))
+        config.add_optimization_profile(profile)
 
 
 def _keep_in_fp32(trt: Any, network: Any, tensors: set[str], back_to: Sequence[str] = ()) -> None:
@@ -117,4 +138,45 @@ def _use_dla(trt: Any, network: Any, config: Any, core: int) -> tuple[str, ...]:
     layers = (network.get_layer(index) for index in range(network.num_layers))
     return tuple(
         layer.name for layer in layers if layer.type != trt.LayerType.CONSTANT and not config.can_run_on_DLA(layer)
+    )
+
+
+def build_in_child(
+    name: str, make_onnx: Callable[[], bytes], settings: BuildSettings, device: int, cancel: Event
+) -> BuiltEngine:
+    """`build_engine` in a child process. Setting `cancel` ends it with `CancelledError`."""
+    with Worker(is_quiet=True) as worker:
+        worker.submit(_build_on_device, make_onnx(), settings, device)
+        _wait(worker, name, cancel)
+        try:
+            return worker.result()
+        except ChildDiedError as death:
+            raise TkdnnError(f"{name}: {_cause_of(death)}") from None
+        except TkdnnError as error:
+            raise TkdnnError(f"{name}: {error}") from None
+
+
+def _build_on_device(onnx_bytes: bytes, settings: BuildSettings, device: int) -> BuiltEngine:
+    from tkdnn_ros.backends.tensorrt.gpu import Gpu
+
+    with Gpu(device).current():
+        return build_engine(compat.import_tensorrt(), onnx_bytes, settings)
+
+
+def _wait(worker: Worker, name: str, cancel: Event) -> None:
+    start = reported = time.monotonic()
+    while not worker.wait(0):
+        if cancel.wait(_POLL_S):
+            raise CancelledError(f"the engine build for {name} was cancelled.")
+        if time.monotonic() - reported >= _HEARTBEAT_S:
+            reported = time.monotonic()
+            log.info("Still building the engine for %s: %.0f s so far.", name, reported - start)
+
+
+def _cause_of(death: ChildDiedError) -> str:
+    if death.status == -signal.SIGKILL:
+        return "the engine build was killed, most likely for lack of memory. Add swap, or lower max_batch."
+    return (
+        f"TensorRT crashed in the engine build, with status {death.status} ({' '.join(death.last_lines)}). "
+        "Try another optimization_level or precision."
     )

@@ -1,19 +1,25 @@
-"""The engine cache. A file is a magic line, a line of JSON with the key, and then TensorRT's plan."""
+"""What builds leave on the disk: engines, and the timings of TensorRT's kernels.
+
+An engine's file is a magic line, a line of JSON with the key, and then TensorRT's plan.
+
+Timing each layer's kernels is nearly all of a build's work. The timings depend on a layer's shape and not on its
+weights, so all models share one file. It holds a checksum, and then TensorRT's timing cache.
+"""
 
 import hashlib
 import json
 import logging
+import math
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from threading import Event
 from typing import Any, Generic, TypeVar
 
-from tkdnn_ros.backends.tensorrt.builder import BuiltEngine
 from tkdnn_ros.errors import CancelledError, TkdnnError
 from tkdnn_ros.options import Options
 from tkdnn_ros.system.files import replacing
@@ -21,14 +27,30 @@ from tkdnn_ros.system.resources import share_dir
 
 log = logging.getLogger(__name__)
 
+
 T = TypeVar("T")
 
 _MAGIC = b"tkdnn_ros engine 1\n"
 _MAX_HEADER_BYTES = 1 << 20
 
 
+MAX_TIMINGS_BYTES = 256 << 20
+"""A file that has outgrown this is started anew."""
+_CHECKSUM_BYTES = 4
+_LOCK_TIMEOUT_S = 30
+
+
 class UnusableEngineError(Exception):
     """Says why a cached file cannot serve."""
+
+
+@dataclass(frozen=True)
+class BuiltEngine:
+    """TensorRT's plan, as a build gives it."""
+
+    plan: bytes
+    gpu_fallback: tuple[str, ...] = ()
+    """In a DLA engine, the layers that run on the GPU."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +82,9 @@ class EngineKey:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
+    """An engine's file, and what its header says."""
+
     path: Path
     key: EngineKey
     size: int
@@ -72,8 +96,10 @@ class Entry:
 
 @dataclass(frozen=True)
 class Obtained(Generic[T]):
+    """A loaded engine, its file, and whether it was built just now."""
+
     engine: T
-    entry: Entry
+    entry: CacheEntry
     built: bool
 
 
@@ -103,7 +129,11 @@ class EngineCache(Generic[T]):
         load: Callable[[bytes], T],
         check: Callable[[T], str] = lambda _: "",
     ) -> None:
-        self._folders, self._name, self._key, self._load, self._check = folders, name, key, load, check
+        self._folders = folders
+        self._name = name
+        self._key = key
+        self._load = load
+        self._check = check
         stem = re.sub(r"[^\w.-]", "_", name)[:60]
         self._path = folders[0] / f"{stem}-{key.precision}-b{key.max_batch}-{key.short_hash()}.engine"
         self._problems: dict[Path, str] = {}
@@ -146,7 +176,7 @@ class EngineCache(Generic[T]):
                 self._problems[entry.path] = str(error)
         return None
 
-    def _entries(self) -> Iterator[Entry]:
+    def _entries(self) -> Iterator[CacheEntry]:
         for path in (path for folder in self._folders for path in sorted(folder.glob("*.engine"))):
             try:
                 yield _read_entry(path)
@@ -169,9 +199,10 @@ class EngineCache(Generic[T]):
         )
         return f"in the nearest cached one, {nearest.path.name}, {', and '.join(self._key.differences(nearest.key))}"
 
-    def _store(self, built: BuiltEngine, unchecked: str) -> Entry:
-        size, crc32 = len(built.plan), zlib.crc32(built.plan)
-        entry = Entry(self._path, self._key, size, crc32, list(built.gpu_fallback), unchecked)
+    def _store(self, built: BuiltEngine, unchecked: str) -> CacheEntry:
+        size = len(built.plan)
+        crc32 = zlib.crc32(built.plan)
+        entry = CacheEntry(self._path, self._key, size, crc32, list(built.gpu_fallback), unchecked)
         header = {name: value for name, value in asdict(entry).items() if name != "path"}
         with replacing(self._path) as scratch, scratch.open("wb") as file:
             file.write(_MAGIC + json.dumps(header).encode() + b"\n")
@@ -206,20 +237,20 @@ class EngineCache(Generic[T]):
             lock.release()
 
 
-def _read_entry(path: Path) -> Entry:
+def _read_entry(path: Path) -> CacheEntry:
     try:
         with path.open("rb") as file:
             if file.read(len(_MAGIC)) != _MAGIC:
                 raise UnusableEngineError("was not written by this version of tkdnn_ros")
             header = json.loads(file.readline(_MAX_HEADER_BYTES))
-        return Entry(path, **{**header, "key": EngineKey(**header["key"])})
+        return CacheEntry(path, **{**header, "key": EngineKey(**header["key"])})
     except OSError as error:
         raise UnusableEngineError(f"cannot be read ({error.strerror})") from error
     except (ValueError, TypeError, KeyError) as error:
         raise UnusableEngineError("is cut off or damaged in its header") from error
 
 
-def _read_plan(entry: Entry) -> bytes:
+def _read_plan(entry: CacheEntry) -> bytes:
     with entry.path.open("rb") as file:
         file.readline()
         file.readline()
@@ -233,3 +264,58 @@ def _read_plan(entry: Entry) -> bytes:
 
 def _brief(value: Any) -> str:
     return re.sub(r"([0-9a-f]{8})[0-9a-f]{56}", r"\1", "unset" if value in (None, "") else str(value))
+
+
+def read_timings(path: Path) -> bytes:
+    """The timing cache in a file. It is empty where the file is missing, damaged or too large."""
+    try:
+        with path.open("rb") as file:
+            checksum = file.read(_CHECKSUM_BYTES)
+            timings = file.read(MAX_TIMINGS_BYTES)
+    except OSError:
+        return b""
+    return timings if checksum == _checksum(timings) else b""
+
+
+def write_timings(path: Path, timings: bytes) -> None:
+    """Replaces the file with this timing cache."""
+    with replacing(path) as scratch:
+        scratch.write_bytes(_checksum(timings) + timings)
+
+
+class TimingCache:
+    """Gives a build the timings in all of these files. `save` adds the build's own to the first."""
+
+    def __init__(self, config: Any, paths: Sequence[Path]) -> None:
+        self._config = config
+        self._paths = paths
+        self._cache = config.create_timing_cache(b"")
+        for path in paths:
+            self._add(path)
+        config.set_timing_cache(self._cache, False)
+
+    def save(self) -> None:
+        """Writes the file. A failure is passed over, since it only costs the next build time."""
+        from filelock import FileLock
+
+        path = self._paths[0]
+        with suppress(OSError, TkdnnError), FileLock(path.with_name(f".{path.name}.lock"), _LOCK_TIMEOUT_S):
+            self._add(path)  # a build of another model may have ended meanwhile
+            write_timings(path, bytes(self._cache.serialize()))
+
+    def _add(self, path: Path) -> None:
+        if (timings := read_timings(path)) and (stored := self._config.create_timing_cache(timings)) is not None:
+            self._cache.combine(stored, False)  # it refuses what another device or release has measured
+
+
+def _checksum(timings: bytes) -> bytes:
+    return zlib.crc32(timings).to_bytes(_CHECKSUM_BYTES, "little")
+
+
+def gpu_kind(name: str, architecture: str, multiprocessors: int, memory_bytes: int) -> str:
+    """Every Orin has one name and architecture, but its multiprocessors go by module and by power mode.
+
+    The memory is rounded up to a power of two, since what a board's firmware keeps back varies by release.
+    """
+    memory_gib = 2 ** math.ceil(math.log2(max(memory_bytes / 2**30, 1)))
+    return f"{name} ({architecture}, {multiprocessors} multiprocessors, up to {memory_gib} GiB)"

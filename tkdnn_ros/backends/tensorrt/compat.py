@@ -41,7 +41,8 @@ def logger(trt: Any) -> Any:
                 log.log(logging.WARNING if _OTHER_DEVICE in message else logging.DEBUG, "TensorRT: %s", message)
 
         def take_errors(self) -> str:
-            errors, self.errors = self.errors, []
+            errors = self.errors
+            self.errors = []
             return "; ".join(errors) or "it gave no reason"
 
     return Logger()

@@ -21,7 +21,8 @@ class CudaGraph:
 
     def __init__(self, stream: Any, enqueue: Callable[[], None]) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
-        self.stream, self._stream = stream, ctypes.c_void_p(stream.handle)
+        self.stream = stream
+        self._stream = ctypes.c_void_p(stream.handle)
         self._enqueue = enqueue
         enqueue()  # TensorRT finishes setting up in its first run, which a capture forbids
         stream.synchronize()
@@ -42,7 +43,8 @@ class CudaGraph:
     def median_ms(self, seconds: float) -> float:
         """How long it takes by CUDA's events, when it is replayed back to back for this long."""
         times: list[float] = []
-        marks, deadline = [cuda.Event() for _ in range(21)], perf_counter() + seconds
+        marks = [cuda.Event() for _ in range(21)]
+        deadline = perf_counter() + seconds
         while not times or perf_counter() < deadline:
             for mark in marks:
                 self.launch()
@@ -57,7 +59,9 @@ class CudaGraph:
             self._executable = ctypes.c_void_p()
 
     def _capture(self) -> ctypes.c_void_p:
-        driver, graph, executable = self._driver, ctypes.c_void_p(), ctypes.c_void_p()
+        driver = self._driver
+        graph = ctypes.c_void_p()
+        executable = ctypes.c_void_p()
         if driver.cuStreamBeginCapture_v2(self._stream, _CAPTURE_THREAD_LOCAL):
             return executable
         try:

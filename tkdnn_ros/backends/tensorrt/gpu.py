@@ -1,6 +1,10 @@
-"""One GPU's primary context, and the memory that we take on it."""
+"""One GPU's primary context, and the memory that we take or pin on it."""
 
+import ctypes
+import math
 import os
+from bisect import bisect, insort
+from collections.abc import Iterable
 from dataclasses import dataclass
 from threading import RLock
 from typing import Any
@@ -8,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from tkdnn_ros.backends.tensorrt.gpu_kind import gpu_kind
+from tkdnn_ros.backends.tensorrt.cache import gpu_kind
 from tkdnn_ros.errors import GpuError, TkdnnError
-from tkdnn_ros.system.gpu_access import why_no_gpu
-from tkdnn_ros.system.jetson import is_jetson
+from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
+from tkdnn_ros.system.jetson import is_jetson, why_no_gpu
 
 # Loading all of TensorRT's kernels up front costs seconds and hundreds of MB.
 os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")
@@ -24,22 +28,34 @@ except ImportError as error:
         "Run `PATH=/usr/local/cuda/bin:$PATH pip install pycuda`, or use backend cpu."
     ) from error
 
-__all__ = ["DeviceTensor", "Gpu", "Memory", "cuda", "mapped_address"]
+__all__ = ["DeviceTensor", "Gpu", "Memory", "Pins", "cuda", "mapped_address"]
+
+
+_DEVICE_MAP = 2
 
 
 @dataclass(frozen=True)
 class DeviceTensor:
+    """An engine's input or output, in the GPU's memory."""
+
     address: int
     shape: tuple[int, ...]
     """Of one frame."""
     dtype: "np.dtype[Any]"
+
+    def download(self, batch: int) -> NDArray[np.float32]:
+        """A copy of what it holds for the first frames. Call it inside `Gpu.current`."""
+        values = np.empty(batch * math.prod(self.shape), self.dtype)
+        cuda.memcpy_dtoh(values, self.address)
+        return values.reshape(batch, *self.shape).astype(np.float32)
 
 
 class _Current:
     """A block in which a context is the thread's own. Each batch enters two, so it is no generator, which is slower."""
 
     def __init__(self, context: Any, lock: "RLock | None") -> None:
-        self._context, self._lock = context, lock
+        self._context = context
+        self._lock = lock
 
     def __enter__(self) -> None:
         if self._lock:
@@ -85,7 +101,8 @@ class Gpu:
         self.integrated = bool(device.get_attribute(cuda.device_attribute.INTEGRATED))
         self.multiprocessors: int = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
         self.kind = gpu_kind(self.name, self.architecture, self.multiprocessors, device.total_memory())
-        self._exclusive, self._shared = _Current(context, RLock()), _Current(context, None)
+        self._exclusive = _Current(context, RLock())
+        self._shared = _Current(context, None)
 
     def current(self, exclusive: bool = True) -> _Current:
         """Makes the GPU this thread's. Every CUDA and TensorRT call stands in such a block.
@@ -126,3 +143,50 @@ class Memory:
 def mapped_address(pinned: NDArray[Any]) -> int:
     """On 64-bit Linux, host and GPU see mapped memory at the same address."""
     return pinned.ctypes.data
+
+
+class Pins:
+    """Ordinary memory that is page-locked, so that the GPU reads frames or writes maps there with no copy by the CPU.
+
+    Use it inside `Gpu.current`. It calls the driver itself, since pycuda never lets go of a registered array.
+    """
+
+    def __init__(self) -> None:
+        self._driver = ctypes.CDLL("libcuda.so.1")
+        self._by_address: dict[int, Pixels] = {}
+        self._starts: list[int] = []
+
+    def pin(self, memory: Pixels) -> None:
+        """Where the driver refuses, frames in this memory are copied as any others are."""
+        address = memory.ctypes.data
+        size = ctypes.c_size_t(memory.nbytes)
+        if not self._driver.cuMemHostRegister_v2(ctypes.c_void_p(address), size, _DEVICE_MAP):
+            self._by_address[address] = memory
+            insort(self._starts, address)
+
+    def unpin(self, memory: Pixels) -> None:
+        if memory.ctypes.data in self._by_address:
+            self._driver.cuMemHostUnregister(ctypes.c_void_p(memory.ctypes.data))
+            del self._by_address[memory.ctypes.data]
+            self._starts.remove(memory.ctypes.data)
+
+    def hold(self, frames: Iterable[Frame]) -> bool:
+        """Whether each frame in host memory lies within a pinned block."""
+        return bool(self._by_address) and all(
+            isinstance(each, DeviceFrame) or self._holds(each.rows) for each in frames
+        )
+
+    def device_address(self, memory: Pixels) -> int | None:
+        """Where a kernel finds the start of a pinned block, or None if it cannot reach it."""
+        address = ctypes.c_void_p()
+        failed = self._driver.cuMemHostGetDevicePointer_v2(ctypes.byref(address), memory.ctypes, 0)
+        return None if failed else address.value
+
+    def close(self) -> None:
+        for memory in list(self._by_address.values()):
+            self.unpin(memory)
+
+    def _holds(self, rows: Pixels) -> bool:
+        address = rows.ctypes.data
+        start = self._starts[bisect(self._starts, address) - 1]
+        return start <= address and address + rows.nbytes <= start + self._by_address[start].nbytes

@@ -1,33 +1,140 @@
-"""Decodes JPEG pictures into the GPU's memory. Whatever is unusual or doubtful is left to the CPU's decoder."""
+"""Decodes JPEG images into the GPU's memory, with CUDA's nvJPEG library through ctypes.
+
+Whatever is unusual or doubtful is left to the CPU's decoder.
+"""
 
 import ctypes
+import sys
 import weakref
 from collections import deque
 from contextlib import ExitStack, suppress
+from functools import cache
+from pathlib import Path
 from queue import LifoQueue
+from typing import Any
 
 import numpy as np
 
-from tkdnn_ros.backends.tensorrt.nvjpeg import Decoder, NvJpegError
 from tkdnn_ros.errors import GpuError
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images import jpeg
 from tkdnn_ros.images.foreign import DeviceArray
-from tkdnn_ros.system.cuda_driver import call, create, primary_context
+from tkdnn_ros.system.cuda_driver import call, create, primary_context, widened
+
+_NAMES = ("libnvjpeg.so.13", "libnvjpeg.so.12")
+_CUDA_KERNELS = 2
+_HARDWARE = 3
+_STRICT = 1 << 2
+_SMOOTH_CHROMA = 1 << 5  # libjpeg interpolates chroma too
+_BGR = 6
+_BASELINE = 0xC0
+
 
 DECODERS = 4
-_IDLE_PICTURES = 32
+_IDLE_IMAGES = 32
 _NON_BLOCKING = 1
 _BLOCK_BYTES = 16 * 3
 _EDGE_BYTES = 2 * 3  # chroma is interpolated otherwise at the edge
 _SLEEPING_EVENT = 3
 
 
-class _Picture:
+class NvJpegError(Exception):
+    """nvJPEG has refused a call."""
+
+
+class _NvJpegImage(ctypes.Structure):
+    _fields_ = (("planes", ctypes.c_void_p * 4), ("steps", ctypes.c_size_t * 4))
+
+
+@cache
+def library() -> ctypes.CDLL | None:
+    """The library of the CUDA toolkit or of NVIDIA's wheel, if there is one.
+
+    It goes by its versioned name, since a Jetson's plain `libnvjpeg.so` is another library, of the Multimedia API.
+    """
+    for name in _NAMES:
+        wheels = (path for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{name}"))
+        for path in (name, f"/usr/local/cuda/lib64/{name}", *map(str, wheels)):
+            with suppress(OSError):
+                return ctypes.CDLL(path)
+    return None
+
+
+def _call(name: str, *arguments: Any) -> None:
+    if status := getattr(library(), f"nvjpeg{name}")(*widened(arguments)):
+        raise NvJpegError(f"nvjpeg{name} gave error {status}")
+
+
+class _NvJpegDecoder:
+    """Decodes one image at a time: with the GPU's JPEG hardware, or else with CUDA kernels."""
+
+    def __init__(self, hardware: bool) -> None:
+        self._hardware = hardware
+        self._parts = ExitStack()
+        try:
+            backend = _HARDWARE if hardware else _CUDA_KERNELS
+            flags = _STRICT | _SMOOTH_CHROMA
+            self._handle = handle = self._create("CreateEx", "Destroy", backend, None, None, flags)
+            self._parsed = self._create("JpegStreamCreate", "JpegStreamDestroy", handle)
+            if hardware:
+                self._state = self._create("JpegStateCreate", "JpegStateDestroy", handle)
+                _call("DecodeBatchedInitialize", handle, self._state, 1, 1, _BGR)
+            else:
+                self._set_up_kernels(handle)
+        except NvJpegError:
+            self.close()
+            raise
+
+    def start(self, data: Pixels, address: int, step: int, stream: int) -> bool:
+        """Puts the decoding to BGR on the stream. Returns False for a kind of JPEG that is left to the CPU."""
+        handle = self._handle
+        parsed = self._parsed
+        source = data.ctypes.data
+        target = ctypes.byref(_NvJpegImage((address,), (step,)))
+        answer = ctypes.c_int()
+        if self._hardware:
+            _call("JpegStreamParseHeader", handle, source, data.size, parsed)
+            _call("DecodeBatchedSupported", handle, parsed, ctypes.byref(answer))
+            if answer.value:  # zero means yes
+                return False
+            pair = np.array([source, data.size], np.uintp)
+            _call("DecodeBatched", handle, self._state, pair.ctypes.data, pair[1:].ctypes.data, target, stream)
+            return True
+        _call("JpegStreamParse", handle, source, data.size, 0, 0, parsed)
+        _call("JpegStreamGetJpegEncoding", parsed, ctypes.byref(answer))
+        if answer.value != _BASELINE:
+            return False
+        _call("DecodeJpegHost", handle, self._decoder, self._state, self._params, parsed)
+        _call("DecodeJpegTransferToDevice", handle, self._decoder, self._state, parsed, stream)
+        _call("DecodeJpegDevice", handle, self._decoder, self._state, target, stream)
+        return True
+
+    def close(self) -> None:
+        self._parts.close()
+
+    def _set_up_kernels(self, handle: int) -> None:
+        self._decoder = self._create("DecoderCreate", "DecoderDestroy", handle, _CUDA_KERNELS)
+        pinned = self._create("BufferPinnedCreate", "BufferPinnedDestroy", handle, None)
+        scratch = self._create("BufferDeviceCreate", "BufferDeviceDestroy", handle, None)
+        self._state = self._create("DecoderStateCreate", "JpegStateDestroy", handle, self._decoder)
+        self._params = self._create("DecodeParamsCreate", "DecodeParamsDestroy", handle)
+        _call("StateAttachPinnedBuffer", self._state, pinned)
+        _call("StateAttachDeviceBuffer", self._state, scratch)
+        _call("DecodeParamsSetOutputFormat", self._params, _BGR)
+
+    def _create(self, create: str, destroy: str, *arguments: Any) -> int:
+        made = ctypes.c_void_p()
+        _call(create, *arguments, ctypes.byref(made))
+        self._parts.callback(getattr(library(), f"nvjpeg{destroy}"), made)
+        return made.value or 0
+
+
+class _DeviceImage:
     """Memory on the GPU, which is freed when nothing refers to it. It keeps the context alive until then."""
 
     def __init__(self, device: int, size: int) -> None:
-        self.size, self.address = size, create("cuMemAlloc_v2", size)
+        self.size = size
+        self.address = create("cuMemAlloc_v2", size)
         create("cuDevicePrimaryCtxRetain", device)
         weakref.finalize(self, self._free, device, self.address).atexit = False
 
@@ -38,13 +145,14 @@ class _Picture:
             call("cuDevicePrimaryCtxRelease_v2", device)
 
 
-class _Worker:
+class _DecoderStream:
     """A decoder with a stream of its own."""
 
     def __init__(self, hardware: bool, parts: ExitStack) -> None:
-        self._decoder = Decoder(hardware)
+        self._decoder = _NvJpegDecoder(hardware)
         parts.callback(self._decoder.close)
-        self._stream, self._done = create("cuStreamCreate", _NON_BLOCKING), create("cuEventCreate", _SLEEPING_EVENT)
+        self._stream = create("cuStreamCreate", _NON_BLOCKING)
+        self._done = create("cuEventCreate", _SLEEPING_EVENT)
         parts.callback(call, "cuStreamDestroy_v2", self._stream)
         parts.callback(call, "cuEventDestroy_v2", self._done)
         self._ending = create("cuMemAllocHost_v2", 2 * _BLOCK_BYTES)
@@ -67,9 +175,9 @@ class _Worker:
             call("cuEventSynchronize", self._done)
 
     def may_lack_rows(self, rows: DeviceArray) -> bool:
-        """Whether the picture that was just decoded ends as one does whose data ran out, which nvJPEG never reports.
+        """Whether the image that was just decoded ends as one does whose data ran out, which nvJPEG never reports.
 
-        From the JPEG hardware, the last blocks are then all alike, or are left over from an earlier picture.
+        From the JPEG hardware, the last blocks are then all alike, or are left over from an earlier image.
         """
         ending = ctypes.string_at(self._ending, 2 * _BLOCK_BYTES)
         repeats = ending[_EDGE_BYTES : _BLOCK_BYTES - _EDGE_BYTES] == ending[_BLOCK_BYTES + _EDGE_BYTES : -_EDGE_BYTES]
@@ -83,22 +191,23 @@ class GpuJpeg:
     """Several threads may use it at once. Raises `NvJpegError` if nvJPEG does not start on this GPU."""
 
     def __init__(self, device: int, use_hardware: bool = True) -> None:
-        self._device, self._parts = device, ExitStack()
-        self._idle: deque[_Picture] = deque(maxlen=_IDLE_PICTURES)
-        self._workers: LifoQueue[_Worker | None] = LifoQueue()
+        self._device = device
+        self._parts = ExitStack()
+        self._idle: deque[_DeviceImage] = deque(maxlen=_IDLE_IMAGES)
+        self._workers: LifoQueue[_DecoderStream | None] = LifoQueue()
         with primary_context(device), ExitStack() as parts:
             create("cuDevicePrimaryCtxRetain", device)
             parts.callback(call, "cuDevicePrimaryCtxRelease_v2", device)
             if use_hardware:
                 with suppress(NvJpegError):
-                    self._workers.put(_Worker(True, parts))
+                    self._workers.put(_DecoderStream(True, parts))
             self.has_hardware = not self._workers.empty()
             while self._workers.qsize() < DECODERS:
-                self._workers.put(_Worker(self.has_hardware, parts))
+                self._workers.put(_DecoderStream(self.has_hardware, parts))
             self._parts = parts.pop_all()
 
     def __call__(self, data: memoryview) -> Frame:
-        """The picture as BGR, as it is stored. Raises `BadFrameError`."""
+        """The image as BGR, as it is stored. Raises `BadFrameError`."""
         size = jpeg.size_if_tidy(data)
         frame, is_doubtful = self._decode(data, *size) if size else (None, False)
         # libjpeg notices a loss, and needs about half the time for an eighth of the size.
@@ -126,7 +235,7 @@ class GpuJpeg:
             self._workers.put(worker)
 
     def close(self) -> None:
-        """Waits for the pictures that are being decoded. Later ones go to the CPU, and earlier ones stay valid."""
+        """Waits for the images that are being decoded. Later ones go to the CPU, and earlier ones stay valid."""
         for _ in range(DECODERS):
             self._workers.get()
         for _ in range(DECODERS):
@@ -136,14 +245,15 @@ class GpuJpeg:
             self._parts.close()
 
     def _lend(self, width: int, height: int) -> DeviceArray:
-        step, picture = 3 * width, None
+        step = 3 * width
+        image = None
         with suppress(IndexError):
-            picture = self._idle.pop()
-        if picture is None or picture.size < height * step:
-            picture = _Picture(self._device, height * step)
-        rows = DeviceArray(picture.address, (height, step), (step, 1), self._device, None, picture)
-        weakref.finalize(rows, self._take_back, picture).atexit = False
+            image = self._idle.pop()
+        if image is None or image.size < height * step:
+            image = _DeviceImage(self._device, height * step)
+        rows = DeviceArray(image.address, (height, step), (step, 1), self._device, None, image)
+        weakref.finalize(rows, self._take_back, image).atexit = False
         return rows
 
-    def _take_back(self, picture: _Picture) -> None:
-        self._idle.append(picture)
+    def _take_back(self, image: _DeviceImage) -> None:
+        self._idle.append(image)

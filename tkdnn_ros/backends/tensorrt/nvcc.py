@@ -51,7 +51,8 @@ def cubin(name: str, architecture: str, folders: Sequence[Path]) -> bytes:
     file_name = f"{name}-{architecture}-{hashlib.sha256(recipe).hexdigest()[:12]}.cubin"
     for path in (folder / file_name for folder in folders):
         stored = path.read_bytes() if path.is_file() else b""
-        code, checksum = stored[:-_CHECKSUM_BYTES], stored[-_CHECKSUM_BYTES:]
+        code = stored[:-_CHECKSUM_BYTES]
+        checksum = stored[-_CHECKSUM_BYTES:]
         if hashlib.sha256(code).digest() == checksum:  # the driver crashes on a cut-off cubin
             return code
     code = compile_kernel(source, architecture)

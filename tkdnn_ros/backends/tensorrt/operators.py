@@ -48,7 +48,8 @@ def check_operators(graph: onnx.ModelProto, model_name: str) -> None:
 
 def _objection(node: onnx.NodeProto, known: Mapping[str, onnx.TensorProto]) -> tuple[str, str] | None:
     """The reason and the fix."""
-    operator, settings = node.op_type, attributes(node)
+    operator = node.op_type
+    settings = attributes(node)
     if operator in _INTEGER_OPERATORS or operator.startswith("QLinear"):
         return "the model was quantised for the CPU, with integer operators that TensorRT does not have", _USE_FLOAT
     if operator in ("QuantizeLinear", "DequantizeLinear"):

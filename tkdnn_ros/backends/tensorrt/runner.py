@@ -1,7 +1,9 @@
-"""An engine with its input and output memory, and an execution context for each batch size."""
+"""An engine, from the cache or newly built, with its memory and an execution context for each batch size."""
 
+import logging
 import math
 from contextlib import suppress
+from functools import partial
 from threading import Event
 from typing import Any
 
@@ -10,13 +12,24 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import Tensors
 from tkdnn_ros.backends.tensorrt import compat
-from tkdnn_ros.backends.tensorrt.builder import batch_ranges
+from tkdnn_ros.backends.tensorrt.builder import BUILDER_VERSION, BuildSettings, batch_ranges, build_in_child
+from tkdnn_ros.backends.tensorrt.cache import (
+    BuiltEngine,
+    EngineCache,
+    EngineKey,
+    UnusableEngineError,
+    cache_folders,
+    timing_cache_paths,
+)
 from tkdnn_ros.backends.tensorrt.cuda_graph import CudaGraph
-from tkdnn_ros.backends.tensorrt.engine import engine_batch, obtain_engine
 from tkdnn_ros.backends.tensorrt.gpu import DeviceTensor, Gpu, Memory, cuda
 from tkdnn_ros.errors import GpuError, TkdnnError
-from tkdnn_ros.models.model import Network
+from tkdnn_ros.models.model import CONVERTER_VERSION, Network
 from tkdnn_ros.options import Options
+from tkdnn_ros.precision.lower import fp32_share, fp32_until, lower, lowering_digest
+
+log = logging.getLogger(__name__)
+
 
 NON_BLOCKING_STREAM = 1
 
@@ -29,6 +42,7 @@ class TensorRtRunner:
         self.gpu = gpu or Gpu(options.device)
         self.max_batch = engine_batch(network, options)
         self._network = network
+        self._options = options
         self._memory = Memory()
         self._contexts: dict[int, Any] = {}
         self._graphs: dict[int, CudaGraph] = {}
@@ -39,7 +53,8 @@ class TensorRtRunner:
         try:
             with self.gpu.current():
                 self._runtime = trt.Runtime(compat.logger(trt))
-                self._load(options, cancel or Event())
+                self.stream = cuda.Stream(NON_BLOCKING_STREAM)
+                self._obtain_engine(cancel or Event())
         except BaseException:
             self.close()
             raise
@@ -57,7 +72,7 @@ class TensorRtRunner:
         """Puts the engine on `stream`. Call it inside `gpu.current()`."""
         if batch not in self._contexts:
             self._contexts[batch] = self._bound(self._new_context(batch))
-        self._check(self._contexts[batch].execute_async_v3(self.stream.handle), "run the engine")
+        self._require(self._contexts[batch].execute_async_v3(self.stream.handle), "run the engine")
 
     def run(self, inputs: Tensors) -> Tensors:
         batch = len(next(iter(inputs.values())))
@@ -96,25 +111,87 @@ class TensorRtRunner:
 
     def close(self) -> None:
         with suppress(GpuError), self.gpu.current():  # a failed GPU has nothing left to give back
-            if self.stream is not None:
-                self.stream.synchronize()
-            for graph in self._graphs.values():
-                graph.close()
-            self._graphs.clear()
-            self._host.clear()
-            self._contexts.clear()
-            self._engine = None
+            self._detach()
             self._runtime = self.stream = None
-            self._memory.free()
 
-    def _load(self, options: Options, cancel: Event) -> None:
-        self._engine, self.entry, self.built = obtain_engine(
-            self._trt, self._runtime, self.gpu, self._network, options, cancel
+    def _obtain_engine(self, cancel: Event) -> None:
+        """Attaches the engine from the cache, or builds, checks and stores one first."""
+        options = self._options
+        name = self._network.name
+        if options.dla_core is not None:
+            _check_dla(self._runtime, self.gpu, options.dla_core, options.precision)
+            self._runtime.DLA_core = options.dla_core
+        key = _engine_key(self._network, options, self._trt.__version__, self.gpu)
+        cache = EngineCache(cache_folders(options), name, key, self._deserialize, self._check_new_engine)
+        obtained = cache.obtain(partial(self._build, key, cancel), options.allow_build, cancel)
+        self.entry = obtained.entry
+        self.built = obtained.built
+        if reason := self.entry.unchecked:
+            say = log.warning if self.built else log.info
+            say("The engine for %s is unchecked, since %s. Run `tkdnn verify` on your own pictures.", name, reason)
+        if options.dla_core is not None:
+            on_gpu = ", ".join(self.entry.gpu_fallback) or "none"
+            log.info(
+                "On DLA core %d, frames run in turn. Layers that fall back to the GPU: %s.", options.dla_core, on_gpu
+            )
+        self._attach(obtained.engine, self.entry.key.max_batch)
+
+    def _deserialize(self, plan: bytes) -> Any:
+        compat.load_plugins(self._trt)
+        engine = self._runtime.deserialize_cuda_engine(plan)
+        if engine is None:
+            raise UnusableEngineError(f"is refused by TensorRT ({compat.logger(self._trt).take_errors()})")
+        return engine
+
+    def _build(self, key: EngineKey, cancel: Event) -> BuiltEngine:
+        options = self._options
+        settings = BuildSettings(
+            precision=options.precision,
+            max_batch=self.max_batch,
+            optimization_level=options.optimization_level,
+            dla_core=options.dla_core,
+            decoded_outputs=self._network.decoded_outputs,
+            fp32_until=fp32_until(self._network, options),
+            timing_caches=[str(path) for path in timing_cache_paths(cache_folders(options), key)],
         )
-        self.stream = cuda.Stream(NON_BLOCKING_STREAM)
+        return build_in_child(self._network.name, self._lowered_graph, settings, options.device, cancel)
+
+    def _lowered_graph(self) -> bytes:
+        from tkdnn_ros.backends.tensorrt.operators import check_operators
+
+        graph = lower(self._network, self._options, typed=compat.is_strongly_typed(self._trt))
+        check_operators(graph, self._network.name)
+        return graph.SerializeToString()
+
+    def _check_new_engine(self, engine: Any) -> str:
+        """Runs it as it will run later, and then gives back the memory that the check took."""
+        from tkdnn_ros.backends.engine_check import check_engine
+
+        builder = f"TensorRT {self._trt.__version__} on {self.gpu.kind}"
+        self._attach(engine, self.max_batch)
+        unchecked = check_engine(self.run, self.max_batch, self._network, self._options, builder)
+        self._detach()
+        return unchecked
+
+    def _attach(self, engine: Any, built_batch: int) -> None:
+        """Takes the memory to run an engine, whose profiles were made for `built_batch`."""
+        self._engine = engine
+        self._profiles = batch_ranges(built_batch)
         # Batches run one after the other, so all contexts can work in the same memory.
-        self._scratch = self._memory.device(compat.scratch_size(self._engine))
+        self._scratch = self._memory.device(compat.scratch_size(engine))
         self._allocate_tensors()
+
+    def _detach(self) -> None:
+        if self.stream is not None:
+            self.stream.synchronize()
+        for graph in self._graphs.values():
+            graph.close()
+        self._graphs.clear()
+        self._host.clear()
+        self._contexts.clear()
+        self.tensors.clear()
+        self._engine = None
+        self._memory.free()
 
     def _graph(self, batch: int) -> CudaGraph:
         if not 1 <= batch <= self.max_batch:
@@ -124,10 +201,12 @@ class TensorRtRunner:
         return self._graphs[batch]
 
     def _allocate_tensors(self) -> None:
-        engine, context = self._engine, self._new_context(1)
+        engine = self._engine
         dtypes = {self._trt.float32: np.float32, self._trt.float16: np.float16}
+        self._contexts[1] = self._new_context(1)  # in no local, or a traceback would keep it until CUDA is gone
         for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
-            shape, dtype = tuple(context.get_tensor_shape(name)), dtypes.get(engine.get_tensor_dtype(name))
+            shape = tuple(self._contexts[1].get_tensor_shape(name))
+            dtype = dtypes.get(engine.get_tensor_dtype(name))
             if dtype is None or min(shape, default=0) < 1 or shape[0] != 1:
                 raise TkdnnError(
                     f"{self._network.name}: {name} is {engine.get_tensor_dtype(name)} of shape {shape}, but inputs "
@@ -135,26 +214,59 @@ class TensorRtRunner:
                 )
             address = self._memory.device_copy(np.zeros((self.max_batch, *shape[1:]), dtype))
             self.tensors[name] = DeviceTensor(address, shape[1:], np.dtype(dtype))
-        self._contexts[1] = self._bound(context)
+        self._bound(self._contexts[1])
 
     def _new_context(self, batch: int) -> Any:
         context = compat.create_context(self._trt, self._engine, self._scratch)
-        self._check(context is not None, "make an execution context")
-        ranges = batch_ranges(self.entry.key.max_batch)
-        if profile := next(index for index, (_, high) in enumerate(ranges) if batch <= high):
+        self._require(context is not None, "make an execution context")
+        if profile := next(index for index, (_, high) in enumerate(self._profiles) if batch <= high):
             with suppress(RuntimeError):  # this call alone raises, where the others return False
                 context.set_optimization_profile_async(profile, self.stream.handle)
-            self._check(context.active_optimization_profile == profile, "choose a profile")
+            self._require(context.active_optimization_profile == profile, "choose a profile")
         for name, shape in self._network.inputs.items():
-            self._check(context.set_input_shape(name, (batch, *shape)), f"take a batch of {batch}")
+            self._require(context.set_input_shape(name, (batch, *shape)), f"take a batch of {batch}")
         return context
 
     def _bound(self, context: Any) -> Any:
         for name, tensor in self.tensors.items():
-            self._check(context.set_tensor_address(name, tensor.address), f"bind {name}")
+            self._require(context.set_tensor_address(name, tensor.address), f"bind {name}")
         return context
 
-    def _check(self, succeeded: bool, action: str) -> None:
+    def _require(self, succeeded: bool, action: str) -> None:
         if not succeeded:
             cause = compat.logger(self._trt).take_errors()
             raise GpuError(f"TensorRT cannot {action} ({cause}). Free some GPU memory, and restart the process.")
+
+
+def engine_batch(network: Network, options: Options) -> int:
+    """The largest batch that the engine for these options takes."""
+    return options.max_batch if network.batchable and options.dla_core is None else 1
+
+
+def _engine_key(network: Network, options: Options, tensorrt_version: str, gpu: Gpu) -> EngineKey:
+    converter = f"{CONVERTER_VERSION}.{BUILDER_VERSION}"
+    if share := fp32_share(network, options):
+        converter += f" with {share:.0%} in FP32"
+    return EngineKey(
+        model_content=network.digest,
+        input_shape=" ".join("x".join(map(str, shape)) for shape in network.inputs.values()),
+        calibration=lowering_digest(network, options),
+        converter=converter,
+        precision=options.precision,
+        max_batch=engine_batch(network, options),
+        optimization_level=options.optimization_level,
+        dla_core=options.dla_core,
+        tensorrt=tensorrt_version,
+        gpu=gpu.kind,
+    )
+
+
+def _check_dla(runtime: Any, gpu: Gpu, core: int, precision: str) -> None:
+    cores = compat.dla_cores(runtime)
+    if core >= cores:
+        raise TkdnnError(
+            f"dla_core is {core}, but TensorRT finds {cores} DLA cores on {gpu.name}. Leave dla_core out. "
+            "AGX Orin and Orin NX have a DLA, which TensorRT 10.8 to 11.3 cannot use."
+        )
+    if precision != "fp16":
+        raise TkdnnError(f"dla_core runs fp16 only, but precision is {precision}. Set it to fp16.")

@@ -28,7 +28,8 @@ class Waiter:
     def __init__(
         self, clock: Callable[[], float] = time.monotonic, sleep: Callable[[float], None] = time.sleep
     ) -> None:
-        self._clock, self._sleep = clock, sleep
+        self._clock = clock
+        self._sleep = sleep
         self._recent_s: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMES_KEPT))
         self._recent_fetch_s: dict[int, deque[float]] = defaultdict(lambda: deque(maxlen=_TIMES_KEPT))
         self._busy_until = -math.inf

@@ -1,22 +1,25 @@
 """A bag's camera frames, read and decoded ahead of whoever takes them."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections import Counter, deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
-from tkdnn_ros.bags.frames.late_decoding import AHEAD, decoded_ahead
-from tkdnn_ros.bags.frames.reader_process import ReaderProcess
+from tkdnn_ros.bags.frames.reader_process import Decoded, ReaderProcess, decode_message
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
-from tkdnn_ros.frame import Frame
+from tkdnn_ros.frame import Frame, Pinner
 from tkdnn_ros.images import jpeg
-from tkdnn_ros.images.pinner import Pinner
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header
 
 log = logging.getLogger(__name__)
+
+
+AHEAD = 12
+_THREADS = 8
 
 
 @dataclass(slots=True)
@@ -37,7 +40,7 @@ class BagFrames:
     """Every good frame, in the order of recording. Bad ones are counted, and having no good one is an error.
 
     Reading starts at once, so close it. Each frame's message comes without its data, unless `keep_data` is set.
-    `lent` is how many of the frames from `borrow` the caller holds at a time. With `leave_jpeg`, JPEG pictures are
+    `lent` is how many of the frames from `borrow` the caller holds at a time. With `leave_jpeg`, JPEG images are
     left to the decoder that `borrow` is given.
     """
 
@@ -74,7 +77,8 @@ class BagFrames:
         """The frames, left in the reader's memory, from which this backend can fetch them with no copy."""
         decoders = {topic: jpeg_decoder(camera) for topic, camera in self._cameras.items()}
         for message, result in decoded_ahead(self._reader.decoded(pinner), decoders):
-            topic, index = message.topic, self.seen[message.topic]
+            topic = message.topic
+            index = self.seen[message.topic]
             self.seen[topic] += 1
             if not isinstance(result, BadFrameError):
                 yield BagFrame(self._cameras[topic], index, self.skipped[topic], *result, message)
@@ -96,3 +100,31 @@ class BagFrames:
                 f"{bag.path} has no frames in that stretch: it is {bag.seconds:.1f} s long. Check start and duration."
             )
         return f"{bag.path}: no frame of it can be read. Record or copy it again."
+
+
+def decoded_ahead(
+    entries: Iterable[tuple[Message, Decoded | None]], decoders: Mapping[str, jpeg.Decode]
+) -> Generator[tuple[Message, Decoded], None, None]:
+    """Each message with its frame, in order. The JPEGs that the reader left packed are decoded ahead, on threads.
+
+    `decoders` goes by topic. An error comes after the frames before it.
+    """
+    waiting: deque[tuple[Message, Decoded | Future[Decoded]]] = deque()
+
+    def finished(leaving: int) -> Iterator[tuple[Message, Decoded]]:
+        while waiting and (len(waiting) > leaving or not isinstance(waiting[0][1], Future)):
+            message, decoded = waiting.popleft()
+            yield message, decoded.result() if isinstance(decoded, Future) else decoded
+
+    with ThreadPoolExecutor(_THREADS, "jpeg") as threads:
+        try:
+            for message, decoded in entries:
+                if decoded and not waiting:
+                    yield message, decoded
+                    continue
+                waiting.append((message, decoded or threads.submit(decode_message, message, decoders[message.topic])))
+                yield from finished(leaving=AHEAD)
+        except Exception:
+            yield from finished(leaving=0)
+            raise
+        yield from finished(leaving=0)

@@ -60,7 +60,7 @@ def _compressed(message: Message) -> CompressedImage | None:
 
 
 class _Stream:
-    """One topic's decoder. Pictures can come out later than their packets went in, and in another order."""
+    """One topic's decoder. Images can come out later than their packets went in, and in another order."""
 
     def __init__(self, codec: str) -> None:
         import av
@@ -75,7 +75,7 @@ class _Stream:
         self._waiting: dict[int, tuple[Message, Header]] = {}
 
     def run_up(self, messages: Iterator[Message]) -> None:
-        """Decodes what comes before the wanted stretch, and drops its pictures."""
+        """Decodes what comes before the wanted stretch, and drops its images."""
         for packet in filter(None, map(video_packet, messages)):
             self._decode(packet.data, next(self._numbers))
 
@@ -95,14 +95,14 @@ class _Stream:
         packet = None
         if data:
             packet = self._packet_type(bytes(data))
-            packet.pts = number  # the picture carries it out again
+            packet.pts = number  # the image carries it out again
         return decode_packet(self._decoder, packet)
 
-    def _images(self, pictures: list[Any]) -> Iterator[Message]:
-        for picture in pictures:
-            if picture is not None and picture.pts in self._waiting:
-                message, header = self._waiting.pop(picture.pts)
-                pixels = np.ascontiguousarray(picture.to_ndarray(format="bgr24"))
+    def _images(self, images: list[Any]) -> Iterator[Message]:
+        for image in images:
+            if image is not None and image.pts in self._waiting:
+                message, header = self._waiting.pop(image.pts)
+                pixels = np.ascontiguousarray(image.to_ndarray(format="bgr24"))
                 yield message._replace(data=encode_bgr_image(header, pixels))
 
     def _given_up(self, before: int) -> Iterator[Message]:

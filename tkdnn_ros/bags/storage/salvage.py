@@ -1,22 +1,52 @@
-"""Front-to-back readers for the files that rosbags refuses: above all those cut off before their index.
+"""Reads one file of a bag: MCAP, sqlite3 or ROS 1, perhaps compressed, perhaps cut off.
 
-Each yields the messages up to the damage, and then raises.
+rosbags reads what has a sound index, with two exceptions:
+
+- An indexed MCAP file is read here chunk by chunk, so that a damaged chunk costs only its own messages. rosbags stops
+  at such a chunk. It also copies each message twice more while it holds the GIL, which halves the speed of a replay.
+- A file that rosbags refuses, above all one cut off before its index, is scanned from front to back. A scan yields the
+  messages up to the damage, and then raises.
 """
 
 import bz2
+import mmap
 import os
 import sqlite3
 import struct
-from collections.abc import Iterator
+import zlib
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
+from functools import partial
 from io import BytesIO
+from itertools import islice, zip_longest
+from operator import attrgetter
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
+import zstandard
 from mcap.exceptions import McapError
 from zstandard import ZstdError
 
-from tkdnn_ros.bags.types import Message
+from tkdnn_ros.bags.storage import salvage
+from tkdnn_ros.bags.storage.layout import Contents, is_ros1
+from tkdnn_ros.bags.types import Message, Topic
+
+_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
+_MAX_MESSAGE_MIB = 256
+
+
+_CHUNK = struct.Struct("<25xQII")  # its size when unpacked, its checksum, and the length of its codec's name
+_LENGTH = struct.Struct("<Q")
+_RECORD = struct.Struct("<BQ")  # kind, length
+_MESSAGE = struct.Struct("<H4xQ8x")  # channel, time of recording
+_MESSAGE_KIND = 5
+_TIME = attrgetter("time_ns")
+_MAX_UNPACKED_BYTES = 1 << 30
+_MAPPED_BYTES = 32 << 20  # all that is mapped counts as resident
+_MAP_FLAGS = mmap.MAP_PRIVATE  # some FUSE file systems refuse a shared mapping
+
 
 DAMAGE_ERRORS = (
     ValueError,
@@ -31,7 +61,219 @@ DAMAGE_ERRORS = (
 """What wrong bytes make our readers raise. Any other error is a fault of the machine or of a library."""
 
 _ROS1_MAGIC = b"#ROSBAG V2.0\n"
-_ROS1_MESSAGE, _ROS1_CHUNK, _ROS1_CHUNK_INFO, _ROS1_CONNECTION = b"\x02", b"\x05", b"\x06", b"\x07"
+_ROS1_MESSAGE = b"\x02"
+_ROS1_CHUNK = b"\x05"
+_ROS1_CHUNK_INFO = b"\x06"
+_ROS1_CONNECTION = b"\x07"
+
+
+class Storage:
+    """One file of a bag. It gives all that can be read, and calls `on_damage` where that is not all."""
+
+    def __init__(self, path: Path, on_damage: Callable[[Exception], None]) -> None:
+        path.open("rb").close()  # a file that we may not read is not a damaged one
+        self._path = path
+        self._is_ros1 = is_ros1(path)
+        self._on_damage = on_damage
+        self.held: Counter[str] = Counter()
+        """How many messages of each topic the file has shown itself to hold, once `messages` has ended."""
+
+    def contents(self) -> Contents:
+        """The topics and the span of time, from the index or else from a scan."""
+        if reader := self._open_indexed():
+            with closing(reader):
+                topics = [Topic(each.topic, each.msgtype, each.msgcount) for each in reader.connections]
+                return Contents(topics, reader.start_time, reader.end_time - 1)
+        counts: Counter[tuple[str, str]] = Counter()
+        start_ns = 2**63 - 1
+        end_ns = 0
+        for message in self._scan():
+            counts[message.topic, message.type] += 1
+            start_ns = min(start_ns, message.time_ns)
+            end_ns = max(end_ns, message.time_ns)
+        return Contents([Topic(*key, count) for key, count in counts.items()], start_ns, end_ns)
+
+    def messages(self, topics: Collection[str], start_ns: int, stop_ns: int, mapped: bool) -> Iterator[Message]:
+        """The messages of these topics, from `start_ns` until before `stop_ns`."""
+        return map(_unpacked_message, self._messages(topics, start_ns, stop_ns, mapped))
+
+    def _messages(self, topics: Collection[str], start_ns: int, stop_ns: int, mapped: bool) -> Iterator[Message]:
+        given: Counter[tuple[str, int]] = Counter()
+        if reader := self._open_indexed():
+            with closing(reader):
+                for each in reader.connections:
+                    self.held[each.topic] += each.msgcount
+                connections = [each for each in reader.connections if each.topic in topics]
+                if self._path.suffix == ".mcap":
+                    channels = {each.id: (each.topic, each.msgtype) for each in connections}
+                    chunks = reader.storage.chunks
+                    yield from read_chunks(self._path, chunks, channels, start_ns, stop_ns, mapped, self._on_damage)
+                    return
+                try:
+                    # To rosbags, no connections means all.
+                    for each, time_ns, data in reader.messages(connections, start_ns, stop_ns) if connections else ():
+                        if time_ns > start_ns:
+                            start_ns = time_ns
+                            given = Counter()
+                        given[each.topic, time_ns] += 1
+                        yield Message(each.topic, each.msgtype, time_ns, data, self._is_ros1)
+                    return
+                except (MemoryError, ImportError, AttributeError):
+                    raise
+                except Exception:  # only the scan can tell damage from a fault of rosbags, and it goes on from here
+                    self.held.clear()
+        for message in self._scan():
+            self.held[message.topic] += 1
+            if given[message.topic, message.time_ns]:
+                given[message.topic, message.time_ns] -= 1
+            elif message.topic in topics and start_ns <= message.time_ns < stop_ns:
+                yield message
+
+    def _open_indexed(self) -> Any:
+        """An open reader from rosbags, or None where the file has to be scanned."""
+        from rosbags import rosbag1, rosbag2
+
+        if salvage.has_write_ahead_log(self._path):
+            return None
+        try:
+            reader: Any = rosbag1.Reader(self._path) if self._is_ros1 else rosbag2.Reader(self._path)
+            reader.open()
+        except Exception:  # a damaged index can raise nearly anything, and the scan tells whether it is damaged
+            return None
+        # Without a message index, rosbags skips an MCAP's chunks in silence, or stops where its times step back.
+        if self._path.suffix == ".mcap" and not any(chunk.message_index_offsets for chunk in reader.storage.chunks):
+            reader.close()
+            return None
+        return reader
+
+    def _scan(self) -> Iterator[Message]:
+        try:
+            yield from salvage.scan(self._path)
+        except salvage.DAMAGE_ERRORS as error:
+            if isinstance(error, sqlite3.OperationalError) and "no such" not in str(error):  # as of a failing disk
+                raise OSError(f"{self._path}: {error}") from error
+            self._on_damage(error)
+
+
+def unpack_file(packed: Path, target: Path) -> None:
+    """Unpacks a file of a bag of compression mode `file`. What precedes any damage is kept."""
+    with packed.open("rb") as source, target.open("wb") as sink:
+        try:
+            zstandard.ZstdDecompressor().copy_stream(source, sink)
+        except zstandard.ZstdError:
+            return  # the reader of `target` finds it cut off, and says so
+
+
+def _unpacked_message(message: Message) -> Message:
+    """Unpacks a message of a bag of compression mode `message`. No CDR message starts as a zstd frame does."""
+    if message.is_ros1 or message.data[:4] != _ZSTD_MAGIC:
+        return message
+    try:
+        pieces = zstandard.ZstdDecompressor().read_to_iter(message.data, write_size=1 << 20)
+        kept = list(islice(pieces, _MAX_MESSAGE_MIB))
+        if next(pieces, None) is None:
+            return message._replace(data=b"".join(kept))
+        problem = f"the message unpacks to more than {_MAX_MESSAGE_MIB} MiB. Check what recorded it."
+    except zstandard.ZstdError:
+        problem = "the message's zstd data is corrupt. Copy the bag again."
+    return message._replace(data=b"", problem=problem)
+
+
+def read_chunks(
+    path: Path,
+    chunks: Sequence[Any],
+    channels: Mapping[int, tuple[str, str]],
+    start_ns: int,
+    stop_ns: int,
+    mapped: bool,
+    on_damage: Callable[[Exception], None],
+) -> Iterator[Message]:
+    """The messages in the order of their times, which overlapping chunks do not have.
+
+    `chunks` is the index as rosbags has read it, and `channels` gives the topic and the type of each wanted channel.
+    `mapped` is as for `Bag.messages`.
+    """
+    wanted = (each for each in chunks if any(map(each.channel_count.get, channels)))
+    in_time = [each for each in wanted if each.message_end_time >= start_ns and each.message_start_time < stop_ns]
+    in_time.sort(key=attrgetter("message_start_time"))
+    waiting: list[Message] = []
+    with path.open("rb", buffering=0) as file:
+        read = _Mapper(file.fileno()).read if mapped else partial(os.pread, file.fileno())
+        size = path.stat().st_size
+        for chunk, following in zip_longest(in_time, in_time[1:]):
+            try:
+                if chunk.chunk_start_offset + chunk.chunk_length > size:
+                    raise EOFError
+                records = _chunk_records(memoryview(read(chunk.chunk_length, chunk.chunk_start_offset)))
+                indexed = sum(chunk.channel_count.get(each, 0) for each in channels)
+                for message in _chunk_messages(records, channels, indexed):
+                    if start_ns <= message.time_ns < stop_ns:
+                        waiting.append(message)
+            except DAMAGE_ERRORS as error:
+                on_damage(error)
+            waiting.sort(key=_TIME)
+            due = bisect_right(waiting, following.message_start_time, key=_TIME) if following else len(waiting)
+            yield from waiting[:due]
+            del waiting[:due]
+
+
+class _Mapper:
+    """Maps one stretch of a file at a time. An earlier one lasts as long as its messages do."""
+
+    def __init__(self, descriptor: int) -> None:
+        self._descriptor = descriptor
+        self._file_size = os.fstat(descriptor).st_size
+        self._start = 0
+        self._stretch = memoryview(b"")
+
+    def read(self, size: int, offset: int) -> memoryview:
+        if offset < self._start or offset + size > self._start + len(self._stretch):
+            self._start = start = offset - offset % mmap.ALLOCATIONGRANULARITY
+            length = min(self._file_size - start, max(_MAPPED_BYTES, offset + size - start))
+            self._stretch = memoryview(mmap.mmap(self._descriptor, length, _MAP_FLAGS, mmap.PROT_READ, offset=start))
+        # Page faults alone read a disk at half its speed.
+        os.posix_fadvise(self._descriptor, offset + size, 2 * size, os.POSIX_FADV_WILLNEED)
+        return self._stretch[offset - self._start :][:size]
+
+
+def _chunk_records(chunk: memoryview) -> memoryview:
+    size, checksum, name_length = _CHUNK.unpack_from(chunk)
+    codec = bytes(chunk[_CHUNK.size :][:name_length])
+    (length,) = _LENGTH.unpack_from(chunk, _CHUNK.size + name_length)
+    records = chunk[_CHUNK.size + name_length + _LENGTH.size :][:length]
+    if codec:
+        records = memoryview(_unpack_chunk(records, codec, size))
+    if len(records) != size or (checksum and zlib.crc32(records) != checksum):
+        raise ValueError("damaged chunk")
+    return records
+
+
+def _unpack_chunk(data: memoryview, codec: bytes, size: int) -> bytes:
+    if size > _MAX_UNPACKED_BYTES:
+        raise ValueError("a chunk claims more than 1 GiB")
+    if codec == b"zstd":
+        return zstandard.ZstdDecompressor().stream_reader(data, read_across_frames=True).read(size)
+    import lz4.frame
+
+    with lz4_errors():
+        return lz4.frame.LZ4FrameDecompressor().decompress(data, size)
+
+
+def _chunk_messages(records: memoryview, channels: Mapping[int, tuple[str, str]], indexed: int) -> Iterator[Message]:
+    """The wanted messages in one chunk. `indexed` is how many of them the index counts there."""
+    while records:
+        kind, size = _RECORD.unpack_from(records)
+        body = records[_RECORD.size :][:size]
+        records = records[_RECORD.size + size :]
+        if not kind or len(body) < size:
+            raise ValueError("damaged record")
+        if kind == _MESSAGE_KIND:
+            channel, time_ns = _MESSAGE.unpack_from(body)
+            if channel in channels:
+                indexed -= 1
+                yield Message(*channels[channel], time_ns, body[_MESSAGE.size :])
+    if indexed > 0:
+        raise ValueError("a chunk holds fewer messages than its index counts")
 
 
 def scan(path: Path) -> Iterator[Message]:
@@ -43,7 +285,8 @@ def _scan_mcap(path: Path) -> Iterator[Message]:
     from mcap import records
     from mcap.stream_reader import StreamReader
 
-    types, channels = {0: ""}, {}
+    types = {0: ""}
+    channels = {}
     with path.open("rb") as file, lz4_errors():
         for record in StreamReader(file, validate_crcs=True, record_size_limit=path.stat().st_size).records:
             if isinstance(record, records.Schema):
@@ -128,7 +371,8 @@ def lz4_errors() -> Iterator[None]:
 
 
 def _ros1_fields(data: bytes) -> dict[str, bytes]:
-    stream, fields = BytesIO(data), {}
+    stream = BytesIO(data)
+    fields = {}
     while length := stream.read(4):
         name, value = _sized(stream, length).split(b"=", 1)
         fields[name.decode()] = value

@@ -25,7 +25,7 @@ from tkdnn_ros.system.interrupts import interruptible
 from tkdnn_ros.system.resources import photographs_dir
 
 if TYPE_CHECKING:
-    from tkdnn_ros.playback.demo.run import Received
+    from tkdnn_ros.playback.demo.session import Received
 
 _MODEL = "detr_r50"
 
@@ -44,7 +44,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     options = {name: declared(Options)[name].parse(value) for name, value in given_options(args).items()}
     with interruptible(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # or the detector would run on
-        (_show_objects if args.objects else _show_boxes)(args, options)
+        show = _show_objects if args.objects else _show_boxes
+        show(args, options)
     return 0
 
 
@@ -83,7 +84,7 @@ def _show_objects(args: argparse.Namespace, options: dict[str, Any]) -> None:
 
 
 def _show_boxes(args: argparse.Namespace, options: dict[str, Any]) -> None:
-    from tkdnn_ros.playback.demo.run import run_demo
+    from tkdnn_ros.playback.demo.session import run_demo
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.tools.shared.gallery import Gallery
 
@@ -103,16 +104,18 @@ def _show_boxes(args: argparse.Namespace, options: dict[str, Any]) -> None:
         print(f"Saved {saved} annotated picture{'s' * (saved != 1)} in {args.draw}.")
 
 
-def _print_frame(received: "Received", picture: Path, as_json: bool) -> None:
-    item, timing, boxes = received.item, received.timing, received.detections.to_json()
+def _print_frame(received: "Received", image: Path, as_json: bool) -> None:
+    item = received.item
+    timing = received.timing
+    boxes = received.detections.to_json()
     if as_json:
         for box in boxes:
             del box["class_id"]  # the message holds only the name
         origin = {"camera": received.camera, "source": item.source, "frame": item.index}
-        print_json({**origin, "detections": boxes, "timing": timing, "picture": picture})
+        print_json({**origin, "detections": boxes, "timing": timing, "picture": image})
         return
     print(
-        f"{received.camera}  {picture.name}: {len(boxes)} found in {timing['total_ms']:.1f} ms "
+        f"{received.camera}  {image.name}: {len(boxes)} found in {timing['total_ms']:.1f} ms "
         f"(queue {timing['queue_ms']:.1f}, inference {timing['inference_ms']:.1f}, batch of {timing['batch_size']:.0f})"
     )
     print_boxes(boxes)

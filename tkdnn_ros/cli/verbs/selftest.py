@@ -24,9 +24,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tkdnn_ros.playback.selftest.run import self_test
+    from tkdnn_ros.playback.selftest import self_test
 
-    options, checks = parse_options(Options, given_options(args)), []
+    options = parse_options(Options, given_options(args))
+    checks = []
     with args.output.expanduser().open("w", encoding="utf-8") as report:
 
         def say(text: str) -> None:
@@ -37,9 +38,8 @@ def run(args: argparse.Namespace) -> int:
         for check in self_test(options):
             checks.append(check)
             say(str(check))
-        problems, skipped = (
-            [check.name for check in checks if check.status == kind] for kind in ("problem", "skipped")
-        )
+        problems = [check.name for check in checks if check.status == "problem"]
+        skipped = [check.name for check in checks if check.status == "skipped"]
         say(f"Problems: {'; '.join(problems) or 'none'}. Not tried: {'; '.join(skipped) or 'nothing'}.")
     if args.json:
         print_json({"ok": not problems, "report": args.output, "checks": [asdict(check) for check in checks]})

@@ -50,10 +50,10 @@ def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.system.resources import photographs_dir
     from tkdnn_ros.tools.shared.junit import write_junit
     from tkdnn_ros.tools.shared.sampling import Reservoir
-    from tkdnn_ros.tools.verify.matrix import verify
-    from tkdnn_ros.tools.verify.subject import Request
+    from tkdnn_ros.tools.verify.matrix import Request, verify
 
-    precisions, batches = listed(args.precision, "precision", "precision"), listed(args.batch, "max_batch", "batch")
+    precisions = listed(args.precision, "precision", "precision")
+    batches = listed(args.batch, "max_batch", "batch")
     if not 1 <= args.frames <= _MAX_FRAMES:
         raise TkdnnError(f"--frames cannot be {args.frames}: give a whole number from 1 to {_MAX_FRAMES}.")
     given = given_options(args)
@@ -63,19 +63,19 @@ def run(args: argparse.Namespace) -> int:
         sample.offer(item.frame)
 
     request = Request(given, precisions, batches, sample.items, args.random_weights)
-    cells = verify(args.models, request, lambda step: print(f"Verifying {step}", file=sys.stderr))
-    counts = Counter(cell.status for cell in cells)
+    results = verify(args.models, request, lambda step: print(f"Verifying {step}", file=sys.stderr))
+    counts = Counter(result.status for result in results)
     if args.json:
-        print_json({"passed": not counts["fail"], "cells": [cell.to_json() for cell in cells]})
+        print_json({"passed": not counts["fail"], "cells": [result.to_json() for result in results]})
     else:
-        _print_matrix(cells)
+        _print_matrix(results)
         print(f"{counts['pass']} passed, {counts['fail']} failed, {counts['skipped']} skipped")
     if args.junit:
-        write_junit(args.junit, "tkdnn verify", [cell.to_junit() for cell in cells])
+        write_junit(args.junit, "tkdnn verify", [result.to_junit() for result in results])
     return 1 if counts["fail"] else 0
 
 
-def _print_matrix(cells: "list[Cell]") -> None:
+def _print_matrix(results: "list[Cell]") -> None:
     from tkdnn_ros.tools.shared.likeness import spoken
 
     def shown(value: float | None, spec: str) -> str:
@@ -83,19 +83,21 @@ def _print_matrix(cells: "list[Cell]") -> None:
 
     header = ("model", "precision", "batch", "result", "tensor error", "batch error")
     box_header = ("boxes", "recall", "box precision", "IoU", "score drift")
-    measures = sorted({cell.results.measure for cell in cells if cell.results} - {""})
+    measures = sorted({result.agreement.measure for result in results if result.agreement} - {""})
     rows = []
     remarks: dict[tuple[str, str, str], list[str]] = {}
-    for cell in cells:
-        errors = (shown(cell.tensor_error, ".1e"), shown(cell.batch_error, ".1e"))
-        boxes = cell.results.to_json() if cell.results else {}
+    for result in results:
+        errors = (shown(result.tensor_error, ".1e"), shown(result.batch_error, ".1e"))
+        boxes = result.agreement.to_json() if result.agreement else {}
         specs = {"expected": "d", "recall": ".3f", "precision": ".3f", "iou": ".3f", "score_drift": ".4f"}
         specs |= dict.fromkeys(measures, ".3f")
-        figures = (*(shown(boxes.get(name), spec) for name, spec in specs.items()), shown(cell.engine_ms, ".3f"))
-        rows.append((Path(cell.model).name, cell.precision, cell.batch, cell.status, *errors, *figures))
-        for remark in filter(None, (cell.reason and f"{cell.status}: {cell.reason}", *cell.notes)):
-            remarks.setdefault((cell.model, cell.precision, remark), []).append(str(cell.batch))
-    runs = sorted({f"{cell.identity['runtime']} on {cell.identity['device']}" for cell in cells if cell.identity})
+        figures = (*(shown(boxes.get(name), spec) for name, spec in specs.items()), shown(result.engine_ms, ".3f"))
+        rows.append((Path(result.model).name, result.precision, result.batch, result.status, *errors, *figures))
+        for remark in filter(None, (result.reason and f"{result.status}: {result.reason}", *result.notes)):
+            remarks.setdefault((result.model, result.precision, remark), []).append(str(result.batch))
+    runs = sorted(
+        {f"{result.identity['runtime']} on {result.identity['device']}" for result in results if result.identity}
+    )
     print_table((*header, *box_header, *map(spoken, measures), "engine ms"), rows, ", ".join(runs))
     for (model, precision, remark), sizes in remarks.items():
         print(f"{Path(model).name} {precision} batch {','.join(sizes)}: {remark}")

@@ -1,1 +1,1 @@
-"""The work behind `tkdnn demo`, which sends pictures through a real detector node."""
+"""The work behind `tkdnn demo`, which sends images through a real detector node."""

@@ -30,7 +30,8 @@ class Cue(NamedTuple):
 
 def geometry_topics(bag: Bag, cameras: Mapping[Camera, Camera], detector: str) -> dict[str, Input]:
     """The bag's transforms, CameraInfo, depth and clouds as they are published, by their recorded topics."""
-    depth, taken = depth_topics(bag), {camera.topic for camera in cameras}
+    depth = depth_topics(bag)
+    taken = {camera.topic for camera in cameras}
     found = {
         name: Input("/" + legal_name(name), topic.type)
         for name, topic in bag.topics.items()
@@ -54,7 +55,7 @@ def cues_of(bag: Bag, cameras: Mapping[Camera, Camera], geometry: Mapping[str, I
     first = next(bag.messages(frames), None) if geometry else None
     start_ns = first.time_ns - _LEAD_NS if first else 0
     lasting = {name for name, source in geometry.items() if is_static(source) or source.type == CAMERA_INFO}
-    # Decoding pictures at the bag's own pace would take time from the detector that is being watched.
+    # Decoding images at the bag's own pace would take time from the detector that is being watched.
     messages = _in_step(bag, list(cameras), list(geometry)) if in_step else picture_messages(bag, [*frames, *geometry])
     for message in messages:
         if message.time_ns >= start_ns or message.topic in frames or message.topic in lasting:

@@ -3,10 +3,12 @@
 import argparse
 import json
 import logging
+import os
+import shutil
 import signal
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -23,7 +25,6 @@ from tkdnn_ros.options import split_name
 from tkdnn_ros.options.kinds import NAMES
 from tkdnn_ros.pipeline.geometry.topics import Input
 from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.playback.player import ros2_bag
 from tkdnn_ros.playback.player.cues import cues_of, geometry_topics
 from tkdnn_ros.system.interrupts import interruptible
 from tkdnn_ros.system.params_file import read_parameters
@@ -31,14 +32,20 @@ from tkdnn_ros.system.staging import Staging
 from tkdnn_ros.system.terminal import guarded_output
 
 if TYPE_CHECKING:
-    from tkdnn_ros.playback.player.publisher import Player
-    from tkdnn_ros.playback.player.scenes import SceneCounter
+    from tkdnn_ros.playback.player.publisher import Player, SceneCounter
+
 
 log = logging.getLogger("tkdnn_ros.player")
 
+
 _INTERRUPTED = 130
-_RECORDER_PATIENCE_S = 10.0
-_OBJECTS_PATIENCE_S = 2.0
+_RECORDER_TIMEOUT_S = 10.0
+_OBJECTS_TIMEOUT_S = 2.0
+
+
+_PLUGINS = {".mcap": "rosbag2_storage_mcap", ".db3": "rosbag2_storage_default_plugins"}
+_DISCOVERY_DELAY_S = 3  # its publishers are new, and what they send before the detector finds them is lost
+_FRAMES_AHEAD = 100  # its default of 1000 takes 6 GB at 1080p
 
 
 @guarded_output()
@@ -99,7 +106,7 @@ def _check(args: argparse.Namespace, bag: Bag, cameras: list[Camera]) -> None:
         raise TkdnnError(f"rate cannot be {args.rate}: give 1 for real time, or 0 to play in step with the detector.")
     if args.record and args.record.exists():
         raise TkdnnError(f"{args.record} exists already. Record to a new bag.")
-    if args.player == "ros2" and (reason := ros2_bag.why_not(bag, args.rate, cameras)):
+    if args.player == "ros2" and (reason := why_not_ros2_bag(bag, args.rate, cameras)):
         raise TkdnnError(f"player is ros2, but {reason}. Use player auto.")
 
 
@@ -116,18 +123,18 @@ def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_
     import rclpy
     from rclpy.signals import SignalHandlerOptions
 
-    from tkdnn_ros.playback.player.publisher import Player
-    from tkdnn_ros.playback.player.recorder import Recorder
-    from tkdnn_ros.playback.player.scenes import SceneCounter
+    from tkdnn_ros.playback.player.publisher import Player, Recorder, SceneCounter
 
     tune_for_frames()
-    live, geometry = list(cameras.values()), geometry_topics(bag, cameras, args.detector)
+    live = list(cameras.values())
+    geometry = geometry_topics(bag, cameras, args.detector)
     with ExitStack() as stack:
         rclpy.init(args=["player", *ros_arguments], signal_handler_options=SignalHandlerOptions.NO)
         stack.callback(rclpy.shutdown)
         node = rclpy.create_node("player", start_parameter_services=False)
         stack.callback(node.destroy_node)
-        player, recorder = Player(node, args.detector, live, geometry.values()), None
+        player = Player(node, args.detector, live, geometry.values())
+        recorder = None
         scenes = SceneCounter(node, args.detector)
         if args.record:
             writer = stack.enter_context(writing_bag(stack.enter_context(Staging()).add(args.record)))
@@ -135,19 +142,19 @@ def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_
         log.info("Waiting for %s to be active and subscribed.", args.detector)
         player.wait_for_detector()
         if recorder:
-            player.spin_until(recorder.is_connected, _RECORDER_PATIENCE_S)
+            player.spin_until(recorder.is_connected, _RECORDER_TIMEOUT_S)
         if args.player == "ros2":
             _play_with_ros2_bag(args.rate, bag, cameras, geometry, player)
         else:
             log.info("Playing %s with the built-in player.", bag.path)
-            cues = cues_of(bag, cameras, geometry, in_step=not args.rate)
-            player.play(cues, args.rate, clock=True, one_by_one=scenes.is_advertised())
+            messages = cues_of(bag, cameras, geometry, in_step=not args.rate)
+            player.play(messages, args.rate, clock=True, one_by_one=scenes.is_advertised())
         player.wait_for_results()
         if not player.answered:
             raise TkdnnError(f"{args.detector} gave no result for any frame. Its log says why.")
         _await_objects(args.detector, player, scenes)
         if recorder:
-            player.spin_until(lambda: recorder.has_all(player.answered.total(), scenes.count), _RECORDER_PATIENCE_S)
+            player.spin_until(lambda: recorder.has_all(player.answered.total(), scenes.count), _RECORDER_TIMEOUT_S)
             topics = {camera.name: camera.topic for camera in cameras}
             writer.describe(Provenance("live", str(args.bag), topics, options=args.options, damage=bag.damage))
     for recorded, camera in cameras.items():
@@ -162,7 +169,7 @@ def _await_objects(detector: str, player: "Player", scenes: "SceneCounter") -> N
     """Gives the last frames' objects time to follow their boxes. A detector that should give some must do so."""
     if not scenes.is_advertised():
         return
-    player.spin_until(lambda: scenes.count >= player.answered.total(), _OBJECTS_PATIENCE_S)
+    player.spin_until(lambda: scenes.count >= player.answered.total(), _OBJECTS_TIMEOUT_S)
     if not scenes.count:
         raise TkdnnError(f"{detector} gave no objects for any frame. Its log and its diagnostics say what it lacks.")
     log.info("%d lists of objects for %d results.", scenes.count, player.answered.total())
@@ -174,13 +181,50 @@ def _play_with_ros2_bag(
     log.info("Playing %s with ros2 bag.", bag.path)
     topics = {recorded.topic: camera.topic for recorded, camera in cameras.items()}
     topics |= {recorded: source.topic for recorded, source in geometry.items()}
-    with subprocess.Popen(ros2_bag.play_command(bag, topics, rate), stdin=subprocess.DEVNULL) as process:
+    with subprocess.Popen(ros2_bag_command(bag, topics, rate), stdin=subprocess.DEVNULL) as process:
         try:
             player.spin_until(lambda: process.poll() is not None, float("inf"))
         finally:
             process.terminate()
     if process.returncode:
         raise TkdnnError(f"ros2 bag play ended with status {process.returncode}. Try player builtin.")
+
+
+def why_not_ros2_bag(bag: Bag, rate: float, cameras: Sequence[Camera] = ()) -> str:
+    """Why `ros2 bag play` cannot play these cameras of the bag. Empty if it can."""
+    if not (shutil.which("ros2") and _is_installed("ros2bag")):
+        return "ros2 bag is not installed"
+    if not rate:
+        return "ros2 bag cannot play in step with the detector"
+    if bag.metadata is None or bag.warnings:
+        return "this is not the folder of a whole ROS 2 bag"
+    if any(
+        bag.topics[topic].type != kind for topic, kind in picture_types(bag, [each.topic for each in cameras]).items()
+    ):
+        return "ros2 bag cannot decode video for the detector"
+    plugin = _PLUGINS.get(Path(bag.files[0].name.removesuffix(".zstd")).suffix, "a storage plugin")
+    if not _is_installed(plugin):
+        return f"{plugin} is not installed"
+    if bag.metadata.version > 8 and os.environ.get("ROS_DISTRO") == "humble":
+        return "Humble's ros2 bag cannot read a later release's bags"
+    return ""
+
+
+def ros2_bag_command(bag: Bag, topics: Mapping[str, str], rate: float) -> list[str]:
+    """`topics` gives the name to publish under, for each topic to play. Humble and Jazzy take the same flags."""
+    remappings = [f"{recorded}:={live}" for recorded, live in topics.items() if recorded != live]
+    return [
+        *("ros2", "bag", "play", str(bag.path.absolute())),
+        *("--clock", "100", "--rate", str(rate), "--delay", str(_DISCOVERY_DELAY_S)),
+        *("--read-ahead-queue-size", str(_FRAMES_AHEAD), "--wait-for-all-acked", "2000", "--disable-keyboard-controls"),
+        *("--topics", *topics),
+        *(("--remap", *remappings) if remappings else ()),
+    ]
+
+
+def _is_installed(package: str) -> bool:
+    prefixes = filter(None, os.environ.get("AMENT_PREFIX_PATH", "").split(os.pathsep))
+    return any(Path(prefix, "share/ament_index/resource_index/packages", package).exists() for prefix in prefixes)
 
 
 if __name__ == "__main__":

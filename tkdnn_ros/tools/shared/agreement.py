@@ -26,7 +26,7 @@ class Agreement:
     """The mean over matched pairs, as is `score_drift`."""
     score_drift: float
     measure: str = ""
-    """What `likeness` is, for a model that gives more than boxes: see likeness.py."""
+    """What `likeness` is, for a model that gives more than boxes: see `measure_for`."""
     likeness: float = 1.0
     is_of_maps: bool = False
     """Whether class maps or depth were compared. Then there are no boxes, and the score is the confidence."""
@@ -67,7 +67,9 @@ def measure_agreement(frames: Sequence[tuple[Detections, Detections]], selection
     if first_result.class_map is not None or first_result.depth is not None:
         return _of_maps(frames)
     expected = missed = reported = extra = 0
-    overlaps, drifts, likenesses = [], [], []
+    overlaps = []
+    drifts = []
+    likenesses = []
     for reference, candidate in frames:
         wanted, given = (
             min(int((side.score >= selection.threshold).sum()), selection.max_detections)
@@ -83,12 +85,16 @@ def measure_agreement(frames: Sequence[tuple[Detections, Detections]], selection
                 overlaps.append(iou)
                 drifts.append(abs(float(reference.score[first] - candidate.score[second])))
                 likenesses.append(object_likeness(reference, first, candidate, second))
-    iou, drift, likeness = (float(np.mean(each)) for each in (overlaps or [1], drifts or [0], likenesses or [1]))
+    iou = float(np.mean(overlaps or [1]))
+    drift = float(np.mean(drifts or [0]))
+    likeness = float(np.mean(likenesses or [1]))
     return Agreement(expected, missed, reported, extra, iou, drift, measure_for(first_result), likeness)
 
 
 def _of_maps(frames: Sequence[tuple[Detections, Detections]]) -> Agreement:
-    counts, ratios, drifts = [], [], []
+    counts = []
+    ratios = []
+    drifts = []
     for first, second in frames:
         if first.class_map is not None and second.class_map is not None:
             counts.append(class_counts(first.class_map, second.class_map))

@@ -34,9 +34,9 @@ class Gallery:
         path = self._folder / f"{stem}.jpg"
         while path.exists() and not _is_drawing(path):
             path = path.with_suffix(".boxes.jpg")
-        picture = cv2.imencode(".jpg", draw(item.frame, detections))[1].tobytes()
+        image = cv2.imencode(".jpg", draw(item.frame, detections))[1].tobytes()
         with replacing(path) as scratch:
-            scratch.write_bytes(picture[:_JFIF_HEADER_BYTES] + _MARK + picture[_JFIF_HEADER_BYTES:])
+            scratch.write_bytes(image[:_JFIF_HEADER_BYTES] + _MARK + image[_JFIF_HEADER_BYTES:])
         return path
 
     def _stem(self, source: str, wanted: str) -> str:

@@ -1,4 +1,4 @@
-"""Generated pictures, for checks that need more than they are given."""
+"""Generated images, for checks that need more than they are given."""
 
 import cv2
 import numpy as np
@@ -12,22 +12,22 @@ _LARGEST_RADIUS = 0.4
 
 
 def sample_picture(seed: int, width: int = 1920, height: int = 1080) -> Pixels:
-    """A BGR picture of overlapping shapes, whose edges and spectrum are much like a photograph's.
+    """A BGR image of overlapping shapes, whose edges and spectrum are much like a photograph's.
 
     The seed sets its layout, brightness, contrast and tint.
     """
     random = np.random.default_rng(seed)
     tint = random.uniform(85, 145) + random.normal(0, 12, 3)
     contrast = random.uniform(35, 65)
-    picture = np.full((height, width, 3), tint, np.uint8)
+    image = np.full((height, width, 3), tint, np.uint8)
     radii = np.minimum(_SMALLEST_RADIUS / np.sqrt(1 - random.random(_DISCS)), _LARGEST_RADIUS)
     for radius in radii:
         colour = tint + contrast * (random.normal() + random.normal(0, 0.3, 3))
         centre = random.random(2) * (width, height)
         axes = 2 * radius * random.uniform(0.5, 1.5, 2) * (width, height)
         shape = (centre.tolist(), axes.tolist(), random.uniform(0, 180))
-        cv2.ellipse(picture, shape, colour.clip(0, 255).tolist(), cv2.FILLED)
-    return picture
+        cv2.ellipse(image, shape, colour.clip(0, 255).tolist(), cv2.FILLED)
+    return image
 
 
 def made_up_frames(count: int) -> list[Frame]:

@@ -9,6 +9,8 @@ from tkdnn_ros.tools.shared.junit import Case
 
 @dataclass(frozen=True)
 class Tolerance:
+    """The limits that one precision is held to."""
+
     tensor_error: float
     unmatched: float
     """The share of boxes, on either side, that may have no partner."""
@@ -26,6 +28,8 @@ TOLERANCES = {
 
 @dataclass
 class Cell:
+    """What came of one model, in one precision and at one batch size."""
+
     model: str
     precision: str
     batch: int
@@ -34,13 +38,15 @@ class Cell:
     notes: list[str] = field(default_factory=list)
     tensor_error: float | None = None
     batch_error: float | None = None
-    results: Agreement | None = None
+    agreement: Agreement | None = None
     engine_ms: float | None = None
     identity: dict[str, str] = field(default_factory=dict)
 
     @property
     def status(self) -> str:
-        return "fail" if self.failures else "skipped" if self.skipped else "pass"
+        if self.failures:
+            return "fail"
+        return "skipped" if self.skipped else "pass"
 
     @property
     def reason(self) -> str:
@@ -48,10 +54,10 @@ class Cell:
 
     def to_json(self) -> dict[str, Any]:
         plain = ("model", "precision", "batch", "status", "reason", "notes", "tensor_error", "batch_error", "engine_ms")
-        results: dict[str, Any] = {"boxes": None}
-        if self.results:
-            results["map" if self.results.is_of_maps else "boxes"] = self.results.to_json()
-        return {**{name: getattr(self, name) for name in plain}, **results, "identity": self.identity}
+        agreement: dict[str, Any] = {"boxes": None}
+        if self.agreement:
+            agreement["map" if self.agreement.is_of_maps else "boxes"] = self.agreement.to_json()
+        return {**{name: getattr(self, name) for name in plain}, **agreement, "identity": self.identity}
 
     def to_junit(self) -> Case:
         return Case(self.model, f"{self.precision} batch {self.batch}", "; ".join(self.failures), self.skipped)

@@ -5,7 +5,7 @@ import pytest
 from PIL import ExifTags, Image
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.images.ignore_mask import IgnoreMask
+from tkdnn_ros.images.view import IgnoreMask
 
 
 def save(path, orientation):

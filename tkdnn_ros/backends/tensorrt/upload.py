@@ -1,21 +1,28 @@
-"""For one frame geometry: which rows go to the GPU, and where the resize reads. No CUDA here."""
+"""The host's share of an upload: which rows of a frame go to the GPU, and the threads that copy them. No CUDA here."""
 
+import os
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any
+from queue import Empty, SimpleQueue
+from threading import Thread
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, STRIP_BYTES, TAP, WARP, WORD_BYTES
-from tkdnn_ros.frame import Frame
+from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.images.encodings import ENCODINGS, Layout
-from tkdnn_ros.images.shrunk import ShrunkFrame
+from tkdnn_ros.images.jpeg import ShrunkFrame
 from tkdnn_ros.images.view import WHOLE_FRAME, Axis, View
 from tkdnn_ros.models.preprocess import Preprocess
 
 _UNIT_WEIGHT = 2048
 _SELF_CONTAINED_ROWS = (Layout.PACKED, Layout.YUV422)
+
+
+MAX_THREADS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +69,7 @@ def resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
 
 
 def _taps_along(axis: Axis, target: int, vertical: bool) -> NDArray[Any]:
-    """The view is resized as an upright picture would be, and only then are its pixels looked up in the frame."""
+    """The view is resized as an upright image would be, and only then are its pixels looked up in the frame."""
     taps = resize_taps(axis.length, target, vertical)
     for side in ("first", "second"):
         taps[side] = axis.first + axis.direction * taps[side]
@@ -90,10 +97,12 @@ def _plan(
     shrink: int,
 ) -> UploadPlan:
     x_axis, y_axis = view.axes(width, height)
-    encoding, place = ENCODINGS[encoding_name], preprocess.place(x_axis.length, y_axis.length)
+    encoding = ENCODINGS[encoding_name]
+    place = preprocess.place(x_axis.length, y_axis.length)
     row_count, step = shape
     across, down = view.shrunk(shrink).axes(-(-width // shrink), -(-height // shrink))
-    column_taps, row_taps = _taps_along(across, place.width, False), _taps_along(down, place.height, True)
+    column_taps = _taps_along(across, place.width, False)
+    row_taps = _taps_along(down, place.height, True)
     rows = np.arange(row_count)
     if encoding.layout in _SELF_CONTAINED_ROWS and not whole:
         into_rows = column_taps if view.is_sideways else row_taps
@@ -111,3 +120,63 @@ def _plan(
     reads_along_rows = encoding.layout in _SELF_CONTAINED_ROWS and not view.is_sideways
     fits_strips = reads_along_rows and _widest_strip(column_taps, encoding.pixel_bytes) <= STRIP_BYTES
     return UploadPlan(rows, len(rows) * step, taps, params, fits_strips)
+
+
+class RowCopy(NamedTuple):
+    """Some rows of a frame, and their place in pinned memory."""
+
+    source: Pixels
+    rows: NDArray[np.intp]
+    target: Pixels
+    offset: int
+    """Where the target lies in its buffer."""
+
+    def run(self) -> "RowCopy":
+        self.source.take(self.rows, 0, self.target, "clip")  # any other mode copies twice
+        return self
+
+
+class RowCopier:
+    """Copies frames' rows into pinned memory on several threads. One thread alone is slower than most engines."""
+
+    def __init__(self, threads: int | None = None) -> None:
+        self.threads = threads or min(MAX_THREADS, max(1, len(os.sched_getaffinity(0)) // 2))
+        """The caller's own included."""
+        self._waiting: SimpleQueue[tuple[RowCopy, SimpleQueue[RowCopy | Exception]] | None] = SimpleQueue()
+        for _ in range(self.threads - 1):
+            Thread(target=self._work, args=(self._waiting,), name="tkdnn-copy", daemon=True).start()
+
+    def run(self, copies: Sequence[RowCopy]) -> Iterator[RowCopy]:
+        """Yields each copy as it finishes."""
+        finished: SimpleQueue[RowCopy | Exception] = SimpleQueue()
+        for copy in copies[1:]:
+            self._waiting.put((copy, finished))
+        yield copies[0].run()
+        for _ in copies[1:]:
+            if finished.empty():
+                try:
+                    if task := self._waiting.get_nowait():  # rather help than wait
+                        self._perform(*task)
+                except Empty:
+                    pass
+            outcome = finished.get()
+            if isinstance(outcome, Exception):
+                raise outcome
+            yield outcome
+
+    def close(self) -> None:
+        for _ in range(self.threads - 1):
+            self._waiting.put(None)
+
+    @classmethod
+    def _work(cls, waiting: "SimpleQueue[tuple[RowCopy, SimpleQueue[RowCopy | Exception]] | None]") -> None:
+        while task := waiting.get():
+            cls._perform(*task)
+            del task  # or an idle thread would keep a frame alive
+
+    @staticmethod
+    def _perform(copy: RowCopy, finished: "SimpleQueue[RowCopy | Exception]") -> None:
+        try:
+            finished.put(copy.run())
+        except Exception as error:
+            finished.put(error)

@@ -1,4 +1,8 @@
-"""The self-test: the doctor's checks, then each step in a child process, so that a crash or a hang is reported too."""
+"""Tries the whole path from frames to published boxes on this machine, with no download and no test data.
+
+The doctor's checks come first. Then each step runs in a child process, so that a crash or a hang is reported too.
+The steps are not imported here, since a library that they need may be what is broken.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -8,7 +12,7 @@ from tkdnn_ros.options import Options
 from tkdnn_ros.tools.doctor.check import Check, run_check
 from tkdnn_ros.tools.doctor.machine import examine
 
-_PATIENCE_S = 900
+_TIMEOUT_S = 900
 
 
 def self_test(options: Options) -> Iterator[Check]:
@@ -26,28 +30,30 @@ def self_test(options: Options) -> Iterator[Check]:
             "max_batch": 2,
             "engine_dir": folder,
             "model_dir": folder,
-            **({} if options.optimization_level is None else {"optimization_level": options.optimization_level}),
         }
+        if options.optimization_level is not None:
+            given["optimization_level"] = options.optimization_level
 
         def step(name: str, function: str, argument: str) -> Check:
             statement = (
-                f"import pathlib; from {__package__} import squares, steps; "
-                f"squares.write_model(pathlib.Path({folder!r})); print(steps.{function}({given!r}, {argument!r}))"
+                f"import pathlib; from {__package__} import selftest_steps as steps; "
+                f"steps.write_model(pathlib.Path({folder!r})); print(steps.{function}({given!r}, {argument!r}))"
             )
-            return run_check(name, statement, "", patience_s=_PATIENCE_S)
+            return run_check(name, statement, "", patience_s=_TIMEOUT_S)
 
-        yield (first := step("fp32 engine", "engine", "fp32"))
+        first = step("fp32 engine", "check_engine", "fp32")
+        yield first
         if first.status != "ok":
             yield Check("other precisions, kernels, node", "skipped", "They need a working engine.")
             return
         for precision in ("fp16", "int8") if on_gpu else ("int8",):
-            yield step(f"{precision} engine", "engine", precision)
+            yield step(f"{precision} engine", "check_engine", precision)
         if on_gpu:
             for memory in ("device", "mapped"):
-                yield step(f"kernels, frames in {memory} memory", "kernels", memory)
+                yield step(f"kernels, frames in {memory} memory", "check_kernels", memory)
         else:
             yield Check("fp16 engine, kernels", "skipped", "They need the GPU, and backend is cpu.")
         if found.get("vision_msgs") == "ok":
-            yield step("node", "node", "fp16" if on_gpu else "fp32")
+            yield step("node", "check_node", "fp16" if on_gpu else "fp32")
         else:
             yield Check("node", "skipped", "It needs ROS 2 and vision_msgs.")

@@ -1,13 +1,19 @@
+"""Which rows go to the GPU, and the threads that copy them. These need no GPU."""
+
 import cv2
 import numpy as np
+import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tkdnn_ros.backends.tensorrt.upload_plan import plan_upload
+from tkdnn_ros.backends.tensorrt.upload import RowCopier, RowCopy, plan_upload
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.preprocess import Preprocess
 
 sizes = st.tuples(st.integers(1, 700), st.integers(1, 700))
+
+
+SOURCE = np.random.default_rng(0).integers(0, 256, (400, 3000), np.uint8)
 
 
 @given(sizes, sizes, st.booleans())
@@ -30,3 +36,23 @@ def test_the_taps_and_the_uploaded_rows_give_opencvs_resize(source, target, whol
 def test_only_the_rows_that_are_read_are_uploaded():
     plan = plan_upload(Frame.from_array(np.zeros((2160, 16, 3), np.uint8)), Preprocess(416, 416))
     assert plan.size == 2 * 416 * 16 * 3
+
+
+@pytest.fixture(params=[1, 4])
+def copier(request):
+    copier = RowCopier(request.param)
+    yield copier
+    copier.close()
+
+
+def test_each_copy_is_whole_when_it_is_reported(copier):
+    for _ in range(20):
+        copies = [RowCopy(SOURCE, np.arange(at, 400, 8), np.zeros((50, 3000), np.uint8), at) for at in range(8)]
+        whole = {copy.offset: (copy.target == SOURCE[copy.offset :: 8]).all() for copy in copier.run(copies)}
+        assert whole == dict.fromkeys(range(8), True)
+
+
+def test_a_failed_copy_reaches_the_caller(copier):
+    good, bad = (RowCopy(SOURCE, np.arange(5), np.zeros((rows, 3000), np.uint8), 0) for rows in (5, 4))
+    with pytest.raises(ValueError, match="output array"):
+        list(copier.run([good, bad]))

@@ -27,7 +27,8 @@ class Sampling(NamedTuple):
     @classmethod
     def of(cls, pixels: int, start: int, length: int, cells: int, side: int) -> "Sampling":
         """For `pixels` that fill `length` of the input's `side` from `start` on. The padding is never sampled."""
-        first, span = start * cells / side, length * cells / side
+        first = start * cells / side
+        span = length * cells / side
         middle = min(max(first + (span - 1) / 2, 0), cells - 1)
         step = span / pixels
         return cls(first + (step - 1) / 2, step, min(first, middle), min(max(first + span - 1, middle), cells - 1))
@@ -39,7 +40,7 @@ class Sampling(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Viewpoint:
+class OutputMapper:
     """A model, and the view that it has of a frame of this size."""
 
     model: Model
@@ -59,7 +60,9 @@ class Viewpoint:
     @cached_property
     def sampling(self) -> tuple[Sampling, Sampling]:
         """Across the head's map, and down it."""
-        layout, preprocess, place = self.model.head.map, self.model.preprocess, self.place
+        layout = self.model.head.map
+        preprocess = self.model.preprocess
+        place = self.place
         assert layout is not None
         return (
             Sampling.of(self.size[0], place.left, place.width, layout.width, preprocess.width),
@@ -93,12 +96,14 @@ class Viewpoint:
 
     def with_maps(self, found: Detections, **maps: NDArray[Any]) -> Detections:
         """Adds the view's maps, turned as the frame is. A crop's maps cover only the crop."""
-        layout, turns = self.model.head.map, self.view.rotate // 90
+        layout = self.model.head.map
+        turns = self.view.rotate // 90
         turned: dict[str, Any] = {name: np.rot90(each, turns).copy() if turns else each for name, each in maps.items()}
         return replace(found, depth_is_metric=bool(layout and layout.is_metric), **turned)
 
     def _keypoints(self, extras: Floats) -> Floats:
-        head, (gain, offset, low, high) = self.model.head, self._keypoint_terms
+        head = self.model.head
+        (gain, offset, low, high) = self._keypoint_terms
         in_view = np.minimum(np.maximum(extras * gain + offset, low), high)
         points = in_view.reshape(len(extras), head.extra_count // head.point_size, head.point_size)
         if self.view != WHOLE_FRAME:
@@ -108,7 +113,8 @@ class Viewpoint:
     @cached_property
     def _keypoint_terms(self) -> list[Floats]:
         """Each extra's gain, offset, and lowest and highest value. Whole rows are far quicker than x and y apart."""
-        head, place = self.model.head, self.place
+        head = self.model.head
+        place = self.place
         origin, scale = np.array([(place.left, place.top), (place.scale_x, place.scale_y)])
         gain = head.levels[0].priors[0, 2:4] * scale
         terms = np.array([(*gain, 1), (*-origin * scale, 0), (0, 0, -np.inf), (*self.size, np.inf)], np.float32)

@@ -1,0 +1,59 @@
+"""The names at the package's root, and the examples in their docstrings."""
+
+import inspect
+import json
+import subprocess
+import sys
+import textwrap
+import threading
+from pathlib import Path
+
+import cv2
+import pytest
+
+import tkdnn_ros
+from support import deep_toy
+from tkdnn_ros import Detections, Detector, Frame
+from tkdnn_ros.bags.reader import Window
+from tkdnn_ros.tools.verify.matrix import Request, verify
+
+METHODS = ("detect", "submit", "stream", "pinned_buffer", "jpeg_decoder", "update", "labels", "close")
+WITH_EXAMPLES = {
+    **{name: getattr(tkdnn_ros, name) for name in ("Detector", "Detections", "Frame", "Timing", "draw")},
+    **{name: getattr(tkdnn_ros, name) for name in tkdnn_ros.__all__ if name.endswith("Error")},
+    **{name: getattr(Detector, name) for name in METHODS},
+    "class_name": Detections.class_name,
+    "to_json": Detections.to_json,
+    "from_buffer": Frame.from_buffer,
+    "Window": Window,
+    "verify": verify,
+}
+
+
+def test_the_root_offers_the_everyday_names_and_loads_none_unasked():
+    assert [getattr(tkdnn_ros, name).__name__ for name in tkdnn_ros.__all__] == tkdnn_ros.__all__
+    assert len(tkdnn_ros.__all__) == 15 and set(tkdnn_ros.__all__) <= set(dir(tkdnn_ros))
+    program = "import sys; from tkdnn_ros import TkdnnError, Options; sys.exit('numpy' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+@pytest.mark.parametrize("name", WITH_EXAMPLES)
+def test_the_example_runs(name, toy_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    front, rear = deep_toy.pictures(2)
+    for stem in ("street", "front", "rear"):
+        cv2.imwrite(f"{stem}.jpg", front)
+    example = textwrap.dedent(inspect.getdoc(WITH_EXAMPLES[name]).split("Example:\n")[1])
+    for shown, used in (
+        ('Detector("yolo4tiny"', 'Detector(MODEL, backend="cpu"'),
+        ('{"model": "yolo4tiny"', '{"model": MODEL, "backend": "cpu"'),
+        ('"yolo4tiny"', "MODEL"),
+        ('"person"', '"red"'),
+    ):
+        example = example.replace(shown, used)
+    with Detector(toy_model, backend="cpu") as detector:
+        names = {each: getattr(tkdnn_ros, each) for each in tkdnn_ros.__all__}
+        names |= {module.__name__: module for module in (cv2, json, sys, threading)}
+        names |= {each.__name__: each for each in (Path, Request, Window, verify)}
+        names |= {"front_bgr": front, "rear_bgr": rear, "first": front, "second": rear}
+        exec(example, {**names, "MODEL": str(toy_model), "detector": detector, "found": detector.detect([front])[0]})

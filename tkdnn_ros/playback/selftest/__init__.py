@@ -1,1 +1,0 @@
-"""Tries the whole path from frames to published boxes on this machine, with no download and no test data."""
