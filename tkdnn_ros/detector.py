@@ -280,7 +280,7 @@ class Detector:
         options = parse_options(Options, {**asdict(self.options), **changes})
         self.look = Look(self.model, options)
         if self._jpeg_decoder:
-            self._jpeg_decoder.config = self.look
+            self._jpeg_decoder.look = self.look
         self.options = options
 
     def close(self) -> None:

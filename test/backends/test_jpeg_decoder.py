@@ -10,14 +10,14 @@ from support import bags, toy
 from support.bags import FRONT, REAR
 from support.ros import NodeProcess, Probe, compressed_message, squares_of
 from tkdnn_ros import Detector, Frame, TkdnnError
-from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, library
+from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, nvjpeg_library
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import DeviceFrame
 from tkdnn_ros.images import jpeg
 from tkdnn_ros.images.glance import glance
 from tkdnn_ros.tools.replay import Job, replay
 
-needs_nvjpeg = pytest.mark.skipif(library() is None, reason="needs CUDA's nvJPEG")
+needs_nvjpeg = pytest.mark.skipif(nvjpeg_library() is None, reason="needs CUDA's nvJPEG")
 RANDOM = np.random.default_rng(0)
 PICTURE = cv2.resize(RANDOM.integers(0, 256, (30, 40, 3), np.uint8), (645, 483), interpolation=cv2.INTER_CUBIC)
 _SAMPLING = getattr(cv2, "IMWRITE_JPEG_SAMPLING_FACTOR", 7)
@@ -55,7 +55,7 @@ def options(request, toy_model, gpu_options):
 
 @pytest.fixture(scope="module", params=[True, False], ids=["hardware if any", "kernels"])
 def gpu_jpeg(request):
-    if library() is None:
+    if nvjpeg_library() is None:
         pytest.skip("needs CUDA's nvJPEG")
     decoder = GpuJpeg(0, use_hardware=request.param)
     yield lambda data: decoder(memoryview(data))

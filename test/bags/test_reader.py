@@ -15,7 +15,7 @@ from support import bags, toy
 from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
 from tkdnn_ros.bags.frames.bag_frames import BagFrames
 from tkdnn_ros.bags.frames.cameras import find_cameras
-from tkdnn_ros.bags.frames.reader_process import decode
+from tkdnn_ros.bags.frames.reader_process import decode_message
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.storage import salvage as plain_chunks
 from tkdnn_ros.errors import BadFrameError, TkdnnError
@@ -54,7 +54,9 @@ def read(path, window=WHOLE, in_child=False):
             frames = stack.enter_context(closing(BagFrames(bag, cameras, window)))
             decoded = [(each.camera.topic, (each.header, each.frame)) for each in frames]
         else:  # the child's own steps, without the time that it takes to start
-            decoded = [(each.topic, decode(each)) for each in bag.messages([each.topic for each in cameras], window)]
+            decoded = [
+                (each.topic, decode_message(each)) for each in bag.messages([each.topic for each in cameras], window)
+            ]
         for topic, (header, frame) in (each for each in decoded if not isinstance(each[1], BadFrameError)):
             index = (header.stamp_ns - EPOCH_NS) // PERIOD_NS
             assert np.array_equal(frame.to_bgr(), toy.picture(bags.toy_square(topic, index)))

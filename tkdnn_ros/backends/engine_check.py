@@ -34,7 +34,6 @@ from tkdnn_ros.system.resources import photographs_dir
 
 log = logging.getLogger(__name__)
 
-
 _TENSOR_LIMIT = 0.25
 _QUERY_TENSOR_LIMIT = 0.75  # an empty query's logits drift too
 _LONE_LIMIT = 0.5
@@ -44,11 +43,9 @@ _BEST_BOXES = 50
 _FEW_BOXES = 4
 _MOST_NON_FINITE = 0.01
 
-
 Rows = NDArray[np.intp]
 
 _SAME_BOX = 0.9
-
 
 SKIP_VARIABLE = "TKDNN_SKIP_ENGINE_CHECK"
 _NOISE_SAMPLES = 3
@@ -164,7 +161,7 @@ def check_engine(
     except EvaluationError as error:
         return f"the FP32 reference does not run on the CPU ({str(error)[:300]})"
 
-    whole_mismatch = partial(_measure_mismatch, expected=expected, head=network.head, ranks_rows=ranks_rows)
+    whole_mismatch = partial(measure_mismatch, expected=expected, head=network.head, ranks_rows=ranks_rows)
     honest = whole_mismatch(simulated)
     honest_parts = _parts_mismatch(simulated, expected, network.head)
     for size in sorted({1, min(batch, len(samples))}):  # a lone frame and a batch each have kernels of their own
@@ -201,7 +198,7 @@ def _evaluated(graph: onnx.ModelProto, samples: Sequence[Tensors]) -> list[Tenso
 
 
 @dataclass(frozen=True)
-class _Mismatch:
+class Mismatch:
     """How far one run's outputs are from the reference's."""
 
     tensor_error: float = 0.0
@@ -218,8 +215,9 @@ class _Mismatch:
         """A box or two may hang on a near tie, so they never make a majority."""
         return self.lone_boxes / max(self.sure_boxes, _FEW_BOXES)
 
-    def fault(self, honest: "_Mismatch") -> str:
+    def fault(self, honest: "Mismatch | None" = None) -> str:
         """What is grossly wrong, or nothing. `honest` is what correct arithmetic of this precision gives."""
+        honest = honest or Mismatch()
         if self.tensor_error > self.tensor_limit + 2 * honest.tensor_error:
             if math.isfinite(self.tensor_error):
                 return f"its output {self.output} is off by {self.tensor_error:.0%} of its spread"
@@ -229,9 +227,9 @@ class _Mismatch:
         return ""
 
 
-def _measure_mismatch(
+def measure_mismatch(
     actual: Sequence[Tensors], expected: Sequence[Tensors], head: Head | None, ranks_rows: bool
-) -> _Mismatch:
+) -> Mismatch:
     """Takes each image's outputs, without the batch.
 
     Where the graph `ranks_rows`, rounding decides which of the empty ones it keeps, so only the boxes can be compared.
@@ -247,14 +245,14 @@ def _measure_mismatch(
             errors.append((error, name))
     error, output = max(errors)
     if head is None or not head.levels or not np.isfinite(error):
-        return _Mismatch(error, output)
+        return Mismatch(error, output)
     selection = Selection(_FAINT, 1.0, _BEST_BOXES, np.array(head.class_ids, np.int32))
     lone: list[bool] = []
     for pair in zip(actual, expected, strict=True):
         first, second = (decode(outputs, head, selection) for outputs in pair)
         lone += _are_lone(first, second) + _are_lone(second, first)
     limit = _QUERY_TENSOR_LIMIT if has_queries else _TENSOR_LIMIT
-    return _Mismatch(error, output, limit, len(lone), sum(lone))
+    return Mismatch(error, output, limit, len(lone), sum(lone))
 
 
 def _are_lone(found: Candidates, others: Candidates) -> list[bool]:
@@ -266,10 +264,10 @@ def _are_lone(found: Candidates, others: Candidates) -> list[bool]:
     ]
 
 
-def _parts_mismatch(actual: Sequence[Tensors], expected: Sequence[Tensors], head: Head | None) -> _Mismatch:
+def _parts_mismatch(actual: Sequence[Tensors], expected: Sequence[Tensors], head: Head | None) -> Mismatch:
     """Of the masks, keypoints or angles alone: in a table of boxes, the coordinates' spread would hide their errors."""
     if not (head and head.levels and (head.extras or head.map)):
-        return _Mismatch()
+        return Mismatch()
     sides: tuple[dict[str, list[Floats]], ...] = (defaultdict(list), defaultdict(list))
     for pair in zip(actual, expected, strict=True):
         for side, outputs, rows in zip(sides, pair, _same_rows(*pair, head), strict=True):
@@ -277,7 +275,7 @@ def _parts_mismatch(actual: Sequence[Tensors], expected: Sequence[Tensors], head
                 if values.size:
                     side[name].append(values.ravel())
     ours, theirs = ({name: np.concatenate(values) for name, values in side.items()} for side in sides)
-    return _measure_mismatch([ours], [theirs], None, ranks_rows=False)
+    return measure_mismatch([ours], [theirs], None, ranks_rows=False)
 
 
 def _same_rows(actual: Tensors, expected: Tensors, head: Head) -> tuple[Rows, Rows]:

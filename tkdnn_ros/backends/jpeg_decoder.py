@@ -5,7 +5,7 @@ from functools import partial
 
 from tkdnn_ros.backends.choose import has_nvidia_gpu
 from tkdnn_ros.backends.look import Look
-from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, NvJpegError, library
+from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, NvJpegError, nvjpeg_library
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images import jpeg
@@ -22,7 +22,7 @@ def decoder_name(options: Options) -> str:
         return options.jpeg_decoder
     if options.backend == "cpu" or not has_nvidia_gpu():
         problem = "the model runs on the CPU. Use"
-    elif library() is None:
+    elif nvjpeg_library() is None:
         problem = "CUDA's nvJPEG library is not installed. Install it (libnvjpeg.so.12 or .13), or use"
     else:
         return "gpu"

@@ -27,7 +27,6 @@ _CUT_OFF = "the JPEG data is cut off, or lacks rows. Check the publisher and the
 Decode = Callable[[memoryview], Frame]
 """Turns a JPEG's data into a frame, or raises `BadFrameError`."""
 
-
 _FACTORS = (8, 4, 2)
 
 

@@ -24,7 +24,6 @@ Boxes = NDArray[np.float32]
 Flags = NDArray[np.bool_]
 Rows = NDArray[np.intp]
 
-
 _UNKNOWN = {"class_map": NO_CLASS, "confidence": 0, "depth": np.nan}
 
 

@@ -18,7 +18,6 @@ _INPUT_RAIL = "VDD_IN"
 _RAILS_FED_BY_OTHERS = ("VDDQ_VDD2_1V8AO",)
 _COLDEST_REAL_C = -100  # a sensor that is switched off reads -256
 
-
 _JOIN = (
     "Run `sudo usermod -aG {groups} $USER` and log in again; a service needs `SupplementaryGroups=`, "
     "and a container `--group-add`."

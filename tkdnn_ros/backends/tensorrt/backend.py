@@ -29,33 +29,7 @@ from tkdnn_ros.system import cuda_driver
 
 _DISABLE_TIMING = 2
 
-
 _BATCHES_IN_FLIGHT = 2  # one batch uploads while the other runs
-
-
-class _Producers:
-    """Orders our work after that of the libraries that made frames on this GPU. Use it inside `Gpu.current`."""
-
-    def __init__(self, device: int) -> None:
-        self._device = device
-        self._written = cuda_driver.create("cuEventCreate", _DISABLE_TIMING)
-
-    def wait_for(self, frames: Iterable[Frame], stream: Any) -> None:
-        """Makes `stream` wait until these frames are written. The CPU does not wait."""
-        arrays = [frame.rows for frame in frames if isinstance(frame, DeviceFrame)]
-        if not arrays:
-            return
-        for array in arrays:
-            if array.device != self._device:
-                raise BadFrameError(
-                    f"the frame is on GPU {array.device}, but the detector is on GPU {self._device}. Set device."
-                )
-        for producer in {array.stream for array in arrays} - {None}:
-            cuda_driver.call("cuEventRecord", self._written, producer)
-            cuda_driver.call("cuStreamWaitEvent", stream.handle, self._written, 0)
-
-    def close(self) -> None:
-        cuda_driver.call("cuEventDestroy_v2", self._written)
 
 
 class _RunningBatch:
@@ -144,9 +118,8 @@ class TensorRtBackend:
                 self._producers = _Producers(options.device)
                 self._parts.callback(self._producers.close)
                 for _ in range(_BATCHES_IN_FLIGHT):
-                    self._add_graph_set(
-                        BatchBuffers(model, runner.max_batch, mapped, self._copier), Selection.of(model, options)
-                    )
+                    buffers = BatchBuffers(model, runner.max_batch, mapped, self._copier)
+                    self._add_graph_set(buffers, Selection.of(model, options))
         except BaseException:
             self.close()
             raise
@@ -165,9 +138,8 @@ class TensorRtBackend:
                 self.runner.stream.wait_for_event(graph_set.buffers.uploaded)
                 graph_set.graphs[len(items)].launch()
                 graph_set.finished.record(self.runner.stream)
-                graph_set.running = batch = _RunningBatch(
-                    self._gpu, self._waiter, graph_set, len(items), latest.running
-                )
+                batch = _RunningBatch(self._gpu, self._waiter, graph_set, len(items), latest.running)
+                graph_set.running = batch
                 self._graph_sets.rotate()
             return batch
 
@@ -216,12 +188,36 @@ class TensorRtBackend:
         blank = Slot(Frame.from_array(np.zeros((1, 1), np.uint8)), selection)
         buffers.upload([blank] * runner.max_batch, runner.stream)
         for batch in range(1, runner.max_batch + 1):
-            self._graph_sets[-1].graphs[batch] = graph = CudaGraph(
-                runner.stream, partial(self._enqueue, buffers, batch)
-            )
+            graph = CudaGraph(runner.stream, partial(self._enqueue, buffers, batch))
+            self._graph_sets[-1].graphs[batch] = graph
             self._parts.callback(graph.close)
 
     def _enqueue(self, buffers: BatchBuffers, batch: int) -> None:
         self._launcher.preprocess(buffers, batch, self.runner.stream)
         self.runner.enqueue(batch)
         self._launcher.postprocess(buffers, batch, self.runner.stream)
+
+
+class _Producers:
+    """Orders our work after that of the libraries that made frames on this GPU. Use it inside `Gpu.current`."""
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._written = cuda_driver.create("cuEventCreate", _DISABLE_TIMING)
+
+    def wait_for(self, frames: Iterable[Frame], stream: Any) -> None:
+        """Makes `stream` wait until these frames are written. The CPU does not wait."""
+        arrays = [frame.rows for frame in frames if isinstance(frame, DeviceFrame)]
+        if not arrays:
+            return
+        for array in arrays:
+            if array.device != self._device:
+                raise BadFrameError(
+                    f"the frame is on GPU {array.device}, but the detector is on GPU {self._device}. Set device."
+                )
+        for producer in {array.stream for array in arrays} - {None}:
+            cuda_driver.call("cuEventRecord", self._written, producer)
+            cuda_driver.call("cuStreamWaitEvent", stream.handle, self._written, 0)
+
+    def close(self) -> None:
+        cuda_driver.call("cuEventDestroy_v2", self._written)

@@ -25,7 +25,6 @@ from tkdnn_ros.options import MAX_DETECTIONS
 _MIN_COPY_BYTES = 1 << 20  # below this, waking a thread costs more than it saves
 _NO_STAGING: Pixels = np.empty(0, np.uint8)
 
-
 # Masks start with room for eight that fill the view. Room for the most that there can be would be 125 times that.
 _PIXEL_BYTES = {"segment": 1, "semantic": 2, "depth": 4}
 _ALIGNMENT = 256

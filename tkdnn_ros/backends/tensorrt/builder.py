@@ -19,12 +19,10 @@ from tkdnn_ros.system.child_process import ChildDiedError, Worker
 
 log = logging.getLogger(__name__)
 
-
 BUILDER_VERSION = 2
 """Raise it when the same graph gives another engine, so that cached engines are rebuilt."""
 
 _WEIGHTED = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "FULLY_CONNECTED")
-
 
 _HEARTBEAT_S = 15
 _POLL_S = 0.05

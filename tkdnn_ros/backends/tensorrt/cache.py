@@ -27,12 +27,10 @@ from tkdnn_ros.system.resources import share_dir
 
 log = logging.getLogger(__name__)
 
-
 T = TypeVar("T")
 
 _MAGIC = b"tkdnn_ros engine 1\n"
 _MAX_HEADER_BYTES = 1 << 20
-
 
 MAX_TIMINGS_BYTES = 256 << 20
 """A file that has outgrown this is started anew."""

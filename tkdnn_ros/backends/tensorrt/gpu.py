@@ -30,7 +30,6 @@ except ImportError as error:
 
 __all__ = ["DeviceTensor", "Gpu", "Memory", "Pins", "cuda", "mapped_address"]
 
-
 _DEVICE_MAP = 2
 
 

@@ -29,7 +29,6 @@ _SMOOTH_CHROMA = 1 << 5  # libjpeg interpolates chroma too
 _BGR = 6
 _BASELINE = 0xC0
 
-
 DECODERS = 4
 _IDLE_IMAGES = 32
 _NON_BLOCKING = 1
@@ -47,7 +46,7 @@ class _NvJpegImage(ctypes.Structure):
 
 
 @cache
-def library() -> ctypes.CDLL | None:
+def nvjpeg_library() -> ctypes.CDLL | None:
     """The library of the CUDA toolkit or of NVIDIA's wheel, if there is one.
 
     It goes by its versioned name, since a Jetson's plain `libnvjpeg.so` is another library, of the Multimedia API.
@@ -61,7 +60,7 @@ def library() -> ctypes.CDLL | None:
 
 
 def _call(name: str, *arguments: Any) -> None:
-    if status := getattr(library(), f"nvjpeg{name}")(*widened(arguments)):
+    if status := getattr(nvjpeg_library(), f"nvjpeg{name}")(*widened(arguments)):
         raise NvJpegError(f"nvjpeg{name} gave error {status}")
 
 
@@ -125,7 +124,7 @@ class _NvJpegDecoder:
     def _create(self, create: str, destroy: str, *arguments: Any) -> int:
         made = ctypes.c_void_p()
         _call(create, *arguments, ctypes.byref(made))
-        self._parts.callback(getattr(library(), f"nvjpeg{destroy}"), made)
+        self._parts.callback(getattr(nvjpeg_library(), f"nvjpeg{destroy}"), made)
         return made.value or 0
 
 

@@ -120,11 +120,8 @@ class KernelLauncher:
         if name == "decode":
             return (math.ceil(self._model.head.rows / _ROW_THREADS), batch), _ROW_THREADS, (*rules, *work)
         more = (self._task, self._kept, buffers.task_results.table_address) if buffers.task_results else ()
-        return (
-            (batch, 1),
-            structs.NMS_THREADS,
-            (*rules, buffers.address("frames"), *work, buffers.results_address, *more),
-        )
+        arguments = (*rules, buffers.address("frames"), *work, buffers.results_address, *more)
+        return (batch, 1), structs.NMS_THREADS, arguments
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,6 @@ from tkdnn_ros.precision.lower import fp32_share, fp32_until, lower, lowering_di
 
 log = logging.getLogger(__name__)
 
-
 NON_BLOCKING_STREAM = 1
 
 
@@ -118,9 +117,10 @@ class TensorRtRunner:
         """Attaches the engine from the cache, or builds, checks and stores one first."""
         options = self._options
         name = self._network.name
+        runtime = self._runtime  # in a local, so that it outlives an engine that an error's traceback keeps
         if options.dla_core is not None:
-            _check_dla(self._runtime, self.gpu, options.dla_core, options.precision)
-            self._runtime.DLA_core = options.dla_core
+            _check_dla(runtime, self.gpu, options.dla_core, options.precision)
+            runtime.DLA_core = options.dla_core
         key = _engine_key(self._network, options, self._trt.__version__, self.gpu)
         cache = EngineCache(cache_folders(options), name, key, self._deserialize, self._check_new_engine)
         obtained = cache.obtain(partial(self._build, key, cancel), options.allow_build, cancel)

@@ -21,7 +21,6 @@ from tkdnn_ros.models.preprocess import Preprocess
 _UNIT_WEIGHT = 2048
 _SELF_CONTAINED_ROWS = (Layout.PACKED, Layout.YUV422)
 
-
 MAX_THREADS = 8
 
 

@@ -17,7 +17,6 @@ from tkdnn_ros.messages.results import Header
 
 log = logging.getLogger(__name__)
 
-
 AHEAD = 12
 _THREADS = 8
 

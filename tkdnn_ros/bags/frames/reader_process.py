@@ -46,11 +46,9 @@ Parcel = tuple[int, _Origin, _Contents | BadFrameError | bytes]
 _MFD_CLOEXEC = 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
-
 _GROUP = 4
 _COPYING_THREADS = 4  # more only queue for the GIL
 _DECODING_THREADS = 12
-
 
 T = TypeVar("T")
 R = TypeVar("R")

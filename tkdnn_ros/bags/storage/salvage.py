@@ -36,7 +36,6 @@ from tkdnn_ros.bags.types import Message, Topic
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _MAX_MESSAGE_MIB = 256
 
-
 _CHUNK = struct.Struct("<25xQII")  # its size when unpacked, its checksum, and the length of its codec's name
 _LENGTH = struct.Struct("<Q")
 _RECORD = struct.Struct("<BQ")  # kind, length
@@ -46,7 +45,6 @@ _TIME = attrgetter("time_ns")
 _MAX_UNPACKED_BYTES = 1 << 30
 _MAPPED_BYTES = 32 << 20  # all that is mapped counts as resident
 _MAP_FLAGS = mmap.MAP_PRIVATE  # some FUSE file systems refuse a shared mapping
-
 
 DAMAGE_ERRORS = (
     ValueError,

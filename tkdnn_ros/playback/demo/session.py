@@ -38,13 +38,11 @@ from tkdnn_ros.system.params_file import as_parameter
 
 log = logging.getLogger(__name__)
 
-
 NAMESPACE = f"/demo_{os.getpid()}"
 DETECTOR = f"{NAMESPACE}/detector"
 
 _WATCH_S = 0.2
 _REPORT_S = 10.0
-
 
 _TIME_TO_END_S = 10
 # Source, since the child must not load this module's libraries before the node has set the process up for them.
@@ -57,7 +55,6 @@ exit_with_parent()
 logging.getLogger("tkdnn_ros.node.diagnostics").disabled = True
 raise SystemExit(main())
 """
-
 
 _CAMERAS = ("camera1", "camera2")
 _RESULT_TIMEOUT_S = 120.0

@@ -34,14 +34,11 @@ from tkdnn_ros.system.terminal import guarded_output
 if TYPE_CHECKING:
     from tkdnn_ros.playback.player.publisher import Player, SceneCounter
 
-
 log = logging.getLogger("tkdnn_ros.player")
-
 
 _INTERRUPTED = 130
 _RECORDER_TIMEOUT_S = 10.0
 _OBJECTS_TIMEOUT_S = 2.0
-
 
 _PLUGINS = {".mcap": "rosbag2_storage_mcap", ".db3": "rosbag2_storage_default_plugins"}
 _DISCOVERY_DELAY_S = 3  # its publishers are new, and what they send before the detector finds them is lost

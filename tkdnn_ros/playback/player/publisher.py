@@ -26,7 +26,6 @@ from tkdnn_ros.playback.player.cues import Cue, is_static
 
 log = logging.getLogger(__name__)
 
-
 _POLL_S = 0.05
 _CLOCK_PERIOD_S = 0.01
 _STATE_TIMEOUT_S = 1.0
@@ -36,10 +35,8 @@ _SETTLE_S = 0.5
 _BULKY_TYPES = (IMAGE, COMPRESSED_IMAGE, CLOUD)
 _BULKY_GAP_S = 0.005
 
-
 _GEOMETRY_DEPTH = 10
 _TRANSFORMS_DEPTH = 100
-
 
 _RESULTS_DEPTH = 1000
 

@@ -33,12 +33,10 @@ from tkdnn_ros.tools.shared.sample_pictures import sample_picture
 
 log = logging.getLogger(__name__)
 
-
 _RECIPE_VERSION = 1
 """Raise it when `measured_weights` changes, so that cached files are made again."""
 
-
-Floats = NDArray[Any]
+_Array = NDArray[Any]
 
 _IMAGES = 3
 _SHIFT = 1.2
@@ -94,7 +92,7 @@ def measured_weights(architecture: Architecture) -> Weights:
     return weights
 
 
-def _plain(like: ConvolutionWeights, kernel: Floats, bias: Floats) -> ConvolutionWeights:
+def _plain(like: ConvolutionWeights, kernel: _Array, bias: _Array) -> ConvolutionWeights:
     """A convolution with this kernel and bias. Where the cfg has a batch norm, it gets one that changes nothing."""
     identity = np.array([[1], [0], [1]], np.float32).repeat(len(bias), axis=1)
     return ConvolutionWeights(kernel, bias, None if like.batch_norm is None else identity)
@@ -139,7 +137,7 @@ def _measuring_graph(model: onnx.ModelProto, gains: Mapping[int, float], heads: 
     return model
 
 
-def _run(model: onnx.ModelProto, architecture: Architecture) -> dict[str, Floats]:
+def _run(model: onnx.ModelProto, architecture: Architecture) -> dict[str, _Array]:
     channels, height, width = architecture.input
     preprocess = Preprocess(width, height, channels="gray" if channels == 1 else "rgb")
     images = (sample_picture(seed, 640, 480) for seed in range(_IMAGES))
@@ -152,7 +150,7 @@ def _run(model: onnx.ModelProto, architecture: Architecture) -> dict[str, Floats
     return dict(zip(names, session.run(names, {INPUT_NAME: np.stack(batch)}), strict=True))
 
 
-def _head(layer: ConvolutionWeights, head: Yolo, raw: Floats, finds_objects: bool) -> ConvolutionWeights:
+def _head(layer: ConvolutionWeights, head: Yolo, raw: _Array, finds_objects: bool) -> ConvolutionWeights:
     """Each anchor gets boxes of about its own size, and one likely class. Only the coarsest head finds objects:
     on a finer one so few cells may fire that their number would swing with each image's contrast.
     """
@@ -182,7 +180,7 @@ def _head(layer: ConvolutionWeights, head: Yolo, raw: Floats, finds_objects: boo
     return _plain(layer, kernel.astype(np.float32), bias.astype(np.float32))
 
 
-def _local_mixes(raw: Floats) -> Floats:
+def _local_mixes(raw: _Array) -> _Array:
     """For each channel, a mix of channels that is blind to what whole rows and columns share.
 
     Those hold an image's brightness and tint, which would make all cells fire at once or none.

@@ -65,7 +65,7 @@ def check_results(result: Cell, backend: Backend, reference: Reference) -> None:
     for batch in batches(len(reference.frames), result.batch):
         found = backend.submit(
             [Slot(reference.frames[sample], widened(reference.selection)) for sample in batch]
-        ).actual()
+        ).result()
         pairs += zip([reference.results[sample] for sample in batch], found, strict=True)
     agreement = measure_agreement(pairs, reference.selection)
     limits = TOLERANCES[result.precision]
