@@ -1,9 +1,10 @@
 """Batched TensorRT object detection for ROS 2.
 
-from tkdnn_ros import Detector, read_image
+import cv2
+from tkdnn_ros import Detector
 
 with Detector("yolo4tiny") as detector:
-    (found,) = detector.detect([read_image("street.jpg")])
+    (found,) = detector.detect([cv2.imread("street.jpg")])
 """
 
 import os

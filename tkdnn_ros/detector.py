@@ -171,7 +171,10 @@ class Detector:
         return self.submit_shots([config.shot(_as_frame(image)) for image in pictures])
 
     def submit_shots(self, requests: Sequence[Shot]) -> Pending:
-        """As `submit`, for frames that each have a `Look` of their own. A frame's items share a batch if they fit."""
+        """As `submit`, for frames that each have their own `Look`.
+
+        A frame's items share a batch if they fit.
+        """
         if all(request.look.is_plain and not request.needs_sifting for request in requests):
             return self.submit_slots([request.items[0] for request in requests])
         batches: list[list[Slot]] = [[]]

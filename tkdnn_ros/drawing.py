@@ -34,7 +34,7 @@ def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
         A new BGR array of the shape (height, width, 3).
 
     Example:
-        frame = read_image("street.jpg")
+        frame = read_image(Path("street.jpg"))
         (found,) = detector.detect([frame])
         cv2.imwrite("boxes.jpg", draw(frame, found, max_width=960))
     """

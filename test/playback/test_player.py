@@ -65,15 +65,15 @@ def test_ros2_bag_is_chosen_only_where_it_can_play_the_bag(tmp_path, monkeypatch
     }.items():
         monkeypatch.setenv(name, str(value))
 
-    def why_not_ros2_bag(path=drive, rate=1):
+    def why_not(path=drive, rate=1):
         return why_not_ros2_bag(Bag(path), rate)
 
-    assert why_not_ros2_bag() == "ros2 bag is not installed"
+    assert why_not() == "ros2 bag is not installed"
     (packages / "ros2bag").touch()
-    assert why_not_ros2_bag() == "rosbag2_storage_mcap is not installed"
+    assert why_not() == "rosbag2_storage_mcap is not installed"
     (packages / "rosbag2_storage_mcap").touch()
-    assert why_not_ros2_bag() == ""
-    assert "in step" in why_not_ros2_bag(rate=0)
-    assert "not the folder" in why_not_ros2_bag(drive / "drive.mcap")
+    assert why_not() == ""
+    assert "in step" in why_not(rate=0)
+    assert "not the folder" in why_not(drive / "drive.mcap")
     monkeypatch.setenv("ROS_DISTRO", "humble")
-    assert "Humble" in why_not_ros2_bag()
+    assert "Humble" in why_not()

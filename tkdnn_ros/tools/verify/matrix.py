@@ -137,7 +137,7 @@ def verify(models: Sequence[str], request: Request, starting: Callable[[str], No
         TkdnnError: If no model can be loaded.
 
     Example:
-        request = Request({"backend": "cpu"}, ["fp32"], [1, 4], [read_image("street.jpg")])
+        request = Request({"backend": "cpu"}, ["fp32"], [1, 4], [read_image(Path("street.jpg"))])
         for result in verify(["yolo4tiny"], request):
             print(result.batch, result.status, result.reason)
     """
