@@ -6,6 +6,7 @@ import pytest
 from support import bags, toy
 from support.ros import NodeProcess, Process
 from tkdnn_ros.bags.reader import Bag
+from tkdnn_ros.playback.player.main import why_not_ros2_bag
 from tkdnn_ros.tools.compare.comparison import compare
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.compare.verdict import failures
