@@ -350,6 +350,12 @@ def test_only_a_footprint_that_rounding_can_change_is_left_to_the_objects_checks
     assert any(each.startswith("obstacles: an obstacle is lost") for each in found) == is_lost
 
 
+def test_a_footprint_that_shifts_briefly_counts_once_as_an_object(bag):
+    steady = bag(scenes(**standing(3)), ENCODERS)
+    twitching = bag([scene(ms, **standing(3.4 if ms == 700 else 3)) for ms in range(0, 2000, 100)], ENCODERS)
+    assert only_failure(steady, twitching).startswith("objects: 1 of 20 objects changed")
+
+
 def test_obstacles_alone_are_something_to_compare_but_not_in_two_frames_or_with_classes(bag):
     unboxed = bag(scenes(), OBSTACLES, boxes={ms: [] for ms in range(0, 2000, 100)})
     assert failures(compare(unboxed, unboxed)) == []

@@ -114,22 +114,21 @@ def compare_obstacles(
         found.compared += 1
         seconds = frames.seconds(pair.stamp_ns)
         tolerance_m = max(tolerances.position_tolerance, _MIN_TOLERANCE_M) + _travel_m(ours[0], theirs[0])
-        lost = _unexplained(ours, theirs, tolerance_m, faint_score, found.lost)
-        extra = _unexplained(theirs, ours, tolerance_m, faint_score, found.extra)
-        was_cleared = _is_cleared(lost, ours[0], theirs[0], tolerance_m)
-        lost = lost_regions.follow(lost, pair.stamp_ns)
-        extra = extra_regions.follow(extra, pair.stamp_ns)
-        changes = {"missed": int(len(lost) > 0), "extra": int(len(extra) > 0)}
+        lost = _difference(ours, theirs, tolerance_m, faint_score, found.lost)
+        extra = _difference(theirs, ours, tolerance_m, faint_score, found.extra)
+        lost_points, has_lost = lost_regions.follow(lost, pair.stamp_ns)
+        extra_points, has_extra = extra_regions.follow(extra, pair.stamp_ns)
         # A box at the threshold gives a footprint at once, and no object to say where. It can excuse only a brief one.
         if not frames.has_borderline_box(pair.stamp_ns):
-            found.lost.messages += changes["missed"]
-            found.extra.messages += changes["extra"]
-            if was_cleared:
+            found.lost.messages += has_lost
+            found.extra.messages += has_extra
+            if _is_cleared(lost.points, ours[0], theirs[0], tolerance_m):
                 found.cleared.append(seconds)
+        changes = {"missed": int(len(lost_points) > 0), "extra": int(len(extra_points) > 0)}
         found.timeline.append(TimelinePoint(seconds, changes))
-        if len(lost) or len(extra):
-            view = ObstacleView(seconds, ours[0].frame_id, ours[0].points, lost, extra)
-            worst = heapq.nlargest(WORST_MESSAGES, [*worst, ((len(lost), len(extra)), -done, view)])
+        if any(changes.values()):
+            view = ObstacleView(seconds, ours[0].frame_id, ours[0].points, lost_points, extra_points)
+            worst = heapq.nlargest(WORST_MESSAGES, [*worst, ((len(lost_points), len(extra_points)), -done, view)])
     found.worst = [view for *_, view in worst]
     return found
 
@@ -178,9 +177,17 @@ def _travel_m(ours: _Cloud, theirs: _Cloud) -> float:
     return float(speeds[np.isfinite(speeds)].max(initial=0)) * abs(ours.stamp_ns - theirs.stamp_ns) / 1e9
 
 
-def _unexplained(
+class _Difference(NamedTuple):
+    """The points that only one run has."""
+
+    points: Floats
+    is_shifted: Flags
+    """Which lie in the footprint of an object that the other run has too, but elsewhere or in another shape."""
+
+
+def _difference(
     own: list[_Cloud], others: list[_Cloud], tolerance_m: float, faint_score: float, changes: ObstacleChanges
-) -> Floats:
+) -> _Difference:
     """The points that all of one side's clouds have and none of the other's has, but for doubtful footprints."""
     points = own[0].points
     changes.points += len(points)
@@ -189,30 +196,31 @@ def _unexplained(
     for cloud in own[1:]:
         points = points[cloud.is_near(points, tolerance_m)]
     changes.unmatched_points += len(points)
-    if not len(points) or own[0].objects is None or others[0].objects is None:
-        return points
-    return points[~_in_doubtful_footprint(points, own[0].objects, others[0].objects, tolerance_m, faint_score)]
+    if len(points) < _MIN_POINTS or own[0].objects is None or others[0].objects is None:
+        return _Difference(points, np.zeros(len(points), bool))
+    return _without_doubtful_footprints(points, own[0].objects, others[0].objects, tolerance_m, faint_score)
 
 
-def _in_doubtful_footprint(
+def _without_doubtful_footprints(
     points: Floats, own: ObjectList, other: ObjectList, tolerance_m: float, faint_score: float
-) -> Flags:
-    """Which points belong to an object that rounding can add or shift. The checks of objects judge those.
+) -> _Difference:
+    """Leaves out the points of objects that rounding can add or shift for good. The checks of objects judge those.
 
-    That is one at the threshold, or one that both runs list but whose range is less sure than the tolerance.
+    Such an object is at the threshold, or is in both runs and has a range that is less sure than the tolerance.
     """
     partners = {match.reference: match.candidate for match in match_objects(own, other, tolerance_m)}
     is_doubtful = np.zeros(len(points), bool)
+    is_shifted = np.zeros(len(points), bool)
     for row in range(len(own)):
         is_faint = own.score[row] <= faint_score and own.class_name[row] != UNKNOWN
         is_unsure = row in partners and own.position_std[row] >= tolerance_m
-        if not (is_faint or is_unsure):
-            continue
-        is_inside = _outside_by(points, own, row) <= tolerance_m / 2
+        inside = np.flatnonzero(_outside_by(points, own, row) <= tolerance_m / 2)
         if row in partners:  # the other run owes the points on its own outline
-            is_inside &= abs(_outside_by(points, other, partners[row])) > tolerance_m / 2
-        is_doubtful |= is_inside
-    return is_doubtful
+            inside = inside[abs(_outside_by(points[inside], other, partners[row])) > tolerance_m / 2]
+            is_shifted[inside] = True
+        if is_faint or is_unsure:
+            is_doubtful[inside] = True
+    return _Difference(points[~is_doubtful], is_shifted[~is_doubtful])
 
 
 def _outside_by(points: Floats, objects: ObjectList, row: int) -> Floats:
@@ -239,11 +247,15 @@ class _RegionTracker:
         self._since_ns = np.empty(0, np.int64)
         """For each of those places of the last message, the stamp at which its region began."""
 
-    def follow(self, points: Floats, stamp_ns: int) -> Floats:
-        """Takes the next message's points, and returns those that are in a region."""
+    def follow(self, difference: _Difference, stamp_ns: int) -> tuple[Floats, bool]:
+        """Takes the next message. Returns the points that are in a region, and whether the message counts for them.
+
+        A shifted footprint counts only if it stays. The checks of objects have counted a brief one already.
+        """
+        points = difference.points
         if len(points) < _MIN_POINTS:
             self._places = points[:0]
-            return points[:0]
+            return points[:0], False
         _, firsts, cell_of_point = np.unique(
             _cell_numbers(points, _REGION_CELL_M), return_index=True, return_inverse=True
         )
@@ -262,7 +274,8 @@ class _RegionTracker:
         self._since_ns = since_ns[regions]
         if len(places):
             self._note_oldest(stamp_ns)
-        return points[is_kept[cell_of_point]]
+        unshifted = np.bincount(region_of_cell[cell_of_point], weights=~difference.is_shifted)
+        return points[is_kept[cell_of_point]], bool(unshifted.max() >= _MIN_POINTS)
 
     def _note_oldest(self, stamp_ns: int) -> None:
         oldest = self._since_ns.argmin()
