@@ -352,8 +352,15 @@ def test_only_a_footprint_that_rounding_can_change_is_left_to_the_objects_checks
 
 def test_a_footprint_that_shifts_briefly_counts_once_as_an_object(bag):
     steady = bag(scenes(**standing(3)), ENCODERS)
-    twitching = bag([scene(ms, **standing(3.4 if ms == 700 else 3)) for ms in range(0, 2000, 100)], ENCODERS)
+    twitching = bag([scene(ms, **standing(3.9 if ms == 700 else 3)) for ms in range(0, 2000, 100)], ENCODERS)
     assert only_failure(steady, twitching).startswith("objects: 1 of 20 objects changed")
+
+
+def test_the_fringe_of_an_obstacle_counts_only_if_it_stays(bag):
+    whole, shorter = (scenes(points=[line((5, -2), (5, end))]) for end in (2, 1.61))
+    ring = bag(whole, OBSTACLES)
+    assert failures(compare(ring, bag(shorter[:2] + whole[2:], OBSTACLES))) == []
+    assert "is lost for 0.70 s" in only_failure(ring, bag(shorter[:8] + whole[8:], OBSTACLES))
 
 
 def test_obstacles_alone_are_something_to_compare_but_not_in_two_frames_or_with_classes(bag):
@@ -386,5 +393,6 @@ def test_the_command_shows_a_lost_obstacle_in_every_form(bag, tmp_path):
 
     page = (tmp_path / "r.html").read_text()
     assert "1 messages missing" in page and "&lt;i&gt;odom" in page and "<i>" not in page
+    assert re.findall(r"At ([\d.]+) s", page) == ["0.00", "1.00"]
     image = cv2.imdecode(np.frombuffer(base64.b64decode(re.search(r"png;base64,([^\"]+)", page)[1]), "u1"), 1)
     assert image[180, 180].tolist() == [82, 82, 255] and image[300, 300].tolist() == [255, 168, 46]  # 60 px a metre

@@ -4,7 +4,6 @@ A share of points would hide a post beside a wall. So the points that only one r
 region counts whatever its size: by how many messages have one, and by how long one stays.
 """
 
-import heapq
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
@@ -23,11 +22,14 @@ from tkdnn_ros.tools.compare.objects import REACH_M, UNKNOWN, match_objects
 from tkdnn_ros.tools.compare.pairing import FrameStamps, MessagePair
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 
-WORST_MESSAGES = 4
+_WORST_MESSAGES = 4
+_WORST_APART_S = 1.0
 _MIN_POINTS = 4
 """A region with fewer is noise at the edge of the height band. Nav2's collision monitor passes over it too."""
 _REGION_CELL_M = 0.2
 """Points in cells of this size that touch are one region."""
+_FRINGE = 2
+"""Points within this many tolerances of the other run's are its fringe."""
 _STRIDE_M = 1.0
 """A region this near to one of the message before is the same thing, which may have moved."""
 _MIN_TOLERANCE_M = 0.001
@@ -103,7 +105,6 @@ def compare_obstacles(
     our_cloud = lru_cache(4)(lambda number: _Cloud(reference[number]))
     their_cloud = lru_cache(4)(lambda number: _Cloud(candidate[number]))
     faint_score = threshold + tolerances.score_tolerance
-    worst: list[tuple[tuple[int, int], int, ObstacleView]] = []
     for done, pair in enumerate(pairs, 1):
         progress(done)
         ours = [our_cloud(number) for number in pair.reference]
@@ -128,9 +129,17 @@ def compare_obstacles(
         found.timeline.append(TimelinePoint(seconds, changes))
         if any(changes.values()):
             view = ObstacleView(seconds, ours[0].frame_id, ours[0].points, lost_points, extra_points)
-            worst = heapq.nlargest(WORST_MESSAGES, [*worst, ((len(lost_points), len(extra_points)), -done, view)])
-    found.worst = [view for *_, view in worst]
+            found.worst = _with_view(found.worst, view)
     return found
+
+
+def _with_view(worst: list[ObstacleView], view: ObstacleView) -> list[ObstacleView]:
+    """The worst views, by their lost points and then their extra ones. Of those at about one time, one is kept."""
+    kept: list[ObstacleView] = []
+    for each in sorted([*worst, view], key=lambda each: (-len(each.lost), -len(each.extra))):
+        if all(abs(each.seconds - other.seconds) >= _WORST_APART_S for other in kept):
+            kept.append(each)
+    return kept[:_WORST_MESSAGES]
 
 
 class _Cloud:
@@ -181,8 +190,8 @@ class _Difference(NamedTuple):
     """The points that only one run has."""
 
     points: Floats
-    is_shifted: Flags
-    """Which lie in the footprint of an object that the other run has too, but elsewhere or in another shape."""
+    is_marginal: Flags
+    """Those that count only if they stay: the fringe of what both runs have, and a footprint that has shifted."""
 
 
 def _difference(
@@ -196,17 +205,21 @@ def _difference(
     for cloud in own[1:]:
         points = points[cloud.is_near(points, tolerance_m)]
     changes.unmatched_points += len(points)
+    # A sensor's ring that grazes the edge of the height band comes and goes in patches, beside what stays of it.
+    is_fringe = others[0].is_near(points, _FRINGE * tolerance_m)
     if len(points) < _MIN_POINTS or own[0].objects is None or others[0].objects is None:
-        return _Difference(points, np.zeros(len(points), bool))
-    return _without_doubtful_footprints(points, own[0].objects, others[0].objects, tolerance_m, faint_score)
+        return _Difference(points, is_fringe)
+    is_doubtful, is_shifted = _in_footprints(points, own[0].objects, others[0].objects, tolerance_m, faint_score)
+    return _Difference(points[~is_doubtful], (is_fringe | is_shifted)[~is_doubtful])
 
 
-def _without_doubtful_footprints(
+def _in_footprints(
     points: Floats, own: ObjectList, other: ObjectList, tolerance_m: float, faint_score: float
-) -> _Difference:
-    """Leaves out the points of objects that rounding can add or shift for good. The checks of objects judge those.
+) -> tuple[Flags, Flags]:
+    """Which points are of a doubtful object, and which of one that the other run has elsewhere.
 
-    Such an object is at the threshold, or is in both runs and has a range that is less sure than the tolerance.
+    Rounding can add or shift a doubtful one for good: it is at the threshold, or is in both runs and has a range that
+    is less sure than the tolerance. The checks of objects judge both kinds.
     """
     partners = {match.reference: match.candidate for match in match_objects(own, other, tolerance_m)}
     is_doubtful = np.zeros(len(points), bool)
@@ -220,7 +233,7 @@ def _without_doubtful_footprints(
             is_shifted[inside] = True
         if is_faint or is_unsure:
             is_doubtful[inside] = True
-    return _Difference(points[~is_doubtful], is_shifted[~is_doubtful])
+    return is_doubtful, is_shifted
 
 
 def _outside_by(points: Floats, objects: ObjectList, row: int) -> Floats:
@@ -248,10 +261,7 @@ class _RegionTracker:
         """For each of those places of the last message, the stamp at which its region began."""
 
     def follow(self, difference: _Difference, stamp_ns: int) -> tuple[Floats, bool]:
-        """Takes the next message. Returns the points that are in a region, and whether the message counts for them.
-
-        A shifted footprint counts only if it stays. The checks of objects have counted a brief one already.
-        """
+        """Takes the next message. Returns the points that are in a region, and whether the message counts for them."""
         points = difference.points
         if len(points) < _MIN_POINTS:
             self._places = points[:0]
@@ -274,8 +284,8 @@ class _RegionTracker:
         self._since_ns = since_ns[regions]
         if len(places):
             self._note_oldest(stamp_ns)
-        unshifted = np.bincount(region_of_cell[cell_of_point], weights=~difference.is_shifted)
-        return points[is_kept[cell_of_point]], bool(unshifted.max() >= _MIN_POINTS)
+        plain_points = np.bincount(region_of_cell[cell_of_point], weights=~difference.is_marginal)
+        return points[is_kept[cell_of_point]], bool(plain_points.max() >= _MIN_POINTS)
 
     def _note_oldest(self, stamp_ns: int) -> None:
         oldest = self._since_ns.argmin()
