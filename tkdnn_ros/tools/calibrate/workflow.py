@@ -62,7 +62,7 @@ def calibrate(
 
     Example:
         model, options = load_model({"model": "yolo4tiny"})
-        frames = (item.frame for item in read_frames(["drive.mp4"]))
+        frames = (item.frame for item in read_frames([Path("drive.mp4")]))
         result = calibrate(model, options, frames, DEFAULT_GOAL)  # from tkdnn_ros.tools.calibrate
         print(result.agreement.loss, result.calibration.float_layers)
     """
