@@ -14,6 +14,7 @@ from tkdnn_ros.images.view import WHOLE_FRAME, View
 from tkdnn_ros.models.head import IGNORED
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
+from tkdnn_ros.perception.objects import UNKNOWN_NAME
 
 Tensors = Mapping[str, NDArray[np.float32]]
 
@@ -34,7 +35,7 @@ class Selection:
     def of(cls, model: Model, options: Options) -> "Selection":
         """The NMS settings that the options ask for. It refuses a class that the model does not have."""
         for name in options.classes:
-            if name not in model.labels:
+            if name not in (*model.labels, UNKNOWN_NAME):
                 raise TkdnnError(f"classes: {model.name} has no class {name!r}. {suggest(name, model.labels)}")
         wanted = set(options.classes or model.labels)
         class_ids = [

@@ -16,6 +16,7 @@ from tkdnn_ros.images.view import IgnoreMask, View
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import MAX_DETECTIONS, Options
+from tkdnn_ros.perception.objects import UNKNOWN_NAME
 from tkdnn_ros.perception.tiles import merge_maps, merge_tiles
 
 NEAR_MISS_FLOOR = 0.01
@@ -24,10 +25,22 @@ _tiles = lru_cache(maxsize=64)(View.tiles)
 
 
 class Look:
-    """One camera's `threshold`, `classes`, crop, turn, tiles and mask, checked against a model."""
+    """One camera's `threshold`, `classes`, crop, turn, tiles and mask, checked against a model.
 
-    def __init__(self, model: Model, options: Options) -> None:
-        self.selection = self._asked = Selection.of(model, options)
+    With `keeps_all_classes`, the backend reports the other classes too, and the caller sorts them out by `is_listed`.
+    """
+
+    def __init__(self, model: Model, options: Options, keeps_all_classes: bool = False) -> None:
+        self.selection = Selection.of(model, options)
+        self.is_listed = np.array(
+            [not options.classes or name in options.classes for name in (*model.labels, UNKNOWN_NAME)]
+        )
+        """Whether `classes` has each class id, and last whether it has `unknown`."""
+        self.keeps_all_classes = keeps_all_classes and bool(options.classes)
+        if self.keeps_all_classes:
+            self.selection = Selection.of(model, replace(options, classes=(), max_detections=MAX_DETECTIONS))
+        self.max_detections = options.max_detections
+        self._asked = self.selection
         self.view = View(options.crop, options.rotate)
         self.thresholds = np.full(len(model.labels), options.threshold, np.float32)
         """By class id."""

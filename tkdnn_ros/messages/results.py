@@ -18,6 +18,7 @@ from tkdnn_ros.messages.cdr import PREAMBLE, CdrWriter, aligned_string, encode_s
 # What follows a detection's class name, in doubles: the score, a 3-D pose (the identity, with a zero covariance), the
 # box's centre, angle and size, and an empty id with the padding up to the next detection.
 _SCORE, _IDENTITY_W, _BOX, _ID = 0, 7, slice(44, 49), 49
+_PLACE = [1, 2, 3, *(8 + 6 * row + column for row in range(3) for column in range(3))]
 _BLANK_BODY = np.zeros((1, _ID + 1), "<f8")
 _BLANK_BODY[0, _IDENTITY_W] = _BLANK_BODY.view("<u8")[0, _ID] = 1
 _PADDING_AFTER_ID = 3
@@ -84,6 +85,13 @@ def encode_detections(header: Header, detections: Detections) -> bytes:
     parts[:2] = PREAMBLE + start + opening, _class_fields(detections.labels, 0)[class_ids[0]]
     parts[-1] = parts[-1][:-_PADDING_AFTER_ID]
     return b"".join(parts)
+
+
+def encode_placed(header: Header, detections: Detections, poses: NDArray[np.float64], ids: Sequence[int]) -> bytes:
+    """A `Detection2DArray` whose results have poses. A row of `poses` is a position and its 3 x 3 covariance."""
+    bodies = _bodies(detections)[:, :_ID].copy()
+    bodies[:, _PLACE] = poses
+    return encode_identified(header, detections.class_name, _rows_as_bytes(bodies), ids)
 
 
 @lru_cache(maxsize=16)

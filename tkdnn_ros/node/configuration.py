@@ -1,7 +1,7 @@
 """What a configured node has: its cameras, its detector, the pipeline around that, and its publishers."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict
 from functools import partial
 from threading import Event
@@ -24,7 +24,7 @@ from tkdnn_ros.node.publishers import Publishers
 from tkdnn_ros.node.topic_input import resolve_topic
 from tkdnn_ros.options import Options, declared, option_named, parse_options
 from tkdnn_ros.pipeline.outputs import ModelState, When
-from tkdnn_ros.pipeline.pipeline import Pipeline, looks_of
+from tkdnn_ros.pipeline.pipeline import Ids, Pipeline, looks_of
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.system.heap import outside_the_heap
 from tkdnn_ros.system.params_file import detector_arguments
@@ -50,7 +50,7 @@ class Configuration:
         self.outlet: Publishers | None = None
         self.activity: Activity | None = None
 
-    def load(self, ids: Iterator[int], is_fast: bool) -> None:
+    def load(self, ids: Ids, is_fast: bool) -> None:
         """Loads the model and its engine, and advertises the topics."""
         node, settings = self._node, self.settings()
         settings.check(self._cameras)

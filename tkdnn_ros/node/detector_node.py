@@ -1,6 +1,5 @@
 """The lifecycle node."""
 
-import itertools
 import logging
 from collections.abc import Callable
 from threading import Event
@@ -20,6 +19,7 @@ from tkdnn_ros.node.rclpy_internals import fast_path_problem
 from tkdnn_ros.node.ros_log import log_failure
 from tkdnn_ros.node.transitions import Transitions
 from tkdnn_ros.pipeline.outputs import When
+from tkdnn_ros.pipeline.pipeline import Ids
 from tkdnn_ros.system.threads import named_threads
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class DetectorNode(LifecycleNode):
         self._gpu_thread = named_threads(1, "gpu")
         self._transitions = Transitions(self)
         self._configured: Configuration | None = None
-        self._ids = itertools.count(1)  # it outlives each pipeline, since an id is never used again
+        self._ids = Ids()  # it outlives each pipeline, since an id is never used again
         self._failure = ""
         self._has_failed = False
 
@@ -191,11 +191,13 @@ class DetectorNode(LifecycleNode):
 
     def _state(self) -> NodeState:
         configured = self._configured
-        detector = configured.pipeline.detector if configured and configured.pipeline else None
+        pipeline = configured.pipeline if configured else None
+        detector = pipeline.detector if pipeline else None
         return NodeState(
             lifecycle=self._transitions.state,
             failure=self._failure,
             identity={**detector.identity, "max_batch": str(detector.options.max_batch)} if detector else {},
             awaiting_configure=self._settings.awaiting_configure,
             cameras=configured.inputs if configured else [],
+            freshness=pipeline.locator.freshness if pipeline and pipeline.locator else None,
         )

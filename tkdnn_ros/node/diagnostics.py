@@ -1,4 +1,4 @@
-"""`/diagnostics`: the engine, each camera and the board."""
+"""`/diagnostics`: the engine, each camera, the objects and the board."""
 
 import logging
 import time
@@ -18,6 +18,7 @@ from tkdnn_ros.node.board_health import board_status
 from tkdnn_ros.node.camera_health import SILENT_PERIODS, Finding, examine
 from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.node.endpoints import advertise, full_name
+from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.live.tally import DROPS, Report, percentile
 from tkdnn_ros.system.jetson import read_board
 from tkdnn_ros.system.resources import package_version
@@ -38,6 +39,8 @@ class NodeState:
     identity: Mapping[str, str]
     awaiting_configure: Sequence[str]
     cameras: Sequence[CameraInput]
+    freshness: Freshness | None
+    """With `locate`."""
 
 
 class Diagnostics:
@@ -74,6 +77,8 @@ class Diagnostics:
                 name = f"{self._full_name}: camera {camera.name}"
                 values = _camera_values(camera, report) | {"cause": finding.cause}
                 statuses.append(Status(name, values, finding.level, finding.message, camera.topic))
+            if state.freshness and state.lifecycle == "active":
+                statuses.append(self._objects(state.freshness, now))
             if self._board and (board := read_board()):
                 status = board_status(f"{self._full_name}: board", board, since=self._board)
                 if status.level is not Level.OK and self._throttle.allows("board"):
@@ -102,6 +107,19 @@ class Diagnostics:
             message += f"; the new {', '.join(state.awaiting_configure)} waits for cleanup and configure"
         values = {"state": state.lifecycle, "version": self._version, **state.identity}
         return Status(f"{self._full_name}: engine", values, level, message, state.identity.get("device", ""))
+
+    def _objects(self, freshness: Freshness, now: float) -> Status:
+        """Whether objects and obstacles are published, and if not, which cameras they wait for."""
+        missing = freshness.missing(now)
+        values = {"required": ",".join(freshness.required), "missing": ",".join(missing)}
+        name = f"{self._full_name}: objects"
+        if not missing and freshness.current(now):
+            return Status(name, values, Level.OK, "ok")
+        reasons = " ".join(f"Camera {camera}: {why}" for camera, why in missing.items()) or "No camera is looking."
+        message = f"no objects or obstacles are published. {reasons}"
+        if now - self._lifecycle[1] > self._silent_s and self._throttle.allows(("objects", *missing)):
+            log.warning("%s", message.replace("no", "No", 1))
+        return Status(name, values, Level.ERROR, message)
 
     def _log(self, camera: str, finding: Finding, is_working: bool) -> None:
         if is_working and camera in self._logged_errors:

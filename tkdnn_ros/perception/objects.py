@@ -1,13 +1,19 @@
 """The objects around the robot at one moment."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float64]
+Points = NDArray[np.float32]
+"""N x 3."""
+Indices = NDArray[np.int32]
+Records = NDArray[Any]
+"""A structured array."""
 
+UNKNOWN_NAME = "unknown"
 UNKNOWN_CLASS = -1
 """The class id of what a sensor shows and no box explains. As a uint32, it is 4294967295."""
 
@@ -31,11 +37,20 @@ class Objects:
     """N x 3 x 3, of the position."""
     labels: tuple[str, ...]
     """All of the model's class names, by id."""
+    speed_std: Floats = field(default_factory=lambda: np.zeros(0))
+    """The standard deviation of the speed. Where the velocity is 0, it says how much motion could be hidden."""
+    unseen_s: Floats = field(default_factory=lambda: np.zeros(0))
+    """For how long it has been predicted, or 0 if its camera's last frame showed it."""
+
+    def __post_init__(self) -> None:
+        for name in ("speed_std", "unseen_s"):
+            if not len(getattr(self, name)):
+                object.__setattr__(self, name, np.zeros(len(self.id)))
 
     @property
     def class_name(self) -> list[str]:
         """The class of each object, by name."""
-        names = (*self.labels, "unknown")
+        names = (*self.labels, UNKNOWN_NAME)
         return [names[class_id] for class_id in self.class_id.tolist()]
 
     @property
@@ -48,9 +63,7 @@ class Objects:
 
     def to_json(self) -> list[dict[str, Any]]:
         """The objects as `tkdnn detect --json` prints them."""
-        figures = {name: getattr(self, name).round(3).tolist() for name in ("score", "position", "velocity", "size")}
-        return [
-            {"id": number, "class_id": class_id, "class_name": self.labels[class_id]}
-            | {name: column[row] for name, column in figures.items()}
-            for row, (number, class_id) in enumerate(zip(self.id.tolist(), self.class_id.tolist(), strict=True))
-        ]
+        names = ("score", "position", "velocity", "size", "heading", "speed_std", "unseen_s")
+        columns = {"id": self.id.tolist(), "class_id": self.class_id.tolist(), "class_name": self.class_name}
+        columns |= {name: getattr(self, name).round(3).tolist() for name in names}
+        return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]

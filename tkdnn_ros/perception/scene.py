@@ -1,6 +1,6 @@
 """What a planner is told at one moment, and what a view from above draws."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,3 +19,28 @@ class Scene:
     """By camera name, the newest 4 x 4 matrix that takes points from its optical frame to `frame_id`."""
     obstacles: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, 3), np.float32))
     """N x 3 points of all that a robot must not touch."""
+
+
+@dataclass(frozen=True, eq=False)
+class LocatedBoxes:
+    """Where the body of each of one frame's boxes is."""
+
+    frame_id: str
+    object_id: NDArray[np.int64]
+    """-1 for a box whose object is not listed yet."""
+    position: Floats
+    """N x 3, or NaN for a box that cannot be ranged."""
+    covariance: Floats
+    camera_position: Floats
+
+    def of_rows(self, rows: NDArray[np.intp]) -> "LocatedBoxes":
+        """Those of some boxes."""
+        return replace(
+            self, object_id=self.object_id[rows], position=self.position[rows], covariance=self.covariance[rows]
+        )
+
+    @property
+    def range_m(self) -> NDArray[np.float32]:
+        """How far each body's centre is from the camera."""
+        offsets = self.position - self.camera_position
+        return np.sqrt((offsets * offsets).sum(axis=1)).astype(np.float32)

@@ -22,11 +22,14 @@ class Blindness:
     def __init__(self) -> None:
         self._last = b""
         self._same_since = 0.0
+        self.unchanged_s = 0.0
+        """For how long the pixels had stayed the same at the last frame."""
 
     def judge(self, levels: Pixels, seconds: float, options: PipelineOptions) -> str:
         """The condition of a frame with this `glance` and this stamp, or nothing if it is good."""
         if (pixels := levels.tobytes()) != self._last or seconds < self._same_since:
             self._last, self._same_since = pixels, seconds
+        self.unchanged_s = seconds - self._same_since
         ordered = np.sort(levels, kind="stable").tobytes()  # numpy's own numbers are slow to compare
         few = len(levels) // 100  # a few hot or dead pixels say nothing
         if ordered[-1 - few] < options.dark_level:
@@ -35,4 +38,4 @@ class Blindness:
             return "washed_out"
         if ordered[-1 - few] - ordered[few] < options.min_contrast:
             return "covered"
-        return "frozen" if 0 < options.frozen_s < seconds - self._same_since else ""
+        return "frozen" if 0 < options.frozen_s < self.unchanged_s else ""

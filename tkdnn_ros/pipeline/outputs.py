@@ -18,7 +18,7 @@ from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.clouds import encode_keypoints
 from tkdnn_ros.messages.geometry.camera_info import encode_camera_info, read_camera_info
 from tkdnn_ros.messages.markers import encode_markers
-from tkdnn_ros.messages.objects import encode_object_states, encode_objects, encode_obstacles
+from tkdnn_ros.messages.objects import encode_located, encode_object_states, encode_objects, encode_obstacles
 from tkdnn_ros.messages.results import (
     Header,
     encode_bgr_image,
@@ -43,12 +43,11 @@ from tkdnn_ros.messages.topics import (
 from tkdnn_ros.messages.viewing import encode_jpeg_image, encode_overlay
 from tkdnn_ros.models.head import Head, Meaning
 from tkdnn_ros.perception.summaries import class_shares, depth_span
-from tkdnn_ros.pipeline.geometry.topics import is_rectified
 from tkdnn_ros.pipeline.sample import Journey, Result
 
 
 class When(Enum):
-    """When an output is made. The first three have a topic for each camera, and encode a `Result`."""
+    """When an output is made. The first four have a topic for each camera, and encode a `Result`."""
 
     FIRST = auto()
     """As soon as a frame's result is there, since a planner waits for it."""
@@ -56,8 +55,10 @@ class When(Enum):
     """Once the first outputs of the whole batch are out."""
     SPARE = auto()
     """On a thread that skips frames to keep up. These are for people to look at, and are not recorded."""
+    LOCATED = auto()
+    """With `locate`, once a usable frame has been placed in metres."""
     SCENE = auto()
-    """With `locate`, after each frame of any camera that could be placed in metres. It encodes a `Scene`."""
+    """With `locate`, once for each batch, while each required camera has just looked. It encodes a `Scene`."""
     MODEL = auto()
     """When the model or its options change. It is latched, and encodes a `ModelState`."""
 
@@ -97,6 +98,11 @@ class Topic(NamedTuple):
 
 def _detections(result: Result) -> bytes:
     return encode_detections(result.sample.header, result.detections)
+
+
+def _located(result: Result) -> bytes:
+    assert result.located is not None
+    return encode_located(result.sample.header.stamp_ns, result.detections, result.located)
 
 
 def _timing(result: Result) -> bytes:
@@ -182,7 +188,7 @@ def _camera_info(result: Result) -> bytes | None:
         info = read_camera_info(result.camera_info or b"")
     except GeometryError:  # none has come, or a damaged one, and whoever misses it says so
         return None
-    return encode_camera_info(sample.header, info.of_rectified() if is_rectified(sample.camera.topic) else info)
+    return encode_camera_info(sample.header, info.of_rectified() if result.is_rectified else info)
 
 
 OUTPUTS = [
@@ -199,12 +205,14 @@ OUTPUTS = [
     Output("annotated", IMAGE, _annotated, When.SPARE),
     Output("annotated/compressed", COMPRESSED_IMAGE, _annotated_jpeg, When.SPARE),
     Output("overlay", IMAGE_MARKER, _overlay, When.SPARE),
+    Output("located", DETECTIONS, _located, When.LOCATED),
     Output("objects", OBJECTS, encode_objects, When.SCENE, lambda scene: scene.objects.to_json()),
     Output("object_states", CLOUD, encode_object_states, When.SCENE),
     Output("obstacles", CLOUD, encode_obstacles, When.SCENE),
     Output("markers", MARKERS, encode_markers, When.SCENE),
 ]
-PER_FRAME = (When.FIRST, When.AFTER, When.SPARE)
+PER_FRAME = (When.FIRST, When.AFTER, When.SPARE, When.LOCATED)
+WITH_LOCATE = (When.LOCATED, When.SCENE)
 
 
 def topics_of(cameras: Sequence[Camera], with_scene: bool = False, head: Head | None = None) -> Iterator[Topic]:
@@ -212,9 +220,11 @@ def topics_of(cameras: Sequence[Camera], with_scene: bool = False, head: Head | 
     for output in OUTPUTS:
         if head and output.is_for and not output.is_for(head):
             continue
+        if output.when in WITH_LOCATE and not with_scene:
+            continue
         if output.when in PER_FRAME:
             yield from (Topic(output, camera) for camera in cameras)
-        elif with_scene or output.when is not When.SCENE:
+        else:
             yield Topic(output)
 
 

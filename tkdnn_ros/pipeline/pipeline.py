@@ -16,6 +16,7 @@ from tkdnn_ros.images import jpeg
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
+from tkdnn_ros.perception.objects import UNKNOWN_NAME
 from tkdnn_ros.pipeline.geometry.topics import CameraInputs
 from tkdnn_ros.pipeline.outputs import Topic, When, gives_metres, topics_of
 from tkdnn_ros.pipeline.sample import Result, Sample
@@ -27,6 +28,23 @@ if TYPE_CHECKING:
     from tkdnn_ros.pipeline.geometry.store import Geometry
 
 _NO_BOXES = Detections.none()
+_ID_BLOCK = 100_000
+
+
+class Ids:
+    """Numbers that are never given out twice.
+
+    Tracks and objects take blocks in turn, so that neither's ids depend on how far the other's thread has got.
+    """
+
+    def __init__(self) -> None:
+        self.tracks = _blocks_of_ids(0)
+        self.objects = _blocks_of_ids(1)
+
+
+def _blocks_of_ids(first: int) -> Iterator[int]:
+    for block in itertools.count(first, 2):
+        yield from range(block * _ID_BLOCK + 1, (block + 1) * _ID_BLOCK + 1)
 
 
 class Pipeline:
@@ -42,18 +60,20 @@ class Pipeline:
         cameras: Sequence[Camera],
         settings: Settings | None = None,
         resolve: Callable[[str], str] | None = None,
-        ids: Iterator[int] | None = None,
+        ids: Ids | None = None,
     ) -> None:
         self.detector, self.cameras = detector, list(cameras)
         self.settings = settings = settings or Settings({})
         """As at the start. `options` has each camera's live values."""
-        self.ids = ids or itertools.count(1)
-        self.update(settings, looks_of(detector.model, detector.options, cameras, settings))
+        self.ids = ids or Ids()
+        self.locator: Locator | None = None
+        looks = looks_of(detector.model, detector.options, cameras, settings)
         self.is_tracking = settings.common.track or settings.locates(cameras)
         self._resolve = resolve or settings.resolve
         self._floor = _weak_score() if self.is_tracking else 1.0  # a weak box may continue a track
         self.geometry = self._make_geometry(detector)
         self.locator = self._make_locator(detector)
+        self.update(settings, looks)
         self._choose_topics()
         self._jpeg = detector.jpeg_decoder() if any(camera.compressed for camera in cameras) else None
         self.steps = self._make_steps()
@@ -62,22 +82,25 @@ class Pipeline:
         """Takes new values of the live options, for the next batch."""
         self.options = {camera.name: settings.of(camera) for camera in self.cameras}
         self._looks = looks
+        if self.locator:
+            self.locator.update(self.options, [each.name for each in self.cameras if settings.of_node(each).enabled])
 
     def prepare_swap(self, detector: Detector, settings: Settings) -> Callable[[], None]:
         """Checks another detector, and returns what puts it in place. Call that while no batch is under way.
 
-        Tracks and objects go on if it has the same classes. Another task brings other `topics`, and can bring
+        Objects go on, and so do tracks if it has the same classes. Another task brings other `topics`, and can bring
         another `geometry`.
         """
         looks = looks_of(detector.model, detector.options, self.cameras, settings)
         keeps_geometry = gives_metres(detector.model.head) == gives_metres(self.detector.model.head)
         geometry = self.geometry if keeps_geometry else self._make_geometry(detector)
         is_alike = keeps_geometry and detector.labels == self.detector.labels
-        locator = self.locator if is_alike else self._make_locator(detector)
+        if self.locator:
+            self.locator.prepare(detector.labels)
         decoder = self._jpeg and detector.jpeg_decoder()
 
         def swap() -> None:
-            self.detector, self.geometry, self.locator, self._jpeg = detector, geometry, locator, decoder
+            self.detector, self.geometry, self._jpeg = detector, geometry, decoder
             self.steps = self.steps if is_alike else self._make_steps()
             self._choose_topics()
             self.update(settings, looks)
@@ -132,7 +155,10 @@ class Pipeline:
             return None
         from tkdnn_ros.pipeline.geometry.locator import Locator
 
-        return Locator(self.geometry, self.cameras, self.settings, detector.labels, self.ids)
+        names = [camera.name for camera in self.cameras if self.settings.of(camera).locate != "off"]
+        locator = Locator(self.geometry, names, self.settings.common, self.ids.objects)
+        locator.prepare(detector.labels)
+        return locator
 
 
 def _weak_score() -> float:
@@ -153,7 +179,12 @@ def looks_of(model: Model, options: Options, cameras: Sequence[Camera], settings
     for camera in cameras:
         try:
             own = settings.applied(options, camera)
-            looks[camera.name] = shared if own is options else Look(model, own)
+            locate = settings.of(camera).locate
+            if UNKNOWN_NAME in own.classes and UNKNOWN_NAME not in model.labels and not settings.locates(cameras):
+                raise TkdnnError("classes: only objects can be unknown. Set locate to depth or cloud, or leave it out.")
+            # With no sensor, a box is all that tells of an obstacle, so `classes` must not drop it before that.
+            needs_all = locate == "ground" and settings.common.obstacle_source == "all"
+            looks[camera.name] = shared if own is options and not needs_all else Look(model, own, needs_all)
         except TkdnnError as error:
             raise TkdnnError(f"camera {camera.name}: {error}") from error
     return looks

@@ -12,7 +12,7 @@ from tkdnn_ros.images import jpeg
 from tkdnn_ros.messages.cameras import Camera, frame_of
 from tkdnn_ros.messages.images import ImageMessage
 from tkdnn_ros.messages.results import Header
-from tkdnn_ros.perception.scene import Scene
+from tkdnn_ros.perception.scene import LocatedBoxes, Scene
 
 
 @dataclass(slots=True, eq=False)
@@ -30,6 +30,8 @@ class Sample:
     origin: Any = None
     """Whatever that feeder wants back with the result."""
     wants_near_miss: bool = False
+    ends_batch: bool = True
+    """Offline: whether a node would have sent off its batch after this frame."""
 
     @property
     def seconds(self) -> float:
@@ -72,9 +74,16 @@ class Result:
     """The most pixels across its annotated picture, or 0."""
     camera_info: bytes | None = None
     """Beside depth in metres: the newest CameraInfo of its camera, as CDR."""
+    is_rectified: bool = False
     journey: Journey | None = None
     """The node fills it in, once the boxes are out. Offline, a frame's wait says nothing about the detector."""
+    unchanged_s: float = 0.0
+    """For how long its camera's pixels have stayed the same."""
+    all_boxes: Detections | None = None
+    """Its boxes with those that `classes` leaves out, where they are needed as obstacles."""
+    located: LocatedBoxes | None = None
+    """With `locate`: where its boxes are, if the frame was usable."""
     scene: Scene | None = None
-    """With `locate`: the objects of all cameras, once this frame has gone into them."""
+    """Offline: what all cameras have found, if each required one has just looked."""
     problem: GeometryError | None = None
-    """Why it has no scene, or what its scene falls short in."""
+    """Why it is not usable or gave no scene, or what it falls short in."""

@@ -75,6 +75,8 @@ class Settings:
                 raise TkdnnError(
                     f"there are settings for a camera {name!r}, but no such camera. {suggest(name, names)}"
                 )
+        if self.common.obstacle_min_height >= self.common.obstacle_max_height:
+            raise TkdnnError("obstacle_min_height must be under obstacle_max_height, or nothing would be an obstacle.")
         for camera in cameras:
             options = self.of(camera)
             if options.locate in ("depth", "cloud") and not getattr(options, options.locate):

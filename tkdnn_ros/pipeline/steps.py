@@ -19,7 +19,17 @@ def _tracking(pipeline: "Pipeline") -> Step | None:
         return None
     from tkdnn_ros.pipeline.tracking import Tracking  # scipy is slow to import
 
-    return Tracking(pipeline.geometry, pipeline.settings.common.target_frame, pipeline.ids).track
+    options = pipeline.settings.common
+    return Tracking(pipeline.geometry, options.target_frame, pipeline.ids.tracks, options.track_lifetime_s).track
+
+
+def _classes(pipeline: "Pipeline") -> Step | None:
+    def sort_out(result: Result) -> None:
+        if result.look.keeps_all_classes:
+            boxes = result.all_boxes = result.detections
+            result.detections = boxes[result.look.is_listed[boxes.class_id]][: result.look.max_detections]
+
+    return sort_out if pipeline.locator else None
 
 
 def _blindness(pipeline: "Pipeline") -> Step:
@@ -29,6 +39,7 @@ def _blindness(pipeline: "Pipeline") -> Step:
         sample, name = result.sample, result.sample.camera.name
         levels = glance(sample.frame(), result.look.view.region(*result.size))
         result.blindness = judges[name].judge(levels, sample.seconds, pipeline.options[name])
+        result.unchanged_s = judges[name].unchanged_s
 
     return judge
 
@@ -40,9 +51,10 @@ def _calibration(pipeline: "Pipeline") -> Step | None:
 
     def attach(result: Result) -> None:
         result.camera_info = geometry.newest_info(result.sample.camera.name)
+        result.is_rectified = geometry.cameras[result.sample.camera.name].is_rectified
 
     return attach
 
 
-STEPS: list[Callable[["Pipeline"], Step | None]] = [_blindness, _tracking, _calibration]
+STEPS: list[Callable[["Pipeline"], Step | None]] = [_blindness, _tracking, _classes, _calibration]
 """Each makes its step for one pipeline, or None where the options leave it off."""

@@ -1,6 +1,5 @@
 """Feeds images, videos and bags to the pipeline."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -17,7 +16,7 @@ from tkdnn_ros.perception.summaries import class_shares, depth_span
 from tkdnn_ros.pipeline.geometry.recorded import RecordedGeometry
 from tkdnn_ros.pipeline.geometry.shortfalls import Shortfalls
 from tkdnn_ros.pipeline.offline import Moment, run_offline
-from tkdnn_ros.pipeline.pipeline import Pipeline
+from tkdnn_ros.pipeline.pipeline import Ids, Pipeline
 from tkdnn_ros.pipeline.sample import Sample
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.sources import Recording, SourceFrame, recordings
@@ -27,7 +26,7 @@ def detect(
     detector: Detector, files: Sequence[Path], cameras: Sequence[str] = (), settings: Settings | None = None
 ) -> Iterator[Moment]:
     """A moment for each frame of these `input_files`. Each sample's `origin` is its `SourceFrame`."""
-    ids, shortfalls = itertools.count(1), Shortfalls()
+    ids, shortfalls = Ids(), Shortfalls()
     for recording in recordings(files, cameras):
         pipeline, feed = Pipeline(detector, recording.cameras, settings, ids=ids), None
         if pipeline.geometry and recording.bag:
@@ -35,7 +34,9 @@ def detect(
         elif pipeline.locator:
             raise TkdnnError("locate needs a bag: images and videos have no CameraInfo and no transforms.")
         enabled = {camera for camera in recording.cameras if pipeline.settings.of_node(camera).enabled}
-        moments = run_offline(pipeline, (each for each in _samples(recording) if each.camera in enabled), feed=feed)
+        moments = run_offline(
+            pipeline, (each for each in _samples(recording) if each.camera in enabled), feed=feed, scene_for_each=True
+        )
         yield from (moment for moment in shortfalls.noting(moments) if not moment.result.rejection)
     shortfalls.report()
 

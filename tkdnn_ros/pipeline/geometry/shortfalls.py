@@ -17,14 +17,16 @@ class Shortfalls:
         self._counts: Counter[tuple[str, str]] = Counter()
         self._first: dict[tuple[str, str], str] = {}
         self._located: set[str] = set()
+        self._has_scene = False
         self._rejections: dict[str, str] = {}
 
     def noting(self, moments: Iterable[Moment]) -> Iterator[Moment]:
         """Passes the moments on, and counts them."""
         for moment in moments:
             camera = moment.result.sample.camera.name
-            if moment.result.scene:
+            if moment.result.located:
                 self._located.add(camera)
+            self._has_scene |= moment.result.scene is not None
             if problem := moment.result.problem:
                 self._counts[camera, problem.cause] += 1
                 self._first.setdefault((camera, problem.cause), str(problem))
@@ -44,6 +46,11 @@ class Shortfalls:
         if self._rejections:
             raise TkdnnError(
                 "\n".join(["some frames gave no result. The others are complete.", *self._rejections.values()])
+            )
+        if self._located and not self._has_scene and not failures:
+            raise TkdnnError(
+                "the boxes are complete, but there are no objects, since the required cameras never all looked at one "
+                "time. Check that each has frames, or set camera.NAME.required to false."
             )
         if failures:
             raise TkdnnError("\n".join(["the boxes are complete, but a camera gave no objects at all.", *failures]))

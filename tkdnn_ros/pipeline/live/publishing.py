@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from tkdnn_ros.options import NodeOptions
+from tkdnn_ros.perception.scene import Scene
 from tkdnn_ros.pipeline.live.locating import Locating
 from tkdnn_ros.pipeline.live.newest import NewestOnly
 from tkdnn_ros.pipeline.live.rate_cap import RateCap
@@ -45,7 +46,7 @@ class Publishing:
         self.helpers: list[NewestOnly[Any] | Locating] = [*self._spare]
         self.locating: Locating | None = None
         if pipeline.locator and pipeline.geometry:
-            self.locating = Locating(pipeline.locator, pipeline.geometry, self._publish_scene)
+            self.locating = Locating(pipeline.locator, pipeline.geometry, self._publish_located, self._publish_scene)
             self.helpers.append(self.locating)
 
     def publish(self, results: Sequence[Result], left_at: float) -> None:
@@ -53,6 +54,7 @@ class Publishing:
         journeys = [self._publish_first(result, left_at) for result in results]
         if self.locating:  # or, under overload, objects would grow stale while boxes took the CPU
             self.locating.catch_up()
+        to_locate = []
         for result, journey in zip(results, journeys, strict=True):
             camera, boxes, tally = result.sample.camera, result.detections, self._tallies[result.sample.origin]
             result.journey = journey
@@ -66,9 +68,11 @@ class Publishing:
             if not self._admits_spare(result.sample):
                 result.sample.picture = None  # it holds pinned or GPU memory, and the wait for geometry can be long
             if self.locating and camera.name in self.locating.locator.cameras:
-                self.locating.offer(result)
+                to_locate.append(result)
             else:
                 self._offer_spare(result)
+        if self.locating and to_locate:
+            self.locating.offer(to_locate)
 
     def _publish_first(self, result: Result, left_at: float) -> Journey:
         sample, options = result.sample, self._options[result.sample.origin]
@@ -80,10 +84,13 @@ class Publishing:
             total_ms, queue_ms, age_ms, self._tallies[sample.origin].dropped, result.blindness or stamp_fault
         )
 
-    def _publish_scene(self, result: Result) -> None:
+    def _publish_scene(self, scene: Scene) -> None:
+        self._outlet.send(self._due(When.SCENE), scene)
+
+    def _publish_located(self, result: Result) -> None:
         tally = self._tallies[result.sample.origin]
-        if result.scene:
-            self._outlet.send(self._due(When.SCENE), result.scene)
+        if result.located:
+            self._outlet.send(self._due(When.LOCATED, result.sample.camera), result)
             tally.count("located")
         if result.problem:
             tally.geometry_problem = result.problem

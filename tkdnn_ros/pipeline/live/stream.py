@@ -78,8 +78,6 @@ class LiveStream:
     def swap_detector(self, swap: Callable[[], None], max_batch: int) -> None:
         """Calls the result of `Pipeline.prepare_swap` between two batches, and waits for that."""
         self._dispatcher.between_batches(swap, max_batch)
-        if self._publishing.locating and self._pipeline.locator:
-            self._publishing.locating.locator = self._pipeline.locator
 
     def stop(self) -> None:
         """Ends the threads. Call it after the last `receive`: then nothing more is published, and all is counted."""

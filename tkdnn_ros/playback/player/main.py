@@ -8,6 +8,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
@@ -38,6 +39,7 @@ log = logging.getLogger("tkdnn_ros.player")
 
 _INTERRUPTED = 130
 _RECORDER_TIMEOUT_S = 10.0
+_QUIET_S = 0.5
 _OBJECTS_TIMEOUT_S = 2.0
 
 _PLUGINS = {".mcap": "rosbag2_storage_mcap", ".db3": "rosbag2_storage_default_plugins"}
@@ -166,7 +168,14 @@ def _await_objects(detector: str, player: "Player", scenes: "SceneCounter") -> N
     """Gives the last frames' objects time to follow their boxes. A detector that should give some must do so."""
     if not scenes.is_advertised():
         return
-    player.spin_until(lambda: scenes.count >= player.answered.total(), _OBJECTS_TIMEOUT_S)
+    ended_at = time.monotonic()
+
+    def has_all() -> bool:
+        # A batch gives one list, so their number is not known.
+        is_quiet = scenes.count > 0 and time.monotonic() - max(scenes.heard_at, ended_at) > _QUIET_S
+        return is_quiet or scenes.count >= player.answered.total()
+
+    player.spin_until(has_all, _OBJECTS_TIMEOUT_S)
     if not scenes.count:
         raise TkdnnError(f"{detector} gave no objects for any frame. Its log and its diagnostics say what it lacks.")
     log.info("%d lists of objects for %d results.", scenes.count, player.answered.total())

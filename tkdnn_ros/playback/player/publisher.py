@@ -21,7 +21,7 @@ from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, IMAG
 from tkdnn_ros.node.endpoints import advertise, message_class
 from tkdnn_ros.node.publishers import LATCHED
 from tkdnn_ros.pipeline.geometry.topics import Input
-from tkdnn_ros.pipeline.outputs import PER_FRAME, Output, Topic, When, recorded_topics
+from tkdnn_ros.pipeline.outputs import WITH_LOCATE, Output, Topic, When, recorded_topics
 from tkdnn_ros.playback.player.cues import Cue, is_static
 
 log = logging.getLogger(__name__)
@@ -222,7 +222,7 @@ class Recorder:
         for topic in self._topics:
             name = topic.name(detector)
             output = topic.output
-            if output.when is not When.SCENE and not output.is_for:  # the others depend on `locate` and the task
+            if output.when not in WITH_LOCATE and not output.is_for:  # the others depend on `locate` and the task
                 self._declare(topic)
             qos = LATCHED if output.when is When.MODEL else _RESULTS_DEPTH
             node.create_subscription(message_class(output.type), name, self._saver(topic), qos, raw=True)
@@ -233,7 +233,7 @@ class Recorder:
 
     def has_all(self, results: int, scenes: int) -> bool:
         """Whether every output of this many frames and this many scenes is written."""
-        due = {**dict.fromkeys(PER_FRAME, results), When.SCENE: scenes}
+        due = {When.FIRST: results, When.AFTER: results, When.SCENE: scenes}
         awaited = (topic.output for topic in self._topics if self._is_certain(topic))
         return all(self._counts[output] >= due.get(output.when, 0) for output in awaited)
 
@@ -263,6 +263,7 @@ class SceneCounter:
         self._node = node
         self._topic = f"{detector}/objects"
         self.count = 0
+        self.heard_at = 0.0
         node.create_subscription(Detection3DArray, self._topic, self._add, _RESULTS_DEPTH, raw=True)
 
     def is_advertised(self) -> bool:
@@ -271,3 +272,4 @@ class SceneCounter:
 
     def _add(self, _: bytes) -> None:
         self.count += 1
+        self.heard_at = time.monotonic()

@@ -69,7 +69,7 @@ def write_outputs(
             summary = summaries[camera.name]
             summary.frames += not result.rejection
             summary.boxes += len(result.detections)
-            summary.located += result.scene is not None
+            summary.located += result.located is not None
             if reports.allows():
                 progress("frames", done, max(done, total))
         if recorded:

@@ -42,7 +42,7 @@ def replay(job: Job, options: Mapping[str, Any], progress: Report = lambda *_: N
         shared = parse_options(Options, detector_options(options))
         views = sum(view_count(settings.applied(shared, camera).tiles) for camera in cameras)
         model, settled = load_model(detector_options(options), {"max_batch": min(views, MAX_BATCH)})
-        lent = (_BATCHES_AHEAD + 1) * settled.max_batch + 1  # to the pipeline, and the frame that was written last
+        lent = (_BATCHES_AHEAD + 1) * settled.max_batch + 2  # to the pipeline, the frame written last, and the next
         has_jpeg = any(bag.topics[camera.topic].type == COMPRESSED_IMAGE for camera in cameras)
         leave_jpeg = has_jpeg and decoder_name(settled) != "cpu"
         with (

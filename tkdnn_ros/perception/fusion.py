@@ -1,0 +1,283 @@
+"""Fuses the frames of all cameras into one scene: a list of objects, and the obstacles."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
+from itertools import count
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.options import PipelineOptions
+from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
+from tkdnn_ros.perception.depth_image import DepthImage
+from tkdnn_ros.perception.measurement import ImageRegion, Measurement, measure
+from tkdnn_ros.perception.motion import LEAST_EVIDENCE, Odometry, ScanHistory
+from tkdnn_ros.perception.object_filter import Lifetimes, ObjectFilter
+from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Points, Records
+from tkdnn_ros.perception.obstacles import (
+    COLUMN,
+    ObstacleMemory,
+    column_points,
+    in_view,
+    measured_columns,
+    move_columns,
+    outline_columns,
+    outline_points,
+    sight_lines,
+)
+from tkdnn_ros.perception.readings import HeightBand
+from tkdnn_ros.perception.scans import CloudScan, DepthScan, FrameGeometry
+from tkdnn_ros.perception.scene import LocatedBoxes, Scene
+
+_LEAST_INTERVALS = 3  # of its own camera, for which any sighting counts
+_UNCONFIRMED_S = 0.35
+_LEAST_MEMORY_M = 1.5
+_MOST_MEMORY_M = 5.0
+_TOO_NEAR_M = 1.0
+_TOO_NEAR_S = 10.0
+_NO_POINTS = np.zeros((0, 3), np.float32)
+
+
+class Classes(NamedTuple):
+    """A model's class names, and the length, width and height of each, or NaN."""
+
+    labels: tuple[str, ...]
+    sizes: Floats
+
+
+class CameraFrameInput(NamedTuple):
+    """What one usable frame brings."""
+
+    camera: str
+    stamp_ns: int
+    interval_s: float
+    """The usual time between its camera's frames."""
+    boxes: Detections
+    classes: Classes
+    geometry: FrameGeometry
+    region: ImageRegion
+    options: PipelineOptions
+    is_listed: NDArray[np.bool_] | None = None
+    """Whether objects of each class are listed, and last whether those of no class are. By default all are."""
+
+
+@dataclass
+class _LastFrame:
+    """What a camera's last frame adds to the scene."""
+
+    number: int
+    scans: ScanHistory = field(default_factory=ScanHistory)
+    pose: Floats | None = None
+    columns: Records = field(default_factory=lambda: np.zeros(0, COLUMN))
+    points: Points = field(default_factory=lambda: _NO_POINTS)
+    """Of the boxes that no object stands for."""
+    memory_m: float = _LEAST_MEMORY_M
+    ground_z: float = 0.0
+
+
+class Fusion:
+    """Takes usable frames, and gives the scene. It is for one thread.
+
+    `ids` numbers the objects that take no track's id.
+    """
+
+    def __init__(self, cameras: Sequence[str], options: PipelineOptions, ids: Iterator[int]) -> None:
+        self._options = options
+        self._names = list(cameras)
+        self._filter = ObjectFilter(len(cameras), ids)
+        self._memory = ObstacleMemory()
+        self._labels: tuple[str, ...] = ()
+        self._is_listed = np.ones((len(cameras), 1), bool)
+        self.restart()
+
+    def restart(self) -> None:
+        """Forgets all, as when a bag loops."""
+        self._cameras = {name: _LastFrame(number) for number, name in enumerate(self._names)}
+        self._odometry = Odometry()
+        self._start_ns: int | None = None
+        self._filter.clear()
+        self._memory.clear()
+
+    def add(self, frame: CameraFrameInput) -> LocatedBoxes:
+        """Takes one frame, and gives the places of its boxes. After a `GeometryError`, the scene has not changed."""
+        last = self._cameras[frame.camera]
+        options = frame.options
+        boxes = frame.boxes
+        track_ids = np.full(len(boxes), -1) if boxes.track_id is None else boxes.track_id.copy()
+        band = HeightBand(options.obstacle_min_height, options.obstacle_max_height, options.obstacle_range_m or 0.0)
+        headings = self._filter.headings(last.number, track_ids)
+        measurement = measure(boxes, frame.classes.sizes, headings, frame.geometry, frame.region, band)
+
+        if self._start_ns is None:
+            self._start_ns = frame.stamp_ns
+        time = self._seconds(frame.stamp_ns)
+        self._follow_classes(frame.classes.labels)
+        self._is_listed[last.number] = True if frame.is_listed is None else frame.is_listed
+        self._follow_robot(time, frame.geometry.ground)
+        rows = self._update_objects(last, frame, measurement, time)
+        self._update_obstacles(last, frame, measurement, rows, time)
+
+        bodies = measurement.bodies[: len(boxes)]
+        return LocatedBoxes(
+            frame_id=self._options.target_frame,
+            object_id=self._filter.ids_of(rows[: len(boxes)]),
+            position=bodies["position"],
+            covariance=bodies["covariance"],
+            camera_position=measurement.eye,
+        )
+
+    def scene(self, stamp_ns: int, cameras: Sequence[str]) -> Scene:
+        """The scene as of a stamp. Only these cameras' last frames count as what is seen now."""
+        for name, last in self._cameras.items():
+            if name not in cameras and len(last.columns):
+                self._memory.release(last.number)
+                last.columns = last.columns[:0]
+        current = [self._cameras[name] for name in cameras]
+        objects, footprints = self._filter.objects(self._seconds(stamp_ns), self._labels, self._is_listed)
+        options = self._options
+        is_low = footprints[:, 2] - footprints[:, 5] / 2 < current[0].ground_z + options.obstacle_max_height
+        # What has no box is there as cells. Its footprint is only needed for its way ahead.
+        sweeps_unknown = options.obstacle_horizon_s > 0 and options.obstacle_source == "all"
+        is_drawn = is_low & ((footprints[:, 9] > 0) | sweeps_unknown)
+        parts = [outline_points(footprints[is_drawn], options.obstacle_horizon_s), self._memory.points()]
+        for last in current:
+            parts += column_points(last.columns, False), last.points
+        poses = {name: last.pose for name, last in self._cameras.items() if last.pose is not None}
+        return Scene(stamp_ns, options.target_frame, objects, poses, np.concatenate(parts))
+
+    def _seconds(self, stamp_ns: int) -> float:
+        return (stamp_ns - (self._start_ns or 0)) / 1e9
+
+    def _follow_classes(self, labels: tuple[str, ...]) -> None:
+        """After a reload, an object keeps its class if the new model has one of that name."""
+        if labels is not self._labels and labels != self._labels:
+            numbers = {name: number for number, name in enumerate(labels)}
+            self._filter.rename_classes(np.array([numbers.get(name, UNKNOWN_CLASS) for name in self._labels], np.int32))
+            self._is_listed = np.ones((len(self._names), len(labels) + 1), bool)
+            self._labels = labels
+
+    def _follow_robot(self, time: float, pose: Floats) -> None:
+        jump = self._odometry.follow(time, pose)
+        if jump is None:
+            return
+        self._filter.move(jump)
+        self._memory.move(jump)
+        for last in self._cameras.values():
+            last.scans.clear()
+            move_columns(last.columns, jump)
+            last.points = (last.points @ jump[:3, :3].T + jump[:3, 3]).astype(np.float32)
+
+    def _update_objects(
+        self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, time: float
+    ) -> Indices:
+        least_s = _LEAST_INTERVALS * frame.interval_s
+        listed_s = max(frame.options.object_lifetime_s, least_s, 1e-3)
+        unconfirmed_s = min(max(_UNCONFIRMED_S, least_s), listed_s)
+        lifetimes = Lifetimes(unconfirmed_s, listed_s, max(frame.options.track_lifetime_s, least_s) + least_s)
+        bodies = measurement.bodies
+        view = measurement.view
+        scan_time = self._seconds(view.stamp_ns) if view else time
+        rows = self._filter.update(last.number, bodies, time, scan_time, lifetimes, self._odometry.speed)
+        if view is None:
+            self._hold_what_is_too_near(measurement, rows, time)
+            return rows
+        suspects, serials = self._filter.suspects(bodies, rows)
+        samples = bodies["samples"]
+        if len(suspects):
+            evidence = last.scans.evidence(scan_time, view, measurement.eye, samples[suspects], serials[suspects])
+            self._filter.set_moving(rows[suspects], evidence, LEAST_EVIDENCE)
+        last.scans.add(scan_time, view, samples, serials)
+        return rows
+
+    def _hold_what_is_too_near(self, measurement: Measurement, rows: Indices, time: float) -> None:
+        """A model loses a body that fills the view, and one camera alone cannot see that it is still there."""
+        is_cut = measurement.frustums["is_cut"] > 0
+        if is_cut[:, 0].any():
+            bodies = measurement.bodies
+            distance = np.linalg.norm((bodies["position"] - measurement.eye)[:, :2], axis=1)
+            is_near = distance - bodies["size"][:, :2].min(axis=1) / 2 < _TOO_NEAR_M
+            is_leaving = is_cut[:, 1] != is_cut[:, 3]
+            is_held = is_near & is_cut[:, 0] & ~is_leaving & (bodies["track_id"] >= 0) & (rows >= 0)
+            self._filter.hold(rows[is_held], time + _TOO_NEAR_S)
+
+    def _update_obstacles(
+        self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, rows: Indices, time: float
+    ) -> None:
+        geometry = measurement.geometry
+        bodies = measurement.bodies[: len(measurement.frustums)]
+        last.pose = geometry.pose
+        last.ground_z = geometry.ground[2, 3]
+        last.memory_m = _memory_radius(measurement, frame.region)
+        last.points = _NO_POINTS
+        is_loose = rows[: len(bodies)] < 0
+        if is_loose.any():
+            is_placed = np.abs(np.hstack([bodies["position"], bodies["size"]])).max(axis=1) < 1e8
+            lines = sight_lines(measurement.frustums[~is_placed], measurement, frame.options.obstacle_max_height)
+            last.points = np.concatenate([outline_points(_footprints(bodies[is_loose & is_placed]), 0.0), lines])
+        radius_m = max(each.memory_m for each in self._cameras.values())
+        if measurement.view:
+            seen = last.columns = measured_columns(measurement, self._options.obstacle_source == "objects")
+        else:
+            is_near = np.linalg.norm((bodies["position"] - geometry.ground[:3, 3])[:, :2], axis=1) < radius_m
+            is_kept = is_near & ~is_loose & (bodies["track_id"] >= 0)
+            seen = (
+                in_view(outline_columns(_footprints(bodies[is_kept])), measurement) if is_kept.any() else last.columns
+            )
+        self._memory.update(last.number, time, seen, measurement, radius_m)
+
+
+def _footprints(bodies: Records) -> Floats:
+    return np.column_stack([bodies["position"], bodies["size"], bodies["heading"], np.zeros((len(bodies), 3))])
+
+
+def _memory_radius(measurement: Measurement, region: ImageRegion) -> float:
+    """How far from the robot the ground, and so whatever is low, leaves a camera's view."""
+    geometry = measurement.geometry
+    up = geometry.ground[:3, 2]
+    offset = measurement.eye - geometry.ground[:3, 3]
+    rises = _edge_directions(geometry.camera, region.box) @ (up @ geometry.pose[:3, :3])
+    sinking = max(-min(rises.tolist()), 0.01)
+    blind_m = float(offset @ up) * math.sqrt(max(1 - sinking**2, 0)) / sinking
+    return min(max(blind_m + math.hypot(offset[0], offset[1]) + 0.5, _LEAST_MEMORY_M), _MOST_MEMORY_M)
+
+
+@lru_cache(maxsize=64)
+def _edge_directions(camera: CameraModel, box: tuple[int, int, int, int]) -> Floats:
+    left, top, right, bottom = box
+    x = (left + right) / 2
+    y = (top + bottom) / 2
+    return camera.directions([(left, y), (right - 1, y), (x, top), (x, bottom - 1)])
+
+
+@cache
+def warm_up() -> None:
+    """Compiles each loop, or loads it from the cache, so that no frame waits for that."""
+    info = CameraInfo("eye", 64, 48, "", (), (40, 0, 32, 0, 40, 24, 0, 0, 1), (0,) * 9, (0,) * 12)
+    camera = CameraModel.of(info, 64, 48, True)
+    pose = np.array([[0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0.5], [0, 0, 0, 1]])
+    classes = Classes(("thing",), np.ones((1, 3)))
+    box = np.array([[20, 10, 40, 40]], np.float32)
+    boxes = Detections(
+        box, np.ones(1, np.float32), np.zeros(1, np.int32), classes.labels, track_id=np.ones(1, np.int64)
+    )
+    options = PipelineOptions()
+    fusion = Fusion(["eye"], options, count())
+    for step in range(12):
+        stamp_ns = step * 10**8
+        depth = np.full((48, 64), 1.0 + step / 20, np.float32)
+        points = (camera.rays(np.indices((64, 48)).reshape(2, -1).T) * depth[0, 0]).astype(np.float32)
+        scans = (
+            DepthScan(DepthImage("eye", depth), camera, pose, stamp_ns),
+            DepthScan(DepthImage("eye", (depth * 1000).astype(np.uint16)), camera, pose, stamp_ns),
+            CloudScan(points, pose, stamp_ns),
+            None,
+        )
+        geometry = FrameGeometry(camera, pose, np.eye(4), scans[step % 4])
+        fusion.add(
+            CameraFrameInput("eye", stamp_ns, 0.1, boxes, classes, geometry, ImageRegion((0, 0, 64, 48)), options)
+        )
+        fusion.scene(stamp_ns, ["eye"])

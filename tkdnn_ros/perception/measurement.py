@@ -1,0 +1,332 @@
+"""All that one frame shows: a body for each box, the bodies that no box explains, and the cells where things stand."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.images.ignore_mask import IgnoreMask
+from tkdnn_ros.images.masks import Masks
+from tkdnn_ros.perception.camera_model import CameraModel
+from tkdnn_ros.perception.clusters import Clusters, find_clusters
+from tkdnn_ros.perception.compiled import compiled
+from tkdnn_ros.perception.footprints import MaskPixels, ViewPoints, measure_boxes, measure_unknown
+from tkdnn_ros.perception.objects import Floats, Points, Records
+from tkdnn_ros.perception.range_image import RangeImage, nearest_ranges
+from tkdnn_ros.perception.ranging import camera_position, fit_bodies, frustums_of
+from tkdnn_ros.perception.readings import HeightBand, Readings, SensorModel, read_scan
+from tkdnn_ros.perception.scans import FrameGeometry
+
+BODY = np.dtype(
+    [
+        ("position", "f8", 3),  # of its centre, or NaN
+        ("covariance", "f8", (3, 3)),
+        ("size", "f8", 3),
+        ("heading", "f8"),
+        ("score", "f8"),
+        ("track_id", "i8"),  # -1 while its track is unconfirmed
+        ("class_id", "i4"),  # or -1, which is `UNKNOWN_CLASS`
+        ("same_as", "i4"),  # the body of another box that shows the same thing, or -1
+        ("samples", "f4", (16, 3)),  # some of its readings
+        ("is_measured", "?"),  # by the sensor, rather than from the ground and its class's size
+        ("is_partial", "?"),  # the image's border hides where it ends
+        ("stands_free", "?"),  # for a body without a box: it is no piece of something larger
+    ],
+    align=True,
+)
+"""One thing as one frame shows it: an upright cuboid."""
+
+_MAX_UNKNOWN = 128
+_STEEPEST_GROUND = math.cos(math.radians(60))
+_FREE_BESIDE_M = 0.15
+_VIEW_SAMPLES = 220  # along each side: enough to fill each bin of a range image
+
+
+class ImageRegion(NamedTuple):
+    """The part of an image in which things count."""
+
+    box: tuple[int, int, int, int]
+    """Left, top, right and bottom."""
+    ignore: IgnoreMask | None = None
+
+
+class SensorView(NamedTuple):
+    """What a depth image or a cloud adds to a frame."""
+
+    sensor: SensorModel
+    stamp_ns: int
+    ranges: RangeImage
+    clusters: Clusters
+    """In the ground frame."""
+
+
+class Measurement(NamedTuple):
+    """One frame in metres."""
+
+    bodies: Records
+    """A `BODY` in the target frame for each box, and then one for each small cluster that no box explains."""
+    frustums: Records
+    """Of the boxes, in the ground frame."""
+    geometry: FrameGeometry
+    eye: Floats
+    """The camera's position in the target frame."""
+    field_of_view: RangeImage
+    """It has a reading in each direction that the camera sees."""
+    view: SensorView | None
+
+
+def measure(
+    boxes: Detections,
+    class_sizes: Floats,
+    headings: Floats,
+    geometry: FrameGeometry,
+    region: ImageRegion,
+    band: HeightBand,
+) -> Measurement:
+    """Places a frame in metres, or raises `GeometryError`.
+
+    `class_sizes` has a row for each class, and `headings` the earlier heading of each box's body, or NaN.
+    """
+    camera = geometry.camera
+    ground = geometry.ground
+    if not ground[2, 2] > _STEEPEST_GROUND:
+        raise GeometryError(
+            "not_upright",
+            "the z axes of target_frame and ground_frame are over 60 degrees apart. Name frames whose z points up.",
+        )
+    from_target = inverse_pose(ground)
+    pose = from_target @ geometry.pose
+    eye = camera_position(camera, pose)
+    yaw = math.atan2(ground[1, 0], ground[0, 0])
+    frustums = frustums_of(boxes.xyxy, class_sizes[boxes.class_id], camera, pose, np.array(region.box, np.float64))
+    bodies = np.zeros(len(boxes) + _MAX_UNKNOWN * (geometry.scan is not None), BODY)
+    track_ids = np.full(len(boxes), -1) if boxes.track_id is None else boxes.track_id
+    _start_bodies(bodies, headings, yaw)
+
+    count = len(boxes)
+    view = None
+    if geometry.scan:
+        readings = read_scan(geometry.scan, from_target, pose, band)
+        to_sensor = _axes_at(pose, readings.origin)
+        ranges = RangeImage(nearest_ranges(readings.points, readings.is_ground, to_sensor), to_sensor @ from_target)
+        clusters, beside = _measure_readings(readings, frustums, boxes.mask, camera, pose, eye, region, bodies)
+        count += len(beside) // 2
+        has_room = RangeImage(ranges.ranges, to_sensor).clearance(beside)
+        _judge_standing_free(bodies[len(boxes) : count], beside, has_room, camera, pose, eye, region)
+        view = SensorView(readings.sensor, geometry.scan.stamp_ns, ranges, clusters)
+    fit_bodies(frustums, eye, camera.matrix[0, 0], bodies)
+    bodies = bodies[:count]
+    _finish_bodies(
+        bodies, boxes.class_id.astype(np.int64), boxes.score.astype(np.float64), track_ids.copy(), ground, yaw
+    )
+    field_of_view = RangeImage(_field_of_view(camera, region.box), _axes_at(pose, eye) @ from_target)
+    return Measurement(bodies, frustums, geometry, camera_position(camera, geometry.pose), field_of_view, view)
+
+
+@compiled
+def inverse_pose(pose: Floats) -> Floats:
+    """The inverse of a rigid motion's 4 x 4 matrix."""
+    inverse = np.zeros((4, 4))
+    inverse[3, 3] = 1
+    for row in range(3):
+        for column in range(3):
+            inverse[row, column] = pose[column, row]
+            inverse[row, 3] -= pose[column, row] * pose[column, 3]
+    return inverse
+
+
+def _axes_at(pose: Floats, origin: Floats) -> Floats:
+    """The matrix into a frame that has a pose's axes, and another origin."""
+    moved = pose.copy()
+    moved[:3, 3] = origin
+    return inverse_pose(moved)
+
+
+@lru_cache(maxsize=64)
+def _field_of_view(camera: CameraModel, box: tuple[int, int, int, int]) -> NDArray[np.float32]:
+    columns = np.linspace(box[0], box[2] - 1, _VIEW_SAMPLES)
+    rows = np.linspace(box[1], box[3] - 1, _VIEW_SAMPLES)
+    directions = camera.directions(np.stack(np.meshgrid(columns, rows), axis=-1).reshape(-1, 2))
+    return nearest_ranges(directions.astype(np.float32), np.ones(len(directions), bool), np.eye(4))
+
+
+def _measure_readings(
+    readings: Readings,
+    frustums: Records,
+    masks: Masks | None,
+    camera: CameraModel,
+    pose: Floats,
+    eye: Floats,
+    region: ImageRegion,
+    bodies: Records,
+) -> tuple[Clusters, Points]:
+    """Clusters the readings in view, and measures the bodies. Also returns the places beside each unknown body."""
+    sensor = readings.sensor
+    to_image = _to_image_axes(camera, pose, eye)
+    points, heights, is_in_band, axes = _above_ground(
+        readings.points, readings.heights, readings.is_ground, readings.is_in_band, to_image
+    )
+    columns, rows = _project(camera, axes, region)
+    is_in_band &= np.isfinite(columns)
+    clusters = find_clusters(points, heights, is_in_band, readings.origin, sensor.cell_m, readings.band.reach_m)
+    seen = ViewPoints(points, heights, columns, rows, clusters.cell_of)
+    noise = sensor.noise_m, sensor.noise_per_m2
+    order = frustums["distance"].argsort(kind="stable").astype(np.int32)
+    sample_area_px = readings.sample_angle**2 * camera.matrix[0, 0] * camera.matrix[1, 1]
+    mask_pixels = _mask_pixels(masks, len(frustums))
+    measure_boxes(frustums, order, seen, mask_pixels, clusters.cells, eye, sample_area_px, *noise, bodies)
+    beside = measure_unknown(seen, clusters.cells, clusters.sizes, readings.origin, *noise, bodies[len(frustums) :])
+    return clusters, beside
+
+
+def _to_image_axes(camera: CameraModel, pose: Floats, eye: Floats) -> Floats:
+    matrix = _axes_at(pose, eye)
+    matrix[:3] = camera.rotation @ matrix[:3]
+    return matrix
+
+
+@compiled
+def _above_ground(
+    points: Points,
+    heights: NDArray[np.float32],
+    is_ground: NDArray[np.bool_],
+    is_in_band: NDArray[np.bool_],
+    to_image: Floats,
+) -> tuple[Points, NDArray[np.float32], NDArray[np.bool_], NDArray[np.float32]]:
+    """The points that are not ground, their heights, their flags, and the same points as 3 x N in the image's axes."""
+    count = 0
+    for flag in is_ground:
+        count += not flag
+    kept = np.empty((count, 3), np.float32)
+    kept_heights = np.empty(count, np.float32)
+    kept_in_band = np.empty(count, np.bool_)
+    axes = np.empty((3, count), np.float32)
+    count = 0
+    for index in range(len(points)):
+        if is_ground[index]:
+            continue
+        x = points[index, 0]
+        y = points[index, 1]
+        z = points[index, 2]
+        for axis in range(3):
+            kept[count, axis] = points[index, axis]
+            axes[axis, count] = (
+                to_image[axis, 0] * x + to_image[axis, 1] * y + to_image[axis, 2] * z + to_image[axis, 3]
+            )
+        kept_heights[count] = heights[index]
+        kept_in_band[count] = is_in_band[index]
+        count += 1
+    return kept, kept_heights, kept_in_band, axes
+
+
+def _project(
+    camera: CameraModel, axes: NDArray[np.float32], region: ImageRegion
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """The columns and rows of 3 x N points. A column is NaN outside the region, and on its mask."""
+    with np.errstate(all="ignore"):
+        columns, rows = (each.astype(np.float32, copy=False) for each in camera.columns_and_rows(*axes))
+    ignored = region.ignore.pixels(camera.width, camera.height) if region.ignore else _NOTHING_IGNORED
+    _hide_outside(columns, rows, *region.box, ignored)
+    return columns, rows
+
+
+_NOTHING_IGNORED = np.zeros((0, 0), bool)
+
+
+@compiled
+def _hide_outside(
+    columns: NDArray[np.float32],
+    rows: NDArray[np.float32],
+    left: int,
+    top: int,
+    right: int,
+    bottom: int,
+    ignored: NDArray[np.bool_],
+) -> None:
+    for index in range(len(columns)):
+        column = columns[index] + 0.5
+        row = rows[index] + 0.5
+        is_inside = left <= column < right and top <= row < bottom
+        if not is_inside or (len(ignored) > 0 and ignored[int(row), int(column)]):
+            columns[index] = np.nan
+
+
+def _mask_pixels(masks: Masks | None, count: int) -> MaskPixels:
+    """A box whose mask is empty is left to its box."""
+    places = np.zeros((count, 5), np.int64)
+    pieces = [np.zeros(0, bool)]
+    start = 0
+    for row, patch in enumerate(masks.patches if masks else ()):
+        if patch.words.any():
+            pixels = patch.pixels()
+            places[row] = start, patch.left, patch.top, pixels.shape[1], pixels.shape[0]
+            pieces.append(pixels.ravel())
+            start += pixels.size
+    return MaskPixels(np.concatenate(pieces), places)
+
+
+def _judge_standing_free(
+    bodies: Records,
+    beside: Points,
+    clearance: NDArray[np.float32],
+    camera: CameraModel,
+    pose: Floats,
+    eye: Floats,
+    region: ImageRegion,
+) -> None:
+    """A body stands free if both places beside it are in view, and nothing was seen there or before them."""
+    if len(bodies):
+        to_image = _to_image_axes(camera, pose, eye)
+        axes = (to_image[:3, :3] @ beside.T + to_image[:3, 3:]).astype(np.float32)
+        is_free = np.isfinite(_project(camera, axes, region)[0]) & ~(clearance < _FREE_BESIDE_M)
+        bodies["stands_free"] = is_free[::2] & is_free[1::2]
+
+
+@compiled
+def _start_bodies(bodies: Records, headings: Floats, yaw: float) -> None:
+    for row in range(len(bodies)):
+        bodies[row].same_as = -1
+        bodies[row].heading = headings[row] - yaw if row < len(headings) else np.nan
+
+
+@compiled
+def _finish_bodies(
+    bodies: Records,
+    class_ids: NDArray[np.int64],
+    scores: Floats,
+    track_ids: NDArray[np.int64],
+    pose: Floats,
+    yaw: float,
+) -> None:
+    """Gives each body what its box says, and brings it from the ground frame to the target frame."""
+    turned = np.empty((3, 3))
+    for row in range(len(bodies)):
+        body = bodies[row]
+        has_box = row < len(class_ids)
+        body.class_id = class_ids[row] if has_box else -1
+        body.score = scores[row] if has_box else 1.0
+        body.track_id = track_ids[row] if has_box else -1
+        body.heading += yaw
+        x, y, z = body.position
+        for i in range(3):
+            body.position[i] = pose[i, 0] * x + pose[i, 1] * y + pose[i, 2] * z + pose[i, 3]
+            for j in range(3):
+                turned[i, j] = 0
+                for k in range(3):
+                    turned[i, j] += pose[i, k] * body.covariance[k, j]
+        for i in range(3):
+            for j in range(3):
+                body.covariance[i, j] = (
+                    turned[i, 0] * pose[j, 0] + turned[i, 1] * pose[j, 1] + turned[i, 2] * pose[j, 2]
+                )
+        samples = body.samples
+        for sample in range(len(samples)):
+            a = samples[sample, 0]
+            b = samples[sample, 1]
+            c = samples[sample, 2]
+            for i in range(3):
+                samples[sample, i] = pose[i, 0] * a + pose[i, 1] * b + pose[i, 2] * c + pose[i, 3]

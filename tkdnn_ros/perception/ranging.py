@@ -1,0 +1,363 @@
+"""Places boxes in metres with one camera alone: from their edges, the ground and their class's size.
+
+All is in the ground frame, whose z axis points up and whose x axis is the robot's. A body is an upright cuboid. At a
+given heading each cue is linear in its centre and size, so a few hypotheses are tried and merged by how well they fit.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.perception.camera_model import CameraModel
+from tkdnn_ros.perception.compiled import compiled
+from tkdnn_ros.perception.objects import Floats, Records
+
+FRUSTUM = np.dtype(
+    [
+        ("box", "f8", 4),  # left, top, right and bottom, in the calibration's pixels
+        ("normals", "f8", (4, 3)),  # of the edges' planes, inwards, clockwise from the foot: foot, side, head, side
+        ("is_cut", "u1", 4),  # the edge is the image's border, and the body may go on behind it
+        ("centre", "f8", 3),  # the unit vector through the middle
+        ("away", "f8", 3),  # the axis along which range is measured: level, unless the view is steep
+        ("opening", "f8", 2),  # the box's height and width, at one metre
+        ("drop", "f8"),  # how far the foot's edge is below the camera, at one metre
+        ("class_size", "f8", 3),  # or NaN
+        ("distance", "f8"),  # a first guess, or NaN
+        ("spread", "f8"),  # the standard deviation of that guess's logarithm
+    ],
+    align=True,
+)
+"""A box as the space that it covers, with its apex in the camera."""
+
+_BORDER = 0.006  # of the image's side, and a pixel more: detectors stop a little short of the border
+_STEEP = math.sin(math.radians(60))
+# Two places on each edge, clockwise from the left one, and then the centre, in shares of the box.
+_PLACES = np.array([[0, 3], [0, 1], [1, 0], [3, 0], [4, 1], [4, 3], [3, 4], [1, 4], [2, 2]]) / 4
+_SHARE_IN_VIEW = 0.7  # of a body, for each edge that the border cuts
+_LEAST_DROP = 0.02  # nearer to the horizon, a tilt of one degree hides where a foot stands
+
+GROUND_NOISE_M = 0.03
+GROUND_TILT = 0.015
+"""How far the true ground is from the plane of the transforms: metres, and radians more."""
+_EDGE_NOISE_PX = 1.0
+_EDGE_NOISE_SHARE = 0.02
+_LEAST_HIDDEN = 0.1  # shares of a body that the border cuts
+_HIDDEN_SPREAD = 0.3
+_LIFT_GATE = 3.0  # this many standard deviations above the ground, a body is as likely to stand on something
+
+# Six headings at the class's size, of which the robot's own is the likeliest, as on a road or in an aisle. Two more
+# are for an odd size, such as a child's, and the last is for any pose on the ground, such as that of a fallen person.
+_CHANCES = np.array([0.5, 0.08, 0.08, 0.17, 0.08, 0.08, 0.005, 0.005, 0.002])
+_USUAL_HYPOTHESES = 6
+_ANY_POSE = 8
+_ODD_SPREAD = 0.3
+_SIDE_SPREAD = np.array([0.15, 0.15, 0.03])  # how much members of a class differ in each side alone
+
+
+def frustums_of(xyxy: NDArray[Any], class_sizes: Floats, camera: CameraModel, pose: Floats, view: Floats) -> Records:
+    """A `FRUSTUM` for each of N x 4 boxes that were found inside `view`, itself a box.
+
+    `pose` takes points from the camera's optical frame to the ground frame.
+    """
+    frustums = np.zeros(len(xyxy), FRUSTUM)
+    pixels = _edge_pixels(np.array(xyxy, np.float64).reshape(-1, 4), view, frustums)
+    directions = camera.directions(pixels) @ pose[:3, :3].T
+    _shape_frustums(frustums, directions.reshape(-1, len(_PLACES), 3), class_sizes, camera_position(camera, pose)[2])
+    return frustums
+
+
+def camera_position(camera: CameraModel, pose: Floats) -> Floats:
+    """Where the camera's rays start, in the frame into which `pose` leads."""
+    return pose[:3, :3] @ camera.origin + pose[:3, 3]
+
+
+@compiled
+def _edge_pixels(xyxy: Floats, view: Floats, frustums: Records) -> Floats:
+    """Notes each box and its cut edges, and gives its `_PLACES`."""
+    pixels = np.empty((len(xyxy) * len(_PLACES), 2))
+    for row in range(len(xyxy)):
+        frustum = frustums[row]
+        for axis in range(2):
+            border = 1 + _BORDER * (view[axis + 2] - view[axis])
+            frustum.is_cut[axis] = xyxy[row, axis] <= view[axis] + border
+            frustum.is_cut[axis + 2] = xyxy[row, axis + 2] >= view[axis + 2] - border
+            start = max(xyxy[row, axis], view[axis])
+            extent = max(min(xyxy[row, axis + 2], view[axis + 2]) - start, 1.0)
+            start -= 0.5  # boxes count from the first pixel's corner, and calibrations from its centre
+            frustum.box[axis] = start
+            frustum.box[axis + 2] = start + extent
+            for place in range(len(_PLACES)):
+                pixels[row * len(_PLACES) + place, axis] = start + _PLACES[place, axis] * extent
+    return pixels
+
+
+@compiled
+def _shape_frustums(frustums: Records, directions: Floats, class_sizes: Floats, camera_height: float) -> None:
+    normals = np.empty((4, 3))
+    is_cut = np.empty(4, np.bool_)
+    for row in range(len(frustums)):
+        frustum = frustums[row]
+        foot = 0
+        for edge in range(4):
+            a = directions[row, 2 * edge]
+            b = directions[row, 2 * edge + 1]
+            x = a[1] * b[2] - a[2] * b[1]
+            y = a[2] * b[0] - a[0] * b[2]
+            z = a[0] * b[1] - a[1] * b[0]
+            length = math.sqrt(x * x + y * y + z * z)
+            normals[edge, 0] = x / length
+            normals[edge, 1] = y / length
+            normals[edge, 2] = z / length
+            is_cut[edge] = frustum.is_cut[edge]
+            if normals[edge, 2] > normals[foot, 2]:
+                foot = edge
+        centre = directions[row, 8]
+        for edge in range(4):
+            frustum.is_cut[edge] = is_cut[(foot + edge) % 4]
+            inside = 0.0
+            for axis in range(3):
+                frustum.normals[edge, axis] = normals[(foot + edge) % 4, axis]
+                inside += frustum.normals[edge, axis] * centre[axis]
+            frustum.opening[edge % 2] += inside
+            if edge == 0:
+                frustum.drop = inside * frustum.normals[0, 2] - centre[2]
+        for axis in range(3):
+            frustum.centre[axis] = centre[axis]
+            frustum.class_size[axis] = class_sizes[row, axis]
+        if abs(centre[2]) > _STEEP:
+            frustum.away[2] = math.copysign(1.0, centre[2])
+        else:
+            frustum.away[0] = centre[0] / math.hypot(centre[0], centre[1])
+            frustum.away[1] = centre[1] / math.hypot(centre[0], centre[1])
+        _guess_distance(frustum, camera_height)
+
+
+@compiled
+def _guess_distance(frustum: Any, camera_height: float) -> None:
+    """Guesses from the class's size, or else from the ground."""
+    size = frustum.class_size
+    if math.isnan(size[2]):
+        meets_ground = frustum.drop > _LEAST_DROP and camera_height > 0
+        frustum.distance = camera_height / frustum.drop if meets_ground else np.nan
+        frustum.distance *= _SHARE_IN_VIEW if frustum.is_cut[0] else 1.0
+        frustum.spread = 0.7
+        return
+    by_height = _distance_by_size(frustum, 0)
+    frustum.distance = by_height
+    frustum.spread = _class_spread(size[2]) + 0.1
+    if frustum.is_cut[0] or frustum.is_cut[2]:
+        # A width depends on heading and pose, so it only serves where the height is cut, and only so far.
+        frustum.distance = min(by_height, max(_distance_by_size(frustum, 1), by_height / 3))
+        frustum.spread += 0.3
+
+
+@compiled
+def _distance_by_size(frustum: Any, pair: int) -> float:
+    """The distance at which a body of the class's size fills the box's height (pair 0) or its width (pair 1)."""
+    size = frustum.class_size
+    extent = 0.0
+    in_view = 1.0
+    for edge in range(pair, 4, 2):
+        normal = frustum.normals[edge]
+        extent += (size[2] * abs(normal[2]) + (size[0] + size[1]) / 2 * math.hypot(normal[0], normal[1])) / 2
+        in_view *= _SHARE_IN_VIEW if frustum.is_cut[edge] else 1.0
+    return extent * in_view / frustum.opening[pair]
+
+
+@compiled
+def _class_spread(height: float) -> float:
+    """By what share the members of a class differ in size. People and cars differ least; dogs and trucks far more."""
+    return min(0.04 + 0.16 * max(0.0, (1.4 - height) / 0.6, (height - 1.9) / 0.9), 0.2)
+
+
+@compiled
+def fit_bodies(frustums: Records, eye: Floats, focal_px: float, bodies: Records) -> None:
+    """Places those of the bodies that no sensor has measured. The position is NaN where nothing can range one."""
+    count = len(_CHANCES)
+    means = np.empty((count, 6))  # the centre from the camera; length, width and height
+    covariances = np.empty((count, 6, 6))
+    costs = np.empty(count)
+    headings = np.empty(count)
+    rows = np.empty((6, 6))  # one for each edge and one for the ground, and room for `_observe`
+    for index in range(len(frustums)):
+        frustum = frustums[index]
+        body = bodies[index]
+        if body.is_measured:
+            continue
+        is_known = not math.isnan(frustum.class_size[2])
+        tried = count if is_known else 1
+        for number in range(tried):
+            headings[number] = math.atan2(frustum.centre[0], -frustum.centre[1])  # square to the line of sight
+            if is_known and number < _USUAL_HYPOTHESES:
+                headings[number] = math.pi * number / _USUAL_HYPOTHESES
+            elif number == _USUAL_HYPOTHESES + 1:
+                headings[number] += math.pi / 2
+            mean = means[number]
+            covariance = covariances[number]
+            _start_hypothesis(frustum, number, eye[2], mean, covariance)
+            costs[number] = -2 * math.log(_CHANCES[number])
+            costs[number] += _fit_hypothesis(
+                frustum, number, headings[number], eye[2], focal_px, mean, covariance, rows
+            )
+        _merge_hypotheses(frustum, tried, means, covariances, costs, headings, eye, body)
+        body.is_partial = frustum.is_cut[1] or frustum.is_cut[3] or (frustum.is_cut[0] and frustum.is_cut[2])
+
+
+@compiled
+def _start_hypothesis(frustum: Any, number: int, camera_height: float, mean: Floats, covariance: Floats) -> None:
+    """What is believed before any cue."""
+    size = frustum.class_size
+    is_known = not math.isnan(size[2])
+    distance = frustum.distance
+    if number == _ANY_POSE:
+        is_on_ground = frustum.drop > _LEAST_DROP and not frustum.is_cut[0]
+        distance = camera_height / frustum.drop if is_on_ground else np.nan
+    for axis in range(3):
+        mean[axis] = frustum.centre[axis] * distance
+        mean[3 + axis] = size[axis]
+    if number == _ANY_POSE or not is_known:
+        # Where the border cuts a body, the other side is the only hint of how far it goes on.
+        height = frustum.opening[0] * distance
+        width = frustum.opening[1] * distance
+        mean[5] = max(height, width) if frustum.is_cut[0] or frustum.is_cut[2] else height
+        mean[3] = max(width, height / 2) if frustum.is_cut[1] or frustum.is_cut[3] else width
+        mean[4] = min(mean[3], mean[5])
+    scale_spread = _class_spread(mean[5]) if number < _USUAL_HYPOTHESES else _ODD_SPREAD
+    for row in range(6):
+        for column in range(6):
+            is_of_size = row >= 3 and column >= 3
+            covariance[row, column] = mean[row] * mean[column] * scale_spread**2 if is_of_size else 0.0
+    for axis in range(3):
+        covariance[axis, axis] = (3 * distance) ** 2
+        side_spread = _SIDE_SPREAD[axis] if is_known and number != _ANY_POSE else 1.0
+        covariance[3 + axis, 3 + axis] += (mean[3 + axis] * side_spread) ** 2
+
+
+@compiled
+def _fit_hypothesis(
+    frustum: Any,
+    number: int,
+    heading: float,
+    camera_height: float,
+    focal_px: float,
+    mean: Floats,
+    covariance: Floats,
+    rows: Floats,
+) -> float:
+    """Takes in each cue, and returns -2 log of their likelihood."""
+    length = mean[3]
+    width = mean[4]
+    height = mean[5]
+    distance = math.sqrt(mean[0] ** 2 + mean[1] ** 2 + mean[2] ** 2)
+    cost = 0.0
+    if number == _ANY_POSE:  # a pose changes which side is the longest, but hardly its length
+        longest = max(frustum.class_size[0], frustum.class_size[2])
+        cost += (math.log(max(length, height) / longest) / 0.25) ** 2
+    cos = math.cos(heading)
+    sin = math.sin(heading)
+    for edge in range(4):
+        normal = frustum.normals[edge]
+        for axis in range(3):
+            rows[edge, axis] = normal[axis]
+        rows[edge, 3] = -abs(normal[0] * cos + normal[1] * sin) / 2
+        rows[edge, 4] = -abs(normal[1] * cos - normal[0] * sin) / 2
+        rows[edge, 5] = -abs(normal[2]) / 2
+        # The share of the body that lies behind the border.
+        extent = -2 * (rows[edge, 3] * length + rows[edge, 4] * width + rows[edge, 5] * height)
+        hidden = max(1 - frustum.opening[edge % 2] * distance / extent, _LEAST_HIDDEN)
+        rows[4, edge] = hidden * frustum.is_cut[edge] / (1 + frustum.is_cut[(edge + 2) % 4])
+    steps = _USUAL_HYPOTHESES if number < _USUAL_HYPOTHESES else 2
+    has_heading = number != _ANY_POSE and not math.isnan(frustum.class_size[2])
+    heading_noise = math.pi / steps / math.sqrt(12) * (length - width) / 2 * has_heading
+    for edge in range(4):  # the body touches each edge's plane, or goes through it by as much as the box lacks
+        footprint_reach = -rows[edge, 3] * length - rows[edge, 4] * width
+        reach = footprint_reach - rows[edge, 5] * height
+        # What would touch an edge may be behind the next edge's border: a corner, or in a sliver even the head.
+        beside = max(rows[4, (edge + 1) % 4], rows[4, (edge + 3) % 4])
+        variance = (_EDGE_NOISE_PX * distance / focal_px + _EDGE_NOISE_SHARE * 2 * reach) ** 2
+        variance += (_HIDDEN_SPREAD * 2 * reach * frustum.is_cut[edge]) ** 2
+        variance += (beside * footprint_reach + beside**4 * reach / 2) ** 2
+        variance += heading_noise**2 * (1 - rows[edge, 2] ** 2)
+        cost += _observe(mean, covariance, rows[edge], -rows[4, edge] * 2 * reach, variance, False, rows[5])
+    if camera_height > 0:
+        for unknown in range(6):
+            rows[4, unknown] = 0
+        rows[4, 2] = 1
+        rows[4, 5] = -0.5
+        noise = GROUND_NOISE_M + GROUND_TILT * distance * math.hypot(frustum.centre[0], frustum.centre[1])
+        cost += _observe(mean, covariance, rows[4], -camera_height, noise**2, number != _ANY_POSE, rows[5])
+    # A body that has to shrink to almost nothing is no member of its class.
+    return cost + (math.log(max(mean[5] / height, 1e-3)) / 0.5) ** 4
+
+
+@compiled
+def _observe(
+    mean: Floats, covariance: Floats, row: Floats, value: float, variance: float, is_lower_bound: bool, spread: Floats
+) -> float:
+    """Learns that `row` times the unknowns is about `value`. A lower bound is met, unless they are clearly above it."""
+    error = value
+    total = variance
+    for i in range(6):
+        spread[i] = 0
+        for j in range(6):
+            spread[i] += covariance[i, j] * row[j]
+        error -= row[i] * mean[i]
+        total += row[i] * spread[i]
+    surprise = error * error / total
+    pull = 1 / total
+    shrink = pull
+    if is_lower_bound and error < 0:
+        either = -2 * math.log(math.exp(surprise / -2) + math.exp(_LIFT_GATE**2 / -2))
+        is_met = math.exp((either - surprise) / 2)
+        pull *= is_met
+        shrink = pull * (1 - (1 - is_met) * surprise)
+        surprise = either
+    for i in range(6):
+        mean[i] += spread[i] * pull * error
+        for j in range(6):
+            covariance[i, j] -= spread[i] * shrink * spread[j]
+    return surprise + math.log(total)
+
+
+@compiled
+def _merge_hypotheses(
+    frustum: Any,
+    count: int,
+    means: Floats,
+    covariances: Floats,
+    costs: Floats,
+    headings: Floats,
+    eye: Floats,
+    body: Any,
+) -> None:
+    best = 0
+    for number in range(count):
+        if costs[number] < costs[best]:
+            best = number
+    least = costs[best]
+    total = 0.0
+    for number in range(count):  # each cost becomes a weight
+        costs[number] = 0.0 if math.isnan(costs[number]) else math.exp((least - costs[number]) / 2)
+        total += costs[number]
+    for axis in range(3):
+        body.position[axis] = 0 if total > 0 else np.nan
+        for number in range(count):
+            if costs[number] > 0:
+                body.position[axis] += costs[number] / total * means[number, axis]
+                body.size[axis] += costs[number] / total * means[number, 3 + axis]
+    for number in range(count):
+        for i in range(3):
+            for j in range(3 if costs[number] > 0 else 0):
+                apart = (means[number, i] - body.position[i]) * (means[number, j] - body.position[j])
+                body.covariance[i, j] += costs[number] / total * (covariances[number, i, j] + apart)
+    # Cues that contradict each other must not put a body behind the camera, or the camera inside it.
+    ahead = 0.0
+    for axis in range(3):
+        body.size[axis] = max(body.size[axis], 0.01)
+        ahead += body.position[axis] * frustum.centre[axis]
+    shortfall = max(min(body.size[0], body.size[1], body.size[2]) / 2 - ahead, 0.0)
+    for axis in range(3):
+        body.position[axis] += eye[axis] + shortfall * frustum.centre[axis]
+    body.heading = headings[best]
