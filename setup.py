@@ -24,7 +24,7 @@ setup(
     license=manifest.findtext("license"),
     python_requires=">=3.10",
     packages=find_packages(include=[PACKAGE, f"{PACKAGE}.*"]),
-    package_data={PACKAGE: ["py.typed", "backends/tensorrt/kernels/*", "tools/compare/*.css"]},
+    package_data={PACKAGE: ["py.typed", "backends/tensorrt/kernels/*", "tools/compare/*.css", "tools/compare/*.html"]},
     data_files=[
         ("share/ament_index/resource_index/packages", [f"resource/{PACKAGE}"]),
         (f"share/{PACKAGE}", ["package.xml"]),
@@ -65,7 +65,7 @@ setup(
     entry_points={
         "console_scripts": [
             "detector = tkdnn_ros.node.main:main",
-            "player = tkdnn_ros.playback.player.main:main",
+            "player = tkdnn_ros.playback.player:main",
             "tkdnn = tkdnn_ros.cli.main:main",
         ]
     },

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 
 from support.data import coco_ap, coco_images
 from tkdnn_ros import Detector
-from tkdnn_ros.backends.jpeg_decoder import JpegDecoder, decoder_name
+from tkdnn_ros.backends.choose import JpegDecoder, decoder_name
 from tkdnn_ros.backends.tensorrt.gpu_jpeg import DECODERS, GpuJpeg
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 
@@ -32,7 +32,10 @@ def packed(picture, size):
 def decoders(detector):
     options = detector.options
     for name in ("cpu", "cpu_scaled"):
-        yield name, JpegDecoder(replace(options, jpeg_decoder=name), detector.model.preprocess, detector.look)
+        yield (
+            name,
+            JpegDecoder(replace(options, jpeg_decoder=name), detector.model.preprocess, detector.inference_config),
+        )
     if decoder_name(replace(options, jpeg_decoder="auto")) == "gpu":
         yield "gpu, CUDA kernels", GpuJpeg(options.device, use_hardware=False)
         if (decoder := GpuJpeg(options.device)).has_hardware:

@@ -11,9 +11,9 @@ import cv2
 import numpy as np
 
 from tkdnn_ros import Detector, Frame
+from tkdnn_ros.backends.cpu.backend import preprocess_frame
 from tkdnn_ros.backends.cpu.decode import decode
-from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
-from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.backends.interface import NmsConfig
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 from tkdnn_ros.options import Options
 from tkdnn_ros.sources import read_image
@@ -24,7 +24,7 @@ def all_scores(detector, frame):
     """The score of every box and class, best first."""
     model = detector.model
     outputs = detector.backend.runner.run({model.input_name: preprocess_frame(frame, model.preprocess)[None]})
-    return -np.sort(-decode(outputs, model.head, Selection.of(model, Options(threshold=0))).score)
+    return -np.sort(-decode(outputs, model.head, NmsConfig.of(model, Options(threshold=0))).score)
 
 
 def main():

@@ -11,8 +11,7 @@ from sensor_msgs.msg import CompressedImage, Image
 
 from tkdnn_ros.messages.cdr import CdrWriter
 from tkdnn_ros.messages.results import Header, encode_bgr_image
-from tkdnn_ros.system.heap import reuse_freed_pages
-from tkdnn_ros.system.threads import named_threads
+from tkdnn_ros.system.processes import named_threads, reuse_freed_pages
 
 WARM_UP_S = 1.0
 _PICTURES = 64

@@ -20,8 +20,8 @@ from support.drive import Robot, worst_errors
 from support.ros import NodeProcess, Probe, values_of
 from tkdnn_ros import Detections
 from tkdnn_ros.perception.object_filter import ObjectFilter, Sightings
-from tkdnn_ros.system.loopback import keep_to_loopback
 from tkdnn_ros.system.params_file import read_parameters
+from tkdnn_ros.system.processes import keep_to_loopback
 from tkdnn_ros.tools.drive import write_drive
 from tkdnn_ros.tools.replay import Job, replay
 

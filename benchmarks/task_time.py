@@ -11,10 +11,10 @@ from pathlib import Path
 import cv2
 
 from tkdnn_ros import Detector, Frame
-from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
+from tkdnn_ros.backends.cpu.backend import preprocess_frame
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 from tkdnn_ros.sources import read_image
-from tkdnn_ros.tools.bench.usual import usual_result
+from tkdnn_ros.tools.bench.baseline import baseline_result
 
 SIZE, OBJECTS = (1920, 1080), 20
 
@@ -62,7 +62,7 @@ def main():
         host = whole - statistics.median(each.upload_ms + each.device_ms for each in timings)
         outputs = detector.backend.runner.run({model.input_name: preprocess_frame(frame, model.preprocess)[None]})
         outputs = {name: values[0] for name, values in outputs.items()}
-        usual = median_ms(lambda: usual_result(outputs, model, detector.selection, SIZE), args.repeat)
+        usual = median_ms(lambda: baseline_result(outputs, model, detector.nms_config, SIZE), args.repeat)
         print(f"{model.head.task}: {kernels:.3f} ms in the kernels, and {host:.3f} ms more for the whole call.")
         print(f"Of the latter, {collecting:.3f} ms come after the GPU has finished.")
         print(f"The usual code takes {usual:.3f} ms, which is {usual / (kernels + host):.1f} times both.")

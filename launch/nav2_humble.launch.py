@@ -20,7 +20,7 @@ from launch_ros.actions import Node, SetRemap
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options.kinds import FLAG
-from tkdnn_ros.system.resources import share_dir
+from tkdnn_ros.system.files import share_dir
 from tkdnn_ros.system.yaml_files import read_yaml
 
 MONITORED = "cmd_vel_monitored"

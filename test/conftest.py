@@ -9,7 +9,7 @@ from hypothesis import settings
 
 from support import data as test_data
 from support import toy
-from tkdnn_ros.backends.choose import has_nvidia_gpu
+from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 
 # No test may reach, or hear, a robot on the same network.
 os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"

@@ -11,7 +11,7 @@ import pytest
 
 from support import toy
 from tkdnn_ros import Detector, Options, TkdnnError
-from tkdnn_ros.backends.choose import has_nvidia_gpu
+from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 
 
 @pytest.fixture

@@ -4,8 +4,7 @@ import cv2
 import numpy as np
 
 from tkdnn_ros import Detections, Frame
-from tkdnn_ros.drawing import draw, id_colour
-from tkdnn_ros.images.captions import Caption, write_captions
+from tkdnn_ros.drawing import Caption, draw, id_colour, write_captions
 from tkdnn_ros.perception.oriented import bounds
 
 GREY = Frame.from_array(np.full((360, 640, 3), 90, np.uint8))

@@ -8,8 +8,7 @@ from hypothesis import strategies as st
 
 from support import encodings
 from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.frame import Frame
-from tkdnn_ros.images.encodings import ENCODINGS
+from tkdnn_ros.frame import ENCODINGS, Frame
 
 BLOCK = 8
 COLOURS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)

@@ -34,7 +34,7 @@ def folder(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def package(tmp_path_factory):
-    return install(tmp_path_factory.mktemp("install"), player="tkdnn_ros.playback.player.main")
+    return install(tmp_path_factory.mktemp("install"), player="tkdnn_ros.playback.player")
 
 
 def run(*words):

@@ -7,18 +7,16 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from threading import Event
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.choose import open_backend
-from tkdnn_ros.backends.interface import Backend, Pending, Selection, Slot
-from tkdnn_ros.backends.jpeg_decoder import JpegDecoder
-from tkdnn_ros.backends.look import Look, Shot
-from tkdnn_ros.backends.overlap import overlapped
-from tkdnn_ros.backends.pinned_pool import MAX_BYTES, PinnedPool
+from tkdnn_ros.backends.choose import JpegDecoder, open_backend
+from tkdnn_ros.backends.inference_config import FrameRequest, InferenceConfig
+from tkdnn_ros.backends.interface import MAX_BYTES, Backend, BatchItem, NmsConfig, Pending, PinnedPool
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import ClosedError, LimitError, TkdnnError, suggest
 from tkdnn_ros.frame import Frame, Pixels
@@ -31,6 +29,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 ImageLike = Frame | NDArray[Any] | Any
 """A frame, or an array of numpy or of any library that has DLPack or `__cuda_array_interface__`."""
+
+R = TypeVar("R", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class _Batches:
 class _MergedRequests:
     """Batches on their way, whose items' results are merged into one for each frame."""
 
-    requests: Sequence[Shot]
+    requests: Sequence[FrameRequest]
     pending: Pending
 
     def ready(self) -> bool:
@@ -96,7 +96,7 @@ class Detector:
     def _open(self, model: Model, options: Options, cancel: Event | None) -> None:
         self.model = model
         self.options = options
-        self.look = Look(model, options)
+        self.inference_config = InferenceConfig(model, options)
         if options.max_batch > 1 and not model.network.batchable:
             log.warning("%s is fixed at batch 1, so the frames of a batch run in turn.", model.name)
         self._backend = open_backend(model, options, cancel)
@@ -119,9 +119,9 @@ class Detector:
         return self.model.labels
 
     @property
-    def selection(self) -> Selection:
+    def nms_config(self) -> NmsConfig:
         """Which boxes the backend reports."""
-        return self.look.selection
+        return self.inference_config.nms_config
 
     @property
     def backend(self) -> Backend:
@@ -165,26 +165,28 @@ class Detector:
         """
         if getattr(pictures, "ndim", 4) != 4 or isinstance(pictures, Frame):
             raise TkdnnError("detect takes a list of pictures. For one picture, write detect([picture])[0].")
-        config = self.look
+        config = self.inference_config
         if config.is_plain:  # a small engine takes little longer than the host's work for it
-            return self.submit_slots([Slot(_as_frame(image), config.selection, config.view) for image in pictures])
-        return self.submit_shots([config.shot(_as_frame(image)) for image in pictures])
+            return self.submit_items(
+                [BatchItem(_as_frame(image), config.nms_config, config.view) for image in pictures]
+            )
+        return self.submit_requests([config.request(_as_frame(image)) for image in pictures])
 
-    def submit_shots(self, requests: Sequence[Shot]) -> Pending:
-        """As `submit`, for frames that each have their own `Look`.
+    def submit_requests(self, requests: Sequence[FrameRequest]) -> Pending:
+        """As `submit`, for frames that each have their own `InferenceConfig`.
 
         A frame's items share a batch if they fit.
         """
-        if all(request.look.is_plain and not request.needs_sifting for request in requests):
-            return self.submit_slots([request.items[0] for request in requests])
-        batches: list[list[Slot]] = [[]]
+        if all(request.inference_config.is_plain and not request.needs_sifting for request in requests):
+            return self.submit_items([request.items[0] for request in requests])
+        batches: list[list[BatchItem]] = [[]]
         for request in requests:
             if batches[-1] and len(batches[-1]) + len(request.items) > self.options.max_batch:
                 batches.append([])
             batches[-1] += request.items
-        return _MergedRequests(requests, _Batches([self.submit_slots(items) for items in batches]))
+        return _MergedRequests(requests, _Batches([self.submit_items(items) for items in batches]))
 
-    def submit_slots(self, items: Sequence[Slot]) -> Pending:
+    def submit_items(self, items: Sequence[BatchItem]) -> Pending:
         """As `submit`, for frames that each have a view and NMS settings of their own."""
         backend = self.backend
         size = backend.runner.max_batch
@@ -259,7 +261,7 @@ class Detector:
         if not self._close.alive:
             raise ClosedError
         if self._jpeg_decoder is None:
-            self._jpeg_decoder = decoder = JpegDecoder(self.options, self.model.preprocess, self.look)
+            self._jpeg_decoder = decoder = JpegDecoder(self.options, self.model.preprocess, self.inference_config)
             self._parts.callback(decoder.close)
             self.identity["jpeg_decoder"] = decoder.name
         return self._jpeg_decoder
@@ -281,9 +283,9 @@ class Detector:
             if name not in live:
                 raise TkdnnError(f"{name} cannot change while the detector runs. {suggest(name, live)}")
         options = parse_options(Options, {**asdict(self.options), **changes})
-        self.look = Look(self.model, options)
+        self.inference_config = InferenceConfig(self.model, options)
         if self._jpeg_decoder:
-            self._jpeg_decoder.look = self.look
+            self._jpeg_decoder.inference_config = self.inference_config
         self.options = options
 
     def close(self) -> None:
@@ -304,3 +306,37 @@ class Detector:
 
 def _as_frame(image: ImageLike) -> Frame:
     return image if isinstance(image, Frame) else Frame.from_array(image)
+
+
+class Running(Protocol[R]):
+    """A batch on its way."""
+
+    def result(self) -> Iterable[R]: ...
+
+
+def overlapped(items: Iterable[T], submit: Callable[[list[T]], Running[R]], size: int, ahead: int) -> Iterator[R]:
+    """Each item's result, in order. Whoever raises an error, the results of the items before it come first."""
+    if ahead < 0:
+        raise TkdnnError(f"ahead cannot be {ahead}: give a number of batches, 0 or more.")
+    remaining = iter(items)
+    running: deque[Running[R]] = deque()
+
+    def results(leaving: int) -> Iterator[R]:
+        while len(running) > leaving:
+            yield from running.popleft().result()
+
+    while True:
+        batch: list[T] = []
+        try:
+            try:
+                batch.extend(islice(remaining, size))
+            finally:
+                if batch:
+                    running.append(submit(batch))
+        except Exception:
+            yield from results(leaving=0)
+            raise
+        if not batch:
+            break
+        yield from results(leaving=ahead)
+    yield from results(leaving=0)

@@ -1,23 +1,97 @@
-"""A frame's results drawn on its image: boxes, masks, keypoints, a class map or depth."""
+"""A frame's results drawn on its image: boxes with captions that do not cover each other, masks, keypoints or maps."""
 
 import colorsys
 import re
 import zlib
+from collections.abc import Collection, Iterable, Mapping
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.frame import Frame, Pixels
-from tkdnn_ros.images.captions import Caption, line_width, write_captions
-from tkdnn_ros.images.instances import instances_of
-from tkdnn_ros.images.painting import draw_keypoints, middles, tint_depth, tint_regions
+from tkdnn_ros.images.masks import instances_of
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.perception.matching import box_corners
+
+Whole = NDArray[np.int_]
+
+_FONT = cv2.FONT_HERSHEY_SIMPLEX
+_SHIFTS = np.array(
+    sorted(
+        ((across / 2, down) for across in range(-2, 3) for down in range(-6, 7)),
+        key=lambda shift: 5 * abs(shift[0]) + abs(shift[1] + 0.1),
+    )
+)
+"""Where a caption may go, in its own widths and heights from its usual place, nearest first."""
 
 _BACKGROUND = re.compile(r"_*background_*", re.IGNORECASE)
 _MOST_CAPTIONS = 20  # seen from above, things are small and close, and more captions would bury them
 _GOLDEN_SECTION = 0.618034  # steps of this size round the hues keep consecutive ids far apart
+
+SEEN = 0.5
+"""The score from which a keypoint counts as seen."""
+
+_COCO_POINTS = 17
+# Chains of COCO's points: ear to ear, wrist to wrist, ankle to ankle, and each side from shoulder to hip.
+_COCO_CHAINS = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
+_REGION_OPACITY = 0.5
+_DEPTH_OPACITY = 0.8
+_DEPTH_COLOURS = cv2.applyColorMap(np.linspace(230, 40, 256).astype(np.uint8), cv2.COLORMAP_TURBO)[:, 0]
+_LEAST_NAMED_SHARE = 0.002
+_COARSE_SIDE = 160
+
+
+class Caption(NamedTuple):
+    """Black text on a coloured patch."""
+
+    text: str
+    colour: tuple[int, ...]
+    corner: tuple[int, int]
+    """The top left corner of the thing that it names."""
+
+
+def line_width(canvas: Pixels) -> int:
+    """The width of lines that suits an image of this size."""
+    return max(1, round(max(canvas.shape) / 400))
+
+
+def free_place(corner: tuple[int, int], size: Whole, limits: Whole, taken: Whole) -> Whole | None:
+    """The top left of a caption of this size that is near a corner, inside the limits, and clear of each taken xyxy."""
+    x, y = corner
+    usual = np.array([min(x, limits[0] - size[0]), y - size[1] if y >= size[1] else y])
+    starts = np.minimum(usual + (_SHIFTS * (size + 1)).astype(int), limits - size).clip(0)
+    covers = ((starts[:, None] <= taken[:, 2:]) & (starts[:, None] + size >= taken[:, :2])).all(axis=2).any(axis=1)
+    return None if covers.all() else starts[covers.argmin()]
+
+
+def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
+    """Draws the captions on the canvas, giving earlier ones the best places.
+
+    One that must move is tied to its corner by a line, and one that finds no room is left out.
+    """
+    margin = line_width(canvas)
+    limits = np.array(canvas.shape[1::-1])
+    scale = max(0.35, max(canvas.shape) / 1400)
+    stroke = max(1, round(max(canvas.shape) / 900))
+    taken = np.empty((0, 4), int)
+    placed = []
+    for caption in captions:
+        (width, height), descent = cv2.getTextSize(caption.text, _FONT, scale, stroke)
+        size = np.array([width + 2 * margin, height + descent + 2 * margin])
+        if (start := free_place(caption.corner, size, limits, taken)) is not None:
+            taken = np.vstack([taken, [*start, *(start + size)]])
+            placed.append((caption, descent))
+            nearest = np.clip(caption.corner, start, start + size)
+            cv2.line(canvas, caption.corner, nearest.tolist(), caption.colour, margin)
+    for (caption, descent), (left, top, right, bottom) in zip(placed, taken.tolist(), strict=True):
+        cv2.rectangle(canvas, (left, top), (right, bottom), caption.colour, cv2.FILLED)
+        cv2.putText(
+            canvas, caption.text, (left + margin, bottom - descent), _FONT, scale, (0, 0, 0), stroke, cv2.LINE_AA
+        )
 
 
 def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
@@ -70,14 +144,14 @@ def draw_details(canvas: Pixels, detections: Detections, scale: float) -> list[C
         tint_regions(canvas, instances_of(detections.mask), dict(enumerate(box_colours(detections), 1)))
     if detections.keypoints is not None:
         for points, colour in zip(detections.keypoints, box_colours(detections), strict=True):
-            draw_keypoints(canvas, points * [scale, scale, 1], colour)
+            _draw_keypoints(canvas, points * [scale, scale, 1], colour)
     if detections.class_map is not None:
         names = {number: name for number, name in enumerate(detections.labels) if not _BACKGROUND.fullmatch(name)}
         colours = {number: _class_colour(name) for number, name in names.items()}
         shown = tint_regions(canvas, detections.class_map, colours)
-        return [Caption(names[number], colours[number], at) for number, at in middles(shown, colours).items()]
+        return [Caption(names[number], colours[number], at) for number, at in _middles(shown, colours).items()]
     if detections.depth is not None:
-        return tint_depth(canvas, detections.depth, " m" if detections.depth_is_metric else "")
+        return _tint_depth(canvas, detections.depth, " m" if detections.depth_is_metric else "")
     return []
 
 
@@ -105,3 +179,69 @@ def _class_colour(name: str) -> tuple[int, ...]:
 def _light_colour(hue: float) -> tuple[int, ...]:
     """Light enough for black text."""
     return tuple(round(255 * part) for part in colorsys.hsv_to_rgb(hue, 0.6, 1.0))
+
+
+def tint_regions(canvas: Pixels, numbers: NDArray[Any], colours: Mapping[int, tuple[int, ...]]) -> NDArray[Any]:
+    """Tints and outlines the pixels of each number that has a colour. Returns the numbers at the canvas's size."""
+    numbers = _fitted(numbers, canvas)
+    palette = np.zeros((np.iinfo(numbers.dtype).max + 1, 4), np.uint8)
+    for number, colour in colours.items():
+        palette[number] = (*colour, 1)
+    paint = palette.view(np.uint32).take(numbers).view(np.uint8).reshape(*numbers.shape, 4)
+    colour_layer = cv2.cvtColor(paint, cv2.COLOR_BGRA2BGR)
+    is_painted = cv2.extractChannel(paint, 3)
+    _blend(canvas, colour_layer, is_painted, _REGION_OPACITY)
+    is_edge = cv2.morphologyEx(numbers, cv2.MORPH_GRADIENT, np.ones((3, 3), np.uint8)) > 0
+    cv2.copyTo(colour_layer, is_painted & is_edge, canvas)
+    return numbers
+
+
+def _middles(numbers: NDArray[Any], wanted: Collection[int]) -> dict[int, tuple[int, int]]:
+    """A place deep inside each wanted number's pixels, the largest region first. Specks are left out."""
+    step = max(1, max(numbers.shape) // _COARSE_SIDE)
+    coarse = numbers[::step, ::step]
+    places = {}
+    areas = np.bincount(coarse.ravel())
+    for number in np.argsort(-areas).tolist():
+        if number in wanted and areas[number] > _LEAST_NAMED_SHARE * coarse.size:
+            inside = np.pad(coarse == number, 1).view(np.uint8)
+            x, y = cv2.minMaxLoc(cv2.distanceTransform(inside, cv2.DIST_L2, 3))[3]
+            places[number] = (x - 1) * step, (y - 1) * step
+    return places
+
+
+def _tint_depth(canvas: Pixels, depth: NDArray[np.float32], unit: str) -> list[Caption]:
+    """Tints each pixel that has a depth, from red for near to blue for far. Returns a caption for each end."""
+    depth = _fitted(depth, canvas)
+    is_known = np.isfinite(depth) & (depth > 0)
+    if not is_known.any():
+        return []
+    near, far = np.percentile(depth[is_known][::7], [1, 99])  # a few stray pixels must not use up the colours
+    levels = np.log(np.where(is_known, depth, near).clip(near, far) / near) * (255 / max(np.log(far / near), 1e-6))
+    _blend(canvas, _DEPTH_COLOURS.take(levels.astype(np.uint8), axis=0), is_known.view(np.uint8), _DEPTH_OPACITY)
+    ends = {f"near {near:.3g}{unit}": _DEPTH_COLOURS[0], f"far {far:.3g}{unit}": _DEPTH_COLOURS[-1]}
+    return [Caption(text, tuple((128 + colour // 2).tolist()), (0, 0)) for text, colour in ends.items()]
+
+
+def _draw_keypoints(canvas: Pixels, points: NDArray[Any], colour: tuple[int, ...]) -> None:
+    """Draws those of one object's points that are seen. Seventeen are taken for COCO's, and joined to a figure."""
+    width = line_width(canvas)
+    is_seen = (points[:, 2] >= SEEN) & np.isfinite(points).all(axis=1)
+    places = {
+        row: points[row, :2].clip(-1e5, 1e5).round().astype(int).tolist() for row, seen in enumerate(is_seen) if seen
+    }
+    for chain in _COCO_CHAINS if len(points) == _COCO_POINTS else ():
+        for start, end in pairwise(chain):
+            if start in places and end in places:
+                cv2.line(canvas, places[start], places[end], colour, width, cv2.LINE_AA)
+    for place in places.values():
+        cv2.circle(canvas, place, width + 3, (0, 0, 0), cv2.FILLED, cv2.LINE_AA)
+        cv2.circle(canvas, place, width + 2, colour, cv2.FILLED, cv2.LINE_AA)
+
+
+def _fitted(values: NDArray[Any], canvas: Pixels) -> NDArray[Any]:
+    return cv2.resize(values, canvas.shape[1::-1], interpolation=cv2.INTER_NEAREST)
+
+
+def _blend(canvas: Pixels, colours: NDArray[Any], where: NDArray[Any], opacity: float) -> None:
+    cv2.copyTo(cv2.addWeighted(canvas, 1 - opacity, colours, opacity, 0), where, canvas)

@@ -7,16 +7,16 @@ from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
 
-from tkdnn_ros.bags.frames.bag_frames import BagFrames
-from tkdnn_ros.bags.frames.cameras import find_cameras
+from tkdnn_ros.bags.cameras import find_cameras
+from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.storage.layout import METADATA, is_storage, storage_files
+from tkdnn_ros.bags.storage import METADATA, is_storage, storage_files
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.compressed import decode_file
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header
-from tkdnn_ros.system.image_list import is_list, read_list
+from tkdnn_ros.system.files import is_list, read_list
 
 log = logging.getLogger(__name__)
 

@@ -8,9 +8,10 @@ from pathlib import Path
 import pytest
 
 from support.boards import ORIN_NANO, write_board
-from tkdnn_ros.backends.choose import backend_name, has_nvidia_gpu
+from tkdnn_ros.backends.choose import backend_name
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options
+from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 
 pytestmark = pytest.mark.skipif(has_nvidia_gpu(), reason="needs a machine where CUDA finds no GPU")
 

@@ -15,7 +15,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.evaluate import evaluate
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.models.onnx_export.network import load_network
+from tkdnn_ros.models.onnx_export.load import load_network
 from tkdnn_ros.options import Options
 from tkdnn_ros.precision.calibration_file import read_calibration, write_calibration
 from tkdnn_ros.precision.lower import lower

@@ -6,7 +6,7 @@ import pytest
 
 from support import toy
 from tkdnn_ros import Detector, Frame, Options
-from tkdnn_ros.backends.interface import Selection, Slot
+from tkdnn_ros.backends.interface import BatchItem, NmsConfig
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.images.view import View
 
@@ -27,19 +27,21 @@ def test_each_view_finds_its_square_where_it_lies_in_the_frame(detector):
         picture = cv2.copyMakeBorder(mounted, 17, 50, 101, 9, cv2.BORDER_CONSTANT, value=toy.BGR["blue"])
         x, y, width, height = cv2.boundingRect(picture[..., 2])
         expected.append([[x, y, x + width, y + height]])
-        items.append(Slot(Frame.from_array(picture), detector.selection, View((101, 17, *mounted.shape[1::-1]), turn)))
-    np.testing.assert_allclose([found.xyxy for found in detector.submit_slots(items).result()], expected, atol=0.01)
+        items.append(
+            BatchItem(Frame.from_array(picture), detector.nms_config, View((101, 17, *mounted.shape[1::-1]), turn))
+        )
+    np.testing.assert_allclose([found.xyxy for found in detector.submit_items(items).result()], expected, atol=0.01)
 
 
 def test_slots_that_share_a_frame_each_have_their_own_selection(detector):
     frame = Frame.from_array(toy.picture(("red", 1, 2), ("green", 5, 5)))
     choices = [Options(), Options(classes=("green",)), Options(threshold=1), Options(classes=("red",))]
-    results = detector.submit_slots([Slot(frame, Selection.of(detector.model, each)) for each in choices]).result()
+    results = detector.submit_items([BatchItem(frame, NmsConfig.of(detector.model, each)) for each in choices]).result()
     assert [sorted(found.class_name) for found in results] == [["green", "red"], ["green"], [], ["red"]]
 
 
 def test_a_crop_outside_the_frame_is_refused_and_harms_nothing(detector):
     frame = Frame.from_array(toy.picture(("red", 1, 2)))
     with pytest.raises(BadFrameError, match="not inside the 320x240 frame"):
-        detector.submit_slots([Slot(frame, detector.selection, View((300, 0, 21, 10)))])
+        detector.submit_items([BatchItem(frame, detector.nms_config, View((300, 0, 21, 10)))])
     assert detector.detect([frame])[0].class_name == ["red"]

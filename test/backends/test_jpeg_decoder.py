@@ -13,8 +13,8 @@ from tkdnn_ros import Detector, Frame, TkdnnError
 from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, nvjpeg_library
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import DeviceFrame
-from tkdnn_ros.images import jpeg
-from tkdnn_ros.images.glance import glance
+from tkdnn_ros.images.compressed import decode_jpeg_frame
+from tkdnn_ros.images.view import sample_pixels
 from tkdnn_ros.tools.replay import Job, replay
 
 needs_nvjpeg = pytest.mark.skipif(nvjpeg_library() is None, reason="needs CUDA's nvJPEG")
@@ -94,7 +94,9 @@ def test_a_glance_at_a_decoded_frame_sees_what_it_sees_in_the_source(options):
     with Detector(**options) as detector:
         frame = detector.jpeg_decoder()(packed(np.dstack([ramps] * 3)))
     for region in ((0, 0, 800, 640), (300, 200, 400, 320), (790, 635, 10, 5)):
-        np.testing.assert_allclose(glance(frame, region), glance(Frame.from_array(ramps), region).astype(int), atol=4)
+        np.testing.assert_allclose(
+            sample_pixels(frame, region), sample_pixels(Frame.from_array(ramps), region).astype(int), atol=4
+        )
 
 
 def test_each_bad_jpeg_is_refused_and_the_next_is_good(options):
@@ -202,7 +204,7 @@ def test_a_gap_in_a_cameras_stream_is_noticed_as_the_cpu_notices_it(gpu_jpeg, se
         whole, data = (packed(np.roll(PICTURE, 2 * turn + shift, 1), *settings) for shift in (0, 1))
         assert isinstance(gpu_jpeg(whole), DeviceFrame)
         start, lost = random.integers(700, len(data) // 2), random.choice([1000, 3000, len(data) // 3])
-        for decode in (jpeg.decode_frame, gpu_jpeg):
+        for decode in (decode_jpeg_frame, gpu_jpeg):
             with pytest.raises(BadFrameError):
                 decode(memoryview(data[:start] + data[start + lost :]))
 
@@ -217,7 +219,7 @@ def test_damage_anywhere_in_a_jpeg_costs_no_other_picture(gpu_jpeg):
             gpu_jpeg(data)
         except BadFrameError:
             with pytest.raises(BadFrameError):
-                jpeg.decode_frame(data.data)
+                decode_jpeg_frame(data.data)
         np.testing.assert_array_equal(gpu_jpeg(JPEG).to_bgr(), expected)
 
 

@@ -3,7 +3,7 @@ import pytest
 
 from support import toy
 from tkdnn_ros import Detector, TkdnnError
-from tkdnn_ros.backends.pinned_pool import PinnedPool
+from tkdnn_ros.backends.interface import PinnedPool
 from tkdnn_ros.errors import ClosedError, LimitError
 
 MIB = 1 << 20

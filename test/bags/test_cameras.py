@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from support import bags, toy
-from tkdnn_ros.bags.frames.cameras import find_cameras
+from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.errors import TkdnnError
 

@@ -13,11 +13,11 @@ import zstandard
 
 from support import bags, toy
 from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
-from tkdnn_ros.bags.frames.bag_frames import BagFrames
-from tkdnn_ros.bags.frames.cameras import find_cameras
-from tkdnn_ros.bags.frames.reader_process import decode_message
+from tkdnn_ros.bags import storage as plain_chunks
+from tkdnn_ros.bags.cameras import find_cameras
+from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.storage import salvage as plain_chunks
+from tkdnn_ros.bags.reader_process import decode_message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.messages.topics import IMAGE
 

@@ -10,8 +10,8 @@ from support.boxes import assert_same_boxes
 from support.cli import assert_refused, flags, tkdnn
 from support.data import coco_images
 from tkdnn_ros import Detector
-from tkdnn_ros.backends.interface import Selection
-from tkdnn_ros.tools.bench.usual import BaselinePipeline
+from tkdnn_ros.backends.interface import NmsConfig
+from tkdnn_ros.tools.bench.baseline import BaselinePipeline
 
 QUICK = ("--seconds", 0.1, "--frame-size", "320x240")
 
@@ -67,7 +67,7 @@ def test_the_baseline_finds_the_same_boxes(data, gpu_options):
     images = [cv2.imread(str(path)) for path in coco_images()[:12]]
     with Detector(data / "models" / "yolo-fastest-1.1.cfg", max_batch=4, **gpu_options) as detector:
         usual = BaselinePipeline(
-            detector.model, detector.backend.runner, Selection.of(detector.model, detector.options)
+            detector.model, detector.backend.runner, NmsConfig.of(detector.model, detector.options)
         )
         ours = detector.detect(images)
         assert sum(map(len, ours)) > 12  # or two empty lists would agree

@@ -11,7 +11,7 @@ from support.cli import assert_refused, flags, tkdnn
 from support.data import reference_ap
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.system.resources import photographs_dir
+from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.tools.calibrate import DEFAULT_GOAL
 from tkdnn_ros.tools.calibrate.workflow import calibrate
 from tkdnn_ros.tools.shared.random_weights import with_random_weights

@@ -59,7 +59,7 @@ def test_the_matrix_goes_on_after_a_process_dies(toy_model, tmp_path):
             return [
                 pid
                 for pid in children.read_text().split()
-                if b"spawn_main" in Path(f"/proc/{pid}/cmdline").read_bytes()
+                if b"_serve_calls" in Path(f"/proc/{pid}/cmdline").read_bytes()
             ]
 
         try:

@@ -51,7 +51,7 @@ def test_it_finds_the_true_objects_and_agrees_with_replay(drive, tmp_path):
     }
     (tmp_path / "robot.yaml").write_text(yaml.safe_dump(robot))
     files = {"bag": bag, "params_file": tmp_path / "robot.yaml", "record": tmp_path / "live"}
-    package = install(tmp_path / "install", player="tkdnn_ros.playback.player.main")
+    package = install(tmp_path / "install", player="tkdnn_ros.playback.player")
     with Probe() as probe:
         heard = probe.listen(Detection2DArray, "/detector/left/detections")
         with Launch(package, "replay.launch.py", rate=0, **files) as launch:

@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.ros, needs_launch]
 
 @pytest.fixture(scope="module")
 def environment(tmp_path_factory):
-    return install(tmp_path_factory.mktemp("install"), player="tkdnn_ros.playback.player.main")
+    return install(tmp_path_factory.mktemp("install"), player="tkdnn_ros.playback.player")
 
 
 @pytest.fixture

@@ -6,10 +6,10 @@ import pytest
 
 from support.boxes import assert_same_boxes
 from tkdnn_ros import Detections, Detector
-from tkdnn_ros.tools.shared.sample_pictures import sample_picture
+from tkdnn_ros.tools.shared.samples import sample_image
 
 pytestmark = pytest.mark.slow
-IMAGES = [sample_picture(seed, 640, 480) for seed in range(4)]
+IMAGES = [sample_image(seed, 640, 480) for seed in range(4)]
 CLOSE = {"pixels": 0.1, "score": 0.0005}
 
 

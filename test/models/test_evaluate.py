@@ -15,7 +15,7 @@ from support.toy_onnx import LAYOUTS, write_export
 from tkdnn_ros.models import evaluate
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.onnx_export.normalise import probe_onnx
-from tkdnn_ros.system.resources import photographs_dir
+from tkdnn_ros.system.files import photographs_dir
 
 IMAGE = (2, 4, 9, 11)
 WINDOW = {"kernel_shape": [3, 2], "strides": [2, 1], "pads": [1, 0, 2, 1]}

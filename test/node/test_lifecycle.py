@@ -28,12 +28,12 @@ from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import GpuError
 from tkdnn_ros.node.main import main
 
-def submit(self, slots, submit=Detector.submit_slots):
+def submit(self, slots, submit=Detector.submit_items):
     if slots[0].frame.width == 13:
         raise GpuError("the GPU failed (on purpose).")
     return submit(self, slots)
 
-Detector.submit_slots = submit
+Detector.submit_items = submit
 sys.exit(main())
 """
 

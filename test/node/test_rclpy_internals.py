@@ -8,7 +8,7 @@ from support import toy
 from support.data import REPOSITORY
 from support.ros import NodeProcess, Probe, squares_of, wait_for
 from tkdnn_ros import Detector
-from tkdnn_ros.backends.pinned_pool import PinnedPool
+from tkdnn_ros.backends.interface import PinnedPool
 from tkdnn_ros.messages.results import Header, encode_bgr_image
 
 pytestmark = pytest.mark.ros

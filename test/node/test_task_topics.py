@@ -148,7 +148,7 @@ def test_the_recorder_takes_the_tasks_topics_which_match_a_replays(probe, models
     drive = bags.write_bag(tmp_path / "drive", frames)
     replay(Job(drive, tmp_path / "offline"), {"model": models["segment"], "backend": "cpu", "model_dir": tmp_path})
     flags = ("--rate=0", "--detector=/mono", f"--record={tmp_path / 'live'}")
-    with Process([sys.executable, "-m", "tkdnn_ros.playback.player.main", drive, *flags]) as player:
+    with Process([sys.executable, "-m", "tkdnn_ros.playback.player", drive, *flags]) as player:
         assert player.wait() == 0
     comparison = compare(tmp_path / "offline", tmp_path / "live")
     assert failures(comparison) == [] and comparison.cameras["front"].details["instances"].compared == 9

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from tkdnn_ros import Frame
-from tkdnn_ros.images.encodings import ENCODINGS, Layout
-from tkdnn_ros.images.glance import glance
+from tkdnn_ros.frame import ENCODINGS, Layout
+from tkdnn_ros.images.view import sample_pixels
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.pipeline.blindness import Blindness
 
@@ -31,7 +31,7 @@ def test_each_condition_in_each_encoding(name):
 
     def condition(mean, spread, seconds=0, grey=None):
         grey = random.normal(mean, spread, (48, 64)).clip(0, 255).astype(np.uint8) if grey is None else grey
-        return judge.judge(glance(frame_of(grey, name), (0, 0, 64, 48)), seconds, PipelineOptions())
+        return judge.judge(sample_pixels(frame_of(grey, name), (0, 0, 64, 48)), seconds, PipelineOptions())
 
     assert [condition(6, 3), condition(252, 5), condition(90, 2), condition(40, 15)] == [
         "dark",

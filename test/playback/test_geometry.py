@@ -8,22 +8,22 @@ import pytest
 
 from support import bags, toy
 from support.ros import NodeProcess, Probe, Process, wait_for
-from tkdnn_ros.bags.frames.cameras import find_cameras
+from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.playback.player.cues import cues_of, geometry_topics
+from tkdnn_ros.playback.messages import geometry_topics, playback_messages
 from tkdnn_ros.tools.drive import START_NS, truth, write_drive
 
 SECOND = 10**9
 
 
 def play(bag, *flags):
-    return Process([sys.executable, "-m", "tkdnn_ros.playback.player.main", bag, *flags])
+    return Process([sys.executable, "-m", "tkdnn_ros.playback.player", bag, *flags])
 
 
 def cues(path, in_step, detector="/detector"):
     with Bag(path) as bag:
         cameras = {camera: camera for camera in find_cameras(bag)}
-        played = cues_of(bag, cameras, geometry_topics(bag, cameras, detector), in_step)
+        played = playback_messages(bag, cameras, geometry_topics(bag, cameras, detector), in_step)
         return [(cue.source.topic, cue.time_ns) for cue in played]
 
 

@@ -6,7 +6,7 @@ import pytest
 from support import bags, toy
 from support.ros import NodeProcess, Process
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.playback.player.main import why_not_ros2_bag
+from tkdnn_ros.playback.player import why_not_ros2_bag
 from tkdnn_ros.tools.compare.comparison import compare
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.compare.verdict import failures
@@ -14,7 +14,7 @@ from tkdnn_ros.tools.replay import Job, replay
 
 
 def play(bag, *flags):
-    return Process([sys.executable, "-m", "tkdnn_ros.playback.player.main", bag, *flags])
+    return Process([sys.executable, "-m", "tkdnn_ros.playback.player", bag, *flags])
 
 
 @pytest.mark.ros

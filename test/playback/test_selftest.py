@@ -3,10 +3,10 @@ import json
 import pytest
 
 from support.cli import tkdnn
-from tkdnn_ros.backends.choose import has_nvidia_gpu
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.playback import selftest
 from tkdnn_ros.playback.selftest_steps import check_engine, write_model
+from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 
 
 @pytest.fixture

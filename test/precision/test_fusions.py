@@ -8,7 +8,7 @@ import pytest
 from support import fusions
 from support.calibrations import write_scales
 from tkdnn_ros.backends.choose import open_runner
-from tkdnn_ros.models.darknet.head import output_name
+from tkdnn_ros.models.darknet.graph import output_name
 from tkdnn_ros.models.darknet.layers import ACTIVATIONS
 from tkdnn_ros.models.load import darknet_architecture, load_model
 

@@ -18,9 +18,9 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.precision.half import last_layer_within, multiplications, to_half
 from tkdnn_ros.precision.lower import lower, lowering_digest
-from tkdnn_ros.tools.shared.sample_pictures import made_up_frames
+from tkdnn_ros.tools.shared.samples import generated_frames
 
-IMAGES = [frame.to_bgr() for frame in made_up_frames(1)]
+IMAGES = [frame.to_bgr() for frame in generated_frames(1)]
 
 
 def conv(filters, activation="leaky", size=3):

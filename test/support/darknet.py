@@ -6,9 +6,9 @@ import cv2
 import numpy as np
 import pytest
 
+from tkdnn_ros.backends.cpu.backend import CpuRunner
 from tkdnn_ros.backends.cpu.decode import decode
-from tkdnn_ros.backends.cpu.runner import CpuRunner
-from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.backends.interface import NmsConfig
 from tkdnn_ros.models.darknet.weights import convolutions, seeded_weights, value_count, write_weights
 from tkdnn_ros.models.load import darknet_architecture, load_model
 
@@ -49,7 +49,7 @@ def our_predictions(given, count=1):
     frames = []
     for slot in range(count):
         found = decode(
-            {name: tensor[slot] for name, tensor in outputs.items()}, model.head, Selection.of(model, options)
+            {name: tensor[slot] for name, tensor in outputs.items()}, model.head, NmsConfig.of(model, options)
         )
         classes = len(model.labels)
         frames.append(np.hstack([found.xyxy[::classes], found.score.reshape(-1, classes)]))

@@ -5,12 +5,10 @@ import math
 import numpy as np
 
 from support.darknet import opencv_heads, random_input
-from tkdnn_ros.models.centernet import graph as centernet
+from tkdnn_ros.models import centernet, ssd
 from tkdnn_ros.models.darknet.weights import read_weights
-from tkdnn_ros.models.exported import LayerFolder
-from tkdnn_ros.models.exported_graph import ExportedGraph
+from tkdnn_ros.models.exported import ExportedGraph, LayerFolder
 from tkdnn_ros.models.load import darknet_architecture, load_model
-from tkdnn_ros.models.ssd import graph as ssd
 
 
 def save(path, *parts):

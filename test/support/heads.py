@@ -4,8 +4,19 @@ from dataclasses import replace
 
 import numpy as np
 
-from tkdnn_ros.backends.interface import Selection
-from tkdnn_ros.models.head import IGNORED, Activation, Head, Level, Map, Meaning, Nms, View, grid_priors, scaling_priors
+from tkdnn_ros.backends.interface import NmsConfig
+from tkdnn_ros.models.head import (
+    IGNORED,
+    Activation,
+    Head,
+    HeadLevel,
+    Map,
+    Meaning,
+    Nms,
+    TensorView,
+    grid_priors,
+    scaling_priors,
+)
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.options import Options
@@ -20,9 +31,9 @@ def planar(random, classes=40, grids=(8, 16), **changes):
         name, cells = f"grid{grid}", grid * grid
         outputs[name] = random.normal(-1, 1.5, (3, 5 + classes, grid, grid))
         outputs[name][:, :4] = random.normal(0, 0.5, (3, 4, grid, grid))
-        boxes, objectness, scores = (View(name, at * cells, cells, 1, (5 + classes) * cells) for at in (0, 4, 5))
+        boxes, objectness, scores = (TensorView(name, at * cells, cells, 1, (5 + classes) * cells) for at in (0, 4, 5))
         priors = grid_priors(grid, grid, (SIDE / grid,) * 2, [(20, 30), (40, 25), (60, 70)], 1.1)
-        levels.append(Level(priors, boxes, scores, objectness, anchors=3))
+        levels.append(HeadLevel(priors, boxes, scores, objectness, anchors=3))
     head = Head(
         tuple(levels),
         tuple(range(classes)),
@@ -44,15 +55,17 @@ def few_candidates_and_no_nms(random):
 
 def softmax_with_background(random, rows=300):
     outputs = {"logits": random.normal(0, 2, (rows, 6)), "boxes": random.uniform(0.1, 0.9, (rows, 4))}
-    level = Level(scaling_priors(rows, SIDE, SIDE), View("boxes", cell_stride=4), View("logits", cell_stride=6))
+    level = HeadLevel(
+        scaling_priors(rows, SIDE, SIDE), TensorView("boxes", cell_stride=4), TensorView("logits", cell_stride=6)
+    )
     return Head((level,), (IGNORED, 0, 1, IGNORED, 2, 3), score_activation=Activation.SOFTMAX), outputs
 
 
 def corners_with_class_index(random, rows=200):
     corner = random.uniform(-10, SIDE, (rows, 2))
     columns = (corner, corner + random.uniform(-2, 50, (rows, 2)), random.random(rows), random.integers(0, 5, rows))
-    boxes, scores, class_index = (View("rows", at, cell_stride=6) for at in (0, 4, 5))
-    level = Level(scaling_priors(rows), boxes, scores, class_index=class_index)
+    boxes, scores, class_index = (TensorView("rows", at, cell_stride=6) for at in (0, 4, 5))
+    level = HeadLevel(scaling_priors(rows), boxes, scores, class_index=class_index)
     return Head((level,), tuple(range(5)), corners=True), {"rows": np.column_stack(columns)}
 
 
@@ -60,7 +73,7 @@ def plain_scores(random, rows=1500, classes=20, **changes):
     """No activation anywhere, so both backends must give the very same numbers. Many scores are equal."""
     boxes = np.vstack([random.uniform(0, SIDE, (2, rows)), random.uniform(20, 90, (2, rows))])
     scores = random.integers(0, 50, (classes, rows)) / 64
-    level = Level(scaling_priors(rows), View("out", 0, rows), View("out", 4 * rows, rows))
+    level = HeadLevel(scaling_priors(rows), TensorView("out", 0, rows), TensorView("out", 4 * rows, rows))
     return Head((level,), tuple(range(classes)), **changes), {"out": np.vstack([boxes, scores])}
 
 
@@ -77,7 +90,7 @@ ALL = (
 def _with_extras(random, task, extras, **changes):
     """`plain_scores`, with a row of `extras` for each value that follows the scores."""
     (head, outputs), rows = plain_scores(random, extras.shape[1], 5), extras.shape[1]
-    view = View("out", outputs["out"].size, rows)
+    view = TensorView("out", outputs["out"].size, rows)
     head = replace(head, task=task, extras=view, extra_count=len(extras), **changes)
     return head, {"out": np.vstack([outputs["out"], extras])}
 
@@ -171,7 +184,7 @@ def model_of(head, preprocess):
 
 
 def select(model, **options):
-    return Selection.of(model, Options(**options))
+    return NmsConfig.of(model, Options(**options))
 
 
 def spoil(outputs, seed=0):

@@ -11,14 +11,14 @@ import pytest
 
 from support.processes import wait_for
 from tkdnn_ros.errors import LimitError
-from tkdnn_ros.system.child_process import ChildDiedError, Worker, child_process
 from tkdnn_ros.system.files import read_text
+from tkdnn_ros.system.processes import ChildDiedError, Worker, child_process
 
 SIGNALLED_IN_A_TAKE = """
 import signal, sys
 import rclpy
 from std_msgs.msg import String
-from tkdnn_ros.system.interrupts import interruptible
+from tkdnn_ros.system.processes import interruptible
 
 rclpy.init(signal_handler_options=rclpy.SignalHandlerOptions.NO)
 node, message = rclpy.create_node("interrupted"), String()
@@ -36,7 +36,7 @@ except KeyboardInterrupt:
 """
 FAILING = """
 import signal
-from tkdnn_ros.system.interrupts import interruptible
+from tkdnn_ros.system.processes import interruptible
 
 with interruptible(signal.SIGINT):
     raise RuntimeError("a real fault")

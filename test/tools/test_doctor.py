@@ -10,10 +10,9 @@ import pytest
 from support.boards import AGX_ORIN, ORIN_NANO, write_board
 from support.cli import assert_refused
 from support.cli import tkdnn_process as tkdnn
-from tkdnn_ros.backends.choose import has_nvidia_gpu
+from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 from tkdnn_ros.system.jetson import read_board
-from tkdnn_ros.tools.doctor.check import run_check
-from tkdnn_ros.tools.doctor.machine import check_board, check_gpu, check_ros
+from tkdnn_ros.tools.doctor import check_board, check_gpu, check_ros, run_check
 
 
 def doctor(folder, *arguments, **environment):

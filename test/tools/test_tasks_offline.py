@@ -12,9 +12,9 @@ from support import bags, toy_tasks
 from support.cli import assert_refused, tkdnn
 from support.toy_onnx import scene
 from support.toy_tasks import BOX_TASKS, FAR, NEAR, TASKS, write_task
-from tkdnn_ros.bags.frames.cameras import find_cameras
+from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.playback.player.cues import geometry_topics
+from tkdnn_ros.playback.messages import geometry_topics
 from tkdnn_ros.testing import assert_no_regression
 from tkdnn_ros.tools.compare.comparison import compare
 from tkdnn_ros.tools.compare.verdict import failures

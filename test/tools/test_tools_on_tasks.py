@@ -13,17 +13,13 @@ from support.toy_onnx import scene
 from support.toy_tasks import BOX_TASKS, TASKS, write_task
 from tkdnn_ros import Detector, Frame, TkdnnError
 from tkdnn_ros.backends import engine_check
-from tkdnn_ros.backends.cpu.backend import CpuBackend
-from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
-from tkdnn_ros.backends.cpu.runner import CpuRunner
+from tkdnn_ros.backends.cpu.backend import CpuBackend, CpuRunner, preprocess_frame
 from tkdnn_ros.models.evaluate import evaluate
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.precision.half import to_half
-from tkdnn_ros.tools.bench.usual import usual_result
+from tkdnn_ros.tools.bench.baseline import baseline_result
 from tkdnn_ros.tools.shared.agreement import measure_agreement
-from tkdnn_ros.tools.verify.cell import Cell
-from tkdnn_ros.tools.verify.checks import check_cells
-from tkdnn_ros.tools.verify.reference import model_reference, run_batch
+from tkdnn_ros.tools.verify.checks import VerifyResult, model_reference, run_batch, run_checks
 
 PICTURES = [scene("yolov8", ("red", n, 0), ("green", 7 - n, 2), ("blue", n + 1, 3))[0] for n in range(6)]
 FRAMES = [Frame.from_array(picture) for picture in PICTURES[:2]]
@@ -78,9 +74,9 @@ def verified(path, precision, tamper, frames=FRAMES):
         def run(self, inputs):
             return tamper(super().run(inputs))
 
-    (model, options), cell = load(path), Cell("model", precision, 2)
+    (model, options), cell = load(path), VerifyResult("model", precision, 2)
     runner = Tampered(model.network, options)
-    check_cells([cell], runner, CpuBackend(model, runner), model_reference(model, options, frames))
+    run_checks([cell], runner, CpuBackend(model, runner), model_reference(model, options, frames))
     return cell
 
 
@@ -147,7 +143,7 @@ def test_each_task_is_calibrated_by_its_own_measure_and_runs_in_int8(tmp_path, i
     with Detector(path, backend="cpu", model_dir=tmp_path, precision="int8", calibration=scales) as detector:
         exact = Detector(path, backend="cpu", model_dir=tmp_path).detect(PICTURES)
         pairs = list(zip(exact, detector.detect(PICTURES), strict=True))
-        assert measure_agreement(pairs, detector.selection).loss < 0.02
+        assert measure_agreement(pairs, detector.nms_config).loss < 0.02
 
 
 def test_frames_of_one_class_cannot_calibrate_a_class_map(tmp_path):
@@ -180,7 +176,7 @@ def test_the_usual_code_that_bench_measures_gives_our_results(tmp_path, task):
     with Detector(path, backend="cpu", model_dir=tmp_path) as detector:
         model, (ours,) = detector.model, detector.detect(FRAMES[:1])
         (outputs,) = run_batch(detector.backend.runner, [{"images": preprocess_frame(FRAMES[0], model.preprocess)}])
-        usual = usual_result(outputs, model, detector.selection, (FRAMES[0].width, FRAMES[0].height))
+        usual = baseline_result(outputs, model, detector.nms_config, (FRAMES[0].width, FRAMES[0].height))
     ours, usual = (found[np.lexsort(found.xyxy.T[:2])] for found in (ours, usual))
     assert len(usual) == len(ours) and (len(ours) >= 3 or model.head.is_dense)
     if task == "semantic":

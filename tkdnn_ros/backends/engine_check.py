@@ -18,19 +18,18 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from tkdnn_ros.backends.cpu.backend import preprocess_frame
 from tkdnn_ros.backends.cpu.decode import Candidates, decode, read_extras
-from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
-from tkdnn_ros.backends.interface import Selection, Tensors
+from tkdnn_ros.backends.interface import NmsConfig, Tensors
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.evaluate import EvaluationError, evaluate
-from tkdnn_ros.models.head import Head, Meaning, Nms
-from tkdnn_ros.models.head_values import Floats, decode_boxes, read_map, read_view
+from tkdnn_ros.models.head import Head, Meaning, Nms, Tensor, decode_boxes, read_map, read_view
 from tkdnn_ros.models.model import Network
 from tkdnn_ros.options import Options
 from tkdnn_ros.perception.matching import pairwise_iou
 from tkdnn_ros.precision.lower import lower
-from tkdnn_ros.system.resources import photographs_dir
+from tkdnn_ros.system.files import photographs_dir
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +78,7 @@ def has_ranked_rows(graph: onnx.ModelProto) -> bool:
     return any(node.op_type == "TopK" for node in graph.graph.node)
 
 
-def relative_error(actual: Floats, expected: Floats, is_coarse: bool = False) -> float:
+def relative_error(actual: Tensor, expected: Tensor, is_coarse: bool = False) -> float:
     """The RMS difference over the spread of `expected`. It is infinite for another shape, a NaN or an infinity.
 
     A detector's logits lie far below zero, so their plain size would hide errors that the spread shows.
@@ -246,10 +245,10 @@ def measure_mismatch(
     error, output = max(errors)
     if head is None or not head.levels or not np.isfinite(error):
         return Mismatch(error, output)
-    selection = Selection(_FAINT, 1.0, _BEST_BOXES, np.array(head.class_ids, np.int32))
+    nms_config = NmsConfig(_FAINT, 1.0, _BEST_BOXES, np.array(head.class_ids, np.int32))
     lone: list[bool] = []
     for pair in zip(actual, expected, strict=True):
-        first, second = (decode(outputs, head, selection) for outputs in pair)
+        first, second = (decode(outputs, head, nms_config) for outputs in pair)
         lone += _are_lone(first, second) + _are_lone(second, first)
     limit = _QUERY_TENSOR_LIMIT if has_queries else _TENSOR_LIMIT
     return Mismatch(error, output, limit, len(lone), sum(lone))
@@ -268,7 +267,7 @@ def _parts_mismatch(actual: Sequence[Tensors], expected: Sequence[Tensors], head
     """Of the masks, keypoints or angles alone: in a table of boxes, the coordinates' spread would hide their errors."""
     if not (head and head.levels and (head.extras or head.map)):
         return Mismatch()
-    sides: tuple[dict[str, list[Floats]], ...] = (defaultdict(list), defaultdict(list))
+    sides: tuple[dict[str, list[Tensor]], ...] = (defaultdict(list), defaultdict(list))
     for pair in zip(actual, expected, strict=True):
         for side, outputs, rows in zip(sides, pair, _same_rows(*pair, head), strict=True):
             for name, values in _parts(outputs, head, rows).items():
@@ -282,16 +281,16 @@ def _same_rows(actual: Tensors, expected: Tensors, head: Head) -> tuple[Rows, Ro
     """The rows that are one prediction on both sides. Ranked rows change places, so their boxes pair them."""
     if head.nms is not Nms.NONE:
         return np.arange(head.rows), np.arange(head.rows)
-    selection = Selection(_FAINT, 1.0, head.rows, np.array(head.class_ids, np.int32))
-    ours = decode(actual, head, selection)
-    theirs = decode(expected, head, selection)
+    nms_config = NmsConfig(_FAINT, 1.0, head.rows, np.array(head.class_ids, np.int32))
+    ours = decode(actual, head, nms_config)
+    theirs = decode(expected, head, nms_config)
     sure = theirs.score >= _SURE
     overlaps = pairwise_iou(theirs.xyxy[sure], ours.xyxy) * (theirs.class_id[sure, None] == ours.class_id)
     paired = np.flatnonzero(overlaps.max(axis=1, initial=0) > _SAME_BOX)
     return ours.row[[overlaps[index].argmax() for index in paired]], theirs.row[sure][paired]
 
 
-def _parts(outputs: Tensors, head: Head, rows: Rows) -> dict[str, Floats]:
+def _parts(outputs: Tensors, head: Head, rows: Rows) -> dict[str, Tensor]:
     level = head.levels[0]
     extras = read_extras(outputs, head, rows)
     table = level.boxes.output

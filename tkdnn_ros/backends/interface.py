@@ -1,7 +1,11 @@
-"""What a backend does."""
+"""What a backend takes and does, and a pool of the memory that it has pinned."""
 
+import mmap
+import weakref
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from threading import Lock
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -9,7 +13,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.frame import Frame, Pinner, Pixels
 from tkdnn_ros.images.view import WHOLE_FRAME, View
 from tkdnn_ros.models.head import IGNORED
 from tkdnn_ros.models.model import Model
@@ -18,9 +22,12 @@ from tkdnn_ros.perception.objects import UNKNOWN_NAME
 
 Tensors = Mapping[str, NDArray[np.float32]]
 
+MAX_BYTES = 1 << 30
+_GRAIN = 1 << 16
+
 
 @dataclass(frozen=True, eq=False)
-class Selection:
+class NmsConfig:
     """Which boxes to report. It can differ from one item of a batch to the next."""
 
     threshold: float
@@ -32,7 +39,7 @@ class Selection:
     """Whether NMS ignores classes."""
 
     @classmethod
-    def of(cls, model: Model, options: Options) -> "Selection":
+    def of(cls, model: Model, options: Options) -> "NmsConfig":
         """The NMS settings that the options ask for. It refuses a class that the model does not have."""
         for name in options.classes:
             if name not in (*model.labels, UNKNOWN_NAME):
@@ -46,11 +53,11 @@ class Selection:
         return cls(*limits, np.array(class_ids, np.int32), options.agnostic_nms)
 
 
-class Slot(NamedTuple):
+class BatchItem(NamedTuple):
     """One network input of a batch: a view of a frame. Items that share a frame upload it once."""
 
     frame: Frame
-    selection: Selection
+    nms_config: NmsConfig
     view: View = WHOLE_FRAME
 
 
@@ -88,7 +95,7 @@ class Backend(Protocol):
     @property
     def runner(self) -> Runner: ...
 
-    def submit(self, items: Sequence[Slot]) -> Pending:
+    def submit(self, items: Sequence[BatchItem]) -> Pending:
         """Starts 1 to `runner.max_batch` items. Only frames that are pinned or on the GPU are read afterwards."""
 
     def pin(self, memory: Pixels) -> None:
@@ -100,3 +107,41 @@ class Backend(Protocol):
     def unpin(self, memory: Pixels) -> None: ...
 
     def close(self) -> None: ...
+
+
+class PinnedPool:
+    """Pins a block only when none is idle, and never more than `limit` bytes. Any thread may use it."""
+
+    def __init__(self, pinner: Pinner, limit: int = MAX_BYTES) -> None:
+        self._pinner = pinner
+        self._limit = limit
+        self._lock = Lock()
+        self._idle: list[Pixels] = []
+        self._returned: deque[Pixels] = deque()  # a finalizer can run at any moment, so it must not need the lock
+        self.size = 0
+        """The bytes in all blocks, lent or idle."""
+
+    def take(self, size: int) -> Pixels | None:
+        """A buffer with any content, which comes back once no array refers to it. None if the pool is used up."""
+        with self._lock:
+            while self._returned:
+                self._idle.append(self._returned.popleft())
+            rounded = max(_GRAIN, size + -size % _GRAIN)
+            fitting = [at for at, block in enumerate(self._idle) if rounded <= block.size < 2 * rounded]
+            block = self._idle.pop(fitting[-1]) if fitting else self._add(rounded)
+        if block is None:
+            return None
+        lent = np.frombuffer(block.data, np.uint8, size)  # an array of its own, which each view keeps alive
+        weakref.finalize(lent, self._returned.append, block).atexit = False
+        return lent
+
+    def _add(self, size: int) -> Pixels | None:
+        while self._idle and self.size + size > self._limit:
+            self._pinner.unpin(self._idle[0])
+            self.size -= self._idle.pop(0).size
+        if self.size + size > self._limit:
+            return None
+        block = np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+        self._pinner.pin(block)
+        self.size += size
+        return block

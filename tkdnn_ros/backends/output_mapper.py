@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.images.masks import Masks, Patch
 from tkdnn_ros.images.view import WHOLE_FRAME, View
-from tkdnn_ros.models.head_values import Floats
+from tkdnn_ros.models.head import Tensor
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.models.preprocess import Placement
 from tkdnn_ros.perception import oriented
@@ -33,7 +33,7 @@ class Sampling(NamedTuple):
         step = span / pixels
         return cls(first + (step - 1) / 2, step, min(first, middle), min(max(first + span - 1, middle), cells - 1))
 
-    def cells(self, start: int, stop: int) -> Floats:
+    def cells(self, start: int, stop: int) -> Tensor:
         """The place of each of these pixels, rounded as the kernels round it."""
         origin, step, low, high = np.array(self, np.float32)
         return (origin + step * np.arange(start, stop, dtype=np.float32)).clip(low, high)
@@ -69,7 +69,7 @@ class OutputMapper:
             Sampling.of(self.size[1], place.top, place.height, layout.height, preprocess.height),
         )
 
-    def mask_regions(self, xyxy: Floats) -> NDArray[np.int64]:
+    def mask_regions(self, xyxy: Tensor) -> NDArray[np.int64]:
         """The whole pixels, as xyxy in the view, in which the mask of each of the view's boxes is made."""
         if self.model.head.extras is None:  # a row's own mask is not cut to its box
             return np.tile([0, 0, *self.size], (len(xyxy), 1))
@@ -82,7 +82,7 @@ class OutputMapper:
         patches = (Patch(left, top, bits, columns, self.view.rotate) for (left, top), bits, columns in parts)
         return replace(found, mask=Masks(patches, self.height, self.width))
 
-    def with_extras(self, found: Detections, extras: Floats) -> Detections:
+    def with_extras(self, found: Detections, extras: Tensor) -> Detections:
         """Adds each box's keypoints, from the network's own values, or its xywhr, from that in the view."""
         if not np.isfinite(extras).all():
             is_sound = np.isfinite(extras).all(axis=1)
@@ -101,7 +101,7 @@ class OutputMapper:
         turned: dict[str, Any] = {name: np.rot90(each, turns).copy() if turns else each for name, each in maps.items()}
         return replace(found, depth_is_metric=bool(layout and layout.is_metric), **turned)
 
-    def _keypoints(self, extras: Floats) -> Floats:
+    def _keypoints(self, extras: Tensor) -> Tensor:
         head = self.model.head
         (gain, offset, low, high) = self._keypoint_terms
         in_view = np.minimum(np.maximum(extras * gain + offset, low), high)
@@ -111,7 +111,7 @@ class OutputMapper:
         return points if head.point_size == 3 else np.pad(points, [(0, 0), (0, 0), (0, 1)], constant_values=1)
 
     @cached_property
-    def _keypoint_terms(self) -> list[Floats]:
+    def _keypoint_terms(self) -> list[Tensor]:
         """Each extra's gain, offset, and lowest and highest value. Whole rows are far quicker than x and y apart."""
         head = self.model.head
         place = self.place
@@ -120,7 +120,7 @@ class OutputMapper:
         terms = np.array([(*gain, 1), (*-origin * scale, 0), (0, 0, -np.inf), (*self.size, np.inf)], np.float32)
         return list(np.tile(terms[:, : head.point_size], head.extra_count // head.point_size))
 
-    def _with_oriented(self, found: Detections, xywhr: Floats) -> Detections:
+    def _with_oriented(self, found: Detections, xywhr: Tensor) -> Detections:
         if self.view == WHOLE_FRAME:
             return replace(found, xywhr=xywhr)
         xywhr[:, :2] = self.view.points_to_frame(xywhr[:, :2], self.width, self.height)

@@ -12,17 +12,18 @@ from tempfile import TemporaryDirectory
 from textwrap import shorten
 from traceback import format_exception_only
 
-from tkdnn_ros.bags.storage.layout import (
+from tkdnn_ros.bags.storage import (
     METADATA,
     Contents,
     Metadata,
+    Storage,
     is_ros1,
     is_storage,
     read_metadata,
     storage_files,
+    unpack_file,
 )
-from tkdnn_ros.bags.storage.salvage import Storage, unpack_file
-from tkdnn_ros.bags.types import Message, Topic
+from tkdnn_ros.bags.types import BagTopic, Message
 from tkdnn_ros.errors import LimitError, TkdnnError
 
 log = logging.getLogger(__name__)
@@ -191,10 +192,10 @@ def _is_listed(file: Path, metadata: Metadata) -> bool:
     return file in metadata.files or file.with_name(f"{file.name}.zstd") in metadata.files
 
 
-def _merged_topics(parts: list[Contents]) -> dict[str, Topic]:
+def _merged_topics(parts: list[Contents]) -> dict[str, BagTopic]:
     counts: Counter[str] = Counter()
     types = {}
     for topic in (topic for part in parts for topic in part.topics):
         counts[topic.name] += topic.count
         types[topic.name] = topic.type
-    return {name: Topic(name, types[name], counts[name]) for name in sorted(types)}
+    return {name: BagTopic(name, types[name], counts[name]) for name in sorted(types)}

@@ -27,7 +27,7 @@ _VISION_MSGS = {
 
 
 @dataclass(frozen=True)
-class Topic:
+class BagTopic:
     """A topic of a bag, with the number of its messages."""
 
     name: str

@@ -10,7 +10,7 @@ from importlib import import_module
 
 from tkdnn_ros.cli import verbs
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.system.resources import package_version
+from tkdnn_ros.system.files import package_version
 from tkdnn_ros.system.terminal import guarded_output
 
 BAD_INPUT = 2

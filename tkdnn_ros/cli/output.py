@@ -10,7 +10,7 @@ from typing import Any
 
 from tkdnn_ros.errors import printable
 from tkdnn_ros.system.terminal import unguarded
-from tkdnn_ros.tools.shared.progress import Report
+from tkdnn_ros.tools.shared.reports import ProgressCallback
 
 
 def print_json(data: Any) -> None:
@@ -41,7 +41,7 @@ def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: 
 
 
 @contextmanager
-def progress() -> Iterator[Report]:
+def progress() -> Iterator[ProgressCallback]:
     from rich.console import Console
     from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
 

@@ -1,25 +1,148 @@
-"""Decodes compressed images, from files and from `sensor_msgs/CompressedImage`."""
+"""Decodes compressed images, from files and from `sensor_msgs/CompressedImage`.
+
+An image that is huge or lacks rows is refused. Video codecs are only named here: `bags.video` decodes them.
+"""
 
 import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import lru_cache
+from io import BytesIO
 from typing import Any
 
 import cv2
 import numpy as np
+import simplejpeg
 from numpy.typing import NDArray
+from PIL import Image
 
 from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.frame import Frame
-from tkdnn_ros.images import jpeg
-from tkdnn_ros.images.encodings import DEPTH_ENCODINGS, ENCODINGS, Layout
-from tkdnn_ros.images.header import is_whole_png, read_header
-from tkdnn_ros.images.video import video_codec, video_refusal
+from tkdnn_ros.frame import DEPTH_ENCODINGS, ENCODINGS, MAX_SIDE, Frame, Layout, Pixels, check_size
+
+JPEG_START = b"\xff\xd8"
+_END = b"\xff\xd9"
+_START_OF_SCAN = b"\xff\xda"
+_RESTART_INTERVAL = b"\xff\xdd\x00\x04"
+_MOST_PADDING = 4096  # some cameras fill a packet up with zeros
+_BLOCK = 8
+_GREY = 128
+_LOSS = ("premature end of data", "instead of RST", "bad Huffman code", "bad arithmetic code")
+"""The warnings of libjpeg that mean lost pixels. Its others, as of stray bytes, do not."""
+_CUT_OFF = "the JPEG data is cut off, or lacks rows. Check the publisher and the link."
+
+JpegDecode = Callable[[memoryview], Frame]
+"""Turns a JPEG's data into a frame, or raises `BadFrameError`."""
+
+_FACTORS = (8, 4, 2)
 
 _EXIF_ORIENTATION = 0x112
 _TRANSPORT_FORMAT = re.compile(r"(\w+); (\w+) compressed ?(\w*)")
 """As image_transport writes it: the camera's encoding, the codec, and the encoding that was packed if it is another."""
 
+_UNREADABLE = (OSError, ValueError, SyntaxError, struct.error)
+"""What Pillow raises for data that it cannot read."""
+_PNG_CHUNK = struct.Struct(">I4s4x")  # its length and its kind, and room for its checksum
 
-def decode_compressed(data: Any, image_format: str = "", decode_jpeg: jpeg.Decode = jpeg.decode_frame) -> Frame:
+_CODECS = {"h264": r"[hx][._]?264|\bavc", "hevc": r"[hx][._]?265|hevc", "av1": r"av1\b|\bav1", "vp9": "vp9"}
+_TITLES = {"h264": "H.264", "hevc": "H.265"}
+
+
+def decode_jpeg_frame(data: memoryview) -> Frame:
+    """The image as a frame in host memory."""
+    return Frame.from_array(decode_jpeg(data))
+
+
+def size_if_tidy(data: memoryview) -> tuple[int, int] | None:
+    """The width and height of a colour or grey JPEG whose header is sound, and which ends as it should."""
+    try:
+        height, width, colours, _ = simplejpeg.decode_jpeg_header(data)
+    except (ValueError, KeyError):
+        return None
+    check_size(width, height)
+    has_end = bytes(data[-_MOST_PADDING:]).rstrip(b"\0").endswith(_END)
+    return (width, height) if has_end and colours in ("YCbCr", "Gray") else None
+
+
+def has_restarts(data: memoryview) -> bool:
+    """Whether it may have restart markers, with which a decoder finds its place again after a gap."""
+    return _RESTART_INTERVAL in bytes(data)
+
+
+def decode_smaller(data: memoryview, width: int, height: int, factor: int) -> Pixels | None:
+    """The image as BGR, with its sides divided by 2, 4 or 8 and rounded up. None if libjpeg complains at all."""
+    rows = -(-height // factor)
+    columns = -(-width // factor)
+    try:
+        pixels = simplejpeg.decode_jpeg(data, "BGR", min_height=rows, min_width=columns)
+    except ValueError:
+        return None
+    return pixels if pixels.shape[:2] == (rows, columns) else None
+
+
+def decode_jpeg(data: memoryview) -> Pixels:
+    """The image as BGR, as it is stored."""
+    try:
+        height, width, *_ = simplejpeg.decode_jpeg_header(data)
+        check_size(width, height)
+        return simplejpeg.decode_jpeg(data, "BGR")
+    except (ValueError, KeyError) as complaint:
+        if any(words in str(complaint) for words in _LOSS):
+            raise BadFrameError(_CUT_OFF) from complaint
+    return _decode_untidy(bytes(data))
+
+
+def _decode_untidy(data: bytes) -> Pixels:
+    """Decodes a JPEG that has a harmless flaw. libjpeg reports only its first warning, which may hide a loss."""
+    is_progressive = read_header(data).info.get("progressive")
+    end = data.find(_END, data.rfind(_START_OF_SCAN))
+    if end < 0 and is_progressive:  # its last scans may be gone, and no pixel would show that
+        raise BadFrameError(_CUT_OFF)
+    body = data if end < 0 else data[:end]
+    pixels = _decode_leniently(body + _END)
+    # libjpeg paints what it lacks grey. Unlike real grey, that changes when it is given more data.
+    has_grey = (pixels[:, -_BLOCK // 2 :] == _GREY).all(axis=(1, 2))[_BLOCK // 2 :: _BLOCK].any()
+    if (has_grey or end < 0) and not np.array_equal(pixels, _decode_leniently(body + b"\x55" * 256 + _END)):
+        raise BadFrameError(_CUT_OFF)
+    if has_grey and _RESTART_INTERVAL in body:  # with restart markers, the gap can be in the middle
+        raise BadFrameError(_CUT_OFF)
+    return pixels
+
+
+def _decode_leniently(data: bytes) -> Pixels:
+    try:
+        return np.ascontiguousarray(np.asarray(Image.open(BytesIO(data)).convert("RGB"))[..., ::-1])
+    except _UNREADABLE as error:
+        raise BadFrameError("the JPEG data is corrupt. Check the publisher and the link.") from error
+
+
+@dataclass(frozen=True, eq=False)
+class ShrunkFrame(Frame):
+    """Its `width` and `height` are the source's, and so are its results. Only `rows` holds the smaller image."""
+
+    factor: int = 1
+    source: bytes = b""
+
+    def to_bgr(self) -> Pixels:
+        """The image at its full size, which is decoded anew."""
+        return decode_jpeg(memoryview(self.source))
+
+    def small_bgr(self) -> Pixels:
+        """The smaller image, as (height, width, 3)."""
+        return self.rows.reshape(len(self.rows), -1, 3)
+
+
+def decode_shrunk(data: memoryview, largest: Callable[[int, int], float]) -> Frame:
+    """The image, shrunk by at most `largest(width, height)`. Raises `BadFrameError`."""
+    if size := size_if_tidy(data):
+        limit = largest(*size)
+        factor = next((each for each in _FACTORS if each <= limit), 1)
+        if factor > 1 and (pixels := decode_smaller(data, *size, factor)) is not None:
+            return ShrunkFrame(pixels.reshape(len(pixels), -1), *size, "bgr8", factor=factor, source=bytes(data))
+    return decode_jpeg_frame(data)
+
+
+def decode_compressed(data: Any, image_format: str = "", decode_jpeg: JpegDecode = decode_jpeg_frame) -> Frame:
     """The image in a message whose `format` is `image_format`, such as "rgb8; jpeg compressed bgr8".
 
     Boxes refer to the pixels as the camera stored them, so an EXIF rotation is ignored. `decode_jpeg` gets each
@@ -31,7 +154,7 @@ def decode_compressed(data: Any, image_format: str = "", decode_jpeg: jpeg.Decod
         raise BadFrameError(video_refusal(codec))
     buffer = np.frombuffer(data, np.uint8)
     encoding = _unconverted_encoding(image_format)
-    if encoding is None and buffer.data[:2] == jpeg.START:
+    if encoding is None and buffer.data[:2] == JPEG_START:
         return decode_jpeg(buffer.data)
     if encoding is None:
         return Frame.from_array(_decode(buffer, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION))
@@ -49,7 +172,7 @@ def decode_file(data: bytes) -> Frame:
     """The image in a file, turned as its EXIF tag says, which is how viewers and labelling tools show it."""
     buffer = np.frombuffer(data, np.uint8)
     image = _decode(buffer, cv2.IMREAD_COLOR)
-    if data.startswith(jpeg.START) and read_header(data).getexif().get(_EXIF_ORIENTATION, 1) != 1:
+    if data.startswith(JPEG_START) and read_header(data).getexif().get(_EXIF_ORIENTATION, 1) != 1:
         image = _decode_with_opencv(buffer, cv2.IMREAD_COLOR)
     return Frame.from_array(image)
 
@@ -72,8 +195,8 @@ def _unconverted_encoding(image_format: str) -> str | None:
 
 def _decode(buffer: NDArray[np.uint8], flags: int) -> NDArray[Any]:
     """Decodes with these flags of `cv2.imdecode`, but a JPEG always as BGR and as it is stored."""
-    if buffer.data[:2] == jpeg.START:
-        return jpeg.decode_jpeg(buffer.data)
+    if buffer.data[:2] == JPEG_START:
+        return decode_jpeg(buffer.data)
     data = buffer.tobytes()
     if read_header(data).format == "PNG" and not is_whole_png(data):
         raise BadFrameError("the PNG data is cut off or damaged. Check the publisher and the link.")
@@ -85,3 +208,46 @@ def _decode_with_opencv(buffer: NDArray[np.uint8], flags: int) -> NDArray[Any]:
     if image is None:
         raise BadFrameError("the picture's data is corrupt. Check what wrote it.")
     return image
+
+
+def read_header(data: bytes) -> Image.Image:
+    """The image's format, size and tags. Its pixels are not decoded."""
+    try:
+        header = Image.open(BytesIO(data))
+    except Image.DecompressionBombError as error:
+        raise BadFrameError(f"the picture is too large; each side must be 1 to {MAX_SIDE} px.") from error
+    except _UNREADABLE as error:
+        raise BadFrameError("the data is no image, or is cut off in its header. Use JPEG, PNG or TIFF.") from error
+    check_size(*header.size)
+    return header
+
+
+def is_whole_png(data: bytes | memoryview) -> bool:
+    """Whether the chunks lead to the last one. OpenCV allocates what a damaged length claims, up to 4 GB."""
+    at = 8
+    while at + _PNG_CHUNK.size <= len(data):
+        length, kind = _PNG_CHUNK.unpack_from(data, at)
+        if kind == b"IEND":
+            return length == 0
+        at += _PNG_CHUNK.size + length
+    return False
+
+
+@lru_cache(maxsize=64)  # each compressed message asks
+def video_codec(image_format: str) -> str:
+    """FFmpeg's name for the codec in a message's format, such as "h264" for "libx264". Empty if it is no video."""
+    return next((codec for codec, pattern in _CODECS.items() if re.search(pattern, image_format.lower())), "")
+
+
+def codec_title(codec: str) -> str:
+    """The name by which people know a codec."""
+    return _TITLES.get(codec, codec.upper())
+
+
+def video_refusal(codec: str = "") -> str:
+    """Why the node does not take a video stream, and the way on."""
+    return (
+        f"this is {codec_title(codec) or 'H.264 or H.265'} video, which the node does not decode. Use the camera's raw "
+        "or JPEG topic, or decode it with `ros2 run image_transport republish` or Isaac ROS's decoder node. "
+        "`tkdnn replay` reads it from a bag."
+    )

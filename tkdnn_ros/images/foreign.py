@@ -36,7 +36,7 @@ class DeviceArray:
 
     def is_dense(self, first_axis: int = 0) -> bool:
         """Whether its bytes follow each other with no gap, along this axis and all later ones."""
-        axes = list(zip(self.shape, self.strides, dense_strides(self.shape), strict=True))
+        axes = list(zip(self.shape, self.strides, _dense_strides(self.shape), strict=True))
         return all(length == 1 or stride == dense for length, stride, dense in axes[first_axis:])
 
     def download(self, rows: range, length: int) -> NDArray[np.uint8]:
@@ -81,7 +81,7 @@ _open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DlTensor), ctypes.py_object, c
 )
 
 
-def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
     """The strides of an array of bytes that has no gaps."""
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
@@ -106,7 +106,7 @@ def _from_interface(interface: dict[str, Any], owner: Any) -> DeviceArray:
         raise BadFrameError("the array is empty, or its GPU memory has been freed. Keep it until its result is there.")
     # Before version 3 there is no stream, and the default one is the best guess.
     stream = interface.get("stream", None if interface["version"] >= 3 else _DEFAULT_STREAM)
-    return DeviceArray(address, shape, tuple(interface.get("strides") or dense_strides(shape)), device, stream, owner)
+    return DeviceArray(address, shape, tuple(interface.get("strides") or _dense_strides(shape)), device, stream, owner)
 
 
 def _from_dlpack(array: Any) -> Any:
@@ -123,7 +123,7 @@ def _from_dlpack(array: Any) -> Any:
         raise BadFrameError(_NOT_BYTES)
     address = tensor.data + tensor.byte_offset
     shape = tuple(tensor.shape[: tensor.ndim])
-    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else dense_strides(shape)
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else _dense_strides(shape)
     if kind in _DL_CUDA:
         return DeviceArray(address, shape, strides, device, _DEFAULT_STREAM, (capsule, array))
     interface = {"version": 3, "data": (address, True), "shape": shape, "strides": strides, "typestr": "|u1"}

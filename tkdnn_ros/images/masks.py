@@ -1,4 +1,7 @@
-"""Instance masks, kept as one bit a pixel around each object until someone asks for them."""
+"""Instance masks, kept as one bit a pixel around each object until someone asks for them.
+
+In an image of instances, the value k stands for mask k - 1, and 0 for none.
+"""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -94,3 +97,25 @@ def coco_rle(mask: Flags) -> dict[str, Any]:
 
     counts = encode(np.asfortranarray(mask, np.uint8))["counts"]
     return {"size": list(mask.shape), "counts": counts.decode()}
+
+
+def painted(masks: Masks, values: NDArray[Any], elsewhere: int) -> NDArray[Any]:
+    """An image with each mask's value on its pixels. Where masks overlap, the earlier one shows."""
+    image = np.full(masks.shape[1:], elsewhere, values.dtype)
+    for patch, value in zip(masks.patches[::-1], values[::-1], strict=True):
+        np.copyto(image[patch.place], value, where=patch.pixels())
+    return image
+
+
+def instances_of(masks: Masks) -> NDArray[np.uint16]:
+    """The image of the masks' numbers."""
+    return painted(masks, np.arange(1, len(masks) + 1, dtype=np.uint16), 0)
+
+
+def masks_of(instances: NDArray[np.uint16], count: int) -> Masks:
+    """What such an image shows of each of its masks. One that is wholly covered is empty."""
+    from scipy.ndimage import find_objects  # scipy is slow to import
+
+    places = [place or np.s_[0:0, 0:0] for place in find_objects(instances, count)] if count else []
+    patches = (Patch.of(instances[at] == number, at[1].start, at[0].start) for number, at in enumerate(places, 1))
+    return Masks(patches, *instances.shape)

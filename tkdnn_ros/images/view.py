@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,12 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.errors import BadFrameError, TkdnnError
-from tkdnn_ros.frame import MAX_SIDE, Pixels
+from tkdnn_ros.frame import ENCODINGS, MAX_SIDE, DeviceFrame, Frame, Layout, Pixels
+from tkdnn_ros.images.compressed import ShrunkFrame
 
 _CELLS_A_SIDE = 1024
 _SHAPE_TOLERANCE = 0.01
 _EXIF_ORIENTATION = 0x0112
 _MOST_GREY = 0.1  # enough for a soft brush's edges
+
+_COLUMNS = 24
+_ROWS = 16
 
 
 class Axis(NamedTuple):
@@ -174,3 +179,37 @@ def _read(path: Path) -> NDArray[np.uint8]:
             return np.asarray(image.convert("RGBA").convert("LA")).min(axis=2)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise TkdnnError(f"ignore: cannot read the picture {path}: {error}. Give a PNG file.") from error
+
+
+def sample_pixels(frame: Frame, region: tuple[int, int, int, int]) -> Pixels:
+    """The brightness at each point of a grid over a region: luma, or else the brightest colour."""
+    if isinstance(frame, ShrunkFrame):
+        small = Frame.from_array(frame.small_bgr())
+        return sample_pixels(small, View(region).shrunk(frame.factor).region(small.width, small.height))
+    if isinstance(frame, DeviceFrame) and frame.encoding != "bgr8":
+        return sample_pixels(Frame.from_array(frame.to_bgr()), region)
+    if isinstance(frame, DeviceFrame):  # only the grid's rows are fetched
+        left, top, width, height = region
+        spacing = max(1, height // _ROWS)
+        rows = frame.rows.download(range(top + spacing // 2, top + height, spacing)[:_ROWS], 3 * frame.width)
+        return sample_pixels(Frame(rows, frame.width, len(rows), "bgr8"), (left, 0, width, len(rows)))
+    return np.maximum.reduce(frame.rows.take(_places(frame.encoding, frame.big_endian, frame.rows.shape[1], region)))
+
+
+@lru_cache(maxsize=64)
+def _places(name: str, big_endian: bool, step: int, region: tuple[int, int, int, int]) -> NDArray[np.intp]:
+    """The offsets of the bytes to read: a row for each colour, and a column for each point."""
+    encoding = ENCODINGS[name]
+    (left, top, width, height) = region
+    x = left + (np.arange(_COLUMNS) * 2 + 1) * width // (2 * _COLUMNS)
+    y = top + (np.arange(_ROWS) * 2 + 1) * height // (2 * _ROWS)
+    if encoding.layout is Layout.BAYER:  # the four sites of a cell, from the one above and to the left
+        x = np.maximum(x - 1, 0)
+        y = np.maximum(y - 1, 0)
+        colours = [0, encoding.pixel_bytes, step, step + encoding.pixel_bytes]
+    elif encoding.layout is Layout.PACKED:
+        colours = [offset * encoding.sample_bytes for offset in encoding.offsets]
+    else:
+        colours = [encoding.offsets[0] if encoding.layout is Layout.YUV422 else 0]
+    high_byte = encoding.sample_bytes == 2 and not big_endian
+    return np.add.outer(colours, np.add.outer(y * step, x * encoding.pixel_bytes).ravel()) + high_byte

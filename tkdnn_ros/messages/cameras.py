@@ -7,8 +7,7 @@ from typing import Any
 
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.images import jpeg
-from tkdnn_ros.images.compressed import decode_compressed, is_depth_format
+from tkdnn_ros.images.compressed import JpegDecode, decode_compressed, decode_jpeg_frame, is_depth_format
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 
@@ -74,7 +73,7 @@ def is_depth(message: Any, topic: str) -> bool:
     return is_named and not _INFRARED_WORDS.search(after)
 
 
-def frame_of(message: Any, topic: str = "", decode_jpeg: jpeg.Decode = jpeg.decode_frame) -> Frame:
+def frame_of(message: Any, topic: str = "", decode_jpeg: JpegDecode = decode_jpeg_frame) -> Frame:
     """The picture in a `sensor_msgs/Image` or `CompressedImage` from this topic. Raises `BadFrameError`."""
     if is_depth(message, topic):
         raise BadFrameError("this is a depth image. Use the camera's colour or infrared topic.")

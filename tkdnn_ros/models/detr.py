@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.graph_builder import GraphBuilder, fold_batch_norm
-from tkdnn_ros.models.head import IGNORED, Activation, Head, Level, Nms, View, scaling_priors
+from tkdnn_ros.models.head import IGNORED, Activation, Head, HeadLevel, Nms, TensorView, scaling_priors
 from tkdnn_ros.models.model import Model, ModelSpec, Network
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.system.yaml_files import read_yaml
@@ -67,7 +67,9 @@ def detr_head(
     slots = range(channels - 1)
     is_coco = len(slots) == COCO_SLOTS and len(labels or COCO_CATEGORIES) == len(COCO_CATEGORIES)
     class_of = {slot: index for index, slot in enumerate(COCO_CATEGORIES if is_coco else slots)}
-    level = Level(scaling_priors(queries, *size), View(boxes, cell_stride=4), View(logits, cell_stride=channels))
+    level = HeadLevel(
+        scaling_priors(queries, *size), TensorView(boxes, cell_stride=4), TensorView(logits, cell_stride=channels)
+    )
     class_ids = tuple(class_of.get(slot, IGNORED) for slot in range(channels))
     return Head((level,), class_ids, score_activation=Activation.SOFTMAX, nms=Nms.NONE)
 

@@ -19,7 +19,7 @@ Other tasks add `extras`, which are more values in each row, or a `map`, which i
     depth                                    one plane
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
@@ -29,6 +29,8 @@ from numpy.typing import NDArray
 MAX_CANDIDATES = 16384
 IGNORED = -1
 """The class id of a score channel that is never reported, such as the background."""
+
+Tensor = NDArray[np.float32]
 
 
 class Activation(IntEnum):
@@ -86,7 +88,7 @@ class Map:
 
 
 @dataclass(frozen=True)
-class View:
+class TensorView:
     """Where some values of each row lie in one frame's flattened output.
 
     The index is `offset + anchor * anchor_stride + cell * cell_stride + channel * channel_stride`.
@@ -100,15 +102,15 @@ class View:
 
 
 @dataclass(frozen=True, eq=False)
-class Level:
+class HeadLevel:
     """`anchors * cells` rows, in which row `anchor * cells + cell` has the prior at that index."""
 
     priors: NDArray[np.float32]
     """(rows, 6): origin x and y, step x and y, base width and height."""
-    boxes: View
-    scores: View
-    objectness: View | None = None
-    class_index: View | None = None
+    boxes: TensorView
+    scores: TensorView
+    objectness: TensorView | None = None
+    class_index: TensorView | None = None
     """For heads that give one score, and the number of its channel."""
     anchors: int = 1
 
@@ -119,7 +121,7 @@ class Level:
 
 @dataclass(frozen=True, eq=False)
 class Head:
-    levels: tuple[Level, ...]
+    levels: tuple[HeadLevel, ...]
     class_ids: tuple[int, ...]
     """For each score channel, an index into the model's labels, or IGNORED."""
     corners: bool = False
@@ -136,7 +138,7 @@ class Head:
     signed_outputs: tuple[str, ...] = ()
     """Outputs in which a minus sign rules a score out. Rounding can flip it, so compare only their magnitudes."""
     task: str = "detect"
-    extras: View | None = None
+    extras: TensorView | None = None
     """Only a head of one level has them."""
     extra_count: int = 0
     point_size: int = 3
@@ -188,3 +190,48 @@ def grid_priors(
 def scaling_priors(rows: int, scale_x: float = 1.0, scale_y: float = 1.0) -> NDArray[np.float32]:
     """For boxes that are decoded already: in pixels, or normalised, with the input's size as the scale."""
     return np.tile(np.array([0, 0, scale_x, scale_y, scale_x, scale_y], np.float32), (rows, 1))
+
+
+def read_view(
+    outputs: Mapping[str, Tensor], level: HeadLevel, view: TensorView, rows: NDArray[np.intp], channels: int = 1
+) -> Tensor:
+    """The first `channels` values of some rows of one frame."""
+    anchor, cell = np.divmod(rows, level.cells)
+    start = view.offset + anchor * view.anchor_stride + cell * view.cell_stride
+    indices = start[:, None] + np.arange(channels) * view.channel_stride
+    return outputs[view.output].reshape(-1)[indices].astype(np.float32, copy=False)
+
+
+def read_map(outputs: Mapping[str, Tensor], layout: Map) -> Tensor:
+    """One frame's map, as (channels, height, width)."""
+    values = outputs[layout.output].astype(np.float32, copy=False)
+    if layout.is_channels_last:
+        return values.reshape(layout.height, layout.width, layout.channels).transpose(2, 0, 1)
+    return values.reshape(layout.channels, layout.height, layout.width)
+
+
+def decode_boxes(values: Tensor, priors: Tensor, head: Head) -> Tensor:
+    """Corners in the pixels of the network's input, from each row's four box values."""
+    origin = priors[:, 0:2]
+    step = priors[:, 2:4]
+    base = priors[:, 4:6]
+    if head.corners:
+        return np.hstack([origin + step * values[:, :2], origin + step * values[:, 2:]])
+    centre = origin + step * activate(head.centre_activation, values[:, :2])
+    half = base * activate(head.size_activation, np.float32(head.size_gain) * values[:, 2:]) / 2
+    return np.hstack([centre - half, centre + half])
+
+
+def activate(activation: Activation, values: Tensor) -> Tensor:
+    """Applies an activation to rows of values."""
+    match activation:
+        case Activation.SIGMOID:
+            return 1 / (1 + np.exp(-values))
+        case Activation.EXP:
+            return np.exp(values)
+        case Activation.SQUARE:
+            return values * values
+        case Activation.SOFTMAX:
+            powers = np.exp(values - values.max(axis=1, keepdims=True))
+            return powers / powers.sum(axis=1, keepdims=True)
+    return values

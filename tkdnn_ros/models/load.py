@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.models.centernet.graph import load_centernet
+from tkdnn_ros.models.centernet import load_centernet
 from tkdnn_ros.models.darknet.cfg import read_cfg
 from tkdnn_ros.models.darknet.layers import Architecture, read_architecture
 from tkdnn_ros.models.darknet.load import load_darknet
@@ -14,13 +14,12 @@ from tkdnn_ros.models.detr import load_detr
 from tkdnn_ros.models.download import RemoteFile, obtain
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.labels import read_labels
-from tkdnn_ros.models.locate import locate, refuse_foreign
 from tkdnn_ros.models.model import Model, ModelSpec
-from tkdnn_ros.models.model_file import ModelFile
+from tkdnn_ros.models.model_file import ModelFile, read_model_file, zoo_files
 from tkdnn_ros.models.onnx_export.load import load_onnx
 from tkdnn_ros.models.onnx_export.plausibility import check_outputs
 from tkdnn_ros.models.package_path import resolve_path
-from tkdnn_ros.models.ssd.graph import load_ssd
+from tkdnn_ros.models.ssd import load_ssd
 from tkdnn_ros.options import Options, parse_options, view_count
 
 _WEIGHTS_OF = {
@@ -30,6 +29,26 @@ _WEIGHTS_OF = {
     "centernet": "tkDNN's exported layers/ folder, or an ONNX export",
 }
 """The families whose graph is built here."""
+
+_FORMS = "Give a zoo name (see `tkdnn models`), a model .yaml file, a Darknet .cfg or an .onnx file."
+_PYTORCH = (
+    "a PyTorch checkpoint, which can run code when it is loaded. Export it to ONNX, "
+    "as with `yolo export model=best.pt format=onnx opset=17`, and give the .onnx file."
+)
+_ENGINE = "a built TensorRT engine, which holds no head or preprocessing. Give the .onnx file that it was built from."
+_REFUSED = {
+    ".rt": (
+        "a tkDNN engine, which works only with tkDNN's plugins and the TensorRT that built it. Give what it was built "
+        "from: the cfg or zoo name as the model, and the .weights file or the exported layers/ folder as weights."
+    ),
+    ".engine": _ENGINE,
+    ".plan": _ENGINE,
+    ".trt": _ENGINE,
+    ".pt": _PYTORCH,
+    ".pth": _PYTORCH,
+    ".ckpt": _PYTORCH,
+    ".pkl": _PYTORCH,
+}
 
 
 def load_model(given: Mapping[str, Any], fallback: Mapping[str, Any] | None = None) -> tuple[Model, Options]:
@@ -99,7 +118,7 @@ def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
         if isinstance(source, RemoteFile):
             files[role], checked[role] = obtain(source, options.model_dir)
         else:
-            refuse_foreign(source)
+            _refuse_foreign(source)
             files[role] = source
     origin = labels if isinstance(labels, Path) else file.path
     return ModelSpec(
@@ -125,7 +144,7 @@ def _sources(file: ModelFile, weights: Path | None) -> dict[str, Path | RemoteFi
         if "cfg" in sources and isinstance(cfg := sources["cfg"], Path):
             sources.setdefault("weights", cfg.with_suffix(".weights"))
         return sources
-    refuse_foreign(weights)
+    _refuse_foreign(weights)
     is_onnx = weights.suffix.lower() == ".onnx"
     if is_onnx and "cfg" in sources:
         raise TkdnnError(f"{weights}: an ONNX file is a model of its own. Give it as the model, not as weights.")
@@ -179,3 +198,31 @@ def _adjust(model: Model, file: ModelFile) -> Model:
             raise TkdnnError(f"{file.path}: {key} has no meaning for the task {head.task}. Leave it out, or set task.")
     network = replace(model.network, preprocess=preprocess, head=head)
     return replace(model, network=network, preprocess=preprocess, head=head, defaults=file.defaults)
+
+
+def locate(model: str) -> ModelFile:
+    zoo = zoo_files()
+    if model in zoo:
+        return read_model_file(zoo[model])
+    if "://" in model and not model.startswith("package://"):
+        raise TkdnnError(f"{model}: a URL is no model. Download it, or pin it with its hash in a model file.")
+    path = resolve_path(model)
+    _refuse_foreign(path)
+    suffix = path.suffix.lower()
+    if suffix in (".yaml", ".yml"):
+        return read_model_file(path)
+    if suffix == ".cfg":
+        return ModelFile(path.stem, path, {"cfg": path})
+    if suffix == ".onnx":
+        return ModelFile(path.stem, path, {"onnx": path})
+    if suffix in (".weights", ".safetensors") or path.is_dir():
+        raise TkdnnError(f"{path}: weights alone are no model. Give the cfg or the zoo name, and these as weights.")
+    if path.exists() or len(path.parts) > 1:
+        raise TkdnnError(f"{path}: this is no kind of model. {_FORMS}")
+    raise TkdnnError(f"the zoo has no model {model!r}. {suggest(model, zoo)} {_FORMS}")
+
+
+def _refuse_foreign(path: Path) -> None:
+    """Files that people have at hand, and that cannot be used."""
+    if reason := _REFUSED.get(path.suffix.lower()):
+        raise TkdnnError(f"{path}: this is {reason}")

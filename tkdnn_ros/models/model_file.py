@@ -18,7 +18,7 @@ from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.yaml_entry import YamlEntry
 from tkdnn_ros.options import TASKS, Options, declared, format_value
 from tkdnn_ros.options.kinds import PATH
-from tkdnn_ros.system.resources import share_dir
+from tkdnn_ros.system.files import share_dir
 
 VERSION = 1
 _KEYS = (

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.system.resources import share_dir
+from tkdnn_ros.system.files import share_dir
 
 
 def resolve_path(written: str | Path, folder: Path | None = None) -> Path:

@@ -15,7 +15,7 @@ from tkdnn_ros.node.publishers import Publishers
 from tkdnn_ros.pipeline.live.stream import LiveStream, report_failure
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.system.threads import named_threads
+from tkdnn_ros.system.processes import named_threads
 
 if TYPE_CHECKING:
     from tkdnn_ros.pipeline.geometry.store import Geometry

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from tkdnn_ros.images.video import video_refusal
+from tkdnn_ros.images.compressed import video_refusal
 from tkdnn_ros.messages.results import Level
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE, VIDEO_TYPES
 from tkdnn_ros.node.camera_input import CameraInput

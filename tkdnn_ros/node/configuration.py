@@ -24,10 +24,10 @@ from tkdnn_ros.node.publishers import Publishers
 from tkdnn_ros.node.topic_input import resolve_topic
 from tkdnn_ros.options import Options, declared, option_named, parse_options
 from tkdnn_ros.pipeline.outputs import ModelState, When
-from tkdnn_ros.pipeline.pipeline import Ids, Pipeline, looks_of
+from tkdnn_ros.pipeline.pipeline import Ids, Pipeline, inference_configs_of
 from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.system.heap import outside_the_heap
 from tkdnn_ros.system.params_file import detector_arguments
+from tkdnn_ros.system.processes import outside_the_heap
 
 log = logging.getLogger(__name__)
 
@@ -55,7 +55,9 @@ class Configuration:
         node, settings = self._node, self.settings()
         settings.check(self._cameras)
         self._model, options = load_model(*_arguments(self._given))
-        looks_of(self._model, options, self._cameras, settings)  # a bad class or mask need not wait for the build
+        inference_configs_of(
+            self._model, options, self._cameras, settings
+        )  # a bad class or mask need not wait for the build
         detector = self._open(self._model, options)
         with self._parameters.lock:
             try:
@@ -77,7 +79,7 @@ class Configuration:
         given = {name: value for name, value in self._given.items() if name not in _OF_DETECTOR}
         given |= {name: value for name, value in now.items() if name in _OF_DETECTOR or _is_live(name)}
         model, options = load_model(*_arguments(given))
-        looks_of(model, options, self._cameras, self.settings())
+        inference_configs_of(model, options, self._cameras, self.settings())
         old, new = pipeline.detector, self._open(model, options)
         try:
             with self._parameters.lock:
@@ -109,11 +111,11 @@ class Configuration:
         if self._model is None:
             return
         options = parse_options(Options, {**(asdict(pipeline.detector.options) if pipeline else {}), **changes})
-        looks = looks_of(self._model, options, self._cameras, settings)
+        inference_configs = inference_configs_of(self._model, options, self._cameras, settings)
         if pipeline is None or self.outlet is None:
             return
         pipeline.detector.update(**changes)
-        pipeline.update(settings, looks)
+        pipeline.update(settings, inference_configs)
         for each in self.inputs:
             each.is_enabled = settings.of_node(each.camera).enabled
         if self.activity:

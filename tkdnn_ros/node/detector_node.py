@@ -20,7 +20,7 @@ from tkdnn_ros.node.ros_log import log_failure
 from tkdnn_ros.node.transitions import Transitions
 from tkdnn_ros.pipeline.outputs import When
 from tkdnn_ros.pipeline.pipeline import Ids
-from tkdnn_ros.system.threads import named_threads
+from tkdnn_ros.system.processes import named_threads
 
 log = logging.getLogger(__name__)
 

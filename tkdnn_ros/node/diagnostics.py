@@ -20,9 +20,9 @@ from tkdnn_ros.node.camera_input import CameraInput
 from tkdnn_ros.node.endpoints import advertise, full_name
 from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.live.tally import DROPS, Report, percentile
+from tkdnn_ros.system.files import package_version
 from tkdnn_ros.system.jetson import read_board
-from tkdnn_ros.system.resources import package_version
-from tkdnn_ros.system.throttle import Throttle
+from tkdnn_ros.system.terminal import Throttle
 
 log = logging.getLogger(__name__)
 

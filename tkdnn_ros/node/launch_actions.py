@@ -21,8 +21,8 @@ from launch_ros.utilities import make_namespace_absolute, prefix_namespace
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.options import PARAMETERS, Option, format_value
 from tkdnn_ros.options.kinds import FLAG
+from tkdnn_ros.system.files import share_dir
 from tkdnn_ros.system.params_file import as_parameter
-from tkdnn_ros.system.resources import share_dir
 from tkdnn_ros.system.yaml_files import NodeLoader, read_yaml
 
 _PREFIX = "tkdnn."

@@ -3,7 +3,7 @@
 import gc
 import sys
 
-from tkdnn_ros.system.heap import release_freed_pages, reuse_freed_pages
+from tkdnn_ros.system.processes import release_freed_pages, reuse_freed_pages
 
 FAULT = 1
 BAD_INPUT = 2

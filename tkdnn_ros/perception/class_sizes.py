@@ -11,7 +11,7 @@ import yaml
 
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.perception.objects import Floats
-from tkdnn_ros.system.resources import share_dir
+from tkdnn_ros.system.files import share_dir
 from tkdnn_ros.system.yaml_files import NodeLoader, read_yaml
 
 log = logging.getLogger(__name__)

@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import GeometryError
-from tkdnn_ros.images.ignore_mask import IgnoreMask
 from tkdnn_ros.images.masks import Masks
+from tkdnn_ros.images.view import IgnoreMask
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.clusters import Clusters, find_clusters
 from tkdnn_ros.perception.compiled import compiled

@@ -26,7 +26,7 @@ class Blindness:
         """For how long the pixels had stayed the same at the last frame."""
 
     def judge(self, levels: Pixels, seconds: float, options: PipelineOptions) -> str:
-        """The condition of a frame with this `glance` and this stamp, or nothing if it is good."""
+        """The condition of a frame with this `sample_pixels` and this stamp, or nothing if it is good."""
         if (pixels := levels.tobytes()) != self._last or seconds < self._same_since:
             self._last, self._same_since = pixels, seconds
         self.unchanged_s = seconds - self._same_since

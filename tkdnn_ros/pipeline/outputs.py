@@ -9,11 +9,11 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from tkdnn_ros.detections import NO_CLASS, Detections
+from tkdnn_ros.detections import NO_CLASS, Detections, class_shares, depth_span
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import GeometryError
-from tkdnn_ros.images.instances import instances_of, painted
+from tkdnn_ros.images.masks import instances_of, painted
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.clouds import encode_keypoints
 from tkdnn_ros.messages.geometry.camera_info import encode_camera_info, read_camera_info
@@ -42,7 +42,6 @@ from tkdnn_ros.messages.topics import (
 )
 from tkdnn_ros.messages.viewing import encode_jpeg_image, encode_overlay
 from tkdnn_ros.models.head import Head, Meaning
-from tkdnn_ros.perception.summaries import class_shares, depth_span
 from tkdnn_ros.pipeline.sample import Journey, Result
 
 

@@ -6,13 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tkdnn_ros.backends.inference_config import InferenceConfig
 from tkdnn_ros.backends.interface import Pending
-from tkdnn_ros.backends.look import Look
-from tkdnn_ros.backends.overlap import overlapped
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.detector import Detector
+from tkdnn_ros.detector import Detector, overlapped
 from tkdnn_ros.errors import BadFrameError, TkdnnError
-from tkdnn_ros.images import jpeg
+from tkdnn_ros.images.compressed import JpegDecode
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
@@ -67,21 +66,21 @@ class Pipeline:
         """As at the start. `options` has each camera's live values."""
         self.ids = ids or Ids()
         self.locator: Locator | None = None
-        looks = looks_of(detector.model, detector.options, cameras, settings)
+        inference_configs = inference_configs_of(detector.model, detector.options, cameras, settings)
         self.is_tracking = settings.common.track or settings.locates(cameras)
         self._resolve = resolve or settings.resolve
         self._floor = _weak_score() if self.is_tracking else 1.0  # a weak box may continue a track
         self.geometry = self._make_geometry(detector)
         self.locator = self._make_locator(detector)
-        self.update(settings, looks)
+        self.update(settings, inference_configs)
         self._choose_topics()
         self._jpeg = detector.jpeg_decoder() if any(camera.compressed for camera in cameras) else None
         self.steps = self._make_steps()
 
-    def update(self, settings: Settings, looks: dict[str, Look]) -> None:
+    def update(self, settings: Settings, inference_configs: dict[str, InferenceConfig]) -> None:
         """Takes new values of the live options, for the next batch."""
         self.options = {camera.name: settings.of(camera) for camera in self.cameras}
-        self._looks = looks
+        self._inference_configs = inference_configs
         if self.locator:
             self.locator.update(self.options, [each.name for each in self.cameras if settings.of_node(each).enabled])
 
@@ -91,7 +90,7 @@ class Pipeline:
         Objects go on, and so do tracks if it has the same classes. Another task brings other `topics`, and can bring
         another `geometry`.
         """
-        looks = looks_of(detector.model, detector.options, self.cameras, settings)
+        inference_configs = inference_configs_of(detector.model, detector.options, self.cameras, settings)
         keeps_geometry = gives_metres(detector.model.head) == gives_metres(self.detector.model.head)
         geometry = self.geometry if keeps_geometry else self._make_geometry(detector)
         is_alike = keeps_geometry and detector.labels == self.detector.labels
@@ -103,25 +102,25 @@ class Pipeline:
             self.detector, self.geometry, self._jpeg = detector, geometry, decoder
             self.steps = self.steps if is_alike else self._make_steps()
             self._choose_topics()
-            self.update(settings, looks)
+            self.update(settings, inference_configs)
 
         return swap
 
-    def jpeg_decoder(self, camera: Camera) -> jpeg.Decode:
+    def jpeg_decoder(self, camera: Camera) -> JpegDecode:
         """What decodes a camera's JPEG, with enough pixels for its crop and its tiles."""
-        return lambda data: (self._jpeg or self.detector.jpeg_decoder())(data, self._looks[camera.name])
+        return lambda data: (self._jpeg or self.detector.jpeg_decoder())(data, self._inference_configs[camera.name])
 
     def submit(self, samples: Sequence[Sample]) -> "Batch":
         """Starts the samples on the backend, and returns."""
-        results, shots = [Result(each, _NO_BOXES, self._looks[each.camera.name]) for each in samples], []
+        results, requests = [Result(each, _NO_BOXES, self._inference_configs[each.camera.name]) for each in samples], []
         for result in results:
             try:
                 frame = result.sample.frame(self.jpeg_decoder(result.sample.camera))
                 result.size = (frame.width, frame.height)
-                shots.append(result.look.shot(frame, self._floor, result.sample.wants_near_miss))
+                requests.append(result.inference_config.request(frame, self._floor, result.sample.wants_near_miss))
             except BadFrameError as error:
                 result.rejection = BadFrameError(str(error))  # its traceback would hold on to the frames
-        return Batch(results, self.detector.submit_shots(shots), self.steps)
+        return Batch(results, self.detector.submit_requests(requests), self.steps)
 
     def stream(self, samples: Iterable[Sample], ahead: int = 1) -> Iterator[Result]:
         """Each sample's result, in order, with none dropped. `ahead` batches run while the caller handles results."""
@@ -167,15 +166,17 @@ def _weak_score() -> float:
     return WEAK_SCORE
 
 
-def looks_of(model: Model, options: Options, cameras: Sequence[Camera], settings: Settings) -> dict[str, Look]:
-    """Each camera's `Look`, by its name. It refuses settings that cannot work."""
+def inference_configs_of(
+    model: Model, options: Options, cameras: Sequence[Camera], settings: Settings
+) -> dict[str, InferenceConfig]:
+    """Each camera's `InferenceConfig`, by its name. It refuses settings that cannot work."""
     settings.check(cameras)
     if model.head.is_dense and (settings.common.track or settings.locates(cameras)):
         raise TkdnnError(
             f"{model.name} is a {model.head.task} model, which finds no objects to track or locate. "
             "Leave track and locate out, or run a detector in a second node."
         )
-    shared, looks = Look(model, options), {}
+    shared, inference_configs = InferenceConfig(model, options), {}
     for camera in cameras:
         try:
             own = settings.applied(options, camera)
@@ -184,10 +185,12 @@ def looks_of(model: Model, options: Options, cameras: Sequence[Camera], settings
                 raise TkdnnError("classes: only objects can be unknown. Set locate to depth or cloud, or leave it out.")
             # With no sensor, a box is all that tells of an obstacle, so `classes` must not drop it before that.
             needs_all = locate == "ground" and settings.common.obstacle_source == "all"
-            looks[camera.name] = shared if own is options and not needs_all else Look(model, own, needs_all)
+            inference_configs[camera.name] = (
+                shared if own is options and not needs_all else InferenceConfig(model, own, needs_all)
+            )
         except TkdnnError as error:
             raise TkdnnError(f"camera {camera.name}: {error}") from error
-    return looks
+    return inference_configs
 
 
 @dataclass(frozen=True)

@@ -4,11 +4,11 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tkdnn_ros.backends.look import Look
+from tkdnn_ros.backends.inference_config import InferenceConfig
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import BadFrameError, GeometryError
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.images import jpeg
+from tkdnn_ros.images.compressed import JpegDecode, decode_jpeg_frame
 from tkdnn_ros.messages.cameras import Camera, frame_of
 from tkdnn_ros.messages.images import ImageMessage
 from tkdnn_ros.messages.results import Header
@@ -38,7 +38,7 @@ class Sample:
         """Its stamp, or its `time` if the camera leaves the stamp zero."""
         return self.header.stamp_ns / 1e9 or self.time
 
-    def frame(self, decode_jpeg: jpeg.Decode = jpeg.decode_frame) -> Frame:
+    def frame(self, decode_jpeg: JpegDecode = decode_jpeg_frame) -> Frame:
         """The picture, which is decoded by whichever thread asks first. Raises `BadFrameError`."""
         if not isinstance(self.picture, Frame):
             assert self.picture is not None
@@ -63,7 +63,7 @@ class Result:
 
     sample: Sample
     detections: Detections
-    look: Look
+    inference_config: InferenceConfig
     size: tuple[int, int] = (0, 0)
     """Its frame's width and height."""
     rejection: BadFrameError | None = None

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from tkdnn_ros.images.glance import glance
+from tkdnn_ros.images.view import sample_pixels
 from tkdnn_ros.pipeline.blindness import Blindness
 from tkdnn_ros.pipeline.sample import Result
 
@@ -25,9 +25,11 @@ def _tracking(pipeline: "Pipeline") -> Step | None:
 
 def _classes(pipeline: "Pipeline") -> Step | None:
     def sort_out(result: Result) -> None:
-        if result.look.keeps_all_classes:
+        if result.inference_config.keeps_all_classes:
             boxes = result.all_boxes = result.detections
-            result.detections = boxes[result.look.is_listed[boxes.class_id]][: result.look.max_detections]
+            result.detections = boxes[result.inference_config.is_listed[boxes.class_id]][
+                : result.inference_config.max_detections
+            ]
 
     return sort_out if pipeline.locator else None
 
@@ -37,7 +39,7 @@ def _blindness(pipeline: "Pipeline") -> Step:
 
     def judge(result: Result) -> None:
         sample, name = result.sample, result.sample.camera.name
-        levels = glance(sample.frame(), result.look.view.region(*result.size))
+        levels = sample_pixels(sample.frame(), result.inference_config.view.region(*result.size))
         result.blindness = judges[name].judge(levels, sample.seconds, pipeline.options[name])
         result.unchanged_s = judges[name].unchanged_s
 

@@ -42,7 +42,7 @@ class Tracking:
         tracker = self._trackers[result.sample.camera.name]
         stamp = result.sample.seconds
         warp = self._warp(result, tracker.stamp_before(stamp))
-        tracker.threshold = result.look.thresholds[result.detections.class_id]
+        tracker.threshold = result.inference_config.thresholds[result.detections.class_id]
         result.detections = tracker.update(result.detections, stamp, warp)
 
     def _warp(self, result: Result, stamp_before: float | None) -> Floats | None:

@@ -9,8 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from tkdnn_ros.options import Options
-from tkdnn_ros.tools.doctor.check import Check, run_check
-from tkdnn_ros.tools.doctor.machine import examine
+from tkdnn_ros.tools.doctor import Check, examine, run_check
 
 _TIMEOUT_S = 900
 
@@ -39,7 +38,7 @@ def self_test(options: Options) -> Iterator[Check]:
                 f"import pathlib; from {__package__} import selftest_steps as steps; "
                 f"steps.write_model(pathlib.Path({folder!r})); print(steps.{function}({given!r}, {argument!r}))"
             )
-            return run_check(name, statement, "", patience_s=_TIMEOUT_S)
+            return run_check(name, statement, "", timeout_s=_TIMEOUT_S)
 
         first = step("fp32 engine", "check_engine", "fp32")
         yield first

@@ -14,19 +14,17 @@ import cv2
 import numpy as np
 import onnx
 
-from tkdnn_ros.backends.cpu.backend import postprocess
-from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
+from tkdnn_ros.backends.cpu.backend import postprocess, preprocess_frame
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.frame import Frame, Pixels
-from tkdnn_ros.images.encodings import ENCODINGS
+from tkdnn_ros.frame import ENCODINGS, Frame, Pixels
 from tkdnn_ros.models.evaluate import evaluate
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.perception.matching import match_boxes
 from tkdnn_ros.precision.calibration_file import Calibration, write_calibration
-from tkdnn_ros.precision.qdq import INT8_MAX
+from tkdnn_ros.precision.int8 import INT8_MAX
 from tkdnn_ros.sources import SourceFrame
 
 _SCORE_LIMITS = {"fp32": 1e-4, "fp16": 5e-3, "int8": 3e-2}
@@ -95,7 +93,7 @@ def check_kernels(options: Mapping[str, Any], frame_memory: str) -> str:
             levels = 255 * float(np.abs(tensors[model.input_name] - preprocess_frame(frame, model.preprocess)).max())
             if not levels <= _MOST_GREY_LEVELS + 0.5:
                 raise TkdnnError(f"preprocessing of {what} is off by {levels:.0f} grey levels")
-            twin = postprocess(tensors, model, detector.selection, frame)
+            twin = postprocess(tensors, model, detector.nms_config, frame)
             require_same(found, twin, 1e-5, f"decoding and NMS of {what}")
             worst = max(worst, levels)
             boxes = boxes + len(twin)
@@ -106,7 +104,7 @@ def check_kernels(options: Mapping[str, Any], frame_memory: str) -> str:
 
 def check_node(options: Mapping[str, Any], precision: str) -> str:
     """Sends two 1080p cameras through the real node, on loopback. Each pair of frames waits for its boxes."""
-    from tkdnn_ros.playback.demo.session import run_demo
+    from tkdnn_ros.playback.demo import run_demo
 
     scenes = [scene(number) for number in range(_SCENES)]
     frames = (SourceFrame("scene", at, Frame.from_array(scenes[at % _SCENES][0])) for at in range(_NODE_FRAMES))

@@ -11,7 +11,8 @@ import numpy as np
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import Network
-from tkdnn_ros.system.files import read_text, replacing
+from tkdnn_ros.system.files import read_text
+from tkdnn_ros.system.staging import replacing
 
 FORMAT = "tkdnn_ros calibration"
 VERSION = 2

@@ -51,8 +51,7 @@ def lower(network: Network, options: Options, typed: bool = False) -> "onnx.Mode
 
 def _quantised(network: Network, options: Options, typed: bool) -> "onnx.ModelProto":
     from tkdnn_ros.models.onnx_export.rewrite import raise_opset
-    from tkdnn_ros.precision.placement import place, quantisable_layers
-    from tkdnn_ros.precision.qdq import insert_qdq, quantisable_graph
+    from tkdnn_ros.precision.int8 import insert_qdq, place, quantisable_graph, quantisable_layers
 
     calibration = read_calibration(options.calibration, network)
     model = quantisable_graph(network)

@@ -4,11 +4,16 @@ import ctypes
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
+from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.errors import GpuError
 
 _POINTER_DEVICE_ORDINAL = 9
+
+_CUDA_ERROR_STUB_LIBRARY = 34
+_CUDA_ERROR_NO_DEVICE = 100
+_GPU_DEVICE_FILES = ("/dev/nvidia0", "/dev/nvgpu", "/dev/nvhost-gpu")
 
 
 @cache
@@ -57,3 +62,12 @@ def primary_context(device: int) -> Iterator[None]:
             create("cuCtxPopCurrent_v2")
     finally:
         call("cuDevicePrimaryCtxRelease_v2", device)
+
+
+def has_nvidia_gpu() -> bool:
+    """True for a GPU with a broken driver too, which must be an error and no reason to take the CPU."""
+    try:
+        status = ctypes.CDLL("libcuda.so.1").cuInit(0)
+    except OSError:
+        return any(Path(path).exists() for path in _GPU_DEVICE_FILES)
+    return status not in (_CUDA_ERROR_NO_DEVICE, _CUDA_ERROR_STUB_LIBRARY)

@@ -11,12 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.system.child_process import ChildDiedError, Worker
+from tkdnn_ros.system.processes import ChildDiedError, Worker
 
 _TIMEOUT_S = 120
 
 
-def offline_cores() -> str:
+def _offline_cores() -> str:
     """The cores that are switched off, such as `8-11`, or nothing."""
     try:
         return Path("/sys/devices/system/cpu/offline").read_text().strip()
@@ -36,7 +36,7 @@ def onnxruntime_problem() -> str:
         except ChildDiedError as death:
             if death.status >= 0:
                 return f"does not load ({''.join(death.last_lines[-1:])})"
-            cores = f" while the CPU cores {offline_cores()} are offline" if offline_cores() else ""
+            cores = f" while the CPU cores {_offline_cores()} are offline" if _offline_cores() else ""
             return f"crashes ({signal.strsignal(-death.status)}){cores}"
     return ""
 
@@ -83,6 +83,6 @@ def session_options() -> Any:
     settings.add_session_config_entry("session.intra_op.allow_spinning", "0")
     # Q/DQ is computed as written. Fused, it rounds the bias too and saturates on CPUs without VNNI.
     settings.add_session_config_entry("session.disable_quant_qdq", "1")
-    if platform.machine() != "x86_64" and offline_cores():  # or it ties a thread to each of those too
+    if platform.machine() != "x86_64" and _offline_cores():  # or it ties a thread to each of those too
         settings.intra_op_num_threads = len(os.sched_getaffinity(0))
     return settings

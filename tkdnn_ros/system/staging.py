@@ -1,4 +1,4 @@
-"""Outputs that take their places together, and only once all of them are whole."""
+"""Writes outputs so that no reader ever sees half of one: a single file, or several that appear together."""
 
 import os
 import shutil
@@ -104,3 +104,19 @@ def syncing(file: Path) -> Iterator[None]:
         finally:
             ended.set()
         job.result()  # Linux reports a failed write once, so a later sync would succeed
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a scratch path that takes the place of `path` once the block has succeeded."""
+    if path.exists() and not path.is_file():
+        raise TkdnnError(f"{path} is a folder or a device, which is not replaced. Name a file.")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.partial")
+    try:
+        yield scratch
+        with scratch.open("rb") as file:
+            os.fsync(file.fileno())  # robots lose power
+        scratch.replace(path)
+    finally:
+        scratch.unlink(missing_ok=True)

@@ -1,7 +1,9 @@
-"""Keeps users' text, such as class names and paths, from steering the terminal."""
+"""Keeps users' text from steering the terminal, and a log message from repeating at a camera's rate."""
 
+import math
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Hashable, Iterator
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
@@ -34,3 +36,19 @@ def guarded_output() -> Iterator[None]:
 def unguarded(stream: TextIO) -> TextIO:
     """The stream itself, for tables and progress bars, whose own escape sequences must get through."""
     return getattr(stream, "unguarded", stream)
+
+
+class Throttle:
+    """Lets each kind of message through once in a period, on a clock that sim time cannot stop."""
+
+    def __init__(self, period_s: float) -> None:
+        self._period_s = period_s
+        self._last: dict[Hashable, float] = {}
+
+    def allows(self, kind: Hashable = None) -> bool:
+        """Whether a message of this kind may go out now."""
+        now = time.monotonic()
+        if now - self._last.get(kind, -math.inf) < self._period_s:
+            return False
+        self._last[kind] = now
+        return True

@@ -8,9 +8,9 @@ import yaml
 from tkdnn_ros.errors import LimitError, TkdnnError
 from tkdnn_ros.system.files import read_text
 
-MAX_CHARACTERS = 4 << 20
-MAX_VALUES = 200_000
-MAX_DEPTH = 50
+_MAX_CHARACTERS = 4 << 20
+_MAX_VALUES = 200_000
+_MAX_DEPTH = 50
 
 _FastLoader = getattr(yaml, "CBaseLoader", yaml.BaseLoader)
 
@@ -24,7 +24,7 @@ class NodeLoader(yaml.BaseLoader):
 
 def read_yaml(path: Path, what: str, loader: Any = yaml.SafeLoader) -> Any:
     """The document in a file. `what` names the kind of file in errors."""
-    return parse_yaml(read_text(path, what, MAX_CHARACTERS), f"{path}: the {what}", loader)
+    return parse_yaml(read_text(path, what, _MAX_CHARACTERS), f"{path}: the {what}", loader)
 
 
 def parse_yaml(text: str, subject: str, loader: Any = yaml.SafeLoader) -> Any:
@@ -63,8 +63,8 @@ def _excess(text: str) -> str:
             anchor, values_before, characters_before, deepest_before = unclosed.pop()
             anchored[anchor] = values - values_before, characters - characters_before, deepest - len(unclosed)
             deepest = max(deepest, deepest_before)
-        if deepest > MAX_DEPTH:
-            return f"is nested more than {MAX_DEPTH} deep"
-        if values > MAX_VALUES or characters > MAX_CHARACTERS:
-            return f"holds more than {MAX_VALUES} values or {MAX_CHARACTERS} characters"
+        if deepest > _MAX_DEPTH:
+            return f"is nested more than {_MAX_DEPTH} deep"
+        if values > _MAX_VALUES or characters > _MAX_CHARACTERS:
+            return f"holds more than {_MAX_VALUES} values or {_MAX_CHARACTERS} characters"
     return ""

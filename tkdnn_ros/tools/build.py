@@ -4,11 +4,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from tkdnn_ros.backends.choose import backend_name, has_nvidia_gpu
+from tkdnn_ros.backends.choose import backend_name
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
+from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 from tkdnn_ros.system.jetson import is_jetson
 from tkdnn_ros.system.params_file import read_detector_arguments
 

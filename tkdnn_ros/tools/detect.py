@@ -7,12 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from tkdnn_ros.detections import Detections
+from tkdnn_ros.detections import Detections, class_shares, depth_span
 from tkdnn_ros.detector import Detector
+from tkdnn_ros.drawing import SEEN
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.images.painting import SEEN
 from tkdnn_ros.messages.results import Header
-from tkdnn_ros.perception.summaries import class_shares, depth_span
 from tkdnn_ros.pipeline.geometry.recorded import RecordedGeometry
 from tkdnn_ros.pipeline.geometry.shortfalls import Shortfalls
 from tkdnn_ros.pipeline.offline import Moment, run_offline

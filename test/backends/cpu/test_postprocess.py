@@ -78,15 +78,15 @@ def test_boxes_follow_the_description(make):
 
 def test_nms_agrees_with_opencv():
     model, outputs = heads.sample(heads.planar, classes=3)
-    selection = heads.select(model, threshold=0.05, max_detections=1000)
-    found = decode(outputs, model.head, selection)
+    nms_config = heads.select(model, threshold=0.05, max_detections=1000)
+    found = decode(outputs, model.head, nms_config)
     xywh = np.hstack([found.xyxy[:, :2], found.xyxy[:, 2:] - found.xyxy[:, :2]])
     expected = set()
     for class_id in range(3):
         own = np.flatnonzero(found.class_id == class_id)
         expected |= set(own[np.ravel(cv2.dnn.NMSBoxes(xywh[own].tolist(), found.score[own].tolist(), 0, 0.45))])
     assert 100 < len(expected) < len(found.score) - 100
-    assert set(best_boxes(found, model.head, selection)) == expected
+    assert set(best_boxes(found, model.head, nms_config)) == expected
 
 
 def test_classes_apply_before_max_detections():

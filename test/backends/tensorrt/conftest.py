@@ -3,7 +3,7 @@ from contextlib import contextmanager
 import numpy as np
 import pytest
 
-from tkdnn_ros.backends.interface import Slot
+from tkdnn_ros.backends.interface import BatchItem
 
 
 @pytest.fixture(scope="module")
@@ -26,8 +26,10 @@ def kernels(gpu_options):
             launcher = KernelLauncher(gpu, model, tensors, batch, [gpu_options["engine_dir"]])
             buffers, stream = BatchBuffers(model, batch, mapped, copier), cuda.Stream()
 
-            def run(frames, selection=None, pinned=False):
-                buffers.upload([Slot(frame, selection) for frame in frames] if selection else frames, stream, pinned)
+            def run(frames, nms_config=None, pinned=False):
+                buffers.upload(
+                    [BatchItem(frame, nms_config) for frame in frames] if nms_config else frames, stream, pinned
+                )
                 launcher.preprocess(buffers, len(frames), stream)
                 launcher.postprocess(buffers, len(frames), stream)
                 stream.synchronize()

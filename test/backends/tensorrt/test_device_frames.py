@@ -10,9 +10,9 @@ import pytest
 from support import toy
 from support.boxes import assert_same_boxes
 from tkdnn_ros import Detector, Frame
-from tkdnn_ros.backends.interface import Slot
+from tkdnn_ros.backends.interface import BatchItem
 from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.images.encodings import ENCODINGS
+from tkdnn_ros.frame import ENCODINGS
 
 pytestmark = pytest.mark.gpu
 
@@ -97,8 +97,8 @@ def test_each_encoding_gives_on_the_gpu_what_it_gives_in_host_memory(detector, c
     data = np.random.default_rng(0).integers(0, 256, int(64 * step * ENCODINGS[encoding].plane_ratio), np.uint8)
     host, device = (Frame.from_buffer(each, 96, 64, step, encoding) for each in (data, cupy.asarray(data)))
     np.testing.assert_array_equal(device.to_bgr(), host.to_bgr())
-    everything = replace(detector.selection, threshold=0)
-    expected, actual = detector.submit_slots([Slot(host, everything), Slot(device, everything)]).result()
+    everything = replace(detector.nms_config, threshold=0)
+    expected, actual = detector.submit_items([BatchItem(host, everything), BatchItem(device, everything)]).result()
     assert len(expected) and np.array_equal(actual.score, expected.score)
 
 

@@ -7,12 +7,10 @@ from hypothesis import strategies as st
 
 from support import heads
 from support.boxes import assert_same_boxes
-from tkdnn_ros.backends.cpu.backend import postprocess
-from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
-from tkdnn_ros.backends.interface import Slot
+from tkdnn_ros.backends.cpu.backend import postprocess, preprocess_frame
+from tkdnn_ros.backends.interface import BatchItem
 from tkdnn_ros.backends.tensorrt.upload import plan_upload
-from tkdnn_ros.frame import Frame
-from tkdnn_ros.images.encodings import ENCODINGS, Layout
+from tkdnn_ros.frame import ENCODINGS, Frame, Layout
 from tkdnn_ros.images.view import View
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.preprocess import Preprocess
@@ -96,7 +94,7 @@ def test_mapped_frames_are_bit_exact_when_upside_down_and_up_to_the_widest_strip
         for width in range(400, 5000, 37):
             frame = noise(width, 12, encoding, padding=5)
             fitting.add(plan_upload(frame, model.preprocess).fits_strips)
-            tensors, _ = run([Slot(frame, heads.select(model), view) for view in views])
+            tensors, _ = run([BatchItem(frame, heads.select(model), view) for view in views])
             expected = [preprocess_frame(frame, model.preprocess, view=view) for view in views]
             np.testing.assert_array_equal(tensors, expected, str(width))
     assert fitting == {True, False}
@@ -117,11 +115,11 @@ def test_frames_that_go_whole_give_the_same_input_as_picked_rows(kernels, encodi
 def test_a_lane_follows_changes_of_size_and_encoding(kernels):
     model, outputs = heads.sample(heads.corners_with_class_index)
     small, large, bayer = noise(64, 48), noise(1280, 720), noise(64, 48, "bayer_grbg8")
-    selection = heads.select(model)
+    nms_config = heads.select(model)
     with kernels(model, [outputs] * 2) as run:
         for frames in ([small], [small, large], [large, small], [bayer], [small], [small]):
             expected = [preprocess_frame(frame, model.preprocess) for frame in frames]
-            np.testing.assert_array_equal(run(frames, selection)[0], expected)
+            np.testing.assert_array_equal(run(frames, nms_config)[0], expected)
 
 
 VIEWS = [View(crop, turn) for crop in (None, (13, 7, 301, 200)) for turn in (0, 90, 180, 270)]
@@ -134,13 +132,13 @@ def test_each_slots_view_is_bit_exact_and_its_boxes_are_in_the_frames_pixels(ker
     model = heads.model_of(plain.head, Preprocess(128, 96, "letterbox"))
     frames = [noise(640 + 2 * number, 480, encoding, padding=3) for number in range(len(VIEWS))]
     slots = [
-        Slot(frames[0] if is_shared else frame, heads.select(model), view)
+        BatchItem(frames[0] if is_shared else frame, heads.select(model), view)
         for frame, view in zip(frames, VIEWS, strict=True)
     ]
     with kernels(model, [outputs] * len(slots)) as run:
-        for (frame, selection, view), tensor, found in zip(slots, *run(slots), strict=True):
+        for (frame, nms_config, view), tensor, found in zip(slots, *run(slots), strict=True):
             np.testing.assert_array_equal(tensor, preprocess_frame(frame, model.preprocess, view=view), str(view))
-            assert_same_boxes(found, postprocess(outputs, model, selection, frame, view), pixels=0.01, score=1e-5)
+            assert_same_boxes(found, postprocess(outputs, model, nms_config, frame, view), pixels=0.01, score=1e-5)
 
 
 def test_each_slot_has_its_own_selection(kernels):
@@ -153,12 +151,12 @@ def test_each_slot_has_its_own_selection(kernels):
         {"max_detections": 2},
         {"agnostic_nms": True, "nms_iou": 0.1},
     )
-    slots = [Slot(noise(64, 48), heads.select(model, **{"max_detections": 1000, **each})) for each in choices]
+    slots = [BatchItem(noise(64, 48), heads.select(model, **{"max_detections": 1000, **each})) for each in choices]
     with kernels(model, [outputs] * len(slots)) as run:
         found = run(slots)[1]
     assert len(set(map(len, found))) == len(choices)
-    for (frame, selection, _), actual in zip(slots, found, strict=True):
-        assert_same_boxes(actual, postprocess(outputs, model, selection, frame), pixels=0.01, score=1e-5)
+    for (frame, nms_config, _), actual in zip(slots, found, strict=True):
+        assert_same_boxes(actual, postprocess(outputs, model, nms_config, frame), pixels=0.01, score=1e-5)
 
 
 FRAMES = [noise(640, 480, "mono8"), noise(90, 300, "mono8"), noise(128, 128, "mono8")]
@@ -180,9 +178,9 @@ def test_decode_and_nms_match_numpy(kernels, make, dtype, spoilt):
             {"threshold": 0.01, "agnostic_nms": True, "max_detections": 1000},
             {"threshold": 1.0},
         ):
-            selection = heads.select(model, **options)
-            for frame, tensors, actual in zip(FRAMES, outputs, run(FRAMES, selection)[1], strict=True):
-                expected = postprocess(tensors, model, selection, frame)
+            nms_config = heads.select(model, **options)
+            for frame, tensors, actual in zip(FRAMES, outputs, run(FRAMES, nms_config)[1], strict=True):
+                expected = postprocess(tensors, model, nms_config, frame)
                 assert len(expected) or options == {"threshold": 1.0}
                 assert_same_boxes(actual, expected, pixels=0.01, score=1e-5)
                 assert actual.non_finite == expected.non_finite
@@ -193,10 +191,10 @@ def test_decode_and_nms_match_numpy(kernels, make, dtype, spoilt):
 @pytest.mark.parametrize(("nms_iou", "max_detections"), [(0.45, 100), (0.0, 1000), (0.2, 1000)])
 def test_a_crowded_frame_with_equal_scores_gives_the_same_boxes_every_time(kernels, nms, nms_iou, max_detections):
     model, outputs = heads.sample(heads.plain_scores, rows=4000, classes=50, nms=nms)
-    selection = heads.select(model, threshold=0.001, nms_iou=nms_iou, max_detections=max_detections)
-    expected = postprocess(outputs, model, selection, FRAMES[0])
+    nms_config = heads.select(model, threshold=0.001, nms_iou=nms_iou, max_detections=max_detections)
+    expected = postprocess(outputs, model, nms_config, FRAMES[0])
     with kernels(model, [outputs]) as run:
         for _ in range(5):
-            (actual,) = run(FRAMES[:1], selection)[1]
+            (actual,) = run(FRAMES[:1], nms_config)[1]
             for column in ("xyxy", "score", "class_id"):
                 np.testing.assert_array_equal(getattr(actual, column), getattr(expected, column))

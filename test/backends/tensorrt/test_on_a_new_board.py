@@ -37,7 +37,7 @@ import sys
 from pathlib import Path
 from tkdnn_ros.backends.choose import open_runner
 from tkdnn_ros.backends.tensorrt import compat
-from tkdnn_ros.models.onnx_export.network import load_network
+from tkdnn_ros.models.onnx_export.load import load_network
 from tkdnn_ros.options import Options
 
 if sys.argv[2] == "without":

@@ -8,7 +8,7 @@ from support.toy import BGR
 from support.toy_tasks import write_task
 from tkdnn_ros import Detector
 from tkdnn_ros.backends.cpu.backend import postprocess
-from tkdnn_ros.backends.interface import Slot
+from tkdnn_ros.backends.interface import BatchItem
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.view import View
 
@@ -20,8 +20,8 @@ def blank(width, height):
 
 
 def assert_as_on_the_cpu(results, outputs, model, items):
-    for actual, tensors, (frame, selection, view) in zip(results, outputs, items, strict=False):
-        expected = postprocess(tensors, model, selection, frame, view)
+    for actual, tensors, (frame, nms_config, view) in zip(results, outputs, items, strict=False):
+        expected = postprocess(tensors, model, nms_config, frame, view)
         assert (actual.non_finite, actual.depth_is_metric) == (expected.non_finite, expected.depth_is_metric)
         for name in ("xyxy", "score", "class_id", "mask", "keypoints", "xywhr", "class_map", "depth"):
             np.testing.assert_array_equal(getattr(actual, name), getattr(expected, name), name)
@@ -40,10 +40,10 @@ def test_each_slot_of_a_batch_matches_numpy(kernels, make, dtype, spoilt):
     for tensors in outputs if spoilt else ():
         heads.spoil(tensors)
     items = [
-        Slot(blank(333, 201), heads.select(model, max_detections=20)),
-        Slot(blank(37, 90), heads.select(model, nms_iou=0.0, classes=model.labels[1:3]), View(None, 90)),
-        Slot(blank(320, 240), heads.select(model, agnostic_nms=True, nms_iou=0.2), View((13, 7, 301, 200), 270)),
-        Slot(blank(1, 1), heads.select(model, threshold=1.0)),
+        BatchItem(blank(333, 201), heads.select(model, max_detections=20)),
+        BatchItem(blank(37, 90), heads.select(model, nms_iou=0.0, classes=model.labels[1:3]), View(None, 90)),
+        BatchItem(blank(320, 240), heads.select(model, agnostic_nms=True, nms_iou=0.2), View((13, 7, 301, 200), 270)),
+        BatchItem(blank(1, 1), heads.select(model, threshold=1.0)),
     ]
     with kernels(model, outputs) as run:
         for batch in (items[:1], items, items[::-1], items[::-1]):  # the output buffers grow, move, and are used again
@@ -55,7 +55,7 @@ def test_each_slot_of_a_batch_matches_numpy(kernels, make, dtype, spoilt):
 @pytest.mark.parametrize("make", [heads.prototype_masks, heads.a_mask_for_each_row, heads.class_logits, heads.metres])
 def test_a_frame_with_more_pixels_than_the_gpu_has_threads_matches_numpy(kernels, make):
     model, outputs = heads.sample(make)
-    items = [Slot(blank(1920, 1080), heads.select(model, max_detections=20))]
+    items = [BatchItem(blank(1920, 1080), heads.select(model, max_detections=20))]
     with kernels(model, [outputs]) as run:
         assert_as_on_the_cpu(run(items)[1], [outputs], model, items)
 
@@ -63,8 +63,8 @@ def test_a_frame_with_more_pixels_than_the_gpu_has_threads_matches_numpy(kernels
 @pytest.mark.parametrize("make", [heads.class_logits, heads.metres])
 def test_maps_that_are_kept_outlast_later_batches_and_the_backend(kernels, make):
     (model, first), (_, second) = heads.sample(make, 0), heads.sample(make, 1)
-    item = Slot(blank(1920, 1080), heads.select(model))
-    other = Slot(item.frame, item.selection, View((0, 0, 1900, 1080)))
+    item = BatchItem(blank(1920, 1080), heads.select(model))
+    other = BatchItem(item.frame, item.nms_config, View((0, 0, 1900, 1080)))
     with kernels(model, [first, second]) as run:
         batches = [[item, other], [other, item]] * 6  # more maps than a batch's buffers lend memory for
         kept = [run(batch)[1] for batch in batches]
@@ -79,7 +79,7 @@ def test_maps_that_are_kept_outlast_later_batches_and_the_backend(kernels, make)
 @pytest.mark.parametrize("make", [heads.prototype_masks, heads.oriented_boxes, heads.keypoints])
 def test_a_crowd_of_several_chunks_matches_numpy(kernels, make):
     model, outputs = heads.sample(make)
-    items = [Slot(blank(160, 120), heads.select(model, threshold=0.001, nms_iou=0.6, max_detections=1000))]
+    items = [BatchItem(blank(160, 120), heads.select(model, threshold=0.001, nms_iou=0.6, max_detections=1000))]
     with kernels(model, [outputs]) as run:
         (found,) = run(items)[1]
     assert len(found) > 400

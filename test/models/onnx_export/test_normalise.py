@@ -11,9 +11,9 @@ import pytest
 from onnx import TensorProto, helper
 
 from support.toy_onnx import Graph, write_export
-from tkdnn_ros.backends.cpu.runner import CpuRunner
+from tkdnn_ros.backends.cpu.backend import CpuRunner
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.onnx_export.network import load_network
+from tkdnn_ros.models.onnx_export.load import load_network
 from tkdnn_ros.options import Options
 
 EXTERNAL = {"save_as_external_data": True, "location": "weights.data", "size_threshold": 100}

@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from tkdnn_ros import Detections
-from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.backends.interface import NmsConfig
 from tkdnn_ros.images.masks import Masks, Patch
 from tkdnn_ros.tools.shared.agreement import measure_agreement
 
-SELECTION = Selection(0.3, 0.45, 100, np.zeros(1, np.int32))
+SELECTION = NmsConfig(0.3, 0.45, 100, np.zeros(1, np.int32))
 
 
 def boxes(*rows):

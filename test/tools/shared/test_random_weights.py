@@ -9,11 +9,11 @@ import pytest
 
 from support.data import coco_images
 from tkdnn_ros import Detector, TkdnnError
-from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
+from tkdnn_ros.backends.cpu.backend import preprocess_frame
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.sources import read_frames
 from tkdnn_ros.tools.shared.random_weights import with_random_weights
-from tkdnn_ros.tools.shared.sample_pictures import sample_picture
+from tkdnn_ros.tools.shared.samples import sample_image
 
 
 def convolution(filters, size, stride=1, activation="leaky", norm=1):
@@ -48,8 +48,8 @@ def largest_activation(model, picture):
 def test_a_cfg_alone_runs_and_its_boxes_follow_the_picture(small):
     with Detector(**with_random_weights(small)) as detector:
         assert detector.labels == ("class0", "class1")
-        first, second = detector.detect([sample_picture(10), sample_picture(11)])
-        assert largest_activation(detector.model, sample_picture(12)) < 200
+        first, second = detector.detect([sample_image(10), sample_image(11)])
+        assert largest_activation(detector.model, sample_image(12)) < 200
     assert 10 <= len(first) <= 100 and 10 <= len(second) <= 100
     distance_to_nearest = np.abs(first.xyxy[:, None] - second.xyxy).max(axis=2).min(axis=1)
     assert np.median(distance_to_nearest) > 20

@@ -10,16 +10,13 @@ from support import deep_toy
 from support.calibrations import write_scales
 from support.data import coco_images
 from support.toy_onnx import scene, write_export
-from tkdnn_ros.backends.cpu.backend import CpuBackend
-from tkdnn_ros.backends.cpu.runner import CpuRunner
+from tkdnn_ros.backends.cpu.backend import CpuBackend, CpuRunner
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.precision.calibration_file import read_calibration, write_calibration
 from tkdnn_ros.sources import read_image
-from tkdnn_ros.tools.verify.cell import TOLERANCES, Cell
-from tkdnn_ros.tools.verify.checks import batches, check_cells
+from tkdnn_ros.tools.verify.checks import TOLERANCES, VerifyResult, batches, model_reference, run_checks
 from tkdnn_ros.tools.verify.matrix import note_int8_speed
-from tkdnn_ros.tools.verify.reference import model_reference
 
 SENSITIVE_IN_TRAINED = tuple(f"layer{number}/conv" for number in (1, 2, 5, 10, 11, 18, 36))
 each_tolerance = pytest.mark.parametrize("precision", TOLERANCES)
@@ -36,9 +33,9 @@ class Bench:
             def run(self, inputs):
                 return {name: tamper(tensor) for name, tensor in super().run(inputs).items()}
 
-        model, cell = model or self.model, Cell("model", tolerance, batch)
+        model, cell = model or self.model, VerifyResult("model", tolerance, batch)
         runner = Tampered(model.network, replace(self.options, **options))
-        check_cells([cell], runner, CpuBackend(model, runner), self.reference)
+        run_checks([cell], runner, CpuBackend(model, runner), self.reference)
         return cell.reason
 
 
@@ -127,9 +124,9 @@ def test_batches_cover_each_sample_with_no_twins_and_end_partial(count, size):
 @pytest.mark.parametrize(("int8_ms", "phrase"), [(2.5, "no faster than FP16"), (2.0, "no faster"), (1.0, "2.00x the")])
 def test_int8_speed_is_set_against_fp16_at_the_same_batch(int8_ms, phrase):
     cells = [
-        Cell("m", "fp16", 1, engine_ms=9),
-        Cell("m", "fp16", 8, engine_ms=2),
-        Cell("m", "int8", 8, engine_ms=int8_ms),
+        VerifyResult("m", "fp16", 1, engine_ms=9),
+        VerifyResult("m", "fp16", 8, engine_ms=2),
+        VerifyResult("m", "int8", 8, engine_ms=int8_ms),
     ]
     note_int8_speed(cells)
     assert phrase in cells[2].notes[0] and cells[2].status == "pass"
@@ -193,6 +190,6 @@ def test_only_a_change_that_leaves_the_detections_alone_passes(tmp_path, change)
             change(logits, boxes, logits.argmax(axis=1) == logits.shape[1] - 1)
             return outputs
 
-    cell = Cell("detr", "fp16", 1)
-    check_cells([cell], Faulty(model.network, options), None, reference)
+    cell = VerifyResult("detr", "fp16", 1)
+    run_checks([cell], Faulty(model.network, options), None, reference)
     assert cell.status == ("pass" if change in HARMLESS else "fail"), cell.reason

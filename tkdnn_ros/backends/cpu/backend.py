@@ -1,23 +1,104 @@
-"""The backend that turns frames into boxes on the CPU."""
+"""The CPU's backend: onnxruntime, between the numpy twins of our kernels."""
 
+import logging
+import platform
+import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from threading import Lock
 from time import perf_counter
+from typing import Any
 
+import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from tkdnn_ros.backends.cpu.decode import decode, read_extras
 from tkdnn_ros.backends.cpu.maps import dense_result, with_masks
 from tkdnn_ros.backends.cpu.nms import best_boxes, oriented_to_source, to_source
-from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
-from tkdnn_ros.backends.interface import Runner, Selection, Slot, Tensors
+from tkdnn_ros.backends.interface import BatchItem, NmsConfig, Runner, Tensors
 from tkdnn_ros.backends.output_mapper import OutputMapper
 from tkdnn_ros.detections import Detections, Timing
+from tkdnn_ros.errors import ClosedError, TkdnnError
 from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.images.compressed import ShrunkFrame
 from tkdnn_ros.images.view import WHOLE_FRAME, View
-from tkdnn_ros.models.head_values import read_map
-from tkdnn_ros.models.model import Model
+from tkdnn_ros.models.head import read_map
+from tkdnn_ros.models.model import Model, Network
+from tkdnn_ros.models.preprocess import PAD_LEVEL, Preprocess
+from tkdnn_ros.options import Options
+from tkdnn_ros.precision.lower import lower
+from tkdnn_ros.system.onnx_runtime import import_onnxruntime, session_options
+
+log = logging.getLogger(__name__)
+
+
+def preprocess_frame(
+    frame: Frame, preprocess: Preprocess, out: NDArray[Any] | None = None, view: View = WHOLE_FRAME
+) -> NDArray[Any]:
+    """The view as (channels, height, width): float32, or written into `out`, which may be float16.
+
+    It is the numpy twin of `kernels/preprocess.cu`.
+    """
+    place = preprocess.place(*view.size(frame.width, frame.height))
+    if isinstance(frame, ShrunkFrame):
+        seen = view.shrunk(frame.factor).of(frame.small_bgr())
+    else:
+        seen = view.of(frame.to_bgr())
+    resized = cv2.resize(seen, (place.width, place.height), interpolation=cv2.INTER_LINEAR)
+    if preprocess.channels == "gray":
+        planes = [cv2.cvtColor(resized, cv2.COLOR_BGR2GRAY)]
+    else:
+        planes = cv2.split(resized)[:: -1 if preprocess.channels == "rgb" else 1]
+    tensor = np.empty(preprocess.shape, np.float32) if out is None else out
+    bits = f"i{tensor.itemsize}"  # OpenCV looks up integers of any width, but no half floats
+    inside = np.s_[place.top : place.top + place.height, place.left : place.left + place.width]
+    for target, plane, levels in zip(tensor, planes, preprocess.levels().astype(tensor.dtype), strict=True):
+        if plane.shape != target.shape:
+            target[:] = levels[PAD_LEVEL]
+        target.view(bits)[inside] = cv2.LUT(plane, levels[:PAD_LEVEL].view(bits))
+    return tensor
+
+
+class CpuRunner:
+    """Runs the network alone in an onnxruntime session: tensors in, tensors out."""
+
+    def __init__(self, network: Network, options: Options) -> None:
+        if options.precision == "fp16":
+            log.info("The CPU runs fp16 as FP32.")
+        onnxruntime = import_onnxruntime()
+        settings = session_options()
+        graph = lower(network, options).SerializeToString()
+        try:
+            self._session = onnxruntime.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
+        except Exception as error:  # onnxruntime's errors share no base class
+            raise TkdnnError(f"{network.name}: onnxruntime cannot load it. Export it again. {error}") from error
+        self._output_names = [output.name for output in self._session.get_outputs()]
+        self.max_batch = options.max_batch if network.batchable else 1
+        self.identity = {
+            "backend": "cpu",
+            "device": f"CPU ({platform.machine()})",
+            "precision": "int8" if options.precision == "int8" else "fp32",
+            "runtime": f"onnxruntime {onnxruntime.__version__}",
+        }
+
+    def run(self, inputs: Tensors) -> Tensors:
+        if (session := self._session) is None:
+            raise ClosedError
+        return dict(zip(self._output_names, session.run(None, dict(inputs)), strict=True))
+
+    def time_engine(self, batch_size: int, inputs: Tensors, seconds: float = 0.3) -> float:
+        """The median time of the network alone, in ms."""
+        batch = {name: values[:batch_size] for name, values in inputs.items()}
+        times: list[float] = []
+        while sum(times) < seconds:
+            start = perf_counter()
+            self.run(batch)
+            times.append(perf_counter() - start)
+        return statistics.median(times) * 1e3
+
+    def close(self) -> None:
+        self._session = None
 
 
 @dataclass(frozen=True)
@@ -41,7 +122,7 @@ class CpuBackend:
         self._input = np.empty((runner.max_batch, *model.preprocess.shape), np.float32)
         self._using_input = Lock()
 
-    def submit(self, items: Sequence[Slot]) -> _Finished:
+    def submit(self, items: Sequence[BatchItem]) -> _Finished:
         """Runs the items, and returns a batch that has finished already."""
         model = self._model
         with self._using_input:
@@ -53,8 +134,8 @@ class CpuBackend:
             outputs = self.runner.run({model.input_name: batch})
         inferred = perf_counter()
         results = [
-            postprocess({name: tensor[place] for name, tensor in outputs.items()}, model, selection, frame, view)
-            for place, (frame, selection, view) in enumerate(items)
+            postprocess({name: tensor[place] for name, tensor in outputs.items()}, model, nms_config, frame, view)
+            for place, (frame, nms_config, view) in enumerate(items)
         ]
         timing = Timing(
             preprocess_ms=(prepared - start) * 1e3,
@@ -75,22 +156,22 @@ class CpuBackend:
 
 
 def postprocess(
-    outputs: Tensors, model: Model, selection: Selection, frame: Frame, view: View = WHOLE_FRAME
+    outputs: Tensors, model: Model, nms_config: NmsConfig, frame: Frame, view: View = WHOLE_FRAME
 ) -> Detections:
     """One frame's raw outputs as its final result."""
     mapper = OutputMapper(model, view, frame.width, frame.height)
     with np.errstate(all="ignore"):  # what is not finite is dropped and counted
         if model.head.is_dense:
-            return dense_result(outputs, mapper, selection)
-        return _boxes(outputs, mapper, selection)
+            return dense_result(outputs, mapper, nms_config)
+        return _boxes(outputs, mapper, nms_config)
 
 
-def _boxes(outputs: Tensors, mapper: OutputMapper, selection: Selection) -> Detections:
+def _boxes(outputs: Tensors, mapper: OutputMapper, nms_config: NmsConfig) -> Detections:
     model = mapper.model
     head = mapper.model.head
-    candidates = decode(outputs, head, selection)
+    candidates = decode(outputs, head, nms_config)
     angles = read_extras(outputs, head, candidates.row) if head.task == "obb" else None
-    kept = best_boxes(candidates, head, selection, angles)
+    kept = best_boxes(candidates, head, nms_config, angles)
     boxes = candidates.xyxy[kept]
     rows = candidates.row[kept]
     in_view = to_source(boxes, mapper.place, *mapper.size)

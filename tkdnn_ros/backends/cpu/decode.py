@@ -6,28 +6,27 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.interface import Selection, Tensors
-from tkdnn_ros.models.head import IGNORED, Head, Level
-from tkdnn_ros.models.head_values import Floats, activate, decode_boxes, read_view
+from tkdnn_ros.backends.interface import NmsConfig, Tensors
+from tkdnn_ros.models.head import IGNORED, Head, HeadLevel, Tensor, activate, decode_boxes, read_view
 
 
 @dataclass(frozen=True)
 class Candidates:
     """Each (box, class) that passes the threshold, in the order of rows and then channels."""
 
-    xyxy: Floats
+    xyxy: Tensor
     """In the pixels of the network's input."""
-    score: Floats
+    score: Tensor
     class_id: NDArray[np.int32]
     non_finite: int
     row: NDArray[np.intp]
     """Within its level."""
 
 
-def decode(outputs: Tensors, head: Head, selection: Selection) -> Candidates:
+def decode(outputs: Tensors, head: Head, nms_config: NmsConfig) -> Candidates:
     """Finds each box and class in one frame's outputs that the NMS settings admit."""
     with np.errstate(over="ignore", invalid="ignore"):  # such values are dropped and counted
-        parts = [_decode_level(outputs, head, level, selection) for level in head.levels]
+        parts = [_decode_level(outputs, head, level, nms_config) for level in head.levels]
     return Candidates(
         np.concatenate([part.xyxy for part in parts]),
         np.concatenate([part.score for part in parts]),
@@ -37,16 +36,16 @@ def decode(outputs: Tensors, head: Head, selection: Selection) -> Candidates:
     )
 
 
-def read_extras(outputs: Tensors, head: Head, rows: NDArray[np.intp]) -> Floats:
+def read_extras(outputs: Tensors, head: Head, rows: NDArray[np.intp]) -> Tensor:
     """The coefficients, keypoints or angle of some rows."""
     if head.extras is None:
         return np.zeros((len(rows), 0), np.float32)
     return read_view(outputs, head.levels[0], head.extras, rows, head.extra_count)
 
 
-def _decode_level(outputs: Tensors, head: Head, level: Level, selection: Selection) -> Candidates:
+def _decode_level(outputs: Tensors, head: Head, level: HeadLevel, nms_config: NmsConfig) -> Candidates:
     read = partial(read_view, outputs, level)
-    threshold = np.float32(selection.threshold)
+    threshold = np.float32(nms_config.threshold)
     rows = np.arange(len(level.priors))
     objectness = np.ones((len(rows), 1), np.float32)
     non_finite = 0
@@ -60,12 +59,12 @@ def _decode_level(outputs: Tensors, head: Head, level: Level, selection: Selecti
     raw = read(level.scores, rows, 1 if level.class_index else channel_count)
     scores = objectness[rows] * activate(head.score_activation, raw)
     sound = np.asarray(np.isfinite(raw).all(axis=1))
-    class_ids = np.broadcast_to(selection.class_ids, (len(rows), channel_count))
+    class_ids = np.broadcast_to(nms_config.class_ids, (len(rows), channel_count))
     if level.class_index is not None:
         channel = read(level.class_index, rows)
         in_range = (channel >= 0) & (channel < channel_count)
         sound &= in_range[:, 0]
-        class_ids = selection.class_ids[np.where(in_range, channel, 0).astype(int)]
+        class_ids = nms_config.class_ids[np.where(in_range, channel, 0).astype(int)]
     passes = sound[:, None] & (scores >= threshold) & (scores > 0) & (class_ids != IGNORED)
 
     boxes = decode_boxes(read(level.boxes, rows, 4), level.priors[rows], head)

@@ -5,18 +5,17 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.interface import Selection, Tensors
+from tkdnn_ros.backends.interface import NmsConfig, Tensors
 from tkdnn_ros.backends.output_mapper import OutputMapper
 from tkdnn_ros.detections import NO_CLASS, Detections
 from tkdnn_ros.images.masks import Patch
-from tkdnn_ros.models.head import IGNORED, Map, Meaning
-from tkdnn_ros.models.head_values import Floats, read_map
+from tkdnn_ros.models.head import IGNORED, Map, Meaning, Tensor, read_map
 
 _STRIP_ROWS = 32  # a whole frame of every class's logits would take gigabytes
 
 
 def with_masks(
-    found: Detections, planes: Floats, mapper: OutputMapper, xyxy: Floats, rows: NDArray[np.intp], extras: Floats
+    found: Detections, planes: Tensor, mapper: OutputMapper, xyxy: Tensor, rows: NDArray[np.intp], extras: Tensor
 ) -> Detections:
     """Adds the mask of each of the view's boxes, from its coefficients or, if there are none, from its row's plane."""
     across, down = mapper.sampling
@@ -33,7 +32,7 @@ def with_masks(
     return mapper.with_masks(replace(found, non_finite=non_finite), regions, words)
 
 
-def dense_result(outputs: Tensors, mapper: OutputMapper, selection: Selection) -> Detections:
+def dense_result(outputs: Tensors, mapper: OutputMapper, nms_config: NmsConfig) -> Detections:
     """The class map or the depth of a view."""
     head = mapper.model.head
     (width, height) = mapper.size
@@ -50,18 +49,18 @@ def dense_result(outputs: Tensors, mapper: OutputMapper, selection: Selection) -
     elif head.map.meaning is Meaning.CLASSES:
         numbers = planes[0][np.ix_((y + 0.5).astype(int), (x + 0.5).astype(int))]
         is_sound = np.isfinite(numbers)
-        maps = {"class_map": _class_ids(numbers, selection)}
+        maps = {"class_map": _class_ids(numbers, nms_config)}
     else:
         strips = (_best(_bilinear(planes, x, y[top:][:_STRIP_ROWS]), head.map) for top in range(0, height, _STRIP_ROWS))
         numbers, likelihood = map(np.concatenate, zip(*strips, strict=True))
         is_sound = np.isfinite(numbers)
-        class_map = _class_ids(numbers, selection)
+        class_map = _class_ids(numbers, nms_config)
         confidence = np.where(class_map == NO_CLASS, 0, np.rint(255 * likelihood.clip(0, 1))).astype(np.uint8)
         maps = {"class_map": class_map, "confidence": confidence}
     return mapper.with_maps(replace(found, non_finite=int((~is_sound).sum())), **maps)
 
 
-def _bilinear(planes: Floats, x: Floats, y: Floats) -> Floats:
+def _bilinear(planes: Tensor, x: Tensor, y: Tensor) -> Tensor:
     """The values between the cells of the last two axes: across first, and then down, as in the kernels."""
     left = np.floor(x).astype(int)
     right = np.ceil(x).astype(int)
@@ -73,11 +72,11 @@ def _bilinear(planes: Floats, x: Floats, y: Floats) -> Floats:
     return _between(wide.take(above - first, axis=-2), wide.take(below - first, axis=-2), (y - np.floor(y))[:, None])
 
 
-def _between(start: Floats, end: Floats, share: Floats) -> Floats:
+def _between(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
     return start + (end - start) * share
 
 
-def _best(values: Floats, layout: Map) -> tuple[Floats, Floats]:
+def _best(values: Tensor, layout: Map) -> tuple[Tensor, Tensor]:
     """The number of each pixel's best channel, or NaN if a value is not finite, and how likely that channel is."""
     are_logits = layout.meaning is Meaning.LOGITS
     if layout.channels == 1:  # one class against the background
@@ -87,7 +86,7 @@ def _best(values: Floats, layout: Map) -> tuple[Floats, Floats]:
     return numbers, 1 / np.exp(values - best).sum(axis=0) if are_logits else best
 
 
-def _class_ids(numbers: Floats, selection: Selection) -> NDArray[np.uint8]:
-    table = np.append(np.where(selection.class_ids == IGNORED, NO_CLASS, selection.class_ids), NO_CLASS)
-    is_class = (numbers >= 0) & (numbers < len(selection.class_ids))
+def _class_ids(numbers: Tensor, nms_config: NmsConfig) -> NDArray[np.uint8]:
+    table = np.append(np.where(nms_config.class_ids == IGNORED, NO_CLASS, nms_config.class_ids), NO_CLASS)
+    is_class = (numbers >= 0) & (numbers < len(nms_config.class_ids))
     return table.astype(np.uint8)[np.where(is_class, numbers, -1).astype(int)]

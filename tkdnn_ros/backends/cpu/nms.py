@@ -6,41 +6,40 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.cpu.decode import Candidates
-from tkdnn_ros.backends.interface import Selection
-from tkdnn_ros.models.head import Head, Nms
-from tkdnn_ros.models.head_values import Floats
+from tkdnn_ros.backends.interface import NmsConfig
+from tkdnn_ros.models.head import Head, Nms, Tensor
 from tkdnn_ros.models.preprocess import Placement
 from tkdnn_ros.perception.oriented import bounds, folded, oriented_iou
 
 
 def best_boxes(
-    candidates: Candidates, head: Head, selection: Selection, angles: Floats | None = None
+    candidates: Candidates, head: Head, nms_config: NmsConfig, angles: Tensor | None = None
 ) -> NDArray[np.intp]:
     """The indices of the candidates that survive, by falling score. Of equal scores, the earlier wins.
 
     With a column of `angles`, each box is turned about its centre.
     """
     waiting = np.argsort(-candidates.score, kind="stable")[: head.max_candidates]
-    if head.nms is Nms.NONE and not selection.is_agnostic:
-        return waiting[: selection.max_detections]
+    if head.nms is Nms.NONE and not nms_config.is_agnostic:
+        return waiting[: nms_config.max_detections]
     kept: list[int] = []
     boxes = candidates.xyxy
     measure = partial(_overlap, head=head)
     if angles is not None:
         boxes = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2], angles])
         measure = partial(oriented_iou)
-    while len(waiting) and len(kept) < selection.max_detections:
+    while len(waiting) and len(kept) < nms_config.max_detections:
         best = waiting[0]
         waiting = waiting[1:]
         kept.append(best)
-        rivals = np.flatnonzero((candidates.class_id[waiting] == candidates.class_id[best]) | selection.is_agnostic)
+        rivals = np.flatnonzero((candidates.class_id[waiting] == candidates.class_id[best]) | nms_config.is_agnostic)
         with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # NaN suppresses nothing
             overlap = measure(boxes[best], boxes[waiting[rivals]])
-        waiting = np.delete(waiting, rivals[overlap > np.float32(selection.nms_iou)])
+        waiting = np.delete(waiting, rivals[overlap > np.float32(nms_config.nms_iou)])
     return np.array(kept, np.intp)
 
 
-def to_source(xyxy: Floats, place: Placement, width: int, height: int) -> Floats:
+def to_source(xyxy: Tensor, place: Placement, width: int, height: int) -> Tensor:
     """Maps boxes from the network's input to the pixels of an image of this size, and clips them to it."""
     offset = np.array([place.left, place.top] * 2, np.float32)
     scale = np.array([place.scale_x, place.scale_y] * 2, np.float32)
@@ -49,8 +48,8 @@ def to_source(xyxy: Floats, place: Placement, width: int, height: int) -> Floats
 
 
 def oriented_to_source(
-    xyxy: Floats, angles: Floats, place: Placement, width: int, height: int
-) -> tuple[Floats, Floats]:
+    xyxy: Tensor, angles: Tensor, place: Placement, width: int, height: int
+) -> tuple[Tensor, Tensor]:
     """As `to_source`, for boxes that are turned about their centres: their clipped bounds, and their xywhr."""
     first = xyxy[:, :2]
     second = xyxy[:, 2:]
@@ -60,7 +59,7 @@ def oriented_to_source(
     return bounds(xywhr).clip(0, np.array([width, height] * 2, np.float32)), xywhr
 
 
-def _overlap(box: Floats, others: Floats, head: Head) -> Floats:
+def _overlap(box: Tensor, others: Tensor, head: Head) -> Tensor:
     shared = (np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])).clip(0).prod(axis=1)
     iou = shared / ((box[2:] - box[:2]).prod() + (others[:, 2:] - others[:, :2]).prod(axis=1) - shared)
     if head.nms in (Nms.IOU, Nms.NONE):

@@ -10,11 +10,10 @@ from typing import Any
 
 import numpy as np
 
-from tkdnn_ros.backends.interface import Selection, Slot
+from tkdnn_ros.backends.interface import BatchItem, NmsConfig
 from tkdnn_ros.backends.tensorrt.buffers import BatchBuffers
 from tkdnn_ros.backends.tensorrt.cache import cache_folders
-from tkdnn_ros.backends.tensorrt.cuda_graph import CudaGraph
-from tkdnn_ros.backends.tensorrt.gpu import Gpu, Pins, cuda
+from tkdnn_ros.backends.tensorrt.gpu import CudaGraph, Gpu, Pins, cuda
 from tkdnn_ros.backends.tensorrt.launcher import KernelLauncher, kernel_names
 from tkdnn_ros.backends.tensorrt.nvcc import cubin
 from tkdnn_ros.backends.tensorrt.runner import NON_BLOCKING_STREAM, TensorRtRunner
@@ -119,12 +118,12 @@ class TensorRtBackend:
                 self._parts.callback(self._producers.close)
                 for _ in range(_BATCHES_IN_FLIGHT):
                     buffers = BatchBuffers(model, runner.max_batch, mapped, self._copier)
-                    self._add_graph_set(buffers, Selection.of(model, options))
+                    self._add_graph_set(buffers, NmsConfig.of(model, options))
         except BaseException:
             self.close()
             raise
 
-    def submit(self, items: Sequence[Slot]) -> _RunningBatch:
+    def submit(self, items: Sequence[BatchItem]) -> _RunningBatch:
         with self._submitting:
             self._check_open()
             latest = self._graph_sets[0]
@@ -177,7 +176,7 @@ class TensorRtBackend:
         if self._is_closed:
             raise ClosedError
 
-    def _add_graph_set(self, buffers: BatchBuffers, selection: Selection) -> None:
+    def _add_graph_set(self, buffers: BatchBuffers, nms_config: NmsConfig) -> None:
         """Captures all batch sizes up front, so that no frame ever waits for a capture."""
         self._parts.callback(buffers.close)
         # A blocking event lets the waiting thread sleep, where CUDA's default would spin on a core.
@@ -185,7 +184,7 @@ class TensorRtBackend:
             _GraphSet(buffers, {}, cuda.Event(cuda.event_flags.BLOCKING_SYNC | cuda.event_flags.DISABLE_TIMING))
         )
         runner = self.runner
-        blank = Slot(Frame.from_array(np.zeros((1, 1), np.uint8)), selection)
+        blank = BatchItem(Frame.from_array(np.zeros((1, 1), np.uint8)), nms_config)
         buffers.upload([blank] * runner.max_batch, runner.stream)
         for batch in range(1, runner.max_batch + 1):
             graph = CudaGraph(runner.stream, partial(self._enqueue, buffers, batch))

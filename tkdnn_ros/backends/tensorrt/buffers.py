@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.interface import Selection, Slot
+from tkdnn_ros.backends.interface import BatchItem, NmsConfig, PinnedPool
 from tkdnn_ros.backends.output_mapper import OutputMapper
-from tkdnn_ros.backends.pinned_pool import PinnedPool
 from tkdnn_ros.backends.tensorrt import structs
 from tkdnn_ros.backends.tensorrt.gpu import Memory, Pins, cuda, mapped_address
 from tkdnn_ros.backends.tensorrt.upload import RowCopier, RowCopy, UploadPlan, kind_of, plan_upload
@@ -17,8 +16,7 @@ from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.masks import WORD_BITS
 from tkdnn_ros.images.view import View
-from tkdnn_ros.models.head import Head, Meaning
-from tkdnn_ros.models.head_values import Floats
+from tkdnn_ros.models.head import Head, Meaning, Tensor
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import MAX_DETECTIONS
 
@@ -47,7 +45,7 @@ class BatchBuffers:
         self._layout = structs.struct(
             ("frames", (structs.FRAME_PARAMS, (max_batch,))),
             ("taps", (structs.TAP, (max_batch, model.preprocess.width + model.preprocess.height))),
-            ("selection", (structs.SELECTION_PARAMS, (max_batch,))),
+            ("nms_config", (structs.SELECTION_PARAMS, (max_batch,))),
             ("class_ids", ("i4", (max_batch, len(model.head.class_ids)))),
         )
         self._params = self._memory.pinned(1, self._layout)
@@ -77,10 +75,10 @@ class BatchBuffers:
         self.uploaded = cuda.Event()
 
     def address(self, part: str) -> int:
-        """The address of `frames`, `taps`, `selection` or `class_ids`, on the GPU."""
+        """The address of `frames`, `taps`, `nms_config` or `class_ids`, on the GPU."""
         return self._params_address + self._params[part].ctypes.data - self._params.ctypes.data
 
-    def upload(self, items: Sequence[Slot], stream: Any, pinned: bool = False) -> None:
+    def upload(self, items: Sequence[BatchItem], stream: Any, pinned: bool = False) -> None:
         """Sends a batch's frames, and returns once they are out of the caller's memory.
 
         `uploaded` marks when the GPU has them. The GPU fetches `pinned` frames itself, and whole, and reads a
@@ -88,7 +86,7 @@ class BatchBuffers:
         """
         self._upload_started.record(stream)
         frames = [item.frame for item in items]
-        kinds = [(kind_of(frame), frames.index(frame), selection, view) for frame, selection, view in items]
+        kinds = [(kind_of(frame), frames.index(frame), nms_config, view) for frame, nms_config, view in items]
         changed = None
         if self._kinds != (kinds, pinned):  # steady cameras send the same block each time
             self._kinds = ([], False)
@@ -162,19 +160,19 @@ class BatchBuffers:
         """Each item's boxes, in its view's pixels."""
         return [self._results["xyxy"][index, :count] for index, count in enumerate(self._results["count"][:batch])]
 
-    def _lay_out(self, items: Sequence[Slot], pinned: bool) -> None:
+    def _lay_out(self, items: Sequence[BatchItem], pinned: bool) -> None:
         """Works out where each frame goes, and fills the parameter block."""
         frames = [item.frame for item in items]
         described = []
         plans: dict[int, UploadPlan] = {}
         self._device_items = [number for number, frame in enumerate(frames) if isinstance(frame, DeviceFrame)]
-        for number, (frame, selection, view) in enumerate(items):
+        for number, (frame, nms_config, view) in enumerate(items):
             if number in self._device_items:
-                described.append((plan_upload(frame, self._model.preprocess, True, view), selection, 0))
+                described.append((plan_upload(frame, self._model.preprocess, True, view), nms_config, 0))
                 continue
             first = frames.index(frame)
             plans[first] = plan_upload(frame, self._model.preprocess, pinned or frames.count(frame) > 1, view)
-            described.append((plans[first], selection, list(plans).index(first)))
+            described.append((plans[first], nms_config, list(plans).index(first)))
         self._views = [(view, frame.width, frame.height) for frame, _, view in items]
         self._uploaded_items = list(plans)
         self._pieces = []
@@ -202,24 +200,24 @@ class BatchBuffers:
             self._device_address = self._frame_memory.device(size)
         self._pixels_address = mapped_address(self._staging) if self._is_mapped else self._device_address
 
-    def _describe(self, described: list[tuple[UploadPlan, Selection, int]]) -> None:
+    def _describe(self, described: list[tuple[UploadPlan, NmsConfig, int]]) -> None:
         """Takes each item's plan, its NMS settings, and the number of its frame among those that are uploaded."""
         params = self._params[0]
         frames = params["frames"]
         taps = params["taps"].view(np.int16)  # plain types copy far faster
-        selections = params["selection"]
+        nms_configs = params["nms_config"]
         class_ids = params["class_ids"]
-        for index, (plan, selection, _) in enumerate(described):
+        for index, (plan, nms_config, _) in enumerate(described):
             frames[index] = plan.params
             frames["is_mapped"][index] = self._is_mapped and index not in self._device_items
             taps[index] = plan.taps.view(np.int16)
-            selections[index] = (
-                selection.threshold,
-                selection.nms_iou,
-                selection.max_detections,
-                selection.is_agnostic,
+            nms_configs[index] = (
+                nms_config.threshold,
+                nms_config.nms_iou,
+                nms_config.max_detections,
+                nms_config.is_agnostic,
             )
-            class_ids[index] = selection.class_ids
+            class_ids[index] = nms_config.class_ids
         offsets = [self._frame_bytes * number for *_, number in described]
         frames["pixels"][: len(described)] = [self._pixels_address + offset for offset in offsets]
 
@@ -286,7 +284,7 @@ class _TaskResults:
             self._described["data"][index] = address or mapped_address(output)
         cuda.memcpy_htod_async(self.outputs_address, self._described.view(np.uint8), stream)
 
-    def missing_room(self, boxes: Sequence[Floats]) -> int:
+    def missing_room(self, boxes: Sequence[Tensor]) -> int:
         """The bytes that an output buffer needs if the masks of some item's boxes did not fit, or else 0."""
         if self._head.task != "segment":
             return 0
@@ -299,7 +297,7 @@ class _TaskResults:
         self._least_bytes = missing * 3 // 2
         self.lay_out(self._mappers, stream)
 
-    def added_to(self, found: Detections, index: int, xyxy: Floats) -> Detections:
+    def added_to(self, found: Detections, index: int, xyxy: Tensor) -> Detections:
         """An item's boxes with its other results. `xyxy` is in the view's pixels."""
         mapper = self._mappers[index]
         rows = self._table[index, : len(found)]

@@ -15,7 +15,7 @@ from typing import Any
 from tkdnn_ros.backends.tensorrt import compat
 from tkdnn_ros.backends.tensorrt.cache import BuiltEngine, TimingCache
 from tkdnn_ros.errors import CancelledError, TkdnnError
-from tkdnn_ros.system.child_process import ChildDiedError, Worker
+from tkdnn_ros.system.processes import ChildDiedError, Worker
 
 log = logging.getLogger(__name__)
 

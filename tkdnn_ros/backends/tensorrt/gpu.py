@@ -1,12 +1,16 @@
-"""One GPU's primary context, and the memory that we take or pin on it."""
+"""What we use of CUDA: one GPU's primary context, memory on it or pinned for it, and CUDA graphs."""
 
 import ctypes
+import logging
 import math
 import os
+import statistics
 from bisect import bisect, insort
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import pairwise
 from threading import RLock
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -16,6 +20,8 @@ from tkdnn_ros.backends.tensorrt.cache import gpu_kind
 from tkdnn_ros.errors import GpuError, TkdnnError
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.system.jetson import is_jetson, why_no_gpu
+
+log = logging.getLogger(__name__)
 
 # Loading all of TensorRT's kernels up front costs seconds and hundreds of MB.
 os.environ.setdefault("CUDA_MODULE_LOADING", "LAZY")
@@ -28,9 +34,11 @@ except ImportError as error:
         "Run `PATH=/usr/local/cuda/bin:$PATH pip install pycuda`, or use backend cpu."
     ) from error
 
-__all__ = ["DeviceTensor", "Gpu", "Memory", "Pins", "cuda", "mapped_address"]
+__all__ = ["CudaGraph", "DeviceTensor", "Gpu", "Memory", "Pins", "cuda", "mapped_address"]
 
 _DEVICE_MAP = 2
+
+_CAPTURE_THREAD_LOCAL = 1
 
 
 @dataclass(frozen=True)
@@ -189,3 +197,65 @@ class Pins:
         address = rows.ctypes.data
         start = self._starts[bisect(self._starts, address) - 1]
         return start <= address and address + rows.nbytes <= start + self._by_address[start].nbytes
+
+
+class CudaGraph:
+    """Replays what `enqueue` puts on the stream. Where that cannot be captured, it calls `enqueue` each time."""
+
+    def __init__(self, stream: Any, enqueue: Callable[[], None]) -> None:
+        self._driver = ctypes.CDLL("libcuda.so.1")
+        self.stream = stream
+        self._stream = ctypes.c_void_p(stream.handle)
+        self._enqueue = enqueue
+        enqueue()  # TensorRT finishes setting up in its first run, which a capture forbids
+        stream.synchronize()
+        self._executable = self._capture()
+        if not self.captured:
+            log.warning("This engine cannot be captured as a CUDA graph, so each batch takes a little longer.")
+
+    @property
+    def captured(self) -> bool:
+        return bool(self._executable)
+
+    def launch(self) -> None:
+        if not self._executable:
+            self._enqueue()
+        elif status := self._driver.cuGraphLaunch(self._executable, self._stream):
+            raise GpuError(f"the GPU failed (cuGraphLaunch gave CUDA error {status}). Restart the process.")
+
+    def median_ms(self, seconds: float) -> float:
+        """How long it takes by CUDA's events, when it is replayed back to back for this long."""
+        times: list[float] = []
+        marks = [cuda.Event() for _ in range(21)]
+        deadline = perf_counter() + seconds
+        while not times or perf_counter() < deadline:
+            for mark in marks:
+                self.launch()
+                mark.record(self.stream)
+            self.stream.synchronize()
+            times += [end.time_since(start) for start, end in pairwise(marks)]
+        return statistics.median(times)
+
+    def close(self) -> None:
+        if self._executable:
+            self._driver.cuGraphExecDestroy(self._executable)
+            self._executable = ctypes.c_void_p()
+
+    def _capture(self) -> ctypes.c_void_p:
+        driver = self._driver
+        graph = ctypes.c_void_p()
+        executable = ctypes.c_void_p()
+        if driver.cuStreamBeginCapture_v2(self._stream, _CAPTURE_THREAD_LOCAL):
+            return executable
+        try:
+            self._enqueue()
+            enqueued = True
+        except Exception:  # it ran just now, so only the capture can be at fault
+            enqueued = False
+        finally:
+            failed = driver.cuStreamEndCapture(self._stream, ctypes.byref(graph))
+        if enqueued and not failed:
+            driver.cuGraphInstantiateWithFlags(ctypes.byref(executable), graph, ctypes.c_ulonglong(0))
+        if graph:
+            driver.cuGraphDestroy(graph)
+        return executable

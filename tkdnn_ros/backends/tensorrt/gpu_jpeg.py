@@ -17,7 +17,7 @@ import numpy as np
 
 from tkdnn_ros.errors import GpuError
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
-from tkdnn_ros.images import jpeg
+from tkdnn_ros.images.compressed import decode_jpeg_frame, decode_smaller, has_restarts, size_if_tidy
 from tkdnn_ros.images.foreign import DeviceArray
 from tkdnn_ros.system.cuda_driver import call, create, primary_context, widened
 
@@ -207,16 +207,12 @@ class GpuJpeg:
 
     def __call__(self, data: memoryview) -> Frame:
         """The image as BGR, as it is stored. Raises `BadFrameError`."""
-        size = jpeg.size_if_tidy(data)
+        size = size_if_tidy(data)
         frame, is_doubtful = self._decode(data, *size) if size else (None, False)
         # libjpeg notices a loss, and needs about half the time for an eighth of the size.
-        if (
-            frame
-            and (is_doubtful or jpeg.has_restarts(data))
-            and jpeg.decode_smaller(data, frame.width, frame.height, 8) is None
-        ):
+        if frame and (is_doubtful or has_restarts(data)) and decode_smaller(data, frame.width, frame.height, 8) is None:
             frame = None
-        return frame or jpeg.decode_frame(data)
+        return frame or decode_jpeg_frame(data)
 
     def _decode(self, data: memoryview, width: int, height: int) -> tuple[Frame | None, bool]:
         """The frame, if nvJPEG gives one, and whether it may lack rows."""

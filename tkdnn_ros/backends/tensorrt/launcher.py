@@ -14,7 +14,7 @@ from tkdnn_ros.backends.tensorrt.buffers import BatchBuffers
 from tkdnn_ros.backends.tensorrt.gpu import DeviceTensor, Gpu, Memory, cuda
 from tkdnn_ros.backends.tensorrt.nvcc import cubin
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.head import Map, View
+from tkdnn_ros.models.head import Map, TensorView
 from tkdnn_ros.models.model import Model
 
 _ARGUMENTS = {
@@ -115,7 +115,7 @@ class KernelLauncher:
             assert buffers.task_results
             outputs = buffers.task_results.outputs_address
             return (self._map_blocks, batch), _MAP_THREADS, (self._task, outputs, class_ids, self._kept, self._clock)
-        rules = (self._head, buffers.address("selection"), class_ids)
+        rules = (self._head, buffers.address("nms_config"), class_ids)
         work = (*self._candidates, self._clock)
         if name == "decode":
             return (math.ceil(self._model.head.rows / _ROW_THREADS), batch), _ROW_THREADS, (*rules, *work)
@@ -173,7 +173,7 @@ class _HeadStructs:
             task["offset"] = layout.offset
         return task
 
-    def _view(self, view: View | None, *counts: int) -> tuple[int, ...]:
+    def _view(self, view: TensorView | None, *counts: int) -> tuple[int, ...]:
         """A VIEW of this many channels, cells and anchors."""
         if view is None:
             return (0, 0, 0, 0, 0, 0)
@@ -188,8 +188,8 @@ class _HeadStructs:
         return (tensor.address + view.offset * tensor.dtype.itemsize, int(tensor.dtype == np.float16), size, *strides)
 
 
-def _as_view(layout: Map) -> View:
+def _as_view(layout: Map) -> TensorView:
     """A map whose columns are a view's cells, and whose rows are its anchors."""
     if layout.is_channels_last:
-        return View(layout.output, 0, 1, layout.channels, layout.width * layout.channels)
-    return View(layout.output, 0, layout.width * layout.height, 1, layout.width)
+        return TensorView(layout.output, 0, 1, layout.channels, layout.width * layout.channels)
+    return TensorView(layout.output, 0, layout.width * layout.height, 1, layout.width)

@@ -10,11 +10,11 @@ from pathlib import Path
 
 from tkdnn_ros.backends.tensorrt.structs import CONSTANTS
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.system.files import replacing
+from tkdnn_ros.system.staging import replacing
 
 KERNELS = Path(__file__).parent / "kernels"
 # No fused multiply-add: it rounds once where numpy rounds twice, and the backends must agree.
-FLAGS = ("-cubin", "-std=c++17", "--fmad=false", *(f"-D{name}={value}" for name, value in CONSTANTS.items()))
+_FLAGS = ("-cubin", "-std=c++17", "--fmad=false", *(f"-D{name}={value}" for name, value in CONSTANTS.items()))
 _CHECKSUM_BYTES = 32
 
 
@@ -34,7 +34,7 @@ def compile_kernel(source: Path, architecture: str, extra_flags: Sequence[str] =
         )
     with tempfile.TemporaryDirectory() as folder:
         target = Path(folder) / "kernel.cubin"
-        command = [nvcc, *FLAGS, *extra_flags, f"-arch={architecture}", "-o", str(target), str(source)]
+        command = [nvcc, *_FLAGS, *extra_flags, f"-arch={architecture}", "-o", str(target), str(source)]
         run = subprocess.run(command, capture_output=True, text=True)
         if run.returncode:
             raise TkdnnError(
@@ -47,7 +47,7 @@ def compile_kernel(source: Path, architecture: str, extra_flags: Sequence[str] =
 def cubin(name: str, architecture: str, folders: Sequence[Path]) -> bytes:
     """The kernel from any of the folders, or else compiled and kept in the first."""
     source = KERNELS / f"{name}.cu"
-    recipe = b"".join(path.read_bytes() for path in (source, *sorted(KERNELS.glob("*.cuh")))) + repr(FLAGS).encode()
+    recipe = b"".join(path.read_bytes() for path in (source, *sorted(KERNELS.glob("*.cuh")))) + repr(_FLAGS).encode()
     file_name = f"{name}-{architecture}-{hashlib.sha256(recipe).hexdigest()[:12]}.cubin"
     for path in (folder / file_name for folder in folders):
         stored = path.read_bytes() if path.is_file() else b""

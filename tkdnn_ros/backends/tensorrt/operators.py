@@ -11,7 +11,7 @@ from onnx import numpy_helper
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.onnx_export.walk import all_nodes, attributes, constants, is_standard
 
-MAX_TOP_K = 3840
+_MAX_TOP_K = 3840
 
 _USE_FLOAT = "Use the FP32 export of the model; for INT8, run `tkdnn calibrate` on that"
 _EXPORT_PLAIN = "Export the model again with standard ONNX operators, and with no NMS or other post-processing"
@@ -63,8 +63,8 @@ def _objection(node: onnx.NodeProto, known: Mapping[str, onnx.TensorProto]) -> t
         return "TensorRT does not have this operator", _EXPORT_PLAIN
     if operator == "TopK" and len(node.input) > 1 and node.input[1] in known:
         count = numpy_helper.to_array(known[node.input[1]]).item()
-        if count > MAX_TOP_K:
-            return f"it keeps {count} values, and the limit is {MAX_TOP_K}", "Export the model with fewer detections"
+        if count > _MAX_TOP_K:
+            return f"it keeps {count} values, and the limit is {_MAX_TOP_K}", "Export the model with fewer detections"
     if operator == "MaxPool" and any(node.output[1:]):
         return "TensorRT does not give the indices of a pooling", "Export the model without return_indices"
     if operator == "Resize" and settings.get("antialias"):

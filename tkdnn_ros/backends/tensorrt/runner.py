@@ -2,9 +2,13 @@
 
 import logging
 import math
+import statistics
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import cycle, islice
 from threading import Event
+from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -21,9 +25,9 @@ from tkdnn_ros.backends.tensorrt.cache import (
     cache_folders,
     timing_cache_paths,
 )
-from tkdnn_ros.backends.tensorrt.cuda_graph import CudaGraph
-from tkdnn_ros.backends.tensorrt.gpu import DeviceTensor, Gpu, Memory, cuda
+from tkdnn_ros.backends.tensorrt.gpu import CudaGraph, DeviceTensor, Gpu, Memory, cuda
 from tkdnn_ros.errors import GpuError, TkdnnError
+from tkdnn_ros.frame import Pixels
 from tkdnn_ros.models.model import CONVERTER_VERSION, Network
 from tkdnn_ros.options import Options
 from tkdnn_ros.precision.lower import fp32_share, fp32_until, lower, lowering_digest
@@ -32,6 +36,8 @@ log = logging.getLogger(__name__)
 
 NON_BLOCKING_STREAM = 1
 
+_REPEATS = 100
+
 
 class TensorRtRunner:
     """Runs the network alone, on tensors that stay on the GPU."""
@@ -39,7 +45,7 @@ class TensorRtRunner:
     def __init__(self, network: Network, options: Options, cancel: Event | None = None, gpu: Gpu | None = None) -> None:
         self._trt = trt = compat.import_tensorrt()
         self.gpu = gpu or Gpu(options.device)
-        self.max_batch = engine_batch(network, options)
+        self.max_batch = _engine_batch(network, options)
         self._network = network
         self._options = options
         self._memory = Memory()
@@ -238,7 +244,7 @@ class TensorRtRunner:
             raise GpuError(f"TensorRT cannot {action} ({cause}). Free some GPU memory, and restart the process.")
 
 
-def engine_batch(network: Network, options: Options) -> int:
+def _engine_batch(network: Network, options: Options) -> int:
     """The largest batch that the engine for these options takes."""
     return options.max_batch if network.batchable and options.dla_core is None else 1
 
@@ -253,7 +259,7 @@ def _engine_key(network: Network, options: Options, tensorrt_version: str, gpu: 
         calibration=lowering_digest(network, options),
         converter=converter,
         precision=options.precision,
-        max_batch=engine_batch(network, options),
+        max_batch=_engine_batch(network, options),
         optimization_level=options.optimization_level,
         dla_core=options.dla_core,
         tensorrt=tensorrt_version,
@@ -270,3 +276,30 @@ def _check_dla(runtime: Any, gpu: Gpu, core: int, precision: str) -> None:
         )
     if precision != "fp16":
         raise TkdnnError(f"dla_core runs fp16 only, but precision is {precision}. Set it to fp16.")
+
+
+def copy_floor_ms(runner: TensorRtRunner, images: Sequence[Pixels]) -> float:
+    """The better median of a copy through pinned memory and a pageable copy. The images have one size."""
+    memory = Memory()
+    stream = runner.stream
+
+    def median_ms(staged: Callable[[Pixels], Pixels]) -> float:
+        times = []
+        for image in islice(cycle(images), _REPEATS):
+            start = perf_counter()
+            cuda.memcpy_htod_async(target, staged(image), stream)
+            stream.synchronize()
+            times.append(perf_counter() - start)
+        return statistics.median(times) * 1e3
+
+    def through_pinned(image: Pixels) -> Pixels:
+        np.copyto(pinned, image)
+        return pinned
+
+    with runner.gpu.current():
+        try:
+            target = memory.device(images[0].size)
+            pinned = memory.pinned(images[0].size).reshape(images[0].shape)
+            return min(median_ms(through_pinned), median_ms(lambda image: image))
+        finally:
+            memory.free()

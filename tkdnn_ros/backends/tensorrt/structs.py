@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from tkdnn_ros.detections import NO_CLASS
-from tkdnn_ros.images.encodings import Layout
+from tkdnn_ros.frame import Layout
 from tkdnn_ros.models.head import Activation, Meaning, Nms
 from tkdnn_ros.models.preprocess import PAD_LEVEL
 from tkdnn_ros.options import MAX_DETECTIONS

@@ -12,16 +12,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, STRIP_BYTES, TAP, WARP, WORD_BYTES
-from tkdnn_ros.frame import Frame, Pixels
-from tkdnn_ros.images.encodings import ENCODINGS, Layout
-from tkdnn_ros.images.jpeg import ShrunkFrame
+from tkdnn_ros.frame import ENCODINGS, Frame, Layout, Pixels
+from tkdnn_ros.images.compressed import ShrunkFrame
 from tkdnn_ros.images.view import WHOLE_FRAME, Axis, View
 from tkdnn_ros.models.preprocess import Preprocess
 
 _UNIT_WEIGHT = 2048
 _SELF_CONTAINED_ROWS = (Layout.PACKED, Layout.YUV422)
 
-MAX_THREADS = 8
+_MAX_THREADS = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +51,7 @@ def kind_of(frame: Frame) -> tuple[Any, ...]:
     return frame.width, frame.height, frame.rows.shape, frame.encoding, frame.big_endian, factor, type(frame)
 
 
-def resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
+def _resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
     """The positions and weights of OpenCV's 8-bit INTER_LINEAR, with each rounding that it makes."""
     centres = ((np.arange(target) + 0.5) * (1 / (target / source)) - 0.5).astype(np.float32)
     first = np.floor(centres)
@@ -69,7 +68,7 @@ def resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
 
 def _taps_along(axis: Axis, target: int, vertical: bool) -> NDArray[Any]:
     """The view is resized as an upright image would be, and only then are its pixels looked up in the frame."""
-    taps = resize_taps(axis.length, target, vertical)
+    taps = _resize_taps(axis.length, target, vertical)
     for side in ("first", "second"):
         taps[side] = axis.first + axis.direction * taps[side]
     return taps
@@ -139,7 +138,7 @@ class RowCopier:
     """Copies frames' rows into pinned memory on several threads. One thread alone is slower than most engines."""
 
     def __init__(self, threads: int | None = None) -> None:
-        self.threads = threads or min(MAX_THREADS, max(1, len(os.sched_getaffinity(0)) // 2))
+        self.threads = threads or min(_MAX_THREADS, max(1, len(os.sched_getaffinity(0)) // 2))
         """The caller's own included."""
         self._waiting: SimpleQueue[tuple[RowCopy, SimpleQueue[RowCopy | Exception]] | None] = SimpleQueue()
         for _ in range(self.threads - 1):

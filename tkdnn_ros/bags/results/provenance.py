@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.storage.salvage import DAMAGE_ERRORS
+from tkdnn_ros.bags.storage import DAMAGE_ERRORS
 from tkdnn_ros.errors import LimitError, TkdnnError
-from tkdnn_ros.system.resources import package_version
+from tkdnn_ros.system.files import package_version
 from tkdnn_ros.system.yaml_files import parse_yaml
 
 KEY = "tkdnn_ros"

@@ -14,8 +14,7 @@ from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import read_provenance
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
-from tkdnn_ros.images.instances import masks_of
-from tkdnn_ros.images.masks import Masks
+from tkdnn_ros.images.masks import Masks, masks_of
 from tkdnn_ros.messages.cameras import header_of
 from tkdnn_ros.messages.clouds import KEYPOINT
 from tkdnn_ros.messages.images import Image

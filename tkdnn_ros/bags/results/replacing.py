@@ -5,7 +5,7 @@ from pathlib import Path
 
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import KEY, read_embedded_record
-from tkdnn_ros.bags.storage.layout import METADATA, Metadata, read_metadata
+from tkdnn_ros.bags.storage import METADATA, Metadata, read_metadata
 from tkdnn_ros.errors import TkdnnError
 
 

@@ -86,7 +86,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _print_result(result: "CalibrationResult") -> None:
-    from tkdnn_ros.tools.shared.likeness import spoken
+    from tkdnn_ros.tools.shared.agreement import spoken
 
     agreement = result.agreement
     basis = "the maps" if agreement.is_of_maps else f"{agreement.expected} boxes"

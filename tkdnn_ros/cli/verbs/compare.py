@@ -36,7 +36,7 @@ def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.tools.compare.report import write_report
     from tkdnn_ros.tools.compare.tables import headline, tables, to_json
     from tkdnn_ros.tools.compare.verdict import checks, failures
-    from tkdnn_ros.tools.shared.junit import write_junit
+    from tkdnn_ros.tools.shared.reports import write_junit
 
     _check_paths(args)
     tolerances = Tolerances(**{each.name: getattr(args, each.name) for each in fields(Tolerances)})
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_paths(args: argparse.Namespace) -> None:
-    from tkdnn_ros.bags.storage.layout import METADATA, is_storage
+    from tkdnn_ros.bags.storage import METADATA, is_storage
 
     for path in filter(None, (args.junit, args.html)):
         if path.is_dir() or is_storage(path) or path.name == METADATA:

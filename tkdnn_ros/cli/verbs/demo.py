@@ -21,11 +21,11 @@ from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_o
 from tkdnn_ros.cli.output import print_boxes, print_json, print_table
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
-from tkdnn_ros.system.interrupts import interruptible
-from tkdnn_ros.system.resources import photographs_dir
+from tkdnn_ros.system.files import photographs_dir
+from tkdnn_ros.system.processes import interruptible
 
 if TYPE_CHECKING:
-    from tkdnn_ros.playback.demo.session import Received
+    from tkdnn_ros.playback.demo import Received
 
 _MODEL = "detr_r50"
 
@@ -50,7 +50,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show_objects(args: argparse.Namespace, options: dict[str, Any]) -> None:
-    from tkdnn_ros.playback.demo.objects import run_drive
+    from tkdnn_ros.playback.demo_objects import run_drive
     from tkdnn_ros.system.staging import Staging
     from tkdnn_ros.tools.drive import START_NS, distances_from_truth
     from tkdnn_ros.tools.replay.video import refuse_all_but_our_video
@@ -84,7 +84,7 @@ def _show_objects(args: argparse.Namespace, options: dict[str, Any]) -> None:
 
 
 def _show_boxes(args: argparse.Namespace, options: dict[str, Any]) -> None:
-    from tkdnn_ros.playback.demo.session import run_demo
+    from tkdnn_ros.playback.demo import run_demo
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.tools.shared.gallery import Gallery
 

@@ -19,7 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from dataclasses import asdict
 
-    from tkdnn_ros.tools.doctor.machine import examine
+    from tkdnn_ros.tools.doctor import examine
 
     checks = []
     for check in examine(parse_options(Options, given_options(args))):

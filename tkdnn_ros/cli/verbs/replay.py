@@ -41,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.bags.reader import Window
-    from tkdnn_ros.system.heap import reuse_freed_pages
+    from tkdnn_ros.system.processes import reuse_freed_pages
     from tkdnn_ros.tools.replay import Job, replay
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # a cancelled CI job leaves no scratch files

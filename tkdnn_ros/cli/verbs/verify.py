@@ -15,7 +15,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import LOOK_OPTIONS, Options, parse_options
 
 if TYPE_CHECKING:
-    from tkdnn_ros.tools.verify.cell import Cell
+    from tkdnn_ros.tools.verify.checks import VerifyResult
 
 _MAX_FRAMES = 256
 
@@ -47,9 +47,9 @@ def run(args: argparse.Namespace) -> int:
     from tkdnn_ros.backends.choose import backend_name
     from tkdnn_ros.frame import Frame
     from tkdnn_ros.sources import read_frames
-    from tkdnn_ros.system.resources import photographs_dir
-    from tkdnn_ros.tools.shared.junit import write_junit
-    from tkdnn_ros.tools.shared.sampling import Reservoir
+    from tkdnn_ros.system.files import photographs_dir
+    from tkdnn_ros.tools.shared.reports import write_junit
+    from tkdnn_ros.tools.shared.samples import Reservoir
     from tkdnn_ros.tools.verify.matrix import Request, verify
 
     precisions = listed(args.precision, "precision", "precision")
@@ -75,8 +75,8 @@ def run(args: argparse.Namespace) -> int:
     return 1 if counts["fail"] else 0
 
 
-def _print_matrix(results: "list[Cell]") -> None:
-    from tkdnn_ros.tools.shared.likeness import spoken
+def _print_matrix(results: "list[VerifyResult]") -> None:
+    from tkdnn_ros.tools.shared.agreement import spoken
 
     def shown(value: float | None, spec: str) -> str:
         return "" if value is None else format(value, spec)

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.errors import GeometryError
-from tkdnn_ros.images.header import is_whole_png
+from tkdnn_ros.images.compressed import is_whole_png
 from tkdnn_ros.messages.geometry.stamped import reading
 from tkdnn_ros.perception.depth_image import DepthImage
 

@@ -14,8 +14,7 @@ import numpy as np
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.darknet.cfg import read_cfg
-from tkdnn_ros.models.darknet.graph import to_onnx
-from tkdnn_ros.models.darknet.head import INPUT_NAME, darknet_head, output_name
+from tkdnn_ros.models.darknet.graph import INPUT_NAME, darknet_head, output_name, to_onnx
 from tkdnn_ros.models.darknet.layers import Architecture, Yolo, read_architecture
 from tkdnn_ros.models.darknet.weights import (
     ConvolutionWeights,
@@ -26,7 +25,7 @@ from tkdnn_ros.models.darknet.weights import (
     value_count,
 )
 from tkdnn_ros.models.exported import ExportedTensors, LayerFolder, Pairing, sigmoid
-from tkdnn_ros.models.head_values import Floats
+from tkdnn_ros.models.head import Tensor
 from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model import Model, ModelSpec, Network
 from tkdnn_ros.models.preprocess import Preprocess
@@ -135,7 +134,7 @@ def _debug_tensors(folder: LayerFolder, architecture: Architecture) -> ExportedT
     return folder.tensors(architecture.input, wanted)
 
 
-def _pair(index: int, head: Yolo, outputs: Mapping[str, Floats], theirs: Floats) -> tuple[Floats, Floats]:
+def _pair(index: int, head: Yolo, outputs: Mapping[str, Tensor], theirs: Tensor) -> tuple[Tensor, Tensor]:
     """Darknet's head has applied its activations and `scale_x_y`; ours leaves them to the decoder."""
     raw = outputs[output_name(index)].reshape(len(head.anchors), 5 + head.classes, -1)
     ours = raw.copy() if head.new_coords else sigmoid(raw)

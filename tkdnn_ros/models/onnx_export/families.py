@@ -11,13 +11,23 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.models.centernet.graph import STRIDE, append_peaks, centernet_head, centernet_preprocess
+from tkdnn_ros.models.centernet import STRIDE, append_peaks, centernet_head, centernet_preprocess
 from tkdnn_ros.models.detr import COCO_CATEGORIES, COCO_SLOTS, detr_head, detr_preprocess
-from tkdnn_ros.models.head import IGNORED, Activation, Head, Level, Map, Nms, View, grid_priors, scaling_priors
+from tkdnn_ros.models.head import (
+    IGNORED,
+    Activation,
+    Head,
+    HeadLevel,
+    Map,
+    Nms,
+    TensorView,
+    grid_priors,
+    scaling_priors,
+)
 from tkdnn_ros.models.labels import without_background
 from tkdnn_ros.models.onnx_export.probe import OutputStats
 from tkdnn_ros.models.preprocess import Preprocess
-from tkdnn_ros.models.ssd.graph import ssd_export_head, ssd_preprocess
+from tkdnn_ros.models.ssd import ssd_export_head, ssd_preprocess
 
 if TYPE_CHECKING:
     import onnx
@@ -99,16 +109,16 @@ def _best_class_head(export: Export, nms: Nms = Nms.IOU) -> Head | None:
         if table.last_column_peak >= 1 and len(export.labels or ()) == 1:
             return None  # that is the saturated score of a plain export's only class
         boxes = table
-        views = [View(table.name, first, cell_stride=6) for first in (0, 4, 5)]
+        views = [TensorView(table.name, first, cell_stride=6) for first in (0, 4, 5)]
     elif named.keys() == {"boxes", "scores", "classes"}:
         boxes = named["boxes"]
-        views = [View("boxes", cell_stride=4), View("scores"), View("classes")]
+        views = [TensorView("boxes", cell_stride=4), TensorView("scores"), TensorView("classes")]
         rows = boxes.shape[:1]
         if boxes.shape != (*rows, 4) or not {named["scores"].shape, named["classes"].shape} <= {rows, (*rows, 1)}:
             return None
     else:
         return None
-    level = Level(decoded_priors(export, boxes), views[0], views[1], class_index=views[2])
+    level = HeadLevel(decoded_priors(export, boxes), views[0], views[1], class_index=views[2])
     return Head((level,), tuple(range(len(export.labels or ()))), corners=boxes.holds_corners, nms=nms)
 
 
@@ -125,10 +135,10 @@ def _objectness_head(export: Export) -> Head | None:
     if table is None or table.shape[1] < 6:
         return None
     columns = table.shape[1]
-    boxes = View(table.name, 0, cell_stride=columns)
-    objectness = View(table.name, 4, cell_stride=columns)
-    scores = View(table.name, 5, cell_stride=columns)
-    level = Level(decoded_priors(export, table), boxes, scores, objectness)
+    boxes = TensorView(table.name, 0, cell_stride=columns)
+    objectness = TensorView(table.name, 4, cell_stride=columns)
+    scores = TensorView(table.name, 5, cell_stride=columns)
+    level = HeadLevel(decoded_priors(export, table), boxes, scores, objectness)
     return Head((level,), tuple(range(columns - 5)), corners=table.holds_corners)
 
 
@@ -185,9 +195,9 @@ def _yolov8_head(export: Export) -> Head | None:
         return None
     step = 1 if is_transposed else rows
     cell_stride = channels if is_transposed else 1
-    boxes = View(table.name, 0, step, cell_stride)
-    scores = View(table.name, 4 * step, step, cell_stride)
-    level = Level(decoded_priors(export, by_prediction), boxes, scores)
+    boxes = TensorView(table.name, 0, step, cell_stride)
+    scores = TensorView(table.name, 4 * step, step, cell_stride)
+    level = HeadLevel(decoded_priors(export, by_prediction), boxes, scores)
     return Head((level,), tuple(range(channels - 4)), corners=by_prediction.holds_corners)
 
 
@@ -239,9 +249,9 @@ def _rtdetr_of_ultralytics(export: Export) -> Head | None:
     if table is None or table.shape[1] < 5 or not table.is_normalised or table.shape[0] > MOST_RANKED_ROWS:
         return None
     rows, columns = table.shape
-    boxes = View(table.name, 0, cell_stride=columns)
-    scores = View(table.name, 4, cell_stride=columns)
-    level = Level(scaling_priors(rows, *export.size), boxes, scores)
+    boxes = TensorView(table.name, 0, cell_stride=columns)
+    scores = TensorView(table.name, 4, cell_stride=columns)
+    level = HeadLevel(scaling_priors(rows, *export.size), boxes, scores)
     older = Head((level,), tuple(range(columns - 4)), nms=Nms.NONE)
     return _ranked_head(export, corners=False) or older
 
@@ -252,7 +262,12 @@ def _rtdetr_of_authors(export: Export) -> Head | None:
     rows = shapes.get("scores", ())
     if len(rows) != 1 or shapes != {"labels": rows, "scores": rows, "boxes": (*rows, 4)}:
         return None
-    level = Level(scaling_priors(rows[0]), View("boxes", cell_stride=4), View("scores"), class_index=View("labels"))
+    level = HeadLevel(
+        scaling_priors(rows[0]),
+        TensorView("boxes", cell_stride=4),
+        TensorView("scores"),
+        class_index=TensorView("labels"),
+    )
     return Head((level,), tuple(range(len(export.labels or ()))), corners=True, nms=Nms.NONE)
 
 
@@ -263,7 +278,7 @@ def _rtdetr_of_transformers(export: Export) -> Head | None:
     logits, boxes = pair
     rows, classes = logits.shape
     priors = scaling_priors(rows, *export.size)
-    level = Level(priors, View(boxes.name, cell_stride=4), View(logits.name, cell_stride=classes))
+    level = HeadLevel(priors, TensorView(boxes.name, cell_stride=4), TensorView(logits.name, cell_stride=classes))
     return Head((level,), tuple(range(classes)), score_activation=Activation.SIGMOID, nms=Nms.NONE)
 
 
@@ -315,10 +330,10 @@ def _rfdetr_head(export: Export) -> Head | None:
     if outputs[_RFDETR_BOXES].shape != (queries, 4) or not outputs[_RFDETR_BOXES].is_normalised or slots < 2:
         return None
     class_of = {slot: index for index, slot in enumerate(_named_slots(slots, len(export.labels or ())))}
-    level = Level(
+    level = HeadLevel(
         scaling_priors(queries, *export.size),
-        View(_RFDETR_BOXES, cell_stride=4),
-        View(_RFDETR_LOGITS, cell_stride=slots),
+        TensorView(_RFDETR_BOXES, cell_stride=4),
+        TensorView(_RFDETR_LOGITS, cell_stride=slots),
     )
     class_ids = tuple(class_of.get(slot, IGNORED) for slot in range(slots))
     return Head((level,), class_ids, score_activation=Activation.SIGMOID, nms=Nms.NONE, max_candidates=queries)
@@ -355,7 +370,7 @@ def _scores_boxes_head(export: Export) -> Head | None:
     scores, boxes = pair
     rows, channels = scores.shape
     priors = scaling_priors(rows, *export.size) if boxes.is_normalised else scaling_priors(rows)
-    level = Level(priors, View(boxes.name, cell_stride=4), View(scores.name, cell_stride=channels))
+    level = HeadLevel(priors, TensorView(boxes.name, cell_stride=4), TensorView(scores.name, cell_stride=channels))
     # The first channel is the background, unless the class list gives it another name.
     has_background = channels > 1 and len(without_background(export.labels or ())) != channels
     class_ids = (IGNORED, *range(channels - 1)) if has_background else tuple(range(channels))

@@ -1,5 +1,6 @@
-"""An ONNX file, as a `Model`."""
+"""An ONNX file as a `Model`, or as a bare `Network` with no head."""
 
+import hashlib
 import logging
 from dataclasses import replace
 from pathlib import Path
@@ -9,22 +10,27 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import IGNORED, Head
 from tkdnn_ros.models.labels import read_labels, without_background
 from tkdnn_ros.models.model import Model, ModelSpec, Network
-from tkdnn_ros.models.onnx_export.families import (
-    YOLOV8,
-    Export,
-    Family,
-    rfdetr_mask_map,
-)
+from tkdnn_ros.models.onnx_export.families import YOLOV8, Export, Family, rfdetr_mask_map
 from tkdnn_ros.models.onnx_export.identify import NoDetectorError, identify, named_family, task_of
-from tkdnn_ros.models.onnx_export.network import extend_digest, probed_network
-from tkdnn_ros.models.onnx_export.probe import OnnxProbe, Shape, class_names
+from tkdnn_ros.models.onnx_export.probe import (
+    PROBE_VERSION,
+    OnnxProbe,
+    Shape,
+    class_names,
+    read_probe,
+    weight_file,
+    write_probe,
+)
 from tkdnn_ros.models.onnx_export.task_heads import depth_head, head_with_extras, semantic_head
 from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.options import format_value
+from tkdnn_ros.system.files import sha256_of
 
 if TYPE_CHECKING:
     import onnx
 
 log = logging.getLogger(__name__)
+
 
 _Labels = tuple[str, ...]
 
@@ -33,7 +39,7 @@ def load_onnx(spec: ModelSpec) -> Model:
     """Finds out what the file is, and how to feed and read it."""
     path = spec.files["onnx"]
     asked = named_family(spec.family) if spec.family else None
-    network, probe = probed_network(spec)
+    network, probe = _probed_network(spec)
     channels, height, width = _image_shape(path, probe)
     labels = spec.labels or class_names(probe.metadata) or _labels_beside(path)
     export = Export((width, height), probe.outputs, probe.metadata, probe.operators, labels)
@@ -142,4 +148,50 @@ def _fitted(network: Network, family: Family | None, export: Export, head: Head)
         keep_outputs(model.graph, read)
         return model
 
-    return replace(network, digest=extend_digest(network.digest, " ".join(sorted(read))), make_graph=make_graph)
+    return replace(network, digest=_extend_digest(network.digest, " ".join(sorted(read))), make_graph=make_graph)
+
+
+def load_network(path: Path, input_size: tuple[int, int] | None = None, cache_dir: Path | None = None) -> Network:
+    """It may have several inputs, of any rank. With a `cache_dir`, only the first load runs it."""
+    return _probed_network(ModelSpec(path.stem, {"onnx": path}, input_size=input_size, cache_dir=cache_dir))[0]
+
+
+def _probed_network(spec: ModelSpec) -> tuple[Network, OnnxProbe]:
+    path = spec.files["onnx"]
+    try:
+        digest = spec.sha256("onnx")
+        probe = _cached_probe(spec, digest)
+        for name in probe.weight_files:
+            digest = _extend_digest(digest, sha256_of(weight_file(path, name)))
+    except OSError as error:
+        raise TkdnnError(
+            f"{error.filename or path}: cannot read the model: {error.strerror}. Check the path."
+        ) from error
+
+    def make_graph() -> "onnx.ModelProto":
+        from tkdnn_ros.models.onnx_export import normalise
+
+        return normalise.make_graph(path, spec.input_size, probe)
+
+    return Network(spec.name, digest, probe.inputs, make_graph, probe.batchable), probe
+
+
+def _extend_digest(digest: str, more: str) -> str:
+    return hashlib.sha256(f"{digest} {more}".encode()).hexdigest()
+
+
+def _cached_probe(spec: ModelSpec, digest: str) -> OnnxProbe:
+    path = spec.files["onnx"]
+    name = f"{digest}-{format_value(spec.input_size) or 'own'}.v{PROBE_VERSION}.json"
+    saved = spec.cache_dir and spec.cache_dir / "surveys" / name
+    probe = read_probe(saved) if saved else None
+    if probe is None or not all((path.parent / file).is_file() for file in probe.weight_files):
+        from tkdnn_ros.models.onnx_export.normalise import probe_onnx
+
+        try:
+            probe = probe_onnx(path, spec.input_size)
+            if saved:
+                write_probe(probe, saved)
+        except (TypeError, UnicodeDecodeError) as error:  # protobuf hands out bytes for a name that is not text
+            raise TkdnnError(f"{path}: the file is damaged. Export or download it again. {error}") from error
+    return probe

@@ -13,12 +13,11 @@ from pathlib import Path
 import numpy as np
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.head import IGNORED, Head, Level, Nms
-from tkdnn_ros.models.head_values import Floats, activate, decode_boxes, read_view
+from tkdnn_ros.models.head import IGNORED, Head, HeadLevel, Nms, Tensor, activate, decode_boxes, read_view
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.models.onnx_export.task_heads import map_problem
 from tkdnn_ros.models.preprocess import Preprocess
-from tkdnn_ros.system.resources import photographs_dir
+from tkdnn_ros.system.files import photographs_dir
 
 log = logging.getLogger(__name__)
 
@@ -36,10 +35,10 @@ _FIX = "Check the family, or export the model again with its own box decoding an
 class _Decoded:
     """Every row of the head, for one image."""
 
-    xyxy: Floats
-    score: Floats
+    xyxy: Tensor
+    score: Tensor
     """Of the row's best class."""
-    channel: Floats
+    channel: Tensor
     factors: tuple[float, float]
     """The lowest and the highest of all scores and objectness values."""
 
@@ -73,7 +72,7 @@ def check_outputs(model: Model, path: Path, cache_dir: Path, is_nms_given: bool)
         passed.touch()
 
 
-def _run_on_photographs(model: Model) -> list[dict[str, Floats]]:
+def _run_on_photographs(model: Model) -> list[dict[str, Tensor]]:
     import cv2
 
     from tkdnn_ros.models.evaluate import EvaluationError
@@ -93,7 +92,7 @@ def _run_on_photographs(model: Model) -> list[dict[str, Floats]]:
         raise TkdnnError(f"{model.name} does not run on a photograph. Export it again. {error}") from error
 
 
-def _decode(outputs: Mapping[str, Floats], head: Head, level: Level) -> _Decoded:
+def _decode(outputs: Mapping[str, Tensor], head: Head, level: HeadLevel) -> _Decoded:
     rows = np.arange(len(level.priors))
     raw = read_view(outputs, level, level.scores, rows, 1 if level.class_index else len(head.class_ids))
     scores = activate(head.score_activation, raw)

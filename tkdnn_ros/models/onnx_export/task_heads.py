@@ -12,8 +12,7 @@ import numpy as np
 
 from tkdnn_ros.detections import NO_CLASS
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.models.head import Head, Level, Map, Meaning, Nms, View, scaling_priors
-from tkdnn_ros.models.head_values import Floats
+from tkdnn_ros.models.head import Head, HeadLevel, Map, Meaning, Nms, Tensor, TensorView, scaling_priors
 from tkdnn_ros.models.onnx_export.families import (
     MOST_RANKED_ROWS,
     YOLOV5,
@@ -67,21 +66,21 @@ def _read_table(
     is_yolov5 = family is YOLOV5 or (not is_ultralytics and "stride" in export.metadata)
     is_ranked = second == 6 + count and first <= MOST_RANKED_ROWS and not is_yolov5
 
-    def column(number: int) -> View:
-        return View(table.name, number, cell_stride=second)
+    def column(number: int) -> TensorView:
+        return TensorView(table.name, number, cell_stride=second)
 
     if first == 4 + classes + count and table.transposed and export.metadata.get("end2end") != "True":
-        boxes = View(table.name, 0, second)
-        scores = View(table.name, 4 * second, second)
-        extras = View(table.name, (4 + classes) * second, second)
-        return Head((Level(decoded_priors(export, table.transposed), boxes, scores),), class_ids, extras=extras)
+        boxes = TensorView(table.name, 0, second)
+        scores = TensorView(table.name, 4 * second, second)
+        extras = TensorView(table.name, (4 + classes) * second, second)
+        return Head((HeadLevel(decoded_priors(export, table.transposed), boxes, scores),), class_ids, extras=extras)
     if is_ranked:
         priors = scaling_priors(first, *(export.size if table.is_normalised else (1, 1)))
-        level = Level(priors, column(0), column(4), class_index=column(5))
+        level = HeadLevel(priors, column(0), column(4), class_index=column(5))
         return Head((level,), class_ids, corners=task != "obb", nms=Nms.NONE, extras=column(6))
     if second == (4 if is_ultralytics else 5) + classes + count:
         objectness = None if is_ultralytics else column(4)
-        level = Level(decoded_priors(export, table), column(0), column(second - count - classes), objectness)
+        level = HeadLevel(decoded_priors(export, table), column(0), column(second - count - classes), objectness)
         return Head((level,), class_ids, extras=column(second - count))
     return None
 
@@ -139,7 +138,7 @@ def semantic_head(
     return Head((), tuple(range(len(labels))), task="semantic", map=replace(layout, meaning=meaning)), labels
 
 
-def map_problem(results: Sequence[Mapping[str, Floats]], head: Head) -> str:
+def map_problem(results: Sequence[Mapping[str, Tensor]], head: Head) -> str:
     """Why the outputs for some photographs cannot be what the head takes them for, or nothing."""
     layout = head.map
     assert layout is not None

@@ -91,7 +91,7 @@ class Locator:
         if not has_sensor and options.frozen_s:
             self._refuse_if_stuck(result, geometry)
         boxes = result.detections if result.all_boxes is None else result.all_boxes
-        left, top, width, height = result.look.view.region(*result.size)
+        left, top, width, height = result.inference_config.view.region(*result.size)
         frame = CameraFrameInput(
             camera=name,
             stamp_ns=sample.header.stamp_ns,
@@ -99,14 +99,16 @@ class Locator:
             boxes=boxes,
             classes=self._classes[boxes.labels],
             geometry=geometry,
-            region=ImageRegion((left, top, left + width, top + height), result.look.mask),
+            region=ImageRegion((left, top, left + width, top + height), result.inference_config.mask),
             options=options,
-            is_listed=result.look.is_listed,
+            is_listed=result.inference_config.is_listed,
         )
         located = self._fusion.add(frame)
         self.freshness.note_look(name, sample.header.stamp_ns, sample.time)
         if result.all_boxes is not None:
-            located = located.of_rows(np.flatnonzero(result.look.is_listed[boxes.class_id])[: len(result.detections)])
+            located = located.of_rows(
+                np.flatnonzero(result.inference_config.is_listed[boxes.class_id])[: len(result.detections)]
+            )
         result.located = located
         result.detections = replace(result.detections, object_id=located.object_id, range_m=located.range_m)
         result.problem = _shortfall(result.detections.range_m)

@@ -23,8 +23,8 @@ from tkdnn_ros.pipeline.live.tally import Tally
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.sample import Result, Sample
 from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.system.threads import named_threads
-from tkdnn_ros.system.throttle import Throttle
+from tkdnn_ros.system.processes import named_threads
+from tkdnn_ros.system.terminal import Throttle
 
 log = logging.getLogger(__name__)
 

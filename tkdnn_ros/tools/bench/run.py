@@ -17,8 +17,8 @@ import cv2
 import numpy as np
 
 from tkdnn_ros.backends.choose import backend_name
-from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
-from tkdnn_ros.backends.interface import Selection
+from tkdnn_ros.backends.cpu.backend import preprocess_frame
+from tkdnn_ros.backends.interface import NmsConfig
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
@@ -26,9 +26,9 @@ from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.options import Options, format_value, parse_options
 from tkdnn_ros.sources import read_frames
+from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.system.jetson import BoardRun, BoardSampler
-from tkdnn_ros.system.resources import photographs_dir
-from tkdnn_ros.tools.bench.usual import BaselinePipeline
+from tkdnn_ros.tools.bench.baseline import BaselinePipeline
 from tkdnn_ros.tools.shared.random_weights import with_random_weights
 
 # A camera's frame is new memory. So many of them do not fit into a CPU's cache either.
@@ -195,13 +195,12 @@ def _measure(detector: Detector, images: list[Pixels], batch: int, plan: Plan) -
     copy_floor = None
     baseline = None
     if detector.identity["backend"] == "tensorrt":
-        from tkdnn_ros.backends.tensorrt.copy_floor import copy_floor_ms
-        from tkdnn_ros.backends.tensorrt.runner import TensorRtRunner
+        from tkdnn_ros.backends.tensorrt.runner import TensorRtRunner, copy_floor_ms
 
         engine = cast(TensorRtRunner, runner)
         copy_floor = copy_floor_ms(engine, images)
         if plan.baseline:
-            usual = BaselinePipeline(model, engine, Selection.of(model, detector.options))
+            usual = BaselinePipeline(model, engine, NmsConfig.of(model, detector.options))
             run = _one_at_a_time(usual.detect, feed, plan.seconds)
             baseline = Baseline(run.latency, batch / run.latency.p50_ms * 1e3, run.boxes_per_frame, run.stages_ms)
     return BenchRow(
@@ -287,7 +286,7 @@ def write_chart(report: BenchReport, path: Path) -> None:
     """Draws the throughput as a bar chart."""
     from matplotlib.figure import Figure
 
-    from tkdnn_ros.tools.shared.charts import literal, save
+    from tkdnn_ros.tools.shared.reports import literal, save
 
     rows = report.rows
     series = {

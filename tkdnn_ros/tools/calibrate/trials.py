@@ -8,10 +8,8 @@ from dataclasses import replace
 import numpy as np
 import onnx
 
-from tkdnn_ros.backends.cpu.backend import postprocess
-from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
-from tkdnn_ros.backends.cpu.runner import CpuRunner
-from tkdnn_ros.backends.interface import Selection, Tensors
+from tkdnn_ros.backends.cpu.backend import CpuRunner, postprocess, preprocess_frame
+from tkdnn_ros.backends.interface import NmsConfig, Tensors
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
@@ -19,10 +17,8 @@ from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 from tkdnn_ros.perception.matching import match_boxes
-from tkdnn_ros.precision.placement import place
-from tkdnn_ros.precision.qdq import Histogram, insert_qdq
-from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, widened
-from tkdnn_ros.tools.shared.likeness import object_likeness
+from tkdnn_ros.precision.int8 import Histogram, insert_qdq, place
+from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, object_likeness, widened
 
 _DIGITS = 5
 
@@ -80,16 +76,16 @@ class Trials:
         graph: onnx.ModelProto,
         scales: Mapping[str, float],
         frames: Sequence[Frame],
-        selection: Selection,
+        nms_config: NmsConfig,
     ) -> None:
         self._model = model
         self._graph = graph
         self._scales = scales
         self._frames = frames
-        self._selection = selection
+        self._nms_config = nms_config
         exact = _GraphRunner(model, graph)
         self._expected = self._results(exact)
-        self.finds_something = any(_finds_something(each, selection) for each in self._expected)
+        self.finds_something = any(_finds_something(each, nms_config) for each in self._expected)
         richest = sorted(range(len(frames)), key=lambda index: -_class_count(self._expected[index]))
         self._probes = [(frames[index], _probe_frame(frames[index], model)) for index in richest[:_PROBE_FRAMES]]
         self._probe_expected = self._candidates(exact)
@@ -97,7 +93,7 @@ class Trials:
     def agreement(self, layers: Collection[str]) -> Agreement:
         """With these layers in INT8, on the very graph that lowering makes."""
         found = self._results(self._quantised(layers, self._scales))
-        return measure_agreement(list(zip(self._expected, found, strict=True)), self._selection)
+        return measure_agreement(list(zip(self._expected, found, strict=True)), self._nms_config)
 
     def sensitivity(self, layer: str, scales: Mapping[str, float]) -> float:
         """The squared error that this layer alone causes in the best candidates, or in a map.
@@ -106,11 +102,11 @@ class Trials:
         """
         pairs = list(zip(self._probe_expected, self._candidates(self._quantised([layer], scales)), strict=True))
         if self._model.head.is_dense:
-            return measure_agreement(pairs, self._selection).loss ** 2
+            return measure_agreement(pairs, self._nms_config).loss ** 2
         total = 0.0
         for expected, found in pairs:
             matches = match_boxes(expected, found)
-            floor = float(expected.score[-1]) if len(expected) == _PROBE_BOXES else self._selection.threshold / 4
+            floor = float(expected.score[-1]) if len(expected) == _PROBE_BOXES else self._nms_config.threshold / 4
             for first, second, iou in matches.pairs:
                 score = float(expected.score[first])
                 overlap = min(iou, object_likeness(expected, first, found, second))
@@ -126,12 +122,12 @@ class Trials:
         return _GraphRunner(self._model, graph)
 
     def _results(self, runner: _GraphRunner) -> list[Detections]:
-        return [postprocess(runner.run(frame), self._model, widened(self._selection), frame) for frame in self._frames]
+        return [postprocess(runner.run(frame), self._model, widened(self._nms_config), frame) for frame in self._frames]
 
     def _candidates(self, runner: _GraphRunner) -> list[Detections]:
         model = replace(self._model, head=replace(self._model.head, nms=Nms.NONE))
-        selection = replace(self._selection, threshold=self._selection.threshold / 4, max_detections=_PROBE_BOXES)
-        return [postprocess(runner.run(frame), model, selection, target) for frame, target in self._probes]
+        nms_config = replace(self._nms_config, threshold=self._nms_config.threshold / 4, max_detections=_PROBE_BOXES)
+        return [postprocess(runner.run(frame), model, nms_config, target) for frame, target in self._probes]
 
 
 def _probe_frame(frame: Frame, model: Model) -> Frame:
@@ -147,10 +143,10 @@ def _class_count(result: Detections) -> int:
     return len(np.unique(result.class_id if result.class_map is None else result.class_map))
 
 
-def _finds_something(result: Detections, selection: Selection) -> bool:
+def _finds_something(result: Detections, nms_config: NmsConfig) -> bool:
     """A class map of one class shows as little of INT8's loss as a frame with no box."""
     if result.depth is not None:
         return bool(np.isfinite(result.depth).any())
     if result.class_map is not None:
         return _class_count(result) > 1
-    return bool((result.score >= selection.threshold).any())
+    return bool((result.score >= nms_config.threshold).any())

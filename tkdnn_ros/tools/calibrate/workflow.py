@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import onnx
 
-from tkdnn_ros.backends.look import Look
+from tkdnn_ros.backends.inference_config import InferenceConfig
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.view import WHOLE_FRAME
@@ -13,13 +13,12 @@ from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 from tkdnn_ros.precision.calibration_file import Calibration
 from tkdnn_ros.precision.half import multiplications
-from tkdnn_ros.precision.placement import place, quantisable_layers
-from tkdnn_ros.precision.qdq import quantisable_graph
+from tkdnn_ros.precision.int8 import place, quantisable_graph, quantisable_layers
 from tkdnn_ros.tools.calibrate import Goal
 from tkdnn_ros.tools.calibrate.trials import Observer, Trials
 from tkdnn_ros.tools.shared.agreement import Agreement
-from tkdnn_ros.tools.shared.progress import Report
-from tkdnn_ros.tools.shared.sampling import Reservoir
+from tkdnn_ros.tools.shared.reports import ProgressCallback
+from tkdnn_ros.tools.shared.samples import Reservoir
 
 _MOST_HELD_ASIDE = 32
 _HELD_ASIDE_SHARE = 3
@@ -42,7 +41,7 @@ class CalibrationResult:
 
 
 def calibrate(
-    model: Model, options: Options, frames: Iterable[Frame], goal: Goal, report: Report = lambda *_: None
+    model: Model, options: Options, frames: Iterable[Frame], goal: Goal, report: ProgressCallback = lambda *_: None
 ) -> CalibrationResult:
     """Finds a model's INT8 scales, and the layers that must stay in float. It runs on the CPU.
 
@@ -66,14 +65,14 @@ def calibrate(
         result = calibrate(model, options, frames, DEFAULT_GOAL)  # from tkdnn_ros.tools.calibrate
         print(result.agreement.loss, result.calibration.float_layers)
     """
-    look = Look(model, options)
-    selection = look.selection
+    inference_config = InferenceConfig(model, options)
+    nms_config = inference_config.nms_config
     graph, layers, observer = _prepare(model)
-    held, seen = _observe(observer, _as_seen(frames, look), report)
+    held, seen = _observe(observer, _as_seen(frames, inference_config), report)
     scales = observer.scales()
     del observer
 
-    trials = Trials(model, graph, scales, held, selection)
+    trials = Trials(model, graph, scales, held, nms_config)
     if not trials.finds_something:
         raise TkdnnError(
             f"{model.name} finds nothing in the {len(held)} frames held aside, so INT8's loss cannot be measured. "
@@ -98,7 +97,7 @@ def calibrate(
         "input_size": f"{model.preprocess.width}x{model.preprocess.height}",
         "calibration_frames": seen - len(held),
         "held_aside_frames": len(held),
-        "threshold": selection.threshold,
+        "threshold": nms_config.threshold,
         "int8_share": round(share, 4),
         **{name: round(value, 4) for name, value in agreement.to_json().items()},
     }
@@ -115,10 +114,10 @@ def scales_only(model: Model, frames: Iterable[Frame]) -> Calibration:
     return Calibration(model.name, model.network.digest, observer.scales(), preprocess=model.preprocess.recipe())
 
 
-def _as_seen(frames: Iterable[Frame], look: Look) -> Iterator[Frame]:
+def _as_seen(frames: Iterable[Frame], inference_config: InferenceConfig) -> Iterator[Frame]:
     """Each view of each frame, as an image of its own."""
     for frame in frames:
-        views = look.views(frame)
+        views = inference_config.views(frame)
         if views == [WHOLE_FRAME]:
             yield frame
         else:
@@ -139,7 +138,7 @@ def _prepare(model: Model) -> tuple[onnx.ModelProto, list[str], Observer]:
     return graph, layers, Observer(model, graph, in_order)
 
 
-def _observe(observer: Observer, frames: Iterable[Frame], report: Report) -> tuple[list[Frame], int]:
+def _observe(observer: Observer, frames: Iterable[Frame], report: ProgressCallback) -> tuple[list[Frame], int]:
     """The frames held aside, and how many there were in all."""
     aside: Reservoir[Frame] = Reservoir(_MOST_HELD_ASIDE)
     for frame in frames:
@@ -157,7 +156,11 @@ def _observe(observer: Observer, frames: Iterable[Frame], report: Report) -> tup
 
 
 def _by_sensitivity(
-    trials: Trials, layers: Sequence[str], scales: Mapping[str, float], work: Mapping[str, int], report: Report
+    trials: Trials,
+    layers: Sequence[str],
+    scales: Mapping[str, float],
+    work: Mapping[str, int],
+    report: ProgressCallback,
 ) -> list[str]:
     """First the layers that give back the most accuracy for what they cost in float."""
     overhead = _LAYER_OVERHEAD * sum(work.values()) / len(work)
@@ -174,7 +177,7 @@ def _fewest_float_layers(
     before: Agreement,
     goal: Goal,
     share_of: Callable[[Iterable[str]], float],
-    report: Report,
+    report: ProgressCallback,
 ) -> tuple[Sequence[str], Agreement]:
     """Bisects the ranking. Some arithmetic always stays in INT8, or the engine would be FP16 under another name."""
     tried = {0: before}

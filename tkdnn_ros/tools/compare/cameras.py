@@ -16,7 +16,7 @@ from tkdnn_ros.tools.compare.identities import IdMatches
 from tkdnn_ros.tools.compare.pairing import FrameStamps
 from tkdnn_ros.tools.compare.spill import spill
 from tkdnn_ros.tools.compare.tolerances import Tolerances
-from tkdnn_ros.tools.shared.progress import Report
+from tkdnn_ros.tools.shared.reports import ProgressCallback
 
 WORST_FRAMES = 12
 _WEIGHTS = {MatchStatus.RESCORED: 0.5, MatchStatus.MOVED: 0.25}
@@ -107,7 +107,7 @@ class FrameComparer:
         """The frames that changed most, the worst first."""
         return [pair for *_, pair in sorted(self._worst, reverse=True)]
 
-    def run(self, spill_file: IO[bytes], progress: Report) -> None:
+    def run(self, spill_file: IO[bytes], progress: ProgressCallback) -> None:
         """Reads both bags. The reference's frames wait for the candidate's, and their maps do so in the file."""
         reference, candidate = self._readers
         waiting: dict[FrameKey, RecordedFrame] = {}

@@ -22,7 +22,7 @@ from tkdnn_ros.tools.compare.obstacles import ObstacleComparison, ObstacleMessag
 from tkdnn_ros.tools.compare.pairing import TopicPairing, pair_messages
 from tkdnn_ros.tools.compare.spill import spill
 from tkdnn_ros.tools.compare.tolerances import Tolerances
-from tkdnn_ros.tools.shared.progress import Report
+from tkdnn_ros.tools.shared.reports import ProgressCallback
 
 PERCENTILES = (50, 95, 99)
 OPTIONAL_OUTPUTS = {
@@ -87,7 +87,7 @@ def compare(
     threshold: float | None = None,
     reference_node: str | None = None,
     candidate_node: str | None = None,
-    progress: Report = lambda *_: None,
+    progress: ProgressCallback = lambda *_: None,
     allow_partial: bool = False,
 ) -> Comparison:
     """Compares the results in two bags, each from `replay` or recorded from the node.
@@ -171,7 +171,11 @@ class _RecordedScenes:
 
 
 def _compare_scenes(
-    comparison: Comparison, ours: _RecordedScenes, theirs: _RecordedScenes, frames: FrameComparer, progress: Report
+    comparison: Comparison,
+    ours: _RecordedScenes,
+    theirs: _RecordedScenes,
+    frames: FrameComparer,
+    progress: ProgressCallback,
 ) -> None:
     for name, stamps in ours.stamps.items():
         if name in theirs.stamps:

@@ -11,8 +11,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.bags.results.reader import RecordedFrame
 from tkdnn_ros.detections import NO_CLASS, Detections
-from tkdnn_ros.images.instances import instances_of
-from tkdnn_ros.images.masks import Flags, Masks
+from tkdnn_ros.images.masks import Flags, Masks, instances_of
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 

@@ -11,16 +11,14 @@ from typing import NamedTuple
 import cv2
 import numpy as np
 
-from tkdnn_ros.bags.frames.cameras import find_cameras, image_topics
-from tkdnn_ros.bags.frames.video import picture_messages
+from tkdnn_ros.bags.cameras import find_cameras, image_topics
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.results.reader import FrameKey, RecordedFrame
+from tkdnn_ros.bags.video import image_messages
 from tkdnn_ros.detections import NO_CLASS, Detections
-from tkdnn_ros.drawing import draw_details
+from tkdnn_ros.drawing import draw_details, free_place, tint_regions, write_captions
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import MAX_SIDE, Frame, Pixels
-from tkdnn_ros.images.captions import free_place, write_captions
-from tkdnn_ros.images.painting import tint_regions
 from tkdnn_ros.messages.cameras import frame_of
 from tkdnn_ros.perception.oriented import corners
 from tkdnn_ros.tools.compare.boxes import CHANGES, BoxMatch, MatchStatus
@@ -156,7 +154,7 @@ def _read_images(bag: Bag, names: dict[str, str], wanted: set[FrameKey], window:
     stamps = {(key.camera, key.stamp_ns) for key in wanted}
     repeats: Counter[tuple[str, int]] = Counter()
     found: dict[FrameKey, Frame] = {}
-    for message in picture_messages(bag, names, window):
+    for message in image_messages(bag, names, window):
         if len(found) == len(wanted):
             break
         try:

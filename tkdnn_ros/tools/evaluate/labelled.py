@@ -14,7 +14,7 @@ from pycocotools import mask as coco_mask
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.sources import IMAGE_SUFFIXES
-from tkdnn_ros.system.image_list import is_list, read_list
+from tkdnn_ros.system.files import is_list, read_list
 
 _MOST_IMAGE_SIZES = 10  # pycocotools walks each edge pixel by pixel, however far it leads
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import asdict
 
-from tkdnn_ros.bags.frames.cameras import picture_types
+from tkdnn_ros.bags.cameras import picture_types
 from tkdnn_ros.bags.reader import Bag, Window
 from tkdnn_ros.bags.results.provenance import Provenance, read_provenance
 from tkdnn_ros.bags.results.writer import BagWriter, writing_bag
@@ -16,10 +16,10 @@ from tkdnn_ros.pipeline.geometry.topics import TF_STATIC
 from tkdnn_ros.pipeline.offline import Moment
 from tkdnn_ros.pipeline.outputs import When, recorded_topics
 from tkdnn_ros.pipeline.pipeline import Pipeline
-from tkdnn_ros.system.throttle import Throttle
+from tkdnn_ros.system.terminal import Throttle
 from tkdnn_ros.tools.replay.job import CameraSummary, Job
 from tkdnn_ros.tools.replay.video import writing_video
-from tkdnn_ros.tools.shared.progress import Report
+from tkdnn_ros.tools.shared.reports import ProgressCallback
 
 _PROGRESS_PERIOD_S = 0.05
 
@@ -30,7 +30,7 @@ def write_outputs(
     pipeline: Pipeline,
     moments: Iterable[Moment],
     recorded: RecordedGeometry | None,
-    progress: Report,
+    progress: ProgressCallback,
 ) -> dict[str, CameraSummary]:
     """Writes each moment, and beside objects the transforms and CameraInfo that a viewer needs."""
     cameras, locates, head = pipeline.cameras, pipeline.locator is not None, pipeline.detector.model.head

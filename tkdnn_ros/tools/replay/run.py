@@ -5,9 +5,9 @@ from contextlib import closing
 from time import perf_counter
 from typing import Any
 
-from tkdnn_ros.backends.jpeg_decoder import decoder_name
-from tkdnn_ros.bags.frames.bag_frames import BagFrames
-from tkdnn_ros.bags.frames.cameras import find_cameras
+from tkdnn_ros.backends.choose import decoder_name
+from tkdnn_ros.bags.cameras import find_cameras
+from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.detector import Detector
@@ -25,12 +25,12 @@ from tkdnn_ros.pipeline.settings import Settings, detector_options
 from tkdnn_ros.system.staging import Staging
 from tkdnn_ros.tools.replay.job import Job, Summary, staged
 from tkdnn_ros.tools.replay.output import write_outputs
-from tkdnn_ros.tools.shared.progress import Report
+from tkdnn_ros.tools.shared.reports import ProgressCallback
 
 _BATCHES_AHEAD = 2  # with one, the GPU would wait for an upload that starts only once the results are written
 
 
-def replay(job: Job, options: Mapping[str, Any], progress: Report = lambda *_: None) -> Summary:
+def replay(job: Job, options: Mapping[str, Any], progress: ProgressCallback = lambda *_: None) -> Summary:
     """Runs a job with a node's parameters. As in the node, `max_batch` has room for all cameras unless given."""
     settings, shortfalls = Settings(options, job.node), Shortfalls()
     with Bag(job.bag) as bag, Staging() as staging:

@@ -6,9 +6,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.drawing import id_colour
+from tkdnn_ros.drawing import Caption, id_colour, line_width, write_captions
 from tkdnn_ros.frame import Pixels
-from tkdnn_ros.images.captions import Caption, line_width, write_captions
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Objects
 from tkdnn_ros.perception.scene import Scene
 

@@ -16,25 +16,23 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from tkdnn_ros.backends.cpu.preprocess import preprocess_frame
+from tkdnn_ros.backends.cpu.backend import preprocess_frame
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.models.darknet.graph import to_onnx
-from tkdnn_ros.models.darknet.head import INPUT_NAME, darknet_head
+from tkdnn_ros.models.darknet.graph import INPUT_NAME, darknet_head, to_onnx
 from tkdnn_ros.models.darknet.layers import Architecture, Shortcut, Yolo
 from tkdnn_ros.models.darknet.weights import ConvolutionWeights, Weights, seeded_weights, write_weights
-from tkdnn_ros.models.load import darknet_architecture
-from tkdnn_ros.models.locate import locate
+from tkdnn_ros.models.load import darknet_architecture, locate
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.options import Options, parse_options
-from tkdnn_ros.system.files import replacing
 from tkdnn_ros.system.onnx_runtime import import_onnxruntime, session_options
-from tkdnn_ros.tools.shared.sample_pictures import sample_picture
+from tkdnn_ros.system.staging import replacing
+from tkdnn_ros.tools.shared.samples import sample_image
 
 log = logging.getLogger(__name__)
 
 _RECIPE_VERSION = 1
-"""Raise it when `measured_weights` changes, so that cached files are made again."""
+"""Raise it when `_measured_weights` changes, so that cached files are made again."""
 
 _Array = NDArray[Any]
 
@@ -62,7 +60,7 @@ def with_random_weights(given: Mapping[str, Any]) -> dict[str, Any]:
     if not generated["weights"].exists():
         log.info("Making random weights for %s at %s.", cfg.name, architecture.input)
         with replacing(generated["weights"]) as scratch:
-            write_weights(scratch, measured_weights(architecture))
+            write_weights(scratch, _measured_weights(architecture))
 
     if not (options.labels or locate(options.model).labels or cfg.with_suffix(".names").exists()):
         classes = len(darknet_head(architecture).class_ids)
@@ -72,7 +70,7 @@ def with_random_weights(given: Mapping[str, Any]) -> dict[str, Any]:
     return {**given, **generated}
 
 
-def measured_weights(architecture: Architecture) -> Weights:
+def _measured_weights(architecture: Architecture) -> Weights:
     """Random weights for a network, scaled so that an ordinary image gives a few dozen boxes."""
     weights = dict(seeded_weights(architecture))
     for index, layer in weights.items():
@@ -140,7 +138,7 @@ def _measuring_graph(model: onnx.ModelProto, gains: Mapping[int, float], heads: 
 def _run(model: onnx.ModelProto, architecture: Architecture) -> dict[str, _Array]:
     channels, height, width = architecture.input
     preprocess = Preprocess(width, height, channels="gray" if channels == 1 else "rgb")
-    images = (sample_picture(seed, 640, 480) for seed in range(_IMAGES))
+    images = (sample_image(seed, 640, 480) for seed in range(_IMAGES))
     batch = [preprocess_frame(Frame.from_array(image), preprocess) for image in images]
     onnxruntime = import_onnxruntime()
     settings = session_options()

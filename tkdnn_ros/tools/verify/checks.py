@@ -1,20 +1,168 @@
-"""The checks of one engine: tensors, batching and results."""
+"""Holds one engine to the FP32 graph on the CPU: its tensors, its batching and its results."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
-from tkdnn_ros.backends.engine_check import full_batches, relative_error, stacked
-from tkdnn_ros.backends.interface import Backend, Runner, Slot, Tensors
+from tkdnn_ros.backends.cpu.backend import CpuRunner, postprocess, preprocess_frame
+from tkdnn_ros.backends.engine_check import (
+    full_batches,
+    has_ranked_rows,
+    noise_samples,
+    output_errors,
+    paired_queries,
+    relative_error,
+    stacked,
+    unstacked,
+)
+from tkdnn_ros.backends.interface import Backend, BatchItem, NmsConfig, Runner, Tensors
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.tools.shared.agreement import measure_agreement, widened
-from tkdnn_ros.tools.shared.likeness import spoken
-from tkdnn_ros.tools.verify.cell import TOLERANCES, Cell
-from tkdnn_ros.tools.verify.reference import Reference, run_batch
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.models.exported import ExportedTensors
+from tkdnn_ros.models.head import IGNORED, Activation, Head, Nms
+from tkdnn_ros.models.model import Model, Network
+from tkdnn_ros.options import Options
+from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, spoken, widened
+from tkdnn_ros.tools.shared.reports import Case
+
+_BEST_FEW = 10
+_LOWEST_THRESHOLD = 0.01
 
 _EXPORTED_ERROR = 0.01
 """Another framework computed those, perhaps in TF32 and with another epsilon in its batch norm."""
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """The limits that one precision is held to."""
+
+    tensor_error: float
+    unmatched: float
+    """The share of boxes, on either side, that may have no partner."""
+    iou: float
+    """For the likeness of masks, keypoints and maps too."""
+    score_drift: float
+
+
+TOLERANCES = {
+    "fp32": Tolerance(tensor_error=0.001, unmatched=0.01, iou=0.995, score_drift=0.001),
+    "fp16": Tolerance(tensor_error=0.03, unmatched=0.05, iou=0.97, score_drift=0.01),
+    "int8": Tolerance(tensor_error=0.4, unmatched=0.15, iou=0.85, score_drift=0.07),
+}
+
+
+@dataclass
+class VerifyResult:
+    """What came of one model, in one precision and at one batch size."""
+
+    model: str
+    precision: str
+    batch: int
+    failures: list[str] = field(default_factory=list)
+    skipped: str = ""
+    notes: list[str] = field(default_factory=list)
+    tensor_error: float | None = None
+    batch_error: float | None = None
+    agreement: Agreement | None = None
+    engine_ms: float | None = None
+    identity: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def status(self) -> str:
+        if self.failures:
+            return "fail"
+        return "skipped" if self.skipped else "pass"
+
+    @property
+    def reason(self) -> str:
+        return "; ".join(self.failures) or self.skipped
+
+    def to_json(self) -> dict[str, Any]:
+        plain = ("model", "precision", "batch", "status", "reason", "notes", "tensor_error", "batch_error", "engine_ms")
+        agreement: dict[str, Any] = {"boxes": None}
+        if self.agreement:
+            agreement["map" if self.agreement.is_of_maps else "boxes"] = self.agreement.to_json()
+        return {**{name: getattr(self, name) for name in plain}, **agreement, "identity": self.identity}
+
+    def to_junit(self) -> Case:
+        return Case(self.model, f"{self.precision} batch {self.batch}", "; ".join(self.failures), self.skipped)
+
+
+@dataclass(frozen=True)
+class Reference:
+    """What a model should give for each sample. A network with no head has no frames and no results."""
+
+    inputs: list[Tensors]
+    outputs: list[Tensors]
+    ranks_rows: bool
+    head: Head | None = None
+    frames: Sequence[Frame] = ()
+    results: Sequence[Detections] = ()
+    nms_config: NmsConfig | None = None
+    exported: ExportedTensors | None = None
+    query_logits: str | None = None
+    """For a head like DETR's, the output whose last channel says that a query holds no object."""
+
+    def worst_error(self, actual: Tensors, expected: Tensors) -> tuple[float, str]:
+        """The largest error among one sample's outputs, and that output's name."""
+        actual = self._in_fixed_order(actual)
+        expected = self._in_fixed_order(expected)
+        if self.query_logits:
+            actual = paired_queries(actual, expected, self.query_logits)
+        return max((error, name) for name, error in output_errors(actual, expected, self.head).items())
+
+    def _in_fixed_order(self, outputs: Tensors) -> Tensors:
+        """Ranked rows are sorted, since rounding reorders them. The sign that marks a peak has no say in that."""
+        if not self.ranks_rows:
+            return outputs
+        signed = self.head.signed_outputs if self.head else ()
+        sizes = {name: np.abs(tensor) if name in signed else tensor for name, tensor in outputs.items()}
+        return {name: np.sort(np.atleast_1d(tensor), axis=0) for name, tensor in sizes.items()}
+
+
+def run_batch(runner: Runner, samples: Sequence[Tensors]) -> list[Tensors]:
+    """Each sample's outputs, from one batch."""
+    return unstacked(runner.run(stacked(samples)))
+
+
+def network_reference(network: Network, count: int) -> Reference:
+    """The reference of a network with no head, on `count` samples of noise."""
+    return _run_reference(network, noise_samples(network, count))
+
+
+def model_reference(model: Model, options: Options, frames: Sequence[Frame], meaningful: bool = True) -> Reference:
+    """The reference of a model, from its FP32 graph on the CPU, a frame at a time.
+
+    `meaningful` is false for random weights, where no score stands out. Near ties then decide what passes the
+    threshold and NMS, so the best few boxes are compared, without NMS.
+    """
+    reference = _run_reference(
+        model.network, [{model.input_name: preprocess_frame(frame, model.preprocess)} for frame in frames]
+    )
+    nms_config = NmsConfig.of(model, options)
+    if not meaningful:
+        nms_config = replace(nms_config, threshold=_LOWEST_THRESHOLD, nms_iou=1.0, max_detections=_BEST_FEW)
+    results = [
+        postprocess(outputs, model, widened(nms_config), frame)
+        for outputs, frame in zip(reference.outputs, frames, strict=True)
+    ]
+    head = model.head
+    has_queries = head.nms is Nms.NONE and head.score_activation is Activation.SOFTMAX
+    if meaningful and has_queries and head.class_ids[-1] == IGNORED:
+        reference = replace(reference, query_logits=head.levels[0].scores.output)
+    return replace(
+        reference, head=head, frames=frames, results=results, nms_config=nms_config, exported=model.exported()
+    )
+
+
+def _run_reference(network: Network, inputs: list[Tensors]) -> Reference:
+    graph = network.make_graph()
+    ranks_rows = has_ranked_rows(graph)
+    runner = CpuRunner(replace(network, make_graph=lambda: graph), Options(precision="fp32"))
+    return Reference(inputs, [run_batch(runner, [sample])[0] for sample in inputs], ranks_rows)
 
 
 def batches(count: int, size: int) -> list[list[int]]:
@@ -23,7 +171,7 @@ def batches(count: int, size: int) -> list[list[int]]:
     return [*full, full[-1][1:]] if size > 1 else full
 
 
-def check_tensors(result: Cell, runner: Runner, reference: Reference, singles: Sequence[Tensors]) -> None:
+def _check_tensors(result: VerifyResult, runner: Runner, reference: Reference, singles: Sequence[Tensors]) -> None:
     """`singles` holds the runner's own result for each sample at batch 1."""
     limit = TOLERANCES[result.precision].tensor_error
 
@@ -58,16 +206,16 @@ def check_tensors(result: Cell, runner: Runner, reference: Reference, singles: S
             result.failures.append(f"batching: {place} is off its batch-1 result by {result.batch_error:.3g}")
 
 
-def check_results(result: Cell, backend: Backend, reference: Reference) -> None:
+def _check_results(result: VerifyResult, backend: Backend, reference: Reference) -> None:
     """From frames to boxes or maps, so the backend's own preprocessing, decoding and NMS are checked too."""
-    assert reference.selection is not None
+    assert reference.nms_config is not None
     pairs: list[tuple[Detections, Detections]] = []
     for batch in batches(len(reference.frames), result.batch):
         found = backend.submit(
-            [Slot(reference.frames[sample], widened(reference.selection)) for sample in batch]
+            [BatchItem(reference.frames[sample], widened(reference.nms_config)) for sample in batch]
         ).result()
         pairs += zip([reference.results[sample] for sample in batch], found, strict=True)
-    agreement = measure_agreement(pairs, reference.selection)
+    agreement = measure_agreement(pairs, reference.nms_config)
     limits = TOLERANCES[result.precision]
     subject = "map" if agreement.is_of_maps else "boxes"
     if dropped := sum(found.non_finite for _, found in pairs):
@@ -94,7 +242,7 @@ def check_results(result: Cell, backend: Backend, reference: Reference) -> None:
         result.failures.append(f"{subject}: scores drift by {agreement.score_drift:.3g} (limit {limits.score_drift:g})")
 
 
-def check_exported(result: Cell, runner: Runner, reference: Reference) -> None:
+def _check_exported(result: VerifyResult, runner: Runner, reference: Reference) -> None:
     """Against the tensors that tkDNN's exporter saved, which checks our reading of the weights as well."""
     assert reference.exported is not None
     outputs = runner.run(dict.fromkeys(reference.inputs[0], reference.exported.input))
@@ -106,15 +254,15 @@ def check_exported(result: Cell, runner: Runner, reference: Reference) -> None:
         result.notes.append(f"agrees with tkDNN's exported debug tensors, within {error:.1e}")
 
 
-def check_cells(results: Sequence[Cell], runner: Runner, backend: Backend | None, reference: Reference) -> None:
+def run_checks(results: Sequence[VerifyResult], runner: Runner, backend: Backend | None, reference: Reference) -> None:
     """Fills in the results of one engine. Without a backend, only tensors are compared."""
     singles = [run_batch(runner, [sample])[0] for sample in reference.inputs]
     for result in results:
         result.identity = runner.identity
-        check_tensors(result, runner, reference, singles)
+        _check_tensors(result, runner, reference, singles)
         if backend is not None:
-            check_results(result, backend, reference)
+            _check_results(result, backend, reference)
         if reference.exported:
-            check_exported(result, runner, reference)
+            _check_exported(result, runner, reference)
         if runner.identity["backend"] != "cpu":  # which only simulates INT8
             result.engine_ms = runner.time_engine(result.batch, stacked(reference.inputs[: result.batch]))

@@ -17,17 +17,15 @@ from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.models.onnx_export.identify import NoDetectorError
-from tkdnn_ros.models.onnx_export.network import load_network
+from tkdnn_ros.models.onnx_export.load import load_network
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import Options, parse_options
 from tkdnn_ros.precision.calibration_file import write_calibration
-from tkdnn_ros.system.child_process import ChildDiedError, Worker
+from tkdnn_ros.system.processes import ChildDiedError, Worker
 from tkdnn_ros.tools.calibrate.workflow import scales_only
 from tkdnn_ros.tools.shared.random_weights import with_random_weights
-from tkdnn_ros.tools.shared.sample_pictures import made_up_frames
-from tkdnn_ros.tools.verify.cell import Cell
-from tkdnn_ros.tools.verify.checks import check_cells
-from tkdnn_ros.tools.verify.reference import Reference, model_reference, network_reference
+from tkdnn_ros.tools.shared.samples import generated_frames
+from tkdnn_ros.tools.verify.checks import Reference, VerifyResult, model_reference, network_reference, run_checks
 
 log = logging.getLogger("tkdnn_ros")
 
@@ -64,10 +62,10 @@ class _Subject:
             self._options = options = parse_options(Options, given)
             self._network = load_network(resolve_path(Path(name)), options.input_size, resolve_path(options.model_dir))
 
-    def verify(self, precision: str) -> list[Cell]:
+    def verify(self, precision: str) -> list[VerifyResult]:
         """A result for each batch size, all from one engine."""
         sizes = self._request.batches
-        results = [Cell(self._name, precision, size, skipped=self._obstacle(precision, size)) for size in sizes]
+        results = [VerifyResult(self._name, precision, size, skipped=self._obstacle(precision, size)) for size in sizes]
         if runnable := [result for result in results if not result.skipped]:
             largest = max(result.batch for result in runnable)
             if note := self._check(runnable, replace(self._options, precision=precision, max_batch=largest)):
@@ -81,24 +79,24 @@ class _Subject:
         count = max(*request.batches, len(request.frames))
         if self._model is None:
             return network_reference(self._network, count)
-        frames = [*request.frames, *made_up_frames(count - len(request.frames))]
+        frames = [*request.frames, *generated_frames(count - len(request.frames))]
         return model_reference(self._model, self._options, frames, meaningful=not request.random_weights)
 
-    def _check(self, results: list[Cell], options: Options) -> str:
+    def _check(self, results: list[VerifyResult], options: Options) -> str:
         """Returns what it had to leave out."""
         reference = self._reference
         omission = "the network has no detector's head, so only tensors and batching count"
         if self._model is not None:
             if options.precision != "int8" or not self._request.random_weights:
                 with closing(open_backend(self._model, options)) as backend:
-                    check_cells(results, backend.runner, backend, reference)
+                    run_checks(results, backend.runner, backend, reference)
                 return ""
             omission = "with random weights, INT8 is calibrated on the spot, and its boxes are not compared"
             options = replace(options, calibration=options.model_dir / "random" / f"{self._network.digest[:16]}.json")
             assert options.calibration is not None
             write_calibration(options.calibration, scales_only(self._model, reference.frames))
         with closing(open_runner(self._network, options)) as runner:
-            check_cells(results, runner, None, reference)
+            run_checks(results, runner, None, reference)
         return omission
 
     def _obstacle(self, precision: str, batch: int) -> str:
@@ -121,7 +119,9 @@ class _UnloadableError(TkdnnError):
     """The model itself is at fault, so no other precision is worth a try."""
 
 
-def verify(models: Sequence[str], request: Request, starting: Callable[[str], None] = lambda _: None) -> list[Cell]:
+def verify(
+    models: Sequence[str], request: Request, starting: Callable[[str], None] = lambda _: None
+) -> list[VerifyResult]:
     """Checks each model, precision and batch size against the FP32 graph on the CPU, as `tkdnn verify` does.
 
     Args:
@@ -141,7 +141,7 @@ def verify(models: Sequence[str], request: Request, starting: Callable[[str], No
         for result in verify(["yolo4tiny"], request):
             print(result.batch, result.status, result.reason)
     """
-    results: list[Cell] = []
+    results: list[VerifyResult] = []
     unloadable = []
     for model in models:
         try:
@@ -158,7 +158,7 @@ def verify(models: Sequence[str], request: Request, starting: Callable[[str], No
     return results
 
 
-def note_int8_speed(results: Sequence[Cell]) -> None:
+def note_int8_speed(results: Sequence[VerifyResult]) -> None:
     """Sets each of one model's INT8 timings against FP16's."""
     fp16_ms = {result.batch: result.engine_ms for result in results if result.precision == "fp16"}
     for result in results:
@@ -172,8 +172,8 @@ def note_int8_speed(results: Sequence[Cell]) -> None:
             result.notes.append(f"INT8 runs at {speed_up:.2f}x the speed of FP16")
 
 
-def _verify_model(model: str, request: Request, starting: Callable[[str], None]) -> list[Cell]:
-    results: list[Cell] = []
+def _verify_model(model: str, request: Request, starting: Callable[[str], None]) -> list[VerifyResult]:
+    results: list[VerifyResult] = []
     waiting = list(request.precisions)
     while waiting:  # an error may have ruined the CUDA context, so a new child takes over after each
         with Worker(grace_s=_TIME_TO_END_S) as worker:
@@ -194,11 +194,11 @@ def _verify_model(model: str, request: Request, starting: Callable[[str], None])
     return results
 
 
-def _failed(model: str, precision: str, request: Request, reason: str) -> list[Cell]:
-    return [Cell(model, precision, batch, [reason]) for batch in request.batches]
+def _failed(model: str, precision: str, request: Request, reason: str) -> list[VerifyResult]:
+    return [VerifyResult(model, precision, batch, [reason]) for batch in request.batches]
 
 
-def _verify_in_child(model: str, precision: str, request: Request | None, log_level: int) -> list[Cell]:
+def _verify_in_child(model: str, precision: str, request: Request | None, log_level: int) -> list[VerifyResult]:
     """The first call in a child brings the request, and loads the model."""
     logging.basicConfig(format="%(message)s")
     log.setLevel(log_level)

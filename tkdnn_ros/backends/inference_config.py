@@ -1,0 +1,134 @@
+"""How one camera's frames go through the network: as which views, and which of their boxes count."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.backends.interface import BatchItem, NmsConfig
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.errors import TkdnnError, suggest
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.view import IgnoreMask, View
+from tkdnn_ros.models.model import Model
+from tkdnn_ros.models.package_path import resolve_path
+from tkdnn_ros.options import MAX_DETECTIONS, Options
+from tkdnn_ros.perception.objects import UNKNOWN_NAME
+from tkdnn_ros.perception.tiles import merge_maps, merge_tiles
+
+_NEAR_MISS_FLOOR = 0.01
+_MOST_TO_MERGE = 2000  # merging is quadratic
+_tiles = lru_cache(maxsize=64)(View.tiles)
+
+
+class InferenceConfig:
+    """One camera's `threshold`, `classes`, crop, turn, tiles and mask, checked against a model.
+
+    With `keeps_all_classes`, the backend reports the other classes too, and the caller sorts them out by `is_listed`.
+    """
+
+    def __init__(self, model: Model, options: Options, keeps_all_classes: bool = False) -> None:
+        self.nms_config = NmsConfig.of(model, options)
+        self.is_listed = np.array(
+            [not options.classes or name in options.classes for name in (*model.labels, UNKNOWN_NAME)]
+        )
+        """Whether `classes` has each class id, and last whether it has `unknown`."""
+        self.keeps_all_classes = keeps_all_classes and bool(options.classes)
+        if self.keeps_all_classes:
+            self.nms_config = NmsConfig.of(model, replace(options, classes=(), max_detections=MAX_DETECTIONS))
+        self.max_detections = options.max_detections
+        self._asked = self.nms_config
+        self.view = View(options.crop, options.rotate)
+        self.thresholds = np.full(len(model.labels), options.threshold, np.float32)
+        """By class id."""
+        for name, score in (pair.rsplit("=", 1) for pair in options.class_thresholds):
+            if name not in model.labels:
+                raise TkdnnError(f"class_thresholds: {model.name} has no class {name!r}. {suggest(name, model.labels)}")
+            self.thresholds[[label == name for label in model.labels]] = float(score)
+        self.mask = IgnoreMask(resolve_path(options.ignore)) if options.ignore else None
+        self._options = options
+        self.is_dense = model.head.is_dense
+        _refuse_senseless(model, options)
+        self._drops_later = bool(self.mask or options.class_thresholds)
+        self.is_plain = not self._drops_later and options.tiles == (1, 1) and not options.crop
+        """Whether a frame is one item, which always fits and whose boxes all count."""
+        if self._drops_later:  # boxes that are dropped afterwards must not use up max_detections
+            lowest = float(self.thresholds.min(initial=1))
+            self._asked = replace(self.nms_config, threshold=lowest, max_detections=MAX_DETECTIONS)
+
+    def views(self, frame: Frame) -> list[View]:
+        """The whole view and then its tiles. Raises `BadFrameError` if the crop or the mask does not fit."""
+        return self.views_at(frame.width, frame.height)
+
+    def views_at(self, width: int, height: int) -> list[View]:
+        """As `views`, for a frame of this size."""
+        if self.is_plain:
+            return [self.view]
+        size = (width, height)
+        options = self._options
+        self.view.region(*size)
+        if self.mask:
+            self.mask.check(*size)
+        if options.tiles == (1, 1):
+            return [self.view]
+        tiles = _tiles(self.view, *size, options.tiles, options.tile_overlap)
+        return list(tiles) if self.is_dense else [self.view, *tiles]  # no object needs to be seen whole in a map
+
+    def request(self, frame: Frame, floor: float = 1.0, wants_near_miss: bool = False) -> "FrameRequest":
+        """The work for one frame. Boxes from `floor` on are kept too, even if they are under their threshold."""
+        lowest = min(floor, _NEAR_MISS_FLOOR) if wants_near_miss else floor
+        nms_config = self._asked if lowest >= self._asked.threshold else replace(self._asked, threshold=lowest)
+        items = [BatchItem(frame, nms_config, view) for view in self.views(frame)]
+        return FrameRequest(self, items, floor, wants_near_miss, self._drops_later or wants_near_miss)
+
+
+def _refuse_senseless(model: Model, options: Options) -> None:
+    task = model.head.task
+    if task == "depth" and options.tiles != (1, 1):
+        raise TkdnnError(f"tiles: {model.name} is a depth model, whose tiles would differ in scale. Use 1x1.")
+    if model.head.is_dense and options.class_thresholds:
+        raise TkdnnError(f"class_thresholds: {model.name} is a {task} model, which has no boxes. Leave it out.")
+
+
+class FrameRequest(NamedTuple):
+    """The network inputs for one frame: the full view, plus one per tile."""
+
+    inference_config: InferenceConfig
+    items: list[BatchItem]
+    floor: float
+    wants_near_miss: bool
+    needs_sifting: bool
+
+    def merge(self, parts: Sequence[Detections]) -> Detections:
+        """The frame's result, from that of each item."""
+        config = self.inference_config
+        frame = self.items[0].frame
+        size = (frame.width, frame.height)
+        if config.is_dense and not config.is_plain:
+            ignored = config.mask.pixels(*size) if config.mask else None
+            return merge_maps(parts, self._regions(size), *size, ignored)
+        if config.is_dense or (len(parts) == 1 and not self.needs_sifting):
+            return parts[0]
+        nms = config.nms_config
+        wanted = [part[part.score >= np.minimum(config.thresholds[part.class_id], self.floor)] for part in parts]
+        boxes = wanted[0]
+        if len(parts) > 1:
+            limited = [part[: _MOST_TO_MERGE // len(parts)] for part in wanted]
+            boxes = merge_tiles(limited, self._regions(size), nms.nms_iou, nms.is_agnostic, config.thresholds)
+        if config.mask:
+            boxes = boxes[~config.mask.covers(boxes.xyxy, *size)]
+        boxes = boxes[: nms.max_detections]
+        return replace(boxes, near_miss=self._near_miss(parts)) if self.wants_near_miss else boxes
+
+    def _regions(self, size: tuple[int, int]) -> NDArray[np.float32]:
+        regions = np.array([item.view.region(*size) for item in self.items], np.float32)
+        regions[:, 2:] += regions[:, :2]
+        return regions
+
+    def _near_miss(self, parts: Sequence[Detections]) -> tuple[str, float]:
+        weak = (part[part.score < self.inference_config.thresholds[part.class_id]][:1] for part in parts)
+        best = max(filter(len, weak), key=lambda part: part.score[0], default=None)
+        return (best.class_name[0], float(best.score[0])) if best else ("", 0.0)

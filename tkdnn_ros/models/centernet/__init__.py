@@ -1,1 +1,0 @@
-"""CenterNet, on ResNet-101 or DLA-34."""

@@ -1,0 +1,191 @@
+"""The work behind `tkdnn demo`: the real node, two cameras and a subscriber.
+
+The demo's own node and its detector share a namespace and a ROS domain of their own, where no robot can hear them.
+"""
+
+import json
+import logging
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import rclpy
+from diagnostic_msgs.msg import DiagnosticArray
+from rclpy.node import Node
+from rclpy.signals import SignalHandlerOptions
+from vision_msgs.msg import Detection2DArray
+
+from tkdnn_ros.bags.results.reader import detections_of
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.messages.cameras import Camera, header_of
+from tkdnn_ros.messages.results import Header, encode_bgr_image
+from tkdnn_ros.messages.topics import detections_topic, timing_topic
+from tkdnn_ros.node.main import main
+from tkdnn_ros.node.process import tune_for_frames
+from tkdnn_ros.playback.messages import PlaybackMessage
+from tkdnn_ros.playback.publisher import Player
+from tkdnn_ros.sources import SourceFrame
+from tkdnn_ros.system.params_file import as_parameter
+from tkdnn_ros.system.processes import child_process, exit_with_parent, keep_to_loopback
+
+log = logging.getLogger(__name__)
+
+NAMESPACE = f"/demo_{os.getpid()}"
+DETECTOR = f"{NAMESPACE}/detector"
+
+_WATCH_S = 0.2
+_REPORT_S = 10.0
+
+_TIME_TO_END_S = 10
+# Source, since the child must not load this module's libraries before the node has set the process up for them.
+# The demo's cameras wait for their results, which with a slow model the diagnostics would take for a broken driver.
+_DETECTOR_PROGRAM = f"""
+import logging
+from {exit_with_parent.__module__} import exit_with_parent
+from {main.__module__} import main
+exit_with_parent()
+logging.getLogger("tkdnn_ros.node.diagnostics").disabled = True
+raise SystemExit(main())
+"""
+
+_CAMERAS = ("camera1", "camera2")
+_RESULT_TIMEOUT_S = 120.0
+
+
+def ros_arguments(namespace: str) -> list[str]:
+    """Puts a node into a namespace with its transforms and its clock, since two demos may share a domain."""
+    rules = [f"__ns:={namespace}", *(f"{topic}:={namespace}{topic}" for topic in ("/tf", "/tf_static", "/clock"))]
+    return ["--ros-args", "--disable-external-lib-logs", *(word for rule in rules for word in ("-r", rule))]
+
+
+def _detector_process(namespace: str, parameters: Mapping[str, Any]) -> AbstractContextManager[subprocess.Popen[bytes]]:
+    """Starts the node with these checked parameters. It logs to stderr, and ends with the block."""
+    arguments = ros_arguments(namespace)
+    for name, value in parameters.items():
+        arguments += ["-p", f"{name}:={json.dumps(as_parameter(value), ensure_ascii=False)}"]
+    environment = {**os.environ, "RCUTILS_CONSOLE_OUTPUT_FORMAT": "[detector] {message}"}
+    environment.pop("FASTRTPS_DEFAULT_PROFILES_FILE", None)  # only the sender of images needs it
+    return child_process(
+        _DETECTOR_PROGRAM, *arguments, grace_s=_TIME_TO_END_S, env=environment, stdin=subprocess.PIPE, stdout=sys.stderr
+    )
+
+
+class Watch:
+    """While the node is spun: ends any wait once the detector has ended, and reports a long one."""
+
+    def __init__(self, node: Node, process: subprocess.Popen[bytes]) -> None:
+        self._process = process
+        self.waits_for("the detector")
+        node.create_timer(_WATCH_S, self._poll)
+
+    def waits_for(self, what: str) -> None:
+        self._what = what
+        self._began = self._reported = time.monotonic()
+
+    def _poll(self) -> None:
+        if (status := self._process.poll()) is not None:
+            how = f"was killed by signal {-status}" if status < 0 else f"ended with status {status}"
+            raise TkdnnError(f"the detector {how}. See its messages above, and run `tkdnn doctor`.")
+        if time.monotonic() - self._reported >= _REPORT_S:
+            self._reported = time.monotonic()
+            log.info("Waiting for %s: %.0f s so far.", self._what, self._reported - self._began)
+
+
+@contextmanager
+def session(parameters: Mapping[str, Any]) -> Iterator[tuple[Node, Watch]]:
+    """Starts a detector with these checked parameters, and a node to talk to it. Both end with the block."""
+    keep_to_loopback()
+    tune_for_frames()
+    log.info("Starting the detector on loopback, with ROS_DOMAIN_ID=%s.", os.environ["ROS_DOMAIN_ID"])
+    with ExitStack() as stack:
+        rclpy.init(args=["demo", *ros_arguments(NAMESPACE)], signal_handler_options=SignalHandlerOptions.NO)
+        stack.callback(rclpy.shutdown)
+        node = rclpy.create_node("demo", start_parameter_services=False)
+        stack.callback(node.destroy_node)
+        watch = Watch(node, stack.enter_context(_detector_process(NAMESPACE, parameters)))
+        watch.waits_for("the detector to load its model")
+        yield node, watch
+
+
+@dataclass(frozen=True)
+class Received:
+    """A frame, and what the subscriber got for it."""
+
+    camera: str
+    item: SourceFrame
+    detections: Detections
+    timing: dict[str, float]
+
+
+def run_demo(frames: Iterable[SourceFrame], options: Mapping[str, Any]) -> Generator[Received, None, None]:
+    """Sends the frames through a node with these checked options. Each pair waits for its results."""
+    cameras = {name: Camera(f"{NAMESPACE}/{name}/image_raw", name) for name in _CAMERAS}
+    parameters = {**options, "cameras": tuple(camera.topic for camera in cameras.values()), "camera_names": _CAMERAS}
+    with session(parameters) as (node, watch):
+        inbox = _Inbox(node, DETECTOR)
+        player = Player(node, DETECTOR, list(cameras.values()))
+        player.wait_for_detector()
+        for pair in _deal(frames):
+            sent = {Header(*divmod(time.time_ns(), 10**9), name): item for name, item in pair.items()}
+            messages = [
+                PlaybackMessage(cameras[header.frame_id], 0, _image(header, item)) for header, item in sent.items()
+            ]
+            watch.waits_for("boxes")
+            player.play(messages)
+            for header, item in sent.items():
+                yield inbox.take(header, item, player)
+
+
+def _image(header: Header, item: SourceFrame) -> bytes:
+    return encode_bgr_image(header, np.ascontiguousarray(item.frame.to_bgr()))
+
+
+def _deal(frames: Iterable[SourceFrame]) -> Iterator[dict[str, SourceFrame]]:
+    """The frames to send together, by camera. The cameras take turns, but each topic of a bag keeps to one."""
+    topics: dict[str, int] = {}
+    pair: dict[str, SourceFrame] = {}
+    for number, item in enumerate(frames):
+        turn = topics.setdefault(item.source, len(topics)) if item.camera else number
+        name = _CAMERAS[turn % len(_CAMERAS)]
+        if name in pair:
+            yield pair
+            pair = {}
+        pair[name] = item
+        if len(pair) == len(_CAMERAS):
+            yield pair
+            pair = {}
+    if pair:
+        yield pair
+
+
+class _Inbox:
+    """The demo's subscriptions to the detector's results, made as a planner would make them."""
+
+    def __init__(self, node: Node, detector: str) -> None:
+        self._boxes: dict[Header, Any] = {}
+        self._timing: dict[Header, Any] = {}
+        for name in _CAMERAS:
+            node.create_subscription(Detection2DArray, detections_topic(detector, name), self._on_boxes, 10)
+            node.create_subscription(DiagnosticArray, timing_topic(detector, name), self._on_timing, 10)
+
+    def take(self, header: Header, item: SourceFrame, player: Player) -> Received:
+        if not player.spin_until(lambda: header in self._boxes and header in self._timing, _RESULT_TIMEOUT_S):
+            raise TkdnnError(
+                f"no boxes came for {item.source} in {_RESULT_TIMEOUT_S:g} s. Run `tkdnn doctor`, "
+                "and check that no firewall blocks UDP on loopback."
+            )
+        timing = {pair.key: float(pair.value) for pair in self._timing.pop(header).status[0].values}
+        return Received(header.frame_id, item, detections_of(self._boxes.pop(header)), timing)
+
+    def _on_boxes(self, message: Any) -> None:
+        self._boxes[header_of(message)] = message
+
+    def _on_timing(self, message: Any) -> None:
+        self._timing[header_of(message)] = message

@@ -1,1 +1,0 @@
-"""The work behind `tkdnn demo`, which sends images through a real detector node."""

@@ -1,1 +1,0 @@
-"""Plays bags and frames into a running detector, for `replay.launch.py` and the demo."""
