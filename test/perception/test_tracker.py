@@ -61,6 +61,80 @@ def test_fainter_objects_need_more_sightings_even_beside_a_sure_one(score, sight
     assert found == [-1] * (sightings - 1) + [2] * (21 - sightings)
 
 
+@pytest.mark.parametrize("rate", [10, 15, 30])
+@pytest.mark.parametrize("scores", [(0.55, 0.55, 0.55, 0.55, 0), (0.35, 0.2), (0.4, 0.4, 0.25)])
+def test_a_box_that_comes_and_goes_is_confirmed_within_half_a_second(scores, rate):
+    for first in np.flatnonzero(np.array(scores) >= 0.3):
+        tracker = Tracker()
+        for step in range(3 * rate):
+            score = scores[(first + step) % len(scores)]
+            found = ids(tracker, step / rate, box(100 + 50 * step / rate, score=score))
+            assert step < rate / 2 or found == [1] * (score > 0)
+
+
+@pytest.mark.parametrize("scores", [(0.55, 0, 0, 0), (0.4, 0.4, *[0] * 5), (0.35, *[0.2] * 40)])
+def test_a_rare_or_faint_flicker_gets_no_id(scores):
+    tracker = Tracker()
+    found = [ids(tracker, step / 10, box(100, score=scores[step % len(scores)])) for step in range(40)]
+    assert set(itertools.chain(*found)) == {-1}
+
+
+def test_a_faint_box_on_a_part_of_someone_gets_no_id_but_a_child_in_front_does():
+    tracker = Tracker()
+    adult = 240, 100, 360, 400, 0.95, 0
+    child = 275, 275, 325, 405, 0.45, 0
+    torso = 250, 100, 350, 220, 0.4, 0
+    found = [ids(tracker, step / 10, adult, child, torso) for step in range(30)]
+    assert found[5:] == [[1, 2, -1]] * 25
+
+
+@pytest.mark.parametrize(("rate", "speed"), [(5, 120), (10, 200), (30, 120)])
+def test_a_faint_walker_is_tracked_beside_a_sure_box(rate, speed):
+    tracker = following(box(900, score=0.95))
+    for stamp in np.arange(1, 3 * rate) / rate:
+        found = ids(tracker, stamp, box(900, score=0.95), box(100 + speed * stamp, score=0.35))
+        assert stamp < 0.55 + 1 / rate or found == [1, 2]
+
+
+def parked_car(ahead, left):
+    """A car's box in a 640 x 360 image, or None once it is out of sight."""
+    corners = np.array(list(itertools.product(ahead + np.linspace(-2.2, 2.2, 41), (left - 0.9, left + 0.9), (0, 1.5))))
+    x, y, z = corners[corners[:, 0] > 0.2].T
+    if not len(x):
+        return None
+    pixels = np.clip([320 - 400 * y / x, 180 + 400 * (1.65 - z) / x], 0, [[640], [360]])
+    return (*pixels.min(1), *pixels.max(1), 0.95, 0) if np.ptp(pixels, axis=1).min() > 12 else None
+
+
+@pytest.mark.parametrize(("speed", "rate", "left"), [(8, 10, -3.2), (8, 5, 3.2), (4, 30, -2.5), (13, 15, 4), (10, 20, -3)])
+def test_each_of_a_row_of_parked_cars_keeps_an_id_of_its_own(speed, rate, left):
+    tracker = Tracker()
+    pairs = set()
+    for stamp in np.arange(0, 40 / speed, 1 / rate):
+        cars = {n: seen for n in range(5) if (seen := parked_car(14 + 6 * n - speed * stamp, left))}
+        pairs |= {pair for pair in zip(cars, ids(tracker, stamp, *cars.values()), strict=True) if pair[1] >= 0}
+    assert pairs == {(n, n + 1) for n in range(5)}
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_who_enters_does_not_get_the_id_of_who_has_just_left(direction):
+    tracker = Tracker()
+    pairs = set()
+    for stamp in np.arange(0, 4, 0.1):
+        places = 320 + direction * np.array([170 + 100 * stamp, 560 - 100 * stamp])
+        people = {n: (max(x - 20, 0), 250, min(x + 20, 640), 350, 0.9, 0) for n, x in enumerate(places) if -10 < x < 650}
+        pairs |= set(zip(people, ids(tracker, stamp, *people.values()), strict=True))
+    assert pairs == {(0, -1), (0, 1), (1, -1), (1, 2)}
+
+
+@pytest.mark.parametrize(("widths", "hidden_s"), [(2.5, 0.1), (2.5, 0.5), (4, 1)])
+def test_a_lost_track_does_not_jump_to_a_neighbour(widths, hidden_s):
+    tracker = following(box(100))
+    for stamp in np.arange(0.1, hidden_s - 0.05, 0.1):
+        ids(tracker, stamp)
+    assert [ids(tracker, hidden_s + later, box(100 + 40 * widths)) for later in (0, 0.1)] == [[-1], [2]]
+
+
 def test_ids_are_drawn_on_confirmation_and_never_again():
     counter = itertools.count(7)
     front, rear = Tracker(ids=counter), Tracker(ids=counter)
@@ -79,12 +153,64 @@ def test_weak_boxes_continue_a_track_but_start_none():
 
 
 @pytest.mark.parametrize("is_looking", [True, False], ids=["empty frames", "no frames"])
-@pytest.mark.parametrize(("hidden_s", "expected"), [(LIFETIME_S - 0.2, 1), (LIFETIME_S + 0.2, -1)])
-def test_a_track_waits_for_a_stated_time(hidden_s, expected, is_looking):
-    tracker = following(box(100))
+@pytest.mark.parametrize(("overdue_s", "expected"), [(-0.2, 1), (0.2, -1)])
+@pytest.mark.parametrize("lifetime_s", [None, 1, 10, 60])
+def test_a_track_waits_for_a_stated_time(lifetime_s, overdue_s, expected, is_looking):
+    tracker = following(box(100), **({"lifetime_s": lifetime_s} if lifetime_s else {}))
+    hidden_s = (lifetime_s or LIFETIME_S) + overdue_s
     for stamp in np.arange(0.1, hidden_s - 0.05, 0.1) if is_looking else ():
         assert ids(tracker, stamp) == []
     assert ids(tracker, hidden_s, box(100)) == [expected]
+
+
+@pytest.mark.parametrize("lifetime_s", [0, LIFETIME_S])
+@pytest.mark.parametrize("interval_s", [1, 4, 60])
+@pytest.mark.parametrize(("missed", "expected"), [(2, 1), (4, -1)])
+def test_a_slow_camera_gets_ids_that_outlast_two_missed_frames(missed, expected, interval_s, lifetime_s):
+    tracker = Tracker(lifetime_s=lifetime_s)
+    stamps = (interval_s * (step + 0.02 * (step % 3)) for step in itertools.count())
+    assert [ids(tracker, next(stamps), box(100 + step % 2)) for step in range(5)] == [[-1]] + [[1]] * 4
+    for _ in range(missed):
+        ids(tracker, next(stamps))
+    assert ids(tracker, next(stamps), box(100)) == [expected]
+
+
+def test_a_camera_that_slows_down_gets_ids_again():
+    tracker = following(box(100))
+    found = [ids(tracker, stamp, box(100)) for stamp in range(5, 50, 5)]
+    assert found[3:] == [[2]] * 6
+
+
+@pytest.mark.parametrize("lifetime_s", [-1, np.nan])
+def test_a_lifetime_that_is_none_is_refused(lifetime_s):
+    with pytest.raises(TkdnnError, match="lifetime_s"):
+        Tracker(lifetime_s=lifetime_s)
+
+
+@pytest.mark.parametrize("error_s", [-0.04, -0.1, 0.05])
+def test_jitter_in_the_stamps_changes_no_id(error_s):
+    tracker = Tracker()
+    found = [ids(tracker, step / 30 + error_s * (step % 10 == 9), box(100 + 3 * step)) for step in range(60)]
+    assert found[1:] == [[1]] * 59
+
+
+@pytest.mark.parametrize("error_s", [-1.7e9, -60, -2, -0.3, 0.3, 2, 60, 1e9, np.nan])
+def test_one_stray_stamp_ends_no_track(error_s):
+    tracker = Tracker()
+    for step in range(60):
+        is_stray = step % 20 == 10
+        found = ids(tracker, 1.7e9 + step / 10 + (error_s if is_stray else 0), box(100 + 8 * step), box(900))
+        if is_stray:
+            assert found[0] in (1, -1) and found[1] in (2, -1)
+        elif step:
+            assert found == [1, 2]
+
+
+@pytest.mark.parametrize("frames", [4, 10, 100])
+def test_a_bag_that_loops_starts_new_tracks(frames):
+    tracker = Tracker()
+    for loop in range(1, 4):
+        assert [ids(tracker, 50 + step / 10, box(100)) for step in range(frames)] == [[-1]] + [[loop]] * (frames - 1)
 
 
 @pytest.mark.parametrize("is_upright", [True, False])
@@ -178,6 +304,45 @@ def test_a_crowd_keeps_its_ids_and_the_tracks_are_bounded():
     finally:
         tracemalloc.stop()
     assert held[7] < held[3] + 50_000  # a crowd's tracks take 200 kB
+
+
+def test_no_kind_of_input_is_compiled_after_the_warm_up():
+    internals.warm_up()
+    tracker = following(box(100), box(300))
+    given = frame(box(100), box(300))
+    xyxy = np.asfortranarray(given.xyxy, np.float64)
+    xyxy.flags.writeable = False
+    other = replace(given, xyxy=xyxy, score=np.float16(given.score), class_id=np.uint8(given.class_id))
+    for stamp, warp in (1, np.eye(3, dtype=int)), (np.float32(2), np.eye(3).T), (3.0, np.eye(3).tolist()):
+        assert tracker.update(other, stamp, warp).track_id.tolist() == [1, 2]
+    assert len(internals._read_boxes.signatures) == len(internals._step.signatures) == 1
+
+
+def test_the_filter_agrees_with_the_textbooks_matrices():
+    def sighting(x):
+        boxes = np.zeros(1, internals._BOX)
+        boxes["value"] = x, 50, 100, 100
+        boxes["score"] = 1
+        return boxes[0]
+
+    noise, speed, acceleration = (100 * each[0] for each in (internals._NOISE, internals._FIRST_SPEED, internals._ACCELERATION))
+    track = np.zeros(1, internals._TRACK)[0]
+    internals._start(track, sighting(0))
+    mean = np.zeros(2)
+    covariance = np.diag([noise**2, speed**2])
+    for seconds, x in [(0.1, 12), (0.5, 40), (0.03, 47), (1.0, 90)]:
+        step = np.array([[1, seconds], [0, 1]])
+        drift = acceleration**2 * np.array([[seconds**3 / 3, seconds**2 / 2], [seconds**2 / 2, seconds]])
+        mean = step @ mean
+        covariance = step @ covariance @ step.T + drift
+        gain = covariance[0] / (covariance[0, 0] + noise**2)
+        mean = mean + gain * (x - mean[0])
+        covariance = covariance - np.outer(gain, covariance[0])
+        internals._predict(track, seconds)
+        internals._correct(track, sighting(x))
+        assert [track["value"][0], track["rate"][0]] == pytest.approx(mean)
+        spreads = [100**2 * track[name][0] for name in ("variance", "covariance", "rate_variance")]
+        assert spreads == pytest.approx(covariance.flat[[0, 1, 3]])
 
 
 def test_the_assignment_is_as_good_as_scipys():
