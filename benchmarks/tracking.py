@@ -27,9 +27,11 @@ from tkdnn_ros import Detections, Tracker
 from tkdnn_ros.options import MAX_DETECTIONS
 
 GROUPS = ("kitti", "mot17", "mot15")
-LEAST_HOTA = {"all": 53.5, "every third": 54.0, "30% dropped": 54.0}
-MOST_SWITCHES = 300
-MOST_MS_WITH_30 = 0.5
+THIRDS = {"every third": 1, "every third, from the second": 2, "every third, from the third": 3}
+"""The first frame of each. The three share no frame, so they show how much of a figure is chance."""
+LEAST_HOTA = {"all": 56.2, **dict.fromkeys(THIRDS, 54.6), "30% dropped": 54.4}
+MOST_SWITCHES = {"all": 276, **dict.fromkeys(THIRDS, 200), "30% dropped": 279}
+MOST_MS_WITH_30 = 0.15
 KITTI_CLASSES = {"car": 1, "van": 2, "pedestrian": 4, "person": 5}
 MOT_CLASSES = {"pedestrian": 1, "person_on_vehicle": 2, "static_person": 7, "distractor": 8, "reflection": 12}
 
@@ -45,7 +47,7 @@ def tracked_frames(sequence, mode):
     rate, length = ini.getfloat("Sequence", "frameRate"), ini.getint("Sequence", "seqLength")
     boxes, truth = (np.loadtxt(sequence / name, delimiter=",", ndmin=2) for name in ("det.txt.gz", "gt.txt.gz"))
     boxes = boxes[np.argsort(-boxes[:, 6], kind="stable")]
-    numbers = range(1, length + 1, 3 if mode == "every third" else 1)
+    numbers = range(THIRDS.get(mode, 1), length + 1, 3 if mode in THIRDS else 1)
     tracker = Tracker()
     for number in np.loadtxt(sequence / "drop30.txt") if mode == "30% dropped" else numbers:
         rows = boxes[boxes[:, 0] == number]
@@ -138,8 +140,8 @@ def judge_accuracy(data):
         hota, _, switches = rows["mean of " + ", ".join(GROUPS)] = summed(rows[group] for group in GROUPS)
         for name, figures in rows.items():
             print("| {} | {} | {:.1f} | {:.1f} | {} |".format(mode, name, *figures), flush=True)
-        if hota < least or switches > MOST_SWITCHES:
-            yield f"{mode}: HOTA {hota:.2f} with {switches} switches, against {least} with {MOST_SWITCHES}"
+        if hota < least or switches > MOST_SWITCHES[mode]:
+            yield f"{mode}: HOTA {hota:.2f} with {switches} switches, against {least} with {MOST_SWITCHES[mode]}"
 
 
 def judge_time():

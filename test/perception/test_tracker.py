@@ -106,7 +106,9 @@ def parked_car(ahead, left):
     return (*pixels.min(1), *pixels.max(1), 0.95, 0) if np.ptp(pixels, axis=1).min() > 12 else None
 
 
-@pytest.mark.parametrize(("speed", "rate", "left"), [(8, 10, -3.2), (8, 5, 3.2), (4, 30, -2.5), (13, 15, 4), (10, 20, -3)])
+@pytest.mark.parametrize(
+    ("speed", "rate", "left"), [(8, 10, -3.2), (8, 5, 3.2), (4, 30, -2.5), (13, 15, 4), (10, 20, -3)]
+)
 def test_each_of_a_row_of_parked_cars_keeps_an_id_of_its_own(speed, rate, left):
     tracker = Tracker()
     pairs = set()
@@ -122,7 +124,9 @@ def test_who_enters_does_not_get_the_id_of_who_has_just_left(direction):
     pairs = set()
     for stamp in np.arange(0, 4, 0.1):
         places = 320 + direction * np.array([170 + 100 * stamp, 560 - 100 * stamp])
-        people = {n: (max(x - 20, 0), 250, min(x + 20, 640), 350, 0.9, 0) for n, x in enumerate(places) if -10 < x < 650}
+        people = {
+            n: (max(x - 20, 0), 250, min(x + 20, 640), 350, 0.9, 0) for n, x in enumerate(places) if -10 < x < 650
+        }
         pairs |= set(zip(people, ids(tracker, stamp, *people.values()), strict=True))
     assert pairs == {(0, -1), (0, 1), (1, -1), (1, 2)}
 
@@ -194,16 +198,18 @@ def test_jitter_in_the_stamps_changes_no_id(error_s):
     assert found[1:] == [[1]] * 59
 
 
-@pytest.mark.parametrize("error_s", [-1.7e9, -60, -2, -0.3, 0.3, 2, 60, 1e9, np.nan])
-def test_one_stray_stamp_ends_no_track(error_s):
-    tracker = Tracker()
-    for step in range(60):
-        is_stray = step % 20 == 10
-        found = ids(tracker, 1.7e9 + step / 10 + (error_s if is_stray else 0), box(100 + 8 * step), box(900))
-        if is_stray:
-            assert found[0] in (1, -1) and found[1] in (2, -1)
-        elif step:
-            assert found == [1, 2]
+@pytest.mark.parametrize("rate", [1, 10, 30])
+def test_one_stray_stamp_of_any_size_ends_no_track(rate):
+    sizes = np.geomspace(0.005, 1.7e9, 80)
+    for error_s in *sizes, *-sizes, *np.arange(-4, 4, 0.25) / rate, np.nan:
+        tracker = Tracker()
+        for step in range(14):
+            stamp = 1.7e9 + step / rate + (error_s if step == 8 else 0)
+            found = ids(tracker, stamp, box(100 + 6 * step), box(900))
+            if step == 8:
+                assert found[0] in (1, -1) and found[1] in (2, -1), error_s
+            elif step:
+                assert found == [1, 2], error_s
 
 
 @pytest.mark.parametrize("frames", [4, 10, 100])
@@ -325,7 +331,9 @@ def test_the_filter_agrees_with_the_textbooks_matrices():
         boxes["score"] = 1
         return boxes[0]
 
-    noise, speed, acceleration = (100 * each[0] for each in (internals._NOISE, internals._FIRST_SPEED, internals._ACCELERATION))
+    noise, speed, acceleration = (
+        100 * each[0] for each in (internals._NOISE, internals._FIRST_SPEED, internals._ACCELERATION)
+    )
     track = np.zeros(1, internals._TRACK)[0]
     internals._start(track, sighting(0))
     mean = np.zeros(2)

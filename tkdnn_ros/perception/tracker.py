@@ -1,7 +1,7 @@
 """Gives each object that one camera sees an id that lasts from frame to frame.
 
 Each frame, the tracks are predicted, moved with the camera, matched to the boxes, and corrected. Everything after
-`Tracker` is compiled, and `_step` is its one entry.
+`_homography` is compiled, and works on arrays of the records `_BOX` and `_TRACK`. `_step` gives the overview.
 """
 
 import itertools
@@ -40,57 +40,54 @@ _LEAST_LIFETIME_FRAMES = 3.5
 _LONGEST_USUAL_STEP_S = 0.5
 """A slower camera is tracked as if it had this interval. Over seconds, a speed says little about a place."""
 
-# The filter. These are standard deviations in box sizes and seconds, so that resolution and range do not matter.
+# The filter. Its standard deviations are in box sizes and seconds, so that resolution and range do not matter.
 _X, _Y, _WIDTH, _HEIGHT = range(4)
-_NOISE_X = 0.12
-_NOISE_Y = 0.14
-_NOISE_W = 0.12
-_NOISE_H = 0.069
-_SPEED_X = 5.3
-_SPEED_Y = 1.0
-_SPEED_S = 0.56
-_ACC_X = 0.95
-_ACC_Y = 0.053
-_ACC_S = 0.24
-_PERSPECTIVE = 0.62
+_NOISE = (0.19, 0.11, 0.18, 0.075)
+_FIRST_SPEED = (5.5, 1.2, 0.7, 0.7)
+_ACCELERATION = (1.0, 0.072, 0.13, 0.13)
+_PERSPECTIVE = 0.66
 """How much of a box's growth is taken for an approach. The rest is a side that comes into view, or noise."""
-_GROWTH_FADES_S = 0.13
+_GROWTH_FADES_S = 0.28
 """A lost track stops growing, as its last boxes were often cut by what hid it."""
-_COVER_NOISE = 1.4
-_VOTE_TAILS = 0.87
-_VOTE_DOUBT = 5.3
-_STILL_VOTE = 0.38
+_HORIZON_S = 3.0
+"""A track that has been lost for longer waits where it is, and grows no more doubtful."""
+_SCORE_GAIN = 0.2
 
-# Matching. Worth and costs are log likelihoods.
-_WORTH = 9.3
-_TAILS = 1.0
-_MISFIT_COST = 2.3
-_IOU_WORTH = 9.3
-_VAGUENESS_COST = 0.33
-_UNSEEN_COST_PER_S = 0.85
-_FAINT_COST = 6.2
-_COVER_COST = 17.0
-_OTHER_CLASS_COST = 8.7
-_UNCONFIRMED_PRIORITY = 0.12
-_FOOTING = 0.24
-_REACH = 7.6
+# The camera's own motion.
+_VOTE_TAILS = 0.62
+_VOTE_DOUBT = 3.9
+"""How much disagreement among the pairs shrinks their common step."""
+_STILL_VOTE = 0.31
+
+# Matching. Worths and costs are in the manner of log likelihoods, and were fitted to `benchmarks/tracking.py`.
+_WORTH = 10.0
+_IOU_WORTH = 8.9
+_MISFIT_COST = 2.9
+_MISFIT_TAILS = 0.93
+_VAGUENESS_COST = 0.49
+_UNSEEN_COST_PER_S = 0.67
+_FAINT_COST = 5.8
+_COVER_COST = 10.0
+_OTHER_CLASS_COST = 8.0
+_UNCONFIRMED_PRIORITY = 0.093
+_REACH = 5.0
 """How many standard deviations from its track a box may lie."""
 _CANDIDATES = 6
 """How many boxes each track may choose from, which keeps a crowd cheap."""
-_SCORE_GAIN = 0.2
 _DUPLICATE_IOU = 0.55
-_COVER_OWN = 0.8
 _BORDER_PX = 1.5
 _FAR_OUTSIDE_PX = 1e7
 
 # Confirmation.
 _SURE_SCORE = 0.75
-"""Two sightings with this score confirm a track. Fainter ones count for much less."""
+"""Two sightings with this score confirm a track. Fainter ones count for much less, down to `_LEAST_EVIDENCE`."""
+_LEAST_EVIDENCE = 0.15
 _STEADY_S = 0.39
 _STEADY_SIGHTINGS = 3
-"""A track of any score is confirmed once it is this old, and has this many sightings."""
-_COVER_STEADY = 1.6
-_COVER_EVIDENCE = 2.8
+"""A track of any score is confirmed once it is `_STEADY_S` old, and has this many sightings."""
+_CLEAR_COVER = 0.36
+"""A box that is covered more than this is no sighting, but counts `_COVERED_SIGHTING`."""
+_COVERED_SIGHTING = -0.35
 _UNCONFIRMED_LIFETIME_S = 0.15
 _UNCONFIRMED = -1
 _NEEDS_ID = -2
@@ -234,10 +231,10 @@ class Tracker:
         One stamp cannot tell a stray from a new clock. So a jump ends the tracks, and the next stamp brings them back
         if it belongs to the clock of before.
         """
-        jump = abs(stamp - self._state.stamp)
-        if jump > _JITTER_S and -_JITTER_S <= stamp - self._previous.stamp < jump:
-            return self._previous
-        return self._state
+        last = self._state.stamp
+        before = self._previous.stamp
+        was_stray = last > stamp + _JITTER_S or last < before
+        return self._previous if was_stray and stamp >= before - _JITTER_S else self._state
 
 
 def warm_up() -> None:
@@ -295,17 +292,20 @@ def _step(
     for index in range(len(old)):
         tracks[count] = old[index]
         track = tracks[count]
-        _predict(track, seconds)
+        _predict(track, min(seconds, max(_HORIZON_S - track["unseen_s"], 0.0)))
+        track["unseen_s"] += seconds
+        track["age_s"] += seconds
         if _is_alive(track, lifetime_s) and (len(warp) == 0 or _turn(track["value"], warp)):
             count += 1
 
-    # The first round's pairs only tell how the camera has moved.
     live = tracks[:count]
-    for is_vote in (True, False):
+    for is_vote in (True, False):  # the first round's pairs only tell how the camera has moved
         choices, worths = _candidates(live, boxes, from_left, view[1], is_vote)
         chosen = _assign(choices, worths, len(boxes))
-        if is_vote:
-            _follow_camera(live, boxes, chosen)
+        for axis in range(2 if is_vote else 0):
+            step = _common_step(live, boxes, chosen, axis)
+            for index in range(count):
+                live[index]["value"][axis] += step
 
     for row in range(len(boxes)):
         track_id[row] = _UNCONFIRMED
@@ -362,12 +362,18 @@ def _find_cover(boxes: Records, from_left: Indices) -> None:
                 if not abs(other["value"][_X] - value[_X]) < value[_WIDTH]:
                     break
                 if other["class_id"] == box["class_id"] and other["score"] < box["score"]:
-                    shared = _overlap(value, other["value"])
-                    if shared > 0:
-                        area = _area(other["value"])
-                        other["cover"] = max(
-                            other["cover"], shared / area * min(area / _area(value), 1.0) ** (1 - min(_COVER_OWN, 1.0))
-                        )
+                    other["cover"] = max(other["cover"], _cover(other["value"], value))
+
+
+@compiled
+def _cover(value: Floats, better: Floats) -> float:
+    """The share of a box that lies on a better one, unless it shows something smaller that stands in front."""
+    foot = value[_Y] + value[_HEIGHT] / 2
+    better_foot = better[_Y] + better[_HEIGHT] / 2
+    is_in_front = foot > better_foot - 0.05 * better[_HEIGHT]
+    if is_in_front and value[_HEIGHT] < 0.6 * better[_HEIGHT]:
+        return 0.0
+    return _overlap(value, better) / _area(value)
 
 
 @compiled
@@ -397,14 +403,9 @@ def _unit(value: Floats, axis: int) -> float:
 
 
 @compiled
-def _noise(axis: int) -> float:
-    return (_NOISE_X, _NOISE_Y, _NOISE_W, _NOISE_H)[axis] ** 2
-
-
-@compiled
 def _box_variance(box: Record, axis: int) -> float:
-    """How far a box strays from its object. One that is faint, or lies on another, strays further."""
-    return float(_noise(axis) * (1 + _COVER_NOISE * box["cover"]) / box["score"] ** 2)
+    """How far a box strays from its object. A faint one strays further."""
+    return float((_NOISE[axis] / box["score"]) ** 2)
 
 
 @compiled
@@ -415,7 +416,7 @@ def _start(track: Record, box: Record) -> None:
         track["rate"][axis] = 0.0
         track["variance"][axis] = _box_variance(box, axis)
         track["covariance"][axis] = 0.0
-        track["rate_variance"][axis] = (_SPEED_X, _SPEED_Y, _SPEED_S, _SPEED_S)[axis] ** 2
+        track["rate_variance"][axis] = _FIRST_SPEED[axis] ** 2
     track["score"] = box["score"]
     track["evidence"] = track["sightings"] = track["age_s"] = 0.0
     track["id"] = _UNCONFIRMED
@@ -437,13 +438,11 @@ def _predict(track: Record, seconds: float) -> None:
         value[axis + 2] *= math.exp(min(max(growth, -1.0), 1.0))
         rate[axis + 2] *= zoom
     for axis in range(4):
-        noise = (_ACC_X, _ACC_Y, _ACC_S, _ACC_S)[axis] ** 2 * seconds
+        noise = _ACCELERATION[axis] ** 2 * seconds
         drift = track["rate_variance"][axis] * seconds
         track["variance"][axis] += seconds * (2 * track["covariance"][axis] + drift + noise * seconds / 3)
         track["covariance"][axis] += drift + noise * seconds / 2
         track["rate_variance"][axis] += noise
-    track["unseen_s"] += seconds
-    track["age_s"] += seconds
 
 
 @compiled
@@ -493,41 +492,32 @@ def _turn(value: Floats, warp: Floats) -> bool:
 
 
 @compiled
-def _follow_camera(tracks: Records, boxes: Records, chosen: Indices) -> None:
-    """Moves all tracks by the step from track to box on which the pairs agree, which takes out a pan or a jolt."""
-    for axis in range(2):
-        shift = disagreement = 0.0
-        votes = 0
-        for _ in range(3):  # each round gives less weight to the pairs that disagree with the last
-            total = squares = weights = 0.0
-            votes = 0
-            for index in range(len(tracks)):
-                if chosen[index] < 0:
-                    continue
-                track = tracks[index]
-                box = boxes[chosen[index]]
-                step = box["value"][axis] - track["value"][axis]
-                size = track["value"][axis + 2]
-                spread = (track["variance"][axis] + _box_variance(box, axis)) * size * size
-                weight = math.sqrt(size) / (spread + (step - shift) ** 2 / _VOTE_TAILS)
-                total += weight * step
-                squares += weight * step * step
-                weights += weight
-                votes += 1
-            if votes < 2:  # a lone object must not pass for the camera
-                return
-            shift = total / weights
-            disagreement = squares / weights - shift * shift
-        if shift:
-            shift *= (
-                shift
-                * shift
-                / (shift * shift + _VOTE_DOUBT * max(disagreement, 0.0) / (votes - 1))
-                * (votes - 1)
-                / (votes - 1 + _STILL_VOTE)
-            )
+def _common_step(tracks: Records, boxes: Records, chosen: Indices, axis: int) -> float:
+    """The step in pixels from track to box on which the pairs agree, as after a pan or a jolt of the camera."""
+    mean = disagreement = 0.0
+    others = 0
+    for _ in range(3):  # each round gives less weight to the pairs that disagree with the last
+        total = squares = weights = 0.0
+        others = -1
         for index in range(len(tracks)):
-            tracks[index]["value"][axis] += shift
+            if chosen[index] < 0:
+                continue
+            track = tracks[index]
+            box = boxes[chosen[index]]
+            step = box["value"][axis] - track["value"][axis]
+            size = track["value"][axis + 2]
+            spread = (track["variance"][axis] + _box_variance(box, axis)) * size * size
+            weight = math.sqrt(size) / (spread + (step - mean) ** 2 / _VOTE_TAILS)
+            total += weight * step
+            squares += weight * step * step
+            weights += weight
+            others += 1
+        if others < 1:  # a lone object must not pass for the camera
+            return 0.0
+        mean = total / weights
+        disagreement = max(squares / weights - mean * mean, 0.0)
+    agreement = mean * mean / max(mean * mean + _VOTE_DOUBT * disagreement / others, 1e-12)
+    return mean * agreement * others / (others + _STILL_VOTE)
 
 
 @compiled
@@ -578,7 +568,7 @@ def _clip(value: Floats, border: Floats, visible: Floats) -> bool:
 @compiled
 def _reach(track: Record, axis: int) -> float:
     """How many pixels from a track its box may lie, even a faint one."""
-    return _REACH * _unit(track["value"], axis) * math.sqrt(track["variance"][axis] + 3 * _noise(axis))
+    return _REACH * _unit(track["value"], axis) * math.sqrt(track["variance"][axis] + 3 * _NOISE[axis] ** 2)
 
 
 @compiled
@@ -601,7 +591,7 @@ def _worth(track: Record, expected: Floats, box: Record) -> float:
     seen = box["value"]
     offsets = (
         (seen[_X] - expected[_X]) / _unit(track["value"], _X),
-        (seen[_Y] - expected[_Y] + _FOOTING * (seen[_HEIGHT] - expected[_HEIGHT])) / _unit(track["value"], _Y),
+        (seen[_Y] - expected[_Y]) / _unit(track["value"], _Y),
         math.log(seen[_WIDTH] / expected[_WIDTH]),
         math.log(seen[_HEIGHT] / expected[_HEIGHT]),
     )
@@ -610,15 +600,15 @@ def _worth(track: Record, expected: Floats, box: Record) -> float:
     for axis in range(4):
         spread = track["variance"][axis] + _box_variance(box, axis)
         misfit += offsets[axis] ** 2 / spread
-        vagueness *= spread / _noise(axis)
+        vagueness *= spread / _NOISE[axis] ** 2
     worth = _WORTH + _IOU_WORTH * _iou(expected, seen)
-    worth -= _MISFIT_COST * math.log(1 + misfit / _TAILS)  # Student's t, since objects swerve and boxes jump
+    worth -= _MISFIT_COST * math.log(1 + misfit / _MISFIT_TAILS)  # Student's t, since objects swerve and boxes jump
     worth -= _VAGUENESS_COST * math.log(vagueness)
-    worth -= _UNSEEN_COST_PER_S * track["unseen_s"]
+    worth -= _UNSEEN_COST_PER_S * min(track["unseen_s"], _HORIZON_S)
     worth -= (_FAINT_COST + _COVER_COST * box["cover"]) * (1 - box["score"])
     if box["class_id"] != track["class_id"]:
         worth -= _OTHER_CLASS_COST
-    priority = math.sqrt(track["score"]) * (_UNCONFIRMED_PRIORITY if track["id"] == _UNCONFIRMED else 1.0)
+    priority = track["score"] * (_UNCONFIRMED_PRIORITY if track["id"] == _UNCONFIRMED else 1.0)
     return float(worth * priority)
 
 
@@ -641,7 +631,7 @@ def _assign(choices: Indices, worths: Floats, box_count: int) -> Indices:
         track = loser = newcomer
         least = so_far = 0.0
         end = -1
-        while True:
+        while True:  # Dijkstra's search, in which a step is a track that takes another's box
             for slot in range(choices.shape[1]):
                 box = choices[track, slot]
                 if box < 0:
@@ -675,7 +665,7 @@ def _assign(choices: Indices, worths: Floats, box_count: int) -> Indices:
             if so_far + profit[track] < least:
                 least = so_far + profit[track]
                 loser = track
-        for place in range(settled):
+        for place in range(settled):  # the new prices keep each track content with its box
             box = reached[place]
             price[box] += least - loss[box]
             profit[owner[box]] -= least - loss[box]
@@ -686,7 +676,9 @@ def _assign(choices: Indices, worths: Floats, box_count: int) -> Indices:
         while end >= 0:
             track = bidder[end]
             owner[end] = track
-            chosen[track], end = end, chosen[track]
+            given_up = chosen[track]
+            chosen[track] = end
+            end = given_up
         for place in range(count):
             bidder[reached[place]] = -1
     return chosen
@@ -713,11 +705,13 @@ def _count_sighting(track: Record, box: Record) -> None:
     track["score"] += _SCORE_GAIN * (box["score"] - track["score"])
     track["unseen_s"] = 0.0
     track["misses"] = 0
-    track["sightings"] += (1.0 if box["is_strong"] else 0.5) * (1 - _COVER_STEADY * box["cover"] * (track["age_s"] > 0))
+    if box["cover"] < _CLEAR_COVER or track["age_s"] == 0:
+        track["sightings"] += 1.0 if box["is_strong"] else 0.5
+    else:
+        track["sightings"] += _COVERED_SIGHTING
     if track["id"] == _UNCONFIRMED and box["is_strong"]:
-        track["evidence"] += min(0.5 * (box["score"] / _SURE_SCORE) ** 4, 0.9) / (
-            1 + _COVER_EVIDENCE * box["cover"] * (1 - box["score"])
-        )
+        evidence = min(max(0.5 * (box["score"] / _SURE_SCORE) ** 4, _LEAST_EVIDENCE), 0.9)
+        track["evidence"] += evidence * (1 - box["cover"] * (1 - box["score"]))
         is_steady = track["age_s"] >= _STEADY_S and track["sightings"] >= _STEADY_SIGHTINGS
         if track["evidence"] >= 1 or is_steady:
             track["id"] = _NEEDS_ID

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -56,16 +56,18 @@ class Tracking:
             camera = self._geometry.camera(inputs.info, *result.size, inputs.is_rectified)
         except GeometryError:
             return None
-        frame_id = camera.frame_id or sample.header.frame_id
+        pose_at = partial(
+            self._geometry.optical_transform, self._fixed_frame, camera.frame_id or sample.header.frame_id
+        )
         last = self._last_poses.get(name)
         for lag_ns in _LAGS_NS:
             with suppress(GeometryError):
-                now = self._geometry.transform(self._fixed_frame, frame_id, sample.header.stamp_ns - lag_ns)
+                now = pose_at(sample.header.stamp_ns - lag_ns)
                 self._last_poses[name] = _Pose(sample.seconds, lag_ns, now)
                 if last and last.stamp == stamp_before and last.lag_ns == lag_ns:
                     before = last.matrix
                 else:
-                    before = self._geometry.transform(self._fixed_frame, frame_id, round(stamp_before * 1e9) - lag_ns)
+                    before = pose_at(round(stamp_before * 1e9) - lag_ns)
                 to_pixels, from_pixels = _projections(camera)
                 return to_pixels @ now[:3, :3].T @ before[:3, :3] @ from_pixels
         return None

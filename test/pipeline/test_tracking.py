@@ -1,0 +1,99 @@
+"""The tracking stage on a robot that jerks round, with real transforms and a real calibration."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from rosbags.typesys import Stores, get_typestore
+from scipy.spatial.transform import Rotation
+
+from tkdnn_ros import Detections
+from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.geometry.camera_info import encode_camera_info
+from tkdnn_ros.messages.results import Header
+from tkdnn_ros.options import PipelineOptions
+from tkdnn_ros.perception.camera_model import CameraInfo
+from tkdnn_ros.pipeline.geometry.store import Geometry
+from tkdnn_ros.pipeline.geometry.topics import TF, TF_STATIC, CameraInputs
+from tkdnn_ros.pipeline.sample import Result, Sample
+from tkdnn_ros.pipeline.tracking import Tracking
+
+STORE = get_typestore(Stores.ROS2_HUMBLE)
+CAMERA = Camera(topic="/front/image_raw", name="front")
+K = np.array([[600.0, 0, 640], [0, 600, 360], [0, 0, 1]])
+START_NS = 1_700_000_000 * 10**9
+FRAME_NS = 100_000_000
+YAWS = [0, 0, 0, 0, 0, 15, 15, 0, -15, 0, 0]
+"""Degrees in each frame. Each jerk puts every person where a neighbour was."""
+
+
+def make(kind, *fields):
+    return STORE.types[kind.replace("/", "/msg/")](*fields)
+
+
+class Robot:
+    """Three people stand 15 degrees apart before it."""
+
+    def __init__(self, frame="optical", **settings):
+        inputs = CameraInputs.of(CAMERA, PipelineOptions(), str)
+        self.frame = frame
+        self.geometry = Geometry({CAMERA.name: inputs})
+        self.tracking = Tracking(self.geometry, "odom", itertools.count(1), **settings)
+        info = CameraInfo(frame, 1280, 720, "plumb_bob", (0.0,) * 5, (*K.flat,), (0.0,) * 9, (0.0,) * 12)
+        self.geometry.add(inputs.info, memoryview(encode_camera_info(Header.at(0, frame), info)))
+        self.link(TF_STATIC, "base_link", "camera_link", 0, (0, 0, 0))
+        self.link(TF_STATIC, "camera_link", "optical", 0, (-90, 0, -90))
+
+    def link(self, topic, parent, child, stamp_ns, degrees):
+        header = make("std_msgs/Header", make("builtin_interfaces/Time", *divmod(stamp_ns, 10**9)), parent)
+        turn = make("geometry_msgs/Quaternion", *Rotation.from_euler("xyz", degrees, degrees=True).as_quat())
+        motion = make("geometry_msgs/Transform", make("geometry_msgs/Vector3", 0, 0, 0), turn)
+        message = make("tf2_msgs/TFMessage", [make("geometry_msgs/TransformStamped", header, child, motion)])
+        self.geometry.add(topic, memoryview(bytes(STORE.serialize_cdr(message, message.__msgtype__))))
+
+    def turn(self, stamp_ns, yaw):
+        self.link(TF, "odom", "base_link", stamp_ns, (0, 0, yaw))
+
+    def ids(self, stamp_ns, yaw):
+        x = 640 + 600 * np.tan(np.radians(yaw + np.array([[-15], [0], [15]])))
+        boxes = np.float32(x * [1, 0, 1, 0] + [-20, 310, 20, 410])
+        found = Detections(boxes, np.full(3, 0.9, np.float32), np.zeros(3, np.int32), ("person",))
+        look = SimpleNamespace(thresholds=np.float32([0.3]))
+        result = Result(Sample(CAMERA, Header.at(stamp_ns, self.frame), None), found, look, (1280, 720))
+        self.tracking.track(result)
+        return result.detections.track_id.tolist()
+
+
+@pytest.mark.parametrize("frame", ["optical", "camera_link"])
+@pytest.mark.parametrize("late_ns", [0, 50_000_000], ids=["in time", "late"])
+def test_the_robots_turn_is_taken_out(frame, late_ns):
+    robot = Robot(frame)
+    for step, yaw in enumerate(YAWS):
+        stamp_ns = START_NS + step * FRAME_NS
+        robot.turn(stamp_ns - late_ns, yaw)
+        assert robot.ids(stamp_ns, yaw) == ([1, 2, 3] if step else [-1] * 3)
+
+
+def test_without_transforms_the_same_turn_passes_ids_on():
+    robot = Robot()
+    found = [robot.ids(START_NS + step * FRAME_NS, yaw) for step, yaw in enumerate(YAWS)]
+    assert found[4:6] == [[1, 2, 3], [2, 3, -1]]
+
+
+@pytest.mark.parametrize("error_ns", [-400_000_000, 100 * 10**9])
+def test_the_turn_across_a_stray_stamp_is_taken_out_once(error_ns):
+    robot = Robot()
+    for step, yaw in enumerate(YAWS):
+        stamp_ns = START_NS + step * FRAME_NS
+        robot.turn(stamp_ns, yaw)
+        found = robot.ids(stamp_ns + error_ns * (step == 5), yaw)
+        assert found == ([-1] * 3 if step in (0, 5) else [1, 2, 3])
+
+
+@pytest.mark.parametrize(("lifetime_s", "expected"), [(1, [-1] * 3), (8, [1, 2, 3])])
+def test_the_lifetime_reaches_each_tracker(lifetime_s, expected):
+    robot = Robot(lifetime_s=lifetime_s)
+    for step in range(5):
+        robot.ids(START_NS + step * FRAME_NS, 0)
+    assert robot.ids(START_NS + 5 * 10**9, 0) == expected
