@@ -42,10 +42,10 @@ _LONGEST_USUAL_STEP_S = 0.5
 
 # The filter. Its standard deviations are in box sizes and seconds, so that resolution and range do not matter.
 _X, _Y, _WIDTH, _HEIGHT = range(4)
-_NOISE = (0.19, 0.11, 0.18, 0.075)
-_FIRST_SPEED = (5.5, 1.2, 0.7, 0.7)
-_ACCELERATION = (1.0, 0.072, 0.13, 0.13)
-_PERSPECTIVE = 0.66
+_NOISE = (0.18, 0.12, 0.14, 0.091)
+_FIRST_SPEED = (4.4, 0.86, 0.82, 0.82)
+_ACCELERATION = (0.94, 0.11, 0.15, 0.15)
+_PERSPECTIVE = 0.71
 """How much of a box's growth is taken for an approach. The rest is a side that comes into view, or noise."""
 _GROWTH_FADES_S = 0.28
 """A lost track stops growing, as its last boxes were often cut by what hid it."""
@@ -54,22 +54,22 @@ _HORIZON_S = 3.0
 _SCORE_GAIN = 0.2
 
 # The camera's own motion.
-_VOTE_TAILS = 0.62
-_VOTE_DOUBT = 3.9
+_VOTE_TAILS = 0.66
+_VOTE_DOUBT = 4.0
 """How much disagreement among the pairs shrinks their common step."""
-_STILL_VOTE = 0.31
+_STILL_VOTE = 0.46
 
 # Matching. Worths and costs are in the manner of log likelihoods, and were fitted to `benchmarks/tracking.py`.
-_WORTH = 10.0
-_IOU_WORTH = 8.9
-_MISFIT_COST = 2.9
-_MISFIT_TAILS = 0.93
-_VAGUENESS_COST = 0.49
-_UNSEEN_COST_PER_S = 0.67
-_FAINT_COST = 5.8
-_COVER_COST = 10.0
-_OTHER_CLASS_COST = 8.0
-_UNCONFIRMED_PRIORITY = 0.093
+_WORTH = 11.0
+_IOU_WORTH = 6.5
+_MISFIT_COST = 2.4
+_MISFIT_TAILS = 0.6
+_VAGUENESS_COST = 0.48
+_UNSEEN_COST_PER_S = 0.54
+_FAINT_COST = 6.5
+_COVER_COST = 11.0
+_OTHER_CLASS_COST = 7.7
+_UNCONFIRMED_PRIORITY = 0.16
 _REACH = 5.0
 """How many standard deviations from its track a box may lie."""
 _CANDIDATES = 6
@@ -87,7 +87,7 @@ _STEADY_SIGHTINGS = 3
 """A track of any score is confirmed once it is `_STEADY_S` old, and has this many sightings."""
 _CLEAR_COVER = 0.36
 """A box that is covered more than this is no sighting, but counts `_COVERED_SIGHTING`."""
-_COVERED_SIGHTING = -0.35
+_COVERED_SIGHTING = -0.3
 _UNCONFIRMED_LIFETIME_S = 0.15
 _UNCONFIRMED = -1
 _NEEDS_ID = -2
