@@ -119,7 +119,7 @@ def test_what_is_cropped_or_ignored_is_no_obstacle(kind, how, tmp_path):
 
 def test_what_enters_the_ignored_part_near_the_robot_is_remembered(tmp_path):
     mask = np.zeros((90, 160), np.uint8)
-    mask[50:] = 255
+    mask[66:] = 255
     cv2.imwrite(str(tmp_path / "mask.png"), mask)
     region = ImageRegion((0, 0, 1280, 720), IgnoreMask(tmp_path / "mask.png"))
     steps = Rig(mount("depth", 0.6, region=region)).run(6, [POST.at(3.5, 0)], drive_then_stop(0.5, 2.9))

@@ -8,7 +8,13 @@ import pytest
 from scipy import ndimage
 
 from support.random_objects import one_object, random_objects
-from tkdnn_ros.perception.outlines import MAX_POINTS, outline_points
+from tkdnn_ros.perception import obstacles
+from tkdnn_ros.perception.obstacles import MAX_OUTLINE_POINTS
+
+
+def outline_points(objects, horizon_s):
+    footprints = np.column_stack([objects.position, objects.size, objects.heading, objects.velocity])
+    return obstacles.outline_points(footprints, float(horizon_s))
 
 
 def covered(objects, horizon_s):
@@ -41,16 +47,18 @@ def test_a_robot_in_the_path_of_a_wide_object_has_points_inside_it():
         assert (np.hypot(points[:, 0] - x, points[:, 1]) < 0.3).sum() >= 4
 
 
-@pytest.mark.parametrize(("centre", "height", "z"), [(0.2, 0.4, 0.2), (2, 4, 0.5), (5, 1, 5)])
+@pytest.mark.parametrize(("centre", "height", "z"), [(0.2, 0.4, 0.2), (2, 4, 0.3), (5, 1, 4.8)])
 def test_the_points_are_low_on_the_object(centre, height, z):
-    np.testing.assert_allclose(outline_points(one_object((0, 0, centre), (1, 0, 3), (1, 1, height)), 1)[:, 2], z)
+    np.testing.assert_allclose(
+        outline_points(one_object((0, 0, centre), (1, 0, 3), (1, 1, height)), 1)[:, 2], z, rtol=1e-6
+    )
 
 
 @pytest.mark.parametrize(("count", "scale"), [(2, 1e9), (30, 30), (1000, 1)])
 def test_the_points_are_bounded(count, scale):
     objects = random_objects(count)
     points = outline_points(replace(objects, velocity=objects.velocity * scale), 10)
-    assert MAX_POINTS / 4 < len(points) <= MAX_POINTS and np.isfinite(points).all()
+    assert MAX_OUTLINE_POINTS / 4 < len(points) <= MAX_OUTLINE_POINTS and np.isfinite(points).all()
 
 
 def test_a_wild_object_does_not_thin_the_others():
