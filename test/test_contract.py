@@ -78,9 +78,10 @@ def random_cameras(random):
 def test_freshness_never_vouches_for_a_camera_that_has_not_just_looked(kind):
     random = np.random.default_rng(0)
     breaches = []
-    for _ in range(300 if kind == "any" else 60):
+    kinds = [*STAMP_FAULTS, "black", "jump", "jump"] if kind == "any" else [kind]
+    for _ in range(600 if kind == "any" else 30):
         rates, required = random_cameras(random)
-        faults = random_faults(random, list(rates), [*STAMP_FAULTS, "black"] if kind == "any" else [kind], until=4.0)
+        faults = random_faults(random, list(rates), kinds, until=4.0)
         if breach := breach_of_freshness(rates, required, faults):
             breaches.append(f"{breach}: {rates}, required {required}, {faults}")
     assert not breaches, f"{len(breaches)} breaches, such as {min(breaches, key=len)}"

@@ -40,8 +40,16 @@ def random_faults(random, streams, kinds, until):
         start = max(round(random.uniform(-0.4, until - 0.5), 2), 0.0)
         end = min(start + float(random.choice([0.15, 0.5, 1.2, 2.5])), until)
         jump_s = float(random.choice(_JUMPS_S))
-        faults.append(Fault(str(random.choice(streams)), str(random.choice(kinds)), start, end, jump_s))
+        fault = Fault(str(random.choice(streams)), str(random.choice(kinds)), start, end, jump_s)
+        if not any(_is_undetectable(fault, other) or _is_undetectable(other, fault) for other in faults):
+            faults.append(fault)
     return faults
+
+
+def _is_undetectable(delay, shift):
+    """Old content under a stamp that is wrong by as much looks like a fresh message."""
+    overlaps = delay.stream == shift.stream and delay.start < shift.end and shift.start < delay.end
+    return overlaps and delay.kind in ("stall", "repeat") and shift.kind in ("jump", "stray")
 
 
 def messages(stream, rate_hz, phase, seconds, faults):
