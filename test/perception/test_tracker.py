@@ -10,7 +10,7 @@ from scipy.optimize import linear_sum_assignment
 
 from tkdnn_ros import Detections, TkdnnError, Tracker
 from tkdnn_ros.perception import tracker as internals
-from tkdnn_ros.perception.tracker import LIFETIME_S, MAX_TRACKS
+from tkdnn_ros.perception.tracker import LIFETIME_S, MAX_TRACKS, Travel
 
 CAMERA = np.array([[600, 0, 640], [0, 600, 360], [0, 0, 1.0]])
 
@@ -116,6 +116,37 @@ def test_each_of_a_row_of_parked_cars_keeps_an_id_of_its_own(speed, rate, left):
         cars = {n: seen for n in range(5) if (seen := parked_car(14 + 6 * n - speed * stamp, left))}
         pairs |= {pair for pair in zip(cars, ids(tracker, stamp, *cars.values()), strict=True) if pair[1] >= 0}
     assert pairs == {(n, n + 1) for n in range(5)}
+
+
+def ahead(metres, height_m=1.5):
+    """The travel of the camera of `parked_car`."""
+    return Travel(-metres * np.array([320, 180, 1]) / 400, np.array([height_m]))
+
+
+@pytest.mark.parametrize("height_m", [1.3, 1.7])
+@pytest.mark.parametrize(("speed", "rate"), [(8, 3), (14, 5), (25, 10)])
+def test_with_its_travel_known_a_camera_may_pass_half_a_car_in_each_frame(speed, rate, height_m):
+    tracker = Tracker()
+    pairs = set()
+    for stamp in np.arange(0, 50 / speed, 1 / rate):
+        cars = {n: seen for n in range(5) if (seen := parked_car(24 + 6 * n - speed * stamp, -3.2))}
+        tracked = tracker.update(frame(*cars.values()), stamp, travel=ahead(speed / rate, height_m))
+        pairs |= {pair for pair in zip(cars, tracked.track_id.tolist(), strict=True) if pair[1] >= 0}
+    assert pairs == {(n, n + 1) for n in range(5)}
+
+
+@pytest.mark.parametrize("acceleration", [3, 1000], ids=["from a standstill", "at speed"])
+@pytest.mark.parametrize(("gap_m", "left"), [(10, 0), (25, 0), (9, 3.5)])
+@pytest.mark.parametrize("rate", [5, 10, 30])
+def test_a_car_that_drives_along_keeps_its_id(rate, gap_m, left, acceleration):
+    random = np.random.default_rng(0)
+    tracker = Tracker()
+    found = []
+    for stamp in np.arange(0, 10, 1 / rate):
+        car = parked_car(gap_m + np.sin(stamp), left) + np.r_[random.normal(0, 0.5, 4), 0, 0]
+        travel = ahead(min(acceleration * stamp, 2 * gap_m) / rate)
+        found += tracker.update(frame(car), stamp, travel=travel).track_id.tolist()
+    assert set(found[1:]) == {1}
 
 
 @pytest.mark.parametrize("direction", [1, -1])
@@ -321,7 +352,8 @@ def test_no_kind_of_input_is_compiled_after_the_warm_up():
     other = replace(given, xyxy=xyxy, score=np.float16(given.score), class_id=np.uint8(given.class_id))
     for stamp, warp in (1, np.eye(3, dtype=int)), (np.float32(2), np.eye(3).T), (3.0, np.eye(3).tolist()):
         assert tracker.update(other, stamp, warp).track_id.tolist() == [1, 2]
-    assert len(internals._read_boxes.signatures) == len(internals._step.signatures) == 1
+    tracker.update(other, 4, travel=Travel([0, 0, 0], np.float32([[1.7, 0], [0.5, 0]])[:, 0]))
+    assert [len(each.signatures) for each in (internals._read_boxes, internals._advance, internals._match)] == [1] * 3
 
 
 def test_the_filter_agrees_with_the_textbooks_matrices():

@@ -45,10 +45,10 @@ class Robot:
         self.link(TF_STATIC, "base_link", "camera_link", 0, (0, 0, 0))
         self.link(TF_STATIC, "camera_link", "optical", 0, (-90, 0, -90))
 
-    def link(self, topic, parent, child, stamp_ns, degrees):
+    def link(self, topic, parent, child, stamp_ns, degrees, place=(0, 0, 0)):
         header = make("std_msgs/Header", make("builtin_interfaces/Time", *divmod(stamp_ns, 10**9)), parent)
         turn = make("geometry_msgs/Quaternion", *Rotation.from_euler("xyz", degrees, degrees=True).as_quat())
-        motion = make("geometry_msgs/Transform", make("geometry_msgs/Vector3", 0, 0, 0), turn)
+        motion = make("geometry_msgs/Transform", make("geometry_msgs/Vector3", *place), turn)
         message = make("tf2_msgs/TFMessage", [make("geometry_msgs/TransformStamped", header, child, motion)])
         self.geometry.add(topic, memoryview(bytes(STORE.serialize_cdr(message, message.__msgtype__))))
 
@@ -58,6 +58,9 @@ class Robot:
     def ids(self, stamp_ns, yaw):
         x = 640 + 600 * np.tan(np.radians(yaw + np.array([[-15], [0], [15]])))
         boxes = np.float32(x * [1, 0, 1, 0] + [-20, 310, 20, 410])
+        return self.track(stamp_ns, boxes)
+
+    def track(self, stamp_ns, boxes):
         found = Detections(boxes, np.full(3, 0.9, np.float32), np.zeros(3, np.int32), ("person",))
         look = SimpleNamespace(thresholds=np.float32([0.3]))
         result = Result(Sample(CAMERA, Header.at(stamp_ns, self.frame), None), found, look, (1280, 720))
@@ -73,6 +76,31 @@ def test_the_robots_turn_is_taken_out(frame, late_ns):
         stamp_ns = START_NS + step * FRAME_NS
         robot.turn(stamp_ns - late_ns, yaw)
         assert robot.ids(stamp_ns, yaw) == ([1, 2, 3] if step else [-1] * 3)
+
+
+def people(ahead, lefts):
+    """The boxes of people who are 1.7 m tall, before a camera at half that height."""
+    x = 640 - 600 * np.array(lefts)[:, None] / ahead
+    return np.float32(x * [1, 0, 1, 0] + [0, 360, 0, 360] + np.array([-0.25, -0.85, 0.25, 0.85]) * 600 / ahead)
+
+
+@pytest.mark.parametrize(("is_told", "expected"), [(True, [1, 2, 3]), (False, [2, 3, -1])])
+def test_the_robots_travel_is_taken_out(is_told, expected):
+    """It faces along y, and steps 1 m to its right, which puts each person where a neighbour was."""
+    robot = Robot()
+    for step, aside in enumerate([0, 0, 0, 0, 0, 1]):
+        stamp_ns = START_NS + 5 * step * FRAME_NS
+        robot.link(TF, "odom", "base_link", stamp_ns, (0, 0, 90), (5 + aside * is_told, 7, 0))
+        found = robot.track(stamp_ns, people(6, np.array([-1, 0, 1]) + aside))
+    assert found == expected
+
+
+def test_a_jump_of_the_robots_pose_moves_no_track():
+    robot = Robot()
+    for step in range(12):
+        stamp_ns = START_NS + step * FRAME_NS
+        robot.link(TF, "odom", "base_link", stamp_ns, (0, 0, 0), (0, int(step > 6), 0))
+        assert robot.track(stamp_ns, people(6, [-1, 0, 1])) == ([1, 2, 3] if step else [-1] * 3)
 
 
 def test_without_transforms_the_same_turn_passes_ids_on():

@@ -1,7 +1,7 @@
 """Gives each object that one camera sees an id that lasts from frame to frame.
 
 Each frame, the tracks are predicted, moved with the camera, matched to the boxes, and corrected. Everything after
-`_homography` is compiled, and works on arrays of the records `_BOX` and `_TRACK`. `_step` gives the overview.
+`_homography` is compiled, and works on arrays of the records `_BOX` and `_TRACK`. `_advance` and `_match` lead it.
 """
 
 import itertools
@@ -119,9 +119,23 @@ _TRACK = np.dtype(
         ("misses", "i8"),  # frames in a row
         ("class_id", "i8"),
         ("id", "i8"),
-    ]
+        ("follows_travel", "?"),  # if not, `rate` holds what the camera's travel does to it too
+    ],
+    align=True,
 )
 _NO_WARP = np.empty((0, 3))
+
+
+class Travel(NamedTuple):
+    """How a camera has moved from its place since the last frame, and what tells how far away its boxes are."""
+
+    parallax: Floats
+    """K t / fy, where K is the camera matrix, and t the last frame's origin in this one's optical frame."""
+    heights_m: Floats
+    """The usual height of each class, or NaN."""
+
+
+_NO_TRAVEL = Travel(np.zeros(3), np.empty(0))
 
 
 class _State(NamedTuple):
@@ -177,19 +191,29 @@ class Tracker:
         self._state = _State(math.nan, (), np.empty(0, _TRACK), view)
         self._previous = self._state
 
-    def update(self, detections: Detections, stamp: float, warp: NDArray[np.floating] | None = None) -> Detections:
+    def update(
+        self,
+        detections: Detections,
+        stamp: float,
+        warp: NDArray[np.floating] | None = None,
+        travel: Travel | None = None,
+    ) -> Detections:
         """Gives a frame's boxes their ids.
 
         Args:
             detections: The frame's boxes, from the score `WEAK_SCORE` on.
             stamp: The frame's time in seconds. Stamps that start again from an earlier time end all tracks.
             warp: For a camera whose rotation is known, the 3 x 3 homography from the last frame's pixels to these.
+            travel: For a camera whose change of place is known too, that change.
 
         Returns:
             The same boxes in their order, with a `track_id` that is -1 while a track is unconfirmed. A box under
             `threshold` is left out, unless it continues a confirmed track.
         """
         homography = _homography(warp)
+        parallax, heights_m = (np.array(each, np.float64) for each in travel or _NO_TRAVEL)
+        if parallax.shape != (3,) or heights_m.ndim != 1:
+            raise TkdnnError("travel has the wrong shape. Give a parallax of 3 numbers, and a height for each class.")
         self._previous = self._state_before(stamp)
         state, step = self._previous.at(float(stamp))
         usual_step = self._previous.usual_step() or step
@@ -201,14 +225,13 @@ class Tracker:
         score = np.array(detections.score, np.float32)
         class_id = np.array(detections.class_id, np.int32)
         is_strong = detections.score >= self.threshold
-        tracks = np.zeros(len(state.tracks) + len(score), _TRACK)
+        tracks = np.zeros(2 * len(state.tracks) + len(score), _TRACK)
         boxes = np.zeros(len(score), _BOX)
         view = state.view.copy()
         from_left = _read_boxes(xyxy, score, class_id, is_strong, boxes).argsort()
         track_id = np.empty(len(score), np.int64)
-        count = _step(
-            state.tracks, tracks, view, boxes, from_left, homography, step * pace, lifetime_s * pace, track_id
-        )
+        count = _advance(state.tracks, tracks, homography, parallax, heights_m, step * pace, lifetime_s * pace)
+        count = _match(tracks, count, view, boxes, from_left, track_id)
         for row in (track_id == _NEEDS_ID).nonzero()[0].tolist():
             track_id[row] = tracks["id"][boxes["track"][row]] = next(self._ids)
 
@@ -274,30 +297,42 @@ def _read_boxes(xyxy: Any, score: Any, class_id: Any, is_strong: Any, boxes: Rec
 
 
 @compiled
-def _step(
-    old: Records,
-    tracks: Records,
-    view: Floats,
-    boxes: Records,
-    from_left: Indices,
-    warp: Floats,
-    seconds: float,
-    lifetime_s: float,
-    track_id: Indices,
+def _advance(
+    old: Records, tracks: Records, warp: Floats, parallax: Floats, heights_m: Floats, seconds: float, lifetime_s: float
 ) -> int:
-    """Takes the `old` tracks through one frame, into `tracks`, and returns how many those are. Fills in `track_id`."""
-    _find_border(view, boxes)
-    _find_cover(boxes, from_left)
+    """Moves the `old` tracks that live on to this frame, into `tracks`, and returns how many those are."""
     count = 0
     for index in range(len(old)):
         tracks[count] = old[index]
         track = tracks[count]
+        is_new = track["age_s"] == 0
         _predict(track, min(seconds, max(_HORIZON_S - track["unseen_s"], 0.0)))
         track["unseen_s"] += seconds
         track["age_s"] += seconds
-        if _is_alive(track, lifetime_s) and (len(warp) == 0 or _turn(track["value"], warp)):
-            count += 1
+        if not _is_alive(track, lifetime_s) or (len(warp) and not _turn(track["value"], warp)):
+            continue
+        height_m = heights_m[track["class_id"]] if 0 <= track["class_id"] < len(heights_m) else math.nan
+        nearness = track["value"][_HEIGHT] / height_m
+        if is_new and nearness > 0:
+            # What was seen once may stand still, or go along with the camera. If that matters, each guess is tried.
+            if _travel_shows(track["value"], parallax, nearness):
+                track["follows_travel"] = False
+                count += 1
+                tracks[count] = track
+                track["sightings"] = 0.5  # so that it ends with its first miss
+                track = tracks[count]
+            track["follows_travel"] = True
+        if track["follows_travel"] and nearness > 0:
+            _travel(track, parallax, nearness)
+        count += 1
+    return count
 
+
+@compiled
+def _match(tracks: Records, count: int, view: Floats, boxes: Records, from_left: Indices, track_id: Indices) -> int:
+    """Gives the first `count` tracks their boxes, starts more, and returns how many there are. Fills in `track_id`."""
+    _find_border(view, boxes)
+    _find_cover(boxes, from_left)
     live = tracks[:count]
     for is_vote in (True, False):  # the first round's pairs only tell how the camera has moved
         choices, worths = _candidates(live, boxes, from_left, view[1], is_vote)
@@ -420,6 +455,8 @@ def _start(track: Record, box: Record) -> None:
     track["score"] = box["score"]
     track["evidence"] = track["sightings"] = track["age_s"] = 0.0
     track["id"] = _UNCONFIRMED
+    track["misses"] = 0
+    track["follows_travel"] = False
 
 
 @compiled
@@ -489,6 +526,26 @@ def _turn(value: Floats, warp: Floats) -> bool:
         value[axis + 2] *= math.hypot(across, down) / abs(depth)
     # A homography's sign is free. That of a rotation has a positive determinant.
     return bool(depth * determinant > 0 and abs(value[_X]) + abs(value[_Y]) < _FAR_OUTSIDE_PX)
+
+
+@compiled
+def _travel(track: Record, parallax: Floats, nearness: float) -> None:
+    """Moves a track as the camera's travel moves a thing that stands still. `nearness` is its pixels to a metre."""
+    value = track["value"]
+    zoom = 1 / max(1 + parallax[2] * nearness, 0.4)
+    for axis in range(2):
+        value[axis] = (value[axis] + parallax[axis] * nearness) * zoom
+        value[axis + 2] *= zoom
+        track["rate"][axis] *= zoom ** (2 * _PERSPECTIVE)
+        track["rate"][axis + 2] *= zoom**_PERSPECTIVE
+
+
+@compiled
+def _travel_shows(value: Floats, parallax: Floats, nearness: float) -> bool:
+    """Whether `_travel` would change a box by more than its noise."""
+    growth = -parallax[2] * nearness
+    step = parallax[_X] * nearness + value[_X] * growth
+    return bool(abs(growth) > _NOISE[_HEIGHT] or abs(step) > 2 * _NOISE[_X] * value[_WIDTH])
 
 
 @compiled

@@ -1,6 +1,7 @@
 """The stage that gives each box its track's id."""
 
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import lru_cache, partial
 from typing import NamedTuple
@@ -9,12 +10,18 @@ import numpy as np
 
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.perception.camera_model import CameraModel
-from tkdnn_ros.perception.tracker import LIFETIME_S, Floats, Tracker, warm_up
+from tkdnn_ros.perception.class_sizes import class_sizes
+from tkdnn_ros.perception.tracker import LIFETIME_S, Floats, Tracker, Travel, warm_up
 from tkdnn_ros.pipeline.geometry.store import Geometry
-from tkdnn_ros.pipeline.sample import Result
+from tkdnn_ros.pipeline.sample import Result, Sample
 
 # Boxes do not wait for the transform that follows their frame. The turn of a moment earlier is the next best.
 _LAGS_NS = (0, 50_000_000)
+_SUDDEN_SPEED = 1.0
+_MOST_ACCELERATION = 10.0
+"""A change of velocity past these, in metres and seconds, is a jump of the robot's pose unless it lasts."""
+_UPRIGHT = 0.7
+"""The cosine of the greatest tilt or roll at which a box's height still shows its object's."""
 
 
 class _Pose(NamedTuple):
@@ -25,52 +32,96 @@ class _Pose(NamedTuple):
     matrix: Floats
 
 
+class _Odometry:
+    """One camera's motion from frame to frame."""
+
+    def __init__(self) -> None:
+        self._last: _Pose | None = None
+        self._measured: list[float] | None = None
+        self._trusted: list[float] | None = None
+
+    def poses(
+        self, pose_at: Callable[[int], Floats], sample: Sample, stamp_before: float
+    ) -> tuple[Floats, Floats] | None:
+        """Its poses at `stamp_before` and at a frame, if the transforms tell. Mostly, one lookup does."""
+        last = self._last
+        for lag_ns in _LAGS_NS:
+            with suppress(GeometryError):
+                now = pose_at(sample.header.stamp_ns - lag_ns)
+                self._last = _Pose(sample.seconds, lag_ns, now)
+                if last and last.stamp == stamp_before and last.lag_ns == lag_ns:
+                    return last.matrix, now
+                return pose_at(round(stamp_before * 1e9) - lag_ns), now
+        return None
+
+    def without_jump(self, metres: Floats, seconds: float) -> Floats:
+        """A measured change of place, or else the one that the last velocity gives."""
+        velocity = (metres / seconds).tolist()
+        limit = _SUDDEN_SPEED + _MOST_ACCELERATION * seconds
+        measured = self._measured or velocity
+        self._measured = velocity
+        if self._trusted and min(math.dist(velocity, measured), math.dist(velocity, self._trusted)) > limit:
+            return np.array(self._trusted) * seconds
+        self._trusted = velocity
+        return metres
+
+
 class Tracking:
-    """A tracker for each camera. Where the geometry is at hand, it takes the camera's rotation out."""
+    """A tracker for each camera. Where the geometry is at hand, it takes the camera's own motion out.
+
+    `sizes` has each class's length, width and height, as from `class_sizes`. Without it, the shipped ones are used.
+    """
 
     def __init__(
-        self, geometry: Geometry, fixed_frame: str, ids: Iterator[int], lifetime_s: float = LIFETIME_S
+        self,
+        geometry: Geometry,
+        fixed_frame: str,
+        ids: Iterator[int],
+        lifetime_s: float = LIFETIME_S,
+        sizes: Floats | None = None,
     ) -> None:
         self._geometry = geometry
         self._fixed_frame = fixed_frame
+        self._sizes = sizes
         self._trackers = {name: Tracker(ids=ids, lifetime_s=lifetime_s) for name in geometry.cameras}
-        self._last_poses: dict[str, _Pose] = {}
+        self._odometries = {name: _Odometry() for name in geometry.cameras}
         warm_up()
 
     def track(self, result: Result) -> None:
         """Replaces the result's boxes, which include weak ones, with the tracked ones."""
         tracker = self._trackers[result.sample.camera.name]
         stamp = result.sample.seconds
-        warp = self._warp(result, tracker.stamp_before(stamp))
+        warp, travel = self._motion(result, tracker.stamp_before(stamp))
         tracker.threshold = result.inference_config.thresholds[result.detections.class_id]
-        result.detections = tracker.update(result.detections, stamp, warp)
+        result.detections = tracker.update(result.detections, stamp, warp, travel)
 
-    def _warp(self, result: Result, stamp_before: float | None) -> Floats | None:
-        """The homography from the pixels of the frame at `stamp_before` to this one's, if the geometry tells."""
+    def _motion(self, result: Result, stamp_before: float | None) -> tuple[Floats | None, Travel | None]:
+        """How the camera has turned and travelled since the frame at `stamp_before`, as far as the geometry tells."""
         sample = result.sample
         if stamp_before is None or not sample.header.stamp_ns:
-            return None
-        name = sample.camera.name
-        inputs = self._geometry.cameras[name]
+            return None, None
+        inputs = self._geometry.cameras[sample.camera.name]
         try:
             camera = self._geometry.camera(inputs.info, *result.size, inputs.is_rectified)
         except GeometryError:
-            return None
-        pose_at = partial(
-            self._geometry.optical_transform, self._fixed_frame, camera.frame_id or sample.header.frame_id
-        )
-        last = self._last_poses.get(name)
-        for lag_ns in _LAGS_NS:
-            with suppress(GeometryError):
-                now = pose_at(sample.header.stamp_ns - lag_ns)
-                self._last_poses[name] = _Pose(sample.seconds, lag_ns, now)
-                if last and last.stamp == stamp_before and last.lag_ns == lag_ns:
-                    before = last.matrix
-                else:
-                    before = pose_at(round(stamp_before * 1e9) - lag_ns)
-                to_pixels, from_pixels = _projections(camera)
-                return to_pixels @ now[:3, :3].T @ before[:3, :3] @ from_pixels
-        return None
+            return None, None
+        odometry = self._odometries[sample.camera.name]
+        frame_id = camera.frame_id or sample.header.frame_id
+        pose_at = partial(self._geometry.optical_transform, self._fixed_frame, frame_id)
+        poses = odometry.poses(pose_at, sample, stamp_before)
+        if poses is None:
+            return None, None
+        before, now = poses
+        to_pixels, from_pixels = _projections(camera)
+        motion = now[:3, :3].T @ before[:3]
+        warp = to_pixels @ motion[:, :3] @ from_pixels
+        seconds = sample.seconds - stamp_before
+        if seconds <= 0 or abs(now[2, 1]) < _UPRIGHT:
+            return warp, None
+        metres = odometry.without_jump(motion[:, 3] - now[:3, 3] @ now[:3, :3], seconds)
+        if self._sizes is None:
+            self._sizes = class_sizes(None, result.detections.labels)
+        return warp, Travel(to_pixels @ metres / camera.matrix[1, 1], self._sizes[:, 2])
 
 
 @lru_cache(maxsize=128)
