@@ -109,12 +109,14 @@ def parked_car(ahead, left):
 @pytest.mark.parametrize(
     ("speed", "rate", "left"), [(8, 10, -3.2), (8, 5, 3.2), (4, 30, -2.5), (13, 15, 4), (10, 20, -3)]
 )
-def test_each_of_a_row_of_parked_cars_keeps_an_id_of_its_own(speed, rate, left):
+@pytest.mark.parametrize("knows_travel", [False, True])
+def test_each_of_a_row_of_parked_cars_keeps_an_id_of_its_own(knows_travel, speed, rate, left):
     tracker = Tracker()
     pairs = set()
     for stamp in np.arange(0, 40 / speed, 1 / rate):
         cars = {n: seen for n in range(5) if (seen := parked_car(14 + 6 * n - speed * stamp, left))}
-        pairs |= {pair for pair in zip(cars, ids(tracker, stamp, *cars.values()), strict=True) if pair[1] >= 0}
+        tracked = tracker.update(frame(*cars.values()), stamp, travel=ahead(speed / rate) if knows_travel else None)
+        pairs |= {pair for pair in zip(cars, tracked.track_id.tolist(), strict=True) if pair[1] >= 0}
     assert pairs == {(n, n + 1) for n in range(5)}
 
 

@@ -108,6 +108,7 @@ _TRACK = np.dtype(
     [
         ("value", "f8", 4),
         ("rate", "f8", 4),  # the centre's in pixels, and the size's as a share of itself
+        ("flow", "f8", 4),  # what the camera's travel last added to that
         ("variance", "f8", 4),  # these three are in box sizes
         ("covariance", "f8", 4),
         ("rate_variance", "f8", 4),
@@ -323,7 +324,7 @@ def _advance(
                 track = tracks[count]
             track["follows_travel"] = True
         if track["follows_travel"] and nearness > 0:
-            _travel(track, parallax, nearness)
+            _travel(track, parallax, nearness, seconds)
         count += 1
     return count
 
@@ -353,6 +354,8 @@ def _match(tracks: Records, count: int, view: Floats, boxes: Records, from_left:
             continue
         _claim(boxes, row, choices[index])
         _correct(track, boxes[row])
+        if track["follows_travel"] and _is_cut(boxes[row]["value"], view[1]):
+            _stop_following_travel(track)
         _count_sighting(track, boxes[row])
         boxes[row]["track"] = index
         track_id[row] = track["id"]
@@ -448,7 +451,7 @@ def _start(track: Record, box: Record) -> None:
     """Makes a track of a box that was seen once, and may be moving in any direction."""
     for axis in range(4):
         track["value"][axis] = box["value"][axis]
-        track["rate"][axis] = 0.0
+        track["rate"][axis] = track["flow"][axis] = 0.0
         track["variance"][axis] = _box_variance(box, axis)
         track["covariance"][axis] = 0.0
         track["rate_variance"][axis] = _FIRST_SPEED[axis] ** 2
@@ -529,15 +532,38 @@ def _turn(value: Floats, warp: Floats) -> bool:
 
 
 @compiled
-def _travel(track: Record, parallax: Floats, nearness: float) -> None:
+def _travel(track: Record, parallax: Floats, nearness: float, seconds: float) -> None:
     """Moves a track as the camera's travel moves a thing that stands still. `nearness` is its pixels to a metre."""
     value = track["value"]
     zoom = 1 / max(1 + parallax[2] * nearness, 0.4)
     for axis in range(2):
-        value[axis] = (value[axis] + parallax[axis] * nearness) * zoom
+        moved = (value[axis] + parallax[axis] * nearness) * zoom
+        track["flow"][axis] = (moved - value[axis]) / seconds
+        track["flow"][axis + 2] = math.log(zoom) / seconds
+        value[axis] = moved
         value[axis + 2] *= zoom
         track["rate"][axis] *= zoom ** (2 * _PERSPECTIVE)
         track["rate"][axis + 2] *= zoom**_PERSPECTIVE
+
+
+@compiled
+def _is_cut(value: Floats, border: Floats) -> bool:
+    """Whether a box reaches the left or the right border."""
+    left = value[_X] - value[_WIDTH] / 2
+    right = value[_X] + value[_WIDTH] / 2
+    return bool(-left > border[0] - _BORDER_PX or right > border[2] - _BORDER_PX)
+
+
+@compiled
+def _stop_following_travel(track: Record) -> None:
+    """Leaves a track's motion to its filter. What the border leaves of a box does not move as its object does."""
+    track["follows_travel"] = False
+    for axis in range(4):
+        track["rate"][axis] += track["flow"][axis]
+    for axis in (_Y, _HEIGHT):  # it soon stops growing. Doubt about x would let it take its neighbour's box
+        track["variance"][axis] = _NOISE[axis] ** 2
+        track["covariance"][axis] = 0.0
+        track["rate_variance"][axis] = _FIRST_SPEED[axis] ** 2
 
 
 @compiled
