@@ -16,7 +16,10 @@ from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 _STRIPS = 64  # the readings are sorted into columns of the image, so that a box reads only its own
 _VOTERS = 48
 _MEAN_WEIGHT = (8 / 15) ** 2  # over a whole box
-_CLAIMED_WEIGHT = 0.15  # what is left for a reading that a nearer box has taken
+# What is left for a reading that a nearer box has taken. A chair at a table may lie within the table's reach.
+_CLAIMED_WEIGHT = 0.5
+_CLAIMED_BY_PEER_WEIGHT = 0.05
+_HIDDEN_SHARE = 0.5  # of a box, which shows readings that are not its body's
 _ODD_SIZE = 0.1  # the likelihood that is left for a body far from its class's size
 _LEAST_SCORE = 0.03  # a few readings are enough where the class's size expects them, and a third of the box elsewhere
 _SAME_BOX_IOU = 0.8
@@ -26,9 +29,12 @@ _SINKING_TILT = 0.045
 _HEADINGS = 30
 _HEADING_VOTERS = 64
 _CLOSE_M = 0.06  # a reading this near to a side lies on it
-_HEADING_BIAS = 0.1  # for the heading that the body had before, or else for the robot's
+_HEADING_BIAS = 0.12  # for the heading that the body had before, and for the robot's, as on a road or in an aisle
+_HEADING_SPREAD = math.radians(8)
 _LONG_M = 0.9  # a shorter body shows no sides by which to tell its heading
 _ROUND_RATIO = 1.5
+_FACING = math.cos(math.radians(50))
+_SLIVER = 0.3  # of the class's length: less of a body tells nothing of its heading
 
 LARGEST_UNKNOWN_M = 3.0
 _LEAST_UNKNOWN_READINGS = 6
@@ -75,7 +81,7 @@ def measure_boxes(
     A body's `heading` is that of an earlier frame, or NaN. `sample_area_px` is 0 where the density is not known.
     """
     sorted_points, starts, strip_px = _sort_into_strips(seen.columns)
-    is_claimed = np.zeros(len(seen.points), np.bool_)
+    claims = np.zeros(len(seen.points), np.float32)  # the length of the body that has taken each reading
     inside = np.empty(len(seen.points), np.int32)
     for turn in range(len(order)):
         row = order[turn]
@@ -98,17 +104,19 @@ def measure_boxes(
         if sample_area_px > 0 and not has_mask:
             area = (frustum.box[2] - frustum.box[0]) * (frustum.box[3] - frustum.box[1])
             expected = max(area / sample_area_px, expected)
+        body.is_partial = count > max(_HIDDEN_SHARE * expected, 3)
         count, doubt_m = _keep_body(
-            frustum, inside[:count], expected, has_mask, seen, cells, is_claimed, eye, noise_m, noise_per_m2
+            frustum, inside[:count], expected, has_mask, seen, cells, claims, eye, noise_m, noise_per_m2
         )
         if count == 0:
             continue
         own = inside[:count]
+        _fit_body(frustum, own, seen, eye, doubt_m, body)
+        length = max(body.size[0], body.size[1]) if math.isnan(frustum.class_size[0]) else frustum.class_size[0]
         for index in own:
-            is_claimed[index] = True
+            claims[index] = length
             if seen.cell_of[index] >= 0:
                 cells[seen.cell_of[index]].body = row
-        _fit_body(frustum, own, seen, eye, doubt_m, body)
 
 
 @compiled
@@ -171,7 +179,7 @@ def _keep_body(
     has_mask: bool,
     seen: ViewPoints,
     cells: Records,
-    is_claimed: NDArray[np.bool_],
+    claims: NDArray[np.float32],
     eye: Floats,
     noise_m: float,
     noise_per_m2: float,
@@ -189,6 +197,7 @@ def _keep_body(
     away_x, away_y, away_z = frustum.away
     offset = eye[0] * away_x + eye[1] * away_y + eye[2] * away_z
     left, top, right, bottom = frustum.box
+    size = frustum.class_size
     ranges = np.empty(voters)
     weights = np.empty(voters)
     labels = np.empty(voters, np.int32)
@@ -201,9 +210,10 @@ def _keep_body(
         across = (seen.columns[index] - left) / (right - left)
         down = (seen.rows[index] - top) / (bottom - top)
         weights[voter] = 1.0 if has_mask else (16 * across * (1 - across) * down * (1 - down)) ** 2 / _MEAN_WEIGHT
-        weights[voter] *= len(inside) / (voters * expected) * (_CLAIMED_WEIGHT if is_claimed[index] else 1.0)
+        weights[voter] *= len(inside) / (voters * expected)
+        if claims[index]:
+            weights[voter] *= _CLAIMED_WEIGHT if claims[index] > 2 * size[0] else _CLAIMED_BY_PEER_WEIGHT
 
-    size = frustum.class_size
     is_known = not math.isnan(size[2])
     slant = 1 / (away_x * frustum.centre[0] + away_y * frustum.centre[1] + away_z * frustum.centre[2])
     depth_share = min(frustum.opening[0], frustum.opening[1])  # the body's extent along `away`, for each metre
@@ -234,21 +244,21 @@ def _keep_body(
         return 0, 0.0
 
     near = ranges[best]
-    doubt_m = 0.0  # a window of another cluster that scores nearly as well may be the body instead
-    for voter in range(voters):
-        if labels[voter] != labels[best]:
-            doubt_m = max(doubt_m, (shares[voter] / shares[best]) ** 2 * abs(ranges[voter] - near) / 2)
     extent = 1.5 * depth_share * near
     if is_known:
         extent = math.hypot(size[0], size[1])
         if away_z or frustum.opening[0] * near < size[2] / 2:  # it is seen from above, or it lies
             extent = max(extent, size[2])
+    doubt_m = 0.0  # a window elsewhere that scores nearly as well may be the body instead
+    for voter in range(voters):
+        if labels[voter] != labels[best] and not 0 < ranges[voter] - near < extent:
+            doubt_m = max(doubt_m, (shares[voter] / shares[best]) ** 2 * abs(ranges[voter] - near) / 2)
     noise = noise_m + noise_per_m2 * near**2
-    takes_claimed = is_claimed[picks[best]]
+    takes_claimed = claims[picks[best]] > 0
     count = 0
     for index in inside:
         behind = points[index, 0] * away_x + points[index, 1] * away_y + points[index, 2] * away_z - offset - near
-        if -0.4 * extent - noise <= behind <= extent + noise and (takes_claimed or not is_claimed[index]):
+        if -0.4 * extent - noise <= behind <= extent + noise and (takes_claimed or claims[index] == 0):
             label = cells[cell_of[index]].cluster if cell_of[index] >= 0 else -1
             if label == labels[best] or has_mask:
                 inside[count] = index
@@ -292,7 +302,8 @@ def _heading_of_sides(points: Points, own: Indices, eye: Floats, expected: float
             x = points[own[place], 0]
             y = points[own[place], 1]
             score += 1 / (min(abs(x * cos + y * sin - end), abs(y * cos - x * sin - side)) + 2 * _CLOSE_M)
-        score *= 1 + _HEADING_BIAS * math.cos(4 * turn)
+        askew = (heading + math.pi / 4) % (math.pi / 2) - math.pi / 4
+        score *= 1 + _HEADING_BIAS * (math.exp(-((turn / _HEADING_SPREAD) ** 2)) + math.exp(-((askew / _HEADING_SPREAD) ** 2))) / 2
         if score > best_score:
             best_score = score
             best = heading
@@ -331,13 +342,18 @@ def _fit_body(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, doubt_m
     scale = min(max(1.1 * height / size[2], 0.5), 1.0) if is_known and shows_height else 1.0
 
     is_long = is_known and size[0] > _ROUND_RATIO * size[1] and size[0] > _LONG_M
+    extent = max(far - near, left - right)
+    body.is_partial = frustum.is_cut[1] + frustum.is_cut[3] > 0
+    expected = 0.0 if math.isnan(earlier) else earlier
     heading = sight
-    if is_long or max(far - near, left - right) > _LONG_M:
-        heading = _heading_of_sides(points, own, eye, 0.0 if math.isnan(earlier) else earlier)
+    if is_long and body.is_partial and extent < _SLIVER * size[0]:
+        heading = expected
+    elif is_long or extent > _LONG_M:
+        heading = _heading_of_sides(points, own, eye, expected)
     if is_long:
         cost = _fill_in(frustum, points, own, eye, heading, size[0] * scale, size[1] * scale, body)
         turned = _fill_in(frustum, points, own, eye, heading + math.pi / 2, size[0] * scale, size[1] * scale, body)
-        if cost < turned + (0.05 if math.isnan(earlier) else 0.3):
+        if cost < turned + (0.05 if math.isnan(earlier) else 0.3) + body.is_partial * size[0] / 4:
             _fill_in(frustum, points, own, eye, heading, size[0] * scale, size[1] * scale, body)
     else:
         side = (size[0] + size[1]) / 2 * scale
@@ -347,7 +363,6 @@ def _fit_body(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, doubt_m
     _fit_height(frustum, own, seen, eye, body)
 
     body.is_measured = True
-    body.is_partial = frustum.is_cut[1] or frustum.is_cut[3]
     # The side that was filled in, and the shape of a body, are less sure than a reading.
     unsure = (0.03 + (0.15 if body.is_partial else 0.05) * max(body.size[0], body.size[1])) ** 2
     cos = math.cos(sight)
@@ -376,7 +391,7 @@ def _fill_in(
         back, front, along_cost = _grown(frustum, along_low, along_high, eye_along, length, along_choice, cos, sin)
         for across_choice in range(4):
             right, left, cost = _grown(frustum, across_low, across_high, eye_across, width, across_choice, -sin, cos)
-            cost += along_cost + excess
+            cost += along_cost + excess + 100 * (back < eye_along < front and right < eye_across < left)
             for edge in (1, 3):  # the footprint should touch each side of the box
                 normal = frustum.normals[edge]
                 along = normal[0] * cos + normal[1] * sin
@@ -401,8 +416,9 @@ def _grown(
     missing = max(size - (high - low), 0.0)
     faces_low = eye < low
     faces_high = eye > high
-    if choice == 3:  # it was seen whole, which only a side that is about as long as the class's can be
-        is_whole = missing < 0.3 * size
+    if choice == 3:  # it was seen whole, as only a side can be that faces the sensor and has about the class's size
+        is_whole = missing < 0.3 * size and abs(frustum.away[0] * axis_x + frustum.away[1] * axis_y) < _FACING
+        is_whole &= frustum.is_cut[1] + frustum.is_cut[3] == 0
         return low, high, 0.0 if is_whole else np.inf
     below = missing * choice / 2
     above = missing - below

@@ -16,7 +16,7 @@ from tkdnn_ros.perception.clusters import Clusters, find_clusters
 from tkdnn_ros.perception.compiled import compiled
 from tkdnn_ros.perception.footprints import MaskPixels, ViewPoints, measure_boxes, measure_unknown
 from tkdnn_ros.perception.objects import Floats, Points, Records
-from tkdnn_ros.perception.range_image import RangeImage, nearest_ranges
+from tkdnn_ros.perception.range_image import RangeImage, nearest_ranges, shape_for
 from tkdnn_ros.perception.ranging import camera_position, fit_bodies, frustums_of
 from tkdnn_ros.perception.readings import HeightBand, Readings, SensorModel, read_scan
 from tkdnn_ros.perception.scans import FrameGeometry
@@ -33,7 +33,7 @@ BODY = np.dtype(
         ("same_as", "i4"),  # the body of another box that shows the same thing, or -1
         ("samples", "f4", (16, 3)),  # some of its readings
         ("is_measured", "?"),  # by the sensor, rather than from the ground and its class's size
-        ("is_partial", "?"),  # the image's border hides where it ends
+        ("is_partial", "?"),  # the image's border, or something nearer, hides where it ends
         ("stands_free", "?"),  # for a body without a box: it is no piece of something larger
     ],
     align=True,
@@ -43,7 +43,8 @@ BODY = np.dtype(
 _MAX_UNKNOWN = 128
 _STEEPEST_GROUND = math.cos(math.radians(60))
 _FREE_BESIDE_M = 0.15
-_VIEW_SAMPLES = 220  # along each side: enough to fill each bin of a range image
+_VIEW_SAMPLES = 400  # along each side: enough to leave no gap in a range image
+_PARALLAX = 0.15  # radians by which what a camera sees may lie further out for its sensor
 
 
 class ImageRegion(NamedTuple):
@@ -107,12 +108,13 @@ def measure(
     track_ids = np.full(len(boxes), -1) if boxes.track_id is None else boxes.track_id
     _start_bodies(bodies, headings, yaw)
 
+    in_view = _field_of_view(camera, region.box)
     count = len(boxes)
     view = None
     if geometry.scan:
         readings = read_scan(geometry.scan, from_target, pose, band)
         to_sensor = _axes_at(pose, readings.origin)
-        ranges = RangeImage(nearest_ranges(readings.points, readings.is_ground, to_sensor), to_sensor @ from_target)
+        ranges = RangeImage(nearest_ranges(readings.points, readings.is_ground, to_sensor, in_view.shape), to_sensor @ from_target)
         clusters, beside = _measure_readings(readings, frustums, boxes.mask, camera, pose, eye, region, bodies)
         count += len(beside) // 2
         has_room = RangeImage(ranges.ranges, to_sensor).clearance(beside)
@@ -123,7 +125,7 @@ def measure(
     _finish_bodies(
         bodies, boxes.class_id.astype(np.int64), boxes.score.astype(np.float64), track_ids.copy(), ground, yaw
     )
-    field_of_view = RangeImage(_field_of_view(camera, region.box), _axes_at(pose, eye) @ from_target)
+    field_of_view = RangeImage(in_view, _axes_at(pose, eye) @ from_target)
     return Measurement(bodies, frustums, geometry, camera_position(camera, geometry.pose), field_of_view, view)
 
 
@@ -151,7 +153,8 @@ def _field_of_view(camera: CameraModel, box: tuple[int, int, int, int]) -> NDArr
     columns = np.linspace(box[0], box[2] - 1, _VIEW_SAMPLES)
     rows = np.linspace(box[1], box[3] - 1, _VIEW_SAMPLES)
     directions = camera.directions(np.stack(np.meshgrid(columns, rows), axis=-1).reshape(-1, 2))
-    return nearest_ranges(directions.astype(np.float32), np.ones(len(directions), bool), np.eye(4))
+    shape = shape_for(directions, _PARALLAX)
+    return nearest_ranges(directions.astype(np.float32), np.ones(len(directions), bool), np.eye(4), shape)
 
 
 def _measure_readings(

@@ -27,6 +27,7 @@ _STATE = np.dtype(
         ("time", "f8"),  # of the mean
         ("first_seen", "f8"),
         ("last_seen", "f8"),
+        ("measured_at", "f8"),  # when a sensor last showed it
         ("named_until", "f8"),  # when its class lapses
         ("listed_until", "f8"),
         ("kept_until", "f8"),  # after its listing, it waits for its track to come back
@@ -37,7 +38,6 @@ _STATE = np.dtype(
         ("size", "f8", 3),
         ("heading", "f8"),
         ("is_confirmed", "?"),  # a confirmed track has named it
-        ("is_measured", "?"),
         ("is_moving", "?"),
         ("needs_id", "?"),
     ],
@@ -52,6 +52,7 @@ _ACCELERATION = 0.15  # for each metre of its length: how much its velocity's va
 _LEAST_ACCELERATION = 0.4
 _MOST_MISSES = 2
 _RECENT_S = 0.3
+_MEASURED_S = 1.0
 _SMOOTHING = 0.3
 _SAME_HEADING = math.radians(20)
 _COVER_M = 0.2
@@ -185,9 +186,15 @@ def _headings(states: Records, tracks: NDArray[np.int64], camera: int, track_ids
     headings = np.full(len(track_ids), np.nan)
     for index in range(len(track_ids)):
         row = _row_of_track(tracks, len(states), camera, track_ids[index])
-        if row >= 0 and states[row].is_measured:
+        if row >= 0 and _is_measured(states[row]):
             headings[index] = states[row].heading
     return headings
+
+
+@compiled
+def _is_measured(state: Any) -> bool:
+    """Whether a sensor has shown it lately, so that one camera alone can add little."""
+    return state.last_seen - state.measured_at < _MEASURED_S
 
 
 @compiled
@@ -473,7 +480,7 @@ def _start(state: Any, body: Any, time: float, serial: int) -> None:
     state.class_id = -1
     state.sightings = 0
     state.first_seen = time
-    state.last_seen = state.named_until = state.listed_until = state.kept_until = -np.inf
+    state.last_seen = state.measured_at = state.named_until = state.listed_until = state.kept_until = -np.inf
     state.is_confirmed = state.needs_id = False
     _seat(state, body, time, True)
 
@@ -504,7 +511,7 @@ def _correct(state: Any, body: Any, time: float) -> None:
     """The Kalman filter's step. A body from before the filter's time is compared with where the object was then."""
     mean = state.mean
     p = state.covariance
-    if time == state.time and body.is_measured and state.is_measured and state.sightings > 0:
+    if time == state.measured_at and body.is_measured:
         return  # a slow sensor's scan serves several frames
     if time > state.time:
         seconds = time - state.time
@@ -533,8 +540,9 @@ def _correct(state: Any, body: Any, time: float) -> None:
     determinant = xx * yy - xy * xy
     dx = body.position[0] - (mean[0] - lag * mean[2])
     dy = body.position[1] - (mean[1] - lag * mean[3])
-    # Without a sensor, a box that the border cuts seems to move with the robot.
-    learns_velocity = body.is_measured or not body.is_partial
+    # A better range is no motion, and without a sensor, a box that is cut seems to move with the robot.
+    learns_velocity = body.is_measured == _is_measured(state) and (body.is_measured or not body.is_partial)
+    learns_velocity &= not (body.is_measured and _has_turned(state, body) and _length(body.size) > 2)
     for i in range(4):
         gain_x = (shared[i, 0] * yy - shared[i, 1] * xy) / determinant
         gain_y = (shared[i, 1] * xx - shared[i, 0] * xy) / determinant
@@ -547,16 +555,26 @@ def _correct(state: Any, body: Any, time: float) -> None:
 
 
 @compiled
+def _turn(state: Any, body: Any) -> float:
+    return (body.heading - state.heading + math.pi / 2) % math.pi - math.pi / 2
+
+
+@compiled
+def _has_turned(state: Any, body: Any) -> bool:
+    return abs(_turn(state, body)) > _SAME_HEADING
+
+
+@compiled
 def _correct_shape(state: Any, body: Any) -> None:
-    if (state.is_measured and not body.is_measured) or body.class_id < 0 <= state.class_id:
+    if (_is_measured(state) and not body.is_measured) or body.class_id < 0 <= state.class_id:
         return
-    turn = (body.heading - state.heading + math.pi / 2) % math.pi - math.pi / 2
-    is_new = body.is_measured and (abs(turn) > _SAME_HEADING or not state.is_measured)
+    turn = _turn(state, body)
+    is_new = body.is_measured and (_has_turned(state, body) or not _is_measured(state))
     gain = 1.0 if is_new else _SMOOTHING
-    state.heading += turn * (1.0 if body.is_measured else gain / 2)
+    state.heading += turn * (max(gain, 0.5) if body.is_measured else gain / 2)
     state.z += gain * (body.position[2] - state.z)
     for axis in range(3):
-        has_grown = body.is_measured and axis < 2 and body.size[axis] > state.size[axis]
+        has_grown = body.is_measured and axis < 2 and body.size[axis] > 1.15 * state.size[axis]
         state.size[axis] += (1.0 if has_grown else gain) * (body.size[axis] - state.size[axis])
 
 
@@ -566,7 +584,8 @@ def _note_sighting(
 ) -> None:
     state.sightings += 1
     state.misses = 0
-    state.is_measured = body.is_measured
+    if body.is_measured:
+        state.measured_at = max(state.measured_at, state.time)
     for i in range(3):
         for j in range(3):
             state.noise[i, j] = body.covariance[i, j]
@@ -670,11 +689,11 @@ def _name(
         ):
             state.needs_id = needs_ids = True
         newest_track[0] = max(newest_track[0], body.track_id)  # an id is never used again
-        if not body.is_measured:
+        if not (body.is_measured or _is_measured(state)):
             least = min(max(_DEAD_BAND_PER_M * _length(state.size), _LEAST_DEAD_BAND), _MOST_DEAD_BAND)
             least = (least + _DEAD_BAND_SHARE * robot_speed) * (0.7 if state.is_moving else 1.0)
             is_fast = math.hypot(state.mean[2], state.mean[3]) > least
-            state.is_moving = is_steady and is_fast and (state.is_moving or _significance(state) > _SIGNIFICANCE)
+            state.is_moving = is_steady and is_fast and (state.is_moving or (_significance(state) > _SIGNIFICANCE and not body.is_partial))
     return needs_ids
 
 
@@ -750,8 +769,8 @@ def _describe(state: Any, time: float, line: Floats) -> None:
         course = math.atan2(vy, vx)
         is_round = _length(state.size) < 1.5 * min(state.size[0], state.size[1]) and _length(state.size) < 1
         quarters = math.floor((course - heading) / (math.pi / 2) + 0.5)
-        heading = course if is_round or not state.is_measured else heading + quarters * math.pi / 2
-        if quarters % 2 and state.is_measured:
+        heading = course if is_round or not _is_measured(state) else heading + quarters * math.pi / 2
+        if quarters % 2 and _is_measured(state):
             line[7] = state.size[1]
             line[8] = state.size[0]
     line[10] = (heading + math.pi) % (2 * math.pi) - math.pi

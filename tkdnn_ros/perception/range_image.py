@@ -9,9 +9,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.perception.compiled import compiled
 from tkdnn_ros.perception.objects import Floats, Points
 
-BIN_ANGLE = 0.02
-"""In radians. The bins are those of a stereographic projection of the half of space before the camera."""
-_SIDE = 204
+_BIN_ANGLE = 0.01  # radians. The bins are those of a stereographic projection about the camera's axis.
 _OPEN = 1e6  # the range of a direction in which the sensor saw only ground
 
 
@@ -30,14 +28,22 @@ class RangeImage(NamedTuple):
         return _clearance(self.ranges, self.from_target, points)
 
 
+def shape_for(directions: Floats, margin: float) -> tuple[int, int]:
+    """The rows and columns that hold N x 3 unit vectors of the optical frame, and a margin in radians."""
+    across, down = np.nanmax(np.abs(2 * directions[:, :2] / (1 + directions[:, 2:].clip(0))), axis=0) + margin
+    return 2 * math.ceil(down / _BIN_ANGLE) + 4, 2 * math.ceil(across / _BIN_ANGLE) + 4
+
+
 @compiled
-def nearest_ranges(points: Points, is_ground: NDArray[np.bool_], to_sensor: Floats) -> NDArray[np.float32]:
-    """The `ranges` of a scan's points."""
-    ranges = np.full(_SIDE * _SIDE, np.inf, np.float32)
+def nearest_ranges(
+    points: Points, is_ground: NDArray[np.bool_], to_sensor: Floats, shape: tuple[int, int]
+) -> NDArray[np.float32]:
+    """The `ranges` of a scan's points, in so many rows and columns."""
+    ranges = np.full(shape, np.inf, np.float32)
     for index in range(len(points)):
-        place, distance = _bin(points, index, to_sensor)
-        if place >= 0:
-            ranges[place] = min(ranges[place], _OPEN if is_ground[index] else distance)
+        row, column, distance = _bin(points[index, 0], points[index, 1], points[index, 2], to_sensor, shape)
+        if row > 0:
+            ranges[row, column] = min(ranges[row, column], _OPEN if is_ground[index] else distance)
     return ranges
 
 
@@ -45,28 +51,27 @@ def nearest_ranges(points: Points, is_ground: NDArray[np.bool_], to_sensor: Floa
 def _clearance(ranges: NDArray[np.float32], to_sensor: Floats, points: Points) -> NDArray[np.float32]:
     clearance = np.full(len(points), np.nan, np.float32)
     for index in range(len(points)):
-        place, distance = _bin(points, index, to_sensor)
-        if place >= 0 and ranges[place] < np.inf:
-            # The neighbours count too, since a small error of the pose moves a ray off the edge of a thing.
-            across = min(ranges[place - 1], ranges[place + 1])
-            down = min(ranges[place - _SIDE], ranges[place + _SIDE])
-            clearance[index] = min(ranges[place], across, down) - distance
+        row, column, distance = _bin(points[index, 0], points[index, 1], points[index, 2], to_sensor, ranges.shape)
+        nearest = np.inf
+        # The neighbours count too: a small error of the pose moves a ray off an edge, and a lidar's rings have gaps.
+        for other_row in range(row - 1, row + 2 if row > 0 else -2):
+            for other_column in range(column - 1, column + 2):
+                nearest = min(nearest, ranges[other_row, other_column])
+        if nearest < np.inf:
+            clearance[index] = nearest - distance
     return clearance
 
 
 @compiled
-def _bin(points: Points, index: int, matrix: Floats) -> tuple[int, float]:
-    """A point's bin, or -1 behind the camera, and its distance."""
-    a = points[index, 0]
-    b = points[index, 1]
-    c = points[index, 2]
-    z = matrix[2, 0] * a + matrix[2, 1] * b + matrix[2, 2] * c + matrix[2, 3]
-    if not 0 < z < _OPEN:
-        return -1, 0.0
+def _bin(a: float, b: float, c: float, matrix: Floats, shape: tuple[int, ...]) -> tuple[int, int, float]:
+    """A point's row and column, and its distance. The row is -1 outside the image, and on its rim."""
     x = matrix[0, 0] * a + matrix[0, 1] * b + matrix[0, 2] * c + matrix[0, 3]
     y = matrix[1, 0] * a + matrix[1, 1] * b + matrix[1, 2] * c + matrix[1, 3]
+    z = matrix[2, 0] * a + matrix[2, 1] * b + matrix[2, 2] * c + matrix[2, 3]
     distance = math.sqrt(x * x + y * y + z * z)
-    if not distance < _OPEN:
-        return -1, 0.0
-    scale = 2 / BIN_ANGLE / (distance + z)
-    return int(y * scale + _SIDE / 2) * _SIDE + int(x * scale + _SIDE / 2), distance
+    scale = 2 / _BIN_ANGLE / (distance + z)
+    row = y * scale + shape[0] / 2
+    column = x * scale + shape[1] / 2
+    if 1 <= row < shape[0] - 1 and 1 <= column < shape[1] - 1:
+        return int(row), int(column), distance
+    return -1, -1, 0.0

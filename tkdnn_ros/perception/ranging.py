@@ -202,7 +202,8 @@ def fit_bodies(frustums: Records, eye: Floats, focal_px: float, bodies: Records)
                 frustum, number, headings[number], eye[2], focal_px, mean, covariance, rows
             )
         _merge_hypotheses(frustum, tried, means, covariances, costs, headings, eye, body)
-        body.is_partial = frustum.is_cut[1] or frustum.is_cut[3] or (frustum.is_cut[0] and frustum.is_cut[2])
+        is_cut = frustum.is_cut
+        body.is_partial = body.is_partial or is_cut[1] + is_cut[3] > 0 or is_cut[0] + is_cut[2] > 1
 
 
 @compiled
