@@ -16,9 +16,8 @@ from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 _STRIPS = 64  # the readings are sorted into columns of the image, so that a box reads only its own
 _VOTERS = 48
 _MEAN_WEIGHT = (8 / 15) ** 2  # over a whole box
-# What is left for a reading that a nearer box has taken. A chair at a table may lie within the table's reach.
+# What is left for a reading that a much larger body has taken, as a table takes a chair's, or a person a bag's.
 _CLAIMED_WEIGHT = 0.5
-_CLAIMED_BY_PEER_WEIGHT = 0.05
 _HIDDEN_SHARE = 0.5  # of a box, which shows readings that are not its body's
 _ODD_SIZE = 0.1  # the likelihood that is left for a body far from its class's size
 _LEAST_SCORE = 0.03  # a few readings are enough where the class's size expects them, and a third of the box elsewhere
@@ -212,7 +211,7 @@ def _keep_body(
         weights[voter] = 1.0 if has_mask else (16 * across * (1 - across) * down * (1 - down)) ** 2 / _MEAN_WEIGHT
         weights[voter] *= len(inside) / (voters * expected)
         if claims[index]:
-            weights[voter] *= _CLAIMED_WEIGHT if claims[index] > 2 * size[0] else _CLAIMED_BY_PEER_WEIGHT
+            weights[voter] *= _CLAIMED_WEIGHT if _may_share(claims[index], frustum, ranges[voter]) else 0.0
 
     is_known = not math.isnan(size[2])
     slant = 1 / (away_x * frustum.centre[0] + away_y * frustum.centre[1] + away_z * frustum.centre[2])
@@ -258,12 +257,20 @@ def _keep_body(
     count = 0
     for index in inside:
         behind = points[index, 0] * away_x + points[index, 1] * away_y + points[index, 2] * away_z - offset - near
-        if -0.4 * extent - noise <= behind <= extent + noise and (takes_claimed or claims[index] == 0):
+        if -0.3 * extent <= behind <= extent + noise and (
+            claims[index] == 0 or (takes_claimed and _may_share(claims[index], frustum, near))
+        ):
             label = cells[cell_of[index]].cluster if cell_of[index] >= 0 else -1
             if label == labels[best] or has_mask:
                 inside[count] = index
                 count += 1
     return count, math.hypot(noise, doubt_m)
+
+
+@compiled
+def _may_share(claimer_m: float, frustum: Any, distance: float) -> bool:
+    length = frustum.opening[1] * distance if math.isnan(frustum.class_size[0]) else frustum.class_size[0]
+    return claimer_m > 1.5 * length
 
 
 @compiled
@@ -303,7 +310,12 @@ def _heading_of_sides(points: Points, own: Indices, eye: Floats, expected: float
             y = points[own[place], 1]
             score += 1 / (min(abs(x * cos + y * sin - end), abs(y * cos - x * sin - side)) + 2 * _CLOSE_M)
         askew = (heading + math.pi / 4) % (math.pi / 2) - math.pi / 4
-        score *= 1 + _HEADING_BIAS * (math.exp(-((turn / _HEADING_SPREAD) ** 2)) + math.exp(-((askew / _HEADING_SPREAD) ** 2))) / 2
+        score *= (
+            1
+            + _HEADING_BIAS
+            * (math.exp(-((turn / _HEADING_SPREAD) ** 2)) + math.exp(-((askew / _HEADING_SPREAD) ** 2)))
+            / 2
+        )
         if score > best_score:
             best_score = score
             best = heading

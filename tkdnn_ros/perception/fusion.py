@@ -164,12 +164,17 @@ class Fusion:
         jump = self._odometry.follow(time, pose)
         if jump is None:
             return
-        self._filter.move(jump)
-        self._memory.move(jump)
         for last in self._cameras.values():
             last.scans.clear()
-            move_columns(last.columns, jump)
-            last.points = (last.points @ jump[:3, :3].T + jump[:3, 3]).astype(np.float32)
+        motion = jump.motion
+        if motion is None:
+            self._filter.loosen(pose[:2, 3], jump.metres, jump.radians)
+            return
+        self._filter.move(motion)
+        self._memory.move(motion)
+        for last in self._cameras.values():
+            move_columns(last.columns, motion)
+            last.points = (last.points @ motion[:3, :3].T + motion[:3, 3]).astype(np.float32)
 
     def _update_objects(
         self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, time: float
@@ -188,9 +193,9 @@ class Fusion:
         suspects, serials = self._filter.suspects(bodies, rows)
         samples = bodies["samples"]
         if len(suspects):
-            evidence = last.scans.evidence(scan_time, view, measurement.eye, samples[suspects], serials[suspects])
+            evidence = last.scans.evidence(scan_time, measurement, samples[suspects], serials[suspects])
             self._filter.set_moving(rows[suspects], evidence, LEAST_EVIDENCE)
-        last.scans.add(scan_time, view, samples, serials)
+        last.scans.add(scan_time, measurement, samples, serials)
         return rows
 
     def _hold_what_is_too_near(self, measurement: Measurement, rows: Indices, time: float) -> None:
@@ -236,6 +241,8 @@ def _footprints(bodies: Records) -> Floats:
 
 def _memory_radius(measurement: Measurement, region: ImageRegion) -> float:
     """How far from the robot the ground, and so whatever is low, leaves a camera's view."""
+    if measurement.view and measurement.view.sensor.has_rings:  # a lidar may lose it sooner than the camera
+        return _MOST_MEMORY_M
     geometry = measurement.geometry
     up = geometry.ground[:3, 2]
     offset = measurement.eye - geometry.ground[:3, 3]

@@ -27,6 +27,7 @@ BODY = np.dtype(
         ("covariance", "f8", (3, 3)),
         ("size", "f8", 3),
         ("heading", "f8"),
+        ("sight", "f8"),  # the heading of the line from the camera to it
         ("score", "f8"),
         ("track_id", "i8"),  # -1 while its track is unconfirmed
         ("class_id", "i4"),  # or -1, which is `UNKNOWN_CLASS`
@@ -44,6 +45,7 @@ _MAX_UNKNOWN = 128
 _STEEPEST_GROUND = math.cos(math.radians(60))
 _FREE_BESIDE_M = 0.15
 _VIEW_SAMPLES = 400  # along each side: enough to leave no gap in a range image
+_RING_GAP = 4
 _PARALLAX = 0.15  # radians by which what a camera sees may lie further out for its sensor
 
 
@@ -63,6 +65,8 @@ class SensorView(NamedTuple):
     ranges: RangeImage
     clusters: Clusters
     """In the ground frame."""
+    up: Floats
+    """The normal of the fitted ground, in the target frame."""
 
 
 class Measurement(NamedTuple):
@@ -114,16 +118,18 @@ def measure(
     if geometry.scan:
         readings = read_scan(geometry.scan, from_target, pose, band)
         to_sensor = _axes_at(pose, readings.origin)
-        ranges = RangeImage(nearest_ranges(readings.points, readings.is_ground, to_sensor, in_view.shape), to_sensor @ from_target)
+        nearest = nearest_ranges(readings.points, readings.is_ground, to_sensor, in_view.shape)
+        ranges = RangeImage(nearest, to_sensor @ from_target, _RING_GAP if readings.sensor.has_rings else 1)
         clusters, beside = _measure_readings(readings, frustums, boxes.mask, camera, pose, eye, region, bodies)
         count += len(beside) // 2
-        has_room = RangeImage(ranges.ranges, to_sensor).clearance(beside)
+        has_room = ranges._replace(from_target=to_sensor).clearance(beside)
         _judge_standing_free(bodies[len(boxes) : count], beside, has_room, camera, pose, eye, region)
-        view = SensorView(readings.sensor, geometry.scan.stamp_ns, ranges, clusters)
+        up = ground[:3, :3] @ (-readings.plane[0], -readings.plane[1], 1)
+        view = SensorView(readings.sensor, geometry.scan.stamp_ns, ranges, clusters, up)
     fit_bodies(frustums, eye, camera.matrix[0, 0], bodies)
     bodies = bodies[:count]
     _finish_bodies(
-        bodies, boxes.class_id.astype(np.int64), boxes.score.astype(np.float64), track_ids.copy(), ground, yaw
+        bodies, boxes.class_id.astype(np.int64), boxes.score.astype(np.float64), track_ids.copy(), ground, yaw, eye
     )
     field_of_view = RangeImage(in_view, _axes_at(pose, eye) @ from_target)
     return Measurement(bodies, frustums, geometry, camera_position(camera, geometry.pose), field_of_view, view)
@@ -304,6 +310,7 @@ def _finish_bodies(
     track_ids: NDArray[np.int64],
     pose: Floats,
     yaw: float,
+    eye: Floats,
 ) -> None:
     """Gives each body what its box says, and brings it from the ground frame to the target frame."""
     turned = np.empty((3, 3))
@@ -315,6 +322,7 @@ def _finish_bodies(
         body.track_id = track_ids[row] if has_box else -1
         body.heading += yaw
         x, y, z = body.position
+        body.sight = math.atan2(y - eye[1], x - eye[0]) + yaw
         for i in range(3):
             body.position[i] = pose[i, 0] * x + pose[i, 1] * y + pose[i, 2] * z + pose[i, 3]
             for j in range(3):

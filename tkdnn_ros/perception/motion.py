@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.perception.compiled import compiled
-from tkdnn_ros.perception.measurement import SensorView, inverse_pose
-from tkdnn_ros.perception.objects import Floats, Indices, Points
+from tkdnn_ros.perception.measurement import Measurement, inverse_pose
+from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.perception.range_image import RangeImage
 
 LEAST_EVIDENCE = 0.25
@@ -19,16 +19,19 @@ _LONG_AGO_S = 0.8
 _SPACING_S = 0.09
 _MARGIN_M = 0.05  # by which a scan must see past a reading: metres, and a share of the range
 _MARGIN_SHARE = 0.01
+_MOST_TILT = 0.012  # radians between two scans' grounds: more is a pitch that the transforms lack
 
 _LEAST_STEP_S = 0.04
-_JUMP_M = 0.1
-_JUMP_RAD = 0.1
-_MOST_ACCELERATION = 10.0  # in metres, and half of that in radians, per second squared
+# How far a pose may be from the expected one, in metres and radians, and how hard a robot accelerates in those units.
+_JUMP = 0.1, 0.1, 10.0
+_SLIP = 0.06, 0.02, 5.0
 
 
 class _Snapshot(NamedTuple):
     time: float
     ranges: RangeImage
+    field_of_view: RangeImage
+    up: Floats
     samples: NDArray[np.float32]
     serials: NDArray[np.int64]
 
@@ -47,53 +50,118 @@ class ScanHistory:
         """Forgets all scans."""
         self._snapshots.clear()
 
-    def add(self, time: float, view: SensorView, samples: NDArray[np.float32], serials: NDArray[np.int64]) -> None:
+    def add(
+        self, time: float, measurement: Measurement, samples: NDArray[np.float32], serials: NDArray[np.int64]
+    ) -> None:
         """Keeps a scan, with the samples of each body and the serial number of its object."""
+        view = measurement.view
+        assert view is not None
         snapshots = self._snapshots
         if not snapshots or time - snapshots[-1].time >= _SPACING_S:
-            snapshots.append(_Snapshot(time, view.ranges, samples.copy(), serials))
+            snapshots.append(_Snapshot(time, view.ranges, measurement.field_of_view, view.up, samples.copy(), serials))
         while len(snapshots) > 2 and time - snapshots[0].time > _LONG_AGO_S:
             snapshots.popleft()
 
     def evidence(
-        self, time: float, view: SensorView, eye: Floats, samples: NDArray[np.float32], serials: NDArray[np.int64]
+        self, time: float, measurement: Measurement, samples: NDArray[np.float32], serials: NDArray[np.int64]
     ) -> Floats:
         """The share of each body's readings that show motion, or NaN where no scan tells."""
+        view = measurement.view
+        assert view is not None
         evidence = np.full(len(serials), np.nan)
-        old_enough = [each for each in self._snapshots if time - each.time >= _SHORT_AGO_S]
+        up = view.up.tolist()
+        usable = [
+            each
+            for each in self._snapshots
+            if time - each.time >= _SHORT_AGO_S and math.dist(each.up.tolist(), up) < _MOST_TILT
+        ]
         noise = view.sensor.noise_m, view.sensor.noise_per_m2
-        owners = np.arange(len(serials), dtype=np.int32)
-        for snapshot in old_enough[:1] + old_enough[1:][-1:]:
-            points = samples.reshape(-1, 3)
-            _raise_to_share(evidence, owners, points, snapshot.ranges.clearance(points), eye, *noise)
-            earlier, now = np.nonzero(snapshot.serials[:, None] == serials)
-            points = snapshot.samples[earlier].reshape(-1, 3)
-            _raise_to_share(evidence, now.astype(np.int32), points, view.ranges.clearance(points), eye, *noise)
+        points = samples.reshape(-1, 3)
+        for snapshot in usable[:1] + usable[1:][-1:]:
+            earlier, has_earlier = _earlier_samples(snapshot.samples, snapshot.serials, serials)
+            arrived = _shares(
+                snapshot.ranges.clearance(points),
+                snapshot.field_of_view.clearance(points),
+                samples,
+                measurement.eye,
+                *noise,
+            )
+            points_then = earlier.reshape(-1, 3)
+            left = _shares(
+                view.ranges.clearance(points_then),
+                measurement.field_of_view.clearance(points_then),
+                earlier,
+                measurement.eye,
+                *noise,
+            )
+            _raise_evidence(evidence, arrived, left, has_earlier)
         return evidence
 
 
 @compiled
-def _raise_to_share(
-    evidence: Floats,
-    owners: Indices,
-    points: Points,
+def _earlier_samples(
+    samples: NDArray[np.float32], serials: NDArray[np.int64], wanted: NDArray[np.int64]
+) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
+    found = np.full((len(wanted), samples.shape[1], 3), np.nan, np.float32)
+    is_found = np.zeros(len(wanted), np.bool_)
+    for number in range(len(wanted)):
+        for row in range(len(serials)):
+            if serials[row] == wanted[number]:
+                is_found[number] = True
+                for sample in range(samples.shape[1]):
+                    for axis in range(3):
+                        found[number, sample, axis] = samples[row, sample, axis]
+    return found, is_found
+
+
+@compiled
+def _shares(
     clearance: NDArray[np.float32],
+    in_view: NDArray[np.float32],
+    samples: NDArray[np.float32],
     eye: Floats,
     noise_m: float,
     noise_per_m2: float,
-) -> None:
-    """Raises each owner's evidence to the share of its points that were seen free, if enough were in view."""
-    each = len(points) // max(len(owners), 1)
-    for number in range(len(owners)):
-        in_view = 0
+) -> Floats:
+    """For each body, the share of its samples that a scan saw free, and that with those in open space. NaN for few."""
+    count = samples.shape[1]
+    shares = np.full((len(samples), 2), np.nan)
+    for number in range(len(samples)):
+        read = 0
         free = 0
-        for index in range(number * each, (number + 1) * each):
-            squared = (points[index, 0] - eye[0]) ** 2 + (points[index, 1] - eye[1]) ** 2
+        unread = 0
+        for sample in range(count):
+            index = number * count + sample
+            squared = (samples[number, sample, 0] - eye[0]) ** 2 + (samples[number, sample, 1] - eye[1]) ** 2
             margin = _MARGIN_M + _MARGIN_SHARE * math.sqrt(squared) + 2 * (noise_m + noise_per_m2 * squared)
-            in_view += not math.isnan(clearance[index])
+            read += not math.isnan(clearance[index])
             free += clearance[index] > margin
-        if 3 * in_view >= each and not free / in_view <= evidence[owners[number]]:
-            evidence[owners[number]] = free / in_view
+            unread += math.isnan(clearance[index]) and not math.isnan(in_view[index])
+        if 3 * read >= count:
+            shares[number, 0] = free / read
+        if 3 * (read + unread) >= count:
+            shares[number, 1] = (free + unread) / (read + unread)
+    return shares
+
+
+@compiled
+def _raise_evidence(evidence: Floats, arrived: Floats, left: Floats, has_earlier: NDArray[np.bool_]) -> None:
+    """Open space gives no reading, and neither does a hole. So that counts only if a body both came and went."""
+    for number in range(len(evidence)):
+        has_both = has_earlier[number] and not math.isnan(arrived[number, 1] + left[number, 1])
+        both = min(arrived[number, 1], left[number, 1]) if has_both else np.nan
+        for share in (arrived[number, 0], left[number, 0], both):
+            if share > evidence[number] or math.isnan(evidence[number]):
+                evidence[number] = share
+
+
+class PoseJump(NamedTuple):
+    """A step of the robot's pose that its driving does not explain."""
+
+    motion: Floats | None
+    """Takes all that was known along with it. None for a small step, which hard braking may also give."""
+    metres: float
+    radians: float
 
 
 class Odometry:
@@ -107,30 +175,41 @@ class Odometry:
         """The velocity along the robot's x and y, and its turn rate."""
         self._has_jumped = False
 
-    def follow(self, time: float, pose: Floats) -> Floats | None:
-        """Takes the robot's pose. After a jump, returns the motion that takes all that was known along with it."""
+    def follow(self, time: float, pose: Floats) -> PoseJump | None:
+        """Takes the robot's pose."""
         seconds = time - self._time
         if seconds <= 0:
             return None
         step = inverse_pose(self._pose) @ pose
-        change = step[0, 3], step[1, 3], math.atan2(step[1, 0], step[0, 0])
-        jump = None
         # A second surprise in a row means that the velocity has changed.
-        if self._rates and not self._has_jumped and seconds < 1:
-            x, y, yaw = (rate * seconds for rate in self._rates)
-            slack = _MOST_ACCELERATION * seconds**2 / 2
-            is_far = math.hypot(change[0] - x, change[1] - y) > _JUMP_M + slack + abs(yaw) * math.hypot(x, y)
-            if is_far or abs(change[2] - yaw) > _JUMP_RAD + slack:
-                cos = math.cos(yaw)
-                sin = math.sin(yaw)
-                driven = np.array([[cos, -sin, 0, x], [sin, cos, 0, y], [0, 0, 1, 0], [0, 0, 0, 1]])
-                jump = pose @ inverse_pose(self._pose @ driven)
+        jump = None if self._has_jumped or seconds > 1 else self._jump(step, seconds, pose)
         if jump is None and seconds < _LEAST_STEP_S:
             return None
         self._has_jumped = jump is not None
         if jump is None and seconds < math.inf:
-            self._rates = change[0] / seconds, change[1] / seconds, change[2] / seconds
+            self._rates = step[0, 3] / seconds, step[1, 3] / seconds, math.atan2(step[1, 0], step[0, 0]) / seconds
             self.speed = math.hypot(*self._rates[:2])
         self._time = time
         self._pose = pose
         return jump
+
+    def _jump(self, step: Floats, seconds: float, pose: Floats) -> PoseJump | None:
+        if self._rates is None:
+            return None
+        x, y, yaw = (rate * seconds for rate in self._rates)
+        driven = math.hypot(x, y)
+        metres = math.hypot(step[0, 3] - x, step[1, 3] - y, step[2, 3]) - (abs(yaw) + 0.05) * driven
+        radians = abs(math.atan2(step[1, 0], step[0, 0]) - yaw)
+
+        def exceeds(limit_m: float, limit_rad: float, acceleration: float) -> bool:
+            slack = acceleration * seconds**2 / 2
+            return metres > limit_m + slack or radians > limit_rad + slack
+
+        if not exceeds(*_SLIP):
+            return None
+        if not exceeds(*_JUMP):
+            return PoseJump(None, metres, radians)
+        cos = math.cos(yaw)
+        sin = math.sin(yaw)
+        expected = self._pose @ [[cos, -sin, 0, x], [sin, cos, 0, y], [0, 0, 1, 0], [0, 0, 0, 1]]
+        return PoseJump(pose @ inverse_pose(expected), metres, radians)

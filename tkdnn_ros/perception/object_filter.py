@@ -34,6 +34,7 @@ _STATE = np.dtype(
         ("mean", "f8", 4),  # x, y, vx, vy
         ("covariance", "f8", (4, 4)),
         ("noise", "f8", (3, 3)),  # the covariance of its last sighting
+        ("way", "f8", 2),  # that it has come lately
         ("z", "f8"),
         ("size", "f8", 3),
         ("heading", "f8"),
@@ -53,6 +54,8 @@ _LEAST_ACCELERATION = 0.4
 _MOST_MISSES = 2
 _RECENT_S = 0.3
 _MEASURED_S = 1.0
+_HIDDEN_DISTRUST = 100.0  # for the place of a box whose body is hidden from the sensor
+_UNKNOWN_SHRINKING = 0.05
 _SMOOTHING = 0.3
 _SAME_HEADING = math.radians(20)
 _COVER_M = 0.2
@@ -61,6 +64,8 @@ _LEAST_SIGHTINGS = 3  # before an object gets a velocity, and before one without
 _ABSURD = 1e8  # more than any position on Earth, and small enough for the arithmetic
 
 _LEAST_SPEED = 0.1
+_WAY_FADES_S = 1.0
+_LEAST_WAY_M = 0.2
 _SIGNIFICANCE = 4.0  # the squared Mahalanobis length of a velocity that is worth a look at the scans
 # With one camera, an error of range looks like speed, in proportion to the body's size and to the robot's own speed.
 _DEAD_BAND_PER_M = 0.23
@@ -131,9 +136,7 @@ class ObjectFilter:
 
     def set_moving(self, rows: Indices, evidence: Floats, least_evidence: float) -> None:
         """Takes the share of some objects' readings that show motion. With NaN, an object stays as it was."""
-        is_moving = self._states["is_moving"]
-        needed = np.where(is_moving[rows], least_evidence / 2, least_evidence)
-        is_moving[rows] = np.where(np.isnan(evidence), is_moving[rows], evidence > needed)
+        _set_moving(self._states, rows, evidence, least_evidence)
 
     def hold(self, rows: Indices, until: float) -> None:
         """Keeps some objects listed for longer."""
@@ -157,6 +160,13 @@ class ObjectFilter:
         states["mean"] = np.column_stack([places[:, :2], states["mean"][:, 2:] @ motion[:2, :2].T])
         states["z"] = places[:, 2]
         states["heading"] += math.atan2(motion[1, 0], motion[0, 0])
+
+    def loosen(self, robot: Floats, metres: float, radians: float) -> None:
+        """Lets each object's next body move it, at no speed, by as much as the robot's pose has slipped."""
+        states = self._states[: self._count]
+        variance = (3 * (metres + radians * np.linalg.norm(states["mean"][:, :2] - robot, axis=1))) ** 2
+        states["covariance"][:, 0, 0] += variance
+        states["covariance"][:, 1, 1] += variance
 
     def objects(self, time: float, labels: tuple[str, ...], is_listed: NDArray[np.bool_]) -> tuple[Objects, Floats]:
         """The listed objects as of a time, oldest first, and a footprint for each one that has a box, listed or not.
@@ -252,8 +262,11 @@ def _misfit(state: Any, body: Any, time: float) -> tuple[float, float]:
     """The squared Mahalanobis distance of a body from an object, and the log of the determinant that it is under."""
     seconds = time - state.time
     x, y = _expected(state, time)
-    dx = body.position[0] - x
-    dy = body.position[1] - y
+    behind = 0.0
+    if body.is_measured and not body.is_partial:  # their near sides are compared
+        behind = _reach(state.size, state.heading, body.sight) - _reach(body.size, body.heading, body.sight)
+    dx = body.position[0] + behind * math.cos(body.sight) - x
+    dy = body.position[1] + behind * math.sin(body.sight) - y
     p = state.covariance
     spread = (_VIEW_SPREAD * max(_length(state.size), _length(body.size), 0.4)) ** 2
     spread += _acceleration(state) * abs(seconds) ** 3 / 3
@@ -448,6 +461,10 @@ def _absorb(
         elif rows[index] >= 0:  # a nameless object on this footprint was a piece of this body
             for state in states[:count]:
                 is_missed = state.class_id < 0 and state.last_seen < time and state.camera == camera
+                # What has long stood still is rather hidden by a passer-by.
+                is_missed &= (
+                    state.is_moving or time - state.first_seen < _MEASURED_S or not states[rows[index]].is_moving
+                )
                 if is_missed and _covers(
                     body.position[0], body.position[1], body.size, body.heading, state.mean[0], state.mean[1]
                 ):
@@ -494,7 +511,7 @@ def _seat(state: Any, body: Any, time: float, forgets_velocity: bool) -> None:
             state.covariance[i, j] = body.covariance[i, j]
             state.covariance[i, 2 + j] = state.covariance[2 + i, j] = 0
             if forgets_velocity:
-                state.mean[2 + i] = 0
+                state.mean[2 + i] = state.way[i] = 0
                 state.covariance[2 + i, 2 + j] = (_FIRST_SPEED * max(_length(body.size), 1.0)) ** 2 * (i == j)
     if forgets_velocity:
         state.is_moving = False
@@ -516,6 +533,9 @@ def _correct(state: Any, body: Any, time: float) -> None:
     if time > state.time:
         seconds = time - state.time
         mean[0], mean[1] = _expected(state, time)
+        for i in range(2):
+            is_known = seconds < _RECENT_S and state.sightings >= _LEAST_SIGHTINGS
+            state.way[i] = state.way[i] * math.exp(-seconds / _WAY_FADES_S) + mean[2 + i] * seconds * is_known
         state.time = time
         for i in range(2):
             for j in range(4):
@@ -529,20 +549,31 @@ def _correct(state: Any, body: Any, time: float) -> None:
             p[i, 2 + i] += growth * seconds / 2
             p[2 + i, i] += growth * seconds / 2
             p[2 + i, 2 + i] += growth
+    had_turned = _has_turned(state, body)
+    # A footprint that grows or shrinks behind its near side has not moved.
+    before = _reach(state.size, state.heading, body.sight)
+    _correct_shape(state, body)
+    is_anchored = body.is_measured and not body.is_partial
+    after = _reach(state.size, state.heading, body.sight)
+    grown = (after - before) * is_anchored
+    behind = (after - _reach(body.size, body.heading, body.sight)) * is_anchored
+    mean[0] += grown * math.cos(body.sight)
+    mean[1] += grown * math.sin(body.sight)
     lag = state.time - time
     shared = np.empty((4, 2))
     for i in range(4):
         for j in range(2):
             shared[i, j] = p[i, j] - lag * p[i, 2 + j]
-    xx = shared[0, 0] - lag * shared[2, 0] + body.covariance[0, 0]
-    xy = shared[0, 1] - lag * shared[2, 1] + body.covariance[0, 1]
-    yy = shared[1, 1] - lag * shared[3, 1] + body.covariance[1, 1]
+    distrust = _HIDDEN_DISTRUST if body.is_partial and _is_measured(state) and not body.is_measured else 1.0
+    xx = shared[0, 0] - lag * shared[2, 0] + distrust * body.covariance[0, 0]
+    xy = shared[0, 1] - lag * shared[2, 1] + distrust * body.covariance[0, 1]
+    yy = shared[1, 1] - lag * shared[3, 1] + distrust * body.covariance[1, 1]
     determinant = xx * yy - xy * xy
-    dx = body.position[0] - (mean[0] - lag * mean[2])
-    dy = body.position[1] - (mean[1] - lag * mean[3])
+    dx = body.position[0] + behind * math.cos(body.sight) - (mean[0] - lag * mean[2])
+    dy = body.position[1] + behind * math.sin(body.sight) - (mean[1] - lag * mean[3])
     # A better range is no motion, and without a sensor, a box that is cut seems to move with the robot.
     learns_velocity = body.is_measured == _is_measured(state) and (body.is_measured or not body.is_partial)
-    learns_velocity &= not (body.is_measured and _has_turned(state, body) and _length(body.size) > 2)
+    learns_velocity &= not (body.is_measured and had_turned and _length(body.size) > 2)
     for i in range(4):
         gain_x = (shared[i, 0] * yy - shared[i, 1] * xy) / determinant
         gain_y = (shared[i, 1] * xx - shared[i, 0] * xy) / determinant
@@ -551,7 +582,13 @@ def _correct(state: Any, body: Any, time: float) -> None:
         for j in range(4):
             if i < 2 or j < 2 or learns_velocity:
                 p[i, j] -= gain_x * shared[j, 0] + gain_y * shared[j, 1]
-    _correct_shape(state, body)
+    state.is_moving &= _is_measured(state) or not body.is_measured or _significance(state) > _GATE
+
+
+@compiled
+def _reach(size: Floats, heading: float, direction: float) -> float:
+    """How far a footprint with round corners reaches from its centre in a direction."""
+    return math.hypot(size[0] * math.cos(heading - direction), size[1] * math.sin(heading - direction)) / 2
 
 
 @compiled
@@ -575,7 +612,11 @@ def _correct_shape(state: Any, body: Any) -> None:
     state.z += gain * (body.position[2] - state.z)
     for axis in range(3):
         has_grown = body.is_measured and axis < 2 and body.size[axis] > 1.15 * state.size[axis]
-        state.size[axis] += (1.0 if has_grown else gain) * (body.size[axis] - state.size[axis])
+        if has_grown or is_new:
+            share = 1.0
+        else:  # no class tells of the sides that have gone out of view
+            share = _UNKNOWN_SHRINKING if body.class_id < 0 and body.size[axis] < state.size[axis] else gain
+        state.size[axis] += share * (body.size[axis] - state.size[axis])
 
 
 @compiled
@@ -693,7 +734,11 @@ def _name(
             least = min(max(_DEAD_BAND_PER_M * _length(state.size), _LEAST_DEAD_BAND), _MOST_DEAD_BAND)
             least = (least + _DEAD_BAND_SHARE * robot_speed) * (0.7 if state.is_moving else 1.0)
             is_fast = math.hypot(state.mean[2], state.mean[3]) > least
-            state.is_moving = is_steady and is_fast and (state.is_moving or (_significance(state) > _SIGNIFICANCE and not body.is_partial))
+            state.is_moving = (
+                is_steady
+                and is_fast
+                and (state.is_moving or (_significance(state) > _SIGNIFICANCE and not body.is_partial))
+            )
     return needs_ids
 
 
@@ -713,6 +758,19 @@ def _suspects(states: Records, bodies: Records, rows: Indices) -> tuple[Indices,
         else:
             state.is_moving = False
     return suspects[:count], serials
+
+
+@compiled
+def _set_moving(states: Records, rows: Indices, evidence: Floats, least_evidence: float) -> None:
+    for number in range(len(rows)):
+        state = states[rows[number]]
+        way = math.hypot(state.way[0], state.way[1])
+        goes_on = state.way[0] * state.mean[2] + state.way[1] * state.mean[3] > _LEAST_SPEED * way
+        if state.is_moving:
+            state.is_moving = not evidence[number] <= least_evidence / 2 or (goes_on and way > _LEAST_WAY_M)
+        else:  # far off, or slowly, a body with a box shows its motion only by the way that it has come
+            has_come_far = goes_on and state.class_id >= 0 and way > max(2 * _LEAST_WAY_M, 0.7 * _length(state.size))
+            state.is_moving = evidence[number] > least_evidence or has_come_far
 
 
 @compiled

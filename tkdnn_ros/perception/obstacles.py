@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.perception.compiled import compiled
 from tkdnn_ros.perception.measurement import Measurement
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
+from tkdnn_ros.perception.readings import DEPTH_CAMERA
 
 SPACING_M = 0.04
 """Along an outline: under Nav2's usual cell of 5 cm, so that its cells touch."""
@@ -39,7 +40,6 @@ COLUMN = np.dtype(
 _MEMORY_CELL_M = 0.05
 _PROBES = 5
 _FREE_M = 0.05  # by which a scan must see past a place, beside its noise
-_BLIND_M = 0.8  # nearer than this, a missing reading may be a thing that is too near
 _OPEN_SPACE_S = 1.0
 
 
@@ -217,13 +217,11 @@ class ObstacleMemory:
         probes = _probes(columns, missed, measurement.eye, geometry.pose)
         in_view = measurement.field_of_view.clearance(probes)
         view = measurement.view
-        if view is None:  # with one camera alone, a place in view that has no box is free
-            count = _drop_free(columns[:count], missed, in_view, in_view, time, measurement.eye, 0.0, 0.0)
-        else:
-            noise = view.sensor.noise_m, view.sensor.noise_per_m2
-            count = _drop_free(
-                columns[:count], missed, view.ranges.clearance(probes), in_view, time, measurement.eye, *noise
-            )
+        # With one camera alone, a place in view that has no box is free.
+        clearance = in_view if view is None else view.ranges.clearance(probes, is_strict=True)
+        sensor = DEPTH_CAMERA if view is None else view.sensor
+        limits = sensor.noise_m, sensor.noise_per_m2, sensor.blind_m
+        count = _drop_free(columns[:count], missed, clearance, in_view, time, measurement.eye, limits)
         self._columns = columns[:count]
 
 
@@ -304,14 +302,13 @@ def _drop_free(
     in_view: NDArray[np.float32],
     time: float,
     eye: Floats,
-    noise_m: float,
-    noise_per_m2: float,
+    limits: tuple[float, float, float],
 ) -> int:
     """Drops those of the missed columns that were seen free. Returns how many columns are left."""
     for number in range(len(missed)):
         column = columns[missed[number]]
         probes = slice(_PROBES * number, _PROBES * (number + 1))
-        if column.camera < 0 and _is_gone(column, clearance[probes], in_view[probes], time, eye, noise_m, noise_per_m2):
+        if column.camera < 0 and _is_gone(column, clearance[probes], in_view[probes], time, eye, limits):
             column.copies = 0
     count = 0
     for column in columns:
@@ -328,9 +325,9 @@ def _is_gone(
     in_view: NDArray[np.float32],
     time: float,
     eye: Floats,
-    noise_m: float,
-    noise_per_m2: float,
+    limits: tuple[float, float, float],
 ) -> bool:
+    noise_m, noise_per_m2, blind_m = limits
     squared = (column.x - eye[0]) ** 2 + (column.y - eye[1]) ** 2
     margin = _FREE_M + 2 * (noise_m + noise_per_m2 * squared)
     is_free = False
@@ -345,6 +342,6 @@ def _is_gone(
     if is_free or (is_hidden and column.has_box):
         return True
     # Open space gives no reading. That is believed of a level ray, in plain view, that is long enough.
-    if is_hidden or math.isnan(in_view[3]) or column.high < eye[2] or squared < _BLIND_M**2:
+    if is_hidden or math.isnan(in_view[3]) or column.high < eye[2] or squared < blind_m**2:
         column.time = time
     return time - column.time > _OPEN_SPACE_S

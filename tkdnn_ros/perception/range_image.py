@@ -10,22 +10,26 @@ from tkdnn_ros.perception.compiled import compiled
 from tkdnn_ros.perception.objects import Floats, Points
 
 _BIN_ANGLE = 0.01  # radians. The bins are those of a stereographic projection about the camera's axis.
-_OPEN = 1e6  # the range of a direction in which the sensor saw only ground
+_OPEN = 1e6
+_GRAZING_M = 0.1  # a place just above the ground is free if a ray meets the ground beside it
 
 
 class RangeImage(NamedTuple):
-    """The nearest reading in each direction, or infinity where there was none."""
+    """The nearest reading in each direction, or infinity where there was none. That of the ground is negative."""
 
     ranges: NDArray[np.float32]
     from_target: Floats
     """The 4 x 4 matrix that takes points of the target frame to the sensor's origin and the camera's axes."""
+    gap: int = 1
+    """How many rows apart its readings may lie."""
 
-    def clearance(self, points: Points) -> NDArray[np.float32]:
+    def clearance(self, points: Points, is_strict: bool = False) -> NDArray[np.float32]:
         """How far the sensor saw past each of N x 3 points of the target frame.
 
         That is about 0 for a point on a surface, negative for a hidden one, and NaN where the sensor had no reading.
+        The ground hides nothing, unless `is_strict`. Then rays must also have passed both above and below a point.
         """
-        return _clearance(self.ranges, self.from_target, points)
+        return _clearance(self.ranges, self.from_target, self.gap, points, is_strict)
 
 
 def shape_for(directions: Floats, margin: float) -> tuple[int, int]:
@@ -42,24 +46,48 @@ def nearest_ranges(
     ranges = np.full(shape, np.inf, np.float32)
     for index in range(len(points)):
         row, column, distance = _bin(points[index, 0], points[index, 1], points[index, 2], to_sensor, shape)
-        if row > 0:
-            ranges[row, column] = min(ranges[row, column], _OPEN if is_ground[index] else distance)
+        if row <= 0:
+            continue
+        known = ranges[row, column]
+        if is_ground[index]:
+            ranges[row, column] = -distance if known == np.inf else (max(known, -distance) if known < 0 else known)
+        else:
+            ranges[row, column] = distance if known < 0 else min(known, distance)
     return ranges
 
 
 @compiled
-def _clearance(ranges: NDArray[np.float32], to_sensor: Floats, points: Points) -> NDArray[np.float32]:
+def _clearance(
+    ranges: NDArray[np.float32], to_sensor: Floats, gap: int, points: Points, is_strict: bool
+) -> NDArray[np.float32]:
     clearance = np.full(len(points), np.nan, np.float32)
     for index in range(len(points)):
         row, column, distance = _bin(points[index, 0], points[index, 1], points[index, 2], to_sensor, ranges.shape)
-        nearest = np.inf
-        # The neighbours count too: a small error of the pose moves a ray off an edge, and a lidar's rings have gaps.
-        for other_row in range(row - 1, row + 2 if row > 0 else -2):
-            for other_column in range(column - 1, column + 2):
-                nearest = min(nearest, ranges[other_row, other_column])
-        if nearest < np.inf:
+        if row < 0:
+            continue
+        # The neighbours count too, since a small error of the pose moves a ray off the edge of a thing.
+        level = _nearest_in_row(ranges, row, column, is_strict)
+        above = below = np.inf
+        for step in range(1, gap + 1):
+            if step == 1 or (level == np.inf and above == np.inf):
+                above = _nearest_in_row(ranges, row - step, column, is_strict)
+            if step == 1 or (level == np.inf and below == np.inf):
+                below = _nearest_in_row(ranges, row + step, column, is_strict)
+        nearest = min(level, above, below)
+        if nearest < np.inf and (level < np.inf or max(above, below) < np.inf or not is_strict):
             clearance[index] = nearest - distance
     return clearance
+
+
+@compiled
+def _nearest_in_row(ranges: NDArray[np.float32], row: int, column: int, is_strict: bool) -> float:
+    nearest = np.inf
+    for other in range(column - 1, column + 2 if 0 <= row < len(ranges) else 0):
+        value = ranges[row, other]
+        if value < 0:
+            value = _GRAZING_M - value if is_strict else _OPEN
+        nearest = min(nearest, value)
+    return nearest
 
 
 @compiled

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.compiled import compiled
-from tkdnn_ros.perception.ground import heights_above_ground
+from tkdnn_ros.perception.ground import fit_ground
 from tkdnn_ros.perception.objects import Floats, Points
 from tkdnn_ros.perception.scans import CloudScan, DepthScan, Scan
 
@@ -39,10 +39,14 @@ class SensorModel(NamedTuple):
     """The grid to which obstacles are thinned. The ground's cells are five times as wide."""
     least_readings: int
     """A cluster of fewer is noise."""
+    blind_m: float
+    """Nearer than this, a missing reading may be a thing that is too near."""
+    has_rings: bool
+    """Whether its readings may lie in rows that are up to 2 degrees apart."""
 
 
-DEPTH_CAMERA = SensorModel(0.01, 0.002, 6.0, 0.05, 3)
-LIDAR = SensorModel(0.03, 0.0, 40.0, 0.1, 1)
+DEPTH_CAMERA = SensorModel(0.008, 0.004, 6.0, 0.05, 3, 0.8, False)
+LIDAR = SensorModel(0.03, 0.0, 40.0, 0.1, 1, 0.6, True)
 
 
 class HeightBand(NamedTuple):
@@ -61,6 +65,8 @@ class Readings(NamedTuple):
     sample_angle: float
     """Between neighbouring samples of a depth image. It is 0 for a cloud, whose density is not known."""
     band: HeightBand
+    plane: Floats
+    """a, b and c of the ground's z = a x + b y + c."""
     points: Points
     heights: NDArray[np.float32]
     is_ground: NDArray[np.bool_]
@@ -84,10 +90,10 @@ def read_scan(scan: Scan, from_target: Floats, camera_pose: Floats, band: Height
         points = _cloud_points(scan, pose, camera_pose)
         sample_angle = 0.0
     band = band._replace(reach_m=band.reach_m or sensor.reach_m)
-    reach_m = band.reach_m + math.hypot(origin[0], origin[1])
-    heights = heights_above_ground(points, 5 * sensor.cell_m, min(reach_m, 2 * band.reach_m + 10))
-    is_ground, is_in_band = _classify(points, heights, origin, sensor.noise_m, sensor.noise_per_m2, *band)
-    return Readings(sensor, origin, sample_angle, band, points, heights, is_ground, is_in_band)
+    noise = sensor.noise_m, sensor.noise_per_m2
+    heights, plane = fit_ground(points, origin, noise, 5 * sensor.cell_m, band.reach_m, sensor.has_rings)
+    is_ground, is_in_band = _classify(points, heights, origin, *noise, *band)
+    return Readings(sensor, origin, sample_angle, band, plane, points, heights, is_ground, is_in_band)
 
 
 @compiled
