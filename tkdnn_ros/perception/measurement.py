@@ -35,6 +35,7 @@ BODY = np.dtype(
         ("samples", "f4", (16, 3)),  # some of its readings
         ("is_measured", "?"),  # by the sensor, rather than from the ground and its class's size
         ("is_partial", "?"),  # the image's border, or something nearer, hides where it ends
+        ("is_moving", "?"),  # its object moves, or did a moment ago. The filter sets it
         ("stands_free", "?"),  # for a body without a box: it is no piece of something larger
     ],
     align=True,

@@ -69,6 +69,7 @@ class Freshness:
         self.required: Collection[str] = tuple(cameras)
         self.stamp_ns = 0
         """That of the newest usable frame."""
+        self._looked_at = -math.inf
 
     def interval_s(self, camera: str) -> float:
         """The usual time between a camera's frames, or 0 before its second."""
@@ -82,7 +83,7 @@ class Freshness:
         clock = self._clocks[camera]
         has_jumped_back = self._check_own(clock, stamp_ns, arrival)
         apart_s = (stamp_ns - self.stamp_ns) / 1e9
-        if not self.stamp_ns or (abs(apart_s) <= _MAX_LAG_S and not has_jumped_back):
+        if not self.stamp_ns or (-_MAX_LAG_S <= apart_s <= _LEAST_TIMEOUT_S and not has_jumped_back):
             return False
         # Another camera keeps the time if it is heard, and counts for at least as much as this one.
         keepers = [
@@ -95,8 +96,16 @@ class Freshness:
         is_required = camera in self.required
         is_outranked = any(name in self.required for name in keepers)
         if apart_s > -_LEAST_TIMEOUT_S:
-            is_own_gap = any(abs(apart_s - (arrival - self._clocks[name].arrival)) < _MAX_LAG_S for name in keepers)
-            if is_required or not is_outranked or is_own_gap or apart_s <= _MAX_LAG_S:
+            # One that is not required must not make the others look old.
+            ahead_s = min(
+                (
+                    (stamp_ns - other.stamp_ns) / 1e9 - (arrival - other.arrival)
+                    for other in map(self._clocks.get, keepers)
+                    if other
+                ),
+                default=0.0,
+            )
+            if is_required or not is_outranked or min(ahead_s, apart_s) <= _LEAST_TIMEOUT_S:
                 return False
         elif not keepers or (is_required and not is_outranked) or (has_jumped_back and is_required == is_outranked):
             self._restart()
@@ -113,6 +122,7 @@ class Freshness:
         clock.looked_ns = max(stamp_ns, clock.looked_ns or 0)
         clock.looked_at = arrival
         clock.fault = None
+        self._looked_at = max(self._looked_at, arrival)
         self.stamp_ns = max(self.stamp_ns, stamp_ns)
 
     def note_fault(self, camera: str, fault: GeometryError) -> None:
@@ -167,10 +177,12 @@ class Freshness:
         looked_ns = clock.looked_ns
         if looked_ns is None or (self.stamp_ns - looked_ns) / 1e9 > clock.timeout_s + 1e-6:
             return False
-        if now - clock.looked_at <= _LEAST_TIMEOUT_S + _PROCESSING_S:
+        # Stamps can be wrong, so arrivals must agree. Between cameras, the time spent in the node cancels out.
+        waited_s = max(self._looked_at, now - _PROCESSING_S) - clock.looked_at
+        if waited_s <= _LEAST_TIMEOUT_S + 1e-6:
             return True
         gaps = list(clock.arrival_gaps)
-        return now - clock.looked_at <= _timeout(_lower_median(gaps), len(gaps)) + _PROCESSING_S
+        return waited_s <= _timeout(_lower_median(gaps), len(gaps)) + 1e-6
 
     def _why(self, clock: _CameraClock, now: float) -> str:
         if clock.fault:
