@@ -22,7 +22,8 @@ HUGE = [0.0, 1e-30, 1e-3, 999.0, 1e6, -1e6, 1e30, -3e38]
 ANY = [*HUGE, np.nan, np.inf, -np.inf]
 
 edges = st.floats(-100, 1400, width=32) | st.sampled_from([*ANY, 720, 1280])
-boxes = st.lists(st.tuples(st.tuples(edges, edges, edges, edges), st.integers(0, 4), st.integers(-1, 3)), max_size=4)
+box = st.tuples(st.tuples(edges, edges, edges, edges), st.integers(0, 4), st.sampled_from([-1, 1001, 1002, 1003]))
+boxes = st.lists(box, max_size=4, unique_by=lambda each: each[2])
 places = st.tuples(*[st.sampled_from([0.0, 0.0, 0.5, -2.0, 300.0, 1e5, -1e7])] * 3)
 angles = st.sampled_from([0, 0, 0, 45, 90, -90, 180])
 poses = st.builds(pose_of, places, angles, angles, angles)

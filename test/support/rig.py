@@ -116,6 +116,7 @@ class Rig:
         self.options = PipelineOptions(**options)
         self.classes = CLASSES
         self.frames = 0
+        self.boxes_hidden_bodies = False
         self.located = {}
         self._random = np.random.default_rng(seed)
         self._ids = count(1)
@@ -182,7 +183,7 @@ class Rig:
         if is_in_view.mean() < 0.15:
             return None
         others = bodies[:index] + bodies[index + 1 :]
-        if others:
+        if others and not self.boxes_hidden_bodies:
             rays = (points[is_in_view][::7] - pose[:3, 3]).T
             distances = np.linalg.norm(rays, axis=0)
             lengths, owners = cast(others, pose[:3, 3], rays / distances)
