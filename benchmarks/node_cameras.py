@@ -115,9 +115,8 @@ def take_and_drop(topics, large_images, link):
     """The floor: takes the messages as the node does, and sends back each one's stamp and age when told to stop."""
     from rclpy.qos import QoSProfile
 
-    from tkdnn_ros.node.endpoints import subscribe
-    from tkdnn_ros.node.intake import share_out
-    from tkdnn_ros.node.rclpy_internals import WaitSet, take_serialized
+    from tkdnn_ros.node.rclpy_internals import WaitSet, subscribe, take_serialized
+    from tkdnn_ros.node.topic_source import share_out
 
     def take(subscriptions):
         waiting = WaitSet(probe.node, len(subscriptions))
@@ -133,6 +132,6 @@ def take_and_drop(topics, large_images, link):
     with rig.Probe(large_images) as probe:
         subscriptions = [subscribe(probe.node, kind, topic, QoSProfile(depth=4)) for topic in topics]
         groups = share_out(subscriptions, is_raw=lambda _: kind is Image)
-        with named_threads(len(groups), "intake") as threads:
+        with named_threads(len(groups), "source") as threads:
             list(threads.map(take, groups))
     link.send(ages)

@@ -1,21 +1,26 @@
-"""Frames from the files that a user names: images, videos, folders or lists of them, and bags."""
+"""Where frames come from: the `FrameSource` protocol, and the sources for images, videos and bags.
+
+A new kind of source is an entry in `SOURCES`.
+"""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from itertools import groupby
 from pathlib import Path
+from typing import NamedTuple, Protocol
 
 from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.frames import BagFrames
-from tkdnn_ros.bags.reader import Bag
+from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.storage import METADATA, is_storage, storage_files
+from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
-from tkdnn_ros.frame import Frame
-from tkdnn_ros.images.compressed import decode_file
-from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.frame import Frame, Pinner, Pixels
+from tkdnn_ros.images.compressed import JpegDecode, decode_file, decode_jpeg_frame
+from tkdnn_ros.messages.cameras import Camera, ImageMessage, frame_of
 from tkdnn_ros.messages.results import Header
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE
 from tkdnn_ros.system.files import is_list, read_list
 
 log = logging.getLogger(__name__)
@@ -47,64 +52,269 @@ _IMAGES_A_SECOND = 30
 
 @dataclass(frozen=True)
 class SourceFrame:
-    """A frame, and where it came from."""
+    """A frame from `read_frames`, and where it came from.
+
+    Attributes:
+        source: The file; for a bag, `BAG:TOPIC`.
+        index: The frame's number in its video or on its topic; 0 for an image.
+        frame: The pixels.
+        is_still: Whether it is from an image file.
+        camera: The camera's name, for a frame from a bag.
+        header: The header of its message, for a frame from a bag.
+        time: In seconds: when it was recorded, or where it is in its video. Images count as 30 frames a second.
+
+    Example:
+        first = next(read_frames(["street.jpg"]))
+        print(first.source, first.index, first.frame.width)
+    """
 
     source: str
-    """The file; for a bag, `BAG:TOPIC`."""
     index: int
-    """The frame's number in its video or on its topic; 0 for an image."""
     frame: Frame
     is_still: bool = True
     camera: str = ""
-    """The camera's name, for a frame from a bag."""
     header: Header | None = None
-    """The header of its message, for a frame from a bag."""
     time: float = 0.0
-    """In seconds: when it was recorded, or where it is in its video. Images count as a film of 30 frames a second."""
 
 
-@dataclass(frozen=True)
-class Recording:
-    """Frames that belong together: those of a bag, of a video, or of a run of images."""
+@dataclass(slots=True, eq=False)
+class InputFrame:
+    """What a source gives the pipeline: one image, with its camera and its header."""
+
+    camera: Camera
+    header: Header
+    image: Frame | ImageMessage | BadFrameError | None
+    """Pixels, a message that is not decoded yet, or why it cannot be read. None once nothing needs it any more."""
+    time: float = 0.0
+    """When it came, in seconds: by `time.monotonic` if it is live, and else by its recording."""
+    origin: str = ""
+    """The file; for a bag, `BAG:TOPIC`."""
+    index: int = 0
+    """Its number in its video or on its topic."""
+    dropped: int = 0
+    """How many of its camera's recorded frames before it were bad."""
+    is_still: bool = False
+    message: Message | None = None
+    """From a bag: what was recorded."""
+
+    @property
+    def seconds(self) -> float:
+        """Its stamp, or its `time` if the camera leaves the stamp zero."""
+        return self.header.stamp_ns / 1e9 or self.time
+
+    def decoded(self, decode_jpeg: JpegDecode = decode_jpeg_frame) -> Frame:
+        """The pixels, which whichever thread asks first decodes. Raises `BadFrameError`."""
+        if isinstance(self.image, Frame):
+            return self.image
+        if isinstance(self.image, BadFrameError):
+            raise BadFrameError(str(self.image))
+        assert self.image is not None
+        self.image = frame_of(self.image, self.camera.topic, decode_jpeg)
+        return self.image
+
+    def for_user(self) -> SourceFrame:
+        """It as `read_frames` gives it."""
+        if self.message is None:
+            return SourceFrame(self.origin, self.index, self.decoded(), self.is_still, time=self.time)
+        return SourceFrame(self.origin, self.index, self.decoded(), False, self.camera.name, self.header, self.time)
+
+
+class SourceContext(NamedTuple):
+    """What a runner offers a source, so that its frames reach the GPU with few copies."""
+
+    jpeg_decoder: Callable[[Camera], JpegDecode] = lambda _: decode_jpeg_frame
+    """For a source that decodes ahead. Others give their JPEG as a `CompressedImage`."""
+    pinner: Pinner | None = None
+    """Pins memory of the source's own, in which its frames may then stay."""
+    allocate: Callable[[int], Pixels | None] | None = None
+    """Gives so many bytes of pinned memory, or None if there is none to spare."""
+
+
+class FrameSource(Protocol):
+    """The frames of some cameras: topics, a bag, files, or anything else. Derive from it to get the defaults."""
 
     cameras: list[Camera]
-    frames: Iterator[SourceFrame]
-    bag: Bag | None = None
+    """Those that it reads. The offline runner takes the disabled ones out, before `start`."""
+
+    @property
+    def has_jpeg(self) -> bool:
+        """Whether it may need the context's `jpeg_decoder`."""
+        return False
+
+    def start(self, held: int, leave_jpeg: bool) -> None:
+        """Lets a recording be read ahead while the engine loads.
+
+        The runner will hold `held` frames in pinned memory at a time. With `leave_jpeg`, it brings a JPEG decoder.
+        """
+        return
+
+    def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
+        """Each frame, once. A live source waits for the next, on a thread of its own, until `close`."""
+        ...
+
+    def close(self) -> None:
+        """Frees what it holds. For a live source, another thread calls it to end `frames`."""
+        return
 
 
-def read_frames(inputs: Iterable[Path], cameras: Sequence[str] = ()) -> Iterator[SourceFrame]:
-    """Every frame of every input, one at a time. A missing input is refused before any is read.
+class ImageSource(FrameSource):
+    """A run of image files, as one camera's film."""
 
-    Of a bag it takes the topics in `cameras`, or else every camera, and skips bad frames with a warning.
-    """
-    return (frame for each in recordings(input_files(inputs), cameras) for frame in each.frames)
+    def __init__(self, paths: Sequence[Path]) -> None:
+        self.cameras = [_FILE_CAMERA]
+        self._paths = paths
+
+    def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
+        for number, path in enumerate(self._paths):
+            seconds = number / _IMAGES_A_SECOND
+            header = Header.at(round(seconds * 1e9))
+            yield InputFrame(_FILE_CAMERA, header, read_image(path), seconds, str(path), is_still=True)
 
 
-def recordings(files: Sequence[Path], cameras: Sequence[str] = ()) -> Iterator[Recording]:
-    """The recordings in these `input_files`. Each is open until the next is asked for."""
-    for is_image, paths in groupby(files, _is_image):
-        if is_image:
-            yield Recording([_FILE_CAMERA], _image_frames(paths))
+class VideoSource(FrameSource):
+    """A video file."""
+
+    def __init__(self, path: Path, camera: Camera) -> None:
+        self.cameras = [camera]
+        self._path = path
+
+    @classmethod
+    def claim(cls, name: str, camera: Camera) -> FrameSource | None:
+        """The entry in `SOURCES`."""
+        path = Path(name)
+        is_video = path.suffix.lower() in VIDEO_SUFFIXES and not path.is_dir()
+        return cls(path, camera) if is_video else None
+
+    def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
+        from tkdnn_ros.images.video_file import read_video
+
+        for index, seconds, image in read_video(self._path):
+            yield InputFrame(self.cameras[0], Header.at(round(seconds * 1e9)), image, seconds, str(self._path), index)
+
+
+class BagSource(FrameSource):
+    """The good frames of some cameras in a bag. With `keep_data`, each comes with the bytes of its message."""
+
+    def __init__(self, bag: Bag, cameras: Sequence[Camera], window: Window = WHOLE, keep_data: bool = False) -> None:
+        self.bag = bag
+        self.cameras = list(cameras)
+        self.window = window
+        self._keep_data = keep_data
+        self.reader: BagFrames | None = None
+        """Once it has started. It counts the bad frames."""
+
+    @property
+    def has_jpeg(self) -> bool:
+        return any(self.bag.topics[camera.topic].type == COMPRESSED_IMAGE for camera in self.cameras)
+
+    def start(self, held: int, leave_jpeg: bool) -> None:
+        self.reader = BagFrames(self.bag, self.cameras, self.window, held, self._keep_data, leave_jpeg)
+
+    def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
+        if self.reader is None:
+            self.start(held=0, leave_jpeg=False)
+        assert self.reader is not None
+        origins = {camera.topic: f"{self.bag.path}:{camera.topic}" for camera in self.cameras}
+        with closing(self.reader.borrow(context.pinner, context.jpeg_decoder)) as frames:
+            for each in frames:
+                yield InputFrame(
+                    each.camera,
+                    each.header,
+                    each.frame,
+                    time=each.message.time_ns / 1e9,
+                    origin=origins[each.camera.topic],
+                    index=each.index,
+                    dropped=each.skipped,
+                    message=each.message,
+                )
+
+    def close(self) -> None:
+        if self.reader:
+            self.reader.close()
+
+
+SOURCES: list[Callable[[str, Camera], FrameSource | None]] = [VideoSource.claim]
+"""Each gets an input of `detect` or an entry of the node's `cameras`, and gives a source if it is of its kind.
+
+What none claims is an image or a bag, or in the node a topic.
+"""
+
+
+def claim_source(name: str, camera: Camera) -> FrameSource | None:
+    """The source of the first entry in `SOURCES` that claims this name, for this camera."""
+    for claim in SOURCES:
+        if source := claim(name, camera):
+            return source
+    return None
+
+
+def open_sources(files: Sequence[Path], cameras: Sequence[str] = ()) -> Generator[FrameSource, None, None]:
+    """The sources of these `input_files`. Each is open until the next is asked for."""
+    images: list[Path] = []
+    for path in files:
+        claimed = claim_source(str(path), _FILE_CAMERA)
+        if claimed is None and not (path.is_dir() or is_storage(path)):
+            images.append(path)
             continue
-        for path in paths:
-            if path.suffix.lower() in VIDEO_SUFFIXES and not path.is_dir():
-                yield Recording([_FILE_CAMERA], _video_frames(path))
-                continue
-            with Bag(path) as bag:
-                found = find_cameras(bag, cameras)
-                with closing(BagFrames(bag, found)) as frames:
-                    yield Recording(found, _bag_frames(path, frames), bag)
+        if images:
+            yield ImageSource(images)
+            images = []
+        if claimed:
+            with closing(claimed):
+                yield claimed
+        else:
+            with Bag(path) as bag, closing(BagSource(bag, find_cameras(bag, cameras))) as source:
+                yield source
+    if images:
+        yield ImageSource(images)
 
 
-def input_files(inputs: Iterable[Path]) -> list[Path]:
+def read_frames(inputs: Iterable[str | Path], cameras: Sequence[str] = ()) -> Iterator[SourceFrame]:
+    """Reads every frame of some files, one at a time. A bag's bad frames are skipped, with a warning.
+
+    Args:
+        inputs: Images, videos, bags, folders of images and videos, or text files that list images.
+        cameras: The topics to take from a bag. By default, it takes every camera.
+
+    Returns:
+        An iterator with a `SourceFrame` for each frame, in order.
+
+    Raises:
+        TkdnnError: If an input is missing, before any is read, or if one cannot be read.
+
+    Example:
+        for item in read_frames(["front.jpg", "rear.jpg"]):
+            (found,) = detector.detect([item.frame])
+            print(item.source, len(found))
+    """
+    sources = open_sources(input_files(inputs), cameras)
+    return (frame.for_user() for source in sources for frame in source.frames(SourceContext()))
+
+
+def input_files(inputs: Iterable[str | Path]) -> list[Path]:
     """The images, videos and bags that the inputs name. A warning counts what is left out of a folder."""
-    return [file for path in inputs for file in _files(path)]
+    if isinstance(inputs, str | Path):  # a string would be taken letter by letter
+        inputs = [inputs]
+    return [file for path in inputs for file in _files(Path(path))]
 
 
-def read_image(path: Path) -> Frame:
-    """The picture in one file, turned as its EXIF tag says."""
+def read_image(path: str | Path) -> Frame:
+    """Reads an image file.
+
+    Args:
+        path: A JPEG, PNG, BMP, WebP, TIFF or PNM file.
+
+    Returns:
+        Its `Frame`, turned as its EXIF tag says.
+
+    Raises:
+        TkdnnError: If the file cannot be read. That is a `BadFrameError` if it is no whole image.
+
+    Example:
+        (found,) = detector.detect([read_image("street.jpg")])
+    """
     try:
-        return decode_file(path.read_bytes())
+        return decode_file(Path(path).read_bytes())
     except BadFrameError as error:
         raise BadFrameError(f"{path}: {error}") from error
     except OSError as error:
@@ -134,25 +344,3 @@ def _warn_of_left_out(folder: Path, entries: list[Path], reason: str) -> None:
         log.warning(
             "%s: leaving out %d files or folders, such as %s: %s.", folder, len(entries), entries[0].name, reason
         )
-
-
-def _is_image(path: Path) -> bool:
-    return not (path.is_dir() or is_storage(path) or path.suffix.lower() in VIDEO_SUFFIXES)
-
-
-def _image_frames(paths: Iterable[Path]) -> Iterator[SourceFrame]:
-    for number, path in enumerate(paths):
-        yield SourceFrame(str(path), 0, read_image(path), time=number / _IMAGES_A_SECOND)
-
-
-def _video_frames(path: Path) -> Iterator[SourceFrame]:
-    from tkdnn_ros.images.video_file import read_video
-
-    for index, seconds, frame in read_video(path):
-        yield SourceFrame(str(path), index, frame, is_still=False, time=seconds)
-
-
-def _bag_frames(path: Path, frames: BagFrames) -> Iterator[SourceFrame]:
-    for each in frames:
-        source, seconds = f"{path}:{each.camera.topic}", each.message.time_ns / 1e9
-        yield SourceFrame(source, each.index, each.frame, False, each.camera.name, each.header, seconds)

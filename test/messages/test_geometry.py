@@ -14,10 +14,8 @@ from rosbags.highlevel import AnyReader
 from rosbags.typesys import Stores, get_typestore
 
 from tkdnn_ros.errors import GeometryError
-from tkdnn_ros.messages.geometry.camera_info import read_camera_info
-from tkdnn_ros.messages.geometry.cloud import read_cloud
-from tkdnn_ros.messages.geometry.depth import read_depth
-from tkdnn_ros.messages.geometry.stamped import read_header
+from tkdnn_ros.messages.depth import read_depth
+from tkdnn_ros.messages.geometry import read_camera_info, read_cloud, read_header
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
 

@@ -10,8 +10,7 @@ from rosbags.typesys import Stores, get_typestore
 
 from support.ros import image_message
 from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.messages.cameras import header_of
-from tkdnn_ros.messages.images import read_image_message
+from tkdnn_ros.messages.cameras import header_of, read_image_message
 from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
 

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from support.ros import image_message, values_of
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.messages import results
-from tkdnn_ros.messages.results import Header, Level, Status
+from tkdnn_ros.messages.results import DiagnosticLevel, Header
 
 pytestmark = pytest.mark.ros
 
@@ -77,7 +77,16 @@ def test_label_info(header, labels, threshold):
 
 @given(
     HEADERS,
-    st.lists(st.builds(Status, TEXTS, st.dictionaries(TEXTS, TEXTS, max_size=3), st.sampled_from(Level), TEXTS, TEXTS)),
+    st.lists(
+        st.builds(
+            results.DiagnosticStatus,
+            TEXTS,
+            st.dictionaries(TEXTS, TEXTS, max_size=3),
+            st.sampled_from(DiagnosticLevel),
+            TEXTS,
+            TEXTS,
+        )
+    ),
 )
 def test_diagnostics(header, statuses):
     from diagnostic_msgs.msg import DiagnosticArray, DiagnosticStatus, KeyValue

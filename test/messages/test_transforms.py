@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 
 from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.messages.geometry import read_transforms
 from tkdnn_ros.messages.topics import TRANSFORMS
-from tkdnn_ros.messages.transforms import read_transforms
 from tkdnn_ros.perception.transforms import Transform
 
 NAMES = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12)

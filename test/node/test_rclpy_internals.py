@@ -30,8 +30,7 @@ def test_each_message_keeps_its_bytes_for_as_long_as_any_view_lives_and_no_longe
     from rclpy.qos import QoSProfile
     from sensor_msgs.msg import Image
 
-    from tkdnn_ros.node.endpoints import subscribe
-    from tkdnn_ros.node.rclpy_internals import publish_serialized, take_serialized
+    from tkdnn_ros.node.rclpy_internals import publish_serialized, subscribe, take_serialized
 
     with Probe() as probe:
         publisher = probe.publisher(Image, "/taken", 1)
@@ -58,23 +57,24 @@ def test_messages_arrive_in_the_pool_until_it_is_used_up_and_then_in_ordinary_me
     from rclpy.qos import QoSProfile
     from sensor_msgs.msg import Image
 
-    from tkdnn_ros.node.endpoints import subscribe
-    from tkdnn_ros.node.lender import Lender
-    from tkdnn_ros.node.rclpy_internals import publish_serialized, take_serialized
+    from tkdnn_ros.node.rclpy_internals import RclAllocator, publish_serialized, subscribe, take_serialized
 
     with Probe() as probe, Detector(toy_model, backend="cpu") as detector:
         publisher = probe.publisher(Image, "/lent", 1)
         subscription = subscribe(probe.node, Image, "/lent", QoSProfile(depth=1))
         pool = PinnedPool(detector.backend, 3 << 20)
-        lender, blocks = Lender(pool.take), {each.ctypes.data for each in [pool.take(1 << 20) for _ in range(3)]}
+        rcl_allocator, blocks = (
+            RclAllocator(pool.take),
+            {each.ctypes.data for each in [pool.take(1 << 20) for _ in range(3)]},
+        )
         wait_for(publisher.get_subscription_count)
-        assert take_serialized(subscription, lender) is None
+        assert take_serialized(subscription, rcl_allocator) is None
         for _ in range(2):
             sent = [encode_bgr_image(Header(0, 0, ""), np.full((500, 680, 3), level, np.uint8)) for level in range(5)]
             held = []
             for message in sent:
                 publish_serialized(publisher, message)
-                held.append(np.asarray(wait_for(lambda: take_serialized(subscription, lender)).cdr))
+                held.append(np.asarray(wait_for(lambda: take_serialized(subscription, rcl_allocator)).cdr))
             assert [each[: len(sent[0])].tobytes() for each in held] == sent
             assert [each.ctypes.data in blocks for each in held] == [True] * 3 + [False] * 2
 

@@ -5,7 +5,7 @@ import re
 from support.data import REPOSITORY
 from tkdnn_ros.frame import ENCODINGS
 from tkdnn_ros.options import PARAMETERS, format_value
-from tkdnn_ros.pipeline.live.tally import DROPS
+from tkdnn_ros.pipeline.stats import DROPS
 
 PAGE = (REPOSITORY / "docs" / "node.md").read_text()
 

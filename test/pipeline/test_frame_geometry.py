@@ -12,13 +12,13 @@ from scipy.spatial.transform import Rotation
 
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.messages.cameras import Camera
-from tkdnn_ros.messages.geometry.camera_info import encode_camera_info
+from tkdnn_ros.messages.geometry import encode_camera_info
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_model import CameraInfo
-from tkdnn_ros.pipeline.geometry.history import History, Stamped
-from tkdnn_ros.pipeline.geometry.store import Geometry
-from tkdnn_ros.pipeline.geometry.topics import TF, TF_STATIC, CameraInputs
+from tkdnn_ros.pipeline.geometry import Geometry
+from tkdnn_ros.pipeline.geometry_topics import TF, TF_STATIC, CameraTopics
+from tkdnn_ros.pipeline.scan_history import History, Stamped
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -97,7 +97,7 @@ class Robot:
     def __init__(self, *mounts, frame="optical", topic="/cam/image_raw", **options):
         options = {"locate": "depth", "depth": "/depth/image", "cloud": "/points"} | options
         self.options = PipelineOptions(**options)
-        self.inputs = CameraInputs.of(Camera(topic=topic, name="front"), self.options, str)
+        self.inputs = CameraTopics.of(Camera(topic=topic, name="front"), self.options, str)
         self.geometry = Geometry({"front": self.inputs, "twin": self.inputs})
         self.frame = frame
         self.size = SIZE

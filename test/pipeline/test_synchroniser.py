@@ -1,37 +1,38 @@
 """Pairing frames with their geometry, on a clock that the test gives."""
 
+import math
 from types import SimpleNamespace
 
 import pytest
 
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.messages.results import Header
-from tkdnn_ros.pipeline.geometry.history import History, Stamped
-from tkdnn_ros.pipeline.geometry.synchroniser import PATIENCE_S, Synchroniser
+from tkdnn_ros.pipeline.locator import Synchroniser
+from tkdnn_ros.pipeline.scan_history import History, Stamped
 
 
-def result(camera):
-    return SimpleNamespace(sample=SimpleNamespace(camera=SimpleNamespace(name=camera)), is_ready=False)
+def result(camera, deadline):
+    frame = SimpleNamespace(camera=SimpleNamespace(name=camera))
+    return SimpleNamespace(frame=frame, deadline=deadline, is_ready=False)
+
+
+def place(each, may_wait):
+    return each.is_ready or not may_wait
 
 
 def test_results_wait_in_order_for_a_while_and_hold_up_no_other_camera():
-    synchroniser = Synchroniser(["a", "b"], lambda each, may_wait: each.is_ready or not may_wait)
-    first, second, other = result("a"), result("a"), result("b")
+    synchroniser = Synchroniser()
+    first, second, other = (result(camera, 10.2) for camera in "aab")
     second.is_ready = other.is_ready = True
-    for each in (first, second, other):
-        synchroniser.offer(each, 10)
-    assert list(map(id, synchroniser.finished(10.1))) == [id(other)]
-    assert synchroniser.deadline() == 10 + PATIENCE_S
-    assert list(map(id, synchroniser.finished(10 + PATIENCE_S))) == [id(first), id(second)]
-    assert synchroniser.deadline() is None
+    assert list(map(id, synchroniser.finished([first, second, other], 10.1, place))) == [id(other)]
+    assert (synchroniser.deadline(["a", "b"]), synchroniser.deadline(["b"])) == (10.2, math.inf)
+    assert list(map(id, synchroniser.finished([], 10.2, place))) == [id(first), id(second)]
+    assert synchroniser.deadline(["a", "b"]) == math.inf
 
 
 def test_only_so_many_wait():
-    synchroniser, left = Synchroniser(["a"], lambda _, may_wait: not may_wait), 0
-    for _ in range(100):
-        synchroniser.offer(result("a"), 0)
-        left += len(list(synchroniser.finished(0)))
-    assert left == 100 - 16
+    synchroniser = Synchroniser()
+    assert sum(len(synchroniser.finished([result("a", 1)], 0, place)) for _ in range(100)) == 100 - 16
 
 
 def history(*stamps_ms, size=0):

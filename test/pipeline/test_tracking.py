@@ -10,14 +10,15 @@ from scipy.spatial.transform import Rotation
 
 from tkdnn_ros import Detections
 from tkdnn_ros.messages.cameras import Camera
-from tkdnn_ros.messages.geometry.camera_info import encode_camera_info
+from tkdnn_ros.messages.geometry import encode_camera_info
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_model import CameraInfo
-from tkdnn_ros.pipeline.geometry.store import Geometry
-from tkdnn_ros.pipeline.geometry.topics import TF, TF_STATIC, CameraInputs
-from tkdnn_ros.pipeline.sample import Result, Sample
+from tkdnn_ros.pipeline.batch import Batch, FrameResult
+from tkdnn_ros.pipeline.geometry import Geometry
+from tkdnn_ros.pipeline.geometry_topics import TF, TF_STATIC, CameraTopics
 from tkdnn_ros.pipeline.tracking import Tracking
+from tkdnn_ros.sources import InputFrame
 
 STORE = get_typestore(Stores.ROS2_HUMBLE)
 CAMERA = Camera(topic="/front/image_raw", name="front")
@@ -36,7 +37,7 @@ class Robot:
     """Three people stand 15 degrees apart before it."""
 
     def __init__(self, frame="optical", **settings):
-        inputs = CameraInputs.of(CAMERA, PipelineOptions(), str)
+        inputs = CameraTopics.of(CAMERA, PipelineOptions(), str)
         self.frame = frame
         self.geometry = Geometry({CAMERA.name: inputs})
         self.tracking = Tracking(self.geometry, "odom", itertools.count(1), **settings)
@@ -62,9 +63,9 @@ class Robot:
 
     def track(self, stamp_ns, boxes):
         found = Detections(boxes, np.full(3, 0.9, np.float32), np.zeros(3, np.int32), ("person",))
-        look = SimpleNamespace(thresholds=np.float32([0.3]))
-        result = Result(Sample(CAMERA, Header.at(stamp_ns, self.frame), None), found, look, (1280, 720))
-        self.tracking.track(result)
+        config = SimpleNamespace(inference=SimpleNamespace(thresholds=np.float32([0.3])))
+        result = FrameResult(InputFrame(CAMERA, Header.at(stamp_ns, self.frame), None), config, found, (1280, 720))
+        self.tracking.process(Batch([result], float))
         return result.detections.track_id.tolist()
 
 

@@ -11,7 +11,10 @@ from tkdnn_ros.tools.drive import START_NS, truth
 
 SETTLED_NS = START_NS + 2 * 10**9
 STATE = np.dtype(
-    [("position", "f4", 3), ("velocity", "f4", 3), ("size", "f4", 3), ("score", "f4"), ("id", "u4"), ("class", "u4")]
+    [
+        *((name, "f4", 3) for name in ("position", "velocity", "size")),
+        *(("score", "f4"), ("id", "u4"), ("class", "u4"), ("speed_std", "f4"), ("unseen_s", "f4")),
+    ]
 )
 
 
@@ -77,7 +80,7 @@ class Robot:
         from sensor_msgs.msg import PointCloud2
         from vision_msgs.msg import Detection2DArray
 
-        from tkdnn_ros.node.endpoints import message_class
+        from tkdnn_ros.node.rclpy_internals import message_class
 
         self._entries = [each for each in entries(drive / "bag") if "lidar" not in each[0]]
         self._publishers = {}

@@ -76,7 +76,7 @@ class Probe:
         self._context.shutdown()
 
     def publisher(self, message_type, topic, qos=10):
-        from tkdnn_ros.node.endpoints import advertise
+        from tkdnn_ros.node.rclpy_internals import advertise
 
         return advertise(self.node, message_type, topic, qos)
 

@@ -5,7 +5,8 @@ import pytest
 from support.data import REPOSITORY
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import PARAMETERS, NodeOptions, Options, PipelineOptions, declared, parse_options
-from tkdnn_ros.system.params_file import detector_arguments, read_parameters, warn_of_unknown
+from tkdnn_ros.pipeline.settings import Settings
+from tkdnn_ros.system.params_file import read_parameters, warn_of_unknown
 
 SHIPPED = REPOSITORY / "config" / "detector.yaml"
 OPTIONS = PARAMETERS
@@ -100,7 +101,8 @@ def test_the_shipped_file_shows_every_option_with_its_default(tmp_path):
 
 
 def test_the_batch_follows_the_cameras():
-    given, fallback = detector_arguments({"cameras": "/a, /b, /c", "precision": "int8", "use_sim_time": True})
+    settings = Settings({"cameras": "/a, /b, /c", "precision": "int8", "track": True})
+    given, fallback = settings.model_arguments(settings.node_cameras())
     assert (given, fallback) == ({"precision": "int8"}, {"max_batch": 3})
 
 

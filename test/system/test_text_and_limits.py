@@ -12,7 +12,7 @@ from support.cli import assert_refused, tkdnn
 from support.data import REPOSITORY
 from support.ros import NodeProcess
 from tkdnn_ros.errors import LimitError, TkdnnError
-from tkdnn_ros.system.params_file import read_detector_arguments
+from tkdnn_ros.system.params_file import read_known_parameters
 from tkdnn_ros.system.staging import replacing
 from tkdnn_ros.system.yaml_files import parse_yaml
 
@@ -87,7 +87,7 @@ def test_parameters_that_do_nothing_are_named(tmp_path, caplog):
         "/**: {ros__parameters: {nms: {iou: 0.2}, front: {threshold: 0.9}, wheel_radius: 0.1, classes: red}}\n"
         "detector: {ros__parameters: {threshold: 0.5}}"
     )
-    assert read_detector_arguments(path, "/robot/detector")[0] == {"classes": "red"}
+    assert read_known_parameters(path, "/robot/detector") == {"classes": "red"}
     assert all(text in caplog.text for text in ("section /detector has no effect", "nms.iou", "'front.threshold'"))
     assert "wheel_radius" not in caplog.text
 

@@ -48,7 +48,7 @@ def find_cameras(bag: Bag, topics: Sequence[str] = (), names: Sequence[str] = ()
     return name_cameras(chosen, names or _names(chosen))
 
 
-def picture_types(bag: Bag, topics: Sequence[str]) -> dict[str, str]:
+def image_types(bag: Bag, topics: Sequence[str]) -> dict[str, str]:
     """The type of the messages that `image_messages` gives for each topic."""
     videos = [topic for topic, message in _first_messages(bag, topics).items() if video_packet(message)]
     return {topic: IMAGE if topic in videos else bag.topics[topic].type for topic in topics}

@@ -11,6 +11,7 @@ import os
 import signal
 import sys
 import weakref
+from array import array
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -193,9 +194,11 @@ class ReaderProcess:
         self._stack.close()
 
     def _hand_over(self) -> None:
-        """Gives the child the free slots, a byte for each: even the largest batches take fewer than 256."""
+        """Gives the child the free slots, two bytes for each."""
         free = self._slots.free
-        self._childs_slots += os.write(self._link.fileno(), bytes(free.pop() for _ in range(len(free))))
+        slots = array("H", (free.pop() for _ in range(len(free))))
+        os.write(self._link.fileno(), slots.tobytes())
+        self._childs_slots += len(slots)
         if self._childs_slots < _GROUP:
             raise RuntimeError("too many frames are still held, so the reader has no room for more")
 
@@ -214,7 +217,8 @@ class ReaderProcess:
 
 def _serve(link: "Connection[Any, Any]") -> None:
     bag, topics, window, keep_data, leave_jpeg, threads, descriptors = link.recv()
-    free_slots = chain.from_iterable(iter(lambda: os.read(link.fileno(), len(descriptors)), b""))
+    handed_over = iter(lambda: os.read(link.fileno(), 2 * len(descriptors)), b"")
+    free_slots = chain.from_iterable(array("H", data) for data in handed_over)
 
     def work(task: tuple[Message, int]) -> Parcel:
         message, slot = task

@@ -6,7 +6,7 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.messages.images import read_image_message
+from tkdnn_ros.messages.cameras import read_image_message
 from tkdnn_ros.messages.topics import CAMERA_TYPES
 
 # The wire layout of vision_msgs 4, which rosbags does not ship.

@@ -12,7 +12,7 @@ from tkdnn_ros.bags.types import Message
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import MAX_SIDE
 from tkdnn_ros.images.compressed import JPEG_START, codec_title, video_codec
-from tkdnn_ros.messages.images import CompressedImage
+from tkdnn_ros.messages.cameras import CompressedImage
 from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE, VIDEO_TYPES
 

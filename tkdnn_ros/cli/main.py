@@ -11,6 +11,7 @@ from importlib import import_module
 from tkdnn_ros.cli import verbs
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.system.files import package_version
+from tkdnn_ros.system.processes import limit_blas_threads
 from tkdnn_ros.system.terminal import guarded_output
 
 BAD_INPUT = 2
@@ -44,6 +45,7 @@ def make_parser() -> argparse.ArgumentParser:
 
 @guarded_output()
 def main(argv: Sequence[str] | None = None) -> int:
+    limit_blas_threads()
     args = make_parser().parse_args(argv)
     logging.basicConfig(format="%(message)s")
     logging.getLogger("tkdnn_ros").setLevel(logging.INFO)

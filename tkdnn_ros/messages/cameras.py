@@ -1,6 +1,7 @@
-"""Camera topics: what their results are called, and the frames that their messages carry."""
+"""Cameras: what their results are called, and their messages, read with the pixels left in place."""
 
 import re
+import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -8,8 +9,9 @@ from typing import Any
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.compressed import JpegDecode, decode_compressed, decode_jpeg_frame, is_depth_format
+from tkdnn_ros.messages.cdr import CdrReader
 from tkdnn_ros.messages.results import Header
-from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
+from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, COMPRESSED_VIDEO, FFMPEG_PACKET, IMAGE
 
 _COMPRESSED = "/compressed"
 _DEPTH_WORDS = re.compile(r"depth|disparity|(?<![a-z])range")
@@ -86,3 +88,47 @@ def frame_of(message: Any, topic: str = "", decode_jpeg: JpegDecode = decode_jpe
 def _default_name(topic: str) -> str:
     parts = topic.removesuffix(_COMPRESSED).strip("~/").split("/")
     return "/".join(parts[:-1] or parts)
+
+
+@dataclass(frozen=True)
+class Image:
+    """A `sensor_msgs/Image`."""
+
+    header: Header
+    height: int
+    width: int
+    encoding: str
+    is_bigendian: int
+    step: int
+    data: memoryview
+
+
+@dataclass(frozen=True)
+class CompressedImage:
+    """A `sensor_msgs/CompressedImage`, or one packet of a video stream."""
+
+    header: Header
+    format: str
+    data: memoryview
+
+
+ImageMessage = Image | CompressedImage
+
+
+def read_image_message(data: memoryview, message_type: str) -> ImageMessage:
+    """Reads a message of any of the `CAMERA_TYPES`."""
+    try:
+        cdr = CdrReader(data)
+        header = Header(cdr.number("i"), cdr.number("I"), cdr.string())
+        if message_type == COMPRESSED_IMAGE:
+            return CompressedImage(header, cdr.string(), cdr.octets())
+        if message_type == COMPRESSED_VIDEO:
+            packet = cdr.octets()
+            return CompressedImage(header, cdr.string(), packet)
+        height, width = cdr.number("I"), cdr.number("I")
+        if message_type == FFMPEG_PACKET:
+            encoder, _pts, _flags, _is_bigendian = cdr.string(), cdr.number("Q"), cdr.number("B"), cdr.number("B")
+            return CompressedImage(header, encoder, cdr.octets())
+        return Image(header, height, width, cdr.string(), cdr.number("B"), cdr.number("I"), cdr.octets())
+    except struct.error as error:
+        raise BadFrameError("the message is cut off, or is no image. Mend the publisher.") from error

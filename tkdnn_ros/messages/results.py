@@ -1,4 +1,4 @@
-"""The node's result messages, straight to CDR: Python message objects cost ten times as much."""
+"""The messages of a frame's results, straight to CDR: Python message objects cost ten times as much."""
 
 import math
 import struct
@@ -8,12 +8,15 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections, Timing
+from tkdnn_ros.drawing import box_colours
 from tkdnn_ros.frame import Pixels
 from tkdnn_ros.messages.cdr import PREAMBLE, CdrWriter, aligned_string, encode_string, encode_strings, padded
+from tkdnn_ros.perception.matching import box_corners
 
 # What follows a detection's class name, in doubles: the score, a 3-D pose (the identity, with a zero covariance), the
 # box's centre, angle and size, and an empty id with the padding up to the next detection.
@@ -23,6 +26,14 @@ _BLANK_BODY = np.zeros((1, _ID + 1), "<f8")
 _BLANK_BODY[0, _IDENTITY_W] = _BLANK_BODY.view("<u8")[0, _ID] = 1
 _PADDING_AFTER_ID = 3
 _CORNERS_TO_BOX = np.array([[0.5, 0, 0, -1, 0], [0, 0.5, 0, 0, -1], [0.5, 0, 0, 1, 0], [0, 0.5, 0, 0, 1]])
+
+KEYPOINT = np.dtype([(name, "<f4") for name in ("x", "y", "z", "score")])
+_POINT_FIELD_TYPES = {"u": 6, "f": 7}  # PointField's UINT32 and FLOAT32, by numpy's kind
+
+_JPEG_QUALITY = 80
+_LINE_LIST, _ADD = 2, 0
+_LINE_WIDTH = 3.0
+_LINE_ENDS = [0, 1, 1, 2, 2, 3, 3, 0]  # of a box's corners
 
 
 @dataclass(frozen=True)
@@ -50,19 +61,19 @@ class Header:
         return struct.pack("<iI", self.sec, self.nanosec) + aligned_string(self.frame_id)
 
 
-class Level(IntEnum):
+class DiagnosticLevel(IntEnum):
     OK = 0
     WARN = 1
     ERROR = 2
 
 
 @dataclass(frozen=True)
-class Status:
+class DiagnosticStatus:
     """A `diagnostic_msgs/DiagnosticStatus`."""
 
     name: str
     values: Mapping[str, str]
-    level: Level = Level.OK
+    level: DiagnosticLevel = DiagnosticLevel.OK
     message: str = ""
     hardware_id: str = ""
 
@@ -144,7 +155,7 @@ def encode_timing(
 @lru_cache(maxsize=256)
 def _timing_status(name: str, condition: str) -> bytes:
     """From the header up to the values."""
-    return padded(struct.pack("<IB", 1, Level.WARN if condition else Level.OK), 4) + padded(
+    return padded(struct.pack("<IB", 1, DiagnosticLevel.WARN if condition else DiagnosticLevel.OK), 4) + padded(
         encode_strings((name, condition, "")), 4
     )
 
@@ -179,7 +190,7 @@ def _timing_counts(batch_size: int, dropped: int) -> bytes:
     return encode_strings(("batch_size", str(batch_size), "dropped", str(dropped)))
 
 
-def encode_diagnostics(header: Header, statuses: Sequence[Status]) -> bytes:
+def encode_diagnostics(header: Header, statuses: Sequence[DiagnosticStatus]) -> bytes:
     """A `diagnostic_msgs/DiagnosticArray`."""
     writer = CdrWriter()
     writer.raw(header.encode(), 4)
@@ -221,4 +232,58 @@ def encode_label_info(header: Header, labels: Sequence[str], threshold: float) -
         writer.pack("H", class_id)
         writer.string(name)
     writer.pack("f", threshold)
+    return writer.finish()
+
+
+def encode_cloud(header: Header, layout: np.dtype, points: NDArray[np.generic]) -> bytes:
+    """A cloud, from four-byte values of the shape (height, width, fields)."""
+    names, (height, width) = layout.names or (), points.shape[:2]
+    writer = CdrWriter()
+    writer.raw(header.encode(), 4)
+    writer.pack("I", height, width, len(names))
+    for index, name in enumerate(names):
+        writer.string(name)
+        writer.pack("I", 4 * index)
+        writer.pack("B", _POINT_FIELD_TYPES[layout[name].kind])
+        writer.pack("I", 1)
+    writer.pack("?", False)  # is_bigendian
+    writer.pack("I", layout.itemsize, width * layout.itemsize, points.nbytes)  # the two steps, and the data's length
+    writer.raw(points.tobytes(), 1)
+    writer.pack("?", True)  # is_dense
+    return writer.finish()
+
+
+def encode_keypoints(header: Header, keypoints: NDArray[np.float32]) -> bytes:
+    """An organised cloud with a row for each detection. x and y are pixels, and z is 0."""
+    return encode_cloud(header, KEYPOINT, np.insert(keypoints, 2, 0, axis=2).astype("<f4"))
+
+
+def encode_jpeg_image(header: Header, pixels: Pixels) -> bytes:
+    """A `sensor_msgs/CompressedImage` of a BGR picture, as image_transport would send it."""
+    data = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1]
+    writer = CdrWriter()
+    writer.raw(header.encode(), 4)
+    writer.string("bgr8; jpeg compressed bgr8")
+    writer.pack("I", data.size)
+    return writer.finish() + data.tobytes()
+
+
+def encode_overlay(header: Header, detections: Detections) -> bytes:
+    """A `visualization_msgs/ImageMarker` with four lines for each box, in pixels of the source image."""
+    points = np.zeros((len(detections), len(_LINE_ENDS), 3), "<f8")
+    points[..., :2] = box_corners(detections)[:, _LINE_ENDS]
+    colours = np.ones((len(detections), len(_LINE_ENDS), 4), "<f4")
+    colours[..., :3] = np.reshape(box_colours(detections), (-1, 1, 3))[..., ::-1] / 255
+    writer = CdrWriter()
+    writer.raw(header.encode(), 4)
+    writer.string("boxes")
+    writer.pack("i", 0, _LINE_LIST, _ADD)
+    writer.pack("d", 0, 0, 0)  # position
+    writer.pack("f", _LINE_WIDTH, 1, 1, 1, 1)  # and the outline's colour, which the list of colours beats
+    writer.pack("B", 0)  # not filled
+    writer.pack("f", 0, 0, 0, 0)
+    writer.pack("i", 0, 0)  # no lifetime
+    for rows in (points, colours):
+        writer.pack("I", len(detections) * len(_LINE_ENDS))
+        writer.raw(rows.tobytes(), rows.itemsize if rows.size else 1)
     return writer.finish()

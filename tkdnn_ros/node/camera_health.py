@@ -6,11 +6,12 @@ from difflib import get_close_matches
 from typing import Any
 
 from tkdnn_ros.images.compressed import video_refusal
-from tkdnn_ros.messages.results import Level
+from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.results import DiagnosticLevel
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE, VIDEO_TYPES
-from tkdnn_ros.node.camera_input import CameraInput
-from tkdnn_ros.pipeline.blindness import FIXES
-from tkdnn_ros.pipeline.live.tally import Report
+from tkdnn_ros.node.subscriptions import CameraSubscription
+from tkdnn_ros.pipeline.stages import FIXES
+from tkdnn_ros.pipeline.stats import CameraStats, StatsReport
 
 SILENT_PERIODS = 3
 """A camera is silent after this many periods of the diagnostics without a frame."""
@@ -18,31 +19,50 @@ _NOTABLE_SHARE = 0.1
 _OF_STAMPS = ("late", "future")  # they come last, since any bag that is played without sim time is late
 
 
+@dataclass
+class NodeCamera:
+    """One of a configured node's cameras, as the diagnostics see it."""
+
+    camera: Camera
+    stats: CameraStats
+    subscription: CameraSubscription | None
+    """None if its source is no topic."""
+    is_enabled: bool = True
+
+    @property
+    def heard_at(self) -> float:
+        """When its last frame came, or when listening began."""
+        return (self.subscription or self.stats).heard_at
+
+
 @dataclass(frozen=True)
 class Finding:
     """How a camera is doing."""
 
-    level: Level
+    level: DiagnosticLevel
     cause: str
     """One word that stays the same while the figures in the message change."""
     message: str
 
 
 def examine(
-    camera: CameraInput, report: Report, now: float, patience_s: float, image_topics: Callable[[], list[str]]
+    camera: NodeCamera, report: StatsReport, now: float, timeout_s: float, image_topics: Callable[[], list[str]]
 ) -> Finding:
     """The most important finding about a camera.
 
     `image_topics` lists those that have a publisher. It is slow, and only called for a camera that has none.
     """
     if not camera.is_enabled:
-        return Finding(Level.OK, "", "paused, since enabled is false")
-    if now - camera.heard_at > patience_s:
-        return _explain_silence(camera, now, patience_s, image_topics)
+        return Finding(DiagnosticLevel.OK, "", "paused, since enabled is false")
+    if now - camera.heard_at > timeout_s:
+        if camera.subscription:
+            return _explain_silence(camera.subscription, now, timeout_s, image_topics)
+        silent_s = now - camera.heard_at
+        return Finding(DiagnosticLevel.ERROR, "stopped", f"its source has given no frame for {silent_s:.0f} s.")
     recent = report.recent
-    level = Level.WARN if recent["processed"] else Level.ERROR
+    level = DiagnosticLevel.WARN if recent["processed"] else DiagnosticLevel.ERROR
     if recent["rejected"]:
-        return Finding(level, "rejected", f"{_share(report, 'rejected')} were rejected: {camera.tally.rejection}")
+        return Finding(level, "rejected", f"{_share(report, 'rejected')} were rejected: {camera.stats.rejection}")
     if recent["dropped_age"]:
         return Finding(
             level,
@@ -52,7 +72,7 @@ def examine(
         )
     if recent["non_finite"]:
         return Finding(
-            Level.WARN,
+            DiagnosticLevel.WARN,
             "non_finite",
             f"the network gave NaN or infinity for {recent['non_finite']} predictions, which were dropped. "
             "Try precision fp32, and check the model with `tkdnn verify`.",
@@ -61,42 +81,44 @@ def examine(
     is_in_condition = recent[condition] > _NOTABLE_SHARE * recent["processed"]
     if is_in_condition and condition not in _OF_STAMPS:
         return _explain_condition(report, condition)
-    problem = camera.tally.geometry_problem
+    problem = camera.stats.geometry_problem
     if problem and recent["ill_located"] > _NOTABLE_SHARE * recent["processed"]:
         what = f"{recent['ill_located']} of the last {max(recent['processed'], recent['ill_located'])} frames"
         if recent["located"]:
-            return Finding(Level.WARN, problem.cause, f"{what} gave no objects, or doubtful ones: {problem}")
-        return Finding(Level.ERROR, problem.cause, f"{what} gave boxes but no objects: {problem}")
+            return Finding(DiagnosticLevel.WARN, problem.cause, f"{what} gave no objects, or doubtful ones: {problem}")
+        return Finding(DiagnosticLevel.ERROR, problem.cause, f"{what} gave boxes but no objects: {problem}")
     if recent["lost"] > _NOTABLE_SHARE * recent["received"]:
         return Finding(
-            Level.WARN,
+            DiagnosticLevel.WARN,
             "lost",
             f"{recent['lost']} of the last {recent['lost'] + recent['received']} frames were lost on their way here. "
             "Give the camera's process the Fast DDS profile for large images (docs/dds.md).",
         )
     if recent["dropped_busy"] > _NOTABLE_SHARE * recent["received"]:
         return Finding(
-            Level.WARN,
+            DiagnosticLevel.WARN,
             "busy",
             f"{_share(report, 'dropped_busy')} gave way to a newer one. To keep up, use a faster model or "
             "precision; to accept it, set max_rate_hz.",
         )
     if is_in_condition:
         return _explain_condition(report, condition)
-    return Finding(Level.OK, "", "ok" if report.totals["received"] else "waiting for the first frame")
+    return Finding(DiagnosticLevel.OK, "", "ok" if report.totals["received"] else "waiting for the first frame")
 
 
-def _explain_condition(report: Report, condition: str) -> Finding:
+def _explain_condition(report: StatsReport, condition: str) -> Finding:
     words = {"future": "stamped in the future"}.get(condition, condition.replace("_", " "))
     counts = f"{report.recent[condition]} of the last {report.recent['processed']} frames"
-    return Finding(Level.WARN, condition, f"{counts} were {words}. {FIXES[condition]}")
+    return Finding(DiagnosticLevel.WARN, condition, f"{counts} were {words}. {FIXES[condition]}")
 
 
 def _explain_silence(
-    camera: CameraInput, now: float, patience_s: float, image_topics: Callable[[], list[str]]
+    camera: CameraSubscription, now: float, timeout_s: float, image_topics: Callable[[], list[str]]
 ) -> Finding:
-    topic, publishers, silent_s = camera.topic, camera.publishers, now - camera.heard_at
-    ever_heard = camera.tally["received"] > 0
+    topic = camera.topic
+    publishers = camera.publishers
+    silent_s = now - camera.heard_at
+    ever_heard = camera.stats["received"] > 0
     fitting = [publisher for publisher in publishers if publisher.topic_type == camera.type_name]
     if not publishers:
         cause = "no_publisher"
@@ -121,8 +143,8 @@ def _explain_silence(
             f"QoS mismatch: {_names(best_effort)} publishes {topic} as best effort, which a reliable "
             "subscriber cannot hear. Set qos to auto or best_effort."
         )
-    elif now - camera.advertised_at < patience_s:
-        return Finding(Level.WARN, "", "waiting for the first frame of a new publisher")
+    elif now - camera.advertised_at < timeout_s:
+        return Finding(DiagnosticLevel.WARN, "", "waiting for the first frame of a new publisher")
     else:
         cause = "stopped"
         what = "has stopped: no frame for" if ever_heard else "has sent no frame in"
@@ -130,10 +152,10 @@ def _explain_silence(
             f"the publisher of {topic} ({_names(fitting)}) {what} {silent_s:.0f} s. Check the camera's driver. "
             "If it does publish, its frames are lost on the way: see docs/dds.md."
         )
-    return Finding(Level.ERROR, cause, message)
+    return Finding(DiagnosticLevel.ERROR, cause, message)
 
 
-def _share(report: Report, event: str) -> str:
+def _share(report: StatsReport, event: str) -> str:
     return f"{report.recent[event]} of the last {max(report.recent['received'], report.recent[event])} frames"
 
 

@@ -1,33 +1,47 @@
-"""What a configured node has: its cameras, its detector, the pipeline around that, and its publishers."""
+"""What the node has while it is configured, and what runs while it is active."""
 
 import logging
-from collections.abc import Mapping
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+from contextlib import closing
 from dataclasses import asdict
 from functools import partial
 from threading import Event
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from rclpy.node import Node
 
 from tkdnn_ros.detector import Detector
-from tkdnn_ros.messages.cameras import name_cameras
+from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
-from tkdnn_ros.node.activity import Activity
-from tkdnn_ros.node.camera_input import CameraInput
-from tkdnn_ros.node.endpoints import full_name
-from tkdnn_ros.node.geometry_inputs import check_types
+from tkdnn_ros.node.camera_health import NodeCamera
 from tkdnn_ros.node.parameters import Parameters
 from tkdnn_ros.node.publishers import Publishers
-from tkdnn_ros.node.topic_input import resolve_topic
+from tkdnn_ros.node.rclpy_internals import full_name
+from tkdnn_ros.node.subscriptions import (
+    CameraSubscription,
+    GeometrySubscription,
+    check_types,
+    geometry_subscriptions,
+    resolve_topic,
+)
+from tkdnn_ros.node.topic_source import Receiver, TopicSource, make_receiver, share_out
 from tkdnn_ros.options import Options, declared, option_named, parse_options
+from tkdnn_ros.pipeline.batch import Ids
+from tkdnn_ros.pipeline.live import LiveRunner, report_failure
 from tkdnn_ros.pipeline.outputs import ModelState, When
-from tkdnn_ros.pipeline.pipeline import Ids, Pipeline, inference_configs_of
-from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.system.params_file import detector_arguments
-from tkdnn_ros.system.processes import outside_the_heap
+from tkdnn_ros.pipeline.pipeline import Pipeline
+from tkdnn_ros.pipeline.settings import PipelineConfig, Settings
+from tkdnn_ros.pipeline.stats import CameraStats
+from tkdnn_ros.sources import FrameSource, claim_source
+from tkdnn_ros.system.processes import named_threads, outside_the_heap
+
+if TYPE_CHECKING:
+    from tkdnn_ros.pipeline.geometry import Geometry
 
 log = logging.getLogger(__name__)
 
@@ -35,100 +49,148 @@ _OF_DETECTOR = declared(Options)
 
 
 class Configuration:
-    """Lasts from configure to cleanup. The parameters' lock guards whatever a live parameter changes."""
+    """The node's cameras, pipeline and publishers, from configure to cleanup.
 
-    def __init__(self, node: Node, parameters: Parameters, cancel: Event) -> None:
-        self._node, self._parameters, self._cancel = node, parameters, cancel
+    The parameters' lock guards whatever a live parameter changes. With `is_fast`, large messages go through rcl.
+    """
+
+    def __init__(self, node: Node, parameters: Parameters, cancel: Event, is_fast: bool) -> None:
+        self._node = node
+        self._parameters = parameters
+        self._cancel = cancel
+        self._is_fast = is_fast
         with parameters.lock:
-            self._given, options = parameters.given, parameters.node_options
-        self.inputs = [
-            CameraInput(node, each, options.qos) for each in name_cameras(options.cameras, options.camera_names)
-        ]
-        self._cameras = [each.camera for each in self.inputs]
+            self._given = parameters.given
+        settings = Settings(self._given)
+        self.cameras = [self._add_camera(each, settings.node_options.qos) for each in settings.node_cameras()]
+        self._cameras = [each.camera for each in self.cameras]
         self._model: Model | None = None
         self.pipeline: Pipeline | None = None
-        self.outlet: Publishers | None = None
+        self.publishers: Publishers | None = None
         self.activity: Activity | None = None
 
-    def load(self, ids: Ids, is_fast: bool) -> None:
+    def load(self, ids: Ids) -> None:
         """Loads the model and its engine, and advertises the topics."""
-        node, settings = self._node, self.settings()
-        settings.check(self._cameras)
-        self._model, options = load_model(*_arguments(self._given))
-        inference_configs_of(
-            self._model, options, self._cameras, settings
-        )  # a bad class or mask need not wait for the build
+        self._settings(self._parameters.given).check(self._cameras)
+        self._model, options = self._load_model(self._given)
+        config = self._config(self._model, options, self._parameters.given)  # a bad mask need not wait for the build
         detector = self._open(self._model, options)
         with self._parameters.lock:
             try:
-                pipeline = Pipeline(
-                    detector, self._cameras, settings, partial(resolve_topic, node, option="depth"), ids
-                )
+                self.pipeline = Pipeline(detector, config, ids)
             except BaseException:
                 detector.close()
                 raise
-            self.pipeline = pipeline
-            check_types(pipeline)
-            self.outlet = Publishers(node, pipeline.topics, is_fast)
+            check_types(self.pipeline)
+            self.publishers = Publishers(self._node, self.pipeline.topics, self._is_fast)
             self._put_in_force(detector)
+
+    def activate(self, gpu_thread: Executor, fail: Callable[[BaseException], None]) -> None:
+        """Opens the sources, and starts the threads. `fail` gets any error that ends one of them."""
+        assert self.pipeline and self.publishers
+        clock = self._node.get_clock()
+        stats = {each.camera.name: each.stats for each in self.cameras}
+        with self._parameters.lock:
+            sources = self._open_sources()
+            runner = LiveRunner(self.pipeline, sources, stats, self.publishers, lambda: clock.now().nanoseconds)
+            self.activity = Activity(self._node, self.pipeline, runner, self._is_fast, fail)
+            self.activity.start(gpu_thread)
 
     def reload(self) -> None:
         """Loads the model of the current parameters while the old one goes on, and swaps the two."""
-        pipeline, now = self.pipeline, self._parameters.given
-        assert pipeline is not None and self.outlet is not None
+        pipeline = self.pipeline
+        assert pipeline is not None and self.publishers is not None
+        now = self._parameters.given
         given = {name: value for name, value in self._given.items() if name not in _OF_DETECTOR}
         given |= {name: value for name, value in now.items() if name in _OF_DETECTOR or _is_live(name)}
-        model, options = load_model(*_arguments(given))
-        inference_configs_of(model, options, self._cameras, self.settings())
-        old, new = pipeline.detector, self._open(model, options)
+        model, options = self._load_model(given)
+        self._config(model, options, now)  # a bad class need not wait for the build
+        old = pipeline.detector
+        new = self._open(model, options)
         try:
             with self._parameters.lock:
-                new.update(**_live_of_detector(self._parameters.given))  # they may have changed during the build
-                swap = pipeline.prepare_swap(new, self.settings())
+                now = self._parameters.given  # they may have changed during the build
+                new.update(**_live_of_detector(now))
+                swap = pipeline.prepare_swap(new, self._config(model, new.options, now))
                 if self.activity:
-                    self.activity.stream.swap_detector(swap, options.max_batch)
+                    self.activity.runner.swap_detector(swap, options.max_batch)
                 else:
                     swap()
-                self.outlet.offer(pipeline.topics)
-                self._given, self._model = given, model
+                self.publishers.offer(pipeline.topics)
+                self._given = given
+                self._model = model
                 self._put_in_force(new)
         finally:
-            (old if pipeline.detector is new else new).close()
+            unused = old if pipeline.detector is new else new
+            unused.close()
         if self.activity:  # outside the lock, for which the executor may be waiting
             self.activity.follow_geometry()
 
-    def settings(self, given: Mapping[str, Any] | None = None) -> Settings:
-        """The settings with the live values in `given`, or in the parameters, and the others as at configure."""
-        now = self._parameters.given if given is None else given
-        values = {name: value for name, value in self._given.items() if not _is_live(name)}
-        values |= {name: value for name, value in now.items() if _is_live(name)}
-        values.pop("cameras", None)  # here a camera goes by its name alone, since its topic may be remapped
-        return Settings(values, full_name(self._node))
-
     def apply_live(self, given: Mapping[str, Any]) -> None:
         """Puts the live values in force, or raises `TkdnnError` and changes nothing."""
-        settings, changes, pipeline = self.settings(given), _live_of_detector(given), self.pipeline
         if self._model is None:
             return
-        options = parse_options(Options, {**(asdict(pipeline.detector.options) if pipeline else {}), **changes})
-        inference_configs = inference_configs_of(self._model, options, self._cameras, settings)
-        if pipeline is None or self.outlet is None:
+        pipeline = self.pipeline
+        changes = _live_of_detector(given)
+        in_force = asdict(pipeline.detector.options) if pipeline else {}
+        config = self._config(self._model, parse_options(Options, in_force | changes), given)
+        if pipeline is None or self.publishers is None:
             return
         pipeline.detector.update(**changes)
-        pipeline.update(settings, inference_configs)
-        for each in self.inputs:
-            each.is_enabled = settings.of_node(each.camera).enabled
+        pipeline.update(config)
+        for each in self.cameras:
+            each.is_enabled = config.cameras[each.camera.name].node.enabled
+            if each.subscription:
+                each.subscription.is_enabled = each.is_enabled
         if self.activity:
-            self.activity.stream.update(settings)
+            self.activity.runner.update()
         state = ModelState(Header.at(self._node.get_clock().now().nanoseconds), pipeline.detector)
-        self.outlet.send(pipeline.due(When.MODEL), state)
+        self.publishers.send(pipeline.due(When.MODEL), state)
 
     def close(self) -> None:
         """Withdraws the topics, and frees the engine."""
-        if self.outlet:
-            self.outlet.close()
+        if self.publishers:
+            self.publishers.close()
         if self.pipeline:
             self.pipeline.detector.close()
+
+    def _add_camera(self, given: Camera, qos: str) -> NodeCamera:
+        camera = Camera(resolve_topic(self._node, given.topic, "cameras"), given.name)
+        stats = CameraStats(time.monotonic())
+        if claim_source(camera.topic, camera):
+            return NodeCamera(camera, stats, None)
+        return NodeCamera(camera, stats, CameraSubscription(self._node, given.topic, camera, qos, stats))
+
+    def _open_sources(self) -> list[FrameSource]:
+        claimed = (claim_source(each.camera.topic, each.camera) for each in self.cameras if not each.subscription)
+        sources = [source for source in claimed if source]
+        subscriptions = [each.subscription for each in self.cameras if each.subscription]
+        groups = share_out(subscriptions, is_raw=lambda each: not each.camera.compressed)
+        return sources + [TopicSource(self._node, group, self._is_fast) for group in groups if group]
+
+    def _settings(self, now: Mapping[str, Any]) -> Settings:
+        """The settings with the live values in `now`, and the others as at configure."""
+        values = {name: value for name, value in self._given.items() if not _is_live(name)}
+        values |= {name: value for name, value in now.items() if _is_live(name)}
+        return self._settings_of(values)
+
+    def _settings_of(self, given: Mapping[str, Any]) -> Settings:
+        # Here a camera goes by its name alone, since its topic may be remapped.
+        return Settings({name: value for name, value in given.items() if name != "cameras"}, full_name(self._node))
+
+    def _config(self, model: Model, options: Options, now: Mapping[str, Any]) -> PipelineConfig:
+        settings = self._settings(now)
+        settings.check(self._cameras)
+        return settings.resolve(model, options, self._cameras, partial(resolve_topic, self._node, option="depth"))
+
+    def _load_model(self, given: Mapping[str, Any]) -> tuple[Model, Options]:
+        options, fallback = self._settings_of(given).model_arguments(self._cameras)
+        # `family` and `task` only describe an ONNX file, so those of an earlier model do not stand in the way.
+        is_onnx = any(str(options.get(name)).lower().endswith(".onnx") for name in ("model", "weights"))
+        if not is_onnx and not str(options.get("model")).lower().endswith((".yaml", ".yml")):
+            for name in filter(options.get, ("family", "task")):
+                log.warning("%s %s has no effect, since the model is no ONNX file.", name, options.pop(name))
+        return load_model(options, fallback)
 
     def _open(self, model: Model, options: Options) -> Detector:
         with outside_the_heap():
@@ -143,6 +205,54 @@ class Configuration:
         self._parameters.show_in_force(self._given, detector.options)
 
 
+class Activity:
+    """The live runner, and the thread that feeds its geometry, so that no frame waits while a depth image is taken."""
+
+    def __init__(
+        self, node: Node, pipeline: Pipeline, runner: LiveRunner, is_fast: bool, fail: Callable[[BaseException], None]
+    ) -> None:
+        self.runner = runner
+        self._node = node
+        self._pipeline = pipeline
+        self._is_fast = is_fast
+        self._fail = fail
+        self._geometry: Geometry | None = None
+        self._receiver: Receiver[GeometrySubscription] | None = None
+        self._thread = named_threads(1, "geometry")
+
+    def start(self, gpu_thread: Executor) -> None:
+        """Starts the threads."""
+        try:
+            self.follow_geometry()
+        finally:  # a source unsubscribes only once it has run
+            self.runner.start(gpu_thread, self._fail)
+
+    def follow_geometry(self) -> None:
+        """Subscribes to what the pipeline's geometry takes, which a reload can change."""
+        if self._pipeline.geometry is self._geometry:
+            return
+        if self._receiver:
+            self._receiver.stop()
+        self._receiver = None
+        self._geometry = self._pipeline.geometry
+        if subscriptions := geometry_subscriptions(self._node, self._pipeline):
+            self._receiver = make_receiver(self._node, subscriptions, self._is_fast)
+            report_failure(self._thread.submit(self._feed_geometry, self._receiver), self._fail)
+
+    def stop(self) -> None:
+        """Unsubscribes and ends the threads. Nothing more is published then, and every frame has been counted."""
+        if self._receiver:
+            self._receiver.stop()
+        self.runner.stop()
+        self._thread.shutdown()
+
+    def _feed_geometry(self, receiver: Receiver[GeometrySubscription]) -> None:
+        with closing(receiver.messages()) as messages:
+            for subscription, cdr in messages:
+                subscription.geometry.add(subscription.source, cdr)
+                self.runner.retry_late_stages()
+
+
 def _is_live(name: str) -> bool:
     option = option_named(name)
     return option is not None and option.live
@@ -150,13 +260,3 @@ def _is_live(name: str) -> bool:
 
 def _live_of_detector(given: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if name in _OF_DETECTOR and _is_live(name)}
-
-
-def _arguments(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """`family` and `task` only describe an ONNX file, so those of an earlier model do not stand in the way."""
-    options, fallback = detector_arguments(given)
-    is_onnx = any(str(options.get(name)).lower().endswith(".onnx") for name in ("model", "weights"))
-    if not is_onnx and not str(options.get("model")).lower().endswith((".yaml", ".yml")):
-        for name in filter(options.get, ("family", "task")):
-            log.warning("%s %s has no effect, since the model is no ONNX file.", name, options.pop(name))
-    return options, fallback

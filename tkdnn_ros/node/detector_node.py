@@ -1,25 +1,25 @@
-"""The lifecycle node."""
+"""The lifecycle node. Its transitions have a thread of their own, so that it answers while an engine builds."""
 
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from threading import Event
 from typing import Any
 
+import rclpy.task
+from lifecycle_msgs.srv import ChangeState
 from rclpy.callback_groups import ReentrantCallbackGroup
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 from std_srvs.srv import Trigger
 
 from tkdnn_ros.errors import CancelledError, GpuError
-from tkdnn_ros.node.activity import Activity
 from tkdnn_ros.node.configuration import Configuration
 from tkdnn_ros.node.diagnostics import Diagnostics, NodeState
 from tkdnn_ros.node.parameters import Parameters
-from tkdnn_ros.node.process import BAD_INPUT, FAULT, release_memory, settle_memory
-from tkdnn_ros.node.rclpy_internals import fast_path_problem
-from tkdnn_ros.node.ros_log import log_failure
-from tkdnn_ros.node.transitions import Transitions
+from tkdnn_ros.node.process import BAD_INPUT, FAULT, log_failure, release_memory, settle_memory
+from tkdnn_ros.node.rclpy_internals import available_transitions, fast_path_problem, lifecycle_state
+from tkdnn_ros.pipeline.batch import Ids
 from tkdnn_ros.pipeline.outputs import When
-from tkdnn_ros.pipeline.pipeline import Ids
 from tkdnn_ros.system.processes import named_threads
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,8 @@ class DetectorNode(LifecycleNode):
         self._settings = Parameters(self, self._apply_live)
         self._diagnostics = Diagnostics(self, self._state, self._settings.node_options.diagnostics_period_s)
         self.create_service(Trigger, "~/reload", self._on_reload, callback_group=ReentrantCallbackGroup())
-        self._is_fast = not (problem := fast_path_problem(self))
+        problem = fast_path_problem(self)
+        self._is_fast = not problem
         if problem:
             log.warning(
                 "Using rclpy's own take and publish, which is slower and cannot count lost frames: %s.", problem
@@ -135,8 +136,8 @@ class DetectorNode(LifecycleNode):
         log.info("Reloaded: %s.", self._identity())
 
     def _configure(self) -> None:
-        self._configured = Configuration(self, self._settings, self._cancel)
-        self._gpu_thread.submit(self._configured.load, self._ids, self._is_fast).result()
+        self._configured = Configuration(self, self._settings, self._cancel, self._is_fast)
+        self._gpu_thread.submit(self._configured.load, self._ids).result()
         log.info("Configured: %s.", self._identity())
 
     def _identity(self) -> str:
@@ -145,33 +146,25 @@ class DetectorNode(LifecycleNode):
 
     def _activate(self) -> None:
         configured = self._configured
-        assert configured and configured.pipeline and configured.outlet
-        pipeline, publishers = configured.pipeline, configured.outlet
+        assert configured and configured.pipeline and configured.publishers
         settle_memory()
-        with self._settings.lock:
-            configured.activity = Activity(
-                self, pipeline, configured.inputs, publishers, configured.settings(), self._is_fast
-            )
-            configured.activity.start(self._gpu_thread, self.fail)
-        for camera in pipeline.cameras:
-            log.info(
-                "Camera %s: %s -> %s",
-                camera.name,
-                camera.topic,
-                publishers.name_of(pipeline.due(When.FIRST, camera)[0]),
-            )
+        configured.activate(self._gpu_thread, self.fail)
+        for camera in configured.pipeline.cameras:
+            boxes = configured.pipeline.due(When.FIRST, camera)[0]
+            log.info("Camera %s: %s -> %s", camera.name, camera.topic, configured.publishers.name_of(boxes))
         log.info("Active.")
 
     def _deactivate(self) -> None:
         configured = self._configured
         if configured is None or configured.activity is None:
             return
-        activity, configured.activity = configured.activity, None
+        activity = configured.activity
+        configured.activity = None
         activity.stop()
-        for camera in configured.inputs:
-            tally = camera.tally
-            counts = (tally["received"], tally["processed"], tally.dropped, tally["rejected"])
-            log.info("Camera %s: %d received, %d processed, %d dropped, %d rejected.", camera.name, *counts)
+        for each in configured.cameras:
+            stats = each.stats
+            counts = (stats["received"], stats["processed"], stats.dropped, stats["rejected"])
+            log.info("Camera %s: %d received, %d processed, %d dropped, %d rejected.", each.camera.name, *counts)
 
     def _cleanup(self) -> None:
         self._deactivate()
@@ -180,7 +173,8 @@ class DetectorNode(LifecycleNode):
 
     def _unload(self) -> None:
         with self._settings.lock:
-            configured, self._configured = self._configured, None
+            configured = self._configured
+            self._configured = None
             self._settings.forget_in_force()
         if configured:
             self._gpu_thread.submit(configured.close).result()
@@ -198,6 +192,73 @@ class DetectorNode(LifecycleNode):
             failure=self._failure,
             identity={**detector.identity, "max_batch": str(detector.options.max_batch)} if detector else {},
             awaiting_configure=self._settings.awaiting_configure,
-            cameras=configured.inputs if configured else [],
-            freshness=pipeline.locator.freshness if pipeline and pipeline.locator else None,
+            cameras=configured.cameras if configured else [],
+            freshness=pipeline.freshness if pipeline else None,
+        )
+
+
+class Transitions:
+    """Takes over the node's `change_state` service, and runs one transition at a time."""
+
+    def __init__(self, node: LifecycleNode) -> None:
+        self._node = node
+        self._thread = ThreadPoolExecutor(1, "lifecycle")
+        self._current: Future[Any] | None = None
+        service = next(service for service in node.services if service.srv_type is ChangeState)
+        self._change_state, service.callback = service.callback, self._on_request
+        # In the default group, a request that is under way would keep every other callback waiting.
+        service.callback_group = ReentrantCallbackGroup()
+        service.callback_group.add_entity(service)
+
+    @property
+    def state(self) -> str:
+        return lifecycle_state(self._node)
+
+    def start(self, transitions: Callable[[], Any]) -> Future[Any]:
+        self._current = self._thread.submit(transitions)
+        return self._current
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether a transition or a reload is under way."""
+        return self._current is not None and not self._current.done()
+
+    async def run(self, work: Callable[[], Any]) -> Any:
+        """For a service's callback: does the work in a transition's place, while the executor goes on."""
+        executor = self._node.executor
+        done = rclpy.task.Future(executor=executor)
+
+        def finish(_: object) -> None:
+            done.set_result(None)
+            executor.wake()
+
+        outcome = self.start(work)
+        outcome.add_done_callback(finish)
+        await done
+        return outcome.result()
+
+    def close(self) -> None:
+        self._thread.shutdown()
+
+    async def _on_request(self, request: Any, response: Any) -> Any:
+        name = request.transition.label or f"transition {request.transition.id}"
+        state = self.state
+        response.success = False
+        if self.is_busy:
+            log.warning(
+                "Refused %s: the node is still %s. Ask again when that is done.",
+                name,
+                "reloading" if state in ("active", "inactive") else state,
+            )
+            return response
+        if not self._is_available(request.transition):
+            # rclpy would raise, and take the executor down.
+            log.warning("Refused %s: the node is %s, and has no such transition from there.", name, state)
+            return response
+        return await self.run(lambda: self._change_state(request, response))
+
+    def _is_available(self, transition: Any) -> bool:
+        return any(
+            transition.label == label if transition.label else transition.id == number
+            for number, label in available_transitions(self._node)
         )

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cache
 from threading import Lock
 
@@ -12,21 +12,22 @@ from rclpy.clock import Clock, ClockType
 from rclpy.duration import Duration
 from rclpy.node import Node
 
-from tkdnn_ros.messages.results import Header, Level, Status, encode_diagnostics
+from tkdnn_ros.messages.results import DiagnosticLevel, DiagnosticStatus, Header, encode_diagnostics
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE
-from tkdnn_ros.node.board_health import board_status
-from tkdnn_ros.node.camera_health import SILENT_PERIODS, Finding, examine
-from tkdnn_ros.node.camera_input import CameraInput
-from tkdnn_ros.node.endpoints import advertise, full_name
+from tkdnn_ros.node.camera_health import SILENT_PERIODS, Finding, NodeCamera, examine
+from tkdnn_ros.node.rclpy_internals import advertise, full_name
 from tkdnn_ros.pipeline.freshness import Freshness
-from tkdnn_ros.pipeline.live.tally import DROPS, Report, percentile
+from tkdnn_ros.pipeline.stats import DROPS, StatsReport, percentile
 from tkdnn_ros.system.files import package_version
-from tkdnn_ros.system.jetson import read_board
+from tkdnn_ros.system.jetson import BoardState, board_warnings, read_board
 from tkdnn_ros.system.terminal import Throttle
 
 log = logging.getLogger(__name__)
 
 _REPEAT_LOG_S = 30.0
+
+# A capped mode or a floating clock is often the owner's choice: it is named, but raises no alarm.
+_THROTTLING = ("over_current", "heat")
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,7 @@ class NodeState:
     """Why the last transition failed, or why the process is about to end."""
     identity: Mapping[str, str]
     awaiting_configure: Sequence[str]
-    cameras: Sequence[CameraInput]
+    cameras: Sequence[NodeCamera]
     freshness: Freshness | None
     """With `locate`."""
 
@@ -64,24 +65,16 @@ class Diagnostics:
 
     def publish(self) -> None:
         with self._lock:
-            state, now = self._read_state(), time.monotonic()
+            state = self._read_state()
+            now = time.monotonic()
             image_topics = cache(self._image_topics)
             statuses = [self._engine(state, now)]
-            for camera in state.cameras:
-                report = camera.tally.report(now)
-                finding = Finding(Level.OK, "", "not listening")
-                if state.lifecycle == "active":
-                    finding = examine(camera, report, now, self._silent_s, image_topics)
-                    is_working = now - camera.heard_at <= self._silent_s and report.recent["processed"] > 0
-                    self._log(camera.name, finding, is_working)
-                name = f"{self._full_name}: camera {camera.name}"
-                values = _camera_values(camera, report) | {"cause": finding.cause}
-                statuses.append(Status(name, values, finding.level, finding.message, camera.topic))
+            statuses += [self._camera(each, state.lifecycle, now, image_topics) for each in state.cameras]
             if state.freshness and state.lifecycle == "active":
                 statuses.append(self._objects(state.freshness, now))
             if self._board and (board := read_board()):
                 status = board_status(f"{self._full_name}: board", board, since=self._board)
-                if status.level is not Level.OK and self._throttle.allows("board"):
+                if status.level is not DiagnosticLevel.OK and self._throttle.allows("board"):
                     log.warning("%s", status.message)
                 statuses.append(status)
                 self._board = board
@@ -93,33 +86,48 @@ class Diagnostics:
         self.publish()
         self._publisher.wait_for_all_acked(Duration(seconds=0.5))
 
-    def _engine(self, state: NodeState, now: float) -> Status:
+    def _engine(self, state: NodeState, now: float) -> DiagnosticStatus:
         if state.lifecycle != self._lifecycle[0]:
             self._lifecycle = (state.lifecycle, now)
-        level, message = Level.OK, state.lifecycle
+        level = DiagnosticLevel.OK
+        message = state.lifecycle
         if state.failure:
-            level, message = Level.ERROR, state.failure
+            level = DiagnosticLevel.ERROR
+            message = state.failure
         elif state.lifecycle == "configuring":
-            level = Level.WARN
+            level = DiagnosticLevel.WARN
             message = f"configuring for {now - self._lifecycle[1]:.0f} s: a first engine build takes minutes"
         elif state.awaiting_configure:
-            level = Level.WARN
+            level = DiagnosticLevel.WARN
             message += f"; the new {', '.join(state.awaiting_configure)} waits for cleanup and configure"
         values = {"state": state.lifecycle, "version": self._version, **state.identity}
-        return Status(f"{self._full_name}: engine", values, level, message, state.identity.get("device", ""))
+        return DiagnosticStatus(f"{self._full_name}: engine", values, level, message, state.identity.get("device", ""))
 
-    def _objects(self, freshness: Freshness, now: float) -> Status:
+    def _camera(
+        self, each: NodeCamera, lifecycle: str, now: float, image_topics: Callable[[], list[str]]
+    ) -> DiagnosticStatus:
+        report = each.stats.report(now)
+        finding = Finding(DiagnosticLevel.OK, "", "not listening")
+        if lifecycle == "active":
+            finding = examine(each, report, now, self._silent_s, image_topics)
+            is_working = now - each.heard_at <= self._silent_s and report.recent["processed"] > 0
+            self._log(each.camera.name, finding, is_working)
+        name = f"{self._full_name}: camera {each.camera.name}"
+        values = _camera_values(each, report) | {"cause": finding.cause}
+        return DiagnosticStatus(name, values, finding.level, finding.message, each.camera.topic)
+
+    def _objects(self, freshness: Freshness, now: float) -> DiagnosticStatus:
         """Whether objects and obstacles are published, and if not, which cameras they wait for."""
         missing = freshness.missing(now)
         values = {"required": ",".join(freshness.required), "missing": ",".join(missing)}
         name = f"{self._full_name}: objects"
         if not missing and freshness.current(now):
-            return Status(name, values, Level.OK, "ok")
+            return DiagnosticStatus(name, values, DiagnosticLevel.OK, "ok")
         reasons = " ".join(f"Camera {camera}: {why}" for camera, why in missing.items()) or "No camera is looking."
         message = f"no objects or obstacles are published. {reasons}"
         if now - self._lifecycle[1] > self._silent_s and self._throttle.allows(("objects", *missing)):
             log.warning("%s", message.replace("no", "No", 1))
-        return Status(name, values, Level.ERROR, message)
+        return DiagnosticStatus(name, values, DiagnosticLevel.ERROR, message)
 
     def _log(self, camera: str, finding: Finding, is_working: bool) -> None:
         if is_working and camera in self._logged_errors:
@@ -128,7 +136,7 @@ class Diagnostics:
         # Rejections are logged as they happen.
         if finding.cause not in ("", "rejected") and self._throttle.allows((camera, finding.cause)):
             log.warning("Camera %s: %s", camera, finding.message)
-            if finding.level is Level.ERROR:
+            if finding.level is DiagnosticLevel.ERROR:
                 self._logged_errors.add(camera)
 
     def _image_topics(self) -> list[str]:
@@ -141,23 +149,43 @@ class Diagnostics:
         ]
 
 
-def _camera_values(camera: CameraInput, report: Report) -> dict[str, str]:
+def _camera_values(camera: NodeCamera, report: StatsReport) -> dict[str, str]:
     totals = report.totals
     counts = {
         event: totals[event] for event in ("received", "processed", "rejected", *DROPS, "lost", "non_finite", "located")
     }
     figures = {"input_hz": report.rate_hz("received"), "output_hz": report.rate_hz("processed")}
     figures["boxes_a_frame"] = report.recent["boxes"] / max(1, report.recent["processed"])
-    near_class, near_score = camera.tally.near_miss
+    qos = ""
+    can_count_losses = False
+    if subscription := camera.subscription:
+        qos = "reliable" if subscription.reliable else "best_effort"
+        can_count_losses = subscription.can_count_losses
+    near_class, near_score = camera.stats.near_miss
     for name, ordered in (("total_ms", report.total_ms), ("age_ms", report.age_ms)):
         figures |= {f"{name}_p{percent}": percentile(ordered, percent) for percent in (50, 90, 99)}
     return {
-        "topic": camera.topic,
-        "qos": "reliable" if camera.reliable else "best_effort",
-        "picture": camera.tally.picture,
+        "topic": camera.camera.topic,
+        "qos": qos,
+        "picture": camera.stats.image_format,
         "best_under_threshold": f"{near_class} {near_score:.2f}" if near_class else "",
         "dropped": str(sum(totals[reason] for reason in DROPS)),
         **{key: str(count) for key, count in counts.items()},
-        **({} if camera.can_count_losses else {"lost": "unknown"}),
+        **({} if can_count_losses else {"lost": "unknown"}),
         **{key: f"{figure:.2f}" for key, figure in figures.items()},
     }
+
+
+def board_status(name: str, state: BoardState, since: BoardState) -> DiagnosticStatus:
+    warnings = board_warnings(state, since)
+    is_throttled = any(warning.kind in _THROTTLING for warning in warnings)
+    readings = {field.name: getattr(state, field.name) for field in fields(state)}
+    values = {
+        key: f"{value:.1f}" if isinstance(value, float) else str(value)
+        for key, value in readings.items()
+        if value is not None
+    }
+    message = "; ".join(map(str, warnings)) or "ok"
+    return DiagnosticStatus(
+        name, values, DiagnosticLevel.WARN if is_throttled else DiagnosticLevel.OK, message, state.model or ""
+    )

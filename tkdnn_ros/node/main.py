@@ -8,6 +8,7 @@ from queue import SimpleQueue
 from threading import Thread
 
 from tkdnn_ros.node.process import BAD_INPUT, FAULT, tune_for_frames
+from tkdnn_ros.system.processes import limit_blas_threads
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _TIME_TO_CLOSE_S = 1.2
@@ -17,6 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     # The imports take a second, and until they are done there is nothing to tidy up.
     for number in _SIGNALS:
         signal.signal(number, lambda *_: os._exit(0))
+    limit_blas_threads()
     tune_for_frames()
     try:
         from tkdnn_ros.node.runtime import Runtime

@@ -93,7 +93,8 @@ class Parameters:
             if self._is_showing:
                 return SetParametersResult(successful=True)
             try:
-                changes, given = self._changes(parameters), dict(self.given)
+                changes = self._changes(parameters)
+                given = dict(self.given)
                 for name in changes.keys() & given.keys():
                     del given[name]
                 given |= {name: value for name, value in changes.items() if value is not _UNSET}
@@ -144,7 +145,8 @@ def _shown(name: str, value: Any) -> Any:
 
 
 def _parse(parameter: Parameter) -> Any:
-    option, value = _option(parameter.name), parameter.value
+    option = _option(parameter.name)
+    value = parameter.value
     if option.kind is NAMES and isinstance(value, int) and not isinstance(value, bool):
         value = str(value)  # YAML took a class called 7 for a number
     return option.parse(value.tolist() if isinstance(value, array) else value)

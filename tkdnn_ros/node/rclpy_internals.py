@@ -1,26 +1,35 @@
-"""Every private name of rclpy that the node uses, and its calls into rcl through ctypes.
+"""The node's dealings with rclpy: its endpoints, every private name that it uses, and its calls into rcl.
 
 rclpy holds the GIL over two or three copies of a frame, and the GPU thread stands still meanwhile. So the node waits
-for, takes and publishes large messages through rcl itself. `fast_path_problem` tells whether that works here.
+for, takes and publishes large messages through rcl itself, by ctypes. `fast_path_problem` tells if that works here.
 """
 
 import ctypes
 import os
 import time
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import numpy as np
-from rclpy.node import Node
+from rclpy.callback_groups import CallbackGroup
+
+# These two moved between modules after Humble; `rclpy.node` has them in every release.
+from rclpy.node import Node, PublisherEventCallbacks, SubscriptionEventCallbacks
 from rclpy.publisher import Publisher
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from rclpy.subscription import Subscription
 
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.frame import Pixels
 from tkdnn_ros.messages.cdr import PREAMBLE, encode_string
-from tkdnn_ros.node.endpoints import advertise, subscribe
-from tkdnn_ros.node.lender import Lender
+
+Allocate = Callable[[int], Pixels | None]
+"""Gives a buffer of this many bytes, or None if it has none to spare."""
+
+_Address, _Size = ctypes.c_void_p, ctypes.c_size_t
 
 PLAIN_VARIABLE = "TKDNN_PLAIN_RCLPY"
 """Set this environment variable to keep the node to rclpy's public take and publish."""
@@ -29,7 +38,87 @@ _RCL, _RCUTILS = "librcl.so", "librcutils.so"
 _OK = 0
 _TAKE_FAILED = 401
 _NO_SEQUENCE_NUMBER = 2**64 - 1
-_CHECK_PATIENCE_S = 5.0
+_CHECK_TIMEOUT_S = 5.0
+
+
+class _NeverExecuted(CallbackGroup):
+    def can_execute(self, entity: Any) -> bool:
+        return False
+
+
+def message_class(type_name: str) -> Any:
+    """The class of a type such as `sensor_msgs/msg/Image`."""
+    package, _, name = type_name.split("/")
+    return getattr(import_module(f"{package}.msg"), name)
+
+
+def advertise(node: Node, message_type: Any, topic: str, qos: QoSProfile | int) -> Publisher:
+    """Makes a publisher."""
+    no_events = PublisherEventCallbacks(use_default_callbacks=False)
+    return node.create_publisher(message_type, topic, qos, event_callbacks=no_events)
+
+
+def subscribe(
+    node: Node, message_type: Any, topic: str, qos: QoSProfile, callback: Callable[[bytes], None] | None = None
+) -> Subscription:
+    """Makes a subscription whose messages the caller takes itself. With a callback, the executor passes their CDR."""
+    settings = {"raw": True} if callback else {"callback_group": _NeverExecuted()}
+    no_events = SubscriptionEventCallbacks(use_default_callbacks=False)
+    return node.create_subscription(
+        message_type, topic, callback or (lambda _: None), qos, event_callbacks=no_events, **settings
+    )
+
+
+def full_name(node: Node) -> str:
+    """The node's name with its namespace."""
+    return f"{node.get_namespace().rstrip('/')}/{node.get_name()}"
+
+
+class RclAllocator:
+    """An allocator through which rcl takes one message at a time into memory of our choice.
+
+    Where `allocate` has no buffer, the message goes into ordinary memory.
+    """
+
+    def __init__(self, allocate: Allocate) -> None:
+        self._allocate = allocate
+        self._lent: dict[int, Pixels] = {}
+        self._functions = (
+            ctypes.CFUNCTYPE(_Address, _Size, _Address)(lambda size, _: self._lend(size)),
+            ctypes.CFUNCTYPE(None, _Address, _Address)(lambda address, _: self._free(address)),
+            ctypes.CFUNCTYPE(_Address, _Address, _Size, _Address)(lambda old, size, _: self._lend(size, old)),
+            ctypes.CFUNCTYPE(_Address, _Size, _Size, _Address)(lambda count, size, _: self._lend_zeros(count * size)),
+        )
+        self.pointers = tuple(ctypes.cast(function, _Address).value for function in self._functions)
+        """allocate, deallocate, reallocate and zero_allocate, as in `rcutils_allocator_t`."""
+
+    def hand_over(self, address: int | None) -> Pixels:
+        """The buffer at this address, which lives from now on for as long as an array refers to it."""
+        lent = self._lent
+        self._lent = {}
+        return lent[address] if address else np.empty(0, np.uint8)
+
+    def _lend(self, size: int, old_address: int | None = None) -> int:
+        try:
+            buffer = self._allocate(size)
+        except (TkdnnError, OSError):  # nothing can be raised through C, and the GPU's thread reports a failed GPU
+            buffer = None
+        if buffer is None:
+            buffer = np.empty(size, np.uint8)
+        if old_address:
+            old = self._lent.pop(old_address)
+            buffer[: old.size] = old[:size]
+        address: int = buffer.ctypes.data
+        self._lent[address] = buffer
+        return address
+
+    def _lend_zeros(self, size: int) -> int:
+        address = self._lend(size)
+        self._lent[address][:] = 0
+        return address
+
+    def _free(self, address: int) -> None:
+        self._lent.pop(address, None)
 
 
 class _Allocator(ctypes.Structure):
@@ -92,16 +181,17 @@ class Taken(NamedTuple):
     """Its number at the publisher, if the middleware tells."""
 
 
-def take_serialized(subscription: Subscription, lender: Lender | None = None) -> Taken | None:
-    """The next message, if there is one: in the lender's memory, or else in the middleware's."""
+def take_serialized(subscription: Subscription, rcl_allocator: RclAllocator | None = None) -> Taken | None:
+    """The next message, if there is one: in the allocator's memory, or else in the middleware's."""
     rcl, _, allocator = _libraries()
-    if lender:
-        allocator = _Allocator(lender.pointers)
-    message, info = _SerializedMessage(allocator=allocator), _MessageInfo()
+    if rcl_allocator:
+        allocator = _Allocator(rcl_allocator.pointers)
+    message = _SerializedMessage(allocator=allocator)
+    info = _MessageInfo()
     with subscription.handle:
         handle = ctypes.c_void_p(subscription.handle.pointer)
         status = rcl.rcl_take_serialized_message(handle, ctypes.byref(message), ctypes.byref(info), None)
-    buffer = lender.hand_over(message.buffer)[: message.length] if lender else _Owner(message)
+    buffer = rcl_allocator.hand_over(message.buffer)[: message.length] if rcl_allocator else _Owner(message)
     if status == _TAKE_FAILED:
         return None
     if status != _OK:
@@ -174,11 +264,11 @@ def fast_path_problem(node: Node) -> str:
     topic, qos = f"~/_check_{os.getpid()}", QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
     publisher, subscription = advertise(node, String, topic, qos), subscribe(node, String, topic, qos)
     try:
-        waiting, deadline = WaitSet(node, 1), time.monotonic() + _CHECK_PATIENCE_S
+        waiting, deadline = WaitSet(node, 1), time.monotonic() + _CHECK_TIMEOUT_S
         publish_serialized(publisher, sent)
-        taken, lender = None, Lender(lambda _: None)
+        taken, rcl_allocator = None, RclAllocator(lambda _: None)
         while taken is None and time.monotonic() < deadline:
-            taken = take_serialized(subscription, lender) if waiting.wait([subscription], 0.1) else None
+            taken = take_serialized(subscription, rcl_allocator) if waiting.wait([subscription], 0.1) else None
         waiting.close()
         return (
             "" if taken and taken.cdr[len(PREAMBLE) : len(sent)] == sent[len(PREAMBLE) :] else "a test message was lost"

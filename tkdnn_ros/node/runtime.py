@@ -13,9 +13,8 @@ from rclpy.signals import SignalHandlerOptions
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.node.detector_node import DetectorNode
-from tkdnn_ros.node.endpoints import full_name
-from tkdnn_ros.node.process import BAD_INPUT
-from tkdnn_ros.node.ros_log import forward_log, log_failure
+from tkdnn_ros.node.process import BAD_INPUT, forward_log, log_failure
+from tkdnn_ros.node.rclpy_internals import full_name
 from tkdnn_ros.system.params_file import read_parameters
 
 log = logging.getLogger(__name__)

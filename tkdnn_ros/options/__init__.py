@@ -246,7 +246,7 @@ PARAMETERS = declared(Options) | declared(NodeOptions) | declared(PipelineOption
 """Every option that the node takes."""
 
 
-LOOK_OPTIONS = ("class_thresholds", "rotate", "crop", "tiles", "tile_overlap", "ignore")
+VIEW_OPTIONS = ("class_thresholds", "rotate", "crop", "tiles", "tile_overlap", "ignore")
 
 
 def view_count(tiles: tuple[int, int]) -> int:

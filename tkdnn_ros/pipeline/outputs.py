@@ -13,18 +13,26 @@ from tkdnn_ros.detections import NO_CLASS, Detections, class_shares, depth_span
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.frame import Pixels
 from tkdnn_ros.images.masks import instances_of, painted
 from tkdnn_ros.messages.cameras import Camera
-from tkdnn_ros.messages.clouds import encode_keypoints
-from tkdnn_ros.messages.geometry.camera_info import encode_camera_info, read_camera_info
-from tkdnn_ros.messages.markers import encode_markers
-from tkdnn_ros.messages.objects import encode_located, encode_object_states, encode_objects, encode_obstacles
+from tkdnn_ros.messages.geometry import encode_camera_info, read_camera_info
+from tkdnn_ros.messages.objects import (
+    encode_located,
+    encode_markers,
+    encode_object_states,
+    encode_objects,
+    encode_obstacles,
+)
 from tkdnn_ros.messages.results import (
     Header,
     encode_bgr_image,
     encode_detections,
     encode_image,
+    encode_jpeg_image,
+    encode_keypoints,
     encode_label_info,
+    encode_overlay,
     encode_timing,
 )
 from tkdnn_ros.messages.topics import (
@@ -40,24 +48,23 @@ from tkdnn_ros.messages.topics import (
     OBJECTS,
     TIMING,
 )
-from tkdnn_ros.messages.viewing import encode_jpeg_image, encode_overlay
 from tkdnn_ros.models.head import Head, Meaning
-from tkdnn_ros.pipeline.sample import Journey, Result
+from tkdnn_ros.pipeline.batch import FrameResult, Latency
 
 
 class When(Enum):
-    """When an output is made. The first four have a topic for each camera, and encode a `Result`."""
+    """When an output is made. The first four have a topic for each camera, and encode a `FrameResult`."""
 
     FIRST = auto()
-    """As soon as a frame's result is there, since a planner waits for it."""
+    """As soon as the early stages are done, since a planner waits for it."""
     AFTER = auto()
     """Once the first outputs of the whole batch are out."""
-    SPARE = auto()
+    LAST = auto()
+    """Once the late stages are done with a frame."""
+    PREVIEW = auto()
     """On a thread that skips frames to keep up. These are for people to look at, and are not recorded."""
-    LOCATED = auto()
-    """With `locate`, once a usable frame has been placed in metres."""
     SCENE = auto()
-    """With `locate`, once for each batch, while each required camera has just looked. It encodes a `Scene`."""
+    """Once for each batch, while each required camera has just looked. It encodes a `Scene`."""
     MODEL = auto()
     """When the model or its options change. It is latched, and encodes a `ModelState`."""
 
@@ -82,9 +89,10 @@ class Output:
     """Gives the value that `tkdnn detect --json` prints under its name, or None."""
     is_for: Callable[[Head], bool] | None = None
     """Whether a model has this output, for those that only some tasks have."""
+    needs_locate: bool = False
 
 
-class Topic(NamedTuple):
+class OutputTopic(NamedTuple):
     """An output's topic, for one camera or for all."""
 
     output: Output
@@ -95,37 +103,39 @@ class Topic(NamedTuple):
         return f"{node}/{self.camera.name}/{self.output.name}" if self.camera else f"{node}/{self.output.name}"
 
 
-def _detections(result: Result) -> bytes:
-    return encode_detections(result.sample.header, result.detections)
+def _detections(result: FrameResult) -> bytes:
+    return encode_detections(result.frame.header, result.detections)
 
 
-def _located(result: Result) -> bytes:
-    assert result.located is not None
-    return encode_located(result.sample.header.stamp_ns, result.detections, result.located)
+def _located(result: FrameResult) -> bytes | None:
+    if result.located is None:
+        return None
+    return encode_located(result.frame.header.stamp_ns, result.detections, result.located)
 
 
-def _timing(result: Result) -> bytes:
-    sample, stages = result.sample, result.detections.timing
-    journey = result.journey or Journey(
-        stages.upload_ms + stages.device_ms, dropped=sample.dropped, condition=result.blindness
-    )
-    return encode_timing(sample.header, sample.camera.name, result.detections, *journey)
+def _timing(result: FrameResult) -> bytes:
+    frame = result.frame
+    latency = result.latency
+    if latency is None:
+        timing = result.detections.timing
+        latency = Latency(timing.upload_ms + timing.device_ms, dropped=frame.dropped, condition=result.condition)
+    return encode_timing(frame.header, frame.camera.name, result.detections, *latency)
 
 
-def _annotated(result: Result) -> bytes:
-    return encode_bgr_image(
-        result.sample.header, draw(result.sample.frame(), result.detections, result.annotated_width)
-    )
+def _drawn(result: FrameResult) -> Pixels:
+    return draw(result.frame.decoded(), result.detections, result.config.node.annotated_width)
 
 
-def _annotated_jpeg(result: Result) -> bytes:
-    return encode_jpeg_image(
-        result.sample.header, draw(result.sample.frame(), result.detections, result.annotated_width)
-    )
+def _annotated(result: FrameResult) -> bytes:
+    return encode_bgr_image(result.frame.header, _drawn(result))
 
 
-def _overlay(result: Result) -> bytes:
-    return encode_overlay(result.sample.header, result.detections)
+def _annotated_jpeg(result: FrameResult) -> bytes:
+    return encode_jpeg_image(result.frame.header, _drawn(result))
+
+
+def _overlay(result: FrameResult) -> bytes:
+    return encode_overlay(result.frame.header, result.detections)
 
 
 def _label_info(state: ModelState) -> bytes:
@@ -157,10 +167,10 @@ def _image(
 ) -> Output:
     """The row of an image with a value for each pixel of the frame."""
 
-    def encode(result: Result) -> bytes:
-        return encode_image(result.sample.header, pixels_of(result.detections), MAP_ENCODINGS[name])
+    def encode(result: FrameResult) -> bytes:
+        return encode_image(result.frame.header, pixels_of(result.detections), MAP_ENCODINGS[name])
 
-    def to_json(result: Result) -> Any:
+    def to_json(result: FrameResult) -> Any:
         return summary(result.detections)
 
     return Output(name, IMAGE, encode, When.AFTER, to_json, is_for)
@@ -175,19 +185,20 @@ def _classes(found: Detections) -> Any:
     return found.class_map if found.mask is None else painted(found.mask, found.class_id.astype("u1"), NO_CLASS)
 
 
-def _keypoints(result: Result) -> bytes:
+def _keypoints(result: FrameResult) -> bytes:
     assert result.detections.keypoints is not None
-    return encode_keypoints(result.sample.header, result.detections.keypoints)
+    return encode_keypoints(result.frame.header, result.detections.keypoints)
 
 
-def _camera_info(result: Result) -> bytes | None:
+def _camera_info(result: FrameResult) -> bytes | None:
     """The camera's own, which readers of depth look for beside it. There, no name tells that it is rectified."""
-    sample = result.sample
     try:
         info = read_camera_info(result.camera_info or b"")
     except GeometryError:  # none has come, or a damaged one, and whoever misses it says so
         return None
-    return encode_camera_info(sample.header, info.of_rectified() if result.is_rectified else info)
+    if result.config.geometry.is_rectified:
+        info = info.of_rectified()
+    return encode_camera_info(result.frame.header, info)
 
 
 OUTPUTS = [
@@ -201,32 +212,31 @@ OUTPUTS = [
     Output("camera_info", CAMERA_INFO, _camera_info, is_for=gives_metres),
     _image("depth", attrgetter("depth"), gives_metres, depth_span),
     _image("relative_depth", attrgetter("depth"), _gives_relative_depth, depth_span),
-    Output("annotated", IMAGE, _annotated, When.SPARE),
-    Output("annotated/compressed", COMPRESSED_IMAGE, _annotated_jpeg, When.SPARE),
-    Output("overlay", IMAGE_MARKER, _overlay, When.SPARE),
-    Output("located", DETECTIONS, _located, When.LOCATED),
-    Output("objects", OBJECTS, encode_objects, When.SCENE, lambda scene: scene.objects.to_json()),
-    Output("object_states", CLOUD, encode_object_states, When.SCENE),
-    Output("obstacles", CLOUD, encode_obstacles, When.SCENE),
-    Output("markers", MARKERS, encode_markers, When.SCENE),
+    Output("annotated", IMAGE, _annotated, When.PREVIEW),
+    Output("annotated/compressed", COMPRESSED_IMAGE, _annotated_jpeg, When.PREVIEW),
+    Output("overlay", IMAGE_MARKER, _overlay, When.PREVIEW),
+    Output("located", DETECTIONS, _located, When.LAST, needs_locate=True),
+    Output("objects", OBJECTS, encode_objects, When.SCENE, lambda scene: scene.objects.to_json(), needs_locate=True),
+    Output("object_states", CLOUD, encode_object_states, When.SCENE, needs_locate=True),
+    Output("obstacles", CLOUD, encode_obstacles, When.SCENE, needs_locate=True),
+    Output("markers", MARKERS, encode_markers, When.SCENE, needs_locate=True),
 ]
-PER_FRAME = (When.FIRST, When.AFTER, When.SPARE, When.LOCATED)
-WITH_LOCATE = (When.LOCATED, When.SCENE)
+PER_FRAME = (When.FIRST, When.AFTER, When.LAST, When.PREVIEW)
 
 
-def topics_of(cameras: Sequence[Camera], with_scene: bool = False, head: Head | None = None) -> Iterator[Topic]:
+def topics_of(cameras: Sequence[Camera], with_scene: bool = False, head: Head | None = None) -> Iterator[OutputTopic]:
     """Every topic of a pipeline with these cameras and this model's head. With no head, those of all tasks."""
     for output in OUTPUTS:
         if head and output.is_for and not output.is_for(head):
             continue
-        if output.when in WITH_LOCATE and not with_scene:
+        if output.needs_locate and not with_scene:
             continue
         if output.when in PER_FRAME:
-            yield from (Topic(output, camera) for camera in cameras)
+            yield from (OutputTopic(output, camera) for camera in cameras)
         else:
-            yield Topic(output)
+            yield OutputTopic(output)
 
 
-def recorded_topics(cameras: Sequence[Camera], with_scene: bool = False, head: Head | None = None) -> list[Topic]:
+def recorded_topics(cameras: Sequence[Camera], with_scene: bool = False, head: Head | None = None) -> list[OutputTopic]:
     """The topics that a bag of results holds."""
-    return [topic for topic in topics_of(cameras, with_scene, head) if topic.output.when is not When.SPARE]
+    return [topic for topic in topics_of(cameras, with_scene, head) if topic.output.when is not When.PREVIEW]

@@ -12,8 +12,8 @@ from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.class_sizes import class_sizes
 from tkdnn_ros.perception.tracker import LIFETIME_S, Floats, Tracker, Travel, warm_up
-from tkdnn_ros.pipeline.geometry.store import Geometry
-from tkdnn_ros.pipeline.sample import Result, Sample
+from tkdnn_ros.pipeline.batch import Batch, FrameResult, Sample, Stage
+from tkdnn_ros.pipeline.geometry import Geometry
 
 # Boxes do not wait for the transform that follows their frame. The turn of a moment earlier is the next best.
 _LAGS_NS = (0, 50_000_000)
@@ -47,8 +47,8 @@ class _Odometry:
         last = self._last
         for lag_ns in _LAGS_NS:
             with suppress(GeometryError):
-                now = pose_at(sample.header.stamp_ns - lag_ns)
-                self._last = _Pose(sample.seconds, lag_ns, now)
+                now = pose_at(frame.header.stamp_ns - lag_ns)
+                self._last = _Pose(frame.seconds, lag_ns, now)
                 if last and last.stamp == stamp_before and last.lag_ns == lag_ns:
                     return last.matrix, now
                 return pose_at(round(stamp_before * 1e9) - lag_ns), now
@@ -66,7 +66,7 @@ class _Odometry:
         return metres
 
 
-class Tracking:
+class Tracking(Stage):
     """A tracker for each camera. Where the geometry is at hand, it takes the camera's own motion out.
 
     `sizes` has each class's length, width and height, as from `class_sizes`. Without it, the shipped ones are used.
@@ -87,26 +87,30 @@ class Tracking:
         self._odometries = {name: _Odometry() for name in geometry.cameras}
         warm_up()
 
-    def track(self, result: Result) -> None:
+    def process(self, batch: Batch) -> None:
+        for result in batch.results:
+            self._track(result)
+
+    def _track(self, result: FrameResult) -> None:
         """Replaces the result's boxes, which include weak ones, with the tracked ones."""
-        tracker = self._trackers[result.sample.camera.name]
-        stamp = result.sample.seconds
+        tracker = self._trackers[result.frame.camera.name]
+        stamp = result.frame.seconds
         warp, travel = self._motion(result, tracker.stamp_before(stamp))
-        tracker.threshold = result.inference_config.thresholds[result.detections.class_id]
+        tracker.threshold = result.config.inference.thresholds[result.detections.class_id]
         result.detections = tracker.update(result.detections, stamp, warp, travel)
 
-    def _motion(self, result: Result, stamp_before: float | None) -> tuple[Floats | None, Travel | None]:
+    def _motion(self, result: FrameResult, stamp_before: float | None) -> tuple[Floats | None, Travel | None]:
         """How the camera has turned and travelled since the frame at `stamp_before`, as far as the geometry tells."""
-        sample = result.sample
-        if stamp_before is None or not sample.header.stamp_ns:
+        frame = result.frame
+        if stamp_before is None or not frame.header.stamp_ns:
             return None, None
-        inputs = self._geometry.cameras[sample.camera.name]
+        inputs = self._geometry.cameras[frame.camera.name]
         try:
             camera = self._geometry.camera(inputs.info, *result.size, inputs.is_rectified)
         except GeometryError:
             return None, None
-        odometry = self._odometries[sample.camera.name]
-        frame_id = camera.frame_id or sample.header.frame_id
+        odometry = self._odometries[frame.camera.name]
+        frame_id = camera.frame_id or frame.header.frame_id
         pose_at = partial(self._geometry.optical_transform, self._fixed_frame, frame_id)
         poses = odometry.poses(pose_at, sample, stamp_before)
         if poses is None:
@@ -115,7 +119,7 @@ class Tracking:
         to_pixels, from_pixels = _projections(camera)
         motion = now[:3, :3].T @ before[:3]
         warp = to_pixels @ motion[:, :3] @ from_pixels
-        seconds = sample.seconds - stamp_before
+        seconds = frame.seconds - stamp_before
         if seconds <= 0 or abs(now[2, 1]) < _UPRIGHT:
             return warp, None
         metres = odometry.without_jump(motion[:, 3] - now[:3, 3] @ now[:3, :3], seconds)

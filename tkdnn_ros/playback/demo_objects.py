@@ -17,12 +17,12 @@ from tkdnn_ros.frame import Pixels
 from tkdnn_ros.messages.cameras import Camera, frame_of, header_of
 from tkdnn_ros.perception.objects import Objects, Points
 from tkdnn_ros.perception.scene import Scene
-from tkdnn_ros.pipeline.geometry.topics import TF, TF_STATIC
+from tkdnn_ros.pipeline.geometry_topics import TF, TF_STATIC
 from tkdnn_ros.playback.demo import DETECTOR, NAMESPACE, session
 from tkdnn_ros.playback.messages import geometry_topics, playback_messages
 from tkdnn_ros.playback.publisher import Player
 from tkdnn_ros.tools.drive import COLOUR, DEPTH, LABELS, robot_pose, write_drive
-from tkdnn_ros.tools.replay.video import writing_video
+from tkdnn_ros.tools.replay_video import writing_video
 
 _QUEUE_DEPTH = 100
 _LAST_SCENE_PATIENCE_S = 10.0

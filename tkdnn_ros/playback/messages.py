@@ -12,8 +12,7 @@ from tkdnn_ros.bags.video import image_messages
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, TRANSFORMS
-from tkdnn_ros.pipeline.geometry.synchroniser import PATIENCE_S
-from tkdnn_ros.pipeline.geometry.topics import TF, TF_STATIC, Input
+from tkdnn_ros.pipeline.geometry_topics import GEOMETRY_TIMEOUT_S, TF, TF_STATIC, GeometryTopic
 from tkdnn_ros.pipeline.outputs import OUTPUTS
 
 _LEAD_NS = 10**9  # the first frames need the geometry just before them
@@ -22,18 +21,18 @@ _LEAD_NS = 10**9  # the first frames need the geometry just before them
 class PlaybackMessage(NamedTuple):
     """One message to publish."""
 
-    source: Camera | Input
+    source: Camera | GeometryTopic
     time_ns: int
     data: Any
     """The message, or its CDR bytes."""
 
 
-def geometry_topics(bag: Bag, cameras: Mapping[Camera, Camera], detector: str) -> dict[str, Input]:
+def geometry_topics(bag: Bag, cameras: Mapping[Camera, Camera], detector: str) -> dict[str, GeometryTopic]:
     """The bag's transforms, CameraInfo, depth and clouds as they are published, by their recorded topics."""
     depth = depth_topics(bag)
     taken = {camera.topic for camera in cameras}
     found = {
-        name: Input("/" + legal_name(name), topic.type)
+        name: GeometryTopic("/" + legal_name(name), topic.type)
         for name, topic in bag.topics.items()
         if topic.count and (topic.type in (TRANSFORMS, CAMERA_INFO, CLOUD) or name in depth)
         if name not in taken and not _is_result(bag, name, detector)
@@ -44,13 +43,13 @@ def geometry_topics(bag: Bag, cameras: Mapping[Camera, Camera], detector: str) -
     return found
 
 
-def is_static(source: Input) -> bool:
+def is_static(source: GeometryTopic) -> bool:
     """Whether a topic holds transforms that never change."""
     return source.type == TRANSFORMS and source.topic.endswith(TF_STATIC.topic)
 
 
 def playback_messages(
-    bag: Bag, cameras: Mapping[Camera, Camera], geometry: Mapping[str, Input], in_step: bool
+    bag: Bag, cameras: Mapping[Camera, Camera], geometry: Mapping[str, GeometryTopic], in_step: bool
 ) -> Iterator[PlaybackMessage]:
     """The good messages, from just before the first frame. Older static transforms and CameraInfo come at the start."""
     frames = {recorded.topic: camera for recorded, camera in cameras.items()}
@@ -76,7 +75,7 @@ def _in_step(bag: Bag, cameras: list[Camera], geometry: list[str]) -> Iterator[M
         others = again.messages(geometry) if geometry else iter(())
         upcoming = next(others, None)
         for frame in frames:
-            while upcoming and upcoming.time_ns <= frame.message.time_ns + round(PATIENCE_S * 1e9):
+            while upcoming and upcoming.time_ns <= frame.message.time_ns + round(GEOMETRY_TIMEOUT_S * 1e9):
                 yield upcoming
                 upcoming = next(others, None)
             yield frame.message

@@ -14,7 +14,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tkdnn_ros.bags.cameras import find_cameras, legal_name, picture_types
+from tkdnn_ros.bags.cameras import find_cameras, image_types, legal_name
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import Provenance
 from tkdnn_ros.bags.results.writer import writing_bag
@@ -24,7 +24,7 @@ from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, DEFAULT_NODE
 from tkdnn_ros.node.process import BAD_INPUT, tune_for_frames
 from tkdnn_ros.options import split_name
 from tkdnn_ros.options.kinds import NAMES
-from tkdnn_ros.pipeline.geometry.topics import Input
+from tkdnn_ros.pipeline.geometry_topics import GeometryTopic
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.playback.messages import geometry_topics, playback_messages
 from tkdnn_ros.system.params_file import read_parameters
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         with interruptible(signal.SIGINT, signal.SIGTERM), Bag(args.bag) as bag:
             found = _cameras(args, bag)
             _check(args, bag, found)
-            types = picture_types(bag, [camera.topic for camera in found])
+            types = image_types(bag, [camera.topic for camera in found])
             cameras = {camera: _as_published(camera, types[camera.topic]) for camera in found}
             if args.plan:
                 print(json.dumps({live.name: live.topic for live in cameras.values()}))
@@ -182,7 +182,7 @@ def _await_objects(detector: str, player: "Player", scenes: "SceneCounter") -> N
 
 
 def _play_with_ros2_bag(
-    rate: float, bag: Bag, cameras: dict[Camera, Camera], geometry: dict[str, Input], player: "Player"
+    rate: float, bag: Bag, cameras: dict[Camera, Camera], geometry: dict[str, GeometryTopic], player: "Player"
 ) -> None:
     log.info("Playing %s with ros2 bag.", bag.path)
     topics = {recorded.topic: camera.topic for recorded, camera in cameras.items()}
@@ -205,7 +205,7 @@ def why_not_ros2_bag(bag: Bag, rate: float, cameras: Sequence[Camera] = ()) -> s
     if bag.metadata is None or bag.warnings:
         return "this is not the folder of a whole ROS 2 bag"
     if any(
-        bag.topics[topic].type != kind for topic, kind in picture_types(bag, [each.topic for each in cameras]).items()
+        bag.topics[topic].type != kind for topic, kind in image_types(bag, [each.topic for each in cameras]).items()
     ):
         return "ros2 bag cannot decode video for the detector"
     plugin = _PLUGINS.get(Path(bag.files[0].name.removesuffix(".zstd")).suffix, "a storage plugin")

@@ -18,10 +18,10 @@ from vision_msgs.msg import Detection2DArray, Detection3DArray
 from tkdnn_ros.bags.results.writer import BagWriter
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, IMAGE, TRANSFORMS, detections_topic
-from tkdnn_ros.node.endpoints import advertise, message_class
 from tkdnn_ros.node.publishers import LATCHED
-from tkdnn_ros.pipeline.geometry.topics import Input
-from tkdnn_ros.pipeline.outputs import WITH_LOCATE, Output, Topic, When, recorded_topics
+from tkdnn_ros.node.rclpy_internals import advertise, message_class
+from tkdnn_ros.pipeline.geometry_topics import GeometryTopic
+from tkdnn_ros.pipeline.outputs import Output, OutputTopic, When, recorded_topics
 from tkdnn_ros.playback.messages import PlaybackMessage, is_static
 
 log = logging.getLogger(__name__)
@@ -44,7 +44,9 @@ _RESULTS_DEPTH = 1000
 class Player:
     """Spins `node` in the calling thread whenever it waits. `detector` is the detector node's full name."""
 
-    def __init__(self, node: Node, detector: str, cameras: Sequence[Camera], geometry: Iterable[Input] = ()) -> None:
+    def __init__(
+        self, node: Node, detector: str, cameras: Sequence[Camera], geometry: Iterable[GeometryTopic] = ()
+    ) -> None:
         self._node = node
         self._detector = detector
         self._cameras = cameras
@@ -92,7 +94,7 @@ class Player:
             origin = origin or (time.monotonic(), time_ns)
             if rate:
                 self._run_clock(origin, rate, time_ns)
-            if isinstance(source, Input):
+            if isinstance(source, GeometryTopic):
                 self._geometry.publish(source, data)
                 if not rate and source.type in _BULKY_TYPES and self._geometry.is_heard(source):
                     self.spin_until(lambda: False, _BULKY_GAP_S)  # a burst would overflow the detector's short queue
@@ -175,9 +177,9 @@ class Player:
 class _GeometryPublishers:
     """A publisher for each topic whose type is installed."""
 
-    def __init__(self, node: Node, sources: Iterable[Input]) -> None:
+    def __init__(self, node: Node, sources: Iterable[GeometryTopic]) -> None:
         self._publishers = {}
-        self._static: dict[Input, dict[str, Any]] = {}
+        self._static: dict[GeometryTopic, dict[str, Any]] = {}
         for source in dict.fromkeys(sources):
             qos = _qos_of(source)
             try:
@@ -185,16 +187,16 @@ class _GeometryPublishers:
             except ImportError:
                 log.warning("%s is not played, since %s is not installed.", source.topic, source.type)
 
-    def is_heard(self, source: Input) -> bool:
+    def is_heard(self, source: GeometryTopic) -> bool:
         """Whether anyone subscribes to a topic."""
         return source in self._publishers and self._publishers[source].get_subscription_count() > 0
 
-    def publish(self, source: Input, cdr: bytes) -> None:
+    def publish(self, source: GeometryTopic, cdr: bytes) -> None:
         """Publishes one recorded message."""
         if source in self._publishers:
             self._publishers[source].publish(self._all_static(source, cdr) if is_static(source) else cdr)
 
-    def _all_static(self, source: Input, cdr: bytes) -> Any:
+    def _all_static(self, source: GeometryTopic, cdr: bytes) -> Any:
         """The robot's many publishers are one here, and a late subscriber gets only its last message."""
         message = deserialize_message(cdr, message_class(source.type))
         known = self._static.setdefault(source, {})
@@ -203,7 +205,7 @@ class _GeometryPublishers:
         return message
 
 
-def _qos_of(source: Input) -> Any:
+def _qos_of(source: GeometryTopic) -> Any:
     if is_static(source):
         return LATCHED
     return _TRANSFORMS_DEPTH if source.type == TRANSFORMS else _GEOMETRY_DEPTH
@@ -219,12 +221,12 @@ class Recorder:
         self._node = node
         self._detector = detector
         self._topics = recorded_topics(cameras, with_scene)
-        self._declared: set[Topic] = set()
+        self._declared: set[OutputTopic] = set()
         self._counts: Counter[Output] = Counter()
         for topic in self._topics:
             name = topic.name(detector)
             output = topic.output
-            if output.when not in WITH_LOCATE and not output.is_for:  # the others depend on `locate` and the task
+            if not output.needs_locate and not output.is_for:  # the others depend on `locate` and the task
                 self._declare(topic)
             qos = LATCHED if output.when is When.MODEL else _RESULTS_DEPTH
             node.create_subscription(message_class(output.type), name, self._saver(topic), qos, raw=True)
@@ -239,17 +241,17 @@ class Recorder:
         awaited = (topic.output for topic in self._topics if self._is_certain(topic))
         return all(self._counts[output] >= due.get(output.when, 0) for output in awaited)
 
-    def _is_certain(self, topic: Topic) -> bool:
+    def _is_certain(self, topic: OutputTopic) -> bool:
         """Whether the model's task has it. A CameraInfo is only passed on, so a frame may lack it."""
         is_offered = not topic.output.is_for or self._node.count_publishers(topic.name(self._detector)) > 0
         return is_offered and topic.output.type != CAMERA_INFO
 
-    def _declare(self, topic: Topic) -> None:
+    def _declare(self, topic: OutputTopic) -> None:
         if topic not in self._declared:
             self._declared.add(topic)
             self._writer.add_topic(topic.name(self._detector), topic.output.type, topic.output.when is When.MODEL)
 
-    def _saver(self, topic: Topic) -> Callable[[bytes], None]:
+    def _saver(self, topic: OutputTopic) -> Callable[[bytes], None]:
         def save(data: bytes) -> None:
             self._declare(topic)
             self._writer.write(topic.name(self._detector), time.time_ns(), data)

@@ -11,16 +11,10 @@ import yaml
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import (
-    MAX_BATCH,
     PARAMETERS,
-    NodeOptions,
-    Options,
-    declared,
     format_value,
     option_named,
-    parse_options,
     split_name,
-    view_count,
 )
 from tkdnn_ros.system.yaml_files import read_yaml
 
@@ -86,20 +80,6 @@ def read_known_parameters(path: Path, node_name: str) -> dict[str, Any]:
     parameters = read_parameters(path, node_name)
     warn_of_unknown(parameters)
     return {name: value for name, value in parameters.items() if option_named(name)}
-
-
-def read_detector_arguments(path: Path, node_name: str, **given: Any) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The `detector_arguments` of the node with this full name, from its parameter file and what is given over it."""
-    return detector_arguments(read_known_parameters(path, node_name) | given)
-
-
-def detector_arguments(parameters: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
-    """From a node's parameters: the detector options that they give, and the node's own defaults for them."""
-    own = {name: value for name, value in parameters.items() if name in declared(NodeOptions)}
-    given = {name: value for name, value in parameters.items() if name in declared(Options)}
-    tiles = [value for name, value in parameters.items() if name != "tiles" and split_name(name)[1] == "tiles"]
-    tiles += [parameters.get("tiles", Options.tiles)] * (len(parse_options(NodeOptions, own).cameras) - len(tiles))
-    return given, {"max_batch": min(sum(view_count(PARAMETERS["tiles"].parse(each)) for each in tiles), MAX_BATCH)}
 
 
 def as_parameter(value: Any) -> Any:

@@ -212,6 +212,15 @@ def named_threads(count: int, name: str) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(count, name, ctypes.CDLL(None).prctl, (_PR_SET_NAME, name.encode()))
 
 
+def limit_blas_threads() -> None:
+    """Keeps OpenBLAS to one thread, unless the user has chosen. Call it before numpy loads, and never from a library.
+
+    Its idle threads spin after each product, which takes whole cores, and our matrices are too small to gain.
+    """
+    if not any(os.environ.get(name) for name in ("OPENBLAS_NUM_THREADS", "GOTO_NUM_THREADS", "OMP_NUM_THREADS")):
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+
+
 def reuse_freed_pages() -> None:
     """Makes this process keep the memory that it frees, and use it again.
 

@@ -9,17 +9,18 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
+from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 from tkdnn_ros.system.jetson import is_jetson
-from tkdnn_ros.system.params_file import read_detector_arguments
+from tkdnn_ros.system.params_file import read_known_parameters
 
 
 def resolve(given: Mapping[str, Any], params_file: Path | None, node_name: str) -> tuple[Model, Options]:
     """The model and the options that the node would arrive at, but with building allowed."""
     if params_file is None:
         return load_model({**given, "allow_build": True})
-    from_file, fallback = read_detector_arguments(params_file, node_name, **given)
-    return load_model({**from_file, **given, "allow_build": True}, fallback)
+    settings = Settings({**read_known_parameters(params_file, node_name), **given, "allow_build": True}, node_name)
+    return load_model(*settings.model_arguments(settings.node_cameras()))
 
 
 def build(model: Model, options: Options) -> dict[str, Any]:

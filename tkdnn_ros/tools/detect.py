@@ -1,54 +1,46 @@
-"""Feeds images, videos and bags to the pipeline."""
+"""Runs images, videos and bags through the pipeline, and puts each frame's result into words or JSON."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from tkdnn_ros.detections import Detections, class_shares, depth_span
-from tkdnn_ros.detector import Detector
 from tkdnn_ros.drawing import SEEN
-from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.messages.results import Header
-from tkdnn_ros.pipeline.geometry.recorded import RecordedGeometry
-from tkdnn_ros.pipeline.geometry.shortfalls import Shortfalls
-from tkdnn_ros.pipeline.offline import Moment, run_offline
-from tkdnn_ros.pipeline.pipeline import Ids, Pipeline
-from tkdnn_ros.pipeline.sample import Sample
-from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.sources import Recording, SourceFrame, recordings
+from tkdnn_ros.messages.topics import DEFAULT_NODE
+from tkdnn_ros.pipeline.offline import FrameOutputs, OfflineRunner
+from tkdnn_ros.sources import open_sources
 
 
 def detect(
-    detector: Detector, files: Sequence[Path], cameras: Sequence[str] = (), settings: Settings | None = None
-) -> Iterator[Moment]:
-    """A moment for each frame of these `input_files`. Each sample's `origin` is its `SourceFrame`."""
-    ids, shortfalls = Ids(), Shortfalls()
-    for recording in recordings(files, cameras):
-        pipeline, feed = Pipeline(detector, recording.cameras, settings, ids=ids), None
-        if pipeline.geometry and recording.bag:
-            feed = RecordedGeometry(pipeline.geometry, recording.bag, pipeline.settings.resolve).catch_up
-        elif pipeline.locator:
-            raise TkdnnError("locate needs a bag: images and videos have no CameraInfo and no transforms.")
-        enabled = {camera for camera in recording.cameras if pipeline.settings.of_node(camera).enabled}
-        moments = run_offline(
-            pipeline, (each for each in _samples(recording) if each.camera in enabled), feed=feed, scene_for_each=True
-        )
-        yield from (moment for moment in shortfalls.noting(moments) if not moment.result.rejection)
-    shortfalls.report()
+    files: Sequence[Path], parameters: Mapping[str, Any], cameras: Sequence[str] = (), node: str = DEFAULT_NODE
+) -> Generator[FrameOutputs, None, None]:
+    """The outputs for each frame of these `input_files`, with the parameters of the node of this name."""
+    runner = OfflineRunner(parameters, node, scene_for_each=True)
+    with closing(runner), closing(open_sources(files, cameras)) as sources:
+        for source in sources:
+            with runner.running(source) as run:
+                yield from (each for each in run.frames if not each.result.rejection)
+    runner.errors.report()
 
 
-def to_json(moment: Moment) -> dict[str, Any]:
-    """One line of `tkdnn detect --json`."""
-    item: SourceFrame = moment.result.sample.origin
-    line: dict[str, Any] = {"source": item.source, "frame": item.index}
-    if item.header:
-        line |= {"camera": item.camera, "stamp": item.header.stamp_ns / 1e9, "stamp_ns": item.header.stamp_ns}
-    line |= {"width": item.frame.width, "height": item.frame.height}
-    values = {output.name: output.to_json(subject) for (output, _), subject in moment.outputs if output.to_json}
-    return line | {name: value for name, value in values.items() if value is not None}
+def to_json(outputs: FrameOutputs) -> dict[str, Any]:
+    """One line of `tkdnn detect --json`. It shows the result as the last stage left it."""
+    result = outputs.result
+    frame = result.frame
+    line: dict[str, Any] = {"source": frame.origin, "frame": frame.index}
+    if frame.message:
+        stamp_ns = frame.header.stamp_ns
+        line |= {"camera": frame.camera.name, "stamp": stamp_ns / 1e9, "stamp_ns": stamp_ns}
+    width, height = result.size
+    line |= {"width": width, "height": height}
+    for (output, camera), subject in outputs.outputs:
+        if output.to_json and (value := output.to_json(result if camera else subject)) is not None:
+            line[output.name] = value
+    return line
 
 
 def headline(found: Detections) -> str:
@@ -72,10 +64,3 @@ def remarks(found: Detections) -> list[str]:
             f"{width:.1f} x {height:.1f} at {math.degrees(turn):.1f} deg" for *_, width, height, turn in found.xywhr
         ]
     return []
-
-
-def _samples(recording: Recording) -> Iterator[Sample]:
-    by_name = {camera.name: camera for camera in recording.cameras}
-    for item in recording.frames:
-        camera = by_name.get(item.camera, recording.cameras[0])
-        yield Sample(camera, item.header or Header.at(round(item.time * 1e9)), item.frame, item.time, origin=item)

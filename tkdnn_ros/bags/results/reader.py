@@ -15,9 +15,8 @@ from tkdnn_ros.bags.results.provenance import read_provenance
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
 from tkdnn_ros.images.masks import Masks, masks_of
-from tkdnn_ros.messages.cameras import header_of
-from tkdnn_ros.messages.clouds import KEYPOINT
-from tkdnn_ros.messages.images import Image
+from tkdnn_ros.messages.cameras import Image, header_of
+from tkdnn_ros.messages.results import KEYPOINT
 from tkdnn_ros.messages.topics import (
     CLOUD,
     DEFAULT_NODE,

@@ -53,7 +53,7 @@ def _show_objects(args: argparse.Namespace, options: dict[str, Any]) -> None:
     from tkdnn_ros.playback.demo_objects import run_drive
     from tkdnn_ros.system.staging import Staging
     from tkdnn_ros.tools.drive import START_NS, distances_from_truth
-    from tkdnn_ros.tools.replay.video import refuse_all_but_our_video
+    from tkdnn_ros.tools.replay_video import refuse_all_but_our_video
 
     if "model" in options or args.inputs or args.cameras or args.frames is not None:
         raise TkdnnError(

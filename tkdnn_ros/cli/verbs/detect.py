@@ -4,6 +4,7 @@ example: tkdnn detect yolo4tiny street.jpg drive.mp4 --draw boxes/
 """
 
 import argparse
+from contextlib import closing
 from dataclasses import replace
 from pathlib import Path
 
@@ -31,24 +32,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tkdnn_ros.detector import Detector
-    from tkdnn_ros.pipeline.settings import Settings, detector_options
     from tkdnn_ros.sources import input_files
     from tkdnn_ros.tools.detect import detect, headline, remarks, to_json
     from tkdnn_ros.tools.shared.gallery import Gallery
 
     files = input_files(args.inputs)
     gallery = Gallery(args.draw, files) if args.draw else None
-    parameters = given_parameters(args)
-    settings = Settings(parameters, args.node)
-    with Detector(**detector_options(parameters)) as detector:
-        for moment in detect(detector, files, args.cameras, settings):
-            item, detections = moment.result.sample.origin, moment.result.detections
+    with closing(detect(files, given_parameters(args), args.cameras, args.node)) as frames:
+        for outputs in frames:
+            frame = outputs.result.frame
+            detections = outputs.result.detections
             if args.json:
-                print_json(to_json(moment))
+                print_json(to_json(outputs))
             else:
-                print(f"{item.source}{'' if item.is_still else f' frame {item.index}'}: {headline(detections)}")
+                where = frame.origin if frame.is_still else f"{frame.origin} frame {frame.index}"
+                print(f"{where}: {headline(detections)}")
                 print_boxes(replace(detections, mask=None).to_json(), remarks(detections))
             if gallery:
-                gallery.save(item, detections)
+                gallery.save(frame.for_user(), detections)
     return 0

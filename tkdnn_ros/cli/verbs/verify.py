@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tkdnn_ros.cli.arguments import add_cameras, add_options, given_options, listed
 from tkdnn_ros.cli.output import print_json, print_table
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.options import LOOK_OPTIONS, Options, parse_options
+from tkdnn_ros.options import VIEW_OPTIONS, Options, parse_options
 
 if TYPE_CHECKING:
     from tkdnn_ros.tools.verify.checks import VerifyResult
@@ -40,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_cameras(parser)
     parser.add_argument("--random-weights", action="store_true", help="Use seeded weights, for a cfg that has none.")
     parser.add_argument("--junit", metavar="FILE", type=Path, help="Write the matrix here too, as JUnit XML.")
-    add_options(parser, without=("precision", "max_batch", *LOOK_OPTIONS))
+    add_options(parser, without=("precision", "max_batch", *VIEW_OPTIONS))
 
 
 def run(args: argparse.Namespace) -> int:

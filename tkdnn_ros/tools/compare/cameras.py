@@ -1,25 +1,28 @@
 """Pairs the frames of two bags, and adds up what changed for each camera."""
 
 import heapq
+import os
+import pickle
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import IO, Any, NamedTuple
+from typing import IO, Any, NamedTuple, TypeVar
 
 import numpy as np
+import zstandard
 
 from tkdnn_ros.bags.results.reader import FrameKey, RecordedFrame, ResultsReader
 from tkdnn_ros.options import Options
-from tkdnn_ros.tools.compare.boxes import CHANGES, BoxCounts, BoxFilter, BoxMatch, MatchStatus, compare_boxes
+from tkdnn_ros.tools.compare.boxes import CHANGES, BoxCounts, BoxFilter, BoxMatch, IdMatches, MatchStatus, compare_boxes
 from tkdnn_ros.tools.compare.details import DetailChanges, DetailCounts, compare_details
-from tkdnn_ros.tools.compare.identities import IdMatches
 from tkdnn_ros.tools.compare.pairing import FrameStamps
-from tkdnn_ros.tools.compare.spill import spill
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.shared.reports import ProgressCallback
 
 WORST_FRAMES = 12
 _WEIGHTS = {MatchStatus.RESCORED: 0.5, MatchStatus.MOVED: 0.25}
+
+T = TypeVar("T")
 
 
 class TimelinePoint(NamedTuple):
@@ -168,3 +171,15 @@ class FrameComparer:
             options.get("nms_iou", Options.nms_iou),
             options.get("max_detections", Options.max_detections),
         )
+
+
+def spill(file: IO[bytes], value: T) -> Callable[[], T]:
+    """Appends a value to a private temporary file, and returns a function that reads it back."""
+    start = file.seek(0, os.SEEK_END)
+    size = file.write(zstandard.compress(pickle.dumps(value), 1))
+
+    def load() -> T:
+        file.seek(start)
+        return pickle.loads(zstandard.decompress(file.read(size)))
+
+    return load

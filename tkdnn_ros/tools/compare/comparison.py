@@ -15,12 +15,11 @@ from tkdnn_ros.bags.results.scenes import SCENE_TYPES, SceneReader, with_velocit
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options, declared
-from tkdnn_ros.tools.compare.cameras import CameraComparison, FrameComparer, FramePair
+from tkdnn_ros.tools.compare.cameras import CameraComparison, FrameComparer, FramePair, spill
 from tkdnn_ros.tools.compare.details import NOUNS
 from tkdnn_ros.tools.compare.objects import ObjectComparison, compare_objects
 from tkdnn_ros.tools.compare.obstacles import ObstacleComparison, ObstacleMessage, compare_obstacles
 from tkdnn_ros.tools.compare.pairing import TopicPairing, pair_messages
-from tkdnn_ros.tools.compare.spill import spill
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.shared.reports import ProgressCallback
 

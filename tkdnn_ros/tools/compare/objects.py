@@ -10,7 +10,7 @@ import numpy as np
 
 from tkdnn_ros.bags.results.scenes import Floats, ObjectList
 from tkdnn_ros.models.labels import coco_spelling
-from tkdnn_ros.tools.compare.identities import LATE_SIGHTINGS, IdMatches
+from tkdnn_ros.tools.compare.boxes import LATE_SIGHTINGS, IdMatches
 from tkdnn_ros.tools.compare.pairing import MessagePair
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 

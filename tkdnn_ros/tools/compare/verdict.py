@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from tkdnn_ros.tools.compare.boxes import CHANGES, MatchStatus
+from tkdnn_ros.tools.compare.boxes import CHANGES, IdMatches, MatchStatus
 from tkdnn_ros.tools.compare.cameras import CameraComparison
 from tkdnn_ros.tools.compare.comparison import OPTIONAL_OUTPUTS, PERCENTILES, Comparison
 from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES
-from tkdnn_ros.tools.compare.identities import IdMatches
 from tkdnn_ros.tools.compare.objects import UNKNOWN, ObjectComparison
 from tkdnn_ros.tools.compare.obstacles import ObstacleChanges, ObstacleComparison
 from tkdnn_ros.tools.compare.pairing import TopicPairing

@@ -1,0 +1,131 @@
+"""The live runner's queues, and what a result keeps alive while it waits for its geometry."""
+
+import math
+import time
+import weakref
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from queue import SimpleQueue
+from threading import Event
+from types import SimpleNamespace
+
+import pytest
+
+from support import toy
+from support.processes import wait_for
+from tkdnn_ros import Detector, Frame
+from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.results import Header
+from tkdnn_ros.pipeline import live
+from tkdnn_ros.pipeline.locator import Synchroniser
+from tkdnn_ros.pipeline.pipeline import Pipeline
+from tkdnn_ros.pipeline.settings import Settings
+from tkdnn_ros.pipeline.stats import CameraStats
+from tkdnn_ros.sources import FrameSource, InputFrame
+
+CAMERAS = ["left", "right"]
+CAMERA = Camera("/front/image_raw", "front")
+
+
+@pytest.fixture(autouse=True)
+def endless_timeout(monkeypatch):
+    monkeypatch.setattr(live, "GEOMETRY_TIMEOUT_S", 60)
+
+
+def result(camera):
+    return SimpleNamespace(frame=SimpleNamespace(camera=SimpleNamespace(name=camera)))
+
+
+@contextmanager
+def late_thread(place):
+    queue = live.LateQueue(len(CAMERAS))
+    synchroniser = Synchroniser()
+    delivered = []
+
+    def run():
+        for results in queue.batches(lambda: synchroniser.deadline(CAMERAS)):
+            delivered.extend(synchroniser.finished(results, time.monotonic(), place))
+
+    with ThreadPoolExecutor(2) as threads:
+        loop = threads.submit(run)
+        try:
+            yield queue, delivered, threads
+        finally:
+            queue.stop()
+        loop.result(30)
+
+
+def test_a_round_of_untried_results_holds_the_feeder_until_they_are_placed():
+    may_place = Event()
+    with late_thread(lambda *_: may_place.wait(30)) as (queue, delivered, threads):
+        queue.put([result("left")])
+        threads.submit(queue.wait_until_caught_up).result(30)
+        queue.put([result("right")])
+        feeder = threads.submit(queue.wait_until_caught_up)
+        assert not wait([feeder], 0.05).done
+        may_place.set()
+        feeder.result(30)
+        assert delivered
+
+
+def test_results_that_wait_for_their_geometry_hold_nobody_and_leave_when_it_comes():
+    has_come = Event()
+    with late_thread(lambda _, may_wait: has_come.is_set() or not may_wait) as (queue, delivered, threads):
+        for camera in CAMERAS * 4:
+            queue.put([result(camera)])
+            threads.submit(queue.wait_until_caught_up).result(30)
+        assert not delivered
+        has_come.set()
+        queue.wake()
+        wait_for(lambda: len(delivered) == 8, timeout=10)
+
+
+def test_only_the_newest_item_waits():
+    queue = live.NewestOnly()
+    assert [queue.offer(item) for item in "abc"] == [None, "a", "b"]
+    assert queue.take() == "c"
+    with ThreadPoolExecutor(1) as thread:
+        taken = thread.submit(queue.take)
+        assert not wait([taken], 0.05).done
+        assert queue.offer("d") is None
+        assert taken.result(30) == "d"
+    assert queue.offer("e") is None
+    assert (queue.stop(), queue.offer("f"), queue.take()) == ("e", "f", None)
+
+
+class QueueSource(FrameSource):
+    def __init__(self):
+        self.cameras = [CAMERA]
+        self.queue = SimpleQueue()
+
+    def frames(self, context):
+        yield from iter(self.queue.get, None)
+
+    def close(self):
+        self.queue.put(None)
+
+
+@pytest.mark.parametrize("is_watched", [False, True])
+def test_a_waiting_result_holds_its_pixels_only_for_an_annotated_image(toy_model, is_watched):
+    image = Frame.from_array(toy.picture(("red", 0, 0)))
+    size = (image.width, image.height)
+    pixels = weakref.ref(image)
+    subjects = []
+    failures = []
+    sink = SimpleNamespace(is_wanted=lambda _: is_watched, send=lambda _, subject: subjects.append(subject))
+    source = QueueSource()
+    source.queue.put(InputFrame(CAMERA, Header.at(1), image, time.monotonic()))
+    del image
+    with Detector(toy_model, backend="cpu") as detector, ThreadPoolExecutor(1) as gpu_thread:
+        pipeline = Pipeline(
+            detector, Settings({"locate": "ground"}).resolve(detector.model, detector.options, [CAMERA])
+        )
+        runner = live.LiveRunner(pipeline, [source], {"front": CameraStats(0)}, sink, lambda: 0)
+        runner.start(gpu_thread, failures.append)
+        try:
+            wait_for(lambda: failures or pipeline.deadline() < math.inf, "the result to be held back")
+        finally:
+            runner.stop()
+        assert not failures
+        assert (pixels() is not None) == is_watched
+    assert subjects[0].size == size

@@ -1,0 +1,193 @@
+"""The node's subscriptions to cameras and geometry, which follow the reliability of their publishers."""
+
+import logging
+import time
+from collections.abc import Callable
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+from rclpy.exceptions import NameValidationException
+from rclpy.node import Node
+from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
+from rclpy.subscription import Subscription
+
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.topics import TRANSFORMS
+from tkdnn_ros.node.rclpy_internals import RclAllocator, Taken, message_class, subscribe
+from tkdnn_ros.pipeline.geometry_topics import TF_STATIC, GeometryTopic
+from tkdnn_ros.pipeline.outputs import When
+from tkdnn_ros.pipeline.pipeline import Pipeline
+from tkdnn_ros.pipeline.stats import CameraStats
+
+if TYPE_CHECKING:
+    from tkdnn_ros.pipeline.geometry import Geometry
+
+log = logging.getLogger(__name__)
+
+# Messages are taken as they come. The queue only bridges a hiccup, so that what is dropped is also counted.
+_DEPTH = 4
+
+_PUBLISHERS_REMEMBERED = 16
+
+_TRANSFORMS_DEPTH = 100  # as tf2's own listener
+
+
+def resolve_topic(node: Node, topic: str, option: str) -> str:
+    """The topic's full name, after remapping. `option` is the parameter that gave it."""
+    try:
+        return node.resolve_topic_name(topic)
+    except (RuntimeError, ValueError, NameValidationException) as error:
+        raise TkdnnError(
+            f"{option}: {topic!r} is no topic name. Use letters, digits, underscores and slashes."
+        ) from error
+
+
+class TopicSubscription:
+    """One topic that the node listens to. `qos` is as the parameter of that name."""
+
+    def __init__(
+        self, node: Node, topic: str, type_name: str, qos: str, depth: int = _DEPTH, latched: bool = False
+    ) -> None:
+        self._node = node
+        self._given_topic = topic
+        self._qos = qos
+        self._depth = depth
+        self._latched = latched
+        self.topic: str = node.resolve_topic_name(topic)
+        self.type_name = type_name
+        self.is_enabled = True
+        """Any thread may change it. The next `follow_publishers` acts on it."""
+        self.rcl_allocator: RclAllocator | None = None
+        """Where its messages arrive, if not in the middleware's memory."""
+        self.subscription: Subscription | None = None
+        self.reliable = qos != "best_effort"
+        self.publishers: list[Any] = []
+        """All that were on the topic at the last look, of any type."""
+        self.advertised_at = time.monotonic()
+        """When the topic last went from no publisher to some."""
+        self.heard_at = time.monotonic()
+        """When the last message came, or when listening began."""
+
+    def follow_publishers(self, callback: Callable[[bytes], None] | None = None) -> None:
+        """Subscribes, or subscribes anew if the publishers ask for another reliability. See `subscribe`."""
+        if not self.is_enabled:
+            self.heard_at = time.monotonic()
+            self.close()
+            return
+        publishers = self._node.get_publishers_info_by_topic(self._given_topic)
+        if publishers and not self.publishers:
+            self.advertised_at = time.monotonic()
+        self.publishers = publishers
+        if publishers and all(each.topic_type != self.type_name for each in publishers):
+            self.note_mismatch(f"it carries {publishers[0].topic_type}, not {self.type_name}.")
+        elif self._qos == "reliable" and self.best_effort_publishers():
+            self.note_mismatch("it is published as best effort. Set qos to auto.")
+        # With no publisher it is reliable, the default of most drivers, so that their first messages arrive.
+        reliable = not self.best_effort_publishers() if self._qos == "auto" else self.reliable
+        if self.subscription is not None and reliable == self.reliable:
+            return
+        if self.subscription is None:
+            self.heard_at = time.monotonic()
+        elif self.publishers:
+            log.info("%s: now %s, as its publisher is.", self.topic, "reliable" if reliable else "best effort")
+        self.close()
+        self.reliable = reliable
+        qos = QoSProfile(
+            depth=self._depth,
+            reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT,
+            durability=DurabilityPolicy.TRANSIENT_LOCAL if self._latched else DurabilityPolicy.VOLATILE,
+        )
+        self.subscription = subscribe(self._node, message_class(self.type_name), self._given_topic, qos, callback)
+
+    def best_effort_publishers(self) -> list[Any]:
+        """The publishers of the right type that a reliable subscription cannot hear."""
+        return [
+            publisher
+            for publisher in self.publishers
+            if publisher.topic_type == self.type_name
+            and publisher.qos_profile.reliability == ReliabilityPolicy.BEST_EFFORT
+        ]
+
+    def note(self, taken: Taken) -> None:
+        """Is told of each message."""
+        self.heard_at = time.monotonic()
+
+    def note_mismatch(self, reason: str) -> None:
+        """Is told why the topic's publishers cannot be heard."""
+
+    def close(self) -> None:
+        """Unsubscribes."""
+        subscription = self.subscription
+        self.subscription = None
+        if subscription is not None:
+            self._node.destroy_subscription(subscription)
+
+
+class CameraSubscription(TopicSubscription):
+    """A camera's topic. It counts the frames that are lost on their way, by the gaps in their numbers.
+
+    `camera` has the full name of `topic`, which decides whether it is compressed.
+    """
+
+    def __init__(self, node: Node, topic: str, camera: Camera, qos: str, stats: CameraStats) -> None:
+        super().__init__(node, topic, camera.type, qos)
+        self.camera = camera
+        self.stats = stats
+        self.can_count_losses = True
+        """False once a frame has come without a number, as all do on Cyclone DDS."""
+        self._last_numbers: dict[bytes, int] = {}
+
+    def note(self, taken: Taken) -> None:
+        super().note(taken)
+        number = taken.sequence_number
+        if not number:
+            self.can_count_losses = False
+            return
+        gap = number - self._last_numbers.pop(taken.publisher, number) - 1
+        if gap > 0:
+            self.stats.count("lost", gap)
+        self._last_numbers[taken.publisher] = number
+        if len(self._last_numbers) > _PUBLISHERS_REMEMBERED:
+            del self._last_numbers[next(iter(self._last_numbers))]
+
+    def close(self) -> None:
+        self._last_numbers.clear()
+        super().close()
+
+
+class GeometrySubscription(TopicSubscription):
+    """A topic of transforms, CameraInfo, depth or clouds, and the geometry that takes it."""
+
+    def __init__(self, node: Node, geometry: "Geometry", source: GeometryTopic, qos: str) -> None:
+        resolve_topic(node, source.topic, "depth, cloud or camera_info")
+        if source.type == TRANSFORMS:
+            super().__init__(node, source.topic, source.type, "auto", _TRANSFORMS_DEPTH, latched=source == TF_STATIC)
+        else:
+            super().__init__(node, source.topic, source.type, qos)
+        self.geometry = geometry
+        self.source = source
+
+    def note_mismatch(self, reason: str) -> None:
+        self.geometry.refuse(self.source, reason)
+
+
+def geometry_subscriptions(node: Node, pipeline: Pipeline) -> list[GeometrySubscription]:
+    """One for each topic that the pipeline's geometry takes. None of them subscribes yet."""
+    geometry = pipeline.geometry
+    if geometry is None:
+        return []
+    if TF_STATIC in geometry.inputs and not pipeline.config.locating and not find_spec("tf2_msgs"):
+        return []  # tracks do without transforms
+    return [GeometrySubscription(node, geometry, source, pipeline.config.node.qos) for source in geometry.inputs]
+
+
+def check_types(pipeline: Pipeline) -> None:
+    """Refuses a pipeline whose message packages are not installed."""
+    inputs = pipeline.geometry.inputs if pipeline.geometry and pipeline.config.locating else []
+    for type_name in {each.type for each in inputs} | {topic.output.type for topic in pipeline.due(When.SCENE)}:
+        try:
+            message_class(type_name)
+        except (ImportError, AttributeError) as error:
+            package = type_name.partition("/")[0].replace("_", "-")
+            raise TkdnnError(f"{type_name} is missing. Install ros-$ROS_DISTRO-{package}.") from error

@@ -1,1 +1,0 @@
-"""Runs the pipeline on cameras that do not wait: which frames are taken, which form a batch, and on which threads."""
