@@ -18,7 +18,7 @@ STATE = ("x", "y", "z", "vx", "vy", "vz", "speed_std", "unseen_s")
 
 def run_node(recording, folder):
     """The node's messages by topic. Each frame goes out when the last has been answered, so that none is dropped."""
-    from tkdnn_ros.node.endpoints import message_class
+    from tkdnn_ros.node.rclpy_internals import message_class
 
     entries = list(recording.entries(FRAMES))
     with Probe() as probe, NodeProcess(cameras=f"[{PICTURES}]", late_ms=0.0, **recording.options(folder)) as node:

@@ -99,10 +99,12 @@ class CameraInfoLookup(Stage):
 def _tracking(context: StageContext) -> Stage | None:
     if context.geometry is None or not context.config.is_tracking:
         return None
+    from tkdnn_ros.perception.class_sizes import class_sizes
     from tkdnn_ros.pipeline.tracking import Tracking  # Numba is slow to import
 
     options = context.config.pipeline
-    return Tracking(context.geometry, options.target_frame, context.ids.tracks, options.track_lifetime_s)
+    sizes = class_sizes(options.class_sizes, context.detector.labels)
+    return Tracking(context.geometry, options.target_frame, context.ids.tracks, options.track_lifetime_s, sizes)
 
 
 def _class_filter(context: StageContext) -> Stage | None:

@@ -12,8 +12,9 @@ from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.class_sizes import class_sizes
 from tkdnn_ros.perception.tracker import LIFETIME_S, Floats, Tracker, Travel, warm_up
-from tkdnn_ros.pipeline.batch import Batch, FrameResult, Sample, Stage
+from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage
 from tkdnn_ros.pipeline.geometry import Geometry
+from tkdnn_ros.sources import InputFrame
 
 # Boxes do not wait for the transform that follows their frame. The turn of a moment earlier is the next best.
 _LAGS_NS = (0, 50_000_000)
@@ -41,7 +42,7 @@ class _Odometry:
         self._trusted: list[float] | None = None
 
     def poses(
-        self, pose_at: Callable[[int], Floats], sample: Sample, stamp_before: float
+        self, pose_at: Callable[[int], Floats], frame: InputFrame, stamp_before: float
     ) -> tuple[Floats, Floats] | None:
         """Its poses at `stamp_before` and at a frame, if the transforms tell. Mostly, one lookup does."""
         last = self._last
@@ -112,7 +113,7 @@ class Tracking(Stage):
         odometry = self._odometries[frame.camera.name]
         frame_id = camera.frame_id or frame.header.frame_id
         pose_at = partial(self._geometry.optical_transform, self._fixed_frame, frame_id)
-        poses = odometry.poses(pose_at, sample, stamp_before)
+        poses = odometry.poses(pose_at, frame, stamp_before)
         if poses is None:
             return None, None
         before, now = poses
