@@ -21,6 +21,7 @@ _CLAIMED_WEIGHT = 0.5
 _HIDDEN_SHARE = 0.5  # of a box, which shows readings that are not its body's
 _ODD_SIZE = 0.1  # the likelihood that is left for a body far from its class's size
 _LEAST_SCORE = 0.03  # a few readings are enough where the class's size expects them, and a third of the box elsewhere
+_WHOLE_CLUSTER = 0.75
 _SAME_BOX_IOU = 0.8
 _SINKING_M = 0.09  # how far under the transforms' ground a foot may seem to be: metres, and radians more
 _SINKING_TILT = 0.045
@@ -31,6 +32,7 @@ _CLOSE_M = 0.06  # a reading this near to a side lies on it
 _HEADING_BIAS = 0.12  # for the heading that the body had before, and for the robot's, as on a road or in an aisle
 _HEADING_SPREAD = math.radians(8)
 _LONG_M = 0.9  # a shorter body shows no sides by which to tell its heading
+_END_M = 0.3
 _ROUND_RATIO = 1.5
 _FACING = math.cos(math.radians(50))
 _SLIVER = 0.3  # of the class's length: less of a body tells nothing of its heading
@@ -82,6 +84,12 @@ def measure_boxes(
     sorted_points, starts, strip_px = _sort_into_strips(seen.columns)
     claims = np.zeros(len(seen.points), np.float32)  # the length of the body that has taken each reading
     inside = np.empty(len(seen.points), np.int32)
+    clusters = 0
+    for cell in cells:
+        clusters = max(clusters, cell.cluster + 1)
+    sizes = np.zeros(clusters)
+    for cell in cells:
+        sizes[cell.cluster] += cell.readings
     for turn in range(len(order)):
         row = order[turn]
         frustum = frustums[row]
@@ -104,8 +112,22 @@ def measure_boxes(
             area = (frustum.box[2] - frustum.box[0]) * (frustum.box[3] - frustum.box[1])
             expected = max(area / sample_area_px, expected)
         body.is_partial = count > max(_HIDDEN_SHARE * expected, 3)
+        is_alone = True
+        for other in frustums:
+            is_alone &= not 0.1 < _iou(frustum.box, other.box) <= _SAME_BOX_IOU
         count, doubt_m = _keep_body(
-            frustum, inside[:count], expected, has_mask, seen, cells, claims, eye, noise_m, noise_per_m2
+            frustum,
+            inside[:count],
+            expected,
+            has_mask,
+            is_alone,
+            sizes.copy(),
+            seen,
+            cells,
+            claims,
+            eye,
+            noise_m,
+            noise_per_m2,
         )
         if count == 0:
             continue
@@ -176,6 +198,8 @@ def _keep_body(
     inside: Indices,
     expected: float,
     has_mask: bool,
+    is_alone: bool,
+    outside: Floats,
     seen: ViewPoints,
     cells: Records,
     claims: NDArray[np.float32],
@@ -187,6 +211,7 @@ def _keep_body(
 
     A box also shows the background and what stands before its body. Each voter opens a window of range in its cluster,
     and the window wins that best fills the middle of the box at a distance that suits the class.
+    `is_alone` says that no other box overlaps it. `outside` has the readings of each cluster, and is used up.
     """
     voters = min(len(inside), _VOTERS)
     if voters < 2:
@@ -233,7 +258,8 @@ def _keep_body(
             shares[voter] *= shares[voter] / largest
         distance = max(ranges[voter], 1e-3) * (1 + depth_share / 2) * slant
         surprise = math.log(distance / frustum.distance) / frustum.spread
-        shares[voter] *= _ODD_SIZE + (1.0 if math.isnan(surprise) else math.exp(surprise * surprise / -2))
+        by_size = 1.0 if math.isnan(surprise) else math.exp(surprise * surprise / -2)
+        shares[voter] *= _ODD_SIZE + max(by_size, _by_foot(frustum, ranges[voter] * slant, eye[2]))
         # Further off than where its foot meets the ground, a body would stand under the ground.
         if eye[2] > 0 and ranges[voter] * (slant * frustum.drop - _SINKING_TILT) > eye[2] + _SINKING_M:
             shares[voter] *= _ODD_SIZE
@@ -248,6 +274,12 @@ def _keep_body(
         extent = math.hypot(size[0], size[1])
         if away_z or frustum.opening[0] * near < size[2] / 2:  # it is seen from above, or it lies
             extent = max(extent, size[2])
+    ahead = 0.3 * extent
+    for index in inside:
+        if cell_of[index] >= 0:
+            outside[cells[cell_of[index]].cluster] -= 1 / _WHOLE_CLUSTER
+    if is_alone and is_known and labels[best] >= 0 and outside[labels[best]] < 0:
+        extent = ahead = max(extent, size[2])  # all of the cluster is this body, be it a rider with a bicycle
     doubt_m = 0.0  # a window elsewhere that scores nearly as well may be the body instead
     for voter in range(voters):
         if labels[voter] != labels[best] and not 0 < ranges[voter] - near < extent:
@@ -257,14 +289,25 @@ def _keep_body(
     count = 0
     for index in inside:
         behind = points[index, 0] * away_x + points[index, 1] * away_y + points[index, 2] * away_z - offset - near
-        if -0.3 * extent <= behind <= extent + noise and (
+        if -ahead <= behind <= extent + noise and (
             claims[index] == 0 or (takes_claimed and _may_share(claims[index], frustum, near))
         ):
             label = cells[cell_of[index]].cluster if cell_of[index] >= 0 else -1
-            if label == labels[best] or has_mask:
+            is_piece = label >= 0 and outside[label] < 0 and behind > 0  # as a roof is, behind a windscreen
+            if label == labels[best] or has_mask or is_piece:
                 inside[count] = index
                 count += 1
     return count, math.hypot(noise, doubt_m)
+
+
+@compiled
+def _by_foot(frustum: Any, distance: float, camera_height: float) -> float:
+    """How well a distance puts the box's foot on the ground, which tells a child from an adult further off."""
+    if frustum.is_cut[0] or frustum.drop < _SINKING_TILT or camera_height <= 0:
+        return 0.0
+    spread = 0.05 + _SINKING_TILT / 3 / frustum.drop
+    surprise = math.log(max(distance, 1e-3) * frustum.drop / camera_height) / spread
+    return min(0.08 / spread, 0.5) * math.exp(surprise * surprise / -2)
 
 
 @compiled
@@ -384,6 +427,26 @@ def _fit_body(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, doubt_m
     body.covariance[0, 1] = body.covariance[1, 0] = doubt_m**2 * cos * sin
     body.covariance[2, 2] = (0.02 + (0.04 if shows_height else 0.1) * body.size[2]) ** 2
     _take_samples(points, own, body)
+    if body.is_partial:
+        _take_end_in_view(frustum.normals[3 if frustum.is_cut[1] else 1], points, own, body)
+
+
+@compiled
+def _take_end_in_view(normal: Floats, points: Points, own: Indices, body: Any) -> None:
+    """Makes the first sample the middle of the body's end at an edge of its box. It moves as the body does."""
+    nearest = np.inf
+    for index in own:
+        nearest = min(nearest, normal[0] * points[index, 0] + normal[1] * points[index, 1])
+    total_x = total_y = total_z = count = 0.0
+    for index in own:
+        if normal[0] * points[index, 0] + normal[1] * points[index, 1] < nearest + _END_M:
+            total_x += points[index, 0]
+            total_y += points[index, 1]
+            total_z += points[index, 2]
+            count += 1
+    body.samples[0, 0] = total_x / count
+    body.samples[0, 1] = total_y / count
+    body.samples[0, 2] = total_z / count
 
 
 @compiled
@@ -397,7 +460,11 @@ def _fill_in(
     eye_along = eye[0] * cos + eye[1] * sin
     eye_across = eye[1] * cos - eye[0] * sin
     excess = max(along_high - along_low - length, 0.0) ** 2 + max(across_high - across_low - width, 0.0) ** 2
-    height = points[own[0], 2] - eye[2]
+    lowest = np.inf
+    highest = -np.inf
+    for index in own:
+        lowest = min(lowest, points[index, 2] - eye[2])
+        highest = max(highest, points[index, 2] - eye[2])
     best = np.inf
     for along_choice in range(4):
         back, front, along_cost = _grown(frustum, along_low, along_high, eye_along, length, along_choice, cos, sin)
@@ -408,7 +475,8 @@ def _fill_in(
                 normal = frustum.normals[edge]
                 along = normal[0] * cos + normal[1] * sin
                 across = normal[1] * cos - normal[0] * sin
-                gap = min(along * (back - eye_along), along * (front - eye_along)) + normal[2] * height
+                gap = min(along * (back - eye_along), along * (front - eye_along))
+                gap += min(normal[2] * lowest, normal[2] * highest)
                 gap += min(across * (right - eye_across), across * (left - eye_across))
                 if gap > 0:
                     cost += gap * gap
@@ -442,7 +510,7 @@ def _grown(
         for edge in (1, 3):
             normal = frustum.normals[edge]
             leaves_view |= frustum.is_cut[edge] > 0 and sign * (normal[0] * axis_x + normal[1] * axis_y) < -0.1
-        cost = 0.001 + (0.01 if leaves_view else 1.0) * (below if faces_low else above) ** 2
+        cost = 0.001 + (0.01 if leaves_view else 10.0) * (below if faces_low else above) ** 2
     return low - below, high + above, cost
 
 

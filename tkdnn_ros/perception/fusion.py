@@ -119,6 +119,7 @@ class Fusion:
         self._is_listed[last.number] = True if frame.is_listed is None else frame.is_listed
         self._follow_robot(time, frame.geometry.ground)
         rows = self._update_objects(last, frame, measurement, time)
+        self._filter.mark_moving(measurement.bodies, rows)
         self._update_obstacles(last, frame, measurement, rows, time)
 
         bodies = measurement.bodies[: len(boxes)]
@@ -190,11 +191,12 @@ class Fusion:
         if view is None:
             self._hold_what_is_too_near(measurement, rows, time)
             return rows
+        self._filter.look_for_missing(last.number, time, view.ranges)
         suspects, serials = self._filter.suspects(bodies, rows)
         samples = bodies["samples"]
         if len(suspects):
             evidence = last.scans.evidence(scan_time, measurement, samples[suspects], serials[suspects])
-            self._filter.set_moving(rows[suspects], evidence, LEAST_EVIDENCE)
+            self._filter.set_moving(rows[suspects], evidence, LEAST_EVIDENCE, measurement.eye)
         last.scans.add(scan_time, measurement, samples, serials)
         return rows
 

@@ -70,11 +70,8 @@ class ScanHistory:
         assert view is not None
         evidence = np.full(len(serials), np.nan)
         up = view.up.tolist()
-        usable = [
-            each
-            for each in self._snapshots
-            if time - each.time >= _SHORT_AGO_S and math.dist(each.up.tolist(), up) < _MOST_TILT
-        ]
+        level = [each for each in self._snapshots if each.time < time and math.dist(each.up.tolist(), up) < _MOST_TILT]
+        usable = [each for each in level if time - each.time >= _SHORT_AGO_S] or level[:1]
         noise = view.sensor.noise_m, view.sensor.noise_per_m2
         points = samples.reshape(-1, 3)
         for snapshot in usable[:1] + usable[1:][-1:]:

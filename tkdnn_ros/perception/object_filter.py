@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.perception.compiled import compiled
-from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Objects, Records
+from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Objects, Points, Records
+from tkdnn_ros.perception.range_image import RangeImage
 
 MAX_OBJECTS = 1000
 
@@ -35,11 +36,13 @@ _STATE = np.dtype(
         ("covariance", "f8", (4, 4)),
         ("noise", "f8", (3, 3)),  # the covariance of its last sighting
         ("way", "f8", 2),  # that it has come lately
+        ("from_end", "f8", 2),  # to its centre from the end that is in view, while the border cuts it; or NaN
         ("z", "f8"),
         ("size", "f8", 3),
         ("heading", "f8"),
         ("is_confirmed", "?"),  # a confirmed track has named it
         ("is_moving", "?"),
+        ("is_vacated", "?"),  # its sensor has seen through the place where it should be
         ("needs_id", "?"),
     ],
     align=True,
@@ -58,13 +61,18 @@ _HIDDEN_DISTRUST = 100.0  # for the place of a box whose body is hidden from the
 _UNKNOWN_SHRINKING = 0.05
 _SMOOTHING = 0.3
 _SAME_HEADING = math.radians(20)
+_MOST_DOUBT_M = 4.0
 _COVER_M = 0.2
 _OTHER_CLASS_COST = 4.0
 _LEAST_SIGHTINGS = 3  # before an object gets a velocity, and before one without a box is listed
+_PROBES = np.array(
+    [(0, 0, 0), (0, 0, -0.25), (0, 0, 0.2), (0.3, 0, -0.1), (-0.3, 0, -0.1), (0, 0.3, -0.1), (0, -0.3, -0.1)]
+)
 _ABSURD = 1e8  # more than any position on Earth, and small enough for the arithmetic
 
 _LEAST_SPEED = 0.1
 _WAY_FADES_S = 1.0
+_FAR_M = 12.0
 _LEAST_WAY_M = 0.2
 _SIGNIFICANCE = 4.0  # the squared Mahalanobis length of a velocity that is worth a look at the scans
 # With one camera, an error of range looks like speed, in proportion to the body's size and to the robot's own speed.
@@ -134,9 +142,19 @@ class ObjectFilter:
         """The measured bodies whose objects seem to move, and each body's serial number, or -1."""
         return _suspects(self._states, bodies, rows)
 
-    def set_moving(self, rows: Indices, evidence: Floats, least_evidence: float) -> None:
+    def set_moving(self, rows: Indices, evidence: Floats, least_evidence: float, eye: Floats) -> None:
         """Takes the share of some objects' readings that show motion. With NaN, an object stays as it was."""
-        _set_moving(self._states, rows, evidence, least_evidence)
+        _set_moving(self._states, rows, evidence, least_evidence, eye)
+
+    def look_for_missing(self, camera: int, time: float, ranges: RangeImage) -> None:
+        """Takes the footprints off the obstacles where a scan sees through the objects that its frame lacks."""
+        rows, probes = _probe_missing(self._states[: self._count], camera, time)
+        if len(rows):
+            _vacate(self._states, rows, ranges.clearance(probes))
+
+    def mark_moving(self, bodies: Records, rows: Indices) -> None:
+        """Tells each body whether its object moves."""
+        bodies["is_moving"] = self._states["is_moving"][np.maximum(rows, 0)] & (rows >= 0)
 
     def hold(self, rows: Indices, until: float) -> None:
         """Keeps some objects listed for longer."""
@@ -304,7 +322,7 @@ def _cost_of_joining(state: Any, body: Any, time: float) -> float:
     # However vague the filter has grown, an object gets only so far.
     speed = _WALKING_SPEED if state.sightings >= _LEAST_SIGHTINGS else _FIRST_SPEED * max(ours, 1.0)
     doubt = body.covariance[0, 0] + body.covariance[1, 1] + state.noise[0, 0] + state.noise[1, 1]
-    if apart > max(ours, theirs) / 2 + 2.5 * math.sqrt(doubt) + speed * abs(time - state.time):
+    if apart > max(ours, theirs) / 2 + min(2.5 * math.sqrt(doubt), _MOST_DOUBT_M) + speed * abs(time - state.time):
         return np.inf
     if abs(body.position[2] - state.z) > (body.size[2] + state.size[2]) / 2 + 2.5 * math.sqrt(body.covariance[2, 2]):
         return np.inf
@@ -559,6 +577,10 @@ def _correct(state: Any, body: Any, time: float) -> None:
     behind = (after - _reach(body.size, body.heading, body.sight)) * is_anchored
     mean[0] += grown * math.cos(body.sight)
     mean[1] += grown * math.sin(body.sight)
+    # Where the border cuts a body, its centre is a guess, and only its other end tells how it moves.
+    has_end = body.is_measured and body.is_partial and not math.isnan(state.from_end[0])
+    for i in range(2 if has_end else 0):
+        mean[i] += body.position[i] - body.samples[0, i] - state.from_end[i]
     lag = state.time - time
     shared = np.empty((4, 2))
     for i in range(4):
@@ -573,7 +595,8 @@ def _correct(state: Any, body: Any, time: float) -> None:
     dy = body.position[1] + behind * math.sin(body.sight) - (mean[1] - lag * mean[3])
     # A better range is no motion, and without a sensor, a box that is cut seems to move with the robot.
     learns_velocity = body.is_measured == _is_measured(state) and (body.is_measured or not body.is_partial)
-    learns_velocity &= not (body.is_measured and had_turned and _length(body.size) > 2)
+    is_reshaped = had_turned or body.is_partial == math.isnan(state.from_end[0])
+    learns_velocity &= has_end or not (body.is_measured and is_reshaped and _length(body.size) > 2)
     for i in range(4):
         gain_x = (shared[i, 0] * yy - shared[i, 1] * xy) / determinant
         gain_y = (shared[i, 1] * xx - shared[i, 0] * xy) / determinant
@@ -625,6 +648,9 @@ def _note_sighting(
 ) -> None:
     state.sightings += 1
     state.misses = 0
+    state.is_vacated = False
+    for i in range(2):
+        state.from_end[i] = body.position[i] - body.samples[0, i] if body.is_measured and body.is_partial else np.nan
     if body.is_measured:
         state.measured_at = max(state.measured_at, state.time)
     for i in range(3):
@@ -761,16 +787,55 @@ def _suspects(states: Records, bodies: Records, rows: Indices) -> tuple[Indices,
 
 
 @compiled
-def _set_moving(states: Records, rows: Indices, evidence: Floats, least_evidence: float) -> None:
+def _set_moving(states: Records, rows: Indices, evidence: Floats, least_evidence: float, eye: Floats) -> None:
     for number in range(len(rows)):
         state = states[rows[number]]
         way = math.hypot(state.way[0], state.way[1])
         goes_on = state.way[0] * state.mean[2] + state.way[1] * state.mean[3] > _LEAST_SPEED * way
         if state.is_moving:
             state.is_moving = not evidence[number] <= least_evidence / 2 or (goes_on and way > _LEAST_WAY_M)
-        else:  # far off, or slowly, a body with a box shows its motion only by the way that it has come
-            has_come_far = goes_on and state.class_id >= 0 and way > max(2 * _LEAST_WAY_M, 0.7 * _length(state.size))
-            state.is_moving = evidence[number] > least_evidence or has_come_far
+        elif evidence[number] > least_evidence:
+            # A small piece of something flickers, so one without a box must keep at it.
+            state.is_moving = state.class_id >= 0 or (goes_on and way > _LEAST_WAY_M / 2)
+        else:  # far off, the scans are too coarse, and a slow body shows its motion only by the way that it has come
+            is_far = math.hypot(state.mean[0] - eye[0], state.mean[1] - eye[1]) > _FAR_M
+            is_steady = math.hypot(state.mean[2], state.mean[3]) * _WAY_FADES_S < 2 * way
+            has_come_far = goes_on and is_steady and way > max(1.5 * _LEAST_WAY_M, 0.5 * _length(state.size))
+            state.is_moving = is_far and state.class_id >= 0 and has_come_far
+
+
+@compiled
+def _probe_missing(states: Records, camera: int, time: float) -> tuple[Indices, Points]:
+    """The measured objects that a camera has just missed, and some places inside each."""
+    rows = np.empty(len(states), np.int32)
+    probes = np.empty((len(_PROBES) * len(states), 3), np.float32)
+    count = 0
+    for row in range(len(states)):
+        state = states[row]
+        is_missed = state.camera == camera and state.last_seen < time <= state.listed_until
+        if not is_missed or state.is_vacated or not _is_measured(state):
+            continue
+        x, y = _expected(state, time)
+        cos = math.cos(state.heading)
+        sin = math.sin(state.heading)
+        for probe in range(len(_PROBES)):
+            along = _PROBES[probe, 0] * state.size[0]
+            across = _PROBES[probe, 1] * state.size[1]
+            probes[count * len(_PROBES) + probe, 0] = x + along * cos - across * sin
+            probes[count * len(_PROBES) + probe, 1] = y + along * sin + across * cos
+            probes[count * len(_PROBES) + probe, 2] = state.z + _PROBES[probe, 2] * state.size[2]
+        rows[count] = row
+        count += 1
+    return rows[:count], probes[: count * len(_PROBES)]
+
+
+@compiled
+def _vacate(states: Records, rows: Indices, clearance: NDArray[np.float32]) -> None:
+    for number in range(len(rows)):
+        free = 0
+        for probe in range(len(_PROBES)):
+            free += clearance[number * len(_PROBES) + probe] > _COVER_M
+        states[rows[number]].is_vacated = 2 * free > len(_PROBES)
 
 
 @compiled
@@ -790,7 +855,7 @@ def _report(
         _describe(state, time, line)
         line[12] = time - state.last_seen if state.last_seen < frame_times[state.camera] else 0.0
         has_box = state.named_until >= time
-        if has_box or state.is_moving:
+        if (has_box or state.is_moving) and not state.is_vacated:
             for axis in range(3):
                 footprints[drawn, axis] = line[1 + axis]
                 footprints[drawn, 3 + axis] = line[7 + axis]

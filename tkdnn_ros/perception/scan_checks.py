@@ -42,6 +42,10 @@ _SUNKEN_TRAVEL_M = 3.0
 _SEARCH_INTERVAL_NS = 250_000_000
 _RECHECK_INTERVAL_NS = 2_000_000_000
 
+_NOISY_SCANS = 3
+_NOISY_SHARE = 0.03
+_NOISE_POINTS = 4000
+_REPEAT_S = 0.25  # a driver may send a scan again, to keep up its rate
 _SLIGHT_MOTION_M = 0.02
 _CLEAR_MOTION_M = 0.05
 _LEVER_M = 1.0  # a turn counts as the way that it moves a point at this range
@@ -245,7 +249,7 @@ class FloorCheck:
 
 
 class FreezeCheck:
-    """Notices a sensor that repeats its readings under new stamps while it moves.
+    """Notices a sensor that repeats its readings under new stamps, while it moves or after it has shown noise.
 
     A still robot in a simulation with no noise repeats them lawfully, and so does one whose view is the same from
     each place, as that of an empty floor is.
@@ -260,6 +264,7 @@ class FreezeCheck:
         self._last_pose = np.eye(4)
         self._longest_step = 0.0
         self._is_frozen = False
+        self._noisy_scans = 0
 
     def check(
         self, readings: NDArray[Any], pose: Floats, stamp_ns: int, frozen_s: float, shows: Callable[[Floats], bool]
@@ -274,6 +279,8 @@ class FreezeCheck:
             shows: Whether a motion, as the sensor's new pose in its old one, would have changed the readings.
         """
         if not (frozen_s and _are_identical(readings, self._readings)):
+            if self._noisy_scans < _NOISY_SCANS:
+                self._noisy_scans += _differ_by_noise(readings, self._readings)
             self._readings = readings
             self._first_ns = stamp_ns
             self._first_pose = self._last_pose = pose
@@ -287,11 +294,11 @@ class FreezeCheck:
         seconds = abs(stamp_ns - self._first_ns) / 1e9
         if not self._is_frozen and moved > (_SLIGHT_MOTION_M if seconds > frozen_s else _CLEAR_MOTION_M):
             self._is_frozen = shows(np.linalg.inv(self._first_pose) @ pose)
-        if self._is_frozen:
+        if self._is_frozen or (self._noisy_scans == _NOISY_SCANS and seconds > min(frozen_s, _REPEAT_S)):
             raise GeometryError(
                 self._cause,
-                f"{self._topic} has repeated the same readings for {seconds:.1f} s, while the transforms say that "
-                "the sensor has moved. Restart its driver, and check its cable.",
+                f"{self._topic} has repeated the same readings for {seconds:.1f} s, which a sensor that moves, or "
+                "that has noise, cannot do. Restart its driver, and check its cable.",
             )
 
 
@@ -333,6 +340,18 @@ def _sees_only_ceiling(samples: DepthSamples, as_optical: Stance, as_body: Stanc
     _, overhead = samples.level_surface(-as_optical.up)
     beneath = samples.points @ as_body.up < -(1 + _HEIGHT_TOLERANCE) * as_body.height
     return bool(len(overhead) > 0.7 * len(samples.cells[0]) and beneath.sum() >= _MIN_SAMPLES)
+
+
+def _differ_by_noise(first: NDArray[Any], second: NDArray[Any]) -> bool:
+    """Whether neighbouring readings have changed in opposite ways, which no motion of a surface makes them do."""
+    if first.shape != second.shape or not first.size:
+        return False
+    is_cloud = first.shape[1] == 3
+    picked = (slice(_NOISE_POINTS), 0) if is_cloud else (slice(None, None, max(len(first) // 8, 1)),)
+    with np.errstate(all="ignore"):
+        signs = np.sign(np.nan_to_num(first[picked].astype(np.float32) - second[picked]))
+    flips = np.count_nonzero(signs[..., 1:] * signs[..., :-1] < 0)
+    return bool(flips > _NOISY_SHARE * signs.size)
 
 
 def _are_identical(first: NDArray[Any], second: NDArray[Any]) -> bool:
