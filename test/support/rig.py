@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field, replace
+from functools import cache
 from itertools import count
 from typing import NamedTuple
 
@@ -36,6 +37,11 @@ class Mount:
 
 def mount(kind, height=None, pitch=0, yaw=0, **more):
     """A 720p camera with "depth", "full depth", "lidar16", "lidar64" or only the "ground"."""
+    return Mount(*_sensors(kind, height, pitch, yaw), **more)
+
+
+@cache  # the product caches tables for each camera's model
+def _sensors(kind, height, pitch, yaw):
     at = (0, 0, height or {"lidar16": 0.8, "lidar64": 1.6, "ground": 1.0}.get(kind, 0.6))
     above = np.add(at, (0, 0, 0.1))
     sensor = {
@@ -45,7 +51,7 @@ def mount(kind, height=None, pitch=0, yaw=0, **more):
         "lidar64": lambda: Lidar(above, 64, (-24.8, 2), 0.25, 50, 0.015),
         "ground": lambda: None,
     }[kind]()
-    return Mount(Camera(at, pitch, yaw=yaw, size=(1280, 720), focal=680.0), sensor, **more)
+    return Camera(at, pitch, yaw=yaw, size=(1280, 720), focal=680.0), sensor
 
 
 def driving(speed=0.0, turn_rate=0.0):
@@ -138,8 +144,9 @@ class Rig:
         for _ in range(round(seconds * self.rate_hz)):
             time = self.frames / self.rate_hz
             now = [body(time) if callable(body) else body for body in bodies]
+            pose = robot(time)
             for name in self.mounts:
-                frame = self.frame(name, time, now, robot(time), (believed or robot)(time))
+                frame = self.frame(name, time, now, pose, believed(time) if believed else pose)
                 self.located[name] = self.fusion.add(frame)
             steps.append(Step(time, now, self.fusion.scene(frame.stamp_ns, list(self.mounts))))
             self.frames += 1
