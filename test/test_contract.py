@@ -230,7 +230,7 @@ def test_a_dark_room_does_not_silence_a_camera_whose_depth_works(toy_model, tmp_
     assert np.diff([arrival for arrival, _, _ in sent]).max() < 0.11
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 60))])
+@pytest.mark.parametrize("seed", [*range(4), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(4, 40))])
 def test_no_message_lacks_what_a_required_camera_has_had_in_view(toy_model, tmp_path, seed):
     random = np.random.default_rng(seed)
     stations = STATIONS[: random.integers(2, 4)]

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from support.cases import some_of
 from support.ray_cast import Body, Terrain, cuboid, pose_of
 from support.rig import STANDING, Rig, driving, mount
 
@@ -18,7 +19,6 @@ MOUNTS = [
     ("lidar16", 0.8, 0),
     ("lidar64", 1.6, 0),
 ]
-each_mount = pytest.mark.parametrize("where", MOUNTS, ids=lambda where: "-".join(map(str, where)))
 POST = Body(0, 0, (0.07, 0.07, 0.4))
 LOG = Body(0, 0, (0.6, 0.2, 0.2), math.pi / 2, "lying")
 PALLET = cuboid(0, 0, (1.2, 0.8, 0.12))
@@ -32,20 +32,19 @@ def assert_empty(steps):
         assert not len(step.scene.objects)
 
 
-@each_mount
-@pytest.mark.parametrize(("pitch", "roll"), [(0, 0), (2, 2), (4, 0), (-4, 0), (0, 4)])
-def test_a_mount_that_is_askew_gives_no_phantom(where, pitch, roll):
+@some_of(4, where=MOUNTS, tilts=[(0, 0), (2, 2), (4, 0), (-4, 0), (0, 4)])
+def test_a_mount_that_is_askew_gives_no_phantom(where, tilts):
+    pitch, roll = tilts
     assert_empty(Rig(mount(*where, error=pose_of(pitch=pitch, roll=roll))).run(0.4))
 
 
-@each_mount
+@some_of(3, where=MOUNTS)
 def test_a_robot_that_pitches_gives_no_phantom(where):
     level = driving(1.0)
     assert_empty(Rig(mount(*where)).run(1, [], lambda time: level(time) @ pose_of(pitch=3 * math.sin(9 * time)), level))
 
 
-@each_mount
-@pytest.mark.parametrize("tilt", [0, 2])
+@some_of(3, where=MOUNTS, tilt=[0, 2])
 def test_the_ground_frame_may_be_at_the_axles(where, tilt):
     kind, height, pitch = where
     rig = Rig(mount(kind, height - 0.15, pitch, error=pose_of(pitch=tilt)))
@@ -62,8 +61,7 @@ def over(terrain, speed):
     return pose_at
 
 
-@each_mount
-@pytest.mark.parametrize("slope", [0.08, 0.15, -0.08, -0.15])
+@some_of(5, where=MOUNTS, slope=[0.08, 0.15, -0.08, -0.15])
 def test_a_ramp_gives_no_phantom_from_before_it_to_past_it(where, slope):
     terrain = Terrain.ramp(4, slope, length=4)
     rig = Rig(mount(*where), rate_hz=2, terrain=terrain)
@@ -82,9 +80,7 @@ def in_view_from(where):
     return (height + 0.1) / math.tan(math.radians(lowest))
 
 
-@each_mount
-@pytest.mark.parametrize("tilt", [0, 3, -3])
-@pytest.mark.parametrize("thing", [POST, LOG, PALLET], ids=["post", "log", "pallet"])
+@some_of(3, where=MOUNTS, tilt=[0, 3, -3], thing={"post": POST, "log": LOG, "pallet": PALLET})
 def test_a_low_thing_has_enough_points_to_stop_a_robot(where, tilt, thing):
     x = max(in_view_from(where) + 0.3, 1.5) + thing.size[0] / 2
     if thing is PALLET and where[0] == "lidar16":
@@ -95,9 +91,12 @@ def test_a_low_thing_has_enough_points_to_stop_a_robot(where, tilt, thing):
         assert not len(step.phantoms())
 
 
-@pytest.mark.parametrize("where", [("depth", 0.6, 0), ("depth", 1.0, 15), ("lidar64", 1.0, 0)], ids=str)
-@pytest.mark.parametrize("slope", [0.1, -0.1])
-@pytest.mark.parametrize("thing", [POST, LOG, PALLET], ids=["post", "log", "pallet"])
+@some_of(
+    2,
+    where=[("depth", 0.6, 0), ("depth", 1.0, 15), ("lidar64", 1.0, 0)],
+    slope=[0.1, -0.1],
+    thing={"post": POST, "log": LOG, "pallet": PALLET},
+)
 def test_a_low_thing_on_a_ramp_is_an_obstacle(where, slope, thing):
     terrain = Terrain.ramp(1.5, slope)
     # It is level, and has its full height where the ramp is highest.

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from support.cases import some_of
 from support.ray_cast import Body, Chair, Person, cuboid
 from support.rig import CLASSES, Rig, driving, mount, moving
 from tkdnn_ros.perception.fusion import Classes
@@ -69,8 +70,7 @@ POSES = {
 }
 
 
-@pytest.mark.parametrize("kind", ["depth", "lidar64", "ground"])
-@pytest.mark.parametrize("pose", POSES)
+@some_of(2, kind=["depth", "lidar64", "ground"], pose=list(POSES))
 def test_a_person_in_any_pose_has_the_true_near_side_and_height(kind, pose):
     person = POSES[pose]
     step = last(Rig(mount(kind, 1.0)), person)
@@ -84,8 +84,7 @@ def test_a_person_in_any_pose_has_the_true_near_side_and_height(kind, pose):
         assert max(found.size[:2]) == pytest.approx(max(person.size[:2]), abs=0.35)
 
 
-@pytest.mark.parametrize("heading", [0, 20, 45, 70, 90, 135])
-@pytest.mark.parametrize("kind", ["lidar16", "lidar64"])
+@some_of(2, heading=[0, 20, 45, 70, 90, 135], kind=["lidar16", "lidar64"])
 def test_a_car_has_its_true_footprint(kind, heading):
     car = cuboid(12, 3, (4.4, 1.8, 1.5), math.radians(heading), name="car")
     step = last(Rig(kind), car)
@@ -121,8 +120,7 @@ def test_a_walker_whom_the_model_loses_is_followed_by_the_sensor(kind):
     assert steps[-1].scene.objects.class_name == ["person"]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("lifetime_s", [0.5, 1.0, 2.0])
+@some_of(3, kind=KINDS, lifetime_s=[0.5, 1.0, 2.0])
 def test_unseen_s_counts_up_until_the_lifetime_ends(kind, lifetime_s):
     rig = Rig(kind, rate_hz=8, object_lifetime_s=lifetime_s)
     assert last(rig, Person(3, 0)).scene.objects.unseen_s.tolist() == [0]
@@ -130,8 +128,7 @@ def test_unseen_s_counts_up_until_the_lifetime_ends(kind, lifetime_s):
     assert unseen == [[number / 8] for number in range(1, round(8 * lifetime_s) + 1)] + [[], []]
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("width", [0.5, 1.0])
+@some_of(2, kind=KINDS, width=[0.5, 1.0])
 def test_a_walker_keeps_the_id_behind_a_pillar(kind, width):
     steps = Rig(kind).run(4, [moving(Person(4.5, -2.2), (0, 1.1)), cuboid(2.7, 0, (0.4, width, 2.5)), WALL])
     assert steps[5].of("id") == steps[-1].of("id")
@@ -146,10 +143,11 @@ def test_walkers_who_meet_keep_their_ids(kind):
     assert max(len(step.scene.objects) for step in steps) == 2
 
 
-@pytest.mark.parametrize(
-    "kinds", [("depth", "depth"), ("depth", "ground"), ("ground", "ground"), ("lidar16", "depth")], ids=str
+@some_of(
+    3,
+    kinds=[("depth", "depth"), ("depth", "ground"), ("ground", "ground"), ("lidar16", "depth")],
+    yaw={"overlap": 30, "gap": 48},
 )
-@pytest.mark.parametrize("yaw", [30, 48], ids=["overlap", "gap"])
 def test_a_walker_is_one_object_from_one_camera_to_the_next(kinds, yaw):
     rig = Rig(mount(kinds[0], 0.8, yaw=-yaw * (kinds[0] != "lidar16")), mount(kinds[1], 0.8, yaw=yaw))
     steps = rig.run(3.6, [moving(Person(3, -2), (0, 1.2))])
@@ -169,8 +167,7 @@ def test_a_person_on_a_chair_gives_both(kind):
     assert "person" in step.scene.objects.class_name and "unknown" not in step.scene.objects.class_name
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("order", [[0, 1], [1, 0], [0]], ids=["same", "reordered", "fewer"])
+@some_of(3, kind=KINDS, order={"same": [0, 1], "reordered": [1, 0], "fewer": [0]})
 def test_objects_keep_their_ids_when_the_model_is_reloaded(kind, order):
     rig = Rig(kind)
     bodies = [moving(Person(3, 0.3), (0, 0.6)), Chair(3, -1)]

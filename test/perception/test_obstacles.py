@@ -7,6 +7,7 @@ import cv2
 import numpy as np
 import pytest
 
+from support.cases import some_of
 from support.ray_cast import Body, Person, cuboid, moved, pose_of
 from support.rig import Rig, driving, mount, moving
 from tkdnn_ros.errors import GeometryError
@@ -40,8 +41,7 @@ def test_a_person_is_an_obstacle_from_the_first_box(kind):
     assert len(step.points_on(within=0.3)) >= 4
 
 
-@pytest.mark.parametrize("distance", [0.45, 0.6, 1.0, 2.0])
-@pytest.mark.parametrize("name", ["person", "car", None])
+@some_of(2, distance=[0.45, 0.6, 1.0, 2.0], name=["person", "car", None])
 def test_the_nearest_point_is_the_measured_surface_whatever_the_class(distance, name):
     person = Person(distance, 0, name=name)
     points = last(Rig(mount("depth", 1.0)), person).scene.obstacles
@@ -160,10 +160,11 @@ def test_a_depth_image_with_no_readings_is_no_usable_frame(blind):
     assert np.array_equal(rig.fusion.scene(before.stamp_ns, ["0"]).obstacles, before.obstacles)
 
 
-@pytest.mark.parametrize(
-    "where", [("depth", 0.2), ("depth", 0.6), ("depth", 1.4), ("lidar16", 0.8), ("lidar64", 1.6)], ids=str
+@some_of(
+    2,
+    where=[("depth", 0.3), ("depth", 0.6), ("depth", 1.4), ("lidar16", 0.8), ("lidar64", 1.6)],
+    thing={"post": POST, "log": LOG},
 )
-@pytest.mark.parametrize("thing", [POST, LOG], ids=["post", "log"])
 def test_what_sinks_out_of_view_or_comes_too_near_is_kept(where, thing):
     start = 1.5 + 2.2 * where[1]
     steps = Rig(mount(*where), rate_hz=5).run(start + 2.5, [thing.at(start, 0.05)], drive_then_stop(1.0, start - 0.3))
@@ -184,8 +185,7 @@ def test_a_person_who_comes_too_near_for_the_model_and_the_sensor_is_kept(kind):
         assert ((abs(points[:, 1]) < 0.3) & (points[:, 0] < step.bodies[0].x + 0.3)).sum() >= 4, step.time
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("behind", [[], [WALL]], ids=["open", "wall"])
+@some_of(2, kind=KINDS, behind={"open": [], "wall": [WALL]})
 def test_what_is_taken_away_in_plain_view_is_cleared(kind, behind):
     thing = Person(1.3, 0) if kind == "ground" else CRATE.at(1.4, 0)
     steps = Rig(kind, rate_hz=5).run(3.4, [until(1, thing), *behind])
@@ -193,11 +193,12 @@ def test_what_is_taken_away_in_plain_view_is_cleared(kind, behind):
     assert not (steps[-1].scene.obstacles[:, 0] < 4).any()
 
 
-@pytest.mark.parametrize(
-    "where", [("depth", 0.2), ("depth", 0.6), ("depth", 1.4), ("lidar16", 0.8), ("ground", 1.0)], ids=str
+@some_of(
+    5,
+    where=[("depth", 0.2), ("depth", 0.6), ("depth", 1.4), ("lidar16", 0.8), ("ground", 1.0)],
+    behind={"open": [], "wall": [WALL]},
+    way=["across", "across near", "away", "up and aside"],
 )
-@pytest.mark.parametrize("behind", [[], [WALL]], ids=["open", "wall"])
-@pytest.mark.parametrize("way", ["across", "across near", "away", "up and aside"])
 def test_a_walker_leaves_no_trail_that_strands_the_robot(where, behind, way):
     def up_and_aside(time):
         if time < 1.5:

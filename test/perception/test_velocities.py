@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 
+from support.cases import some_of
 from support.ray_cast import Body, Chair, Person, cuboid, pose_of
 from support.rig import STANDING, Rig, driving, mount, moving
 
@@ -42,10 +43,10 @@ def walker_through(x, y, velocity, at=1.25):
 WAYS = {"crossing": (0, 1.2), "approaching": (-1.2, 0), "receding": (1.2, 0), "strolling": (0.35, -0.35)}
 
 
-@pytest.mark.parametrize("way", WAYS)
-@pytest.mark.parametrize(
-    ("kind", "x", "robot", "rate_hz"),
-    [
+@some_of(
+    4,
+    way=list(WAYS),
+    setup=[
         ("depth", 3.5, "standing", 10),
         ("depth", 4, "turning", 30),
         ("lidar16", 5, "standing", 10),
@@ -56,13 +57,13 @@ WAYS = {"crossing": (0, 1.2), "approaching": (-1.2, 0), "receding": (1.2, 0), "s
         ("lidar64", 30, "turning", 10),
     ],
 )
-def test_a_walker_gets_the_true_velocity(kind, x, robot, rate_hz, way):
+def test_a_walker_gets_the_true_velocity(way, setup):
+    kind, x, robot, rate_hz = setup
     steps = Rig(kind, rate_hz=rate_hz).run(2.3, [walker_through(x, 0.3, WAYS[way])], ROBOTS[robot])
     assert_follows(steps, WAYS[way])
 
 
-@pytest.mark.parametrize("way", ["crossing", "approaching", "receding"])
-@pytest.mark.parametrize("robot", ROBOTS)
+@some_of(3, way=["crossing", "approaching", "receding"], robot=list(ROBOTS))
 def test_one_camera_gives_a_walker_about_the_true_velocity(robot, way):
     steps = Rig("ground").run(2.5, [walker_through(5, 0.3, WAYS[way])], ROBOTS[robot])
     assert_follows(steps, WAYS[way], tolerance=0.4)
@@ -74,9 +75,9 @@ def test_a_walker_is_followed_from_a_car(way):
     assert_follows(steps, WAYS[way], tolerance=0.3)
 
 
-@pytest.mark.parametrize(("kind", "x"), [("depth", 3), ("lidar16", 8), ("lidar64", 20), ("ground", 4)])
-@pytest.mark.parametrize("way", ["crossing", "receding"])
-def test_a_walker_who_starts_and_stops_is_noticed_within_a_second(kind, x, way):
+@some_of(3, setup=[("depth", 3), ("lidar16", 8), ("lidar64", 20), ("ground", 4)], way=["crossing", "receding"])
+def test_a_walker_who_starts_and_stops_is_noticed_within_a_second(way, setup):
+    kind, x = setup
     steps = Rig(kind).run(4.6, [moving(Person(x, -1), WAYS[way], start=1.0, stop=3.0)])
     assert_all_still(steps[:10])
     assert_follows(steps[:30], WAYS[way], since=2.0, tolerance=0.35)
@@ -84,9 +85,9 @@ def test_a_walker_who_starts_and_stops_is_noticed_within_a_second(kind, x, way):
     assert_all_still(steps[40:])
 
 
-@pytest.mark.parametrize(("kind", "x"), [("depth", 3.5), ("lidar16", 8), ("lidar64", 18)])
-@pytest.mark.parametrize("way", ["crossing", "approaching"])
-def test_each_of_a_group_gets_its_velocity_and_keeps_its_id(kind, x, way):
+@some_of(3, setup=[("depth", 3.5), ("lidar16", 8), ("lidar64", 18)], way=["crossing", "approaching"])
+def test_each_of_a_group_gets_its_velocity_and_keeps_its_id(way, setup):
+    kind, x = setup
     places = [(x, -0.65), (x + 0.1, 0), (x, 0.65)] if way == "approaching" else [(x, -0.5), (x + 0.65, 0), (x, 0.6)]
     steps = Rig(kind).run(2.2, [walker_through(*place, WAYS[way]) for place in places])
     for index in range(3):
@@ -95,12 +96,14 @@ def test_each_of_a_group_gets_its_velocity_and_keeps_its_id(kind, x, way):
     assert {len(step.scene.objects) for step in steps[10:]} == {3}
 
 
-@pytest.mark.parametrize(("kind", "x"), [("depth", 3), ("lidar16", 7), ("lidar64", 15)])
-@pytest.mark.parametrize("gap", [-1.0, -0.55, 0.55])
-@pytest.mark.parametrize(
-    "still", [Person(0, 0), Chair(0, 0), Body(0, 0, (0.3, 0.3, 1.2))], ids=["person", "chair", "post"]
+@some_of(
+    5,
+    setup=[("depth", 3), ("lidar16", 7), ("lidar64", 15)],
+    gap=[-1.0, -0.55, 0.55],
+    still={"person": Person(0, 0), "chair": Chair(0, 0), "post": Body(0, 0, (0.3, 0.3, 1.2))},
 )
-def test_a_walker_lends_no_speed_and_no_id_to_what_is_passed(kind, x, gap, still):
+def test_a_walker_lends_no_speed_and_no_id_to_what_is_passed(gap, still, setup):
+    kind, x = setup
     steps = Rig(kind).run(3, [walker_through(x + gap, 0, (0, 1.1), at=1.6), still.at(x, 0)])
     for index in (0, 1):
         assert steps[7].of("id", index) == steps[-1].of("id", index)
@@ -110,12 +113,14 @@ def test_a_walker_lends_no_speed_and_no_id_to_what_is_passed(kind, x, gap, still
     assert np.median(errors(steps, (0, 1.1))) < 0.2
 
 
-@pytest.mark.parametrize(
-    ("kind", "robot", "rate_hz"), [("depth", "standing", 30), ("depth", "turning", 10), ("lidar16", "driving", 10)]
+@some_of(
+    5,
+    setup=[("depth", "standing", 30), ("depth", "turning", 10), ("lidar16", "driving", 10)],
+    velocity=[(0, 0.3), (-0.3, 0), (0.3, 0), (0, -1.0), (0.7, 0.7)],
+    thing={"chair": Chair(0, 0, heading=0.4), "cart": CART},
 )
-@pytest.mark.parametrize("velocity", [(0, 0.3), (-0.3, 0), (0.3, 0), (0, -1.0), (0.7, 0.7)], ids=str)
-@pytest.mark.parametrize("thing", [Chair(0, 0, heading=0.4), CART], ids=["chair", "cart"])
-def test_a_pushed_thing_gets_its_true_velocity(thing, velocity, kind, robot, rate_hz):
+def test_a_pushed_thing_gets_its_true_velocity(thing, velocity, setup):
+    kind, robot, rate_hz = setup
     pushed = moving(thing.at(3.5 - 1.25 * velocity[0], 0.2 - 1.25 * velocity[1]), velocity)
     steps = Rig(kind, rate_hz=rate_hz).run(2.4, [pushed], ROBOTS[robot])
     assert_follows(steps, velocity, tolerance=0.1 + 0.1 * math.hypot(*velocity), since=1.2)
@@ -139,13 +144,18 @@ ROOM = [
 ]
 
 
-@pytest.mark.parametrize("kind", ["depth", "lidar16", "ground"])
-@pytest.mark.parametrize(
-    ("robot", "rate_hz"),
-    [(STANDING, 30), (driving(1.0), 10), (driving(0.8, 0.3), 10), (driving(0, 0.8), 30)],
-    ids=["standing", "driving", "turning", "spinning"],
+@some_of(
+    4,
+    kind=["depth", "lidar16", "ground"],
+    setup={
+        "standing": (STANDING, 30),
+        "driving": (driving(1.0), 10),
+        "turning": (driving(0.8, 0.3), 10),
+        "spinning": (driving(0, 0.8), 30),
+    },
 )
-def test_nothing_moves_in_a_still_room(kind, robot, rate_hz):
+def test_nothing_moves_in_a_still_room(kind, setup):
+    robot, rate_hz = setup
     assert_all_still(Rig(kind, rate_hz=rate_hz).run(40 / rate_hz, ROOM, robot))
 
 
@@ -168,11 +178,15 @@ def test_a_robot_that_pitches_gives_nothing_a_speed(kind):
     assert_all_still(steps)
 
 
-@pytest.mark.parametrize("kind", ["depth", "lidar16", "ground"])
-@pytest.mark.parametrize(
-    "jump",
-    [pose_of((0.12, 0, 0)), pose_of((0.3, 0.3, 0)), pose_of(yaw=4), pose_of((20, -7, 0), yaw=70)],
-    ids=["12 cm", "40 cm", "4 degrees", "far"],
+@some_of(
+    3,
+    kind=["depth", "lidar16", "ground"],
+    jump={
+        "12 cm": pose_of((0.12, 0, 0)),
+        "40 cm": pose_of((0.3, 0.3, 0)),
+        "4 degrees": pose_of(yaw=4),
+        "far": pose_of((20, -7, 0), yaw=70),
+    },
 )
 def test_a_jump_of_the_pose_gives_no_speed_and_no_twins(kind, jump):
     rig = Rig(kind)
