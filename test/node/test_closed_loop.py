@@ -107,11 +107,13 @@ def test_it_waits_for_a_person_who_has_come_too_near_for_the_depth(robot):
 
 
 @slow
-def test_it_goes_on_after_a_person_has_walked_out_of_its_view_close_by(robot):
-    robot.start(Person((0, AHEAD, 0)))
+@pytest.mark.parametrize("side", [-1, 1])
+def test_it_goes_on_after_a_person_has_walked_out_of_its_view_close_by(robot, side):
+    robot.start(Person((0, AHEAD, 0), figure=FIGURES[1]))
     comes_to_rest(robot)
     now, near = robot.seconds, robot.x + 0.55
-    robot.bodies = [Person((now, AHEAD, 0), (now + 2, near, 0), (now + 3, near, 0), (now + 7, near, -2))]
+    path = [(now, AHEAD, 0), (now + 2, near, 0), (now + 3, near, 0), (now + 7, near, 1.2 * side)]
+    robot.bodies = [Person(*path, figure=FIGURES[1])]
     goes_on(robot, near + 0.3)
 
 
