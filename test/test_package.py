@@ -1,11 +1,14 @@
 """The names at the package's root, and the examples in their docstrings."""
 
+import ast
 import inspect
 import json
+import os
 import subprocess
 import sys
 import textwrap
 import threading
+from collections import Counter
 from pathlib import Path
 
 import cv2
@@ -20,6 +23,7 @@ from tkdnn_ros.tools.verify.matrix import Request, verify
 METHODS = ("detect", "submit", "stream", "pinned_buffer", "jpeg_decoder", "update", "labels", "close")
 WITH_EXAMPLES = {
     **{name: getattr(tkdnn_ros, name) for name in ("Detector", "Detections", "Frame", "Timing", "draw")},
+    **{name: getattr(tkdnn_ros, name) for name in ("Options", "SourceFrame", "read_frames", "read_image")},
     **{name: getattr(tkdnn_ros, name) for name in tkdnn_ros.__all__ if name.endswith("Error")},
     **{name: getattr(Detector, name) for name in METHODS},
     "class_name": Detections.class_name,
@@ -57,3 +61,42 @@ def test_the_example_runs(name, toy_model, tmp_path, monkeypatch):
         names |= {each.__name__: each for each in (Path, Request, Window, verify)}
         names |= {"front_bgr": front, "rear_bgr": rear, "first": front, "second": rear}
         exec(example, {**names, "MODEL": str(toy_model), "detector": detector, "found": detector.detect([front])[0]})
+
+
+def test_each_types_name_has_one_meaning():
+    names = Counter()
+    for path in Path(tkdnn_ros.__file__).parent.rglob("*.py"):
+        for statement in ast.parse(path.read_text()).body:
+            if isinstance(statement, ast.ClassDef) and not statement.name.startswith("_"):
+                names[statement.name] += 1
+    assert len(names) > 100
+    assert [name for name, count in names.items() if count > 1] == []
+
+
+COMMAND = "from tkdnn_ros.cli.main import main; main(['models'])"
+NODE = "sys.modules['rclpy'] = None; from tkdnn_ros.node.main import main; main()"
+
+
+@pytest.mark.parametrize(
+    ("program", "given", "expected"),
+    [
+        (COMMAND, {}, "1"),
+        (NODE, {}, "1"),
+        (NODE, {"OPENBLAS_NUM_THREADS": "2"}, "2"),
+        (NODE, {"OMP_NUM_THREADS": "2"}, "None"),
+        ("from tkdnn_ros import Detector", {}, "None"),
+    ],
+)
+def test_only_the_node_and_the_command_limit_openblas_and_do_so_before_it_loads(program, given, expected):
+    watch = (
+        "import os, sys\n"
+        "def watch(event, arguments):\n"
+        "    if event == 'import' and arguments[0] == 'numpy':\n"
+        "        os.write(1, f'threads: {os.environ.get(\"OPENBLAS_NUM_THREADS\")}'.encode())\n"
+        "        os._exit(0)\n"
+        "sys.addaudithook(watch)\n"
+    )
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_NUM_THREADS")}
+    command = [sys.executable, "-c", f"{watch}{program}; import numpy"]
+    run = subprocess.run(command, env=environment | given, capture_output=True, text=True)
+    assert run.stdout.endswith(f"threads: {expected}"), run.stderr

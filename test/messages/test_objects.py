@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,14 +12,31 @@ from hypothesis import strategies as st
 from scipy.spatial.transform import Rotation
 
 from support.random_objects import random_objects
+from tkdnn_ros import Detections
 from tkdnn_ros.bags.results.writer import writing_bag
-from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.messages import topics
-from tkdnn_ros.messages.objects import encode_markers, encode_object_states, encode_objects, encode_obstacles
-from tkdnn_ros.perception.scene import Scene
+from tkdnn_ros.messages.cdr import typestore
+from tkdnn_ros.messages.objects import (
+    encode_located,
+    encode_markers,
+    encode_object_states,
+    encode_objects,
+    encode_obstacles,
+)
+from tkdnn_ros.perception.scene import LocatedBoxes, Scene
 
 TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12)
-OBJECTS = st.builds(random_objects, st.integers(0, 5), st.integers(0, 99), st.tuples(TEXTS, TEXTS))
+
+
+def with_unknown(count, seed, labels):
+    """Every third object has no class, and each has its own `speed_std` and `unseen_s`."""
+    objects = random_objects(count, seed, labels)
+    rows = np.arange(count)
+    class_id = np.where(rows % 3 == 1, -1, objects.class_id).astype(np.int32)
+    return replace(objects, class_id=class_id, speed_std=0.1 + rows / 7, unseen_s=rows / 3)
+
+
+OBJECTS = st.builds(with_unknown, st.integers(0, 5), st.integers(0, 99), st.tuples(TEXTS, TEXTS))
 POINTS = st.integers(0, 9).map(lambda count: np.arange(3 * count, dtype=np.float32).reshape(-1, 3))
 SCENES = st.builds(Scene, st.integers(0, 2 * 10**18), TEXTS, OBJECTS, obstacles=POINTS)
 ENCODERS = {
@@ -69,7 +87,7 @@ def test_objects(scene):
     for row, entry in enumerate(message.detections):
         (result,) = entry.results
         assert entry.header == message.header
-        assert result.hypothesis.class_id == objects.labels[objects.class_id[row]]
+        assert result.hypothesis.class_id == ("unknown" if row % 3 == 1 else objects.labels[objects.class_id[row]])
         assert result.hypothesis.score == objects.score[row]
         assert_posed(entry.bbox.center, objects.position[row], objects.heading[row])
         assert result.pose.pose == entry.bbox.center
@@ -83,10 +101,38 @@ def test_object_states(scene):
     message, objects = received(encode_object_states, scene), scene.objects
     assert_stamped(message.header, scene)
     points = points_of(message)
-    assert " ".join(points.dtype.names) == "x y z vx vy vz size_x size_y size_z score id class_id"
+    assert " ".join(points.dtype.names) == "x y z vx vy vz size_x size_y size_z score id class_id speed_std unseen_s"
     floats = np.float32([*objects.position.T, *objects.velocity.T, *objects.size.T, objects.score])
-    for name, expected in zip(points.dtype.names, [*floats, objects.id, objects.class_id], strict=True):
+    class_ids = [4294967295 if number < 0 else number for number in objects.class_id.tolist()]
+    columns = [*floats, objects.id, class_ids, *np.float32([objects.speed_std, objects.unseen_s])]
+    for name, expected in zip(points.dtype.names, columns, strict=True):
         np.testing.assert_array_equal(points[name], expected)
+
+
+@pytest.mark.ros
+@given(st.integers(0, 5), TEXTS, st.tuples(TEXTS, TEXTS))
+def test_located(count, frame_id, labels):
+    from rclpy.serialization import deserialize_message
+    from vision_msgs.msg import Detection2DArray
+
+    objects = random_objects(count, labels=labels)
+    corners = np.float32([[10, 20, 40, 80]] * count).reshape(-1, 4) + np.float32(np.arange(count))[:, None]
+    boxes = Detections(corners, objects.score.astype(np.float32), objects.class_id, labels)
+    ids = np.where(np.arange(count) == 1, -1, objects.id)
+    position = np.where(np.arange(count)[:, None] == 2, np.nan, objects.position)
+    located = LocatedBoxes(frame_id, ids, position, objects.covariance, np.zeros(3))
+    message = deserialize_message(encode_located(12_500_000_000, boxes, located), Detection2DArray)
+    assert_stamped(message.header, Scene(12_500_000_000, frame_id, objects))
+    assert [entry.id for entry in message.detections] == ["" if number < 0 else f"{number}" for number in ids]
+    for row, entry in enumerate(message.detections):
+        (result,) = entry.results
+        box = entry.bbox
+        assert entry.header == message.header
+        assert (result.hypothesis.class_id, result.hypothesis.score) == (boxes.class_name[row], boxes.score[row])
+        assert (box.center.position.x, box.center.position.y, box.size_x, box.size_y) == (25 + row, 50 + row, 30, 60)
+        np.testing.assert_array_equal(xyz(result.pose.pose.position), position[row])
+        assert result.pose.pose.orientation.w == 1
+        np.testing.assert_array_equal(result.pose.covariance.reshape(6, 6), np.pad(objects.covariance[row], (0, 3)))
 
 
 @pytest.mark.ros

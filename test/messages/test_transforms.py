@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.messages.geometry import read_transforms
 from tkdnn_ros.messages.topics import TRANSFORMS
 from tkdnn_ros.perception.transforms import Transform

@@ -9,7 +9,7 @@ import pytest
 
 from support import bags
 from support.cli import assert_refused, tkdnn
-from support.drive import changed_bag, stamp_of, states_of, worst_errors
+from support.drive import changed_bag, entries, stamp_of, states_of, worst_errors
 from tkdnn_ros.tools.drive import START_NS, truth
 
 
@@ -37,12 +37,22 @@ def test_so_it_is_from_the_ground_and_from_a_lidar(drive, tmp_path, flags, limit
     assert (worst_errors(topics["/detector/object_states"]) < limits).all()
 
 
-def test_each_frame_gives_the_four_topics_which_agree_and_never_go_back_in_time(topics):
+def batches_with_a_scene(drive, start=0, end=99):
+    """Frames share a batch if they are recorded within 5 ms. None has a scene before both cameras have looked."""
+    frames = [(time_ns, topic) for topic, _, time_ns, _ in entries(drive / "bag") if topic.endswith("color/image_raw")]
+    first_ns = entries(drive / "bag")[0][2]
+    frames = [frame for frame in frames if start <= (frame[0] - first_ns) / 1e9 < end]
+    both_ns = next(time_ns for time_ns, topic in frames if topic != frames[0][1])
+    times = np.array([time_ns for time_ns, _ in frames if time_ns >= both_ns])
+    return 1 + np.count_nonzero(np.diff(times) > 5_000_000)
+
+
+def test_each_batch_gives_the_four_topics_which_agree_and_never_go_back_in_time(drive, topics):
     objects, states = topics["/detector/objects"], topics["/detector/object_states"]
-    frames = len(topics["/detector/left/detections"]) + len(topics["/detector/right/detections"])
-    assert {len(topics[f"/detector/{name}"]) for name in ("objects", "object_states", "obstacles", "markers")} == {
-        frames
-    }
+    counts = {len(topics[f"/detector/{name}"]) for name in ("objects", "object_states", "obstacles", "markers")}
+    assert counts == {batches_with_a_scene(drive)}
+    for name in ("left", "right"):
+        assert len(topics[f"/detector/{name}/located"]) == len(topics[f"/detector/{name}/detections"])
     assert list(map(stamp_of, objects)) == sorted(map(stamp_of, states))
     assert {each.header.frame_id for each in objects} == {"odom"}
     assert [int(each.id) for each in objects[-1].detections] == states_of(states[-1])["id"].tolist()
@@ -72,6 +82,7 @@ def test_detect_prints_the_same_objects(drive, topics):
         "detect", drive / "model.yaml", drive / "bag", "--params-file", drive / "params.yaml", "--backend=cpu", "--json"
     )
     last, states = json.loads(run.stdout.splitlines()[-1]), states_of(topics["/detector/object_states"][-1])
+    assert all("objects" in json.loads(line) for line in run.stdout.splitlines()[2:])
     assert [each["id"] for each in last["objects"]] == states["id"].tolist()
     assert np.allclose([each["velocity"] for each in last["objects"]], states["velocity"], atol=1e-3)
     assert all(2 < box["range_m"] < 9 and box["object_id"] in states["id"] for box in last["detections"])
@@ -79,9 +90,7 @@ def test_detect_prints_the_same_objects(drive, topics):
 
 def test_a_stretch_has_the_static_transforms_from_before_it(drive, tmp_path):
     _, topics = replay(drive, tmp_path / "out", "--as-node", "--start=4", "--duration=0.6")
-    assert len(topics["/detector/objects"]) == sum(
-        len(topics[f"/detector/{name}/detections"]) for name in ("left", "right")
-    )
+    assert len(topics["/detector/objects"]) == batches_with_a_scene(drive, 4, 4.6)
     assert len(topics["/detector/objects"][-1].detections) == 2 and "/tf_static" in topics
 
 
@@ -126,14 +135,16 @@ def test_bad_geometry_leaves_the_boxes_and_is_named(drive, tmp_path, change, wor
     assert topics["/detector/left/detections"][-1].detections and not topics.get("/detector/objects")
 
 
-def test_depth_without_readings_gives_objects_from_the_ground(drive, tmp_path):
+def test_depth_without_readings_gives_silence(drive, tmp_path):
     def blank(topic, message):
         if topic.endswith("image_rect_raw"):
             message.data = np.zeros_like(message.data)
 
-    run, topics = replay(drive, tmp_path / "out", bag=changed_bag(drive / "bag", tmp_path / "bad", blank, 3))
+    bag = changed_bag(drive / "bag", tmp_path / "bad", blank, 1)
+    run, topics = replay(drive, tmp_path / "out", "--as-node", bag=bag, status=2)
     assert "no valid reading" in run.stderr
-    assert (worst_errors(topics["/detector/object_states"]) < (0.6, 0.5)).all()
+    assert topics["/detector/left/detections"][-1].detections
+    assert not topics.get("/detector/objects") and not topics.get("/detector/obstacles")
 
 
 def test_compressed_depth_gives_the_same_objects(drive, tmp_path, topics):
@@ -169,16 +180,24 @@ def test_absurd_numbers_in_the_geometry_never_stop_the_boxes(drive, tmp_path):
     assert all(np.isfinite(states_of(each)["position"]).all() for each in found["/detector/object_states"])
 
 
-def test_black_frames_never_say_that_the_way_is_clear(drive, tmp_path):
+@pytest.mark.parametrize("locate", ["ground", "depth"])
+def test_black_frames_never_say_that_the_way_is_clear(drive, tmp_path, locate):
     def blacken(topic, message):
         if topic.endswith("color/image_raw") and stamp_of(message) > START_NS + 5e8:
             message.data = np.zeros_like(message.data)
 
-    run, topics = replay(
-        drive, tmp_path / "out", "--as-node", bag=changed_bag(drive / "bag", tmp_path / "bad", blacken, 2)
-    )
-    assert "the picture is dark" in run.stderr and len(topics["/detector/objects"][-1].detections) == 2
+    bag = changed_bag(drive / "bag", tmp_path / "bad", blacken, 2)
+    run, topics = replay(drive, tmp_path / "out", "--as-node", f"--locate={locate}", bag=bag)
     assert [each.status[0].message for each in topics["/detector/left/timing"]][::20] == ["", "dark"]
+    last = topics["/detector/obstacles"][-1]
+    if locate == "ground":
+        assert "the picture is dark" in run.stderr and len(topics["/detector/objects"][-1].detections) == 2
+        assert stamp_of(last) <= START_NS + 5e8
+    else:  # the depth still shows whoever is within its 6 m
+        assert stamp_of(last) > START_NS + 1.8e9
+        points = np.frombuffer(bytes(last.data), "<f4").reshape(-1, 3)
+        gaps = [np.linalg.norm(points[:, :2] - at[:2], axis=1).min() for at, _ in truth(stamp_of(last)).values()]
+        assert min(gaps) < 0.4
 
 
 @pytest.mark.parametrize(

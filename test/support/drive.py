@@ -6,7 +6,7 @@ import numpy as np
 from rosbags.rosbag2 import Reader, StoragePlugin, Writer
 
 from support.processes import wait_for
-from tkdnn_ros.bags.types import typestore
+from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.tools.drive import START_NS, truth
 
 SETTLED_NS = START_NS + 2 * 10**9

@@ -16,8 +16,8 @@ from support.cli import assert_refused, tkdnn
 from support.ros import wait_for
 from tkdnn_ros.bags.reader import Bag, Window
 from tkdnn_ros.bags.results import provenance
-from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.messages.topics import DETECTIONS, LABEL_INFO
 from tkdnn_ros.tools.replay import Job, replay
 

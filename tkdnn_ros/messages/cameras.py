@@ -69,14 +69,14 @@ def is_depth(message: Any, topic: str) -> bool:
     encoding = message.format if hasattr(message, "format") else message.encoding
     if not encoding.startswith("mono16"):
         return is_depth_format(encoding)
-    # A depth camera's infrared picture is mono16 too, and is often in the same frame.
+    # A depth camera's infrared image is mono16 too, and is often in the same frame.
     *before, after = _DEPTH_WORDS.split(topic.lower())
     is_named = bool(before) or "depth" in message.header.frame_id.lower()
     return is_named and not _INFRARED_WORDS.search(after)
 
 
 def frame_of(message: Any, topic: str = "", decode_jpeg: JpegDecode = decode_jpeg_frame) -> Frame:
-    """The picture in a `sensor_msgs/Image` or `CompressedImage` from this topic. Raises `BadFrameError`."""
+    """The pixels in a `sensor_msgs/Image` or `CompressedImage` from this topic. Raises `BadFrameError`."""
     if is_depth(message, topic):
         raise BadFrameError("this is a depth image. Use the camera's colour or infrared topic.")
     if hasattr(message, "format"):
@@ -125,9 +125,12 @@ def read_image_message(data: memoryview, message_type: str) -> ImageMessage:
         if message_type == COMPRESSED_VIDEO:
             packet = cdr.octets()
             return CompressedImage(header, cdr.string(), packet)
-        height, width = cdr.number("I"), cdr.number("I")
+        height = cdr.number("I")
+        width = cdr.number("I")
         if message_type == FFMPEG_PACKET:
-            encoder, _pts, _flags, _is_bigendian = cdr.string(), cdr.number("Q"), cdr.number("B"), cdr.number("B")
+            encoder = cdr.string()
+            for code in "QBB":  # pts, flags and is_bigendian
+                cdr.number(code)
             return CompressedImage(header, encoder, cdr.octets())
         return Image(header, height, width, cdr.string(), cdr.number("B"), cdr.number("I"), cdr.octets())
     except struct.error as error:

@@ -1,10 +1,27 @@
-"""Reads and writes CDR, the wire format of ROS 2 messages."""
+"""CDR, the wire format of ROS 2: by hand for the messages that come with each frame, and else by rosbags."""
 
 import struct
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import Any
 
 PREAMBLE = b"\x00\x01\x00\x00"  # little-endian CDR
+
+# The wire layout of vision_msgs 4, which rosbags does not ship.
+_VISION_MSGS = {
+    "Detection2DArray": ("std_msgs/Header header", "Detection2D[] detections"),
+    "Detection2D": ("std_msgs/Header header", "ObjectHypothesisWithPose[] results", "BoundingBox2D bbox", "string id"),
+    "ObjectHypothesisWithPose": ("ObjectHypothesis hypothesis", "geometry_msgs/PoseWithCovariance pose"),
+    "ObjectHypothesis": ("string class_id", "float64 score"),
+    "BoundingBox2D": ("Pose2D center", "float64 size_x", "float64 size_y"),
+    "Pose2D": ("Point2D position", "float64 theta"),
+    "Point2D": ("float64 x", "float64 y"),
+    "Detection3DArray": ("std_msgs/Header header", "Detection3D[] detections"),
+    "Detection3D": ("std_msgs/Header header", "ObjectHypothesisWithPose[] results", "BoundingBox3D bbox", "string id"),
+    "BoundingBox3D": ("geometry_msgs/Pose center", "geometry_msgs/Vector3 size"),
+    "LabelInfo": ("std_msgs/Header header", "VisionClass[] class_map", "float32 threshold"),
+    "VisionClass": ("uint16 class_id", "string class_name"),
+}
 
 
 class CdrWriter:
@@ -52,7 +69,8 @@ class CdrReader:
     def octets(self) -> memoryview:
         """A `uint8[]`, without a copy."""
         size = self.number("I")
-        start, self._position = self._position, self._position + size
+        start = self._position
+        self._position += size
         if self._position > len(self._body):
             raise struct.error
         return self._body[start : self._position]
@@ -79,3 +97,29 @@ def padded(data: bytes, alignment: int) -> bytes:
 def aligned_string(text: str) -> bytes:
     """A string, padded up to a four-byte boundary."""
     return padded(encode_string(text), 4)
+
+
+@cache
+def typestore() -> Any:
+    """The message types that we can read and write, as a typestore of rosbags."""
+    from rosbags.typesys import Stores, get_types_from_msg, get_typestore
+
+    store = get_typestore(Stores.ROS2_HUMBLE)
+    definitions: dict[str, Any] = {}
+    for name, fields in _VISION_MSGS.items():
+        definitions |= get_types_from_msg("\n".join(fields), f"vision_msgs/msg/{name}")
+    store.register(definitions)
+    return store
+
+
+def make_message(type_name: str, **fields: Any) -> Any:
+    """A message of rosbags, of a type such as `std_msgs/msg/Header`. Texts need not be UTF-8, as paths need not."""
+    for name, value in fields.items():
+        if isinstance(value, str):
+            fields[name] = value.encode(errors="replace").decode()
+    return typestore().types[type_name](**fields)
+
+
+def encode_message(type_name: str, **fields: Any) -> bytes:
+    """The CDR of such a message. It takes several times as long as packing by hand."""
+    return bytes(typestore().serialize_cdr(make_message(type_name, **fields), type_name, little_endian=True))

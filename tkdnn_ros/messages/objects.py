@@ -23,8 +23,11 @@ _STATE = np.dtype(
 LIFETIME_S = 1
 """How long a viewer keeps the last markers when no more come."""
 MIN_ARROW_SPEED = 0.1
-_ARROW, _CUBE, _TEXT = 0, 1, 9
-_ADD, _DELETE_ALL = 0, 3
+_ARROW = 0
+_CUBE = 1
+_TEXT = 9
+_ADD = 0
+_DELETE_ALL = 3
 _UPRIGHT = (0.0, 0.0, 0.0, 1.0)
 _TEXT_HEIGHT_M = 0.3
 _MIN_SIDE_M = 0.01  # rviz warns of a scale of zero
@@ -122,6 +125,7 @@ def _markers_of(scene: Scene) -> list[_Marker]:
             _Marker("labels", number, _TEXT, above, (0, 0, _TEXT_HEIGHT_M), (*rgb, 1), text=f"{name} #{number}"),
         )
         if math.hypot(*velocity) >= MIN_ARROW_SPEED:  # the arrow ends where the object will be in a second
-            pose, ends = (x, y, z, *_UPRIGHT), (0, 0, 0, *velocity)
+            pose = (x, y, z, *_UPRIGHT)
+            ends = (0, 0, 0, *velocity)
             markers.append(_Marker("velocities", number, _ARROW, pose, (0.05, 0.12, 0), (*rgb, 1), ends))
     return markers

@@ -15,12 +15,25 @@ from numpy.typing import NDArray
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.drawing import box_colours
 from tkdnn_ros.frame import Pixels
-from tkdnn_ros.messages.cdr import PREAMBLE, CdrWriter, aligned_string, encode_string, encode_strings, padded
+from tkdnn_ros.messages.cdr import (
+    PREAMBLE,
+    CdrWriter,
+    aligned_string,
+    encode_message,
+    encode_string,
+    encode_strings,
+    make_message,
+    padded,
+)
+from tkdnn_ros.messages.topics import LABEL_INFO, TIMING
 from tkdnn_ros.perception.matching import box_corners
 
 # What follows a detection's class name, in doubles: the score, a 3-D pose (the identity, with a zero covariance), the
 # box's centre, angle and size, and an empty id with the padding up to the next detection.
-_SCORE, _IDENTITY_W, _BOX, _ID = 0, 7, slice(44, 49), 49
+_SCORE = 0
+_IDENTITY_W = 7
+_BOX = slice(44, 49)
+_ID = 49
 _PLACE = [1, 2, 3, *(8 + 6 * row + column for row in range(3) for column in range(3))]
 _BLANK_BODY = np.zeros((1, _ID + 1), "<f8")
 _BLANK_BODY[0, _IDENTITY_W] = _BLANK_BODY.view("<u8")[0, _ID] = 1
@@ -31,7 +44,8 @@ KEYPOINT = np.dtype([(name, "<f4") for name in ("x", "y", "z", "score")])
 _POINT_FIELD_TYPES = {"u": 6, "f": 7}  # PointField's UINT32 and FLOAT32, by numpy's kind
 
 _JPEG_QUALITY = 80
-_LINE_LIST, _ADD = 2, 0
+_LINE_LIST = 2
+_ADD = 0
 _LINE_WIDTH = 3.0
 _LINE_ENDS = [0, 1, 1, 2, 2, 3, 3, 0]  # of a box's corners
 
@@ -53,15 +67,22 @@ class Header:
         return self.sec * 1_000_000_000 + self.nanosec
 
     def age_ms(self, now_ns: int) -> float:
-        """NaN for a zero stamp, which says nothing of when the picture was taken."""
+        """NaN for a zero stamp, which says nothing of when the image was taken."""
         return (now_ns - self.stamp_ns) / 1e6 if self.stamp_ns else math.nan
 
     def encode(self) -> bytes:
         """Its CDR, padded for a field that starts on a four-byte boundary."""
         return struct.pack("<iI", self.sec, self.nanosec) + aligned_string(self.frame_id)
 
+    def as_message(self) -> Any:
+        """It as a field for `encode_message`."""
+        stamp = make_message("builtin_interfaces/msg/Time", sec=self.sec, nanosec=self.nanosec)
+        return make_message("std_msgs/msg/Header", stamp=stamp, frame_id=self.frame_id)
+
 
 class DiagnosticLevel(IntEnum):
+    """The level of a `DiagnosticStatus`."""
+
     OK = 0
     WARN = 1
     ERROR = 2
@@ -84,16 +105,19 @@ def encode_detections(header: Header, detections: Detections) -> bytes:
     if detections.track_id is not None:
         before_ids = _rows_as_bytes(bodies[:, :_ID].copy())
         return encode_identified(header, detections.class_name, before_ids, detections.track_id.tolist())
-    stamp, class_ids = header.encode(), detections.class_id.tolist()
+    stamp = header.encode()
+    class_ids = detections.class_id.tolist()
     start = stamp + struct.pack("<I", len(class_ids))
     if not class_ids:
         return PREAMBLE + start
     opening = stamp + struct.pack("<I", 1)  # a header, then one result
     names = _class_fields(detections.labels, len(opening) % 8)
     parts = [opening] * (3 * len(class_ids))
-    parts[1::3], parts[2::3] = [names[class_id] for class_id in class_ids], _rows_as_bytes(bodies)
+    parts[1::3] = [names[class_id] for class_id in class_ids]
+    parts[2::3] = _rows_as_bytes(bodies)
     # Only the first can start off an eight-byte boundary, and that puts its name on one.
-    parts[:2] = PREAMBLE + start + opening, _class_fields(detections.labels, 0)[class_ids[0]]
+    parts[0] = PREAMBLE + start + opening
+    parts[1] = _class_fields(detections.labels, 0)[class_ids[0]]
     parts[-1] = parts[-1][:-_PADDING_AFTER_ID]
     return b"".join(parts)
 
@@ -192,22 +216,23 @@ def _timing_counts(batch_size: int, dropped: int) -> bytes:
 
 def encode_diagnostics(header: Header, statuses: Sequence[DiagnosticStatus]) -> bytes:
     """A `diagnostic_msgs/DiagnosticArray`."""
-    writer = CdrWriter()
-    writer.raw(header.encode(), 4)
-    writer.pack("I", len(statuses))
-    for status in statuses:
-        writer.pack("B", status.level)
-        writer.raw(encode_strings((status.name, status.message, status.hardware_id)), 4)
-        writer.raw(_key_values(status.values), 4)
-    return writer.finish()
+    return encode_message(TIMING, header=header.as_message(), status=list(map(_status_message, statuses)))
 
 
-def _key_values(values: Mapping[str, str]) -> bytes:
-    return struct.pack("<I", len(values)) + encode_strings([text for pair in values.items() for text in pair])
+def _status_message(status: DiagnosticStatus) -> Any:
+    values = [make_message("diagnostic_msgs/msg/KeyValue", key=key, value=text) for key, text in status.values.items()]
+    return make_message(
+        "diagnostic_msgs/msg/DiagnosticStatus",
+        level=status.level,
+        name=status.name,
+        message=status.message,
+        hardware_id=status.hardware_id,
+        values=values,
+    )
 
 
 def encode_bgr_image(header: Header, pixels: Pixels) -> bytes:
-    """A `sensor_msgs/Image`, from a (height, width, 3) picture."""
+    """A `sensor_msgs/Image`, from a (height, width, 3) image."""
     return encode_image(header, pixels, "bgr8")
 
 
@@ -225,19 +250,17 @@ def encode_image(header: Header, pixels: NDArray[Any], encoding: str) -> bytes:
 
 def encode_label_info(header: Header, labels: Sequence[str], threshold: float) -> bytes:
     """A `vision_msgs/LabelInfo`."""
-    writer = CdrWriter()
-    writer.raw(header.encode(), 4)
-    writer.pack("I", len(labels))
-    for class_id, name in enumerate(labels):
-        writer.pack("H", class_id)
-        writer.string(name)
-    writer.pack("f", threshold)
-    return writer.finish()
+    classes = [
+        make_message("vision_msgs/msg/VisionClass", class_id=class_id, class_name=name)
+        for class_id, name in enumerate(labels)
+    ]
+    return encode_message(LABEL_INFO, header=header.as_message(), class_map=classes, threshold=threshold)
 
 
 def encode_cloud(header: Header, layout: np.dtype, points: NDArray[np.generic]) -> bytes:
     """A cloud, from four-byte values of the shape (height, width, fields)."""
-    names, (height, width) = layout.names or (), points.shape[:2]
+    names = layout.names or ()
+    height, width = points.shape[:2]
     writer = CdrWriter()
     writer.raw(header.encode(), 4)
     writer.pack("I", height, width, len(names))
@@ -259,7 +282,7 @@ def encode_keypoints(header: Header, keypoints: NDArray[np.float32]) -> bytes:
 
 
 def encode_jpeg_image(header: Header, pixels: Pixels) -> bytes:
-    """A `sensor_msgs/CompressedImage` of a BGR picture, as image_transport would send it."""
+    """A `sensor_msgs/CompressedImage` of a BGR image, as image_transport would send it."""
     data = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1]
     writer = CdrWriter()
     writer.raw(header.encode(), 4)

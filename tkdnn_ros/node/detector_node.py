@@ -205,7 +205,8 @@ class Transitions:
         self._thread = ThreadPoolExecutor(1, "lifecycle")
         self._current: Future[Any] | None = None
         service = next(service for service in node.services if service.srv_type is ChangeState)
-        self._change_state, service.callback = service.callback, self._on_request
+        self._change_state = service.callback
+        service.callback = self._on_request
         # In the default group, a request that is under way would keep every other callback waiting.
         service.callback_group = ReentrantCallbackGroup()
         service.callback_group.add_entity(service)

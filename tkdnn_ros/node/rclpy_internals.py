@@ -29,12 +29,14 @@ from tkdnn_ros.messages.cdr import PREAMBLE, encode_string
 Allocate = Callable[[int], Pixels | None]
 """Gives a buffer of this many bytes, or None if it has none to spare."""
 
-_Address, _Size = ctypes.c_void_p, ctypes.c_size_t
+_Address = ctypes.c_void_p
+_Size = ctypes.c_size_t
 
 PLAIN_VARIABLE = "TKDNN_PLAIN_RCLPY"
 """Set this environment variable to keep the node to rclpy's public take and publish."""
 
-_RCL, _RCUTILS = "librcl.so", "librcutils.so"
+_RCL = "librcl.so"
+_RCUTILS = "librcutils.so"
 _OK = 0
 _TAKE_FAILED = 401
 _NO_SEQUENCE_NUMBER = 2**64 - 1
@@ -261,12 +263,16 @@ def fast_path_problem(node: Node) -> str:
     if os.environ.get(PLAIN_VARIABLE):
         return f"{PLAIN_VARIABLE} is set"
     sent = PREAMBLE + encode_string("abc")
-    topic, qos = f"~/_check_{os.getpid()}", QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-    publisher, subscription = advertise(node, String, topic, qos), subscribe(node, String, topic, qos)
+    topic = f"~/_check_{os.getpid()}"
+    qos = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+    publisher = advertise(node, String, topic, qos)
+    subscription = subscribe(node, String, topic, qos)
     try:
-        waiting, deadline = WaitSet(node, 1), time.monotonic() + _CHECK_TIMEOUT_S
+        waiting = WaitSet(node, 1)
+        deadline = time.monotonic() + _CHECK_TIMEOUT_S
         publish_serialized(publisher, sent)
-        taken, rcl_allocator = None, RclAllocator(lambda _: None)
+        taken = None
+        rcl_allocator = RclAllocator(lambda _: None)
         while taken is None and time.monotonic() < deadline:
             taken = take_serialized(subscription, rcl_allocator) if waiting.wait([subscription], 0.1) else None
         waiting.close()

@@ -81,7 +81,15 @@ def _remembering_what_is_given(cls: Any) -> Any:
 @_remembering_what_is_given
 @dataclass(frozen=True)
 class Options:
-    """What a `Detector` takes, which checks each value."""
+    """What a `Detector` takes, which checks each value. Each field is also a parameter of the node, and a flag.
+
+    Args:
+        model: A zoo name or a model's file. It and the other fields are described by `tkdnn detect --help`.
+
+    Example:
+        options = Options(model="yolo4tiny", backend="cpu", threshold=0.5)
+        Detector(options).close()
+    """
 
     model: str = _option("yolo4tiny", TEXT, "A zoo name, a model YAML file, a Darknet cfg or an ONNX file.")
     weights: Path | None = _option(None, PATH, "The weights, where they are not the model's own.")
@@ -250,7 +258,7 @@ VIEW_OPTIONS = ("class_thresholds", "rotate", "crop", "tiles", "tile_overlap", "
 
 
 def view_count(tiles: tuple[int, int]) -> int:
-    """How many slots of a batch one frame takes: its tiles, and the whole view."""
+    """How many items of a batch one frame takes: its tiles, and the whole view."""
     return 1 if tiles == (1, 1) else tiles[0] * tiles[1] + 1
 
 

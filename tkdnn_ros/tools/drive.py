@@ -15,8 +15,8 @@ from numpy.typing import ArrayLike, NDArray
 from scipy.spatial.transform import Rotation
 
 from tkdnn_ros.bags.results.writer import writing_bag
-from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.models.graph_builder import GraphBuilder
 from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.system.staging import Staging

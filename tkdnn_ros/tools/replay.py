@@ -12,10 +12,10 @@ from tkdnn_ros.bags.cameras import find_cameras, image_types
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.results.provenance import Provenance, read_provenance
 from tkdnn_ros.bags.results.writer import BagWriter, refuse_all_but_one_bag, refuse_input, writing_bag
-from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.messages.topics import DEFAULT_NODE
 from tkdnn_ros.pipeline.geometry_topics import TF_STATIC
 from tkdnn_ros.pipeline.offline import OfflineRun, OfflineRunner, RecordedGeometry

@@ -8,8 +8,8 @@ from typing import Any, Final
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import KEY, Provenance, read_embedded_record
 from tkdnn_ros.bags.storage import METADATA, Metadata, read_metadata
-from tkdnn_ros.bags.types import typestore
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.system.staging import syncing
 
 _METADATA_VERSION: Final = 8  # Humble cannot read the QoS profiles of version 9
