@@ -74,8 +74,8 @@ class SoakCamera:
     def learn_references(self):
         for key in self._good:
             while key not in self.record.references:
-                stamp, patience = self._send(self._good[key]), time.monotonic() + 2
-                while time.monotonic() < patience and key not in self.record.references:
+                stamp, deadline = self._send(self._good[key]), time.monotonic() + 2
+                while time.monotonic() < deadline and key not in self.record.references:
                     time.sleep(0.002)
                     if self._results and self._results[-1][4:12] == stamp:
                         self.record.references[key] = self._results[-1]

@@ -21,7 +21,9 @@ AS_DEFAULT = {"family", "task", "calibration", "dla_core", "enabled", "autostart
 
 
 def values(model, folder):
-    cv2.imwrite(str(folder / "mask.png"), np.zeros((96, 128), np.uint8))
+    mask = np.zeros((96, 128), np.uint8)
+    mask[:4, -4:] = 255
+    cv2.imwrite(str(folder / "mask.png"), mask)
     (folder / "sizes.yaml").write_text("red: [0.5, 0.5, 1.7]\n")
     return {
         "model": str(model),

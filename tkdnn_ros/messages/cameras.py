@@ -134,4 +134,4 @@ def read_image_message(data: memoryview, message_type: str) -> ImageMessage:
             return CompressedImage(header, encoder, cdr.octets())
         return Image(header, height, width, cdr.string(), cdr.number("B"), cdr.number("I"), cdr.octets())
     except struct.error as error:
-        raise BadFrameError("the message is cut off, or is no image. Mend the publisher.") from error
+        raise BadFrameError("the message is cut off, or is no image. Fix the publisher.") from error

@@ -141,4 +141,4 @@ def _unknown(encoding: str) -> GeometryError:
 
 
 def _damaged(fault: str) -> GeometryError:
-    return GeometryError("bad_depth", f"the depth image cannot be read: {fault}. Mend its publisher.")
+    return GeometryError("bad_depth", f"the depth image cannot be read: {fault}. Fix its publisher.")

@@ -42,7 +42,7 @@ def reading(cdr: bytes | memoryview, kind: str, cause: str) -> Iterator[tuple[He
         yield Header(reader.number("i"), reader.number("I"), reader.string()), reader
     except struct.error as error:
         raise GeometryError(
-            cause, f"the message is cut off, or is no {kind}. Check the topic, and mend its publisher."
+            cause, f"the message is cut off, or is no {kind}. Check the topic, and fix its publisher."
         ) from error
 
 
@@ -57,7 +57,7 @@ def read_camera_info(cdr: bytes | memoryview) -> CameraInfo:
             raise GeometryError(
                 "bad_camera_info",
                 f"the CameraInfo has {count} distortion coefficients, and the limit is {MAX_COEFFICIENTS}. "
-                "Check the topic, and mend its publisher.",
+                "Check the topic, and fix its publisher.",
             )
         d, k, r, p = (_doubles(reader, length) for length in (count, 9, 9, 12))
         bin_x, bin_y, left, top, roi_height, roi_width = (reader.number("I") for _ in range(6))
@@ -142,7 +142,7 @@ def read_cloud(cdr: bytes | memoryview) -> Sweep:
             raise GeometryError(
                 "bad_cloud",
                 f"the cloud's {len(data)} bytes do not hold the fields of {width} x {height} points of "
-                f"{point_step} bytes. Mend its publisher.",
+                f"{point_step} bytes. Fix its publisher.",
             )
         return np.ndarray((height, width), dtype, data, offset, (row_step, point_step))
 

@@ -10,6 +10,7 @@ from tkdnn_ros.backends.interface import Pending
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError
+from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.compressed import JpegDecode
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Ids, Stage, StageContext
@@ -85,7 +86,12 @@ class Pipeline:
 
     def jpeg_decoder(self, camera: Camera) -> JpegDecode:
         """What decodes a camera's JPEG, with enough pixels for its crop and its tiles."""
-        return lambda data: self.detector.jpeg_decoder()(data, self.config.cameras[camera.name].inference)
+
+        def decode(data: bytes | memoryview) -> Frame:
+            decoder = self._jpeg or self.detector.jpeg_decoder()  # a reload may close the detector at any time
+            return decoder(data, self.config.cameras[camera.name].inference)
+
+        return decode
 
     def submit(self, frames: Sequence[InputFrame], near_misses: Collection[str] = ()) -> PendingResults:
         """Starts frames on the backend, and returns. Take the results in the order of submission.
@@ -131,8 +137,7 @@ class Pipeline:
         return self._due[when, camera.name if camera else ""]
 
     def _install(self, context: StageContext, stages: dict[StageFactory, Stage]) -> None:
-        if self._has_jpeg:
-            context.detector.jpeg_decoder()  # before several threads ask for it
+        self._jpeg = context.detector.jpeg_decoder() if self._has_jpeg else None
         self.detector = context.detector
         self.geometry = context.geometry
         self.update(context.config)

@@ -73,7 +73,8 @@ class Heard:
 def run_drive(options: Mapping[str, Any]) -> Heard:
     """Generates the drive, and plays it in step with a node that has these checked options and `locate` on."""
     cameras = {Camera(each.topic, name): Camera(NAMESPACE + each.topic, name) for name, each in COLOUR.items()}
-    live, heard = list(cameras.values()), Heard()
+    live = list(cameras.values())
+    heard = Heard()
     with TemporaryDirectory() as folder:
         write_drive(folder)
         parameters = {
@@ -106,7 +107,8 @@ def _scene_of(cloud: Any) -> Scene:
     floats = np.frombuffer(cloud.data, "<f4").reshape(cloud.width, cloud.point_step // 4)
     position, velocity, size, score = np.split(floats[:, :10].astype(float), [3, 6, 9], axis=1)
     ids, class_ids = floats[:, 10:12].view("<i4").T
-    heading, covariance = np.zeros(cloud.width), np.zeros((cloud.width, 3, 3))
+    heading = np.zeros(cloud.width)
+    covariance = np.zeros((cloud.width, 3, 3))
     objects = Objects(ids.astype(int), class_ids, score[:, 0], position, velocity, size, heading, covariance, LABELS)
     stamp_ns = header_of(cloud).stamp_ns
     poses = {name: robot_pose(stamp_ns) @ camera.mount for name, camera in COLOUR.items()}
