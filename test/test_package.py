@@ -73,6 +73,13 @@ def test_each_types_name_has_one_meaning():
     assert [name for name, count in names.items() if count > 1] == []
 
 
+def test_a_plain_detector_loads_neither_numba_nor_scipy():
+    program = (
+        "import sys, tkdnn_ros.pipeline.live, tkdnn_ros.tools.detect; print({'numba', 'scipy'} & set(sys.modules))"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "set()\n"
+
+
 COMMAND = "from tkdnn_ros.cli.main import main; main(['models'])"
 NODE = "sys.modules['rclpy'] = None; from tkdnn_ros.node.main import main; main()"
 

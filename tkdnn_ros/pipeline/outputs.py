@@ -16,7 +16,6 @@ from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.frame import Pixels
 from tkdnn_ros.images.masks import instances_of, painted
 from tkdnn_ros.messages.cameras import Camera
-from tkdnn_ros.messages.geometry import encode_camera_info, read_camera_info
 from tkdnn_ros.messages.objects import (
     encode_located,
     encode_markers,
@@ -192,6 +191,8 @@ def _keypoints(result: FrameResult) -> bytes:
 
 def _camera_info(result: FrameResult) -> bytes | None:
     """The camera's own, which readers of depth look for beside it. There, no name tells that it is rectified."""
+    from tkdnn_ros.messages.geometry import encode_camera_info, read_camera_info  # it brings Numba
+
     try:
         info = read_camera_info(result.camera_info or b"")
     except GeometryError:  # none has come, or a damaged one, and whoever misses it says so
