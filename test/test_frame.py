@@ -7,8 +7,13 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import encodings
+from tkdnn_ros.backends.cpu.backend import preprocess_frame
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import ENCODINGS, Frame
+from tkdnn_ros.images.compressed import decode_compressed, decode_file
+from tkdnn_ros.images.view import sample_pixels
+from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.system.files import photographs_dir
 
 BLOCK = 8
 COLOURS = np.random.default_rng(0).integers(0, 256, (6, 10, 3), np.uint8)
@@ -114,3 +119,35 @@ def test_a_step_past_the_limit_is_refused():
     assert Frame.from_buffer(bytes(65536), 1, 1, 65536, "mono8").width == 1
     with pytest.raises(BadFrameError, match="limit is 65536"):
         Frame.from_buffer(bytes(65537), 1, 1, 65537, "mono8")
+
+
+@pytest.mark.parametrize("bits", [10, 12, 14])
+@pytest.mark.parametrize("big_endian", [False, True])
+@pytest.mark.parametrize("encoding", encodings.WIDE)
+def test_a_camera_that_fills_fewer_bits_gives_the_picture_of_the_full_range(encoding, big_endian, bits):
+    narrow, full = (encodings.filling(encoding, each, big_endian) for each in (bits, 16))
+    assert (narrow.unused_bits(), full.unused_bits()) == (16 - bits, 0)
+    np.testing.assert_array_equal(narrow.to_bgr(), full.to_bgr())
+    region = (0, 0, full.width, full.height)
+    np.testing.assert_array_equal(sample_pixels(narrow, region), sample_pixels(full, region))
+
+
+def test_a_png_that_fills_12_of_its_16_bits_gives_the_picture_of_the_full_range():
+    grey = cv2.imread(str(photographs_dir() / "coffee.jpg"), cv2.IMREAD_GRAYSCALE)
+    png = cv2.imencode(".png", grey.astype(np.uint16) << 4)[1].tobytes()
+    for frame in (decode_file(png), decode_compressed(png, "mono16; png compressed mono16")):
+        np.testing.assert_allclose(frame.to_bgr()[..., 1].astype(int), grey, atol=1)
+
+
+@pytest.mark.parametrize("encoding", ["mono16", "bayer_rggb16"])
+def test_the_noise_of_a_16_bit_camera_in_the_dark_is_not_amplified(encoding):
+    samples = np.random.default_rng(0).normal(600, 200, (240, 320)).clip(0)
+    samples[::2, ::2] *= 2 if "bayer" in encoding else 1  # as white balance does
+    assert Frame.from_buffer(samples.astype("<u2"), 320, 240, 640, encoding).to_bgr().max() < 16
+
+
+@pytest.mark.parametrize("encoding", [*encodings.PACKED, "mono8"])
+def test_a_lone_pixel_keeps_its_colour(encoding):
+    colour = np.uint8([[[90] * 3 if encoding == "mono8" else [10, 120, 240]]])
+    tensor = preprocess_frame(frame_from(encodings.encode(colour, encoding)), Preprocess(4, 4, channels="bgr", scale=1))
+    np.testing.assert_array_equal(tensor, np.broadcast_to(colour.reshape(3, 1, 1), (3, 4, 4)))

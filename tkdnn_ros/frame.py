@@ -17,6 +17,9 @@ _MAX_STEP = 65536  # padding is uploaded too, into buffers that never shrink
 
 Pixels = NDArray[np.uint8]
 
+_SENSOR_BITS = (10, 12, 14, 16)
+_SAMPLED_ROWS = 32
+
 _NAMED_CONVERSIONS = {
     "rgb8": cv2.COLOR_RGB2BGR,
     "bgra8": cv2.COLOR_BGRA2BGR,
@@ -54,7 +57,7 @@ class Encoding:
     """PACKED: where blue, green and red sit in a pixel. YUV: where Y, U and V sit in their group of bytes.
     BAYER: the column and the row of the red site."""
     sample_bytes: int = 1
-    """2 for 16 bits, whose full range is scaled to 8 bits before anything else."""
+    """2 for 16 bits, of which those that the camera fills are scaled to 8 before anything else."""
 
     @property
     def plane_ratio(self) -> float:
@@ -198,13 +201,37 @@ class Frame:
             return DeviceFrame(_rows_of(image), width, height, encoding)
         return cls(np.ascontiguousarray(image).reshape(height, -1), width, height, encoding)
 
+    def unused_bits(self) -> int:
+        """How many high bits of a 16-bit sample the camera leaves empty: 6, 4 or 2 for a sensor of 10, 12 or 14 bits.
+
+        No message says so, and each frame is judged by some of its rows. Mere noise counts as 16 bits, so that a
+        camera in the dark is not amplified into one that seems to see.
+
+        Example:
+            unused = Frame.from_buffer(bytes(640 * 480 * 2), 640, 480, 1280, "mono16").unused_bits()
+        """
+        encoding = ENCODINGS[self.encoding]
+        if encoding.sample_bytes == 1:
+            return 0
+        spacing = self.height // _SAMPLED_ROWS | 1  # odd, to meet both kinds of row of a Bayer mosaic
+        rows = self._copy_rows(range(0, self.height, spacing), self.width * encoding.pixel_bytes)
+        samples = rows.view(">u2" if self.big_endian else "<u2").reshape(len(rows), self.width, -1)[..., :3]
+        peak = int(samples.max())
+        bits = next(bits for bits in _SENSOR_BITS if peak < 1 << bits)
+        return 16 - bits if bits < 16 and _shows_a_scene(samples) else 0
+
+    def _copy_rows(self, rows: range, length: int) -> Pixels:
+        """The first `length` bytes of these rows, in host memory."""
+        return np.ascontiguousarray(self.rows[rows.start : rows.stop : rows.step, :length])
+
     def to_bgr(self) -> Pixels:
         """The image as (height, width, 3). May share memory with the frame: copy it before drawing."""
         encoding = ENCODINGS[self.encoding]
         pixels = self.rows[:, : self.width * encoding.pixel_bytes].reshape(len(self.rows), self.width, -1)
         if encoding.sample_bytes == 2:
             wide = np.ascontiguousarray(pixels).view(">u2" if self.big_endian else "<u2")
-            pixels = cv2.convertScaleAbs(wide.astype(np.uint16, copy=False), alpha=1 / 257).reshape(wide.shape)
+            samples = wide.astype(np.uint16, copy=False).reshape(len(wide), -1)
+            pixels = cv2.convertScaleAbs(samples, alpha=2 ** self.unused_bits() / 257).reshape(wide.shape)
             encoding = replace(encoding, pixel_bytes=encoding.pixel_bytes // 2, sample_bytes=1)
         if encoding.layout is Layout.YUV444_PLANES:
             # OpenCV has no NV24: convert a YUY2 image in which every pixel stands twice.
@@ -212,6 +239,8 @@ class Frame:
             chroma = self.rows[self.height :].reshape(self.height, -1, 2)[:, : self.width]
             doubled = np.dstack([luma, chroma[..., 0], luma, chroma[..., 1]]).reshape(self.height, -1, 2)
             return np.ascontiguousarray(cv2.cvtColor(doubled, cv2.COLOR_YUV2BGR_YUY2)[:, ::2])
+        if pixels.shape[:2] == (1, 1):  # OpenCV 4.5 cannot take a lone pixel
+            return pixels[..., list(encoding.offsets)]
         if encoding in _TO_BGR:
             return cv2.cvtColor(pixels, _TO_BGR[encoding])
         return pixels
@@ -223,6 +252,9 @@ class DeviceFrame(Frame):
 
     rows: DeviceArray  # type: ignore[assignment]
 
+    def _copy_rows(self, rows: range, length: int) -> Pixels:
+        return self.rows.download(rows, length)
+
     def to_bgr(self) -> Pixels:
         """A copy of the image in host memory, as (height, width, 3)."""
         count, step = self.rows.shape
@@ -232,6 +264,20 @@ class DeviceFrame(Frame):
             range(count), self.width * encoding.pixel_bytes if encoding.layout is Layout.PACKED else step
         )
         return Frame(rows, self.width, self.height, self.encoding, self.big_endian).to_bgr()
+
+
+def _shows_a_scene(samples: NDArray[np.uint16]) -> bool:
+    """Whether near pixels are much more alike than far ones, as they are in a scene and are not in noise.
+
+    `samples` is (rows, columns, colours). Only pixels of one colour of a Bayer mosaic are compared.
+    """
+    values = samples.astype(np.int32)
+    distance = values.shape[1] // 8 * 2
+    if distance <= 2:
+        return False
+    near = np.abs(values[:, 2:] - values[:, :-2]).mean()
+    far = np.abs(values[:, distance:] - values[:, :-distance]).mean()
+    return bool(near < 0.75 * far)
 
 
 def _rows_of(image: DeviceArray) -> DeviceArray:

@@ -1,6 +1,10 @@
 """A BGR picture in each encoding, written from the encodings' definitions and not from the product's tables."""
 
+import cv2
 import numpy as np
+
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.system.files import photographs_dir
 
 PACKED = {"bgr8": "bgr", "rgb8": "rgb", "bgra8": "bgra", "rgba8": "rgba", "8UC3": "bgr", "8UC4": "bgra"}
 PACKED |= {name.replace("8", "16"): order for name, order in PACKED.items()}
@@ -58,3 +62,16 @@ def _planes(bgr, encoding, big_endian):
         return [np.dstack([lumas.pop(0) if name == "y" else chroma[name] for name in YUV422[encoding]])]
     every = 1 if encoding == "nv24" else 2
     return [y, np.dstack([v, u] if encoding == "nv21" else [u, v])[::every, ::every]]
+
+
+WIDE = [name for name in ALL if "16" in name]
+
+
+def filling(encoding, bits, big_endian=False):
+    """A photograph in a 16-bit encoding, from a camera that fills only its lowest `bits`. Alpha fills them all."""
+    photograph = cv2.resize(cv2.imread(str(photographs_dir() / "coffee.jpg")), (150, 100))
+    (levels,) = _planes(photograph, encoding.replace("16", "8"), False)
+    samples = levels.astype(np.uint16).reshape(100, 150, -1) << bits - 8
+    samples[..., 3:] = 65535
+    data = samples.astype(">u2" if big_endian else "<u2", order="C")
+    return Frame.from_buffer(data, 150, 100, data[0].nbytes, encoding, big_endian)

@@ -34,6 +34,8 @@ _CUT_OFF = "the JPEG data is cut off, or lacks rows. Check the publisher and the
 JpegDecode = Callable[[memoryview], Frame]
 """Turns a JPEG's data into a frame, or raises `BadFrameError`."""
 
+_COLOUR = cv2.IMREAD_COLOR | cv2.IMREAD_ANYDEPTH
+
 _FACTORS = (8, 4, 2)
 
 _EXIF_ORIENTATION = 0x112
@@ -157,7 +159,7 @@ def decode_compressed(data: Any, image_format: str = "", decode_jpeg: JpegDecode
     if encoding is None and buffer.data[:2] == JPEG_START:
         return decode_jpeg(buffer.data)
     if encoding is None:
-        return Frame.from_array(_decode(buffer, cv2.IMREAD_COLOR | cv2.IMREAD_IGNORE_ORIENTATION))
+        return _colour_frame(_decode(buffer, _COLOUR | cv2.IMREAD_IGNORE_ORIENTATION))
     is_mosaic = ENCODINGS[encoding].layout is Layout.BAYER
     image = _decode(buffer, cv2.IMREAD_ANYDEPTH | cv2.IMREAD_IGNORE_ORIENTATION if is_mosaic else cv2.IMREAD_UNCHANGED)
     if is_mosaic:  # a JPEG holds 8 bits, whatever the camera gave
@@ -171,9 +173,18 @@ def decode_compressed(data: Any, image_format: str = "", decode_jpeg: JpegDecode
 def decode_file(data: bytes) -> Frame:
     """The image in a file, turned as its EXIF tag says, which is how viewers and labelling tools show it."""
     buffer = np.frombuffer(data, np.uint8)
-    image = _decode(buffer, cv2.IMREAD_COLOR)
+    image = _decode(buffer, _COLOUR)
     if data.startswith(JPEG_START) and read_header(data).getexif().get(_EXIF_ORIENTATION, 1) != 1:
         image = _decode_with_opencv(buffer, cv2.IMREAD_COLOR)
+    return _colour_frame(image)
+
+
+def _colour_frame(image: NDArray[Any]) -> Frame:
+    """A decoded BGR image as a frame. One of 16 bits keeps them, since a camera may fill only the lower ones."""
+    if image.dtype == np.uint16:
+        return Frame.from_buffer(np.ascontiguousarray(image), image.shape[1], len(image), image[0].nbytes, "bgr16")
+    if image.dtype != np.uint8:
+        raise BadFrameError(f"the picture's samples are {image.dtype}. Save it with 8 or 16 unsigned bits.")
     return Frame.from_array(image)
 
 

@@ -193,7 +193,13 @@ def sample_pixels(frame: Frame, region: tuple[int, int, int, int]) -> Pixels:
         spacing = max(1, height // _ROWS)
         rows = frame.rows.download(range(top + spacing // 2, top + height, spacing)[:_ROWS], 3 * frame.width)
         return sample_pixels(Frame(rows, frame.width, len(rows), "bgr8"), (left, 0, width, len(rows)))
-    return np.maximum.reduce(frame.rows.take(_places(frame.encoding, frame.big_endian, frame.rows.shape[1], region)))
+    places = _places(frame.encoding, frame.big_endian, frame.rows.shape[1], region)
+    levels = frame.rows.take(places)
+    if unused := frame.unused_bits():
+        low_bytes = frame.rows.take(places + (1 if frame.big_endian else -1))
+        wide = levels.astype(np.int32) << 8 | low_bytes
+        levels = np.minimum(wide >> (8 - unused), 255).astype(np.uint8)
+    return np.maximum.reduce(levels)
 
 
 @lru_cache(maxsize=64)

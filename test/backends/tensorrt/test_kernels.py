@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, seed, settings
 from hypothesis import strategies as st
 
-from support import heads
+from support import encodings, heads
 from support.boxes import assert_same_boxes
 from tkdnn_ros.backends.cpu.backend import postprocess, preprocess_frame
 from tkdnn_ros.backends.interface import BatchItem
@@ -48,6 +48,15 @@ def test_preprocess_is_bit_exact_for_each_encoding(kernels, encoding, mapped):
         noise(40, 30, encoding, padding=64),
         noise(416, 320, encoding),
     ]
+    check_preprocess(kernels, frames, Preprocess(208, 160), mapped=mapped)
+
+
+@pytest.mark.parametrize("encoding", encodings.WIDE)
+@pytest.mark.parametrize("mapped", [False, True], ids=["device", "mapped"])
+def test_preprocess_is_bit_exact_for_a_camera_that_fills_fewer_bits(kernels, encoding, mapped):
+    frames = [encodings.filling(encoding, bits, big_endian=bits == 12) for bits in (10, 12, 14, 16)]
+    frames[0].rows[1, :2] = 255  # a highlight past the range, in a row that is not sampled
+    assert [frame.unused_bits() for frame in frames] == [6, 4, 2, 0]
     check_preprocess(kernels, frames, Preprocess(208, 160), mapped=mapped)
 
 

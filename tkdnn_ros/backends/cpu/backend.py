@@ -45,6 +45,8 @@ def preprocess_frame(
         seen = view.shrunk(frame.factor).of(frame.small_bgr())
     else:
         seen = view.of(frame.to_bgr())
+    if seen.shape[:2] == (1, 1):  # OpenCV 4.5 cannot take a lone pixel, and two alike give the same
+        seen = seen.repeat(2, axis=1)
     resized = cv2.resize(seen, (place.width, place.height), interpolation=cv2.INTER_LINEAR)
     if preprocess.channels == "gray":
         planes = [cv2.cvtColor(resized, cv2.COLOR_BGR2GRAY)]

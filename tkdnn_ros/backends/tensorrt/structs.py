@@ -40,7 +40,7 @@ def struct(*groups: tuple[str, Any]) -> "np.dtype[Any]":
 TAP = struct(("first second first_weight second_weight", "i2"))
 FRAME_PARAMS = struct(
     ("pixels", _POINTER),
-    ("width height step layout pixel_bytes sample_bytes big_endian", "i4"),
+    ("width height step layout pixel_bytes sample_bytes big_endian unused_bits", "i4"),
     ("offsets", ("i4", 3)),
     ("is_mapped is_sideways view_width view_height", "i4"),
     ("left top scale_x scale_y", "f4"),

@@ -41,14 +41,15 @@ class UploadPlan:
 
 def plan_upload(frame: Frame, preprocess: Preprocess, whole: bool = False, view: View = WHOLE_FRAME) -> UploadPlan:
     """The plan for this kind of frame. With `whole`, all of its rows are uploaded."""
-    width, height, shape, encoding, big_endian, factor, _ = kind_of(frame)
-    return _plan(preprocess, width, height, shape, encoding, big_endian, whole, view, factor)
+    width, height, shape, encoding, big_endian, unused_bits, factor, _ = kind_of(frame)
+    return _plan(preprocess, width, height, shape, encoding, big_endian, unused_bits, whole, view, factor)
 
 
 def kind_of(frame: Frame) -> tuple[Any, ...]:
     """What two frames have in common if they take the same way to the GPU."""
     factor = frame.factor if isinstance(frame, ShrunkFrame) else 1
-    return frame.width, frame.height, frame.rows.shape, frame.encoding, frame.big_endian, factor, type(frame)
+    samples = (frame.encoding, frame.big_endian, frame.unused_bits())
+    return frame.width, frame.height, frame.rows.shape, *samples, factor, type(frame)
 
 
 def _resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
@@ -90,6 +91,7 @@ def _plan(
     shape: tuple[int, int],
     encoding_name: str,
     big_endian: bool,
+    unused_bits: int,
     whole: bool,
     view: View,
     shrink: int,
@@ -112,7 +114,8 @@ def _plan(
     taps["first"] = -1
     taps[place.left :][: place.width] = column_taps
     taps[preprocess.width + place.top :][: place.height] = row_taps
-    pixel_format = (int(encoding.layout), encoding.pixel_bytes, encoding.sample_bytes, big_endian, encoding.offsets)
+    samples = (encoding.sample_bytes, big_endian, unused_bits)
+    pixel_format = (int(encoding.layout), encoding.pixel_bytes, *samples, encoding.offsets)
     placement = (view.is_sideways, x_axis.length, y_axis.length, place.left, place.top, place.scale_x, place.scale_y)
     params = np.array((0, width, height, step, *pixel_format, False, *placement), FRAME_PARAMS)
     reads_along_rows = encoding.layout in _SELF_CONTAINED_ROWS and not view.is_sideways

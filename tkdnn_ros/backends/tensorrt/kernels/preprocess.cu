@@ -20,7 +20,8 @@ __device__ inline Bgr from_yuv(int y, int u, int v) {
 __device__ inline int sample(const FrameParams& frame, const uint8_t* bytes, int index) {
   if (frame.sample_bytes == 1) return bytes[index];
   bytes += 2 * index;
-  return ((bytes[!frame.big_endian] << 8 | bytes[frame.big_endian]) + 128) / 257;
+  const int wide = bytes[!frame.big_endian] << 8 | bytes[frame.big_endian];
+  return (min(wide << frame.unused_bits, 0xffff) + 128) / 257;
 }
 
 // Bilinear. The outermost pixels repeat their inner neighbours, so no read leaves the frame.

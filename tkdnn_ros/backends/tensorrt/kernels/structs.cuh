@@ -15,7 +15,7 @@ struct alignas(8) Tap {
 struct FrameParams {
   const uint8_t* pixels;
   int32_t width, height, step;
-  int32_t layout, pixel_bytes, sample_bytes, big_endian;
+  int32_t layout, pixel_bytes, sample_bytes, big_endian, unused_bits;
   int32_t offsets[3];
   int32_t is_mapped;    // `pixels` is host memory
   int32_t is_sideways;  // the column taps then count the frame's rows, and the row taps its columns
