@@ -17,7 +17,7 @@ from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model import Model, ModelSpec
 from tkdnn_ros.models.model_file import ModelFile, read_model_file, zoo_files
 from tkdnn_ros.models.onnx_export.load import load_onnx
-from tkdnn_ros.models.onnx_export.plausibility import check_outputs
+from tkdnn_ros.models.onnx_export.plausibility import checked
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.ssd import load_ssd
 from tkdnn_ros.options import Options, parse_options, view_count
@@ -73,7 +73,7 @@ def load_model(given: Mapping[str, Any], fallback: Mapping[str, Any] | None = No
     spec = _make_spec(file, options)
     model = _adjust(_load_family(spec), file)
     if "onnx" in spec.files:  # the other graphs are built here, to fit their heads
-        check_outputs(model, spec.files["onnx"], options.model_dir, is_nms_given="nms" in file.nms)
+        model = checked(model, spec, options.model_dir, is_nms_given="nms" in file.nms)
     return model, options
 
 
@@ -113,10 +113,10 @@ def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
     labels = options.labels or file.labels
     names = read_labels(labels) if isinstance(labels, Path) else labels
     files = {}
-    checked = {}
+    hashes = {}
     for role, source in sources.items():
         if isinstance(source, RemoteFile):
-            files[role], checked[role] = obtain(source, options.model_dir)
+            files[role], hashes[role] = obtain(source, options.model_dir)
         else:
             _refuse_foreign(source)
             files[role] = source
@@ -127,7 +127,7 @@ def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
         family,
         names,
         options.input_size,
-        checked=checked,
+        checked=hashes,
         labels_origin=str(origin),
         cache_dir=options.model_dir,
         task=task,

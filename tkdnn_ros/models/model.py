@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
     from tkdnn_ros.models.exported import ExportedTensors
 
-CONVERTER_VERSION = 2
+CONVERTER_VERSION = 3
 """Raise it when the same files give another graph, so that cached engines are rebuilt."""
 
 

@@ -64,7 +64,9 @@ def test_a_class_list_may_start_with_the_background(tmp_path, first):
 def test_scores_have_no_background_where_each_channel_is_named(tmp_path):
     path = write_export(tmp_path, "scores_boxes")
     path.with_suffix(".names").write_text("\n".join(["black", *LABELS]))
-    with Detector(path, family="scores_boxes", backend="cpu", model_dir=tmp_path) as detector:
+    stated = path.with_suffix(".yaml")
+    stated.write_text(f"version: 1\nfiles: {{onnx: {path.name}}}\npreprocess: {{scale: 1, mean: 127, std: 128}}")
+    with Detector(stated, family="scores_boxes", backend="cpu", model_dir=tmp_path) as detector:
         [found] = detector.detect([scene("scores_boxes", ("red", 1, 1))[0]])
     assert sorted(found.class_name) == ["black"] * 63 + ["red"]
 

@@ -94,7 +94,7 @@ def test_refuses_an_input_that_is_no_image_of_floats(tmp_path, image, kind, phra
 
 
 @pytest.mark.parametrize("operator", ["NonMaxSuppression", "EfficientNMS_TRT"])
-def test_refuses_nms_in_the_graph_with_the_command_to_export_again(tmp_path, operator):
+def test_refuses_nms_with_no_table_before_it_with_the_command_to_export_again(tmp_path, operator):
     g = Graph()
     path = g.save(tmp_path / "best.onnx", {"output": getattr(g, operator)(g.input("images", [1, 3, 32, 32]))})
     with pytest.raises(TkdnnError, match=f"{operator}.*nms=False.*--grid"):

@@ -187,7 +187,6 @@ def test_class_numbers_past_the_class_list_are_refused(tmp_path):
         ("segment", None, "task: pose", "says that its task is segment"),
         ("obb", None, "task: detect", "says that its task is obb"),
         ("obb", None, "preprocess: {resize: stretch}", "need a letterbox"),
-        ("obb", {**ULTRALYTICS, "task": "obb", "args": "{'nms': True}"}, "", "does NMS inside"),
         ("obb", {**ULTRALYTICS, "task": "classify"}, "", "its task is classify"),
         ("pose", None, "keypoints: [17, 3]", "a row has 58 values"),
         ("pose", None, "output: output0", "output has no meaning"),

@@ -6,7 +6,6 @@ import pytest
 
 from support.data import coco_images
 from tkdnn_ros import Detector
-from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.perception.oriented import oriented_iou
 
 pytestmark = pytest.mark.slow
@@ -154,13 +153,22 @@ def test_gives_ultralytics_depth(seeded, tmp_path, dynamic):
 
 
 @pytest.mark.parametrize(
-    ("config", "settings", "phrase"),
+    ("config", "settings"),
     [
-        ("yolo11n-obb.yaml", {"nms": True}, "NMS"),
-        ("yolov8n.yaml", {"nms": True}, "NMS"),
+        ("yolo11n.yaml", {}),
+        ("yolov8n-seg.yaml", DYNAMIC | {"batch": 2}),
+        ("yolov8n-pose.yaml", {}),
+        ("yolov8n-obb.yaml", {}),
     ],
+    ids=str,
 )
-def test_refuses_its_other_exports(seeded, tmp_path, config, settings, phrase):
-    path = seeded(config).export(format="onnx", imgsz=SIDE, **settings)
-    with pytest.raises(TkdnnError, match=f"(is a|does) {phrase}"):
-        Detector(path, backend="cpu", model_dir=tmp_path)
+def test_an_export_with_nms_gives_the_plain_ones_boxes(seeded, tmp_path, config, settings):
+    model = seeded(config)
+    results = []
+    for more in ({}, {"nms": True}):
+        path = model.export(format="onnx", imgsz=SIDE, **settings, **more)
+        with Detector(path, backend="cpu", model_dir=tmp_path, threshold=1e-6, max_detections=20) as detector:
+            results += detector.detect([wide_image()])
+    plain, cut = results
+    assert len(plain) > 0 and cut.class_name == plain.class_name
+    np.testing.assert_allclose(cut.xyxy, plain.xyxy, atol=0.01)

@@ -305,7 +305,7 @@ _DFINE_PLAIN = ("dfine", "deim", "deimv2_atto", "deimv2_femto", "deimv2_pico", "
 _DFINE_NORMALISED = ("deimv2_s", "deimv2_m", "deimv2_l", "deimv2_x")
 """Their backbones are vision transformers, which take ImageNet's mean and std."""
 
-_DFINES = tuple(
+DFINES = tuple(
     Family(
         (name,),
         "labels [N], boxes [N, 4] and scores [N]",
@@ -448,6 +448,6 @@ CENTERNET = Family(
 
 FAMILIES = {
     name: family
-    for family in (YOLOX, YOLOV5, YOLOV8, YOLOV10, DETR, RTDETR, RFDETR, SCORES_BOXES, SSD, CENTERNET, *_DFINES)
+    for family in (YOLOX, YOLOV5, YOLOV8, YOLOV10, DETR, RTDETR, RFDETR, SCORES_BOXES, SSD, CENTERNET, *DFINES)
     for name in family.names
 }

@@ -20,13 +20,12 @@ from onnx import external_data_helper as external
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.evaluate import EvaluationError, Tensors, evaluate
 from tkdnn_ros.models.graph_builder import BATCH, IR_VERSION, OPSET
-from tkdnn_ros.models.onnx_export import rewrite, walk
+from tkdnn_ros.models.onnx_export import postprocessing, rewrite, walk
 from tkdnn_ros.models.onnx_export.probe import (
     EXPORT_WITHOUT_NMS,
     OnnxProbe,
     OutputStats,
     Shape,
-    holds_oriented_nms,
     image_size,
     weight_file,
 )
@@ -112,14 +111,6 @@ def _tidy(model: onnx.ModelProto, path: Path, input_size: Shape | None) -> bool:
     """Makes the rewrites that need no trial, and returns whether the input was NHWC."""
     graph = model.graph
     notes = _metadata(model)
-    if holds_oriented_nms(notes):
-        raise TkdnnError(f"{path}: it does NMS inside the graph, where threshold cannot reach it. {EXPORT_WITHOUT_NMS}")
-    for node in walk.all_nodes(graph):
-        if node.op_type == "NonMaxSuppression" or "NMS" in node.op_type:
-            raise TkdnnError(
-                f"{path}: node {node.name!r} ({node.op_type}) does NMS inside the graph, "
-                f"where threshold and nms_iou cannot reach it. {EXPORT_WITHOUT_NMS}"
-            )
     # Old exports list their weights as inputs too, which IR version 3 demands.
     weights = {tensor.name for tensor in graph.initializer}
     walk.keep(graph.input, lambda value: value.name not in weights)
@@ -130,9 +121,11 @@ def _tidy(model: onnx.ModelProto, path: Path, input_size: Shape | None) -> bool:
     try:
         walk.sort_nodes(graph)
         walk.to_float32(graph)
+        postprocessing.spare_scores(graph)
         walk.remove_no_ops(graph)
     except (graphlib.CycleError, ValueError, IndexError) as error:
         raise TkdnnError(f"{path}: the graph is damaged. Export it again. {error}") from error
+    postprocessing.cut_before_nms(graph, notes, path)
     if notes.get("task") == "semantic" and len(graph.output) == 1:
         rewrite.expose_logits(graph)
     was_channels_last = rewrite.put_channels_first(graph)

@@ -1,27 +1,38 @@
-"""Checks that an export's outputs make sense for its family, by running it on real photographs.
+"""Checks that an export's outputs make sense for its family and its input, by running it on real photographs.
 
 Noise would not do, since it holds no objects. A model that has passed is noted, and is not run again.
 """
 
 import hashlib
+import json
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+import cv2
 import numpy as np
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.head import IGNORED, Head, HeadLevel, Nms, Tensor, activate, decode_boxes, read_view
-from tkdnn_ros.models.model import Model
+from tkdnn_ros.models.head import IGNORED, Activation, Head, HeadLevel, Nms, Tensor, activate, decode_boxes, read_view
+from tkdnn_ros.models.model import Model, ModelSpec
+from tkdnn_ros.models.onnx_export.families import DFINES, SCORES_BOXES, Family
+from tkdnn_ros.models.onnx_export.identify import named_family
+from tkdnn_ros.models.onnx_export.input_trial import IMAGENET, INPUTS, UNIT, Image, Predictions, best_inputs, with_input
 from tkdnn_ros.models.onnx_export.task_heads import map_problem
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.system.files import photographs_dir
+from tkdnn_ros.system.staging import replacing
+
+if TYPE_CHECKING:
+    import onnx
 
 log = logging.getLogger(__name__)
 
-_VERSION = 1
+_VERSION = 2
 """Raise it when the same model could get another verdict."""
 _BEST_ROWS = 100
 _ROUNDING = 0.01
@@ -29,32 +40,50 @@ _CONFIDENT = 0.3
 _DUPLICATE_IOU = 0.7
 _FEW_BOXES = 8
 _FIX = "Check the family, or export the model again with its own box decoding and score activation."
+_STATE_INPUT = "Give its training's input in a model file, such as `preprocess: {scale: 1/255, mean: 0, std: 1}`."
 
 
 @dataclass(frozen=True)
-class _Decoded:
-    """Every row of the head, for one image."""
+class _Verdict:
+    """What is kept of a model that has passed."""
 
-    xyxy: Tensor
-    score: Tensor
-    """Of the row's best class."""
-    channel: Tensor
-    factors: tuple[float, float]
-    """The lowest and the highest of all scores and objectness values."""
+    input_name: str = ""
+    """The one of `INPUTS` that replaces its family's, or nothing."""
+    warning: str = ""
+    """For each start."""
 
 
-def check_outputs(model: Model, path: Path, cache_dir: Path, is_nms_given: bool) -> None:
-    """Refuses a model whose scores, boxes or map cannot be what its head takes them for."""
+def checked(model: Model, spec: ModelSpec, cache_dir: Path, is_nms_given: bool) -> Model:
+    """The model, with the input that a trial has found if its own was in doubt.
+
+    It refuses one whose input stays unknown, or whose scores, boxes or map cannot be what its head takes them for.
+    """
     head = model.head
-    reading = (head.corners, head.nms, head.score_activation, len(head.class_ids), head.map, is_nms_given)
+    reading = (head.corners, head.nms, head.score_activation, head.class_ids, head.map, is_nms_given)
     levels = [(level.priors[0].tolist(), level.scores) for level in head.levels]
-    subject = repr((_VERSION, model.network.digest, model.preprocess, reading, levels))
+    feeding = (model.preprocess, spec.family, spec.has_preprocess, "person" in model.labels)
+    subject = repr((_VERSION, model.network.digest, feeding, reading, levels))
     passed = cache_dir / "surveys" / f"{hashlib.sha256(subject.encode()).hexdigest()}.passed"
-    if passed.exists():
-        return
-    results = _run_on_photographs(model)
-    with np.errstate(all="ignore"):
-        predictions = [_decode(outputs, head, level) for outputs in results for level in head.levels]
+    try:
+        verdict = _Verdict(**json.loads(passed.read_bytes()))
+    except (OSError, ValueError, TypeError):
+        verdict = _examine(model, spec, is_nms_given)
+        with suppress(OSError), replacing(passed) as scratch:  # a read-only robot just starts more slowly
+            scratch.write_text(json.dumps(asdict(verdict)))
+    if verdict.warning:
+        log.warning("%s %s", spec.files["onnx"], verdict.warning)
+    if not verdict.input_name:
+        return model
+    preprocess = with_input(model.preprocess, verdict.input_name)
+    return replace(model, preprocess=preprocess, network=replace(model.network, preprocess=preprocess))
+
+
+def _examine(model: Model, spec: ModelSpec, is_nms_given: bool) -> _Verdict:
+    head = model.head
+    graph = model.network.make_graph()
+    photographs = [np.asarray(cv2.imread(str(file))) for file in sorted(photographs_dir().glob("*.jpg"))]
+    results = _run(model, graph, photographs, model.preprocess)
+    predictions = [_decode(outputs, head, level) for outputs in results for level in head.levels]
     if head.is_dense:
         problem = map_problem(results, head)
     else:
@@ -62,37 +91,105 @@ def check_outputs(model: Model, path: Path, cache_dir: Path, is_nms_given: bool)
     if not problem and head.nms is Nms.NONE and not is_nms_given:
         problem = _nms_problem(predictions)
     if problem:
-        raise TkdnnError(f"{path}: on the package's photographs, {problem}")
-    if predictions and "person" in model.labels and max(each.score.max() for each in predictions) < _CONFIDENT / 3:
-        log.warning(
-            "%s finds nothing in a portrait, though it has the class person. Check its family and preprocess.", path
+        raise TkdnnError(f"{spec.files['onnx']}: on the package's photographs, {problem}")
+    if head.is_dense:
+        return _Verdict()
+    _refuse_rounded_scores(graph, head, spec.files["onnx"])
+    misses_person = "person" in model.labels and max(each.score.max() for each in predictions) < _CONFIDENT / 3
+    return _settle_input(model, graph, spec, misses_person)
+
+
+def _refuse_rounded_scores(graph: "onnx.ModelProto", head: Head, path: Path) -> None:
+    from tkdnn_ros.models.onnx_export.postprocessing import rounds_scores_away
+
+    outputs = {level.scores.output for level in head.levels}
+    if head.score_activation is Activation.NONE and any(rounds_scores_away(graph.graph, name) for name in outputs):
+        raise TkdnnError(
+            f"{path}: it was quantised with one scale for boxes and scores, which rounds the scores to nothing. "
+            "Use its FP32 export; for INT8, run `tkdnn calibrate` on that."
         )
-    with suppress(OSError):  # a read-only robot just starts more slowly
-        passed.parent.mkdir(parents=True, exist_ok=True)
-        passed.touch()
 
 
-def _run_on_photographs(model: Model) -> list[dict[str, Tensor]]:
-    import cv2
+def _settle_input(model: Model, graph: "onnx.ModelProto", spec: ModelSpec, misses_person: bool) -> _Verdict:
+    """The family's input stands, unless there is a reason to doubt it and another one clearly does better."""
+    family = named_family(spec.family) if spec.family else None
+    blind = "finds nothing in a portrait, though it has the class person. Check its family and preprocess."
+    if spec.has_preprocess or family is None:  # the model file says it, or the export's own metadata
+        if misses_person:  # only once, since an aerial or thermal model is right to
+            log.warning("%s %s", spec.files["onnx"], blind)
+        return _Verdict()
+    recipe = model.preprocess.recipe()
+    own = [name for name in INPUTS if with_input(model.preprocess, name).recipe() == recipe]
+    is_other_backbone = _backbone_input(graph, family) not in (None, *own)
+    if not (family is SCORES_BOXES or is_other_backbone or misses_person):
+        return _Verdict()
 
+    names = (UNIT, IMAGENET) if is_other_backbone else tuple(INPUTS)
+    best = best_inputs(partial(_predict, model, graph), model.preprocess, names)
+    if set(own) & set(best):
+        return _Verdict()
+    if len(best) == 1:
+        found = f"gets {best[0]}: on the package's photographs, that finds clearly more than the input of family"
+        return _Verdict(best[0], f"{found} {spec.family}. Check family, or give `preprocess` in a model file.")
+    unknown = (
+        f"{spec.files['onnx']}: its input is in doubt, and a trial on the package's photographs does not settle it."
+    )
+    if is_other_backbone:
+        raise TkdnnError(f"{unknown} Its backbone is not that of {spec.family}, so check family. Or: {_STATE_INPUT}")
+    if family is SCORES_BOXES and not best and model.head.class_ids[0] == IGNORED:
+        # A background channel marks the SSDs whose input this family has.
+        return _Verdict(
+            warning=f"does not say its input, so it gets an SSD's, from -1 to 1. If that is wrong: {_STATE_INPUT}"
+        )
+    if family is SCORES_BOXES or best:
+        raise TkdnnError(f"{unknown} {_STATE_INPUT}")
+    return _Verdict(warning=blind)
+
+
+def _backbone_input(graph: "onnx.ModelProto", family: Family) -> str | None:
+    """For D-FINE and its successors, the input that goes with the backbone in the graph, if that is a known one."""
+    from tkdnn_ros.models.onnx_export.walk import attributes
+
+    if family not in DFINES:
+        return None
+    image = graph.graph.input[0].name
+    stems = [
+        attributes(node).get("strides") for node in graph.graph.node if node.op_type == "Conv" and image in node.input
+    ]
+    if [16, 16] in stems:  # a vision transformer's patches
+        return IMAGENET
+    return UNIT if stems == [[2, 2]] else None  # HGNetv2's stem
+
+
+def _run(
+    model: Model, graph: "onnx.ModelProto", images: Sequence[Image], preprocess: Preprocess
+) -> list[dict[str, Tensor]]:
+    """The outputs for some BGR images, each stretched to the input."""
     from tkdnn_ros.models.evaluate import EvaluationError
     from tkdnn_ros.models.onnx_export.normalise import run_finite
 
-    preprocess = model.preprocess
     feeds = []
-    for file in sorted(photographs_dir().glob("*.jpg")):
-        image = cv2.imread(str(file), cv2.IMREAD_GRAYSCALE if preprocess.channels == "gray" else cv2.IMREAD_COLOR)
-        planes = cv2.split(cv2.resize(image, (preprocess.width, preprocess.height)))
+    for image in images:
+        resized = cv2.resize(image, (preprocess.width, preprocess.height))
+        planes = cv2.split(cv2.cvtColor(resized, cv2.COLOR_BGR2GRAY) if preprocess.channels == "gray" else resized)
         ordered = planes[::-1] if preprocess.channels == "rgb" else planes
         tensor = np.stack([levels[plane] for levels, plane in zip(preprocess.levels(), ordered, strict=True)])
         feeds.append({model.input_name: tensor[None]})
     try:
-        return run_finite(model.network.make_graph(), feeds)
+        return run_finite(graph, feeds)
     except EvaluationError as error:
         raise TkdnnError(f"{model.name} does not run on a photograph. Export it again. {error}") from error
 
 
-def _decode(outputs: Mapping[str, Tensor], head: Head, level: HeadLevel) -> _Decoded:
+def _predict(
+    model: Model, graph: "onnx.ModelProto", images: Sequence[Image], preprocess: Preprocess
+) -> list[Predictions]:
+    (level,) = model.head.levels  # each family of exports has one
+    return [_decode(outputs, model.head, level) for outputs in _run(model, graph, images, preprocess)]
+
+
+@np.errstate(all="ignore")
+def _decode(outputs: Mapping[str, Tensor], head: Head, level: HeadLevel) -> Predictions:
     rows = np.arange(len(level.priors))
     raw = read_view(outputs, level, level.scores, rows, 1 if level.class_index else len(head.class_ids))
     scores = activate(head.score_activation, raw)
@@ -108,10 +205,10 @@ def _decode(outputs: Mapping[str, Tensor], head: Head, level: HeadLevel) -> _Dec
         scores = np.where(np.array(head.class_ids) == IGNORED, 0, scores)
         channel = scores.argmax(axis=1).astype(np.float32)
     boxes = decode_boxes(read_view(outputs, level, level.boxes, rows, 4), level.priors, head)
-    return _Decoded(boxes, (objectness * scores).max(axis=1), channel, factors)
+    return Predictions(boxes, (objectness * scores).max(axis=1), channel, factors)
 
 
-def _score_problem(predictions: list[_Decoded], head: Head) -> str:
+def _score_problem(predictions: list[Predictions], head: Head) -> str:
     lowest = min(each.factors[0] for each in predictions)
     highest = max(each.factors[1] for each in predictions)
     if lowest < -_ROUNDING or highest > 1 + _ROUNDING:
@@ -127,7 +224,7 @@ def _score_problem(predictions: list[_Decoded], head: Head) -> str:
     return ""
 
 
-def _box_problem(predictions: list[_Decoded], preprocess: Preprocess) -> str:
+def _box_problem(predictions: list[Predictions], preprocess: Preprocess) -> str:
     size = np.array([preprocess.width, preprocess.height] * 2)
     best = (
         np.concatenate([each.xyxy[np.argsort(-each.score, kind="stable")[:_BEST_ROWS]] for each in predictions]) / size
@@ -143,7 +240,7 @@ def _box_problem(predictions: list[_Decoded], preprocess: Preprocess) -> str:
     return ""
 
 
-def _nms_problem(predictions: list[_Decoded]) -> str:
+def _nms_problem(predictions: list[Predictions]) -> str:
     confident = 0
     duplicates = 0
     for each in predictions:

@@ -14,7 +14,7 @@ from typing import Any
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.system.staging import replacing
 
-PROBE_VERSION = 4
+PROBE_VERSION = 5
 """Raise it when the same file would give another probe."""
 
 Shape = tuple[int, ...]
@@ -133,10 +133,14 @@ def keypoint_shape(metadata: Mapping[str, str]) -> tuple[int, int] | None:
     return None
 
 
+def was_exported_with_nms(metadata: Mapping[str, str]) -> bool:
+    arguments = _literal(metadata.get("args", ""))
+    return isinstance(arguments, dict) and arguments.get("nms") is True
+
+
 def holds_oriented_nms(metadata: Mapping[str, str]) -> bool:
     """Whether the graph suppresses oriented boxes itself. No operator shows that."""
-    arguments = _literal(metadata.get("args", ""))
-    return metadata.get("task") == "obb" and isinstance(arguments, dict) and arguments.get("nms") is True
+    return metadata.get("task") == "obb" and was_exported_with_nms(metadata)
 
 
 def _literal(text: str) -> Any:

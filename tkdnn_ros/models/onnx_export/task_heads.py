@@ -22,7 +22,7 @@ from tkdnn_ros.models.onnx_export.families import (
     Family,
     decoded_priors,
 )
-from tkdnn_ros.models.onnx_export.probe import OutputStats, keypoint_shape
+from tkdnn_ros.models.onnx_export.probe import OutputStats, keypoint_shape, was_exported_with_nms
 
 _OF_CLASSES = (Meaning.LOGITS, Meaning.PROBABILITIES, Meaning.CLASSES)
 
@@ -73,7 +73,9 @@ def _read_table(
         boxes = TensorView(table.name, 0, second)
         scores = TensorView(table.name, 4 * second, second)
         extras = TensorView(table.name, (4 + classes) * second, second)
-        return Head((HeadLevel(decoded_priors(export, table.transposed), boxes, scores),), class_ids, extras=extras)
+        level = HeadLevel(decoded_priors(export, table.transposed), boxes, scores)
+        corners = task != "obb" and was_exported_with_nms(export.metadata) and table.transposed.holds_corners
+        return Head((level,), class_ids, corners=corners, extras=extras)
     if is_ranked:
         priors = scaling_priors(first, *(export.size if table.is_normalised else (1, 1)))
         level = HeadLevel(priors, column(0), column(4), class_index=column(5))

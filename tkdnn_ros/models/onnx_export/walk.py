@@ -148,7 +148,7 @@ def keep_outputs(graph: onnx.GraphProto, names: Collection[str]) -> None:
     needed = set(names)
     for node in reversed(graph.node):
         if not needed.isdisjoint(node.output):
-            needed |= _reads(node)
+            needed |= reads(node)
     keep(graph.node, lambda node: not needed.isdisjoint(node.output))
     keep(graph.initializer, lambda tensor: tensor.name in needed)
 
@@ -156,7 +156,7 @@ def keep_outputs(graph: onnx.GraphProto, names: Collection[str]) -> None:
 def sort_nodes(graph: onnx.GraphProto) -> None:
     """Puts each node after those that it reads from. Half-precision converters append their casts at the end."""
     maker = {name: index for index, node in enumerate(graph.node) for name in node.output if name}
-    sources = [{maker[name] for name in _reads(node) if name in maker} for node in graph.node]
+    sources = [{maker[name] for name in reads(node) if name in maker} for node in graph.node]
     if any(source >= index for index, some in enumerate(sources) for source in some):
         order = graphlib.TopologicalSorter({index: sorted(some) for index, some in enumerate(sources)})
         nodes = [graph.node[index] for index in order.static_order()]
@@ -164,11 +164,11 @@ def sort_nodes(graph: onnx.GraphProto) -> None:
         graph.node.extend(nodes)
 
 
-def _reads(node: onnx.NodeProto) -> set[str]:
+def reads(node: onnx.NodeProto) -> set[str]:
     """The node's inputs, and what the bodies of its branches and loops take from outside."""
     names = set(node.input)
     for body in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
-        names.update(*map(_reads, body.node), (value.name for value in body.output))
+        names.update(*map(reads, body.node), (value.name for value in body.output))
     return names - {""}
 
 
