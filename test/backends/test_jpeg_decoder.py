@@ -10,7 +10,7 @@ from support import bags, toy
 from support.bags import FRONT, REAR
 from support.ros import NodeProcess, Probe, compressed_message, squares_of
 from tkdnn_ros import Detector, Frame, TkdnnError
-from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, nvjpeg_library
+from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, library_names, nvjpeg_library
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import DeviceFrame
 from tkdnn_ros.images.compressed import decode_jpeg_frame
@@ -229,3 +229,8 @@ def test_frames_of_many_threads_keep_their_own_pixels(gpu_jpeg):
     with ThreadPoolExecutor(8) as threads:
         for frame, data in zip(threads.map(gpu_jpeg, pictures), pictures, strict=True):
             assert np.abs(frame.to_bgr().astype(int) - opencv(data)).mean() < 1.5
+
+
+@pytest.mark.parametrize(("driver", "majors"), [(11, []), (12, ["12"]), (13, ["13", "12"])])
+def test_no_nvjpeg_is_newer_than_the_driver(driver, majors):
+    assert [name.rpartition(".")[2] for name in library_names(driver)] == majors

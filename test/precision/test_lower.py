@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
-from support import deep_toy, fusions, toy
+from support import deep_toy, fusions, toy, toy_tasks
 from support.calibrations import write_scales
 from support.darknet import write_seeded
 from support.exported import write_centernet_export, write_ssd_export
@@ -235,3 +235,11 @@ def test_typed_graphs_of_exported_models_build(name, tmp_path):
     else:
         given = {"weights": write_ssd_export(tmp_path, 20)}
     assert_typed_graphs_build({"model": name, **given}, tmp_path)
+
+
+def test_a_depth_model_whose_first_layers_cannot_be_found_names_the_cause(tmp_path):
+    model, options = load_model({"model": toy_tasks.write_task(tmp_path, "depth"), "model_dir": tmp_path})
+    graph = model.network.make_graph()
+    graph.graph.node[-1].op_type = "NoSuchOperator"
+    with pytest.raises(TkdnnError, match=r"first layers stay in FP32.*NoSuchOperator.*precision fp32"):
+        lower(replace(model.network, make_graph=lambda: graph), options, typed=True)

@@ -63,7 +63,7 @@ def decoder_name(options: Options) -> str:
     if options.backend == "cpu" or not has_nvidia_gpu():
         problem = "the model runs on the CPU. Use"
     elif nvjpeg_library() is None:
-        problem = "CUDA's nvJPEG library is not installed. Install it (libnvjpeg.so.12 or .13), or use"
+        problem = "CUDA's nvJPEG library is not installed. Install the one for the driver's CUDA version, or use"
     else:
         return "gpu"
     if options.jpeg_decoder == "gpu":

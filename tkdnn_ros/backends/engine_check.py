@@ -34,7 +34,7 @@ from tkdnn_ros.system.files import photographs_dir
 log = logging.getLogger(__name__)
 
 _TENSOR_LIMIT = 0.25
-_QUERY_TENSOR_LIMIT = 0.75  # an empty query's logits drift too
+QUERY_TENSOR_LIMIT = 0.75  # an empty query's logits drift too
 _LONE_LIMIT = 0.5
 _SURE = 0.5
 _FAINT = 0.1
@@ -250,7 +250,7 @@ def measure_mismatch(
     for pair in zip(actual, expected, strict=True):
         first, second = (decode(outputs, head, nms_config) for outputs in pair)
         lone += _are_lone(first, second) + _are_lone(second, first)
-    limit = _QUERY_TENSOR_LIMIT if has_queries else _TENSOR_LIMIT
+    limit = QUERY_TENSOR_LIMIT if has_queries else _TENSOR_LIMIT
     return Mismatch(error, output, limit, len(lone), sum(lone))
 
 

@@ -20,6 +20,8 @@ from tkdnn_ros.models.onnx_export.walk import make_node
 # Sums of squares overflow in FP16, and sampling positions need more than its 11 bits.
 _KEPT_IN_FP32 = ("GridSample", "LayerNormalization")
 
+_UNDER_THE_ROOT = ("Add", "Cast", "ReduceMean", "ReduceSum")
+
 _WEIGHTED = ("Conv", "ConvTranspose", "Gemm", "MatMul")
 
 
@@ -33,6 +35,8 @@ def to_half(
     float16 = _converter("float16")
     editor = _converter("onnx_model").OnnxModel
     kept = _nodes_before(model.graph, set(decoded_outputs), back_to=_WEIGHTED)
+    squares = set(sums_of_squares(model.graph))
+    kept += [_name_as_kept(node) for node in model.graph.node if node.output[0] in squares]
     kept_ends = list(decoded_outputs)
     if fp32_until:
         kept += _nodes_before(model.graph, {fp32_until})
@@ -66,10 +70,34 @@ def _nodes_before(graph: onnx.GraphProto, tensors: set[str], back_to: Sequence[s
     names = []
     for node in reversed(graph.node):
         if node.op_type not in back_to and not tensors.isdisjoint(node.output):
-            node.name = f"{node.output[0]}/fp32"
-            names.append(node.name)
+            names.append(_name_as_kept(node))
             tensors.update(node.input if node.op_type != "Shape" else ())
     return names
+
+
+def _name_as_kept(node: onnx.NodeProto) -> str:
+    node.name = f"{node.output[0]}/fp32"
+    return str(node.name)
+
+
+def sums_of_squares(graph: onnx.GraphProto) -> list[str]:
+    """The tensors from the square to the root, in each layer norm or RMS norm that an export spells out.
+
+    In FP16 the square of any value over 256 is infinite, and the norm then gives zeros with no sign of a fault.
+    """
+    makers = {node.output[0]: node for node in graph.node if node.op_type != "Constant"}
+    tensors = []
+    for root in (node for node in graph.node if node.op_type == "Sqrt"):
+        chain = [root]
+        while sources := [makers[name] for name in chain[-1].input if name in makers]:
+            chain.append(sources[0])
+            if sources[0].op_type not in _UNDER_THE_ROOT:
+                break
+        last = chain[-1]
+        is_square = last.op_type == "Pow" or (last.op_type == "Mul" and last.input[0] == last.input[1])
+        if is_square:
+            tensors += [each.output[0] for each in chain if each.op_type != "Cast"]
+    return tensors
 
 
 def multiplications(model: onnx.ModelProto, inputs: Mapping[str, tuple[int, ...]]) -> dict[str, int]:

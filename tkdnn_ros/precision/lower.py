@@ -33,10 +33,17 @@ def fp32_share(network: Network, options: Options) -> float:
 
 def fp32_until(network: Network, options: Options) -> str | None:
     """The tensor at which that share ends, or None where the network starts in FP16."""
+    from tkdnn_ros.models.evaluate import EvaluationError
     from tkdnn_ros.precision.half import last_layer_within
 
     share = fp32_share(network, options)
-    return last_layer_within(share, network.make_graph(), network.inputs) if share else None
+    try:
+        return last_layer_within(share, network.make_graph(), network.inputs) if share else None
+    except EvaluationError as error:
+        raise TkdnnError(
+            f"{network.name}: a depth model's first layers stay in FP32, and the run on the CPU that finds them "
+            f"failed ({error}). Use precision fp32, or export the model again with opset=17."
+        ) from error
 
 
 def lower(network: Network, options: Options, typed: bool = False) -> "onnx.ModelProto":

@@ -42,6 +42,13 @@ def widened(arguments: tuple[Any, ...]) -> list[Any]:
     return [ctypes.c_void_p(each) if isinstance(each, int) else each for each in arguments]
 
 
+def cuda_major() -> int:
+    """The major version of the newest CUDA whose code the driver runs, such as 12."""
+    version = ctypes.c_int()
+    call("cuDriverGetVersion", ctypes.byref(version))
+    return version.value // 1000
+
+
 def device_of(address: int) -> int | None:
     """The number of the GPU whose memory this is, or None if CUDA does not know the address."""
     number = ctypes.c_int()

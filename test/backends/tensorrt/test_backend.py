@@ -241,3 +241,14 @@ def test_fp16_does_not_round_boxes_that_the_graph_has_decoded(gpu_options, tmp_p
     picture = toy_onnx.scene("shifted", ("red", 6, 3))[0]
     with Detector(**options, **gpu_options) as half, Detector(**options, backend="cpu") as exact:
         assert_same_boxes(half.detect([picture])[0], exact.detect([picture])[0], pixels=0.001)
+
+
+def test_without_a_capture_as_on_a_dla_each_batch_is_enqueued(toy_options, monkeypatch, caplog):
+    from tkdnn_ros.backends.tensorrt.runner import TensorRtRunner
+
+    monkeypatch.setattr(TensorRtRunner, "can_capture", False)
+    with Detector(**toy_options) as detector:
+        assert not any(graph.captured for each in detector.backend._graph_sets for graph in each.graphs.values())
+        for number in range(4):
+            assert_numbered(number, detector.detect([numbered(9)[0], numbered(number)[0]])[1])
+    assert "cannot be captured" not in caplog.text

@@ -179,6 +179,21 @@ def test_a_damaged_file_reads_as_no_timings(tmp_path, damage):
     assert read_timings(path) == b""
 
 
+def test_only_an_engine_that_passes_its_check_leaves_timings(tmp_path):
+    def refuse(_engine):
+        raise TkdnnError("a wrong engine")
+
+    def build():
+        return BuiltEngine(PLAN, timings=TIMINGS)
+
+    (path,) = timing_cache_paths([tmp_path], KEY)
+    with pytest.raises(TkdnnError, match="a wrong engine"):
+        EngineCache([tmp_path], "net", KEY, bytes, refuse).obtain(build, True, Event())
+    assert not path.exists()
+    obtain(tmp_path, build=build)
+    assert read_timings(path) == TIMINGS
+
+
 def test_a_file_past_the_limit_is_started_anew(tmp_path, monkeypatch):
     write_timings(tmp_path / "fp16.timings", TIMINGS)
     monkeypatch.setattr(timing_cache, "MAX_TIMINGS_BYTES", len(TIMINGS) - 1)

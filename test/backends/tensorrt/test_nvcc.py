@@ -31,11 +31,17 @@ def test_numpy_lays_the_structs_out_as_nvcc_does(tmp_path):
 
 def test_a_shipped_cubin_is_used_and_a_cut_off_one_is_not(tmp_path):
     own, shipped = tmp_path / "own", tmp_path / "shipped"
-    code = nvcc.cubin("preprocess", "sm_87", [shipped])
-    assert nvcc.cubin("preprocess", "sm_87", [own, shipped]) == code
+    code = nvcc.cubin("preprocess", "sm_87", 13, [shipped])
+    assert nvcc.cubin("preprocess", "sm_87", 13, [own, shipped]) == code
     assert not own.exists()
 
     (path,) = shipped.iterdir()
     path.write_bytes(code[:1000])
-    assert len(nvcc.cubin("preprocess", "sm_87", [own, shipped])) == len(code)
+    assert len(nvcc.cubin("preprocess", "sm_87", 13, [own, shipped])) == len(code)
     assert (own / path.name).exists()
+
+
+def test_a_cubin_made_under_cuda_13_is_not_given_to_a_driver_for_12(tmp_path):
+    for major in (13, 12, 13):
+        nvcc.cubin("finish", "sm_87", major, [tmp_path])
+    assert sorted(path.name.split("-")[2] for path in tmp_path.iterdir()) == ["cuda12", "cuda13"]

@@ -97,7 +97,7 @@ class TensorRtBackend:
     def __init__(self, model: Model, options: Options, cancel: Event | None = None) -> None:
         self._gpu = gpu = Gpu(options.device)
         for name in kernel_names(model):  # a missing nvcc must not cost the minutes of an engine build
-            cubin(name, gpu.architecture, cache_folders(options))
+            cubin(name, gpu.architecture, cuda_driver.cuda_major(), cache_folders(options))
         self.runner = runner = TensorRtRunner(model.network, options, cancel, gpu)
         self._waiter = Waiter()
         self._pins = Pins()
@@ -187,7 +187,7 @@ class TensorRtBackend:
         blank = BatchItem(Frame.from_array(np.zeros((1, 1), np.uint8)), nms_config)
         buffers.upload([blank] * runner.max_batch, runner.stream)
         for batch in range(1, runner.max_batch + 1):
-            graph = CudaGraph(runner.stream, partial(self._enqueue, buffers, batch))
+            graph = CudaGraph(runner.stream, partial(self._enqueue, buffers, batch), runner.can_capture)
             self._graph_sets[-1].graphs[batch] = graph
             self._parts.callback(graph.close)
 

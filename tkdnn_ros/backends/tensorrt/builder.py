@@ -13,13 +13,13 @@ from threading import Event
 from typing import Any
 
 from tkdnn_ros.backends.tensorrt import compat
-from tkdnn_ros.backends.tensorrt.cache import BuiltEngine, TimingCache
+from tkdnn_ros.backends.tensorrt.cache import BuiltEngine, read_timings
 from tkdnn_ros.errors import CancelledError, TkdnnError
 from tkdnn_ros.system.processes import ChildDiedError, Worker
 
 log = logging.getLogger(__name__)
 
-BUILDER_VERSION = 2
+BUILDER_VERSION = 3
 """Raise it when the same graph gives another engine, so that cached engines are rebuilt."""
 
 _WEIGHTED = ("CONVOLUTION", "DECONVOLUTION", "MATRIX_MULTIPLY", "FULLY_CONNECTED")
@@ -40,8 +40,10 @@ class BuildSettings:
     """As for `Network`."""
     fp32_until: str | None = None
     """All from the inputs to this tensor stays in FP32."""
+    fp32_tensors: Sequence[str] = ()
+    """The layer that makes each of these stays in FP32."""
     timing_caches: Sequence[str] = ()
-    """The files of earlier builds' timings. The first is written to."""
+    """The files of earlier builds' timings."""
 
 
 def batch_ranges(max_batch: int) -> list[tuple[int, int]]:
@@ -77,16 +79,27 @@ def build_engine(trt: Any, onnx_bytes: bytes, settings: BuildSettings) -> BuiltE
     elif any(tensor.shape[0] < 0 for tensor in inputs):
         _add_profiles(builder, config, inputs, settings.max_batch)
 
-    timings = TimingCache(config, list(map(Path, settings.timing_caches))) if settings.timing_caches else None
+    timings = config.create_timing_cache(b"") if settings.timing_caches else None
+    if timings is not None:
+        _add_timings(config, timings, settings.timing_caches)
+        config.set_timing_cache(timings, False)
     plan = builder.build_serialized_network(network, config)
     if plan is None:
         raise TkdnnError(
             f"TensorRT {trt.__version__} cannot build it in {settings.precision} ({logger.take_errors()}). "
             "Free some memory, or try a smaller max_batch or another precision."
         )
-    if timings:
-        timings.save()
-    return BuiltEngine(bytes(plan), gpu_fallback)
+    if timings is None:
+        return BuiltEngine(bytes(plan), gpu_fallback)
+    _add_timings(config, timings, settings.timing_caches[:1])  # a build of another model may have ended meanwhile
+    return BuiltEngine(bytes(plan), gpu_fallback, bytes(timings.serialize()))
+
+
+def _add_timings(config: Any, cache: Any, paths: Sequence[str]) -> None:
+    """Adds what these files hold to one of TensorRT's timing caches."""
+    for path in paths:
+        if (timings := read_timings(Path(path))) and (stored := config.create_timing_cache(timings)) is not None:
+            cache.combine(stored, False)  # it refuses what another device or release has measured
 
 
 def _lower_precision(trt: Any, network: Any, config: Any, inputs: list[Any], settings: BuildSettings) -> None:
@@ -99,11 +112,15 @@ def _lower_precision(trt: Any, network: Any, config: Any, inputs: list[Any], set
     for tensor in outputs if settings.fp32_until else inputs + outputs:
         if tensor.name not in settings.decoded_outputs:
             tensor.dtype = trt.float16
-    if settings.decoded_outputs or settings.fp32_until:
+    if settings.decoded_outputs or settings.fp32_until or settings.fp32_tensors:
         config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
         _keep_in_fp32(trt, network, set(settings.decoded_outputs), back_to=_WEIGHTED)
     if settings.fp32_until:
         _keep_in_fp32(trt, network, {settings.fp32_until})
+    for layer in map(network.get_layer, range(network.num_layers)):
+        if layer.num_outputs == 1 and layer.get_output(0).name in settings.fp32_tensors:
+            layer.precision = trt.float32
+            layer.set_output_type(0, trt.float32)
 
 
 def _add_profiles(builder: Any, config: Any, inputs: list[Any], max_batch: int) -> None:

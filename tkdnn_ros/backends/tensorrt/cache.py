@@ -13,7 +13,7 @@ import math
 import re
 import time
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -35,7 +35,6 @@ _MAX_HEADER_BYTES = 1 << 20
 MAX_TIMINGS_BYTES = 256 << 20
 """A file that has outgrown this is started anew."""
 _CHECKSUM_BYTES = 4
-_LOCK_TIMEOUT_S = 30
 
 
 class UnusableEngineError(Exception):
@@ -49,6 +48,8 @@ class BuiltEngine:
     plan: bytes
     gpu_fallback: tuple[str, ...] = ()
     """In a DLA engine, the layers that run on the GPU."""
+    timings: bytes = b""
+    """The timing cache that the build was given, with its own timings added."""
 
 
 @dataclass(frozen=True)
@@ -162,6 +163,7 @@ class EngineCache(Generic[T]):
                     f"the new engine for {self._name} is unusable: {error}. Run `tkdnn doctor`."
                 ) from error
             entry = self._store(built, self._check(engine))
+            self._store_timings(built.timings)
         log.info("Built %s in %.0f s.", entry.path, time.monotonic() - start)
         return Obtained(engine, entry, built=True)
 
@@ -206,6 +208,16 @@ class EngineCache(Generic[T]):
             file.write(_MAGIC + json.dumps(header).encode() + b"\n")
             file.write(built.plan)
         return entry
+
+    def _store_timings(self, timings: bytes) -> None:
+        """Only an engine that has passed its check leaves any: they would lead the next build to the same kernels.
+
+        A failure is passed over, since it only costs the next build time.
+        """
+        paths = timing_cache_paths(self._folders, self._key)
+        if timings and paths:
+            with suppress(OSError, TkdnnError):
+                write_timings(paths[0], timings)
 
     @contextmanager
     def _locked(self, cancel: Event) -> Iterator[None]:
@@ -279,31 +291,6 @@ def write_timings(path: Path, timings: bytes) -> None:
     """Replaces the file with this timing cache."""
     with replacing(path) as scratch:
         scratch.write_bytes(_checksum(timings) + timings)
-
-
-class TimingCache:
-    """Gives a build the timings in all of these files. `save` adds the build's own to the first."""
-
-    def __init__(self, config: Any, paths: Sequence[Path]) -> None:
-        self._config = config
-        self._paths = paths
-        self._cache = config.create_timing_cache(b"")
-        for path in paths:
-            self._add(path)
-        config.set_timing_cache(self._cache, False)
-
-    def save(self) -> None:
-        """Writes the file. A failure is passed over, since it only costs the next build time."""
-        from filelock import FileLock
-
-        path = self._paths[0]
-        with suppress(OSError, TkdnnError), FileLock(path.with_name(f".{path.name}.lock"), _LOCK_TIMEOUT_S):
-            self._add(path)  # a build of another model may have ended meanwhile
-            write_timings(path, bytes(self._cache.serialize()))
-
-    def _add(self, path: Path) -> None:
-        if (timings := read_timings(path)) and (stored := self._config.create_timing_cache(timings)) is not None:
-            self._cache.combine(stored, False)  # it refuses what another device or release has measured
 
 
 def _checksum(timings: bytes) -> bytes:

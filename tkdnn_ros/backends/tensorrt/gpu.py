@@ -200,17 +200,17 @@ class Pins:
 
 
 class CudaGraph:
-    """Replays what `enqueue` puts on the stream. Where that cannot be captured, it calls `enqueue` each time."""
+    """Replays what `enqueue` puts on the stream. Without a capture, it calls `enqueue` each time."""
 
-    def __init__(self, stream: Any, enqueue: Callable[[], None]) -> None:
+    def __init__(self, stream: Any, enqueue: Callable[[], None], capture: bool = True) -> None:
         self._driver = ctypes.CDLL("libcuda.so.1")
         self.stream = stream
         self._stream = ctypes.c_void_p(stream.handle)
         self._enqueue = enqueue
         enqueue()  # TensorRT finishes setting up in its first run, which a capture forbids
         stream.synchronize()
-        self._executable = self._capture()
-        if not self.captured:
+        self._executable = self._capture() if capture else ctypes.c_void_p()
+        if capture and not self.captured:
             log.warning("This engine cannot be captured as a CUDA graph, so each batch takes a little longer.")
 
     @property

@@ -18,10 +18,10 @@ import numpy as np
 from tkdnn_ros.errors import GpuError
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.compressed import decode_jpeg_frame, decode_smaller, has_restarts, size_if_tidy
-from tkdnn_ros.system.cuda_driver import call, create, primary_context, widened
+from tkdnn_ros.system.cuda_driver import call, create, cuda_major, primary_context, widened
 from tkdnn_ros.system.foreign_arrays import DeviceArray
 
-_NAMES = ("libnvjpeg.so.13", "libnvjpeg.so.12")
+_MAJORS = (13, 12)
 _CUDA_KERNELS = 2
 _HARDWARE = 3
 _STRICT = 1 << 2
@@ -45,13 +45,22 @@ class _NvJpegImage(ctypes.Structure):
     _fields_ = (("planes", ctypes.c_void_p * 4), ("steps", ctypes.c_size_t * 4))
 
 
+def library_names(driver_major: int) -> list[str]:
+    """The libraries that a driver for this CUDA can run, newest first. A newer one would load, and then fail.
+
+    They go by their versioned names, since a Jetson's plain `libnvjpeg.so` is another library, of the Multimedia API.
+    """
+    return [f"libnvjpeg.so.{major}" for major in _MAJORS if major <= driver_major]
+
+
 @cache
 def nvjpeg_library() -> ctypes.CDLL | None:
-    """The library of the CUDA toolkit or of NVIDIA's wheel, if there is one.
-
-    It goes by its versioned name, since a Jetson's plain `libnvjpeg.so` is another library, of the Multimedia API.
-    """
-    for name in _NAMES:
+    """The library of the CUDA toolkit or of NVIDIA's wheel, if there is a driver and one that suits it."""
+    try:
+        names = library_names(cuda_major())
+    except GpuError:
+        return None
+    for name in names:
         wheels = (path for folder in sys.path for path in Path(folder).glob(f"nvidia/*/lib/{name}"))
         for path in (name, f"/usr/local/cuda/lib64/{name}", *map(str, wheels)):
             with suppress(OSError):

@@ -16,6 +16,7 @@ from tkdnn_ros.backends.tensorrt.nvcc import cubin
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import Map, TensorView
 from tkdnn_ros.models.model import Model
+from tkdnn_ros.system.cuda_driver import cuda_major
 
 _ARGUMENTS = {
     "preprocess": "PPPPPiiiii",
@@ -54,7 +55,7 @@ class KernelLauncher:
         self, gpu: Gpu, model: Model, tensors: Mapping[str, DeviceTensor], max_batch: int, folders: Sequence[Path]
     ) -> None:
         def kernel(name: str) -> Any:
-            module = cuda.module_from_buffer(cubin(name, gpu.architecture, folders))
+            module = cuda.module_from_buffer(cubin(name, gpu.architecture, cuda_major(), folders))
             return module.get_function(name).prepare(_ARGUMENTS[name])
 
         self._model = model

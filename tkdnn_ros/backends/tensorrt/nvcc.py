@@ -44,11 +44,14 @@ def compile_kernel(source: Path, architecture: str, extra_flags: Sequence[str] =
         return target.read_bytes()
 
 
-def cubin(name: str, architecture: str, folders: Sequence[Path]) -> bytes:
-    """The kernel from any of the folders, or else compiled and kept in the first."""
+def cubin(name: str, architecture: str, cuda_major: int, folders: Sequence[Path]) -> bytes:
+    """The kernel from any of the folders, or else compiled and kept in the first.
+
+    `cuda_major` is the driver's. An Orin is sm_87 under CUDA 12 and 13, and a driver cannot load newer code.
+    """
     source = KERNELS / f"{name}.cu"
     recipe = b"".join(path.read_bytes() for path in (source, *sorted(KERNELS.glob("*.cuh")))) + repr(_FLAGS).encode()
-    file_name = f"{name}-{architecture}-{hashlib.sha256(recipe).hexdigest()[:12]}.cubin"
+    file_name = f"{name}-{architecture}-cuda{cuda_major}-{hashlib.sha256(recipe).hexdigest()[:12]}.cubin"
     for path in (folder / file_name for folder in folders):
         stored = path.read_bytes() if path.is_file() else b""
         code = stored[:-_CHECKSUM_BYTES]

@@ -73,6 +73,11 @@ class TensorRtRunner:
             "optimization_level": "default" if level is None else str(level),
         }
 
+    @property
+    def can_capture(self) -> bool:
+        """Whether the engine may run in a CUDA graph, which TensorRT does not support for a DLA."""
+        return self._options.dla_core is None
+
     def enqueue(self, batch: int) -> None:
         """Puts the engine on `stream`. Call it inside `gpu.current()`."""
         if batch not in self._contexts:
@@ -150,7 +155,12 @@ class TensorRtRunner:
         return engine
 
     def _build(self, key: EngineKey, cancel: Event) -> BuiltEngine:
+        from tkdnn_ros.backends.tensorrt.operators import check_operators
+        from tkdnn_ros.precision.half import sums_of_squares
+
         options = self._options
+        graph = lower(self._network, options, typed=compat.is_strongly_typed(self._trt))
+        check_operators(graph, self._network.name)
         settings = BuildSettings(
             precision=options.precision,
             max_batch=self.max_batch,
@@ -158,16 +168,12 @@ class TensorRtRunner:
             dla_core=options.dla_core,
             decoded_outputs=self._network.decoded_outputs,
             fp32_until=fp32_until(self._network, options),
+            fp32_tensors=sums_of_squares(graph.graph),
             timing_caches=[str(path) for path in timing_cache_paths(cache_folders(options), key)],
         )
-        return build_in_child(self._network.name, self._lowered_graph, settings, options.device, cancel)
-
-    def _lowered_graph(self) -> bytes:
-        from tkdnn_ros.backends.tensorrt.operators import check_operators
-
-        graph = lower(self._network, self._options, typed=compat.is_strongly_typed(self._trt))
-        check_operators(graph, self._network.name)
-        return graph.SerializeToString()
+        onnx_bytes = [graph.SerializeToString()]
+        del graph  # with the pop, no copy of the weights stays here while the build needs the memory
+        return build_in_child(self._network.name, onnx_bytes.pop, settings, options.device, cancel)
 
     def _check_new_engine(self, engine: Any) -> str:
         """Runs it as it will run later, and then gives back the memory that the check took."""
@@ -203,7 +209,7 @@ class TensorRtRunner:
         if not 1 <= batch <= self.max_batch:
             raise TkdnnError(f"a batch of {batch} does not fit max_batch, which is {self.max_batch}. Raise it.")
         if batch not in self._graphs:
-            self._graphs[batch] = CudaGraph(self.stream, lambda: self.enqueue(batch))
+            self._graphs[batch] = CudaGraph(self.stream, lambda: self.enqueue(batch), self.can_capture)
         return self._graphs[batch]
 
     def _allocate_tensors(self) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tkdnn_ros.backends.cpu.backend import CpuRunner, postprocess, preprocess_frame
 from tkdnn_ros.backends.engine_check import (
+    QUERY_TENSOR_LIMIT,
     full_batches,
     has_ranked_rows,
     noise_samples,
@@ -30,6 +31,9 @@ from tkdnn_ros.tools.shared.reports import Case
 
 _BEST_FEW = 10
 _LOWEST_THRESHOLD = 0.01
+_LEAST_SCORE_SPREAD = 1 / 3
+"""With it, FP16's limit for tensors is its limit for the drift of scores."""
+_FRAMES_FOR_A_SPARE = 8
 
 _EXPORTED_ERROR = 0.01
 """Another framework computed those, perhaps in TF32 and with another epsilon in its batch norm."""
@@ -112,7 +116,22 @@ class Reference:
         expected = self._in_fixed_order(expected)
         if self.query_logits:
             actual = paired_queries(actual, expected, self.query_logits)
-        return max((error, name) for name, error in output_errors(actual, expected, self.head).items())
+        errors = output_errors(actual, expected, self.head)
+        if (scores := self._ranked_scores()) and all(map(math.isfinite, errors.values())):
+            difference = math.sqrt(np.mean(np.square(actual[scores] - expected[scores])))
+            return min(errors[scores], difference / _LEAST_SCORE_SPREAD), scores
+        return max((error, name) for name, error in errors.items())
+
+    def _ranked_scores(self) -> str | None:
+        """The output that holds just the scores of the graph's best rows, if there is one, as in D-FINE's.
+
+        Most of those rows are empty, and rounding decides which empty ones make the list. So their classes and boxes
+        mean nothing, and their scores have hardly any spread. The rows that hold objects are compared as boxes.
+        """
+        if not (self.ranks_rows and self.head and self.head.nms is Nms.NONE and self.head.task == "detect"):
+            return None
+        level = self.head.levels[0]
+        return level.scores.output if level.class_index and level.scores.output != level.boxes.output else None
 
     def _in_fixed_order(self, outputs: Tensors) -> Tensors:
         """Ranked rows are sorted, since rounding reorders them. The sign that marks a peak has no say in that."""
@@ -182,16 +201,20 @@ def _check_tensors(result: VerifyResult, runner: Runner, reference: Reference, s
         samples = [reference.inputs[sample] for sample in batch]
         actuals = run_batch(runner, samples) if result.batch > 1 else [singles[batch[0]]]
         for position, (sample, actual) in enumerate(zip(batch, actuals, strict=True)):
-            errors.append(reference.worst_error(actual, reference.outputs[sample]))
+            errors.append((*reference.worst_error(actual, reference.outputs[sample]), sample))
             if result.batch > 1:
                 place = f"slot {position} of {len(batch)}"
                 distances = [reference.worst_error(actual, singles[other])[0] for other in batch]
-                batch_errors.append((distances[position], place))
+                batch_errors.append((distances[position], place, sample))
                 # Similar images can lie within INT8's tolerance of each other, so a mix-up needs its own test.
                 if distances[position] > 2 * min(distances) + TOLERANCES["fp32"].tensor_error:
                     mix_ups.append(f"batching: {place} holds the result of slot {np.argmin(distances)}")
 
-    result.tensor_error, output = max(errors)
+    if (torn := _torn_frame(result.precision, reference, errors + batch_errors)) is not None:
+        result.notes.append("the tensors of one frame are left out: rounding has tipped a query there")
+        errors = [entry for entry in errors if entry[2] != torn]
+        batch_errors = [entry for entry in batch_errors if entry[2] != torn]
+    result.tensor_error, output, _ = max(errors)
     if not all(np.isfinite(outputs[output]).all() for outputs in reference.outputs):
         result.failures.append(f"tensors: the FP32 reference itself has NaN or infinity in {output}")
     elif math.isinf(result.tensor_error):
@@ -199,11 +222,23 @@ def _check_tensors(result: VerifyResult, runner: Runner, reference: Reference, s
     elif result.tensor_error > limit:
         result.failures.append(f"tensors: {output} is off by {result.tensor_error:.3g} (limit {limit:g})")
     if batch_errors:
-        result.batch_error, place = max(batch_errors)
+        result.batch_error, place, _ = max(batch_errors)
         if mix_ups:
             result.failures.append(mix_ups[0])
         elif result.batch_error > limit:
             result.failures.append(f"batching: {place} is off its batch-1 result by {result.batch_error:.3g}")
+
+
+def _torn_frame(precision: str, reference: Reference, errors: Sequence[tuple[float, str, int]]) -> int | None:
+    """The one sample among many whose error is over the limit, for a model like DETR in a precision that rounds.
+
+    Its queries compete for an object. Where two are torn, any rounding can tip them, and each build rounds in its own
+    way. A faulty engine shows on more frames than one, and the boxes of this one are still compared.
+    """
+    if precision == "fp32" or not reference.query_logits or len(reference.inputs) < _FRAMES_FOR_A_SPARE:
+        return None
+    over = {sample for error, _, sample in errors if error > TOLERANCES[precision].tensor_error}
+    return over.pop() if len(over) == 1 and max(errors)[0] <= QUERY_TENSOR_LIMIT else None
 
 
 def _check_results(result: VerifyResult, backend: Backend, reference: Reference) -> None:
