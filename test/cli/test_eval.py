@@ -1,5 +1,6 @@
 import json
 import math
+import re
 import shutil
 
 import cv2
@@ -10,6 +11,7 @@ from support import toy
 from support.cli import assert_refused, tkdnn
 from support.data import reference_ap
 from tkdnn_ros import Detector
+from tkdnn_ros.models.load import load_model
 
 SEEN = {"a": [("red", 1, 1), ("green", 4, 2)], "b": [("red", 6, 5)], "empty": []}
 # The model cannot see the second green square: AP is 1 for red, and 51 of 101 recall points for green.
@@ -200,3 +202,29 @@ def test_rotate_gives_images_on_their_side_the_upright_ap(data, tmp_path):
     cv2.imwrite(str(tmp_path / "images/a.png"), np.rot90(upright))
     assert evaluate(model, tmp_path / "images", tmp_path)[1]["person"] < 0.2
     assert evaluate(model, tmp_path / "images", tmp_path, "--rotate=90")[1] == pytest.approx({"person": 1})
+
+
+def test_precision_recall_and_the_images_with_most_misses(toy_model, images, tmp_path):
+    cv2.imwrite(str(images / "empty.png"), toy.picture(("red", 2, 2), ("blue", 5, 5)))  # no label, and no category
+    more = [("empty", ("green", 0, 0)), ("empty", ("red", 7, 7)), ("a", ("other", 3, 3))]
+    arguments = (toy_model, images, write_coco(tmp_path, {}, more=more))
+    report, _ = evaluate(*arguments)
+    point = report["operating_point"]
+    assert [point[key] for key in ("right", "missed", "false", "precision", "recall")] == [3, 3, 1, 3 / 4, 3 / 6]
+    assert {each["name"]: each["recall"] for each in point["classes"]} == {"green": 1 / 3, "red": 2 / 3}
+    assert [(each["image"], each["missed"]) for each in point["most_missed"]] == [
+        (str(images / "empty.png"), 2),
+        (str(images / "b.png"), 1),
+    ]
+    assert report["identity"]["model_digest"] == load_model({"model": toy_model})[0].network.digest
+    shown = tkdnn("eval", *arguments, "--backend=cpu").stdout
+    assert re.search(r"At threshold 0.3.*all classes +3 +3 +1 +0.750 +0.500.*empty.png +0 +2 +1", shown, re.DOTALL)
+
+
+def test_the_threshold_is_the_model_files_while_ap_covers_the_whole_curve(toy_model, images, tmp_path):
+    files = f"{{cfg: '{toy_model}', weights: '{toy_model.with_suffix('.weights')}'}}"
+    (tmp_path / "strict.yaml").write_text(f"version: 1\nfiles: {files}\ndefaults: {{threshold: 1}}")
+    result = tkdnn("eval", tmp_path / "strict.yaml", images, write_coco(tmp_path, {}), "--backend=cpu", "--json")
+    report = json.loads(result.stdout)
+    point = report["operating_point"]
+    assert report["AP"] > 0.7 and [point[key] for key in ("threshold", "recall", "precision")] == [1, 0, None]

@@ -15,6 +15,7 @@ from support.cli import assert_refused, tkdnn
 from support.toy import LABELS
 from support.toy_onnx import HEIGHT, WIDTH, scene
 from tkdnn_ros import Detector
+from tkdnn_ros.tools.evaluate.depth_scores import depth_errors
 
 IMAGE, SQUARES = scene("yolov8", ("red", 1, 0), ("green", 4, 2), ("blue", 7, 3))
 SIZE = np.array([WIDTH, HEIGHT])
@@ -244,3 +245,35 @@ def test_an_image_that_is_no_class_map_is_refused(run, tmp_path, pixels, phrase)
 def test_a_bad_line_is_refused_with_its_number(run, tmp_path):
     assert_refused(run("obb", write_lines(tmp_path, [["gsd:1"], [1, 2, 3, 4, "red", 0]])), "a.txt:2", "as in DOTA")
     assert_refused(run("pose", write_lines(tmp_path, [[0, *[0.5] * 9]])), "a.txt:1", "and 2 keypoints")
+
+
+@pytest.mark.parametrize(("suffix", "unit"), [(".png", 0.001), (".png", 1 / 256), (".npy", 1)])
+def test_metric_depth_is_scored_on_the_measured_pixels(run, models, tmp_path, suffix, unit):
+    with Detector(models["depth"], backend="cpu", model_dir=tmp_path) as detector:
+        truth = detector.detect([IMAGE])[0].depth.copy()
+    truth[: HEIGHT // 2] = 0
+    truth[:, : WIDTH // 4] *= 2
+    path = tmp_path / "labels" / f"a{suffix}"
+    np.save(path, truth) if suffix == ".npy" else cv2.imwrite(str(path), np.rint(truth / unit).astype(np.uint16))
+    report = report_of(run("depth", path.parent, "--json", "--depth-unit", unit))
+    assert report["delta1"] == 0.75 and report["AbsRel"] == pytest.approx(0.5 / 4, abs=0.002)
+    assert "0.7500" in run("depth", path.parent, "--depth-unit", unit).stdout
+
+
+def test_depth_of_an_unknown_scale_is_scaled_and_a_hole_counts_as_wrong(tmp_path):
+    truth = np.array([[2.0, 4, 6, 8]])
+    errors = depth_errors(np.float32([[10, 20, 45, np.nan]]), False, truth, tmp_path)
+    assert errors == pytest.approx({"AbsRel": 0.5 / 3, "RMSE": 3**0.5, "delta1": 0.5, "scale": 0.2})
+
+
+@pytest.mark.parametrize(
+    ("pixels", "phrase"),
+    [
+        (np.ones((HEIGHT, WIDTH), np.uint8), "no depth map"),
+        (np.ones((WIDTH, HEIGHT), np.uint16), "the image's shape"),
+        (np.zeros((HEIGHT, WIDTH), np.uint16), "0 means unmeasured"),
+    ],
+)
+def test_a_depth_map_that_cannot_be_the_truth_is_refused(run, tmp_path, pixels, phrase):
+    cv2.imwrite(str(tmp_path / "labels" / "a.png"), pixels)
+    assert_refused(run("depth", tmp_path / "labels"), phrase)

@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Sequence
 from contextlib import redirect_stdout
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -28,10 +29,21 @@ _OF_KEYPOINTS = ("AP", "AP50", "AP75", "AP_medium", "AP_large", "AR")
 _BODY_SHARE = 0.53  # of its box, where a label has no area: the mean of COCO's people, which Ultralytics takes too
 
 
-def coco_scores(
-    task: str, expected: Entries, found: Entries, images: int, categories: list[int]
-) -> tuple[dict[str, float], NDArray[np.float64]]:
-    """The summary of the task's own AP, and the precision by overlap limit, recall and category."""
+@dataclass(frozen=True)
+class CocoScores:
+    """What pycocotools makes of one task's entries."""
+
+    summary: dict[str, float]
+    precision: NDArray[np.float64]
+    """By overlap limit, recall and category."""
+    matched: set[int]
+    """The positions of those found entries that have a label at an overlap of 0.5."""
+    ignored: set[int]
+    """Of those that lie on a crowd, or past the most that an image may have: neither right nor wrong."""
+
+
+def coco_scores(task: str, expected: Entries, found: Entries, images: int, categories: list[int]) -> CocoScores:
+    """The task's own AP over these categories."""
 
     def indexed(entries: Entries) -> Any:
         coco = COCO()  # not loadRes, which fails when nothing was found
@@ -55,7 +67,15 @@ def coco_scores(
     values = (float(value) if value >= 0 else math.nan for value in evaluation.stats)
     summary = dict(zip(_OF_KEYPOINTS if task == "pose" else _OF_REGIONS, values, strict=False))
     precision = evaluation.eval["precision"][..., 0, -1]
-    return summary, np.where(precision < 0, np.nan, precision)
+    matched = set()
+    ignored = {at for at, entry in enumerate(found) if entry["category_id"] in categories}
+    for each in filter(None, evaluation.evalImgs):
+        if each["aRng"] == evaluation.params.areaRng[0]:
+            positions = np.array(each["dtIds"], int) - 1
+            counts = ~each["dtIgnore"][0].astype(bool)
+            ignored.difference_update(positions[counts].tolist())
+            matched.update(positions[counts & (each["dtMatches"][0] > 0)].tolist())
+    return CocoScores(summary, np.where(precision < 0, np.nan, precision), matched, ignored)
 
 
 def _for_task(task: str, entry: dict[str, Any]) -> dict[str, Any]:

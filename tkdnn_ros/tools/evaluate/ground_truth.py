@@ -1,4 +1,4 @@
-"""Reads a labelled data set: COCO's JSON, CVAT's XML, YOLO's or DOTA's text files, or class maps."""
+"""Reads a labelled data set: COCO's JSON, CVAT's XML, YOLO's or DOTA's text files, class maps or depth maps."""
 
 import json
 import math
@@ -22,6 +22,7 @@ from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.models.yaml_entry import YamlEntry
 from tkdnn_ros.system.files import read_text
+from tkdnn_ros.tools.evaluate.depth_scores import MAP_SUFFIXES
 from tkdnn_ros.tools.evaluate.labelled import Annotation, GroundTruth, LabelledImage, bounds, image_files
 
 _OR_BOXES = ", or score the boxes alone with --task detect"
@@ -46,15 +47,12 @@ UNLABELLED = -1
 def read_ground_truth(images: Path, annotations: Path, names: Path | None, model: Model) -> GroundTruth:
     """The labels of a folder or a list of images. It refuses those that the model's task cannot be scored on.
 
-    `annotations` is a COCO or CVAT file, a data set's YAML file, or a folder of text files or class maps.
+    `annotations` is a COCO or CVAT file, a data set's YAML file, or a folder of text files or maps.
     `names` is a class list for a folder.
     """
     task = model.head.task
     if task == "depth":
-        raise TkdnnError(
-            f"{model.name} is a depth model, and eval scores boxes, masks, keypoints and class maps. "
-            "To see what a precision costs it, run `tkdnn verify`."
-        )
+        return _find_depth_maps(images, annotations, model.name)
     if annotations.is_dir():
         if task == "semantic" and (maps := _find_class_maps(images, annotations, names, model.labels)):
             return maps
@@ -329,7 +327,27 @@ def _dota_boxes(path: Path, classes: dict[str, int]) -> list[Annotation]:
     return boxes
 
 
-# A PNG for each image, in which a pixel's value is the number of its class.
+# A map for each image, in which a pixel's value is its depth or the number of its class.
+
+
+def _map_of(image: Path, images: Path, folder: Path, suffixes: Sequence[str]) -> Path | None:
+    """The file in the folder that has the image's name, and one of these suffixes."""
+    name = folder / (image.relative_to(images) if images.is_dir() else image.name)
+    return next((path for path in map(name.with_suffix, suffixes) if path.is_file() and not path.samefile(image)), None)
+
+
+def _find_depth_maps(images: Path, folder: Path, model_name: str) -> GroundTruth:
+    files = image_files(images)
+    maps = {image: _map_of(image, images, folder, MAP_SUFFIXES) for image in files}
+    labelled = [LabelledImage(image, [], depth_map=path) for image, path in maps.items() if path]
+    if not labelled:
+        raise TkdnnError(
+            f"{folder}: {model_name} is a depth model, and no image has a depth map here. Give a folder with a file "
+            "of each image's name: a PNG of 16 bits in millimetres, or a .npy in metres."
+        )
+    absent = len(files) - len(labelled)
+    note = f"{absent} of the {len(files)} images have no depth map in {folder}, and are left out."
+    return GroundTruth((), labelled, (note,) if absent else ())
 
 
 def _find_class_maps(images: Path, folder: Path, names: Path | None, model_labels: Sequence[str]) -> GroundTruth | None:
@@ -337,8 +355,7 @@ def _find_class_maps(images: Path, folder: Path, names: Path | None, model_label
     files = image_files(images)
     labelled = []
     for image in files:
-        path = (folder / (image.relative_to(images) if images.is_dir() else image.name)).with_suffix(".png")
-        if path.is_file() and not path.samefile(image):
+        if path := _map_of(image, images, folder, [".png"]):
             labelled.append(LabelledImage(image, [], class_map=path))
     if not labelled:
         return None

@@ -54,6 +54,8 @@ class LabelledImage:
     """The width and height that the boxes are measured against, if not the image's own: (1, 1) for fractions."""
     class_map: Path | None = None
     """An image of class numbers, in place of boxes."""
+    depth_map: Path | None = None
+    """The measured depth, in place of boxes."""
 
     def scale_to(self, frame: Frame) -> NDArray[np.float64]:
         """The factors of x and y that lead to the image's pixels, even if it was resized after it was labelled."""

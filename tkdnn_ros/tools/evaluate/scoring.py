@@ -1,20 +1,33 @@
 """Runs a model over labelled images, and scores it as its task is usually scored."""
 
+import math
 import re
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from tkdnn_ros.backends.inference_config import InferenceConfig
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.labels import coco_spelling
+from tkdnn_ros.options import Options
 from tkdnn_ros.sources import read_image
-from tkdnn_ros.tools.evaluate.coco_scores import COCO_POINTS, Entries, coco_scores, found_entries, label_entries
+from tkdnn_ros.tools.evaluate.coco_scores import (
+    COCO_POINTS,
+    CocoScores,
+    Entries,
+    coco_scores,
+    found_entries,
+    label_entries,
+)
+from tkdnn_ros.tools.evaluate.depth_scores import MILLIMETRE, depth_errors, read_depth_map
 from tkdnn_ros.tools.evaluate.ground_truth import BACKGROUND, UNLABELLED, read_class_map
 from tkdnn_ros.tools.evaluate.labelled import GroundTruth, LabelledImage, pixels_of
 
@@ -23,6 +36,35 @@ _Prediction = tuple[LabelledImage, Frame, Detections]
 _PREFIXES = {"segment": "mask_", "pose": "keypoint_"}
 
 _NAMED_CLASSES = 8
+_WORST_IMAGES = 10
+
+
+@dataclass(frozen=True)
+class Counts:
+    """The boxes at one threshold, matched to the labels by class at an IoU of 0.5."""
+
+    right: int
+    missed: int
+    false: int
+
+    @property
+    def precision(self) -> float:
+        return self.right / (self.right + self.false) if self.right + self.false else math.nan
+
+    @property
+    def recall(self) -> float:
+        return self.right / (self.right + self.missed) if self.right + self.missed else math.nan
+
+
+@dataclass(frozen=True)
+class OperatingPoint:
+    """What a robot gets: the boxes at the threshold that it runs with."""
+
+    threshold: float
+    total: Counts
+    by_class: dict[str, Counts]
+    most_missed: list[tuple[Path, Counts]]
+    """The images with the most missed labels, worst first."""
 
 
 @dataclass(frozen=True)
@@ -44,12 +86,14 @@ class Evaluation:
     summaries: list[dict[str, float]]
     """The figures of the boxes, and then those of their masks or keypoints."""
     counted: str
-    """What the classes' counts are of: boxes or pixels."""
+    """What the classes' counts are of: boxes or pixels. Depth has no classes."""
     classes: list[ClassScore]
     unmatched_annotated: list[str]
     """Labelled classes that the model does not have. They are left out."""
     unmatched_model: list[str]
     notes: tuple[str, ...] = ()
+    operating_point: OperatingPoint | None = None
+    """For a model that gives boxes."""
 
 
 class _Categories:
@@ -88,14 +132,23 @@ def _some(names: Sequence[str]) -> str:
     return ", ".join(names[:5]) + (", ..." if len(names) > 5 else "")
 
 
-def evaluate(detector: Detector, truth: GroundTruth, report: Callable[[int], None] = lambda _: None) -> Evaluation:
-    """Scores a detector on labelled images: COCO AP, or the mean IoU for a semantic model.
+def evaluate(
+    detector: Detector,
+    truth: GroundTruth,
+    report: Callable[[int], None] = lambda _: None,
+    threshold: float | None = None,
+    depth_unit_m: float = MILLIMETRE,
+) -> Evaluation:
+    """Scores a detector on labelled images: COCO AP, the mean IoU for a semantic model, or the errors of depth.
 
     Args:
         detector: For AP, give it a threshold near 0, since AP covers the whole precision-recall curve.
         truth: From `read_ground_truth` in `tkdnn_ros.tools.evaluate.ground_truth`. Its classes are matched to the
             model's by name.
         report: Gets the number of images done.
+        threshold: For precision and recall. By default it is the one that the node takes for this model, or the
+            detector's if that is higher.
+        depth_unit_m: What one step of a depth map's PNG stands for.
 
     Returns:
         The summary figures, those of each class, and the classes that only one side has.
@@ -117,32 +170,38 @@ def evaluate(detector: Detector, truth: GroundTruth, report: Callable[[int], Non
 
     if detector.model.head.task == "semantic":
         return _mean_iou(detector, truth, results())
-    return _average_precision(detector, truth, results())
+    if detector.model.head.task == "depth":
+        return _depth_errors(results(), depth_unit_m)
+    if threshold is None:
+        threshold = max(detector.model.defaults.get("threshold", Options.threshold), detector.options.threshold)
+    return _average_precision(detector, truth, results(), threshold)
 
 
-def _average_precision(detector: Detector, truth: GroundTruth, results: Iterator[_Prediction]) -> Evaluation:
+def _average_precision(
+    detector: Detector, truth: GroundTruth, results: Iterator[_Prediction], threshold: float
+) -> Evaluation:
     head = detector.model.head
     categories = _Categories(detector, truth.classes)
     labelled = {categories.of_label[box.class_index] for image in truth.images for box in image.boxes}
     scored = categories.scored(labelled)
     expected: Entries = []
     found: Entries = []
+    thresholds = InferenceConfig(detector.model, replace(detector.options, threshold=threshold)).thresholds
+    is_reported: list[bool] = []
     for number, (image, frame, boxes) in enumerate(results):
         expected += label_entries(number, image, frame, categories.of_label, head)
         found += found_entries(number, boxes, categories.of_class_id)
+        is_reported += (boxes.score >= thresholds[boxes.class_id]).tolist()
 
     tasks = {"": "detect", _PREFIXES[head.task]: head.task} if head.task in _PREFIXES else {"": head.task}
-    summaries = []
-    precisions = {}
-    for prefix, task in tasks.items():
-        summary, precisions[prefix] = coco_scores(task, expected, found, len(truth.images), scored)
-        summaries.append({prefix + name: value for name, value in summary.items()})
+    scores = {prefix: coco_scores(task, expected, found, len(truth.images), scored) for prefix, task in tasks.items()}
+    summaries = [{prefix + name: value for name, value in each.summary.items()} for prefix, each in scores.items()]
     classes = []
     for column, category in enumerate(scored):
         if count := sum(entry["category_id"] == category and not entry["iscrowd"] for entry in expected):
             figures: dict[str, float] = {}
-            for prefix, precision in precisions.items():
-                curves = precision[:, :, column]
+            for prefix, each in scores.items():
+                curves = each.precision[:, :, column]
                 figures |= {f"{prefix}AP": curves.mean(), f"{prefix}AP50": curves[0].mean()}
             curve = None if np.isnan(curves).any() else curves[0]
             classes.append(ClassScore(truth.classes[category], count, figures, curve))
@@ -154,7 +213,57 @@ def _average_precision(detector: Detector, truth: GroundTruth, results: Iterator
     points = head.extra_count // head.point_size
     note = f"These are not COCO's {COCO_POINTS} keypoints, so each has the sigma 1/{points}, as in Ultralytics."
     notes = (note,) if head.task == "pose" and points != COCO_POINTS else ()
-    return Evaluation(summaries, "boxes", classes, *categories.unmatched(labelled), notes)
+    labels = [entry for entry in expected if entry["category_id"] in scored and not entry["iscrowd"]]
+    reported = {at: entry for at, entry in enumerate(found) if is_reported[at]}
+    point = _operating_point(truth, labels, reported, scores[""], threshold)
+    return Evaluation(summaries, "boxes", classes, *categories.unmatched(labelled), notes, point)
+
+
+def _operating_point(
+    truth: GroundTruth, labels: Entries, reported: dict[int, dict[str, Any]], scores: CocoScores, threshold: float
+) -> OperatingPoint:
+    """COCO matches the best box first, so the matches of those over a threshold do not depend on the others."""
+    counted = {
+        at: entry for at, entry in reported.items() if entry["category_id"] is not None and at not in scores.ignored
+    }
+
+    def counts_by(key: str) -> dict[int, Counts]:
+        wanted = Counter(entry[key] for entry in labels)
+        given = Counter(entry[key] for entry in counted.values())
+        right = Counter(entry[key] for at, entry in counted.items() if at in scores.matched)
+        return {at: Counts(right[at], wanted[at] - right[at], given[at] - right[at]) for at in sorted(wanted | given)}
+
+    right = len(scores.matched & counted.keys())
+    total = Counts(right, len(labels) - right, len(counted) - right)
+    by_class = {truth.classes[category]: counts for category, counts in counts_by("category_id").items()}
+    images = [(truth.images[number].path, counts) for number, counts in counts_by("image_id").items() if counts.missed]
+    images.sort(key=lambda pair: -pair[1].missed)
+    return OperatingPoint(threshold, total, by_class, images[:_WORST_IMAGES])
+
+
+def _depth_errors(results: Iterable[_Prediction], unit_m: float) -> Evaluation:
+    """Each figure is the mean over the images."""
+    figures = []
+    empty = 0
+    is_metric = False
+    for image, _, found in results:
+        assert image.depth_map is not None and found.depth is not None
+        truth = read_depth_map(image.depth_map, unit_m)
+        is_metric = found.depth_is_metric
+        if np.isnan(truth).all():
+            empty += 1
+        else:
+            figures.append(depth_errors(found.depth, is_metric, truth, image.depth_map))
+    if not figures:
+        raise TkdnnError("no depth map has a pixel over 0, and 0 means unmeasured. Give measured depth.")
+    summary = {}
+    for name in figures[0]:
+        values = [each[name] for each in figures if not math.isnan(each[name])]
+        summary[name] = float(np.mean(values)) if values else math.nan
+    notes = [] if is_metric else ["The model's depth has no scale, so each map is scaled to its truth's median."]
+    if empty:
+        notes.append(f"{empty} depth maps have no measured pixel, and are left out.")
+    return Evaluation([summary], "pixels", [], [], [], tuple(notes))
 
 
 def _mean_iou(detector: Detector, truth: GroundTruth, results: Iterable[_Prediction]) -> Evaluation:
