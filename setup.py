@@ -51,7 +51,7 @@ setup(
         "PyYAML",
         "rich",
         "rosbags>=0.11",
-        "scipy>=1.8",
+        "scipy>=1.11.3",  # Ubuntu 22.04's 1.8 is not made for numpy 1.26
         "simplejpeg>=1.8",
         "zstandard",
     ],

@@ -3,7 +3,7 @@
 # The cam_pos, cam_roll, cam_pitch and cam_yaw arguments say where the camera is on the robot.
 /**:
   ros__parameters:
-    model: yolo4tiny
+    model: yolox_s
     cameras: [/oak/rgb/image_raw]
     camera_names: [front]
     camera_info: /oak/rgb/camera_info

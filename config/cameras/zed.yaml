@@ -3,7 +3,7 @@
 # Without publish_tf:=false, the wrapper makes odom the parent of zed_camera_link, in place of the robot.
 /**:
   ros__parameters:
-    model: yolo4tiny
+    model: yolox_s
     # Before version 5.1 of the wrapper, these two end in rgb/image_rect_color and rgb/camera_info.
     cameras: [/zed/zed_node/rgb/color/rect/image]
     camera_info: /zed/zed_node/rgb/color/rect/camera_info

@@ -12,8 +12,10 @@ import pytest
 
 from support import toy
 from support.cli import assert_refused, tkdnn, tkdnn_process
+from support.toy_onnx import write_export
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import darknet_architecture, load_model
+from tkdnn_ros.models.model_file import read_model_file, zoo_files
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -189,3 +191,19 @@ def test_hugging_face(server, pin, tmp_path):
     server.status = 200
     assert "green" in detect(given, env=environment).stdout
     assert stored(given) == ["toy.weights"]
+
+
+def test_the_default_models_second_address_serves_where_its_first_fails(server, tmp_path):
+    """YOLOX-S's own entry, with both hosts on this machine and a toy export in the pinned file's place."""
+    pinned = read_model_file(zoo_files()["yolox_s"]).files["onnx"]
+    server.content = write_export(tmp_path, "yolox").read_bytes()
+    text = zoo_files()["yolox_s"].read_text().replace("https://github.com", f"{server.root}/gone")
+    text = text.replace(pinned.digest, hashlib.sha256(server.content).hexdigest())
+    (tmp_path / "model.yaml").write_text(text.replace("coco.names", "yolox.names").replace("640x640", "64x64"))
+    given = {"model": tmp_path / "model.yaml", "model_dir": tmp_path / "models"}
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("HF_")}
+    environment |= {"HF_ENDPOINT": server.root, "HF_HOME": str(tmp_path / "hub")}
+    assert detect(given, env=environment).returncode == 0
+    assert server.requests[0].endswith("/releases/download/0.1.1rc0/yolox_s.onnx")
+    assert server.requests[-1] == "/opencv/object_detection_yolox/resolve/main/object_detection_yolox_2022nov.onnx"
+    assert "yolox_s.onnx" in stored(given)

@@ -166,7 +166,7 @@ def test_a_bad_model_option_is_refused_before_any_download(tmp_path, given, mess
 
 PROMISED = """yolo2 yolo2tiny yolo3 yolo3tiny yolo4 yolo4_320 yolo4_416 yolo4_512 yolo4_608 yolo4tiny yolo4x yolo4_csp
     csresnext50_panet_spp mobilenetv2ssd mobilenetv2ssd512 resnet101_cnet dla34_cnet yolo_fastest yolox_nano
-    yolox_tiny detr_r50"""
+    yolox_tiny yolox_s detr_r50"""
 ZOO = {name: read_model_file(path) for name, path in zoo_files().items()}
 
 
