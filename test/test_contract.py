@@ -106,6 +106,19 @@ def test_nothing_is_vouched_for_until_each_required_camera_has_looked():
     assert 2.0 < next(sent)[0] < 2.1
 
 
+def test_a_camera_on_another_clock_is_named_and_takes_over_once_it_is_alone():
+    freshness = Freshness(["a", "b"])
+    for now in (0, 0.7, 1.4):
+        stamp = bags.EPOCH_NS + round(now * 1e9)
+        freshness.check_stamp("a", stamp + 30 * 10**9, now)
+        freshness.note_look("a", stamp + 30 * 10**9, now)
+        with pytest.raises(GeometryError, match=r"30\.0 s behind"):
+            freshness.check_stamp("b", stamp, now)
+    assert freshness.check_stamp("b", bags.EPOCH_NS + 3 * 10**9, 3.0)
+    freshness.note_look("b", bags.EPOCH_NS + 3 * 10**9, 3.0)
+    assert freshness.current(3.0) == ["b"]
+
+
 class Station(NamedTuple):
     """A camera of a robot that stands. Before it, one more thing appears every `APPEARS_S`, and stays."""
 
