@@ -4,7 +4,8 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from queue import SimpleQueue
+from contextlib import suppress
+from queue import Empty, SimpleQueue
 from threading import Thread
 
 from tkdnn_ros.node.process import BAD_INPUT, FAULT, tune_for_frames
@@ -12,6 +13,7 @@ from tkdnn_ros.system.processes import limit_blas_threads
 
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 _TIME_TO_CLOSE_S = 1.2
+_SIGNAL_POLL_S = 0.2
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -31,7 +33,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         signal.signal(number, lambda *_: statuses.put(0))
     runtime = Runtime(statuses.put)
     runtime.start(argv)
-    status = statuses.get()
+    status = None
+    while status is None:
+        with suppress(Empty):  # a signal that reaches another thread does not end the wait, and its handler runs here
+            status = statuses.get(timeout=_SIGNAL_POLL_S)
 
     closing = Thread(target=runtime.close, daemon=True)
     closing.start()

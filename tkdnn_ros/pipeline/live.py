@@ -366,7 +366,7 @@ class LateQueue:
             )
 
     def batches(self, next_deadline: Callable[[], float]) -> Iterator[list[FrameResult]]:
-        """All that has been put since the last time, until `stop`. At the deadline or a `wake`, that may be nothing."""
+        """Each batch that is put, until `stop`. At the deadline or a `wake`, it gives an empty one."""
         while True:
             deadline = next_deadline()
             self._is_idle = deadline == math.inf
@@ -376,7 +376,10 @@ class LateQueue:
             if self._stopped:
                 return
             offered = self._offered
-            yield [result for _ in range(len(self._batches)) for result in self._batches.popleft()]
+            if not self._batches:
+                yield []
+            for _ in range(len(self._batches)):
+                yield self._batches.popleft()
             with self._progress:
                 self._tried = offered
                 self._progress.notify()
