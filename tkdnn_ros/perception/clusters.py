@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 
 CELL = np.dtype(
@@ -23,7 +23,8 @@ CELL = np.dtype(
 )
 """A column of the grid in which something stands."""
 
-_MAX_CELLS_A_SIDE = 800
+_MAX_BLOCKS_A_SIDE = 600
+_HALF_SIDE = 1 << 15  # in cells: further than any reading lies
 _GAP_PER_M = 0.02  # readings of one surface lie further apart with range
 
 
@@ -43,12 +44,11 @@ def find_clusters(
     counts: NDArray[np.bool_],
     origin: Floats,
     cell_m: float,
-    reach_m: float,
 ) -> Clusters:
-    """The clusters of those points for which `counts` is true. They lie within `reach_m` of the sensor's `origin`."""
-    cell_m = max(cell_m, 2 * reach_m / _MAX_CELLS_A_SIDE)
-    cells = np.empty(len(points), CELL)
-    count, cell_of = _fill_cells(points, heights, counts, origin, cell_m, cells)
+    """The clusters of those of N x 3 points for which `counts` is true. The sensor is at `origin`."""
+    cells = np.empty(np.count_nonzero(counts), CELL)
+    table = np.zeros(2 << len(cells).bit_length(), np.uint32)
+    count, cell_of = _fill_cells(points, heights, counts, origin.astype(np.float32), cell_m, table, cells)
     cells = cells[:count]
     return Clusters(cells, cell_of, _join_cells(cells, origin, 2 * cell_m))
 
@@ -58,48 +58,48 @@ def _fill_cells(
     points: Points,
     heights: NDArray[np.float32],
     counts: NDArray[np.bool_],
-    origin: Floats,
+    origin: NDArray[np.float32],
     cell_m: float,
+    table: NDArray[np.uint32],
     cells: Records,
 ) -> tuple[int, Indices]:
-    left = right = origin[0]
-    near = far = origin[1]
-    for index in range(len(points)):
-        if counts[index]:
-            left = min(left, points[index, 0])
-            right = max(right, points[index, 0])
-            near = min(near, points[index, 1])
-            far = max(far, points[index, 1])
+    """`table` is a hash table of the cells' numbers, from 1, since a whole grid would grow with the range."""
     scale = 1 / cell_m
-    columns = int((far - near) * scale) + 1
-    grid = np.zeros((int((right - left) * scale) + 1) * columns, np.int32)  # each cell's number, from 1
-    cell_of = np.full(len(points), -1, np.int32)
+    keys = np.empty(len(cells), np.int64)
+    cell_of = np.empty(len(points), np.int32)
     count = 0
     for index in range(len(points)):
+        cell_of[index] = -1
         if not counts[index]:
             continue
         x = points[index, 0]
         y = points[index, 1]
         z = points[index, 2]
-        place = int((x - left) * scale) * columns + int((y - near) * scale)
-        is_new = grid[place] == 0
-        if is_new:
-            count += 1
-            grid[place] = count
-        cell = cells[grid[place] - 1]
-        if is_new:
+        key = int(x * scale + _HALF_SIDE) * 2 * _HALF_SIDE + int(y * scale + _HALF_SIDE)
+        slot = np.uint64(key * 0x61C8864680B583EB >> 40 & len(table) - 1)
+        while table[slot] and keys[table[slot] - 1] != key:
+            slot = np.uint64(int(slot) + 1 & len(table) - 1)
+        if not table[slot]:
+            keys[count] = key
+            cell = cells[count]
+            cell.x = x
+            cell.y = y
             cell.low = z
             cell.high = z
             cell.ground = z - heights[index]
             cell.readings = 0
             cell.body = -1
-        if is_new or (x - cell.x) * (x - origin[0]) + (y - cell.y) * (y - origin[1]) < 0:
-            cell.x = x
-            cell.y = y
+            count += 1
+            table[slot] = count
+        number = np.uint64(table[slot] - 1)
+        cell = cells[number]
+        is_nearer = (x - cell.x) * (x - origin[0]) + (y - cell.y) * (y - origin[1]) < 0
+        cell.x = x if is_nearer else cell.x
+        cell.y = y if is_nearer else cell.y
         cell.low = min(cell.low, z)
         cell.high = max(cell.high, z)
         cell.readings += 1
-        cell_of[index] = grid[place] - 1
+        cell_of[index] = number
     return count, cell_of
 
 
@@ -113,6 +113,7 @@ def _join_cells(cells: Records, origin: Floats, block_m: float) -> Indices:
         right = max(right, cell.x)
         near = min(near, cell.y)
         far = max(far, cell.y)
+    block_m = max(block_m, max(right - left, far - near) / _MAX_BLOCKS_A_SIDE)
     rows = int((right - left) / block_m) + 1
     columns = int((far - near) / block_m) + 1
     first = np.full(rows * columns, -1, np.int32)
@@ -127,13 +128,14 @@ def _join_cells(cells: Records, origin: Floats, block_m: float) -> Indices:
         parent[index] = index
         distance = math.sqrt((cell.x - origin[0]) ** 2 + (cell.y - origin[1]) ** 2)
         reach = int(_GAP_PER_M * distance / block_m) + 1
+        ours = index
         for other_row in range(max(row - reach, 0), min(row + reach + 1, rows)):
             for other_column in range(max(column - reach, 0), min(column + reach + 1, columns)):
                 other = first[other_row * columns + other_column]
                 if other >= 0:
-                    ours = _root(parent, index)
-                    theirs = _root(parent, other)
+                    theirs = _root(parent, np.intp(other))
                     parent[max(ours, theirs)] = min(ours, theirs)
+                    ours = min(ours, theirs)
         first[row * columns + column] = index
     sizes = np.zeros(len(cells), np.int32)
     count = 0
@@ -147,7 +149,7 @@ def _join_cells(cells: Records, origin: Floats, block_m: float) -> Indices:
     return sizes[:count]
 
 
-@compiled
+@compiled_helper
 def _root(parent: Indices, index: int) -> int:
     while parent[index] != index:
         parent[index] = parent[parent[index]]

@@ -1,7 +1,7 @@
 """Finds the ground in one scan, so that a mount that is askew, a robot that pitches or a ramp gives no obstacle.
 
 A plane is fitted near the one that the transforms give. From the cells that lie on it, the ground spreads to each flat
-neighbour that a robot could drive up to. A cell with something on it takes the height of the ground beside it.
+neighbour that a robot could drive up to. A cell with something on it takes its ground from the cells around it.
 """
 
 import math
@@ -10,37 +10,44 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled
-from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.objects import Floats, Indices, Records
+
+Coordinates = NDArray[np.float32]
+"""Points as three rows, of x, y and z, over which a loop runs several times faster than over N x 3."""
 
 _STEEPEST = 0.2  # rise over run
 _ROUGHNESS_M = 0.02
 _MOST_TILT = math.tan(math.radians(4))  # between the transforms' plane and the true one
 _MOST_ABOVE_M = 0.06
 _MOST_BELOW_M = 0.35  # base_link is often at the height of the axles
+_NEAR_M = 2.0  # further off, a tilt may put the top of a low thing level with the robot
+_LOWEST_SENSOR_M = 0.04
 _CLEARANCE_M = 0.5  # what is further above a cell's lowest point hangs over it
 _ROUNDS = 4
 _LONGEST_GAP = 8  # in cells
-_STEPS = np.array([(1, 0), (-1, 0), (0, 1), (0, -1)])
+_LONGEST_REACH = 200  # in cells
 # A lidar's rings lie metres apart on the ground, so there a ring is held to the last ground before it.
 _STEEPEST_UNSEEN = 0.1
-_MOST_UNSEEN_RISE = 0.07  # for each metre of range
 _MOST_UNSEEN_RISE_M = 0.8
 _LEAST_RAISED_M = 2.5  # a smaller patch above the plane is the top of something, such as a pallet
 
 _CELL = np.dtype(
     [
-        ("row", "i4"),
-        ("column", "i4"),
         ("x", "f4"),
         ("y", "f4"),
+        ("row", "i4"),  # from the sensor's cell
+        ("column", "i4"),
         ("low", "f4"),
         ("top", "f4"),  # the highest of its points that do not hang over it
         ("mean", "f4"),
         ("count", "i4"),
         ("noise", "f4"),  # the standard deviation of a height
+        ("plane", "f4"),  # the z of the fitted plane
         ("ground", "f4"),  # above the plane, or NaN
+        ("before", "i4"),  # the next cell on the way to the sensor, or -1
         ("is_flat", "?"),
+        ("is_start", "?"),  # the first that the sensor sees in its direction, and no higher than the robot
         ("is_visited", "?"),
     ],
     align=True,
@@ -57,209 +64,238 @@ class Ground(NamedTuple):
 
 
 def fit_ground(
-    points: Points, origin: Floats, noise: tuple[float, float], cell_m: float, reach_m: float, has_rings: bool
+    points: Coordinates, origin: Floats, noise: tuple[float, float], cell_m: float, reach_m: float, has_rings: bool
 ) -> Ground:
-    """The ground under N x 3 points of the ground frame. Beyond `reach_m` of the sensor's `origin`, it is a plane.
+    """The ground under points of the ground frame, which may be NaN. Beyond `reach_m` of the sensor, it is a plane.
 
-    A reading's standard deviation is `noise[0]`, and `noise[1]` times the square of its range.
+    A reading's standard deviation is `noise[0]`, and `noise[1]` times the square of its range from `origin`.
     """
-    side = 2 * int(reach_m / cell_m) + 3
-    cells = np.empty(min(len(points), side * side), _CELL)
+    reach = int(min(reach_m / cell_m, _LONGEST_REACH)) + 1
+    side = 2 * (reach + _LONGEST_GAP) + 1
     grid = np.full((side, side), -1, np.int32)
-    count, cell_of = _fill_cells(points, origin, *noise, cell_m, grid, cells)
-    plane = _fit_plane(cells[:count])
-    _spread(cells[:count], grid, plane, cell_m, has_rings)
-    return Ground(_heights(points, cell_of, cells, plane), plane)
+    cell_of = np.empty(points.shape[1], np.int32)
+    cells = np.empty(min(len(cell_of), grid.size), _CELL)
+    cells = cells[: _fill_cells(points, origin, *noise, cell_m, grid, cells, cell_of)]
+    level = 0.0
+    if origin[2] < _LOWEST_SENSOR_M and len(cells):  # the ground frame is the sensor's own, as for a camera on a desk
+        level = min(float(np.quantile(cells["low"], 0.2)), 0.0)
+    plane = _fit_plane(cells, level)
+    order = np.maximum(abs(cells["row"]), abs(cells["column"])).astype(np.uint8).argsort(kind="stable")
+    _find_ground(cells, order, grid, plane, level, cell_m, has_rings)
+    return Ground(_heights(points, cell_of, cells, plane.astype(np.float32)), plane)
 
 
 @compiled
 def _fill_cells(
-    points: Points, origin: Floats, noise_m: float, noise_per_m2: float, cell_m: float, grid: Indices, cells: Records
-) -> tuple[int, Indices]:
-    """Sorts the points into cells about the sensor. Returns the number of cells, and each point's, or -1."""
+    points: Coordinates,
+    origin: Floats,
+    noise_m: float,
+    noise_per_m2: float,
+    cell_m: float,
+    grid: Indices,
+    cells: Records,
+    cell_of: Indices,
+) -> int:
+    """Sorts the points into cells about the sensor, and returns their number. The grid's rim stays empty."""
     side = len(grid)
-    scale = 1 / cell_m
-    first_x = origin[0] - side / 2 * cell_m
-    first_y = origin[1] - side / 2 * cell_m
-    cell_of = np.full(len(points), -1, np.int32)
+    places = grid.reshape(-1)
+    scale = np.float32(1 / cell_m)
+    first_x = np.float32(origin[0] - side / 2 * cell_m)
+    first_y = np.float32(origin[1] - side / 2 * cell_m)
+    start = np.float32(_LONGEST_GAP)
+    end = np.float32(side - _LONGEST_GAP)
+    for index in range(len(cell_of)):
+        x = (points[0, index] - first_x) * scale
+        y = (points[1, index] - first_y) * scale
+        is_inside = (start <= x) & (x < end) & (start <= y) & (y < end)
+        cell_of[index] = np.int32(x) * side + np.int32(y) if is_inside else -1
     count = 0
-    for index in range(len(points)):
-        x = (points[index, 0] - first_x) * scale
-        y = (points[index, 1] - first_y) * scale
-        if not (0 <= x < side and 0 <= y < side):
+    for index in range(len(cell_of)):
+        place = cell_of[index]
+        if place < 0:
             continue
-        number = grid[int(x), int(y)]
-        if number < 0:
-            number = grid[int(x), int(y)] = count
+        if places[place] < 0:
+            places[place] = count
+            cells[count].row = place // side - side // 2
+            cells[count].column = place % side - side // 2
+            cells[count].low = np.inf
+            cells[count].top = -np.inf
+            cells[count].mean = 0
+            cells[count].count = 0
             count += 1
-            cell = cells[number]
-            cell.row = int(x)
-            cell.column = int(y)
-            cell.x = first_x + (int(x) + 0.5) * cell_m
-            cell.y = first_y + (int(y) + 0.5) * cell_m
-            cell.low = np.inf
-            cell.top = -np.inf
-            cell.mean = 0
-            cell.count = 0
-        cell_of[index] = number
-        cells[number].low = min(cells[number].low, points[index, 2])
-    for index in range(len(points)):
+        cell_of[index] = places[place]
+        cell = cells[places[place]]
+        cell.low = min(cell.low, points[2, index])
+    for index in range(len(cell_of)):
         if cell_of[index] >= 0:
             cell = cells[cell_of[index]]
-            if points[index, 2] <= cell.low + _CLEARANCE_M:
-                cell.top = max(cell.top, points[index, 2])
-                cell.mean += points[index, 2]
+            z = points[2, index]
+            if z - cell.low <= np.float32(_CLEARANCE_M):
+                cell.top = max(cell.top, z)
+                cell.mean += z
                 cell.count += 1
-    for cell in cells[:count]:
+    for number in range(count):
+        cell = cells[number]
+        cell.x = origin[0] + cell.row * cell_m
+        cell.y = origin[1] + cell.column * cell_m
         cell.mean /= cell.count
-        below = abs(origin[2] - cell.mean)
-        squared = (cell.x - origin[0]) ** 2 + (cell.y - origin[1]) ** 2 + below * below
+        below = abs(origin[2]) + abs(cell.mean)  # a ray meets a ramp more steeply than level ground
+        squared = (cell.row * cell.row + cell.column * cell.column) * cell_m * cell_m + below * below
         cell.noise = (noise_m + noise_per_m2 * squared) * below / math.sqrt(squared + 1e-6)
         cell.is_flat = cell.top - cell.low < _ROUGHNESS_M + _STEEPEST * cell_m + max(5 * cell.noise, _ROUGHNESS_M)
-        cell.ground = np.nan
-        cell.is_visited = False
-    return count, cell_of
+    return count
 
 
 @compiled
-def _fit_plane(cells: Records) -> Floats:
-    """By least squares on the flat cells, in a band that narrows with each round."""
-    plane = np.zeros(3)
-    sums = np.empty((3, 4))
-    terms = np.ones(4)
-    for attempt in range(_ROUNDS):
-        for i in range(3):
-            for j in range(4):
-                sums[i, j] = 1.0 if i == j else 0.0  # where little ground is seen, the transforms' plane holds
-        share = 0.5**attempt
-        for cell in cells:
-            above = cell.mean - (plane[0] * cell.x + plane[1] * cell.y + plane[2])
-            tilt = _MOST_TILT * math.sqrt(cell.x**2 + cell.y**2) * share * share
+def _fit_plane(cells: Records, level: float) -> Floats:
+    """By least squares on the flat cells, in a band that narrows with each round. It starts as z = `level`."""
+    a = b = c = 0.0
+    share = 1.0
+    for _ in range(_ROUNDS):
+        count = xx = yy = 1.0  # where little ground is seen, the transforms' plane holds
+        x = y = z = xy = xz = yz = 0.0
+        for number in range(len(cells)):
+            cell = cells[number]
+            height = cell.mean - level
+            above = height - (a * cell.x + b * cell.y + c)
+            tilt = _MOST_TILT * math.sqrt(cell.x * cell.x + cell.y * cell.y) * share * share
             if cell.is_flat and -_MOST_BELOW_M * share - tilt < above < _MOST_ABOVE_M + tilt:
-                terms[0] = cell.x
-                terms[1] = cell.y
-                terms[3] = cell.mean
-                for i in range(3):
-                    for j in range(4):
-                        sums[i, j] += terms[i] * terms[j]
-        for i in range(3):  # Gauss-Jordan: the matrix is positive definite
-            for other in range(3):
-                factor = sums[other, i] / sums[i, i] if other != i else 0.0
-                for j in range(4):
-                    sums[other, j] -= factor * sums[i, j]
-        for i in range(3):
-            plane[i] = sums[i, 3] / sums[i, i]
-        # The robot stands on the ground. A plane that passes over its wheels is the top of something.
-        plane[2] = min(plane[2], _MOST_ABOVE_M)
+                count += 1
+                x += cell.x
+                y += cell.y
+                z += height
+                xx += cell.x * cell.x
+                xy += cell.x * cell.y
+                yy += cell.y * cell.y
+                xz += cell.x * height
+                yz += cell.y * height
+        determinant = xx * yy - xy * xy
+        # The slopes are those of a plane through the origin, less so much for each metre of c.
+        free_a = (yy * xz - xy * yz) / determinant
+        free_b = (xx * yz - xy * xz) / determinant
+        a_per_m = (yy * x - xy * y) / determinant
+        b_per_m = (xx * y - xy * x) / determinant
+        c = (z - free_a * x - free_b * y) / (count - a_per_m * x - b_per_m * y)
+        c = min(c, _MOST_ABOVE_M)  # the robot stands on the ground, so that does not pass over its wheels
+        a = free_a - a_per_m * c
+        b = free_b - b_per_m * c
+        share /= 2
+    plane = np.empty(3)
+    plane[0] = a
+    plane[1] = b
+    plane[2] = c + level
     return plane
 
 
 @compiled
-def _spread(cells: Records, grid: Indices, plane: Floats, cell_m: float, has_rings: bool) -> None:
-    """Gives each cell its ground. Its heights become heights above the plane."""
+def _find_ground(
+    cells: Records, order: Indices, grid: Indices, plane: Floats, level: float, cell_m: float, has_rings: bool
+) -> None:
+    """Gives each cell its ground. `order` lists them from near to far. Their heights become those above the plane."""
+    links = _link_cells(cells, grid)
     queue = np.empty(len(cells), np.int32)
     end = 0
     for number in range(len(cells)):
         cell = cells[number]
-        is_under_robot = abs(cell.mean) < 2 * _ROUGHNESS_M and cell.x**2 + cell.y**2 < 4
-        level = plane[0] * cell.x + plane[1] * cell.y + plane[2]
-        cell.low -= level
-        cell.top -= level
-        cell.mean -= level
-        if cell.is_flat and (abs(cell.mean) < 2 * _ROUGHNESS_M or is_under_robot):
+        is_first = cell.is_flat and cell.before < 0
+        is_level = is_first and abs(cell.mean - level) < 2 * _ROUGHNESS_M and _length(cell.x, cell.y) < _NEAR_M
+        cell.is_start = is_level or (is_first and cell.mean < level - _MOST_BELOW_M / 2)
+        cell.is_visited = False
+        cell.plane = plane[0] * cell.x + plane[1] * cell.y + plane[2]
+        cell.low -= cell.plane
+        cell.mean -= cell.plane
+        cell.ground = np.nan
+        if is_level or (cell.is_flat and abs(cell.mean) < 2 * _ROUGHNESS_M):
             cell.ground = cell.mean
             queue[end] = number
             end += 1
-    _grow(cells, grid, cell_m, queue, end, False)
+    _spread(cells, links, cell_m, queue, end)
     if has_rings:
-        _bridge_rings(cells, grid, cell_m, -plane[2], queue)
-        _drop_small_patches(cells, grid, cell_m, queue)
-    end = 0
+        _bridge_rings(cells, order, links, level, plane[2], cell_m, queue)
+    _drop_tops(cells, links, cell_m, has_rings, queue)
+    _fill_in(cells, order, links, cell_m)
+
+
+@compiled_helper
+def _link_cells(cells: Records, grid: Indices) -> Indices:
+    """For each cell, itself and the next one in each of eight directions, or -1. Four of them may lie past a gap."""
+    middle = len(grid) // 2
+    links = np.empty((len(cells), 9), np.int32)
     for number in range(len(cells)):
-        if not math.isnan(cells[number].ground):
-            queue[end] = number
-            end += 1
-    _grow(cells, grid, cell_m, queue, end, True)
-    for cell in cells:
-        if math.isnan(cell.ground):
-            cell.ground = 0
+        cell = cells[number]
+        for way in range(9):
+            down = way // 3 - 1
+            across = way % 3 - 1
+            other = -1
+            gap = 0
+            while other < 0 and gap < (_LONGEST_GAP if way % 2 else 1):
+                gap += 1
+                other = grid[middle + cell.row + gap * down, middle + cell.column + gap * across]
+            links[number, way] = other
+        steps = max(abs(cell.row), abs(cell.column))
+        cell.before = -1
+        for step in range(steps - 1, -1, -1):
+            share = step / steps
+            cell.before = grid[int(middle + 0.5 + cell.row * share), int(middle + 0.5 + cell.column * share)]
+            if cell.before >= 0:
+                break
+    return links
 
 
-@compiled
-def _grow(cells: Records, grid: Indices, cell_m: float, queue: Indices, end: int, is_filling: bool) -> None:
-    """Spreads the ground from the queued cells: to those that continue it, or else to all that are left."""
+@compiled_helper
+def _length(rows: float, columns: float) -> float:
+    return math.sqrt(rows * rows + columns * columns)
+
+
+@compiled_helper
+def _spread(cells: Records, links: Indices, cell_m: float, queue: Indices, end: int) -> None:
+    """Spreads the ground from the queued cells to all that continue it."""
     start = 0
     while start < end:
         cell = cells[queue[start]]
-        start += 1
-        for step in range(len(_STEPS)):
-            number, gap = _next_cell(grid, cell.row, cell.column, step)
-            if number < 0 or not math.isnan(cells[number].ground):
+        for way in range(9):
+            number = links[queue[start], way]
+            if number < 0 or not (cells[number].is_flat and math.isnan(cells[number].ground)):
                 continue
             other = cells[number]
-            rise = _ROUGHNESS_M + _STEEPEST * cell_m * min(gap, 1.5)
-            if is_filling:
-                # A cell's own foot counts where it is lower, so that the edge of a step stays an obstacle.
-                foot = other.low + 2.5 * other.noise
-                other.ground = foot if cell.ground - rise < foot < cell.ground else cell.ground
-            elif other.is_flat and abs(other.mean - cell.ground) < rise:
+            run = cell_m * min(max(abs(other.row - cell.row), abs(other.column - cell.column)), 1.5)
+            if abs(other.mean - cell.ground) < _ROUGHNESS_M + _STEEPEST * run:
                 other.ground = other.mean
-            else:
-                continue
-            queue[end] = number
-            end += 1
+                queue[end] = number
+                end += 1
+        start += 1
 
 
-@compiled
-def _next_cell(grid: Indices, row: int, column: int, step: int) -> tuple[int, int]:
-    """The first cell with any point in one direction, or -1, and how many cells away it is."""
-    for gap in range(1, _LONGEST_GAP + 1):
-        row += _STEPS[step, 0]
-        column += _STEPS[step, 1]
-        if not (0 <= row < len(grid) and 0 <= column < len(grid)):
-            break
-        if grid[row, column] >= 0:
-            return grid[row, column], gap
-    return -1, 0
-
-
-@compiled
-def _bridge_rings(cells: Records, grid: Indices, cell_m: float, under_robot: float, queue: Indices) -> None:
+@compiled_helper
+def _bridge_rings(
+    cells: Records, order: Indices, links: Indices, level: float, plane_z: float, cell_m: float, queue: Indices
+) -> None:
     """From near to far, takes each flat cell for ground that a gentle slope joins to the last ground before it."""
-    middle = len(grid) // 2
-    first = np.full(2 * middle + 1, -1, np.int32)  # a linked list for each distance
-    following = np.empty(len(cells), np.int32)
-    for number in range(len(cells)):
-        steps = max(abs(cells[number].row - middle), abs(cells[number].column - middle))
-        following[number] = first[steps]
-        first[steps] = number
-    for steps in range(1, len(first)):
-        number = first[steps]
-        while number >= 0:
-            cell = cells[number]
-            if cell.is_flat and math.isnan(cell.ground):
-                before = under_robot
-                step = 1
-                while step < steps:
-                    row = cell.row + round((middle - cell.row) * step / steps)
-                    column = cell.column + round((middle - cell.column) * step / steps)
-                    if grid[row, column] >= 0 and not math.isnan(cells[grid[row, column]].ground):
-                        before = cells[grid[row, column]].ground
-                        break
-                    step += 1
-                distance = math.hypot(cell.row - middle, cell.column - middle) * cell_m
-                rise = min(
-                    _STEEPEST_UNSEEN * distance * step / steps, _MOST_UNSEEN_RISE * distance, _MOST_UNSEEN_RISE_M
-                )
-                if abs(cell.mean - before) < _ROUGHNESS_M + rise:
-                    cell.ground = cell.mean
-                    queue[0] = number
-                    _grow(cells, grid, cell_m, queue, 1, False)
-            number = following[number]
+    for number in order:
+        cell = cells[number]
+        if not (cell.is_flat and math.isnan(cell.ground)):
+            continue
+        before = cell.before
+        while before >= 0 and math.isnan(cells[before].ground):
+            before = cells[before].before
+        run = distance = _length(cell.x, cell.y)
+        rise = cell.mean + cell.plane - level
+        plane_rise = cell.plane - plane_z
+        if before >= 0:
+            run = _length(cell.x - cells[before].x, cell.y - cells[before].y)
+            plane_rise = cell.plane - cells[before].plane
+            rise = cell.mean - cells[before].ground + plane_rise
+        most = _ROUGHNESS_M + min(_STEEPEST_UNSEEN * run, _MOST_TILT * distance, _MOST_UNSEEN_RISE_M)
+        # A fall hides no obstacle, so it may be steeper than a rise.
+        if -_STEEPEST * run < rise < most + max(plane_rise, 0.0):
+            cell.ground = cell.mean
+            queue[0] = number
+            _spread(cells, links, cell_m, queue, np.intp(1))
 
 
-@compiled
-def _drop_small_patches(cells: Records, grid: Indices, cell_m: float, queue: Indices) -> None:
+@compiled_helper
+def _drop_tops(cells: Records, links: Indices, cell_m: float, has_rings: bool, queue: Indices) -> None:
+    """Takes the ground from each small patch above the plane. The start of a ramp is one too, with nothing behind."""
     for seed in range(len(cells)):
         if cells[seed].is_visited or not cells[seed].ground > _MOST_ABOVE_M:
             continue
@@ -269,28 +305,70 @@ def _drop_small_patches(cells: Records, grid: Indices, cell_m: float, queue: Ind
         end = 1
         top = bottom = cells[seed].row
         left = right = cells[seed].column
+        has_start = False
+        ends = has_rings  # the next ring may be too far off to tell
         while start < end:
             cell = cells[queue[start]]
-            start += 1
             top = min(top, cell.row)
             bottom = max(bottom, cell.row)
             left = min(left, cell.column)
             right = max(right, cell.column)
-            for step in range(len(_STEPS)):
-                number, _ = _next_cell(grid, cell.row, cell.column, step)
-                if number >= 0 and not cells[number].is_visited and cells[number].ground > _MOST_ABOVE_M:
-                    cells[number].is_visited = True
+            has_start |= cell.is_start
+            for way in range(9):
+                number = links[queue[start], way]
+                if number < 0 or cells[number].is_visited:
+                    continue
+                other = cells[number]
+                ends |= other.before == queue[start] and other.ground < cell.ground - _MOST_ABOVE_M
+                if other.ground > _MOST_ABOVE_M:
+                    other.is_visited = True
                     queue[end] = number
                     end += 1
-        for number in queue[: end if math.hypot(bottom - top, right - left) * cell_m < _LEAST_RAISED_M else 0]:
-            cells[number].ground = np.nan
+            start += 1
+        if ends and not has_start and _length(float(bottom - top), float(right - left)) * cell_m < _LEAST_RAISED_M:
+            for place in range(end):
+                for way in range(9):  # a cell on its rim shows some of it too
+                    number = links[queue[place], way]
+                    if number >= 0 and cells[number].ground > _ROUGHNESS_M:
+                        cells[number].ground = np.nan
+
+
+@compiled_helper
+def _fill_in(cells: Records, order: Indices, links: Indices, cell_m: float) -> None:
+    """Gives each cell that is left its own foot as its ground, as far as the ground before and beside it allows.
+
+    So the edge of a step stands on the lower side, and a reflection under a shiny floor does not lower that.
+    """
+    for number in range(len(cells)):
+        cells[number].is_flat = not math.isnan(cells[number].ground)
+    for number in order:
+        cell = cells[number]
+        if cell.is_flat:
+            continue
+        highest = 0.0
+        run = _length(cell.x, cell.y)
+        if cell.before >= 0:
+            highest = cells[cell.before].ground
+            run = _length(cell.x - cells[cell.before].x, cell.y - cells[cell.before].y)
+        lowest = highest - min(_STEEPEST_UNSEEN * max(run - 1.5 * cell_m, 0.0), _STEEPEST * cell_m)
+        limit = highest + _STEEPEST_UNSEEN * run
+        for way in range(9):
+            if links[number, way] < 0:
+                continue
+            other = cells[links[number, way]]
+            if other.is_flat and abs(other.row - cell.row) <= 1 and abs(other.column - cell.column) <= 1:
+                lowest = min(lowest, other.ground)
+                highest = max(highest, other.ground)
+                limit = min(limit, other.ground + _STEEPEST_UNSEEN * cell_m)
+        cell.ground = min(max(cell.low + 2.5 * cell.noise, lowest), highest, limit)
 
 
 @compiled
-def _heights(points: Points, cell_of: Indices, cells: Records, plane: Floats) -> NDArray[np.float32]:
-    heights = np.empty(len(points), np.float32)
-    a, b, c = plane
-    for index in range(len(points)):
-        ground = cells[cell_of[index]].ground if cell_of[index] >= 0 else 0.0
-        heights[index] = points[index, 2] - (a * points[index, 0] + b * points[index, 1] + c) - ground
+def _heights(points: Coordinates, cell_of: Indices, cells: Records, plane: NDArray[np.float32]) -> NDArray[np.float32]:
+    heights = np.empty(len(cell_of), np.float32)
+    for index in range(len(cell_of)):
+        heights[index] = points[2, index] - (plane[0] * points[0, index] + plane[1] * points[1, index] + plane[2])
+    for index in range(len(cell_of)):
+        if cell_of[index] >= 0:
+            heights[index] -= cells[cell_of[index]].ground
     return heights

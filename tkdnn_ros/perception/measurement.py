@@ -15,10 +15,11 @@ from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.clusters import Clusters, find_clusters
 from tkdnn_ros.perception.compiled import compiled
 from tkdnn_ros.perception.footprints import MaskPixels, ViewPoints, measure_boxes, measure_unknown
+from tkdnn_ros.perception.ground import Coordinates
 from tkdnn_ros.perception.objects import Floats, Points, Records
 from tkdnn_ros.perception.range_image import RangeImage, nearest_ranges, shape_for
 from tkdnn_ros.perception.ranging import camera_position, fit_bodies, frustums_of
-from tkdnn_ros.perception.readings import HeightBand, Readings, SensorModel, read_scan
+from tkdnn_ros.perception.readings import HeightBand, Readings, SensorModel, read_scan, transformed
 from tkdnn_ros.perception.scans import FrameGeometry
 
 BODY = np.dtype(
@@ -68,6 +69,8 @@ class SensorView(NamedTuple):
     """In the ground frame."""
     up: Floats
     """The normal of the fitted ground, in the target frame."""
+    origin: Floats
+    """The sensor's position in the target frame."""
 
 
 class Measurement(NamedTuple):
@@ -119,14 +122,15 @@ def measure(
     if geometry.scan:
         readings = read_scan(geometry.scan, from_target, pose, band)
         to_sensor = _axes_at(pose, readings.origin)
-        nearest = nearest_ranges(readings.points, readings.is_ground, to_sensor, in_view.shape)
+        nearest = nearest_ranges(transformed(readings.points, to_sensor), readings.is_ground, in_view.shape)
         ranges = RangeImage(nearest, to_sensor @ from_target, _RING_GAP if readings.sensor.has_rings else 1)
         clusters, beside = _measure_readings(readings, frustums, boxes.mask, camera, pose, eye, region, bodies)
         count += len(beside) // 2
         has_room = ranges._replace(from_target=to_sensor).clearance(beside)
         _judge_standing_free(bodies[len(boxes) : count], beside, has_room, camera, pose, eye, region)
         up = ground[:3, :3] @ (-readings.plane[0], -readings.plane[1], 1)
-        view = SensorView(readings.sensor, geometry.scan.stamp_ns, ranges, clusters, up)
+        origin = ground[:3, :3] @ readings.origin + ground[:3, 3]
+        view = SensorView(readings.sensor, geometry.scan.stamp_ns, ranges, clusters, up, origin)
     fit_bodies(frustums, eye, camera.matrix[0, 0], bodies)
     bodies = bodies[:count]
     _finish_bodies(
@@ -161,7 +165,7 @@ def _field_of_view(camera: CameraModel, box: tuple[int, int, int, int]) -> NDArr
     rows = np.linspace(box[1], box[3] - 1, _VIEW_SAMPLES)
     directions = camera.directions(np.stack(np.meshgrid(columns, rows), axis=-1).reshape(-1, 2))
     shape = shape_for(directions, _PARALLAX)
-    return nearest_ranges(directions.astype(np.float32), np.ones(len(directions), bool), np.eye(4), shape)
+    return nearest_ranges(np.ascontiguousarray(directions.T, np.float32), np.ones(len(directions), bool), shape)
 
 
 def _measure_readings(
@@ -177,12 +181,13 @@ def _measure_readings(
     """Clusters the readings in view, and measures the bodies. Also returns the places beside each unknown body."""
     sensor = readings.sensor
     to_image = _to_image_axes(camera, pose, eye)
-    points, heights, is_in_band, axes = _above_ground(
-        readings.points, readings.heights, readings.is_ground, readings.is_in_band, to_image
-    )
-    columns, rows = _project(camera, axes, region)
+    above = np.flatnonzero(~readings.is_ground)
+    points, coordinates = _take(readings.points, above)
+    heights = readings.heights.take(above)
+    is_in_band = readings.is_in_band.take(above)
+    columns, rows = _project(camera, transformed(coordinates, to_image), region)
     is_in_band &= np.isfinite(columns)
-    clusters = find_clusters(points, heights, is_in_band, readings.origin, sensor.cell_m, readings.band.reach_m)
+    clusters = find_clusters(points, heights, is_in_band, readings.origin, sensor.cell_m)
     seen = ViewPoints(points, heights, columns, rows, clusters.cell_of)
     noise = sensor.noise_m, sensor.noise_per_m2
     order = frustums["distance"].argsort(kind="stable").astype(np.int32)
@@ -200,37 +205,15 @@ def _to_image_axes(camera: CameraModel, pose: Floats, eye: Floats) -> Floats:
 
 
 @compiled
-def _above_ground(
-    points: Points,
-    heights: NDArray[np.float32],
-    is_ground: NDArray[np.bool_],
-    is_in_band: NDArray[np.bool_],
-    to_image: Floats,
-) -> tuple[Points, NDArray[np.float32], NDArray[np.bool_], NDArray[np.float32]]:
-    """The points that are not ground, their heights, their flags, and the same points as 3 x N in the image's axes."""
-    count = 0
-    for flag in is_ground:
-        count += not flag
-    kept = np.empty((count, 3), np.float32)
-    kept_heights = np.empty(count, np.float32)
-    kept_in_band = np.empty(count, np.bool_)
-    axes = np.empty((3, count), np.float32)
-    count = 0
-    for index in range(len(points)):
-        if is_ground[index]:
-            continue
-        x = points[index, 0]
-        y = points[index, 1]
-        z = points[index, 2]
+def _take(points: Coordinates, indices: NDArray[np.intp]) -> tuple[Points, Coordinates]:
+    """Some of the points, both as N x 3 and as 3 x N."""
+    by_point = np.empty((len(indices), 3), np.float32)
+    by_axis = np.empty((3, len(indices)), np.float32)
+    for number in range(len(indices)):
+        index = np.uint64(indices[number])
         for axis in range(3):
-            kept[count, axis] = points[index, axis]
-            axes[axis, count] = (
-                to_image[axis, 0] * x + to_image[axis, 1] * y + to_image[axis, 2] * z + to_image[axis, 3]
-            )
-        kept_heights[count] = heights[index]
-        kept_in_band[count] = is_in_band[index]
-        count += 1
-    return kept, kept_heights, kept_in_band, axes
+            by_point[number, axis] = by_axis[axis, number] = points[axis, index]
+    return by_point, by_axis
 
 
 def _project(

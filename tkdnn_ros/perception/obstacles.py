@@ -1,12 +1,11 @@
 """The points that a robot must not touch: measured cells, outlines, lines of sight, and what it remembers near it."""
 
 import math
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.measurement import Measurement
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 from tkdnn_ros.perception.readings import DEPTH_CAMERA
@@ -31,16 +30,28 @@ COLUMN = np.dtype(
         ("copies", "i4"),
         ("has_box", "?"),
         ("camera", "i4"),  # whose last frame showed it, or -1
-        ("time", "f8"),  # when a reading last told of it
+        ("open_s", "f4"),  # for how long its direction has given no reading
+        ("moved", "f8"),  # when its body last moved. Infinity is now, and minus infinity never
+        ("seen", "f8"),
+        ("lapses", "f8"),  # when it is forgotten, if its body was moving
     ],
     align=True,
 )
 """A place in the target frame where something stands."""
 
 _MEMORY_CELL_M = 0.05
-_PROBES = 5
+_PROBES = 6
+_LEVEL = 3  # the probe that lies along the camera's axis, as far as the column reaches there
+_AHEAD = 5  # the probe that is in view only if the column is well within the view's width
 _FREE_M = 0.05  # by which a scan must see past a place, beside its noise
 _OPEN_SPACE_S = 1.0
+_LONGEST_STEP_S = 0.35
+# A walker leaves a last sliver where they leave the view, which would strand the robot. By then the sliver may have no
+# box and no speed, so it takes over from the columns about it that it was moving.
+_STILL_AFTER_S = 3.0
+_HANDOVER_CELLS = 2
+_BESIDE_VIEW_S = 1.5
+_UNDER_VIEW_S = 10.0  # a dog that has gone under the view may well be in the way
 
 
 def measured_columns(measurement: Measurement, only_boxed: bool) -> Records:
@@ -49,9 +60,8 @@ def measured_columns(measurement: Measurement, only_boxed: bool) -> Records:
     cells, _, sizes = measurement.view.clusters
     columns = np.empty(len(cells), COLUMN)
     least = measurement.view.sensor.least_readings
-    return columns[
-        : _fill_columns(cells, sizes, least, only_boxed, measurement.bodies, measurement.geometry.ground, columns)
-    ]
+    count = _fill_columns(cells, sizes, least, only_boxed, measurement.bodies, measurement.geometry.ground, columns)
+    return columns[:count]
 
 
 @compiled
@@ -75,10 +85,19 @@ def _fill_columns(
         column.high = column.z + cell.high - z
         column.copies = min(cell.readings, _ENOUGH_POINTS) if widths[cell.cluster] < 2 * _ENOUGH_POINTS else 1
         column.has_box = cell.body >= 0
+        column.moved = -np.inf
         if column.has_box:  # a foot goes when its body does, even if it is out of view by then
             body = bodies[cell.body]
             column.low = min(column.low, body.position[2] - 0.4 * body.size[2])
             column.high = max(column.high, body.position[2] + 0.4 * body.size[2])
+            column.moved = np.inf if body.is_moving else -np.inf
+    for body in bodies:
+        if body.is_moving and body.class_id < 0:  # no cell names it
+            reach = (body.size[0] ** 2 + body.size[1] ** 2) / 4 + _FREE_M**2
+            for number in range(count):
+                column = columns[number]
+                if (column.x - body.position[0]) ** 2 + (column.y - body.position[1]) ** 2 < reach:
+                    column.moved = np.inf
     return count
 
 
@@ -92,6 +111,7 @@ def outline_columns(footprints: Floats) -> Records:
         part["low"] = footprint[2] - footprint[5] / 2
         part["high"] = footprint[2] + footprint[5] / 2
         part["copies"] = 1
+        part["moved"] = -np.inf
         parts.append(part)
     return np.concatenate(parts)
 
@@ -126,6 +146,7 @@ def outline_points(footprints: Floats, horizon_s: float) -> Points:
         footprint = footprints[row]
         around = 2 * (footprint[3] + footprint[4])
         way = math.hypot(footprint[7], footprint[8]) * horizon_s
+        way = way if way < np.inf else 0.0
         affordable = (budget - 4 * (way / SPACING_M + 1)) // (around / SPACING_M + 4) - 1
         copies = min(math.ceil(way / _COPY_SPACING_M), max(affordable, 1))
         length = around * (copies + 1) + 4 * way
@@ -136,41 +157,43 @@ def outline_points(footprints: Floats, horizon_s: float) -> Points:
     points = np.empty((room, 3), np.float32)
     count = 0
     for row in range(len(footprints)):
-        x, y, z, length, width, height, heading, vx, vy = footprints[row, :9]
-        z += min(_USUAL_HEIGHT_M - height / 2, 0.0)
+        footprint = footprints[row]
+        z = footprint[2] + min(_USUAL_HEIGHT_M - footprint[5] / 2, 0.0)
         copies = int(plans[row, 0])
+        way_x = footprint[7] * horizon_s if copies else 0.0
+        way_y = footprint[8] * horizon_s if copies else 0.0
         for corner in range(4):
-            ax, ay = _corner(length, width, heading, corner)
-            bx, by = _corner(length, width, heading, (corner + 1) % 4)
+            ax, ay = _corner(footprint[3], footprint[4], footprint[6], corner)
+            bx, by = _corner(footprint[3], footprint[4], footprint[6], (corner + 1) % 4)
+            x = footprint[0] + ax
+            y = footprint[1] + ay
             for copy in range(copies + 1):
-                seconds = horizon_s * copy / max(copies, 1)
-                start_x = x + ax + vx * seconds
-                start_y = y + ay + vy * seconds
-                count = _add_line(points, count, start_x, start_y, z, bx - ax, by - ay, 0.0, plans[row, 1])
+                share = copy / max(copies, 1)
+                count += _line(points[count:], x + way_x * share, y + way_y * share, z, bx - ax, by - ay, plans[row, 1])
             if copies:
-                count = _add_line(points, count, x + ax, y + ay, z, vx * horizon_s, vy * horizon_s, 0.0, plans[row, 1])
+                count += _line(points[count:], x, y, z, way_x, way_y, plans[row, 1])
     return points[:count]
 
 
-@compiled
+@compiled_helper
 def _corner(length: float, width: float, heading: float, corner: int) -> tuple[float, float]:
-    along = length / 2 if corner in (0, 3) else -length / 2
+    along = length / 2 if corner % 3 == 0 else -length / 2
     across = width / 2 if corner < 2 else -width / 2
-    return along * math.cos(heading) - across * math.sin(heading), along * math.sin(heading) + across * math.cos(
-        heading
-    )
+    cos = math.cos(heading)
+    sin = math.sin(heading)
+    return along * cos - across * sin, along * sin + across * cos
 
 
-@compiled
-def _add_line(
-    points: Points, count: int, x: float, y: float, z: float, dx: float, dy: float, dz: float, spacing_m: float
-) -> int:
+@compiled_helper
+def _line(points: Points, x: float, y: float, z: float, dx: float, dy: float, spacing_m: float) -> int:
+    """Writes a line to the start of `points`, and returns their number."""
     steps = max(math.ceil(math.hypot(dx, dy) / spacing_m), 1)
+    share = 1 / steps
     for step in range(steps):
-        points[count + step, 0] = x + dx * step / steps
-        points[count + step, 1] = y + dy * step / steps
-        points[count + step, 2] = z + dz * step / steps
-    return count + steps
+        points[step, 0] = x + dx * share * step
+        points[step, 1] = y + dy * share * step
+        points[step, 2] = z
+    return steps
 
 
 def sight_lines(frustums: Records, measurement: Measurement, highest_m: float) -> Points:
@@ -192,6 +215,8 @@ class ObstacleMemory:
 
     def __init__(self) -> None:
         self._columns: Records = np.zeros(0, COLUMN)
+        self._times: dict[int, float] = {}
+        """Of each camera's last frame."""
 
     def points(self) -> Points:
         """Those that no camera's last frame showed."""
@@ -214,21 +239,25 @@ class ObstacleMemory:
         geometry = measurement.geometry
         columns = np.empty(len(self._columns) + len(seen), COLUMN)
         count, missed = _merge(self._columns, seen, camera, time, geometry.ground, radius_m, columns)
-        probes = _probes(columns, missed, measurement.eye, geometry.pose)
-        in_view = measurement.field_of_view.clearance(probes)
         view = measurement.view
+        origin = measurement.eye if view is None else view.origin
+        probes = _probes(columns, missed, origin, geometry.pose)
+        in_view = measurement.field_of_view.clearance(probes)
         # With one camera alone, a place in view that has no box is free.
         clearance = in_view if view is None else view.ranges.clearance(probes, is_strict=True)
         sensor = DEPTH_CAMERA if view is None else view.sensor
         limits = sensor.noise_m, sensor.noise_per_m2, sensor.blind_m
-        count = _drop_free(columns[:count], missed, clearance, in_view, time, measurement.eye, limits)
+        step_s = min(max(time - self._times.get(camera, time), 0.0), _LONGEST_STEP_S)
+        self._times[camera] = time
+        count = _drop_free(columns[:count], missed, clearance, in_view, time, step_s, origin, limits)
         self._columns = columns[:count]
 
 
 def in_view(columns: Records, measurement: Measurement) -> Records:
     """Those columns that the camera could see free from where it is."""
     probes = _probes(columns, np.arange(len(columns), dtype=np.int32), measurement.eye, measurement.geometry.pose)
-    return columns[np.isfinite(measurement.field_of_view.clearance(probes)).reshape(-1, _PROBES).any(axis=1)]
+    clearance = measurement.field_of_view.clearance(probes).reshape(-1, _PROBES)
+    return columns[np.isfinite(clearance[:, :_AHEAD]).any(axis=1)]
 
 
 def move_columns(columns: Records, motion: Floats) -> None:
@@ -245,52 +274,82 @@ def _merge(
     old: Records, seen: Records, camera: int, time: float, robot: Floats, radius_m: float, columns: Records
 ) -> tuple[int, Indices]:
     """Joins the old and the new columns near the robot. Returns their number, and those that were not seen again."""
-    side = int(2 * radius_m / _MEMORY_CELL_M) + 3
-    grid = np.full(side * side, -1, np.int32)
+    half = int(radius_m / _MEMORY_CELL_M) + 2 + _HANDOVER_CELLS
+    side = 2 * half + 1
+    first_x = math.floor(robot[0, 3] / _MEMORY_CELL_M) - half
+    first_y = math.floor(robot[1, 3] / _MEMORY_CELL_M) - half
+    grid = np.zeros(side * side, np.int32)  # each column's number, from 1
+    places = np.empty(len(columns), np.int32)
+    is_fresh = np.zeros(len(columns), np.bool_)
     missed = np.empty(len(old), np.int32)
     count = 0
     missed_count = 0
-    for is_new in (True, False):
-        for column in seen if is_new else old:
-            if not (column.x - robot[0, 3]) ** 2 + (column.y - robot[1, 3]) ** 2 < radius_m**2:
-                continue
-            place = int(column.x // _MEMORY_CELL_M % side) * side + int(column.y // _MEMORY_CELL_M % side)
-            if grid[place] >= 0:
-                # A post that sinks out of view keeps its whole height, or a ray that grazes its top would clear it.
-                kept = columns[grid[place]]
-                kept.low = min(kept.low, column.low)
-                kept.high = max(kept.high, column.high)
-                continue
-            grid[place] = count
-            columns[count] = column
-            if is_new:
-                columns[count].camera = camera
-                columns[count].time = time
-            else:
-                missed[missed_count] = count
-                missed_count += 1
-                if column.camera == camera:
-                    columns[count].camera = -1
-            count += 1
+    for number in range(len(columns)):
+        is_new = number < len(seen)
+        column = seen[number] if is_new else old[number - len(seen)]
+        places[number] = -1
+        if not (column.x - robot[0, 3]) ** 2 + (column.y - robot[1, 3]) ** 2 < radius_m * radius_m:
+            continue
+        place = int(column.x * (1 / _MEMORY_CELL_M) - first_x) * side + int(column.y * (1 / _MEMORY_CELL_M) - first_y)
+        places[number] = place
+        if grid[place]:
+            # A post that sinks out of view keeps its whole height, or a ray that grazes its top would clear it.
+            kept = columns[grid[place] - 1]
+            kept.low = min(kept.low, column.low)
+            kept.high = max(kept.high, column.high)
+            kept.moved = max(kept.moved, min(column.moved, time))
+            is_fresh[grid[place] - 1] &= is_new
+            continue
+        columns[count] = column
+        kept = columns[count]
+        if is_new:
+            kept.camera = camera
+            kept.open_s = 0
+            kept.moved = min(kept.moved, time)
+            kept.seen = time
+            kept.lapses = time + _BESIDE_VIEW_S
+            is_fresh[count] = True
+        else:
+            missed[missed_count] = count
+            missed_count += 1
+            kept.camera = -1 if kept.camera == camera else kept.camera
+        count += 1
+        grid[place] = count
+    for number in range(len(old)):
+        if places[len(seen) + number] >= 0 and time - old[number].moved < _STILL_AFTER_S:
+            for down in range(-_HANDOVER_CELLS, _HANDOVER_CELLS + 1):
+                for across in range(-_HANDOVER_CELLS, _HANDOVER_CELLS + 1):
+                    other = grid[places[len(seen) + number] + down * side + across] - 1
+                    if other >= 0 and is_fresh[other]:
+                        columns[other].moved = max(columns[other].moved, old[number].moved)
     return count, missed[:missed_count]
 
 
 @compiled
-def _probes(columns: Records, rows: Indices, eye: Floats, pose: Floats) -> Points:
-    """Places inside each column: three by its height, and two where a near camera looks."""
+def _probes(columns: Records, rows: Indices, origin: Floats, pose: Floats) -> Points:
+    """Places for each column: three by its height, two where a near sensor looks, and `_AHEAD`."""
     probes = np.empty((_PROBES * len(rows), 3), np.float32)
-    slope = pose[2, 2] / max(math.hypot(pose[0, 2], pose[1, 2]), 0.1)
+    level = max(math.hypot(pose[0, 2], pose[1, 2]), 0.1)
+    ahead_x = pose[0, 2] / level
+    ahead_y = pose[1, 2] / level
+    slope = pose[2, 2] / level
     for number in range(len(rows)):
         column = columns[rows[number]]
-        distance = math.sqrt((column.x - eye[0]) ** 2 + (column.y - eye[1]) ** 2)
+        x = column.x - origin[0]
+        y = column.y - origin[1]
+        distance = math.sqrt(x * x + y * y)
         height = column.high - column.low
-        for probe in range(_PROBES):
+        for probe in range(_AHEAD):
             z = column.low + (0.1 + 0.3 * probe) * height
-            if probe >= 3:
-                z = eye[2] + distance * (slope - 0.22 * (probe - 3))
+            if probe >= _LEVEL:
+                z = origin[2] + distance * (slope - 0.22 * (probe - _LEVEL))
             probes[_PROBES * number + probe, 0] = column.x
             probes[_PROBES * number + probe, 1] = column.y
             probes[_PROBES * number + probe, 2] = min(max(z, column.low), column.low + 0.85 * height)
+        further_out = 0.3 * (y * ahead_x - x * ahead_y)
+        probes[_PROBES * number + _AHEAD, 0] = pose[0, 3] + x - further_out * ahead_y
+        probes[_PROBES * number + _AHEAD, 1] = pose[1, 3] + y + further_out * ahead_x
+        probes[_PROBES * number + _AHEAD, 2] = pose[2, 3] + (x * ahead_x + y * ahead_y) * slope
     return probes
 
 
@@ -301,47 +360,41 @@ def _drop_free(
     clearance: NDArray[np.float32],
     in_view: NDArray[np.float32],
     time: float,
-    eye: Floats,
+    step_s: float,
+    origin: Floats,
     limits: tuple[float, float, float],
 ) -> int:
-    """Drops those of the missed columns that were seen free. Returns how many columns are left."""
+    """Drops those of the missed columns that were seen free, or have walked off. Returns how many columns are left."""
+    noise_m, noise_per_m2, blind_m = limits
     for number in range(len(missed)):
         column = columns[missed[number]]
-        probes = slice(_PROBES * number, _PROBES * (number + 1))
-        if column.camera < 0 and _is_gone(column, clearance[probes], in_view[probes], time, eye, limits):
+        if column.camera >= 0:
+            continue
+        first = _PROBES * number
+        squared = (column.x - origin[0]) ** 2 + (column.y - origin[1]) ** 2
+        margin = _FREE_M + 2 * (noise_m + noise_per_m2 * squared)
+        is_there = is_free = is_hidden = is_in_view = False
+        for probe in range(first, first + _AHEAD):
+            is_there |= abs(clearance[probe]) <= margin
+            is_free |= clearance[probe] > margin
+            is_hidden |= clearance[probe] < -margin
+            is_in_view |= not math.isnan(in_view[probe])
+        is_ahead = not math.isnan(in_view[first + _AHEAD])
+        if is_there or is_hidden:
+            column.open_s = 0
+        elif not math.isnan(in_view[first + _LEVEL]) and column.high >= origin[2] and squared >= blind_m * blind_m:
+            column.open_s += step_s  # open space gives no reading. That is believed of a level ray that is long enough
+        if is_there or (is_ahead and is_in_view):
+            column.lapses = time + _BESIDE_VIEW_S
+        elif is_ahead:
+            column.lapses = max(column.lapses, min(time + _BESIDE_VIEW_S, column.seen + _UNDER_VIEW_S))
+        has_left = column.seen - column.moved < _STILL_AFTER_S and time > column.lapses
+        # An object's filter keeps it while it is hidden. Its cells would be the trail of someone who comes nearer.
+        if not is_there and (is_free or (is_hidden and column.has_box) or column.open_s > _OPEN_SPACE_S or has_left):
             column.copies = 0
     count = 0
-    for column in columns:
-        if column.copies:
-            columns[count] = column
+    for number in range(len(columns)):
+        if columns[number].copies:
+            columns[count] = columns[number]
             count += 1
     return count
-
-
-@compiled
-def _is_gone(
-    column: Any,
-    clearance: NDArray[np.float32],
-    in_view: NDArray[np.float32],
-    time: float,
-    eye: Floats,
-    limits: tuple[float, float, float],
-) -> bool:
-    noise_m, noise_per_m2, blind_m = limits
-    squared = (column.x - eye[0]) ** 2 + (column.y - eye[1]) ** 2
-    margin = _FREE_M + 2 * (noise_m + noise_per_m2 * squared)
-    is_free = False
-    is_hidden = False
-    for value in clearance:
-        if abs(value) <= margin:
-            column.time = time
-            return False
-        is_free |= value > margin
-        is_hidden |= value < -margin
-    # An object's filter keeps it while it is hidden. Its cells would be the trail of someone who comes nearer.
-    if is_free or (is_hidden and column.has_box):
-        return True
-    # Open space gives no reading. That is believed of a level ray, in plain view, that is long enough.
-    if is_hidden or math.isnan(in_view[3]) or column.high < eye[2] or squared < blind_m**2:
-        column.time = time
-    return time - column.time > _OPEN_SPACE_S

@@ -6,16 +6,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.ground import Coordinates
 from tkdnn_ros.perception.objects import Floats, Points
 
 _BIN_ANGLE = 0.01  # radians. The bins are those of a stereographic projection about the camera's axis.
 _OPEN = 1e6
+_GROUND = 4096.0  # is added to a range of the ground, so that any other reading in its bin is the smaller
 _GRAZING_M = 0.1  # a place just above the ground is free if a ray meets the ground beside it
 
 
 class RangeImage(NamedTuple):
-    """The nearest reading in each direction, or infinity where there was none. That of the ground is negative."""
+    """The nearest reading in each direction, or infinity where there was none."""
 
     ranges: NDArray[np.float32]
     from_target: Floats
@@ -39,32 +41,41 @@ def shape_for(directions: Floats, margin: float) -> tuple[int, int]:
 
 
 @compiled
-def nearest_ranges(
-    points: Points, is_ground: NDArray[np.bool_], to_sensor: Floats, shape: tuple[int, int]
-) -> NDArray[np.float32]:
-    """The `ranges` of a scan's points, in so many rows and columns."""
-    ranges = np.full(shape, np.inf, np.float32)
-    for index in range(len(points)):
-        row, column, distance = _bin(points[index, 0], points[index, 1], points[index, 2], to_sensor, shape)
-        if row <= 0:
-            continue
-        known = ranges[row, column]
-        if is_ground[index]:
-            ranges[row, column] = -distance if known == np.inf else (max(known, -distance) if known < 0 else known)
-        else:
-            ranges[row, column] = distance if known < 0 else min(known, distance)
-    return ranges
+def nearest_ranges(points: Coordinates, is_ground: NDArray[np.bool_], shape: tuple[int, int]) -> NDArray[np.float32]:
+    """The `ranges`, in so many rows and columns, of points that are given from the sensor along the camera's axes."""
+    bins = np.empty(len(is_ground), np.uint32)
+    distances = np.empty(len(is_ground), np.float32)
+    for index in range(len(bins)):
+        place, distance = _bin(points[0, index], points[1, index], points[2, index], shape)
+        bins[index] = place
+        distances[index] = distance + np.float32(_GROUND) * np.float32(is_ground[index])
+    ranges = np.empty(shape[0] * shape[1], np.float32)
+    for place in range(len(ranges)):
+        ranges[place] = np.inf
+    for index in range(len(bins)):
+        ranges[bins[index]] = min(ranges[bins[index]], distances[index])
+    ranges[0] = np.inf
+    return ranges.reshape(shape)
 
 
 @compiled
 def _clearance(
     ranges: NDArray[np.float32], to_sensor: Floats, gap: int, points: Points, is_strict: bool
 ) -> NDArray[np.float32]:
-    clearance = np.full(len(points), np.nan, np.float32)
+    clearance = np.empty(len(points), np.float32)
     for index in range(len(points)):
-        row, column, distance = _bin(points[index, 0], points[index, 1], points[index, 2], to_sensor, ranges.shape)
-        if row < 0:
+        clearance[index] = np.nan
+        a = points[index, 0]
+        b = points[index, 1]
+        c = points[index, 2]
+        x = np.float32(to_sensor[0, 0] * a + to_sensor[0, 1] * b + to_sensor[0, 2] * c + to_sensor[0, 3])
+        y = np.float32(to_sensor[1, 0] * a + to_sensor[1, 1] * b + to_sensor[1, 2] * c + to_sensor[1, 3])
+        z = np.float32(to_sensor[2, 0] * a + to_sensor[2, 1] * b + to_sensor[2, 2] * c + to_sensor[2, 3])
+        place, distance = _bin(x, y, z, ranges.shape)
+        if place == 0:
             continue
+        row = place // ranges.shape[1]
+        column = place - row * ranges.shape[1]
         # The neighbours count too, since a small error of the pose moves a ray off the edge of a thing.
         level = _nearest_in_row(ranges, row, column, is_strict)
         above = below = np.inf
@@ -79,27 +90,25 @@ def _clearance(
     return clearance
 
 
-@compiled
+@compiled_helper
 def _nearest_in_row(ranges: NDArray[np.float32], row: int, column: int, is_strict: bool) -> float:
     nearest = np.inf
-    for other in range(column - 1, column + 2 if 0 <= row < len(ranges) else 0):
-        value = ranges[row, other]
-        if value < 0:
-            value = _GRAZING_M - value if is_strict else _OPEN
-        nearest = min(nearest, value)
+    inside = min(max(row, 0), len(ranges) - 1)  # the rim is empty
+    for step in range(3):
+        value = ranges[inside, column - 1 + step]
+        past_ground = value - (_GROUND - _GRAZING_M) if is_strict else value + _OPEN
+        nearest = min(nearest, value if value < _GROUND else past_ground)
     return nearest
 
 
-@compiled
-def _bin(a: float, b: float, c: float, matrix: Floats, shape: tuple[int, ...]) -> tuple[int, int, float]:
-    """A point's row and column, and its distance. The row is -1 outside the image, and on its rim."""
-    x = matrix[0, 0] * a + matrix[0, 1] * b + matrix[0, 2] * c + matrix[0, 3]
-    y = matrix[1, 0] * a + matrix[1, 1] * b + matrix[1, 2] * c + matrix[1, 3]
-    z = matrix[2, 0] * a + matrix[2, 1] * b + matrix[2, 2] * c + matrix[2, 3]
-    distance = math.sqrt(x * x + y * y + z * z)
-    scale = 2 / _BIN_ANGLE / (distance + z)
-    row = y * scale + shape[0] / 2
-    column = x * scale + shape[1] / 2
-    if 1 <= row < shape[0] - 1 and 1 <= column < shape[1] - 1:
-        return int(row), int(column), distance
-    return -1, -1, 0.0
+@compiled_helper
+def _bin(x: np.float32, y: np.float32, z: np.float32, shape: tuple[int, ...]) -> tuple[int, np.float32]:
+    """A point's bin, counted row by row, and its distance. The bin is 0 outside the image, and on its rim."""
+    distance = np.sqrt(x * x + y * y + z * z)
+    scale = np.float32(2 / _BIN_ANGLE) / (distance + z)
+    down = y * scale
+    across = x * scale
+    is_inside = (abs(down) < np.float32(shape[0] / 2 - 1)) & (abs(across) < np.float32(shape[1] / 2 - 1))
+    row = np.int32(down + np.float32(shape[0] / 2))
+    column = np.int32(across + np.float32(shape[1] / 2))
+    return int(row * shape[1] + column) if is_inside else 0, distance

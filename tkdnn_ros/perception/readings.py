@@ -10,21 +10,22 @@ from numpy.typing import NDArray
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.compiled import compiled
-from tkdnn_ros.perception.ground import fit_ground
-from tkdnn_ros.perception.objects import Floats, Points
+from tkdnn_ros.perception.ground import Coordinates, fit_ground
+from tkdnn_ros.perception.objects import Floats, Indices, Points
 from tkdnn_ros.perception.scans import CloudScan, DepthScan, Scan
 
 _SAMPLE_ANGLE = 0.012  # radians between the samples of a depth image: a post of 7 cm at 6 m
-_MAX_CLOUD_POINTS = 60_000
-# An even stride through a cloud could pick the same few beams from each turn of a lidar.
-_PICKS = (np.arange(_MAX_CLOUD_POINTS) + np.arange(_MAX_CLOUD_POINTS) * 0.6180339887 % 1) / _MAX_CLOUD_POINTS
 _FARTHEST_M = 1000.0
 _GROUND_M = 0.03  # what is lower belongs to the ground, even in a box
 _GROUND_ERROR = 0.004  # what the fitted ground may be off, for each metre of range
 _FLOOR_REACH_M = 3.0
 _BLIND_SHARE = 2 / 3
 _ALL_BLIND_SHARE = 0.97
+_STRIPS = 10  # of a depth image, side by side
+_INNER_STRIPS = range(2, 8)  # the others may lie outside the sensor's view, if its image was aligned to a camera's
+_TOO_NEAR_M = 0.2
 _LEAST_CLOUD_POINTS = 10
+_SAME_HOUSING_M = 0.08
 
 
 class SensorModel(NamedTuple):
@@ -43,10 +44,12 @@ class SensorModel(NamedTuple):
     """Nearer than this, a missing reading may be a thing that is too near."""
     has_rings: bool
     """Whether its readings may lie in rows that are up to 2 degrees apart."""
+    most_points: int
+    """A larger cloud is thinned to so many."""
 
 
-DEPTH_CAMERA = SensorModel(0.008, 0.004, 6.0, 0.05, 3, 0.8, False)
-LIDAR = SensorModel(0.03, 0.0, 40.0, 0.1, 1, 0.6, True)
+DEPTH_CAMERA = SensorModel(0.008, 0.004, 6.0, 0.05, 3, 0.8, False, 24_000)
+LIDAR = SensorModel(0.03, 0.0, 40.0, 0.1, 1, 0.6, True, 60_000)
 
 
 class HeightBand(NamedTuple):
@@ -67,7 +70,8 @@ class Readings(NamedTuple):
     band: HeightBand
     plane: Floats
     """a, b and c of the ground's z = a x + b y + c."""
-    points: Points
+    points: Coordinates
+    """NaN for a sample with no reading, which counts as ground."""
     heights: NDArray[np.float32]
     is_ground: NDArray[np.bool_]
     is_in_band: NDArray[np.bool_]
@@ -85,54 +89,73 @@ def read_scan(scan: Scan, from_target: Floats, camera_pose: Floats, band: Height
         origin = pose[:3, :3] @ scan.model.origin + pose[:3, 3]
         points, sample_angle = _depth_points(scan, pose, origin)
     else:
-        sensor = LIDAR
+        sensor = DEPTH_CAMERA if _is_from_depth_camera(scan, pose, camera_pose) else LIDAR
         origin = pose[:3, 3].copy()
-        points = _cloud_points(scan, pose, camera_pose)
+        points = _cloud_points(scan, pose, camera_pose, sensor.most_points)
         sample_angle = 0.0
     band = band._replace(reach_m=band.reach_m or sensor.reach_m)
     noise = sensor.noise_m, sensor.noise_per_m2
     heights, plane = fit_ground(points, origin, noise, 5 * sensor.cell_m, band.reach_m, sensor.has_rings)
-    is_ground, is_in_band = _classify(points, heights, origin, *noise, *band)
+    is_ground = np.empty(len(heights), bool)
+    is_in_band = np.empty(len(heights), bool)
+    _classify(points, heights, origin.astype(np.float32), *map(np.float32, (*noise, *band)), is_ground, is_in_band)
     return Readings(sensor, origin, sample_angle, band, plane, points, heights, is_ground, is_in_band)
 
 
 @compiled
+def transformed(points: Coordinates, matrix: Floats) -> Coordinates:
+    """Points after a rigid motion, whose matrix has four columns."""
+    result = np.empty((3, points.shape[1]), np.float32)
+    for axis in range(3):
+        a = np.float32(matrix[axis, 0])
+        b = np.float32(matrix[axis, 1])
+        c = np.float32(matrix[axis, 2])
+        shift = np.float32(matrix[axis, 3])
+        for index in range(points.shape[1]):
+            result[axis, index] = a * points[0, index] + b * points[1, index] + c * points[2, index] + shift
+    return result
+
+
+@compiled
 def _classify(
-    points: Points,
+    points: Coordinates,
     heights: NDArray[np.float32],
-    origin: Floats,
-    noise_m: float,
-    noise_per_m2: float,
-    lowest_m: float,
-    highest_m: float,
-    reach_m: float,
-) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    is_ground = np.empty(len(points), np.bool_)
-    is_in_band = np.empty(len(points), np.bool_)
-    for index in range(len(points)):
-        squared = (points[index, 0] - origin[0]) ** 2 + (points[index, 1] - origin[1]) ** 2
-        distance = math.sqrt(squared)
-        # Noise lies along the ray, so it changes a height by the ray's slope.
-        below = abs(points[index, 2] - origin[2])
-        slope = below / (distance + below + 1e-6)
-        doubt = _GROUND_ERROR * distance + 3 * (noise_m + noise_per_m2 * (squared + below * below)) * slope
+    origin: NDArray[np.float32],
+    noise_m: np.float32,
+    noise_per_m2: np.float32,
+    lowest_m: np.float32,
+    highest_m: np.float32,
+    reach_m: np.float32,
+    is_ground: NDArray[np.bool_],
+    is_in_band: NDArray[np.bool_],
+) -> None:
+    ground_m = min(np.float32(_GROUND_M), lowest_m)
+    for index in range(len(heights)):
+        x = points[0, index] - origin[0]
+        y = points[1, index] - origin[1]
         height = heights[index]
-        is_ground[index] = height < min(_GROUND_M, lowest_m) + doubt
-        is_in_band[index] = (height > max(lowest_m, lowest_m / 2 + doubt)) & (height < highest_m) & (distance < reach_m)
-    return is_ground, is_in_band
+        below = abs(origin[2] - height) + abs(points[2, index] - height)
+        distance = np.sqrt(x * x + y * y)
+        # Noise lies along the ray, so it changes a height by the slope of the ray and that of a ramp.
+        noise = (noise_m + noise_per_m2 * (x * x + y * y + below * below)) * below / (distance + below)
+        doubt = np.float32(_GROUND_ERROR) * distance + np.float32(3) * noise
+        is_high = (height > lowest_m) & (height > np.float32(0.5) * lowest_m + doubt)
+        is_ground[index] = not (is_high | (height >= ground_m + doubt))
+        is_in_band[index] = is_high & (height < highest_m) & (distance < reach_m)
 
 
-def _depth_points(scan: DepthScan, pose: Floats, origin: Floats) -> tuple[Points, float]:
+def _depth_points(scan: DepthScan, pose: Floats, origin: Floats) -> tuple[Coordinates, float]:
     lattice = _lattice(scan.model)
     pixels = scan.image.pixels
     if scan.image.inverse or not pixels.dtype.isnative:
         pixels = scan.image.metres().astype(np.float32)
     pixels = _read_only(pixels).reshape(-1)
-    unit_m = 1.0 if pixels.dtype.kind == "f" else 0.001
-    points, blind = _unproject(pixels, unit_m, scan.image.width, lattice.places, lattice.rays, pose, origin)
-    if blind > _BLIND_SHARE * len(lattice.places):
-        _refuse_if_blind(pixels[lattice.places], lattice.rays, pose, origin)
-    return points, lattice.angle
+    unit_m = np.float32(1.0 if pixels.dtype.kind == "f" else 0.001)
+    depths = _sample(pixels, unit_m, scan.image.width, lattice.places)
+    matrix = pose.copy()
+    matrix[:3, 3] = origin
+    _judge_blindness(depths, lattice, matrix)
+    return transformed(lattice.rays * depths, matrix), lattice.angle
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:
@@ -143,8 +166,9 @@ def _read_only(array: NDArray[Any]) -> NDArray[Any]:
 
 
 class _Lattice(NamedTuple):
-    places: NDArray[np.int32]
-    rays: Points
+    places: NDArray[np.uint32]
+    rays: Coordinates
+    inner_strips: list[slice]
     angle: float
 
 
@@ -159,87 +183,108 @@ def _lattice(model: CameraModel) -> _Lattice:
     directions = model.directions(np.column_stack([columns, rows]))
     along = directions @ model.rotation[2]
     is_inner = (rows > 0) & (rows < model.height - 1) & (columns > 0) & (columns < model.width - 1) & (along > 0.05)
-    rays = directions[is_inner] / along[is_inner, None]
-    return _Lattice((rows * model.width + columns)[is_inner].astype(np.int32), rays.astype(np.float32), stride / focal)
+    strips = columns * _STRIPS // model.width
+    kept = np.flatnonzero(is_inner)[strips[is_inner].argsort(kind="stable")]
+    starts = np.searchsorted(strips[kept], range(_STRIPS + 1)).tolist()
+    return _Lattice(
+        places=(rows * model.width + columns)[kept].astype(np.uint32),
+        rays=np.ascontiguousarray(directions[kept].T / along[kept], np.float32),
+        inner_strips=[slice(starts[strip], starts[strip + 1]) for strip in _INNER_STRIPS],
+        angle=stride / focal,
+    )
 
 
 @compiled
-def _unproject(
-    pixels: NDArray[Any],
-    unit_m: float,
-    width: int,
-    places: NDArray[np.int32],
-    rays: Points,
-    pose: Floats,
-    origin: Floats,
-) -> tuple[Points, int]:
-    """The points of the samples that a neighbouring pixel bears out, and the number of those with no reading."""
-    points = np.empty((len(places), 3), np.float32)
-    count = 0
-    blind = 0
+def _sample(pixels: NDArray[Any], unit_m: np.float32, width: int, places: NDArray[np.uint32]) -> NDArray[np.float32]:
+    """The depth of each sample that a neighbouring pixel bears out, or NaN."""
+    depths = np.empty(len(places), np.float32)
     for index in range(len(places)):
         place = places[index]
-        stored = float(pixels[place])
-        depth = stored * unit_m
-        if not 0 < depth < _FARTHEST_M:
-            blind += 1
-            continue
-        slack = 0.02 / unit_m + 0.04 * stored
-        if not (
-            abs(float(pixels[place + 1]) - stored) < slack
-            or abs(float(pixels[place - 1]) - stored) < slack
-            or abs(float(pixels[place + width]) - stored) < slack
-            or abs(float(pixels[place - width]) - stored) < slack
-        ):
-            continue
-        for axis in range(3):
-            turned = pose[axis, 0] * rays[index, 0] + pose[axis, 1] * rays[index, 1] + pose[axis, 2] * rays[index, 2]
-            points[count, axis] = origin[axis] + turned * depth
-        count += 1
-    return points[:count], blind
+        depth = np.float32(pixels[place]) * unit_m
+        slack = np.float32(0.02) + np.float32(0.04) * depth
+        is_read = 0 < depth < np.float32(_FARTHEST_M) and (
+            abs(np.float32(pixels[place + 1]) * unit_m - depth) < slack
+            or abs(np.float32(pixels[place - 1]) * unit_m - depth) < slack
+            or abs(np.float32(pixels[place + width]) * unit_m - depth) < slack
+            or abs(np.float32(pixels[place - width]) * unit_m - depth) < slack
+        )
+        depths[index] = depth if is_read else np.float32(np.nan)
+    return depths
 
 
-def _refuse_if_blind(samples: NDArray[Any], rays: Points, pose: Floats, origin: Floats) -> None:
-    """Open space gives no readings either, so most of the image may lack them while the floor has its own."""
-    is_blind = ~((samples > 0) & np.isfinite(samples))
-    sinking = -(rays * pose[2, :3]).sum(axis=1)
-    meets_floor = sinking * max(_FLOOR_REACH_M, 4 * origin[2]) > abs(origin[2])
-    share = is_blind[meets_floor].mean() if meets_floor.any() else 0.0
-    if share > _BLIND_SHARE or is_blind.mean() > _ALL_BLIND_SHARE:
+def _judge_blindness(depths: NDArray[np.float32], lattice: _Lattice, pose: Floats) -> None:
+    """Refuses an image that is mostly blind, and fills a strip that is blind from top to bottom with a near thing.
+
+    Open space gives no readings either, so most of the image may lack them while the floor has its own.
+    """
+    is_blind = np.isnan(depths)
+    blind = np.count_nonzero(is_blind)
+    strips = [
+        strip
+        for strip in lattice.inner_strips
+        if np.count_nonzero(is_blind[strip]) > _ALL_BLIND_SHARE * (strip.stop - strip.start)
+    ]
+    if not strips and blind < _BLIND_SHARE * len(depths):
+        return
+    sinking = -transformed(lattice.rays, pose * (1, 1, 1, 0))[2]
+    meets_floor = sinking * max(_FLOOR_REACH_M, 4 * pose[2, 3]) > abs(pose[2, 3])
+    is_floor_blind = np.count_nonzero(is_blind & meets_floor) > _BLIND_SHARE * np.count_nonzero(meets_floor)
+    if blind >= _ALL_BLIND_SHARE * len(depths) or (is_floor_blind and blind >= _BLIND_SHARE * len(depths)):
         raise GeometryError(
             "no_readings",
-            f"{is_blind.mean():.0%} of the depth image has no valid reading, so the way cannot be called free. "
-            "Check that the sensor is not covered, and that nothing is too near to it.",
+            f"{blind / max(len(depths), 1):.0%} of the depth image has no valid reading, so the way cannot be called "
+            "free. Check that the sensor is not covered, and that nothing is too near to it.",
         )
+    for strip in strips:
+        if pose[2, 3] > 0 and meets_floor[strip].any():
+            depths[strip] = _TOO_NEAR_M
 
 
-def _cloud_points(scan: CloudScan, pose: Floats, camera_pose: Floats) -> Points:
-    points = _before_camera(_read_only(scan.points), pose, camera_pose)
-    if len(points) < _LEAST_CLOUD_POINTS:
+def _is_from_depth_camera(scan: CloudScan, pose: Floats, camera_pose: Floats) -> bool:
+    """Whether a cloud comes from the camera's own housing, where no lidar has room, and shows nothing behind it."""
+    if math.dist(pose[:3, 3].tolist(), camera_pose[:3, 3].tolist()) > _SAME_HOUSING_M:
+        return False
+    some = scan.points[:: len(scan.points) // 251 + 1]
+    return not ((some * (camera_pose[:3, 2] @ pose[:3, :3])).sum(axis=1) < 0).any()
+
+
+def _cloud_points(scan: CloudScan, pose: Floats, camera_pose: Floats, most: int) -> Coordinates:
+    cloud = _read_only(scan.points)
+    ahead = camera_pose[:3, 2] @ pose[:3]
+    ahead[3] -= camera_pose[:3, 2] @ camera_pose[:3, 3]
+    rows = _rows_ahead(cloud, ahead.astype(np.float32))
+    if len(rows) < _LEAST_CLOUD_POINTS:
         raise GeometryError(
             "no_readings",
             "the cloud has no valid reading before the camera, so the way cannot be called free. "
             "Check that the sensor is not covered, and that it looks where the camera does.",
         )
-    if len(points) > _MAX_CLOUD_POINTS:
-        points = points.take((_PICKS * len(points)).astype(np.intp), axis=0)
-    return points
+    return transformed(_pick(cloud, rows, min(len(rows), most)), pose)
 
 
 @compiled
-def _before_camera(cloud: Points, pose: Floats, camera_pose: Floats) -> Points:
-    """The points that lie in the half of space before the camera."""
-    points = np.empty((len(cloud), 3), np.float32)
+def _rows_ahead(cloud: Points, plane: NDArray[np.float32]) -> Indices:
+    """The rows of the points that lie before a plane."""
+    rows = np.empty(len(cloud), np.int32)
     count = 0
     for index in range(len(cloud)):
         x = cloud[index, 0]
         y = cloud[index, 1]
         z = cloud[index, 2]
-        ahead = 0.0
+        size = abs(x) + abs(y) + abs(z)  # some lidars put a beam with no echo at their own origin
+        rows[count] = index
+        count += (plane[0] * x + plane[1] * y + plane[2] * z + plane[3] > 0) & (size > 0) & (size < _FARTHEST_M)
+    return rows[:count]
+
+
+@compiled
+def _pick(cloud: Points, rows: Indices, count: int) -> Coordinates:
+    """So many of some rows of a cloud. An even stride could pick the same few beams from each turn of a lidar."""
+    points = np.empty((3, count), np.float32)
+    stride = len(rows) / count
+    for index in range(count):
+        jitter = (index * 40503 & 0xFFFF) / 0x10000  # by the golden ratio
+        row = rows[int((index + jitter) * stride)]
         for axis in range(3):
-            value = pose[axis, 0] * x + pose[axis, 1] * y + pose[axis, 2] * z + pose[axis, 3]
-            points[count, axis] = value
-            ahead += (value - camera_pose[axis, 3]) * camera_pose[axis, 2]
-        # Some lidars put a beam with no echo at their own origin.
-        count += ahead > 0 and 0 < abs(x) + abs(y) + abs(z) < _FARTHEST_M
-    return points[:count]
+            points[axis, index] = cloud[row, axis]
+    return points
