@@ -128,19 +128,19 @@ def _join_cells(cells: Records, origin: Floats, block_m: float) -> Indices:
         parent[index] = index
         distance = math.sqrt((cell.x - origin[0]) ** 2 + (cell.y - origin[1]) ** 2)
         reach = int(_GAP_PER_M * distance / block_m) + 1
-        ours = index
+        ours = parent[index]
         for other_row in range(max(row - reach, 0), min(row + reach + 1, rows)):
             for other_column in range(max(column - reach, 0), min(column + reach + 1, columns)):
                 other = first[other_row * columns + other_column]
                 if other >= 0:
-                    theirs = _root(parent, np.intp(other))
+                    theirs = _root(parent, other)
                     parent[max(ours, theirs)] = min(ours, theirs)
                     ours = min(ours, theirs)
         first[row * columns + column] = index
     sizes = np.zeros(len(cells), np.int32)
     count = 0
     for index in range(len(cells)):
-        root = _root(parent, index)
+        root = _root(parent, parent[index])
         if root == index:
             cells[index].cluster = count
             count += 1

@@ -31,6 +31,7 @@ _LONGEST_REACH = 200  # in cells
 _STEEPEST_UNSEEN = 0.1
 _MOST_UNSEEN_RISE_M = 0.8
 _LEAST_RAISED_M = 2.5  # a smaller patch above the plane is the top of something, such as a pallet
+_LEAST_SIGMAS = 4.0  # by which it must stand out from the noise
 
 _CELL = np.dtype(
     [
@@ -194,7 +195,6 @@ def _find_ground(
     """Gives each cell its ground. `order` lists them from near to far. Their heights become those above the plane."""
     links = _link_cells(cells, grid)
     queue = np.empty(len(cells), np.int32)
-    end = 0
     for number in range(len(cells)):
         cell = cells[number]
         is_first = cell.is_flat and cell.before < 0
@@ -204,12 +204,10 @@ def _find_ground(
         cell.plane = plane[0] * cell.x + plane[1] * cell.y + plane[2]
         cell.low -= cell.plane
         cell.mean -= cell.plane
-        cell.ground = np.nan
-        if is_level or (cell.is_flat and abs(cell.mean) < 2 * _ROUGHNESS_M):
-            cell.ground = cell.mean
-            queue[end] = number
-            end += 1
-    _spread(cells, links, cell_m, queue, end)
+        cell.ground = cell.mean if is_level or (cell.is_flat and abs(cell.mean) < 2 * _ROUGHNESS_M) else np.nan
+    for number in range(len(cells)):
+        if not math.isnan(cells[number].ground):
+            _spread(cells, links, cell_m, queue, number)
     if has_rings:
         _bridge_rings(cells, order, links, level, plane[2], cell_m, queue)
     _drop_tops(cells, links, cell_m, has_rings, queue)
@@ -248,9 +246,11 @@ def _length(rows: float, columns: float) -> float:
 
 
 @compiled_helper
-def _spread(cells: Records, links: Indices, cell_m: float, queue: Indices, end: int) -> None:
-    """Spreads the ground from the queued cells to all that continue it."""
+def _spread(cells: Records, links: Indices, cell_m: float, queue: Indices, seed: int) -> None:
+    """Spreads the ground from one cell to all that continue it."""
+    queue[0] = seed
     start = 0
+    end = 1
     while start < end:
         cell = cells[queue[start]]
         for way in range(9):
@@ -289,8 +289,7 @@ def _bridge_rings(
         # A fall hides no obstacle, so it may be steeper than a rise.
         if -_STEEPEST * run < rise < most + max(plane_rise, 0.0):
             cell.ground = cell.mean
-            queue[0] = number
-            _spread(cells, links, cell_m, queue, np.intp(1))
+            _spread(cells, links, cell_m, queue, number)
 
 
 @compiled_helper
@@ -306,6 +305,7 @@ def _drop_tops(cells: Records, links: Indices, cell_m: float, has_rings: bool, q
         top = bottom = cells[seed].row
         left = right = cells[seed].column
         has_start = False
+        sigmas = 0.0
         ends = has_rings  # the next ring may be too far off to tell
         while start < end:
             cell = cells[queue[start]]
@@ -314,6 +314,7 @@ def _drop_tops(cells: Records, links: Indices, cell_m: float, has_rings: bool, q
             left = min(left, cell.column)
             right = max(right, cell.column)
             has_start |= cell.is_start
+            sigmas += cell.ground / cell.noise
             for way in range(9):
                 number = links[queue[start], way]
                 if number < 0 or cells[number].is_visited:
@@ -325,7 +326,8 @@ def _drop_tops(cells: Records, links: Indices, cell_m: float, has_rings: bool, q
                     queue[end] = number
                     end += 1
             start += 1
-        if ends and not has_start and _length(float(bottom - top), float(right - left)) * cell_m < _LEAST_RAISED_M:
+        is_small = _length(float(bottom - top), float(right - left)) * cell_m < _LEAST_RAISED_M
+        if is_small and ends and not has_start and sigmas > _LEAST_SIGMAS * math.sqrt(end):
             for place in range(end):
                 for way in range(9):  # a cell on its rim shows some of it too
                     number = links[queue[place], way]

@@ -96,9 +96,7 @@ def read_scan(scan: Scan, from_target: Floats, camera_pose: Floats, band: Height
     band = band._replace(reach_m=band.reach_m or sensor.reach_m)
     noise = sensor.noise_m, sensor.noise_per_m2
     heights, plane = fit_ground(points, origin, noise, 5 * sensor.cell_m, band.reach_m, sensor.has_rings)
-    is_ground = np.empty(len(heights), bool)
-    is_in_band = np.empty(len(heights), bool)
-    _classify(points, heights, origin.astype(np.float32), *map(np.float32, (*noise, *band)), is_ground, is_in_band)
+    is_ground, is_in_band = _classify(points, heights, origin.astype(np.float32), np.array(noise + band, np.float32))
     return Readings(sensor, origin, sample_angle, band, plane, points, heights, is_ground, is_in_band)
 
 
@@ -121,14 +119,11 @@ def _classify(
     points: Coordinates,
     heights: NDArray[np.float32],
     origin: NDArray[np.float32],
-    noise_m: np.float32,
-    noise_per_m2: np.float32,
-    lowest_m: np.float32,
-    highest_m: np.float32,
-    reach_m: np.float32,
-    is_ground: NDArray[np.bool_],
-    is_in_band: NDArray[np.bool_],
-) -> None:
+    limits: NDArray[np.float32],
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    noise_m, noise_per_m2, lowest_m, highest_m, reach_m = limits
+    is_ground = np.empty(len(heights), np.bool_)
+    is_in_band = np.empty(len(heights), np.bool_)
     ground_m = min(np.float32(_GROUND_M), lowest_m)
     for index in range(len(heights)):
         x = points[0, index] - origin[0]
@@ -142,6 +137,7 @@ def _classify(
         is_high = (height > lowest_m) & (height > np.float32(0.5) * lowest_m + doubt)
         is_ground[index] = not (is_high | (height >= ground_m + doubt))
         is_in_band[index] = is_high & (height < highest_m) & (distance < reach_m)
+    return is_ground, is_in_band
 
 
 def _depth_points(scan: DepthScan, pose: Floats, origin: Floats) -> tuple[Coordinates, float]:
