@@ -314,7 +314,7 @@ def _drop_tops(cells: Records, links: Indices, cell_m: float, has_rings: bool, q
             left = min(left, cell.column)
             right = max(right, cell.column)
             has_start |= cell.is_start
-            sigmas += cell.ground / cell.noise
+            sigmas += max(cell.ground / cell.noise, (cell.top - cell.plane) / cell.noise - 1.5)
             for way in range(9):
                 number = links[queue[start], way]
                 if number < 0 or cells[number].is_visited:

@@ -48,6 +48,7 @@ _STEEPEST_GROUND = math.cos(math.radians(60))
 _FREE_BESIDE_M = 0.15
 _VIEW_SAMPLES = 400  # along each side: enough to leave no gap in a range image
 _RING_GAP = 4
+_NOTHING_IGNORED = np.zeros((0, 0), bool)
 _PARALLAX = 0.15  # radians by which what a camera sees may lie further out for its sensor
 
 
@@ -124,10 +125,13 @@ def measure(
         to_sensor = _axes_at(pose, readings.origin)
         nearest = nearest_ranges(transformed(readings.points, to_sensor), readings.is_ground, in_view.shape)
         ranges = RangeImage(nearest, to_sensor @ from_target, _RING_GAP if readings.sensor.has_rings else 1)
-        clusters, beside = _measure_readings(readings, frustums, boxes.mask, camera, pose, eye, region, bodies)
+        projection = _Projection(camera, pose, eye, region)
+        clusters, beside = _measure_readings(readings, frustums, boxes.mask, projection, eye, bodies)
         count += len(beside) // 2
-        has_room = ranges._replace(from_target=to_sensor).clearance(beside)
-        _judge_standing_free(bodies[len(boxes) : count], beside, has_room, camera, pose, eye, region)
+        if len(beside):
+            columns, _ = projection.pixels(np.ascontiguousarray(beside.T))
+            clearance = RangeImage(nearest, to_sensor, ranges.gap).clearance(beside)
+            _judge_standing_free(bodies[len(boxes) : count], columns, clearance)
         up = ground[:3, :3] @ (-readings.plane[0], -readings.plane[1], 1)
         origin = ground[:3, :3] @ readings.origin + ground[:3, 3]
         view = SensorView(readings.sensor, geometry.scan.stamp_ns, ranges, clusters, up, origin)
@@ -152,10 +156,12 @@ def inverse_pose(pose: Floats) -> Floats:
     return inverse
 
 
+@compiled
 def _axes_at(pose: Floats, origin: Floats) -> Floats:
     """The matrix into a frame that has a pose's axes, and another origin."""
     moved = pose.copy()
-    moved[:3, 3] = origin
+    for axis in range(3):
+        moved[axis, 3] = origin[axis]
     return inverse_pose(moved)
 
 
@@ -168,24 +174,54 @@ def _field_of_view(camera: CameraModel, box: tuple[int, int, int, int]) -> NDArr
     return nearest_ranges(np.ascontiguousarray(directions.T, np.float32), np.ones(len(directions), bool), shape)
 
 
+class _Projection:
+    """From the ground frame to the pixels of a camera's region."""
+
+    def __init__(self, camera: CameraModel, pose: Floats, eye: Floats, region: ImageRegion) -> None:
+        self.camera = camera
+        self._box = region.box
+        self._ignored = region.ignore.pixels(camera.width, camera.height) if region.ignore else _NOTHING_IGNORED
+        self._matrix = camera.rotation @ _axes_at(pose, eye)[:3]
+        if camera.lens.is_ideal:
+            self._matrix = camera.matrix @ self._matrix
+
+    def pixels(self, points: Coordinates) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The columns and rows. A column is NaN outside the region, and on its mask."""
+        homogeneous = transformed(points, self._matrix)
+        if not self.camera.lens.is_ideal:
+            with np.errstate(all="ignore"):
+                homogeneous[:2] = self.camera.columns_and_rows(*homogeneous)
+            homogeneous[2] = 1
+        return _inside_region(homogeneous, *self._box, self._ignored)
+
+
+@compiled
+def _inside_region(
+    homogeneous: Coordinates, left: int, top: int, right: int, bottom: int, ignored: NDArray[np.bool_]
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    columns = np.empty(homogeneous.shape[1], np.float32)
+    rows = np.empty(len(columns), np.float32)
+    for index in range(len(columns)):
+        column = homogeneous[0, index] / homogeneous[2, index]
+        row = homogeneous[1, index] / homogeneous[2, index]
+        is_inside = (column >= left - 0.5) & (column < right - 0.5) & (row >= top - 0.5) & (row < bottom - 0.5)
+        columns[index] = column if is_inside & (homogeneous[2, index] > 0) else np.float32(np.nan)
+        rows[index] = row
+    for index in range(len(columns) if len(ignored) else 0):
+        if not math.isnan(columns[index]) and ignored[int(rows[index] + 0.5), int(columns[index] + 0.5)]:
+            columns[index] = np.nan
+    return columns, rows
+
+
 def _measure_readings(
-    readings: Readings,
-    frustums: Records,
-    masks: Masks | None,
-    camera: CameraModel,
-    pose: Floats,
-    eye: Floats,
-    region: ImageRegion,
-    bodies: Records,
+    readings: Readings, frustums: Records, masks: Masks | None, projection: _Projection, eye: Floats, bodies: Records
 ) -> tuple[Clusters, Points]:
     """Clusters the readings in view, and measures the bodies. Also returns the places beside each unknown body."""
     sensor = readings.sensor
-    to_image = _to_image_axes(camera, pose, eye)
-    above = np.flatnonzero(~readings.is_ground)
-    points, coordinates = _take(readings.points, above)
-    heights = readings.heights.take(above)
-    is_in_band = readings.is_in_band.take(above)
-    columns, rows = _project(camera, transformed(coordinates, to_image), region)
+    camera = projection.camera
+    above = (~readings.is_ground).nonzero()[0]
+    points, coordinates, heights, is_in_band = _take(readings.points, readings.heights, readings.is_in_band, above)
+    columns, rows = projection.pixels(coordinates)
     is_in_band &= np.isfinite(columns)
     clusters = find_clusters(points, heights, is_in_band, readings.origin, sensor.cell_m)
     seen = ViewPoints(points, heights, columns, rows, clusters.cell_of)
@@ -198,54 +234,22 @@ def _measure_readings(
     return clusters, beside
 
 
-def _to_image_axes(camera: CameraModel, pose: Floats, eye: Floats) -> Floats:
-    matrix = _axes_at(pose, eye)
-    matrix[:3] = camera.rotation @ matrix[:3]
-    return matrix
-
-
 @compiled
-def _take(points: Coordinates, indices: NDArray[np.intp]) -> tuple[Points, Coordinates]:
-    """Some of the points, both as N x 3 and as 3 x N."""
+def _take(
+    points: Coordinates, heights: NDArray[np.float32], flags: NDArray[np.bool_], indices: NDArray[np.intp]
+) -> tuple[Points, Coordinates, NDArray[np.float32], NDArray[np.bool_]]:
+    """Some of the points, both as N x 3 and as 3 x N, with their heights and flags."""
     by_point = np.empty((len(indices), 3), np.float32)
     by_axis = np.empty((3, len(indices)), np.float32)
+    kept_heights = np.empty(len(indices), np.float32)
+    kept_flags = np.empty(len(indices), np.bool_)
     for number in range(len(indices)):
         index = np.uint64(indices[number])
         for axis in range(3):
             by_point[number, axis] = by_axis[axis, number] = points[axis, index]
-    return by_point, by_axis
-
-
-def _project(
-    camera: CameraModel, axes: NDArray[np.float32], region: ImageRegion
-) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """The columns and rows of 3 x N points. A column is NaN outside the region, and on its mask."""
-    with np.errstate(all="ignore"):
-        columns, rows = (each.astype(np.float32, copy=False) for each in camera.columns_and_rows(*axes))
-    ignored = region.ignore.pixels(camera.width, camera.height) if region.ignore else _NOTHING_IGNORED
-    _hide_outside(columns, rows, *region.box, ignored)
-    return columns, rows
-
-
-_NOTHING_IGNORED = np.zeros((0, 0), bool)
-
-
-@compiled
-def _hide_outside(
-    columns: NDArray[np.float32],
-    rows: NDArray[np.float32],
-    left: int,
-    top: int,
-    right: int,
-    bottom: int,
-    ignored: NDArray[np.bool_],
-) -> None:
-    for index in range(len(columns)):
-        column = columns[index] + 0.5
-        row = rows[index] + 0.5
-        is_inside = left <= column < right and top <= row < bottom
-        if not is_inside or (len(ignored) > 0 and ignored[int(row), int(column)]):
-            columns[index] = np.nan
+        kept_heights[number] = heights[index]
+        kept_flags[number] = flags[index]
+    return by_point, by_axis, kept_heights, kept_flags
 
 
 def _mask_pixels(masks: Masks | None, count: int) -> MaskPixels:
@@ -262,21 +266,10 @@ def _mask_pixels(masks: Masks | None, count: int) -> MaskPixels:
     return MaskPixels(np.concatenate(pieces), places)
 
 
-def _judge_standing_free(
-    bodies: Records,
-    beside: Points,
-    clearance: NDArray[np.float32],
-    camera: CameraModel,
-    pose: Floats,
-    eye: Floats,
-    region: ImageRegion,
-) -> None:
+def _judge_standing_free(bodies: Records, columns: NDArray[np.float32], clearance: NDArray[np.float32]) -> None:
     """A body stands free if both places beside it are in view, and nothing was seen there or before them."""
-    if len(bodies):
-        to_image = _to_image_axes(camera, pose, eye)
-        axes = (to_image[:3, :3] @ beside.T + to_image[:3, 3:]).astype(np.float32)
-        is_free = np.isfinite(_project(camera, axes, region)[0]) & ~(clearance < _FREE_BESIDE_M)
-        bodies["stands_free"] = is_free[::2] & is_free[1::2]
+    is_free = np.isfinite(columns) & ~(clearance < _FREE_BESIDE_M)
+    bodies["stands_free"] = is_free[::2] & is_free[1::2]
 
 
 @compiled

@@ -1,6 +1,7 @@
 """The points that a robot must not touch: measured cells, outlines, lines of sight, and what it remembers near it."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -32,6 +33,7 @@ COLUMN = np.dtype(
         ("camera", "i4"),  # whose last frame showed it, or -1
         ("open_s", "f4"),  # for how long its direction has given no reading
         ("moved", "f8"),  # when its body last moved. Infinity is now, and minus infinity never
+        ("since", "f8"),  # when it was first seen
         ("seen", "f8"),
         ("lapses", "f8"),  # when it is forgotten, if its body was moving
     ],
@@ -50,6 +52,7 @@ _LONGEST_STEP_S = 0.35
 # box and no speed, so it takes over from the columns about it that it was moving.
 _STILL_AFTER_S = 3.0
 _HANDOVER_CELLS = 2
+_SETTLED_S = 1.0  # what has stood so long is no part of a walker who comes by
 _BESIDE_VIEW_S = 1.5
 _UNDER_VIEW_S = 10.0  # a dog that has gone under the view may well be in the way
 
@@ -293,11 +296,7 @@ def _merge(
         place = int(column.x * (1 / _MEMORY_CELL_M) - first_x) * side + int(column.y * (1 / _MEMORY_CELL_M) - first_y)
         places[number] = place
         if grid[place]:
-            # A post that sinks out of view keeps its whole height, or a ray that grazes its top would clear it.
-            kept = columns[grid[place] - 1]
-            kept.low = min(kept.low, column.low)
-            kept.high = max(kept.high, column.high)
-            kept.moved = max(kept.moved, min(column.moved, time))
+            _absorb(columns[grid[place] - 1], column, is_new, time)
             is_fresh[grid[place] - 1] &= is_new
             continue
         columns[count] = column
@@ -306,6 +305,7 @@ def _merge(
             kept.camera = camera
             kept.open_s = 0
             kept.moved = min(kept.moved, time)
+            kept.since = time
             kept.seen = time
             kept.lapses = time + _BESIDE_VIEW_S
             is_fresh[count] = True
@@ -323,6 +323,21 @@ def _merge(
                     if other >= 0 and is_fresh[other]:
                         columns[other].moved = max(columns[other].moved, old[number].moved)
     return count, missed[:missed_count]
+
+
+@compiled_helper
+def _absorb(kept: Any, other: Any, is_new: bool, time: float) -> None:
+    """Joins two columns at one place."""
+    # A post that sinks out of view keeps its whole height, or a ray that grazes its top would clear it. That of someone
+    # who stood by it would let rays clear it that pass over it.
+    if is_new or kept.has_box or not other.has_box:
+        kept.low = min(kept.low, other.low)
+        kept.high = max(kept.high, other.high)
+    kept.moved = max(kept.moved, min(other.moved, time))
+    if not is_new:
+        kept.since = min(kept.since, other.since)
+        if other.moved == -np.inf and other.seen - other.since > _SETTLED_S:
+            kept.moved = -np.inf
 
 
 @compiled

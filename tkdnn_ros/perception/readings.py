@@ -11,10 +11,10 @@ from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.compiled import compiled
 from tkdnn_ros.perception.ground import Coordinates, fit_ground
-from tkdnn_ros.perception.objects import Floats, Indices, Points
+from tkdnn_ros.perception.objects import Floats, Points
 from tkdnn_ros.perception.scans import CloudScan, DepthScan, Scan
 
-_SAMPLE_ANGLE = 0.012  # radians between the samples of a depth image: a post of 7 cm at 6 m
+_SAMPLE_ANGLE = 0.0135  # radians between the samples of a depth image: four on a post of 7 x 40 cm at 6 m
 _FARTHEST_M = 1000.0
 _GROUND_M = 0.03  # what is lower belongs to the ground, even in a box
 _GROUND_ERROR = 0.004  # what the fitted ground may be off, for each metre of range
@@ -22,7 +22,7 @@ _FLOOR_REACH_M = 3.0
 _BLIND_SHARE = 2 / 3
 _ALL_BLIND_SHARE = 0.97
 _STRIPS = 10  # of a depth image, side by side
-_INNER_STRIPS = range(2, 8)  # the others may lie outside the sensor's view, if its image was aligned to a camera's
+_OUTER_STRIPS = 2  # at each side may lie outside the sensor's view, if its image was aligned to a camera's
 _TOO_NEAR_M = 0.2
 _LEAST_CLOUD_POINTS = 10
 _SAME_HOUSING_M = 0.08
@@ -164,7 +164,8 @@ def _read_only(array: NDArray[Any]) -> NDArray[Any]:
 class _Lattice(NamedTuple):
     places: NDArray[np.uint32]
     rays: Coordinates
-    inner_strips: list[slice]
+    starts: NDArray[np.intp]
+    """Of each strip's samples, and their end."""
     angle: float
 
 
@@ -181,11 +182,10 @@ def _lattice(model: CameraModel) -> _Lattice:
     is_inner = (rows > 0) & (rows < model.height - 1) & (columns > 0) & (columns < model.width - 1) & (along > 0.05)
     strips = columns * _STRIPS // model.width
     kept = np.flatnonzero(is_inner)[strips[is_inner].argsort(kind="stable")]
-    starts = np.searchsorted(strips[kept], range(_STRIPS + 1)).tolist()
     return _Lattice(
         places=(rows * model.width + columns)[kept].astype(np.uint32),
         rays=np.ascontiguousarray(directions[kept].T / along[kept], np.float32),
-        inner_strips=[slice(starts[strip], starts[strip + 1]) for strip in _INNER_STRIPS],
+        starts=np.searchsorted(strips[kept], range(_STRIPS + 1)),
         angle=stride / focal,
     )
 
@@ -213,15 +213,10 @@ def _judge_blindness(depths: NDArray[np.float32], lattice: _Lattice, pose: Float
 
     Open space gives no readings either, so most of the image may lack them while the floor has its own.
     """
-    is_blind = np.isnan(depths)
-    blind = np.count_nonzero(is_blind)
-    strips = [
-        strip
-        for strip in lattice.inner_strips
-        if np.count_nonzero(is_blind[strip]) > _ALL_BLIND_SHARE * (strip.stop - strip.start)
-    ]
-    if not strips and blind < _BLIND_SHARE * len(depths):
+    blind, blindest = _count_blind(depths, lattice.starts)
+    if blindest <= _ALL_BLIND_SHARE and blind < _BLIND_SHARE * len(depths):
         return
+    is_blind = np.isnan(depths)
     sinking = -transformed(lattice.rays, pose * (1, 1, 1, 0))[2]
     meets_floor = sinking * max(_FLOOR_REACH_M, 4 * pose[2, 3]) > abs(pose[2, 3])
     is_floor_blind = np.count_nonzero(is_blind & meets_floor) > _BLIND_SHARE * np.count_nonzero(meets_floor)
@@ -231,9 +226,26 @@ def _judge_blindness(depths: NDArray[np.float32], lattice: _Lattice, pose: Float
             f"{blind / max(len(depths), 1):.0%} of the depth image has no valid reading, so the way cannot be called "
             "free. Check that the sensor is not covered, and that nothing is too near to it.",
         )
-    for strip in strips:
-        if pose[2, 3] > 0 and meets_floor[strip].any():
+    for number in range(_OUTER_STRIPS, _STRIPS - _OUTER_STRIPS):
+        strip = slice(*lattice.starts[number : number + 2])
+        if pose[2, 3] > 0 and meets_floor[strip].any() and is_blind[strip].mean() > _ALL_BLIND_SHARE:
             depths[strip] = _TOO_NEAR_M
+
+
+@compiled
+def _count_blind(depths: NDArray[np.float32], starts: NDArray[np.intp]) -> tuple[int, float]:
+    """The number of samples with no reading, and their largest share of a strip."""
+    total = 0
+    blindest = 0.0
+    for number in range(_STRIPS):
+        strip = depths[starts[number] : starts[number + 1]]
+        count = 0
+        for index in range(len(strip)):
+            count += math.isnan(strip[index])
+        total += count
+        if _OUTER_STRIPS <= number < _STRIPS - _OUTER_STRIPS:
+            blindest = max(blindest, count / max(len(strip), 1))
+    return total, blindest
 
 
 def _is_from_depth_camera(scan: CloudScan, pose: Floats, camera_pose: Floats) -> bool:
@@ -248,7 +260,7 @@ def _cloud_points(scan: CloudScan, pose: Floats, camera_pose: Floats, most: int)
     cloud = _read_only(scan.points)
     ahead = camera_pose[:3, 2] @ pose[:3]
     ahead[3] -= camera_pose[:3, 2] @ camera_pose[:3, 3]
-    rows = _rows_ahead(cloud, ahead.astype(np.float32))
+    rows = _is_ahead(cloud, ahead.astype(np.float32)).nonzero()[0]
     if len(rows) < _LEAST_CLOUD_POINTS:
         raise GeometryError(
             "no_readings",
@@ -259,28 +271,27 @@ def _cloud_points(scan: CloudScan, pose: Floats, camera_pose: Floats, most: int)
 
 
 @compiled
-def _rows_ahead(cloud: Points, plane: NDArray[np.float32]) -> Indices:
-    """The rows of the points that lie before a plane."""
-    rows = np.empty(len(cloud), np.int32)
-    count = 0
+def _is_ahead(cloud: Points, plane: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Whether each point is a reading that lies before a plane."""
+    a, b, c, d = plane
+    is_ahead = np.empty(len(cloud), np.bool_)
     for index in range(len(cloud)):
         x = cloud[index, 0]
         y = cloud[index, 1]
         z = cloud[index, 2]
         size = abs(x) + abs(y) + abs(z)  # some lidars put a beam with no echo at their own origin
-        rows[count] = index
-        count += (plane[0] * x + plane[1] * y + plane[2] * z + plane[3] > 0) & (size > 0) & (size < _FARTHEST_M)
-    return rows[:count]
+        is_ahead[index] = (a * x + b * y + c * z + d > 0) & (size > 0) & (size < np.float32(_FARTHEST_M))
+    return is_ahead
 
 
 @compiled
-def _pick(cloud: Points, rows: Indices, count: int) -> Coordinates:
+def _pick(cloud: Points, rows: NDArray[np.intp], count: int) -> Coordinates:
     """So many of some rows of a cloud. An even stride could pick the same few beams from each turn of a lidar."""
     points = np.empty((3, count), np.float32)
     stride = len(rows) / count
     for index in range(count):
         jitter = (index * 40503 & 0xFFFF) / 0x10000  # by the golden ratio
-        row = rows[int((index + jitter) * stride)]
+        row = np.uint64(rows[int((index + jitter) * stride) if stride > 1 else index])
         for axis in range(3):
             points[axis, index] = cloud[row, axis]
     return points
