@@ -32,6 +32,8 @@ _CLOSE_M = 0.06  # a reading this near to a side lies on it
 _HEADING_BIAS = 0.12  # for the heading that the body had before, and for the robot's, as on a road or in an aisle
 _HEADING_SPREAD = math.radians(8)
 _LONG_M = 0.9  # a shorter body shows no sides by which to tell its heading
+_LENGTHS = np.array([1.0, 0.9, 0.8, 1.1, 1.2])  # of the class's, among which the box's far edge chooses
+_LENGTH_COST = 0.7  # in square metres of misfit, for the square of that share's distance from 1
 _END_M = 0.3
 _ROUND_RATIO = 1.5
 _FACING = math.cos(math.radians(50))
@@ -466,8 +468,15 @@ def _fill_in(
         lowest = min(lowest, points[index, 2] - eye[2])
         highest = max(highest, points[index, 2] - eye[2])
     best = np.inf
-    for along_choice in range(4):
-        back, front, along_cost = _grown(frustum, along_low, along_high, eye_along, length, along_choice, cos, sin)
+    for along_choice in range(3 * len(_LENGTHS) + 1):
+        share = _LENGTHS[along_choice // 3 % len(_LENGTHS)]
+        if share != 1 and length < _ROUND_RATIO * width:
+            continue
+        way = along_choice % 3 if along_choice < 3 * len(_LENGTHS) else 3
+        back, front, along_cost = _grown(frustum, along_low, along_high, eye_along, length * share, way, cos, sin)
+        along_cost += _LENGTH_COST * (share - 1) ** 2
+        if along_cost + excess >= best:
+            continue
         for across_choice in range(4):
             right, left, cost = _grown(frustum, across_low, across_high, eye_across, width, across_choice, -sin, cos)
             cost += along_cost + excess + 100 * (back < eye_along < front and right < eye_across < left)

@@ -631,7 +631,7 @@ def _correct_shape(state: Any, body: Any) -> None:
     turn = _turn(state, body)
     is_new = body.is_measured and (_has_turned(state, body) or not _is_measured(state))
     gain = 1.0 if is_new else _SMOOTHING
-    state.heading += turn * (max(gain, 0.5) if body.is_measured else gain / 2)
+    state.heading += turn * (gain if body.is_measured else gain / 2)
     state.z += gain * (body.position[2] - state.z)
     for axis in range(3):
         has_grown = body.is_measured and axis < 2 and body.size[axis] > 1.15 * state.size[axis]
