@@ -421,7 +421,9 @@ def _fit_body(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, doubt_m
 
     body.is_measured = True
     # The side that was filled in, and the shape of a body, are less sure than a reading.
-    unsure = (0.03 + (0.15 if body.is_partial else 0.05) * max(body.size[0], body.size[1])) ** 2
+    length = max(body.size[0], body.size[1])
+    hidden_m = max(body.size[1] - (left - right), 0.0) if body.is_partial and not is_long else 0.0
+    unsure = (0.03 + (0.15 if body.is_partial else 0.05) * length + 2 * hidden_m) ** 2
     cos = math.cos(sight)
     sin = math.sin(sight)
     body.covariance[0, 0] = unsure + (doubt_m * cos) ** 2

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache, lru_cache
 from itertools import count
 from typing import NamedTuple
@@ -34,6 +34,7 @@ from tkdnn_ros.perception.scans import CloudScan, DepthScan, FrameGeometry
 from tkdnn_ros.perception.scene import LocatedBoxes, Scene
 
 _LEAST_INTERVALS = 3  # of its own camera, for which any sighting counts
+_UPRIGHT = math.cos(math.radians(45))
 _UNCONFIRMED_S = 0.35
 _LEAST_MEMORY_M = 1.5
 _MOST_MEMORY_M = 5.0
@@ -99,11 +100,13 @@ class Fusion:
         self._cameras = {name: _LastFrame(number) for number, name in enumerate(self._names)}
         self._odometry = Odometry()
         self._start_ns: int | None = None
+        self._to_target: Floats | None = None
         self._filter.clear()
         self._memory.clear()
 
     def add(self, frame: CameraFrameInput) -> LocatedBoxes:
         """Takes one frame, and gives the places of its boxes. After a `GeometryError`, the scene has not changed."""
+        frame = self._upright(frame)
         last = self._cameras[frame.camera]
         options = frame.options
         boxes = frame.boxes
@@ -123,13 +126,14 @@ class Fusion:
         self._update_obstacles(last, frame, measurement, rows, time)
 
         bodies = measurement.bodies[: len(boxes)]
-        return LocatedBoxes(
+        located = LocatedBoxes(
             frame_id=self._options.target_frame,
             object_id=self._filter.ids_of(rows[: len(boxes)]),
             position=bodies["position"],
             covariance=bodies["covariance"],
             camera_position=measurement.eye,
         )
+        return located if self._to_target is None else located.turned(self._to_target[:3, :3])
 
     def scene(self, stamp_ns: int, cameras: Sequence[str]) -> Scene:
         """The scene as of a stamp. Only these cameras' last frames count as what is seen now."""
@@ -148,7 +152,23 @@ class Fusion:
         for last in current:
             parts += column_points(last.columns, False), last.points
         poses = {name: last.pose for name, last in self._cameras.items() if last.pose is not None}
-        return Scene(stamp_ns, options.target_frame, objects, poses, np.concatenate(parts))
+        scene = Scene(stamp_ns, options.target_frame, objects, poses, np.concatenate(parts))
+        return scene if self._to_target is None else scene.turned(self._to_target)
+
+    def _upright(self, frame: CameraFrameInput) -> CameraFrameInput:
+        """The frame with its poses in one whose z axis points up, for a target frame such as an optical one."""
+        geometry = frame.geometry
+        if self._start_ns is None:
+            self._to_target = (
+                None if geometry.ground[2, 2] > _UPRIGHT else geometry.ground * (1, 1, 1, 0) + np.diag([0, 0, 0, 1])
+            )
+        if self._to_target is None:
+            return frame
+        turn = self._to_target.T
+        scan = geometry.scan and replace(geometry.scan, pose=turn @ geometry.scan.pose)
+        return frame._replace(
+            geometry=FrameGeometry(geometry.camera, turn @ geometry.pose, turn @ geometry.ground, scan)
+        )
 
     def _seconds(self, stamp_ns: int) -> float:
         return (stamp_ns - (self._start_ns or 0)) / 1e9

@@ -53,7 +53,7 @@ _VIEW_SPREAD = 0.12  # of a body's length: how far apart the centres lie that tw
 _WALKING_SPEED = 1.5  # at which an object that is not seen may have set off
 _FIRST_SPEED = 2.5  # for each metre of a new object's length: the standard deviation of its velocity
 _ACCELERATION = 0.15  # for each metre of its length: how much its velocity's variance grows in a second
-_LEAST_ACCELERATION = 0.4
+_LEAST_ACCELERATION = 0.3
 _MOST_MISSES = 2
 _RECENT_S = 0.3
 _MEASURED_S = 1.0
@@ -578,7 +578,7 @@ def _correct(state: Any, body: Any, time: float) -> None:
     mean[0] += grown * math.cos(body.sight)
     mean[1] += grown * math.sin(body.sight)
     # Where the border cuts a body, its centre is a guess, and only its other end tells how it moves.
-    has_end = body.is_measured and body.is_partial and not math.isnan(state.from_end[0])
+    has_end = body.is_measured and body.is_partial and not math.isnan(state.from_end[0]) and _length(body.size) > 2
     for i in range(2 if has_end else 0):
         mean[i] += body.position[i] - body.samples[0, i] - state.from_end[i]
     lag = state.time - time

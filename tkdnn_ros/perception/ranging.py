@@ -38,13 +38,15 @@ _PLACES = np.array([[0, 3], [0, 1], [1, 0], [3, 0], [4, 1], [4, 3], [3, 4], [1, 
 _SHARE_IN_VIEW = 0.7  # of a body, for each edge that the border cuts
 _LEAST_DROP = 0.02  # nearer to the horizon, a tilt of one degree hides where a foot stands
 
-GROUND_NOISE_M = 0.03
-GROUND_TILT = 0.015
+_GROUND_NOISE_M = 0.03
+_GROUND_TILT = 0.012
 """How far the true ground is from the plane of the transforms: metres, and radians more."""
 _EDGE_NOISE_PX = 1.0
 _EDGE_NOISE_SHARE = 0.02
 _LEAST_HIDDEN = 0.1  # shares of a body that the border cuts
 _HIDDEN_SPREAD = 0.3
+_TOUCHING = 0.05  # of the nearer box's width
+_PERSISTENCE = 4.0  # an occlusion lasts for many frames and would look like motion, so it weighs more than noise
 _LIFT_GATE = 3.0  # this many standard deviations above the ground, a body is as likely to stand on something
 
 # Six headings at the class's size, of which the robot's own is the likeliest, as on a road or in an aisle. Two more
@@ -203,7 +205,31 @@ def fit_bodies(frustums: Records, eye: Floats, focal_px: float, bodies: Records)
             )
         _merge_hypotheses(frustum, tried, means, covariances, costs, headings, eye, body)
         is_cut = frustum.is_cut
+        hidden_m = _hidden_width(frustums, index)
+        for axis in range(2):
+            body.covariance[axis, axis] += (_PERSISTENCE * hidden_m) ** 2
         body.is_partial = body.is_partial or is_cut[1] + is_cut[3] > 0 or is_cut[0] + is_cut[2] > 1
+
+
+@compiled
+def _hidden_width(frustums: Records, index: int) -> float:
+    """How much narrower than its class a box is that ends at a nearer one, in metres."""
+    frustum = frustums[index]
+    missing_m = frustum.class_size[1] - frustum.opening[1] * frustum.distance
+    if not missing_m > 0:
+        return 0.0
+    box = frustum.box
+    for other in frustums:
+        margin = _TOUCHING * (other.box[2] - other.box[0]) + 1
+        shares_rows = box[1] < other.box[3] + margin and other.box[1] - margin < box[3]
+        if (
+            other.distance < frustum.distance
+            and shares_rows
+            and box[0] < other.box[2] + margin
+            and other.box[0] - margin < box[2]
+        ):
+            return missing_m
+    return 0.0
 
 
 @compiled
@@ -287,7 +313,7 @@ def _fit_hypothesis(
             rows[4, unknown] = 0
         rows[4, 2] = 1
         rows[4, 5] = -0.5
-        noise = GROUND_NOISE_M + GROUND_TILT * distance * math.hypot(frustum.centre[0], frustum.centre[1])
+        noise = _GROUND_NOISE_M + _GROUND_TILT * distance * math.hypot(frustum.centre[0], frustum.centre[1])
         cost += _observe(mean, covariance, rows[4], -camera_height, noise**2, number != _ANY_POSE, rows[5])
     # A body that has to shrink to almost nothing is no member of its class.
     return cost + (math.log(max(mean[5] / height, 1e-3)) / 0.5) ** 4

@@ -20,6 +20,20 @@ class Scene:
     obstacles: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, 3), np.float32))
     """N x 3 points of all that a robot must not touch."""
 
+    def turned(self, motion: Floats) -> "Scene":
+        """The scene in a frame that a 4 x 4 rotation leads to. Sizes and headings stay those of the upright frame."""
+        turn = motion[:3, :3]
+        objects = replace(
+            self.objects,
+            position=self.objects.position @ turn.T,
+            velocity=self.objects.velocity @ turn.T,
+            covariance=turn @ self.objects.covariance @ turn.T,
+        )
+        poses = {name: motion @ pose for name, pose in self.camera_poses.items()}
+        return replace(
+            self, objects=objects, camera_poses=poses, obstacles=(self.obstacles @ turn.T).astype(np.float32)
+        )
+
 
 @dataclass(frozen=True, eq=False)
 class LocatedBoxes:
@@ -37,6 +51,13 @@ class LocatedBoxes:
         """Those of some boxes."""
         return replace(
             self, object_id=self.object_id[rows], position=self.position[rows], covariance=self.covariance[rows]
+        )
+
+    def turned(self, turn: Floats) -> "LocatedBoxes":
+        """The same in a frame that a 3 x 3 rotation leads to."""
+        covariance = turn @ self.covariance @ turn.T
+        return replace(
+            self, position=self.position @ turn.T, covariance=covariance, camera_position=turn @ self.camera_position
         )
 
     @property

@@ -22,6 +22,7 @@ MAX_NAME_LENGTH = 255
 HISTORY_NS = 10_000_000_000
 MAX_LATENESS_NS = 1_000_000_000
 """A transform that is further than this behind the newest is a jump of the clock, and not a late message."""
+_FARTHEST_M = 1e8  # more than any position on Earth
 _UNIT_TOLERANCE = 0.01  # tf2's, for a quaternion's squared length
 _IDENTITY: Rigid = (0, 0, 0, 0, 0, 0, 1)
 
@@ -282,6 +283,8 @@ def _checked(transform: Transform) -> tuple[str, Link]:
         fault = "makes a frame its own parent"
     elif not math.isfinite(x + y + z + square):
         fault = "holds NaN or infinity"
+    elif max(abs(x), abs(y), abs(z)) > _FARTHEST_M:
+        fault = f"has a translation of over {_FARTHEST_M:g} m"
     elif abs(square - 1) >= _UNIT_TOLERANCE:
         fault = f"has a quaternion of length {math.sqrt(square):.3g}, and not 1"
     else:
