@@ -280,7 +280,8 @@ def _keep_body(
     for index in inside:
         if cell_of[index] >= 0:
             outside[cells[cell_of[index]].cluster] -= 1 / _WHOLE_CLUSTER
-    if is_alone and is_known and labels[best] >= 0 and outside[labels[best]] < 0:
+    is_lidar = noise_per_m2 == 0  # a depth image smears the edge of a body far behind it
+    if is_lidar and is_alone and is_known and labels[best] >= 0 and outside[labels[best]] < 0:
         extent = ahead = max(extent, size[2])  # all of the cluster is this body, be it a rider with a bicycle
     doubt_m = 0.0  # a window elsewhere that scores nearly as well may be the body instead
     for voter in range(voters):
@@ -295,7 +296,7 @@ def _keep_body(
             claims[index] == 0 or (takes_claimed and _may_share(claims[index], frustum, near))
         ):
             label = cells[cell_of[index]].cluster if cell_of[index] >= 0 else -1
-            is_piece = label >= 0 and outside[label] < 0 and behind > 0  # as a roof is, behind a windscreen
+            is_piece = extent > _LONG_M and label >= 0 and outside[label] < 0 and behind > 0  # as a roof is, behind a windscreen
             if label == labels[best] or has_mask or is_piece:
                 inside[count] = index
                 count += 1

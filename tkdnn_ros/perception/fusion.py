@@ -295,7 +295,7 @@ def warm_up() -> None:
     )
     options = PipelineOptions()
     fusion = Fusion(["eye"], options, count())
-    for step in range(12):
+    for step in range(15):
         stamp_ns = step * 10**8
         depth = np.full((48, 64), 1.0 + step / 20, np.float32)
         points = (camera.rays(np.indices((64, 48)).reshape(2, -1).T) * depth[0, 0]).astype(np.float32)
@@ -306,6 +306,8 @@ def warm_up() -> None:
             None,
         )
         geometry = FrameGeometry(camera, pose, np.eye(4), scans[step % 4])
+        if step == 12:  # the body leaves
+            boxes = boxes[:0]
         fusion.add(
             CameraFrameInput("eye", stamp_ns, 0.1, boxes, classes, geometry, ImageRegion((0, 0, 64, 48)), options)
         )

@@ -57,6 +57,8 @@ _LEAST_ACCELERATION = 0.3
 _MOST_MISSES = 2
 _RECENT_S = 0.3
 _MEASURED_S = 1.0
+_END_NOISE_M = 0.2
+_PIECE_NOISE_M = 0.1
 _HIDDEN_DISTRUST = 100.0  # for the place of a box whose body is hidden from the sensor
 _UNKNOWN_SHRINKING = 0.05
 _SMOOTHING = 0.3
@@ -297,7 +299,8 @@ def _misfit(state: Any, body: Any, time: float) -> tuple[float, float]:
 
 @compiled
 def _acceleration(state: Any) -> float:
-    return max(_ACCELERATION * _length(state.size), _LEAST_ACCELERATION)
+    # One camera's errors last for seconds, so its objects are held to a smoother course.
+    return max(_ACCELERATION * _length(state.size), _LEAST_ACCELERATION * (1.0 if _is_measured(state) else 0.5))
 
 
 @compiled
@@ -323,6 +326,8 @@ def _cost_of_joining(state: Any, body: Any, time: float) -> float:
     speed = _WALKING_SPEED if state.sightings >= _LEAST_SIGHTINGS else _FIRST_SPEED * max(ours, 1.0)
     doubt = body.covariance[0, 0] + body.covariance[1, 1] + state.noise[0, 0] + state.noise[1, 1]
     if apart > max(ours, theirs) / 2 + min(2.5 * math.sqrt(doubt), _MOST_DOUBT_M) + speed * abs(time - state.time):
+        return np.inf
+    if body.class_id < 0 and max(ours, theirs) > 2 * min(ours, theirs) + 1:
         return np.inf
     if abs(body.position[2] - state.z) > (body.size[2] + state.size[2]) / 2 + 2.5 * math.sqrt(body.covariance[2, 2]):
         return np.inf
@@ -447,6 +452,9 @@ def _absorb(
             state = states[row]
             if state.class_id < 0 <= body.class_id and _length(body.size) > 2 * _length(state.size):
                 _seat(state, body, at, False)
+            elif body.class_id < 0 <= state.class_id and _is_seen_elsewhere(seen_at, row, camera, time):
+                rows[index] = -1  # the camera that has a box for it knows better
+                continue
             else:
                 _correct(state, body, at)
         if row == -1:
@@ -586,10 +594,18 @@ def _correct(state: Any, body: Any, time: float) -> None:
     for i in range(4):
         for j in range(2):
             shared[i, j] = p[i, j] - lag * p[i, 2 + j]
-    distrust = _HIDDEN_DISTRUST if body.is_partial and _is_measured(state) and not body.is_measured else 1.0
-    xx = shared[0, 0] - lag * shared[2, 0] + distrust * body.covariance[0, 0]
-    xy = shared[0, 1] - lag * shared[2, 1] + distrust * body.covariance[0, 1]
-    yy = shared[1, 1] - lag * shared[3, 1] + distrust * body.covariance[1, 1]
+    trusted = 1.0
+    added = 0.0
+    if has_end:
+        trusted = 0.0
+        added = _END_NOISE_M**2
+    elif body.is_partial and _is_measured(state) and not body.is_measured:
+        trusted = _HIDDEN_DISTRUST
+    elif body.class_id < 0 and not body.stands_free:  # it may be a piece, such as a sliver at the image's border
+        added = (_length(state.size) - min(_length(body.size), _length(state.size)) + _PIECE_NOISE_M) ** 2
+    xx = shared[0, 0] - lag * shared[2, 0] + trusted * body.covariance[0, 0] + added
+    xy = shared[0, 1] - lag * shared[2, 1] + trusted * body.covariance[0, 1]
+    yy = shared[1, 1] - lag * shared[3, 1] + trusted * body.covariance[1, 1] + added
     determinant = xx * yy - xy * xy
     dx = body.position[0] + behind * math.cos(body.sight) - (mean[0] - lag * mean[2])
     dy = body.position[1] + behind * math.sin(body.sight) - (mean[1] - lag * mean[3])
@@ -647,6 +663,8 @@ def _note_sighting(
     state: Any, body: Any, camera: int, time: float, unconfirmed_s: float, listed_s: float, track_s: float
 ) -> None:
     state.sightings += 1
+    # What was seen for a moment only is likely a false box.
+    listed_s = min(listed_s, max(unconfirmed_s, time - state.first_seen))
     state.misses = 0
     state.is_vacated = False
     for i in range(2):

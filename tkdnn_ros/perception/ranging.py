@@ -31,7 +31,7 @@ FRUSTUM = np.dtype(
 )
 """A box as the space that it covers, with its apex in the camera."""
 
-_BORDER = 0.006  # of the image's side, and a pixel more: detectors stop a little short of the border
+_BORDER = 0.008  # of the image's side, and a pixel more: detectors stop a little short of the border
 _STEEP = math.sin(math.radians(60))
 # Two places on each edge, clockwise from the left one, and then the centre, in shares of the box.
 _PLACES = np.array([[0, 3], [0, 1], [1, 0], [3, 0], [4, 1], [4, 3], [3, 4], [1, 4], [2, 2]]) / 4
