@@ -47,9 +47,9 @@ _CELL = np.dtype(
         ("plane", "f4"),  # the z of the fitted plane
         ("ground", "f4"),  # above the plane, or NaN
         ("before", "i4"),  # the next cell on the way to the sensor, or -1
+        ("patch", "i4"),  # the first cell of the raised patch that it is a part of, or -1
         ("is_flat", "?"),
         ("is_start", "?"),  # the first that the sensor sees in its direction, and no higher than the robot
-        ("is_visited", "?"),
     ],
     align=True,
 )
@@ -200,7 +200,7 @@ def _find_ground(
         is_first = cell.is_flat and cell.before < 0
         is_level = is_first and abs(cell.mean - level) < 2 * _ROUGHNESS_M and _length(cell.x, cell.y) < _NEAR_M
         cell.is_start = is_level or (is_first and cell.mean < level - _MOST_BELOW_M / 2)
-        cell.is_visited = False
+        cell.patch = -1
         cell.plane = plane[0] * cell.x + plane[1] * cell.y + plane[2]
         cell.low -= cell.plane
         cell.mean -= cell.plane
@@ -294,45 +294,56 @@ def _bridge_rings(
 
 @compiled_helper
 def _drop_tops(cells: Records, links: Indices, cell_m: float, has_rings: bool, queue: Indices) -> None:
-    """Takes the ground from each small patch above the plane. The start of a ramp is one too, with nothing behind."""
+    """Takes the ground from each patch above the plane that is the top of something."""
     for seed in range(len(cells)):
-        if cells[seed].is_visited or not cells[seed].ground > _MOST_ABOVE_M:
+        if cells[seed].patch >= 0 or not cells[seed].ground > 2 * _ROUGHNESS_M:
             continue
-        cells[seed].is_visited = True
+        cells[seed].patch = seed
         queue[0] = seed
         start = 0
         end = 1
-        top = bottom = cells[seed].row
-        left = right = cells[seed].column
-        has_start = False
-        sigmas = 0.0
-        ends = has_rings  # the next ring may be too far off to tell
         while start < end:
-            cell = cells[queue[start]]
-            top = min(top, cell.row)
-            bottom = max(bottom, cell.row)
-            left = min(left, cell.column)
-            right = max(right, cell.column)
-            has_start |= cell.is_start
-            sigmas += max(cell.ground / cell.noise, (cell.top - cell.plane) / cell.noise - 1.5)
             for way in range(9):
                 number = links[queue[start], way]
-                if number < 0 or cells[number].is_visited:
-                    continue
-                other = cells[number]
-                ends |= other.before == queue[start] and other.ground < cell.ground - _MOST_ABOVE_M
-                if other.ground > _MOST_ABOVE_M:
-                    other.is_visited = True
+                if number >= 0 and cells[number].patch < 0 and cells[number].ground > _MOST_ABOVE_M:
+                    cells[number].patch = seed
                     queue[end] = number
                     end += 1
             start += 1
-        is_small = _length(float(bottom - top), float(right - left)) * cell_m < _LEAST_RAISED_M
-        if is_small and ends and not has_start and sigmas > _LEAST_SIGMAS * math.sqrt(end):
+        if _is_top(cells, queue[:end], links, cell_m, has_rings):
             for place in range(end):
                 for way in range(9):  # a cell on its rim shows some of it too
                     number = links[queue[place], way]
                     if number >= 0 and cells[number].ground > _ROUGHNESS_M:
                         cells[number].ground = np.nan
+
+
+@compiled_helper
+def _is_top(cells: Records, patch: Indices, links: Indices, cell_m: float, has_rings: bool) -> bool:
+    """Whether a patch is small, is no noise, and has lower ground behind it, as the start of a ramp has not."""
+    back = right = np.inf
+    front = left = -np.inf
+    sigmas = 0.0
+    furthest = 0.0
+    behind = np.inf if has_rings else 0.0  # the next ring may be too far off to tell
+    for place in range(len(patch)):
+        cell = cells[patch[place]]
+        back = min(back, cell.x)
+        front = max(front, cell.x)
+        right = min(right, cell.y)
+        left = max(left, cell.y)
+        furthest = max(furthest, _length(cell.x, cell.y))
+        sigmas += max(cell.ground / cell.noise, (cell.top - cell.plane) / cell.noise - 1.5)
+        for way in range(9):
+            if links[patch[place], way] < 0:
+                continue
+            other = cells[links[patch[place], way]]
+            if cell.is_start or (other.patch != cell.patch and other.ground > _MOST_ABOVE_M):
+                return False  # it is the robot's own floor, or the foot of a larger patch
+            if other.ground < cell.ground - 2 * _ROUGHNESS_M:
+                behind = max(behind, _length(other.x, other.y))
+    is_small = (front - back) ** 2 + (left - right) ** 2 < _LEAST_RAISED_M**2
+    return is_small and behind > furthest + cell_m / 4 and sigmas > 1 + _LEAST_SIGMAS * math.sqrt(len(patch))
 
 
 @compiled_helper

@@ -48,6 +48,8 @@ _STEEPEST_GROUND = math.cos(math.radians(60))
 _FREE_BESIDE_M = 0.15
 _VIEW_SAMPLES = 400  # along each side: enough to leave no gap in a range image
 _RING_GAP = 4
+_RANGE_MARGIN_M = 0.5
+_LEAST_ANGLE = 0.015
 _NOTHING_IGNORED = np.zeros((0, 0), bool)
 _PARALLAX = 0.15  # radians by which what a camera sees may lie further out for its sensor
 
@@ -131,7 +133,7 @@ def measure(
         if len(beside):
             columns, _ = projection.pixels(np.ascontiguousarray(beside.T))
             clearance = RangeImage(nearest, to_sensor, ranges.gap).clearance(beside)
-            _judge_standing_free(bodies[len(boxes) : count], columns, clearance)
+            _judge_standing_free(bodies[len(boxes) : count], columns, clearance, readings)
         up = ground[:3, :3] @ (-readings.plane[0], -readings.plane[1], 1)
         origin = ground[:3, :3] @ readings.origin + ground[:3, 3]
         view = SensorView(readings.sensor, geometry.scan.stamp_ns, ranges, clusters, up, origin)
@@ -266,10 +268,19 @@ def _mask_pixels(masks: Masks | None, count: int) -> MaskPixels:
     return MaskPixels(np.concatenate(pieces), places)
 
 
-def _judge_standing_free(bodies: Records, columns: NDArray[np.float32], clearance: NDArray[np.float32]) -> None:
-    """A body stands free if both places beside it are in view, and nothing was seen there or before them."""
+def _judge_standing_free(
+    bodies: Records, columns: NDArray[np.float32], clearance: NDArray[np.float32], readings: Readings
+) -> None:
+    """A body stands free if both places beside it are in view, and nothing was seen there or before them.
+
+    One that the end of the range cuts may go on beyond it. One as flat as a far kerb is a piece of a lidar's ring.
+    """
     is_free = np.isfinite(columns) & ~(clearance < _FREE_BESIDE_M)
-    bodies["stands_free"] = is_free[::2] & is_free[1::2]
+    x, y, _ = (bodies["position"] - readings.origin).T
+    distance = np.hypot(x, y)
+    length, _, height = bodies["size"].T
+    is_whole = (distance + length / 2 < readings.band.reach_m - _RANGE_MARGIN_M) & (height > _LEAST_ANGLE * distance)
+    bodies["stands_free"] = is_free[::2] & is_free[1::2] & is_whole
 
 
 @compiled
