@@ -35,9 +35,10 @@ def test_stairs_that_lead_up_are_an_obstacle_from_their_foot(where, start):
     assert not len(step.phantoms())
 
 
+@pytest.mark.parametrize("where", [("depth", 0.6), ("lidar64", 0.5)], ids=str)
 @pytest.mark.parametrize("start", [1.5, 1.6, 1.7, 2.5])
-def test_a_depth_camera_sees_a_kerb(start):
-    (step,) = Rig("depth").run(0.1, [cuboid(start + 5, 0, (10, 20, 0.14))])
+def test_a_near_kerb_is_an_obstacle(where, start):
+    (step,) = Rig(mount(*where)).run(0.1, [cuboid(start + 5, 0, (10, 20, 0.15))])
     assert len(in_the_way(step.scene.obstacles, start + 0.15)) >= 4
 
 
@@ -103,6 +104,13 @@ def test_a_depth_cameras_cloud_is_allowed_a_depth_cameras_noise(height):
 def test_a_cloud_of_few_rings_shows_a_wall(tilts, distance):
     lidar = Lidar((0, 0, 0.5), 1 if tilts[0] == tilts[1] else 2, tilts, 0.2, 50, 0.015)
     (step,) = Rig(Mount(mount("lidar16", 0.4).camera, lidar)).run(0.1, [WALL.at(distance + 0.1, 0)])
+    assert len(in_the_way(step.scene.obstacles, distance + 0.1)) >= 4
+
+
+@pytest.mark.parametrize("distance", [1.5, 3.0, 8.0])
+def test_the_one_ring_of_a_low_and_level_scanner_is_never_the_ground(distance):
+    lidar = Lidar((0, 0, 0.15), 1, (0, 0), 0.2, 50, 0.015)
+    (step,) = Rig(Mount(mount("lidar16", 0.3).camera, lidar)).run(0.1, [WALL.at(distance + 0.1, 0)])
     assert len(in_the_way(step.scene.obstacles, distance + 0.1)) >= 4
 
 

@@ -296,7 +296,9 @@ def _keep_body(
             claims[index] == 0 or (takes_claimed and _may_share(claims[index], frustum, near))
         ):
             label = cells[cell_of[index]].cluster if cell_of[index] >= 0 else -1
-            is_piece = extent > _LONG_M and label >= 0 and outside[label] < 0 and behind > 0  # as a roof is, behind a windscreen
+            is_piece = (
+                extent > _LONG_M and label >= 0 and outside[label] < 0 and behind > 0
+            )  # as a roof is, behind a windscreen
             if label == labels[best] or has_mask or is_piece:
                 inside[count] = index
                 count += 1

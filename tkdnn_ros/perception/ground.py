@@ -18,6 +18,7 @@ Coordinates = NDArray[np.float32]
 
 _STEEPEST = 0.2  # rise over run
 _ROUGHNESS_M = 0.02
+_BLUR = 0.003  # radians by which the rays of one scan may disagree
 _MOST_TILT = math.tan(math.radians(4))  # between the transforms' plane and the true one
 _MOST_ABOVE_M = 0.06
 _MOST_BELOW_M = 0.35  # base_link is often at the height of the axles
@@ -80,6 +81,8 @@ def fit_ground(
     level = 0.0
     if origin[2] < _LOWEST_SENSOR_M and len(cells):  # the ground frame is the sensor's own, as for a camera on a desk
         level = min(float(np.quantile(cells["low"], 0.2)), 0.0)
+    if not cells["low"].min(initial=np.inf) < origin[2] - _ROUGHNESS_M:  # a level scanner never meets the ground
+        cells["is_flat"] = False
     plane = _fit_plane(cells, level)
     order = np.maximum(abs(cells["row"]), abs(cells["column"])).astype(np.uint8).argsort(kind="stable")
     _find_ground(cells, order, grid, plane, level, cell_m, has_rings)
@@ -143,7 +146,8 @@ def _fill_cells(
         below = abs(origin[2]) + abs(cell.mean)  # a ray meets a ramp more steeply than level ground
         squared = (cell.row * cell.row + cell.column * cell.column) * cell_m * cell_m + below * below
         cell.noise = (noise_m + noise_per_m2 * squared) * below / math.sqrt(squared + 1e-6)
-        cell.is_flat = cell.top - cell.low < _ROUGHNESS_M + _STEEPEST * cell_m + max(5 * cell.noise, _ROUGHNESS_M)
+        slack = max(5 * cell.noise, _ROUGHNESS_M) + min(_BLUR * math.sqrt(squared), _ROUGHNESS_M)
+        cell.is_flat = cell.top - cell.low < _STEEPEST * cell_m + slack
     return count
 
 
