@@ -29,6 +29,7 @@ _STATE = np.dtype(
         ("first_seen", "f8"),
         ("last_seen", "f8"),
         ("measured_at", "f8"),  # when a sensor last showed it
+        ("suspected_since", "f8"),  # since when each scan has shown it to move
         ("named_until", "f8"),  # when its class lapses
         ("listed_until", "f8"),
         ("kept_until", "f8"),  # after its listing, it waits for its track to come back
@@ -61,6 +62,7 @@ _END_NOISE_M = 0.2
 _PIECE_NOISE_M = 0.1
 _HIDDEN_DISTRUST = 100.0  # for the place of a box whose body is hidden from the sensor
 _UNKNOWN_SHRINKING = 0.05
+_SURE_SCORE = 0.5
 _SMOOTHING = 0.3
 _SAME_HEADING = math.radians(20)
 _MOST_DOUBT_M = 4.0
@@ -74,6 +76,8 @@ _ABSURD = 1e8  # more than any position on Earth, and small enough for the arith
 
 _LEAST_SPEED = 0.1
 _WAY_FADES_S = 1.0
+_LASTING_S = 0.09
+_COARSE = 0.05  # radians: a longer way would show in the scans
 _FAR_M = 12.0
 _LEAST_WAY_M = 0.2
 _SIGNIFICANCE = 4.0  # the squared Mahalanobis length of a velocity that is worth a look at the scans
@@ -512,7 +516,14 @@ def _is_explained(states: Records, body: Any, time: float) -> bool:
     for state in states:
         if state.class_id >= 0 and state.listed_until >= time:
             x, y = _expected(state, time)
-            is_explained |= _covers(x, y, state.size, state.heading, body.position[0], body.position[1])
+            # A scrap beside a body is a part that its footprint has missed, such as a knee.
+            reach = max(1 - _length(body.size) / (3 * _COVER_M), 0.0) * _COVER_M
+            dx = x - body.position[0]
+            dy = y - body.position[1]
+            share = min(reach / (math.sqrt(dx * dx + dy * dy) + 1e-9), 1.0)
+            is_explained |= _covers(
+                x, y, state.size, state.heading, body.position[0] + share * dx, body.position[1] + share * dy
+            )
     return is_explained
 
 
@@ -541,6 +552,7 @@ def _seat(state: Any, body: Any, time: float, forgets_velocity: bool) -> None:
                 state.covariance[2 + i, 2 + j] = (_FIRST_SPEED * max(_length(body.size), 1.0)) ** 2 * (i == j)
     if forgets_velocity:
         state.is_moving = False
+        state.suspected_since = np.inf
         state.sightings = 0
     state.time = time
     state.z = body.position[2]
@@ -663,8 +675,8 @@ def _note_sighting(
     state: Any, body: Any, camera: int, time: float, unconfirmed_s: float, listed_s: float, track_s: float
 ) -> None:
     state.sightings += 1
-    # What was seen for a moment only is likely a false box.
-    listed_s = min(listed_s, max(unconfirmed_s, time - state.first_seen))
+    if body.score < _SURE_SCORE:  # a faint box, or the last of one that fades, is often of nothing
+        listed_s = unconfirmed_s
     state.misses = 0
     state.is_vacated = False
     for i in range(2):
@@ -801,6 +813,7 @@ def _suspects(states: Records, bodies: Records, rows: Indices) -> tuple[Indices,
             count += 1
         else:
             state.is_moving = False
+            state.suspected_since = np.inf
     return suspects[:count], serials
 
 
@@ -810,16 +823,21 @@ def _set_moving(states: Records, rows: Indices, evidence: Floats, least_evidence
         state = states[rows[number]]
         way = math.hypot(state.way[0], state.way[1])
         goes_on = state.way[0] * state.mean[2] + state.way[1] * state.mean[3] > _LEAST_SPEED * way
+        if evidence[number] <= least_evidence:
+            state.suspected_since = np.inf
+        elif evidence[number] > least_evidence:
+            state.suspected_since = min(state.suspected_since, state.time)
         if state.is_moving:
             state.is_moving = not evidence[number] <= least_evidence / 2 or (goes_on and way > _LEAST_WAY_M)
         elif evidence[number] > least_evidence:
-            # A small piece of something flickers, so one without a box must keep at it.
-            state.is_moving = state.class_id >= 0 or (goes_on and way > _LEAST_WAY_M / 2)
+            # Thin parts come and go between scans, so weak evidence must last, and a body without a box must keep at it.
+            is_sure = evidence[number] > 3 * least_evidence or state.time - state.suspected_since > _LASTING_S
+            state.is_moving = is_sure and (state.class_id >= 0 or (goes_on and way > _LEAST_WAY_M / 2))
         else:  # far off, the scans are too coarse, and a slow body shows its motion only by the way that it has come
-            is_far = math.hypot(state.mean[0] - eye[0], state.mean[1] - eye[1]) > _FAR_M
+            distance = math.hypot(state.mean[0] - eye[0], state.mean[1] - eye[1])
             is_steady = math.hypot(state.mean[2], state.mean[3]) * _WAY_FADES_S < 2 * way
             has_come_far = goes_on and is_steady and way > max(1.5 * _LEAST_WAY_M, 0.5 * _length(state.size))
-            state.is_moving = is_far and state.class_id >= 0 and has_come_far
+            state.is_moving = state.class_id >= 0 and has_come_far and distance > _FAR_M and way < _COARSE * distance
 
 
 @compiled
