@@ -588,6 +588,9 @@ def _correct(state: Any, body: Any, time: float) -> None:
             p[2 + i, i] += growth * seconds / 2
             p[2 + i, 2 + i] += growth
     had_turned = _has_turned(state, body)
+    if body.class_id < 0 and abs(_length(body.size) - _length(state.size)) > 0.4 * _length(state.size) + _COVER_M:
+        state.way[0] = state.way[1] = 0  # a piece of a hedge or a kerb changes its shape as it seems to slide
+        state.is_moving = False
     # A footprint that grows or shrinks behind its near side has not moved.
     before = _reach(state.size, state.heading, body.sight)
     _correct_shape(state, body)
@@ -675,7 +678,8 @@ def _note_sighting(
     state: Any, body: Any, camera: int, time: float, unconfirmed_s: float, listed_s: float, track_s: float
 ) -> None:
     state.sightings += 1
-    if body.score < _SURE_SCORE:  # a faint box, or the last of one that fades, is often of nothing
+    # A box that fades, or that came for a moment only, is often of nothing.
+    if body.score < _SURE_SCORE or time - state.first_seen < _RECENT_S:
         listed_s = unconfirmed_s
     state.misses = 0
     state.is_vacated = False
