@@ -70,18 +70,20 @@
     # camera_info: ""
     # depth_info: ""
     # rectified: auto
-    # required: true
     # target_frame: odom
     # ground_frame: base_link
     # ground_height: 0.0
     # class_sizes: ""
-    # obstacle_horizon_s: 0.0
-    # obstacle_source: all
-    # obstacle_min_height: 0.1
-    # obstacle_max_height: 2.0
-    # obstacle_range_m: none
     # object_lifetime_s: 1.0
     # track_lifetime_s: 3.0
+
+    # What a planner is told; docs/obstacles.md explains it
+    # required: true
+    # obstacle_source: all  # or objects
+    # obstacle_min_height: 0.1
+    # obstacle_max_height: 2.0
+    # obstacle_range_m: none  # 6 for depth, and 40 for a lidar
+    # obstacle_horizon_s: 0.0
 
     # diagnostics_period_s: 1.0
     # autostart: true

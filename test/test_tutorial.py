@@ -77,7 +77,8 @@ def test_an_export_and_a_model_file_give_their_boxes():
 
 @pytest.mark.ros
 @needs_ros2
-def test_rviz_would_get_the_markers_that_it_subscribes_to(package):
+def test_rviz_would_get_the_markers_and_obstacles_that_it_subscribes_to(package):
+    from sensor_msgs.msg import PointCloud2
     from visualization_msgs.msg import MarkerArray
 
     [[_, _, path]] = manual.commands(PAGE, "rviz2")
@@ -85,13 +86,15 @@ def test_rviz_would_get_the_markers_that_it_subscribes_to(package):
     with Process(["bash", "-c", shell], package) as reader:
         assert reader.wait() == 0
     view = yaml.safe_load(reader.log)["Visualization Manager"]
-    [topic] = (each["Topic"]["Value"] for each in view["Displays"] if each["Class"].endswith("MarkerArray"))
+    topics = {each["Class"].partition("/")[2]: each["Topic"]["Value"] for each in view["Displays"] if "Topic" in each}
     with Probe() as probe:
-        heard = probe.listen(MarkerArray, topic)
+        heard = probe.listen(MarkerArray, topics["MarkerArray"])
+        clouds = probe.listen(PointCloud2, topics["PointCloud2"])
         with Process([*ROS2, *REPLAY, "backend:=cpu"], package) as launch:
             assert launch.wait() == 0
     boxes = [marker for marker in heard[-1].markers if marker.type == marker.CUBE]
     assert [box.header.frame_id for box in boxes] == [view["Global Options"]["Fixed Frame"]] * 2
+    assert clouds[-1].header.frame_id == boxes[0].header.frame_id and clouds[-1].width > 0
 
 
 def test_replay_gives_objects_and_a_video():
