@@ -1,137 +1,127 @@
-"""The processes around the node in node_latency.py: the cameras, and the floor."""
+"""The processes around the node in node_speed.py: the cameras, and those that only take messages."""
 
 import multiprocessing
-import sys
+import struct
 import time
+from contextlib import suppress
 from typing import NamedTuple
 
-import cv2
 import node_rig as rig
-from sensor_msgs.msg import CompressedImage, Image
+import node_scene as scene
+from rclpy.qos import DurabilityPolicy, QoSProfile
 
-from tkdnn_ros.messages.cdr import CdrWriter
-from tkdnn_ros.messages.results import Header, encode_bgr_image
+from tkdnn_ros.messages.topics import TRANSFORMS
+from tkdnn_ros.node.rclpy_internals import WaitSet, message_class, publish_serialized, subscribe, take_serialized
 from tkdnn_ros.system.processes import named_threads, reuse_freed_pages
 
-WARM_UP_S = 1.0
-_PICTURES = 64
-_TIME_TO_END_S = 5
+_TIME_TO_END_S = 3
+_HEAD_BYTES = 1 << 16
 
 
-class Sent(NamedTuple):
-    """What one camera published after its warm-up."""
+class Stream(NamedTuple):
+    """One of each camera's topics, under /camN/, and the loop of serialised messages on it."""
 
-    publish_ms: dict
-    """By stamp, the time from that stamp until `publish` returned."""
-    rate: float
+    name: str
+    type: str
+    messages: list
+
+    def topic(self, number):
+        return f"/cam{number}/{self.name}"
 
 
-class Cameras:
-    """One process for each camera. They can run several times, for one subscriber after another."""
+class Arrival(NamedTuple):
+    stamp_ns: int
+    at_ns: int
+    length: int
+    """The number that follows the header, which in an array of detections is its length."""
 
-    def __init__(self, args):
-        pictures = [cv2.resize(picture, args.size) for picture in rig.read_pictures(args.pictures, _PICTURES)]
-        messages = [_message(picture, args.jpeg) for picture in pictures]
-        self.message_bytes = sum(map(len, messages)) / len(messages)
-        self.large_images = not args.default_transport
-        self.topic = "image_raw/compressed" if args.jpeg else "image_raw"
-        self.topics = [f"/cam{number}/{self.topic}" for number in range(args.cameras)]
-        context, self._links, self._processes = multiprocessing.get_context("fork"), [], []  # ROS has not started yet
-        for number, topic in enumerate(self.topics):
-            link, far_end = context.Pipe()
-            self._processes.append(context.Process(target=_camera, args=(args, number, topic, messages, far_end)))
-            self._processes[-1].start()
-            self._links.append(link)
-            far_end.close()
 
-    def start(self):
-        """Starts all cameras once each has a subscriber, and returns when their warm-up begins."""
-        self._tell("connect")
-        self.finish()
-        self._tell(start := time.monotonic() + 0.1)
-        return start
+class Child:
+    """A forked process that runs `function(link, *arguments)`, and ends when it gets None. Fork before ROS starts."""
 
-    def finish(self):
-        """Waits for each camera's answer, which after `start` is its `Sent`."""
-        return [link.recv() for link in self._links]
+    def __init__(self, function, *arguments):
+        context = multiprocessing.get_context("fork")
+        self.link, far_end = context.Pipe()
+        self.process = context.Process(target=function, args=(far_end, *arguments), daemon=True)
+        self.process.start()
+        far_end.close()
 
     def __enter__(self):
         return self
 
-    def __exit__(self, failure, *_):
-        for link, process in zip(self._links, self._processes, strict=True):
-            if not failure:
-                link.send(None)
-                process.join(_TIME_TO_END_S)
-            if process.is_alive():  # one that hangs as it ends must not hold back the figures
-                print(f"Ending camera process {process.pid} by force.", file=sys.stderr)
-                process.kill()
-                process.join()
-
-    def _tell(self, message):
-        for link in self._links:
-            link.send(message)
+    def __exit__(self, *_):
+        with suppress(ConnectionError):  # it has ended already
+            self.link.send(None)
+        self.process.join(_TIME_TO_END_S)
+        self.process.kill()  # one that hangs as it ends must not hold back the figures
 
 
-def _message(picture, quality):
-    if not quality:
-        return encode_bgr_image(Header(0, 0, "camera"), picture)
-    data, cdr = cv2.imencode(".jpg", picture, [cv2.IMWRITE_JPEG_QUALITY, quality])[1].tobytes(), CdrWriter()
-    cdr.pack("I", 0, 0)
-    cdr.string("camera")
-    cdr.string("bgr8; jpeg compressed bgr8")
-    cdr.pack("I", len(data))
-    cdr.raw(data, 1)
-    return cdr.finish()
-
-
-def _camera(args, number, topic, messages, link):
-    from tkdnn_ros.node.rclpy_internals import publish_serialized
-
+def run_camera(link, number, streams, has_profile, has_transforms, rate_hz):
+    """For each "connect", waits for subscribers. It then gets a start and its ticks, and gives each stamp's tick."""
     reuse_freed_pages()
-    phase, count = number / args.cameras if args.staggered else 0, round(args.seconds * args.rate)
-    first = number * len(messages) // args.cameras  # like real cameras, no two show the same picture
-    with rig.Probe(large_images=not args.default_transport) as probe:
-        publisher = probe.publisher(CompressedImage if args.jpeg else Image, topic, 5)
+    with rig.Probe(has_profile) as probe:
+        publishers = [probe.publisher(message_class(each.type), each.topic(number), 5) for each in streams]
+        odometry = probe.publisher(message_class(TRANSFORMS), "/tf") if has_transforms and number == 0 else None
+        if has_transforms:
+            latched = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+            probe.publisher(message_class(TRANSFORMS), "/tf_static", latched).publish(scene.mount_message(number))
         while link.recv():
-            link.send(rig.wait_for(publisher.get_subscription_count, "a subscriber"))
-            start, publish_ms = link.recv() + WARM_UP_S + phase / args.rate, {}
-            for tick in range(-round(WARM_UP_S * args.rate), count):
-                due = start + tick / args.rate
-                # As in a driver, the message is ready when it is stamped: a late frame gets a late stamp.
-                ahead_ns = max(0, round((due - time.monotonic()) * 1e9))
-                stamp_ns = time.time_ns() + ahead_ns
-                message = rig.stamped(messages[(tick + first) % len(messages)], stamp_ns)
-                rig.sleep_until(due)
-                sent_at = time.monotonic()
-                publish_serialized(publisher, message)
-                if tick >= 0:
-                    publish_ms[stamp_ns] = (time.time_ns() - stamp_ns) / 1e6
-            rig.sleep_until(start + count / args.rate)
-            link.send(Sent(publish_ms, (count - 1) / (sent_at - start)))
+            link.send(rig.wait_for(lambda: all(each.get_subscription_count() for each in publishers), "a subscriber"))
+            start_ns, ticks = link.recv()
+            sent = {}
+            for tick in ticks:
+                due_ns = start_ns + round(tick / rate_hz * 1e9)
+                if time.time_ns() > start_ns + ticks.stop / rate_hz * 1e9:
+                    break
+                # As in a driver, the messages are ready when they are stamped: a late frame gets a late stamp.
+                stamp_ns = max(due_ns, time.time_ns())
+                moment = tick + 7 * number  # like real cameras, no two show the same image
+                loops = (each.messages for each in streams)
+                messages = [scene.for_camera(loop[moment % len(loop)], number, stamp_ns) for loop in loops]
+                time.sleep(max(0, due_ns - time.time_ns()) / 1e9)
+                if odometry:
+                    odometry.publish(scene.odometry_message(stamp_ns))
+                for publisher, message in zip(publishers, messages, strict=True):
+                    publish_serialized(publisher, message)
+                sent[stamp_ns] = tick
+            link.send(sent)
 
 
-def take_and_drop(topics, large_images, link):
-    """The floor: takes the messages as the node does, and sends back each one's stamp and age when told to stop."""
-    from rclpy.qos import QoSProfile
+def take_and_drop(link, groups, has_profile, depth):
+    """Takes messages as the node does, with a thread for each group of (topic, type), until it is asked for them.
 
-    from tkdnn_ros.node.rclpy_internals import WaitSet, subscribe, take_serialized
-    from tkdnn_ros.node.topic_source import share_out
+    It answers with each topic's arrivals, and the start of its last message.
+    """
 
-    def take(subscriptions):
-        waiting = WaitSet(probe.node, len(subscriptions))
-        while (ready := waiting.wait(subscriptions, 0.2)) or not link.poll():
-            for number in ready:
+    def take(group):
+        subscriptions = [
+            subscribe(probe.node, message_class(kind), topic, QoSProfile(depth=depth)) for topic, kind in group
+        ]
+        waiting = WaitSet(probe.node, len(group))
+        while not is_asked:
+            for number in waiting.wait(subscriptions, 0.2):
                 if taken := take_serialized(subscriptions[number]):
-                    stamp_ns = rig.stamp_of(taken.cdr)
-                    ages.append((stamp_ns, (time.time_ns() - stamp_ns) / 1e6))
+                    topic = group[number][0]
+                    arrivals[topic].append(Arrival(rig.stamp_of(taken.cdr), time.time_ns(), _length_of(taken.cdr)))
+                    last[topic] = taken.cdr
         waiting.close()
 
+    if not link.recv():
+        return
     reuse_freed_pages()
-    kind, ages = CompressedImage if topics[0].endswith("/compressed") else Image, []
-    with rig.Probe(large_images) as probe:
-        subscriptions = [subscribe(probe.node, kind, topic, QoSProfile(depth=4)) for topic in topics]
-        groups = share_out(subscriptions, is_raw=lambda _: kind is Image)
-        with named_threads(len(groups), "source") as threads:
-            list(threads.map(take, groups))
-    link.send(ages)
+    arrivals = {topic: [] for group in groups for topic, _ in group}
+    last = {}
+    is_asked = False
+    with rig.Probe(has_profile) as probe, named_threads(len(groups), "source") as threads:
+        loops = [threads.submit(take, group) for group in groups]
+        link.send("listening")
+        link.recv()
+        is_asked = True
+        for loop in loops:
+            loop.result()
+        link.send((arrivals, {topic: bytes(cdr[:_HEAD_BYTES]) for topic, cdr in last.items()}))
+
+
+def _length_of(cdr):
+    (frame_bytes,) = struct.unpack_from("<I", cdr, 12)
+    return struct.unpack_from("<I", cdr, 16 + -(-frame_bytes // 4) * 4)[0]

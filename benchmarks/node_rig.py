@@ -6,13 +6,14 @@ import struct
 import sys
 import time
 from collections import Counter
+from contextlib import suppress
 from itertools import islice
 from pathlib import Path
 
 REPOSITORY = Path(__file__).resolve().parents[1]
 sys.path[:0] = [str(REPOSITORY), str(REPOSITORY / "test")]
 os.environ["ROS_AUTOMATIC_DISCOVERY_RANGE"] = "LOCALHOST"
-os.environ["ROS_DOMAIN_ID"] = "101"  # apart from the tests, and from a robot that runs on this machine
+os.environ["ROS_DOMAIN_ID"] = os.environ.get("BENCHMARK_DOMAIN_ID", "101")  # apart from a robot on this machine
 if os.environ.get("ROS_DISTRO") == "humble":
     os.environ["ROS_LOCALHOST_ONLY"] = "1"
 os.environ.setdefault("AMENT_PREFIX_PATH", sys.prefix)
@@ -65,8 +66,9 @@ def cpu_ms_by_thread(pid):
     """The CPU time so far of a process's threads, by the first word of their names."""
     used = Counter()
     for thread in Path(f"/proc/{pid}/task").iterdir():
-        name = re.match(r"[a-zA-Z]*", (thread / "comm").read_text())[0]
-        used[name] += int((thread / "schedstat").read_text().split()[0]) / 1e6
+        with suppress(FileNotFoundError, ProcessLookupError):  # the thread has just ended
+            name = re.match(r"[a-zA-Z]*", (thread / "comm").read_text())[0]
+            used[name] += int((thread / "schedstat").read_text().split()[0]) / 1e6
     return used
 
 

@@ -74,7 +74,9 @@ class LiveRunner:
         self._late = LateQueue(len(cameras))
         self._to_preview = {camera.name: NewestOnly[FrameResult]() for camera in cameras}
         self._source_threads = named_threads(len(sources), "source")
-        self._threads = named_threads(len(self._to_decode) + 1 + len(cameras), "pipeline")
+        self._decoder_threads = named_threads(len(cameras), "decoder")
+        self._late_thread = named_threads(1, "late")
+        self._preview_threads = named_threads(len(cameras), "preview")
         self._loops: list[Future[None]] = []
         self.update()
 
@@ -84,9 +86,9 @@ class LiveRunner:
             stats.heard_at = time.monotonic()
         self._loops = [
             gpu_thread.submit(self._run_gpu),
-            self._threads.submit(self._run_late_stages),
-            *(self._threads.submit(self._run_decoder, queue) for queue in self._to_decode.values()),
-            *(self._threads.submit(self._run_previews, queue) for queue in self._to_preview.values()),
+            self._late_thread.submit(self._run_late_stages),
+            *(self._decoder_threads.submit(self._run_decoder, queue) for queue in self._to_decode.values()),
+            *(self._preview_threads.submit(self._run_previews, queue) for queue in self._to_preview.values()),
             *(self._source_threads.submit(self._run_source, source) for source in self._sources),
         ]
         for loop in self._loops:
@@ -117,7 +119,8 @@ class LiveRunner:
         for to_preview in self._to_preview.values():
             to_preview.stop()
         wait(self._loops)
-        self._threads.shutdown()
+        for threads in (self._decoder_threads, self._late_thread, self._preview_threads):
+            threads.shutdown()
         for stats in self._stats.values():
             stats.count("dropped_inactive", stats["received"] - stats["processed"] - stats["rejected"] - stats.dropped)
 
