@@ -49,6 +49,7 @@ _CELL = np.dtype(
         ("ground", "f4"),  # above the plane, or NaN
         ("before", "i4"),  # the next cell on the way to the sensor, or -1
         ("patch", "i4"),  # the first cell of the raised patch that it is a part of, or -1
+        ("steps", "u1"),  # the larger of its row and column
         ("is_flat", "?"),
         ("is_start", "?"),  # the first that the sensor sees in its direction, and no higher than the robot
     ],
@@ -81,10 +82,8 @@ def fit_ground(
     level = 0.0
     if origin[2] < _LOWEST_SENSOR_M and len(cells):  # the ground frame is the sensor's own, as for a camera on a desk
         level = min(float(np.quantile(cells["low"], 0.2)), 0.0)
-    if not cells["low"].min(initial=np.inf) < origin[2] - _ROUGHNESS_M:  # a level scanner never meets the ground
-        cells["is_flat"] = False
     plane = _fit_plane(cells, level)
-    order = np.maximum(abs(cells["row"]), abs(cells["column"])).astype(np.uint8).argsort(kind="stable")
+    order = cells["steps"].argsort(kind="stable")
     _find_ground(cells, order, grid, plane, level, cell_m, has_rings)
     return Ground(_heights(points, cell_of, cells, plane.astype(np.float32)), plane)
 
@@ -138,16 +137,20 @@ def _fill_cells(
                 cell.top = max(cell.top, z)
                 cell.mean += z
                 cell.count += 1
+    sees_ground = False  # which a level scanner never does
+    for number in range(count):
+        sees_ground |= cells[number].low < origin[2] - _ROUGHNESS_M
     for number in range(count):
         cell = cells[number]
         cell.x = origin[0] + cell.row * cell_m
         cell.y = origin[1] + cell.column * cell_m
+        cell.steps = max(abs(cell.row), abs(cell.column))
         cell.mean /= cell.count
         below = abs(origin[2]) + abs(cell.mean)  # a ray meets a ramp more steeply than level ground
         squared = (cell.row * cell.row + cell.column * cell.column) * cell_m * cell_m + below * below
         cell.noise = (noise_m + noise_per_m2 * squared) * below / math.sqrt(squared + 1e-6)
         slack = max(5 * cell.noise, _ROUGHNESS_M) + min(_BLUR * math.sqrt(squared), _ROUGHNESS_M)
-        cell.is_flat = cell.top - cell.low < _STEEPEST * cell_m + slack
+        cell.is_flat = sees_ground and cell.top - cell.low < _STEEPEST * cell_m + slack
     return count
 
 
@@ -194,7 +197,7 @@ def _fit_plane(cells: Records, level: float) -> Floats:
 
 @compiled
 def _find_ground(
-    cells: Records, order: Indices, grid: Indices, plane: Floats, level: float, cell_m: float, has_rings: bool
+    cells: Records, order: NDArray[np.intp], grid: Indices, plane: Floats, level: float, cell_m: float, has_rings: bool
 ) -> None:
     """Gives each cell its ground. `order` lists them from near to far. Their heights become those above the plane."""
     links = _link_cells(cells, grid)
@@ -234,10 +237,9 @@ def _link_cells(cells: Records, grid: Indices) -> Indices:
                 gap += 1
                 other = grid[middle + cell.row + gap * down, middle + cell.column + gap * across]
             links[number, way] = other
-        steps = max(abs(cell.row), abs(cell.column))
         cell.before = -1
-        for step in range(steps - 1, -1, -1):
-            share = step / steps
+        for step in range(1, cell.steps + 1):
+            share = 1 - step / cell.steps
             cell.before = grid[int(middle + 0.5 + cell.row * share), int(middle + 0.5 + cell.column * share)]
             if cell.before >= 0:
                 break
@@ -272,7 +274,7 @@ def _spread(cells: Records, links: Indices, cell_m: float, queue: Indices, seed:
 
 @compiled_helper
 def _bridge_rings(
-    cells: Records, order: Indices, links: Indices, level: float, plane_z: float, cell_m: float, queue: Indices
+    cells: Records, order: NDArray[np.intp], links: Indices, level: float, plane_z: float, cell_m: float, queue: Indices
 ) -> None:
     """From near to far, takes each flat cell for ground that a gentle slope joins to the last ground before it."""
     for number in order:
@@ -351,7 +353,7 @@ def _is_top(cells: Records, patch: Indices, links: Indices, cell_m: float, has_r
 
 
 @compiled_helper
-def _fill_in(cells: Records, order: Indices, links: Indices, cell_m: float) -> None:
+def _fill_in(cells: Records, order: NDArray[np.intp], links: Indices, cell_m: float) -> None:
     """Gives each cell that is left its own foot as its ground, as far as the ground before and beside it allows.
 
     So the edge of a step stands on the lower side, and a reflection under a shiny floor does not lower that.

@@ -130,10 +130,11 @@ def measure(
         projection = _Projection(camera, pose, eye, region)
         clusters, beside = _measure_readings(readings, frustums, boxes.mask, projection, eye, bodies)
         count += len(beside) // 2
-        if len(beside):
-            columns, _ = projection.pixels(np.ascontiguousarray(beside.T))
-            clearance = RangeImage(nearest, to_sensor, ranges.gap).clearance(beside)
-            _judge_standing_free(bodies[len(boxes) : count], columns, clearance, readings)
+        columns, _ = projection.pixels(beside.T.copy())
+        clearance = RangeImage(nearest, to_sensor, ranges.gap).clearance(beside)
+        _judge_standing_free(
+            bodies[len(boxes) : count], columns, clearance, readings.origin, float(readings.band.reach_m)
+        )
         up = ground[:3, :3] @ (-readings.plane[0], -readings.plane[1], 1)
         origin = ground[:3, :3] @ readings.origin + ground[:3, 3]
         view = SensorView(readings.sensor, geometry.scan.stamp_ns, ranges, clusters, up, origin)
@@ -268,19 +269,22 @@ def _mask_pixels(masks: Masks | None, count: int) -> MaskPixels:
     return MaskPixels(np.concatenate(pieces), places)
 
 
+@compiled
 def _judge_standing_free(
-    bodies: Records, columns: NDArray[np.float32], clearance: NDArray[np.float32], readings: Readings
+    bodies: Records, columns: NDArray[np.float32], clearance: NDArray[np.float32], origin: Floats, reach_m: float
 ) -> None:
     """A body stands free if both places beside it are in view, and nothing was seen there or before them.
 
     One that the end of the range cuts may go on beyond it. One as flat as a far kerb is a piece of a lidar's ring.
     """
-    is_free = np.isfinite(columns) & ~(clearance < _FREE_BESIDE_M)
-    x, y, _ = (bodies["position"] - readings.origin).T
-    distance = np.hypot(x, y)
-    length, _, height = bodies["size"].T
-    is_whole = (distance + length / 2 < readings.band.reach_m - _RANGE_MARGIN_M) & (height > _LEAST_ANGLE * distance)
-    bodies["stands_free"] = is_free[::2] & is_free[1::2] & is_whole
+    for row in range(len(bodies)):
+        body = bodies[row]
+        distance = math.hypot(body.position[0] - origin[0], body.position[1] - origin[1])
+        is_within = distance + body.size[0] / 2 < reach_m - _RANGE_MARGIN_M
+        body.stands_free = is_within and body.size[2] > _LEAST_ANGLE * distance
+        for side in range(2 * row, 2 * row + 2):
+            if math.isnan(columns[side]) or clearance[side] < _FREE_BESIDE_M:
+                body.stands_free = False
 
 
 @compiled
