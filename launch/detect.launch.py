@@ -6,8 +6,8 @@ ros2 launch tkdnn_ros detect.launch.py model:=yolo4tiny precision:=fp16 cameras:
 from launch import LaunchDescription
 from launch.actions import OpaqueFunction
 
-from tkdnn_ros.node.launch_actions import declare_arguments, detector_node
+from tkdnn_ros.node.launch_actions import declare_arguments, detector_node, scoped
 
 
 def generate_launch_description() -> LaunchDescription:
-    return LaunchDescription([*declare_arguments(), OpaqueFunction(function=lambda context: [detector_node(context)])])
+    return scoped(*declare_arguments(), OpaqueFunction(function=lambda context: [detector_node(context)]))

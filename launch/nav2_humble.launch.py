@@ -19,6 +19,7 @@ from launch.launch_description_sources import AnyLaunchDescriptionSource
 from launch_ros.actions import Node, SetRemap
 
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.node.launch_actions import scoped
 from tkdnn_ros.options.kinds import FLAG
 from tkdnn_ros.system.files import share_dir
 from tkdnn_ros.system.yaml_files import read_yaml
@@ -81,19 +82,17 @@ def actions(context: LaunchContext) -> list[Action]:
 
 
 def generate_launch_description() -> LaunchDescription:
-    return LaunchDescription(
-        [
-            DeclareLaunchArgument(
-                "nav2_launch",
-                default_value="navigation_launch.py",
-                description="A launch file of nav2_bringup, such as bringup_launch.py, or the path of your own.",
-            ),
-            DeclareLaunchArgument(
-                "monitor_file",
-                default_value=str(share_dir() / "config" / "nav2" / "collision_monitor.yaml"),
-                description="The collision monitor's parameter file.",
-            ),
-            DeclareLaunchArgument("use_sim_time", default_value="false", description="Whether the clock is /clock."),
-            OpaqueFunction(function=actions),
-        ]
+    return scoped(
+        DeclareLaunchArgument(
+            "nav2_launch",
+            default_value="navigation_launch.py",
+            description="A launch file of nav2_bringup, such as bringup_launch.py, or the path of your own.",
+        ),
+        DeclareLaunchArgument(
+            "monitor_file",
+            default_value=str(share_dir() / "config" / "nav2" / "collision_monitor.yaml"),
+            description="The collision monitor's parameter file.",
+        ),
+        DeclareLaunchArgument("use_sim_time", default_value="false", description="Whether the clock is /clock."),
+        OpaqueFunction(function=actions),
     )

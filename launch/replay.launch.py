@@ -13,7 +13,14 @@ from launch.events.process import ProcessExited
 from launch_ros.substitutions import ExecutableInPackage
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.node.launch_actions import declare_arguments, detector_node, full_name, given_arguments, given_parameters
+from tkdnn_ros.node.launch_actions import (
+    declare_arguments,
+    detector_node,
+    full_name,
+    given_arguments,
+    given_parameters,
+    scoped,
+)
 
 PLAYER_ARGUMENTS = {
     "rate": ("1", "1 is real time. At 0, each frame waits for the last one's result, so that none is dropped."),
@@ -23,16 +30,14 @@ PLAYER_ARGUMENTS = {
 
 
 def generate_launch_description() -> LaunchDescription:
-    return LaunchDescription(
-        [
-            DeclareLaunchArgument("bag", description="A ROS 2 bag's folder, or a .mcap, .db3 or ROS 1 .bag file."),
-            *(
-                DeclareLaunchArgument(name, default_value=default, description=text)
-                for name, (default, text) in PLAYER_ARGUMENTS.items()
-            ),
-            *declare_arguments(without=("respawn", "use_sim_time")),
-            OpaqueFunction(function=_start),
-        ]
+    return scoped(
+        DeclareLaunchArgument("bag", description="A ROS 2 bag's folder, or a .mcap, .db3 or ROS 1 .bag file."),
+        *(
+            DeclareLaunchArgument(name, default_value=default, description=text)
+            for name, (default, text) in PLAYER_ARGUMENTS.items()
+        ),
+        *declare_arguments(without=("respawn", "use_sim_time")),
+        OpaqueFunction(function=_start),
     )
 
 

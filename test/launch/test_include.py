@@ -77,6 +77,33 @@ def test_two_includes_keep_the_namespace_and_sim_time_and_leak_nothing(package, 
             assert probe.get_parameter("depth", f"/robot/{name}") == "none"
 
 
+@pytest.mark.parametrize("prefix", ["", "tkdnn."])
+def test_an_include_with_no_group_leaves_the_next_its_own_defaults(package, toy_model, tmp_path, prefix):
+    pytest.importorskip("launch_xml")
+    (tmp_path / "nav2.launch.xml").write_text(
+        """<launch>
+          <arg name="params_file" default="nav2.yaml"/> <arg name="autostart" default="true"/>
+          <arg name="use_sim_time" default="false"/> <arg name="name" default="nav"/>
+          <log message="next: $(var params_file) $(var autostart) $(var use_sim_time) $(var name)"/>
+          <log message="left: $(var tkdnn.model unset) $(var precision unset)"/>
+        </launch>"""
+    )
+    (tmp_path / "robot.launch.xml").write_text(
+        f"""<launch>
+          <arg name="threshold" default="0.7"/>
+          <include file="$(find-pkg-share tkdnn_ros)/launch/detect.launch.py">
+            <arg name="{prefix}model" value="{toy_model}"/> <arg name="{prefix}backend" value="cpu"/>
+          </include>
+          <include file="{tmp_path}/nav2.launch.xml"/>
+        </launch>"""
+    )
+    with Launch(package, tmp_path / "robot.launch.xml") as launch:
+        launch.wait_for_log("Active.")
+    assert "next: nav2.yaml true false nav\n" in launch.log and "left: unset unset\n" in launch.log
+    inherited = "" if prefix else " threshold:=0.7"
+    assert f"/detector takes these launch arguments: model:={toy_model} backend:=cpu{inherited}\n" in launch.log
+
+
 def test_a_misspelt_prefixed_argument_is_refused(package):
     with Launch(package, **{"tkdnn.modle": "yolo4"}) as launch:
         assert launch.wait() != 0

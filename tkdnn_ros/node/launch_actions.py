@@ -11,8 +11,8 @@ from pathlib import Path
 from tempfile import NamedTemporaryFile
 from typing import Any
 
-from launch import LaunchContext
-from launch.actions import DeclareLaunchArgument
+from launch import Action, LaunchContext, LaunchDescription
+from launch.actions import DeclareLaunchArgument, GroupAction, OpaqueFunction
 from launch.logging import get_logger
 from launch.utilities import perform_substitutions
 from launch_ros.actions import Node
@@ -56,6 +56,11 @@ def declare_arguments(without: Collection[str] = ()) -> list[DeclareLaunchArgume
     return [argument for argument in arguments if argument.name not in without]
 
 
+def scoped(*actions: Action) -> LaunchDescription:
+    """A launch file that leaves no argument behind for its parent, or for the next include."""
+    return LaunchDescription([GroupAction(actions), OpaqueFunction(function=_forget_prefixed_arguments)])
+
+
 def given_arguments(context: LaunchContext) -> dict[str, Any]:
     """The launch configurations, as the detector reads them.
 
@@ -66,7 +71,7 @@ def given_arguments(context: LaunchContext) -> dict[str, Any]:
     own = {name.removeprefix(_PREFIX): value for name, value in given.items() if name.startswith(_PREFIX)}
     if not own:
         return dict(given)
-    defaults = {each.name: perform_substitutions(context, each.default_value) for each in declare_arguments()}
+    defaults = _defaults(context)
     for name in sorted(own.keys() - defaults):
         raise TkdnnError(f"{_PREFIX}{name}: the detector has no such argument. {suggest(name, list(defaults))}")
     return {**given, **defaults, "use_sim_time": given.get("use_sim_time", ""), **own}
@@ -93,6 +98,7 @@ def detector_node(context: LaunchContext, overrides: Mapping[str, Any] | None = 
     level = given["log_level"].strip().lower().removesuffix("ing")
     if level not in _LOG_LEVELS:
         raise TkdnnError(f"log_level cannot be {given['log_level']!r}: give {' or '.join(_LOG_LEVELS)}.")
+    _log_arguments(context)
     files = [_checked_params_file(Path(given["params_file"]).expanduser())] if given["params_file"] else []
     if parameters := {**given_parameters(context), **(overrides or {})}:
         files.append(_write_arguments(parameters))
@@ -109,6 +115,25 @@ def detector_node(context: LaunchContext, overrides: Mapping[str, Any] | None = 
         output="screen",
         **node_arguments,
     )
+
+
+def _defaults(context: LaunchContext) -> dict[str, str]:
+    return {each.name: perform_substitutions(context, each.default_value) for each in declare_arguments()}
+
+
+def _forget_prefixed_arguments(context: LaunchContext) -> None:
+    """An include sets its arguments in its parent. A plain name may be the parent's own, so it has to stay."""
+    for name in [name for name in context.launch_configurations if name.startswith(_PREFIX)]:
+        del context.launch_configurations[name]
+
+
+def _log_arguments(context: LaunchContext) -> None:
+    """A parent's argument of the same name reaches the detector too, and nothing else would show that."""
+    given = given_arguments(context)
+    names = [name for name, default in _defaults(context).items() if given.get(name, default) != default]
+    if names:
+        values = " ".join(f"{name}:={given[name]}" for name in names)
+        get_logger(__name__).info(f"{full_name(context)} takes these launch arguments: {values}")
 
 
 def _describe(option: Option) -> str:
