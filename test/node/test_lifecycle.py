@@ -252,3 +252,13 @@ def test_a_missing_package_is_named_with_the_interpreter(toy_model, package):
     with NodeProcess(name="bare", entry=("-c", script), model=toy_model, backend="cpu") as node:
         assert node.wait() == 2
     assert package in node.log and f"under {sys.executable}" in node.log and "Traceback" not in node.log
+
+
+def test_a_cold_start_says_that_it_compiles_and_a_signal_ends_it(probe, toy_model, tmp_path):
+    cold = {"NUMBA_CACHE_DIR": str(tmp_path)}
+    with NodeProcess(name="cold", model=toy_model, backend="cpu", locate="ground", environment=cold) as node:
+        node.wait_for_log("Compiling the code for tracks and objects")
+        assert probe.diagnostic("/cold: engine", lambda status: "compiling" in status["message"])["level"] == 1
+        assert probe.set_parameter("threshold", 0.4, "/cold").successful
+        status, seconds = node.stop(signal.SIGTERM)
+    assert status == 0 and seconds < 2 and "Traceback" not in node.log and "Active." not in node.log

@@ -8,6 +8,7 @@ import pytest
 
 from support import toy
 from support.ros import NodeProcess, Probe, squares_of, wait_for
+from tkdnn_ros.models.load import load_model
 
 pytestmark = pytest.mark.ros
 
@@ -151,19 +152,47 @@ def test_reload_swaps_the_model_with_no_frame_lost_and_a_bad_one_leaves_the_old(
 
     other = toy.write_model(tmp_path, "other")
     other.with_suffix(".names").write_text("rot\ngruen\nblau\n")
+    digest = load_model({"model": other})[0].network.digest
     failed = reload(model="missing.onnx", family="yolox")
     assert not failed.success and "missing.onnx" in failed.message
     assert "missing.onnx" in probe.diagnostic("/detector: engine", lambda status: status["level"] == 2)["message"]
     assert sorted(squares_of(probe.a.detect(PICTURE))) == SQUARES
+    assert [probe.get_parameter(name) for name in ("model", "family")] == [str(toy_model), "none"]
+    failed = reload(device=1)
+    assert not failed.success and "cannot change device" in failed.message and probe.get_parameter("device") == 0
 
     with probe.b.streaming(PICTURE, period_s=0.01):
         done = reload(model=other)
         assert done.success and "model other" in done.message
+        assert f"model_digest {digest}" in done.message
         assert {each.results[0].hypothesis.class_id for each in probe.a.detect(PICTURE).detections} == {"rot", "gruen"}
         assert reload(model=toy_model).success
     assert sorted(squares_of(probe.a.detect(PICTURE))) == SQUARES
-    assert probe.diagnostic("/detector: engine", lambda status: status["level"] == 0)["model"] == "toy"
+    engine = probe.diagnostic("/detector: engine", lambda status: status["level"] == 0)
+    assert engine["model"] == "toy" and engine["model_digest"] == load_model({"model": toy_model})[0].network.digest
     assert probe.diagnostic("/detector: camera b")["dropped_inactive"] == "0"
+
+
+def test_the_last_models_labels_name_only_a_model_that_has_no_names(probe, toy_model, tmp_path):
+    from std_srvs.srv import Trigger
+
+    def red_after_reload(**parameters):
+        assert all(probe.set_parameter(name, str(value)).successful for name, value in parameters.items())
+        assert probe.call(Trigger, "/detector/reload", timeout=300).success
+        return probe.a.detect(toy.picture(("red", 1, 2))).detections[0].results[0].hypothesis.class_id
+
+    labels = tmp_path / "mine.names"
+    labels.write_text("tomato\nleaf\nsky\n")
+    named = toy.write_model(tmp_path, "named")
+    nameless = toy.write_model(tmp_path, "nameless")
+    nameless.with_suffix(".names").unlink()
+    assert red_after_reload(labels=labels) == "tomato"
+    assert red_after_reload(model=nameless) == "tomato"
+    assert red_after_reload(model=named, labels=labels) == "tomato"
+    assert red_after_reload() == "tomato"
+    assert red_after_reload(model=toy_model) == "red"
+    assert probe.get_parameter("labels") == "none"
+    assert red_after_reload() == "red"
 
 
 def test_a_mask_thresholds_by_class_and_agnostic_nms_change_live(probe, override, tmp_path):

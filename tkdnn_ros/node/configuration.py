@@ -4,7 +4,7 @@ import logging
 import time
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
 from threading import Event
@@ -14,6 +14,7 @@ import numpy as np
 from rclpy.node import Node
 
 from tkdnn_ros.detector import Detector
+from tkdnn_ros.errors import GpuError, TkdnnError
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.models.load import load_model
@@ -37,6 +38,7 @@ from tkdnn_ros.pipeline.outputs import ModelState, When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import PipelineConfig, Settings
 from tkdnn_ros.pipeline.stats import CameraStats
+from tkdnn_ros.pipeline.warm_up import WarmUp
 from tkdnn_ros.sources import FrameSource, claim_source
 from tkdnn_ros.system.processes import named_threads, outside_the_heap
 
@@ -68,22 +70,28 @@ class Configuration:
         self.pipeline: Pipeline | None = None
         self.publishers: Publishers | None = None
         self.activity: Activity | None = None
+        self.warm_up: WarmUp | None = None
 
     def load(self, ids: Ids) -> None:
         """Loads the model and its engine, and advertises the topics."""
         self._settings(self._parameters.given).check(self._cameras)
-        self._model, options = self._load_model(self._given)
+        asked = self._given
+        self._model, options, self._given = self._load_model(asked)
         config = self._config(self._model, options, self._parameters.given)  # a bad mask need not wait for the build
+        self.warm_up = WarmUp(config.camera_options)
+        self.warm_up.start()  # beside the engine's build
         detector = self._open(self._model, options)
+        try:
+            self.warm_up.wait(self._cancel)
+            pipeline = Pipeline(detector, config, ids)
+        except BaseException:
+            detector.close()
+            raise
         with self._parameters.lock:
-            try:
-                self.pipeline = Pipeline(detector, config, ids)
-            except BaseException:
-                detector.close()
-                raise
+            self.pipeline = pipeline
             check_types(self.pipeline)
             self.publishers = Publishers(self._node, self.pipeline.topics, self._is_fast)
-            self._put_in_force(detector)
+            self._put_in_force(detector, asked)
 
     def activate(self, gpu_thread: Executor, fail: Callable[[BaseException], None]) -> None:
         """Opens the sources, and starts the threads. `fail` gets any error that ends one of them."""
@@ -97,15 +105,31 @@ class Configuration:
             self.activity.start(gpu_thread)
 
     def reload(self) -> None:
-        """Loads the model of the current parameters while the old one goes on, and swaps the two."""
+        """Loads the model of the current parameters while the old one goes on, and swaps the two.
+
+        If that fails, the parameters name the old model again.
+        """
+        now = self._parameters.given
+        try:
+            self._swap_model(now)
+        except GpuError:
+            raise
+        except Exception:
+            tried = {name: value for name, value in now.items() if name in _OF_DETECTOR and not _is_live(name)}
+            if names := self._parameters.take_back(tried, self._given):
+                log.warning("Set back to what runs: %s. Set them again before the next reload.", ", ".join(names))
+            raise
+
+    def _swap_model(self, now: Mapping[str, Any]) -> None:
         pipeline = self.pipeline
         assert pipeline is not None and self.publishers is not None
-        now = self._parameters.given
-        given = {name: value for name, value in self._given.items() if name not in _OF_DETECTOR}
-        given |= {name: value for name, value in now.items() if name in _OF_DETECTOR or _is_live(name)}
-        model, options = self._load_model(given)
-        self._config(model, options, now)  # a bad class need not wait for the build
+        asked = {name: value for name, value in self._given.items() if name not in _OF_DETECTOR}
+        asked |= {name: value for name, value in now.items() if name in _OF_DETECTOR or _is_live(name)}
+        model, options, given = self._load_model(asked)
         old = pipeline.detector
+        if options.device != old.options.device:  # frames on their way lie in the old GPU's memory
+            raise TkdnnError("a reload cannot change device. Deactivate and clean up, then set it and configure.")
+        self._config(model, options, now)  # a bad class need not wait for the build
         new = self._open(model, options)
         try:
             with self._parameters.lock:
@@ -119,7 +143,7 @@ class Configuration:
                 self.publishers.offer(pipeline.topics)
                 self._given = given
                 self._model = model
-                self._put_in_force(new)
+                self._put_in_force(new, asked)
         finally:
             unused = old if pipeline.detector is new else new
             unused.close()
@@ -183,7 +207,18 @@ class Configuration:
         settings.check(self._cameras)
         return settings.resolve(model, options, self._cameras, partial(resolve_topic, self._node, option="depth"))
 
-    def _load_model(self, given: Mapping[str, Any]) -> tuple[Model, Options]:
+    def _load_model(self, asked: dict[str, Any]) -> tuple[Model, Options, dict[str, Any]]:
+        """The model, its options, and the parameters that gave them: its own names beat an earlier model's labels."""
+        if self._parameters.has_leftover_labels:
+            given = {name: value for name, value in asked.items() if name != "labels"}
+            with suppress(TkdnnError):  # it has no names, or a fault that the next try reports
+                model, options = self._read_model(given)
+                text = "labels %s were the last model's, so %s keeps its own names. To rename them, set labels again."
+                log.warning(text, asked["labels"], model.name)
+                return model, options, given
+        return *self._read_model(asked), asked
+
+    def _read_model(self, given: Mapping[str, Any]) -> tuple[Model, Options]:
         options, fallback = self._settings_of(given).model_arguments(self._cameras)
         # `family` and `task` only describe an ONNX file, so those of an earlier model do not stand in the way.
         is_onnx = any(str(options.get(name)).lower().endswith(".onnx") for name in ("model", "weights"))
@@ -200,7 +235,8 @@ class Configuration:
                 runner.run({model.input_name: np.zeros((runner.max_batch, *model.preprocess.shape), np.float32)})
         return detector
 
-    def _put_in_force(self, detector: Detector) -> None:
+    def _put_in_force(self, detector: Detector, asked: Mapping[str, Any]) -> None:
+        self._parameters.take_back({name: asked[name] for name in asked.keys() - self._given}, self._given)
         self.apply_live(self._parameters.given)
         self._parameters.show_in_force(self._given, detector.options)
 

@@ -12,6 +12,7 @@ from rclpy.callback_groups import ReentrantCallbackGroup
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
 from std_srvs.srv import Trigger
 
+from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import CancelledError, GpuError
 from tkdnn_ros.node.configuration import Configuration
 from tkdnn_ros.node.diagnostics import Diagnostics, NodeState
@@ -106,7 +107,7 @@ class DetectorNode(LifecycleNode):
             step()
             return TransitionCallbackReturn.SUCCESS
         except CancelledError:
-            log.info("The engine build was cancelled.")
+            log.info("The build was cancelled.")
         except GpuError as error:
             self.fail(error)
             return TransitionCallbackReturn.FAILURE
@@ -142,7 +143,7 @@ class DetectorNode(LifecycleNode):
 
     def _identity(self) -> str:
         assert self._configured and self._configured.pipeline
-        return ", ".join(f"{key} {value}" for key, value in self._configured.pipeline.detector.identity.items())
+        return ", ".join(f"{key} {value}" for key, value in _identity_of(self._configured.pipeline.detector).items())
 
     def _activate(self) -> None:
         configured = self._configured
@@ -190,11 +191,16 @@ class DetectorNode(LifecycleNode):
         return NodeState(
             lifecycle=self._transitions.state,
             failure=self._failure,
-            identity={**detector.identity, "max_batch": str(detector.options.max_batch)} if detector else {},
+            identity={**_identity_of(detector), "max_batch": str(detector.options.max_batch)} if detector else {},
+            is_compiling=bool(configured and configured.warm_up and configured.warm_up.is_compiling),
             awaiting_configure=self._settings.awaiting_configure,
             cameras=configured.cameras if configured else [],
             freshness=pipeline.freshness if pipeline else None,
         )
+
+
+def _identity_of(detector: Detector) -> dict[str, str]:
+    return {**detector.identity, "model_digest": detector.model.network.digest}
 
 
 class Transitions:

@@ -18,6 +18,7 @@ from tkdnn_ros.node.camera_health import SILENT_PERIODS, Finding, NodeCamera, ex
 from tkdnn_ros.node.rclpy_internals import advertise, full_name
 from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.stats import DROPS, StatsReport, percentile
+from tkdnn_ros.pipeline.warm_up import COMPILING
 from tkdnn_ros.system.files import package_version
 from tkdnn_ros.system.jetson import BoardState, board_warnings, read_board
 from tkdnn_ros.system.terminal import Throttle
@@ -38,6 +39,7 @@ class NodeState:
     failure: str
     """Why the last transition failed, or why the process is about to end."""
     identity: Mapping[str, str]
+    is_compiling: bool
     awaiting_configure: Sequence[str]
     cameras: Sequence[NodeCamera]
     freshness: Freshness | None
@@ -97,6 +99,8 @@ class Diagnostics:
         elif state.lifecycle == "configuring":
             level = DiagnosticLevel.WARN
             message = f"configuring for {now - self._lifecycle[1]:.0f} s: a first engine build takes minutes"
+            if state.is_compiling:
+                message += f", and it is {COMPILING}"
         elif state.awaiting_configure:
             level = DiagnosticLevel.WARN
             message += f"; the new {', '.join(state.awaiting_configure)} waits for cleanup and configure"

@@ -24,6 +24,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     tune_for_frames()
     try:
         from tkdnn_ros.node.runtime import Runtime
+        from tkdnn_ros.pipeline.warm_up import WarmUp
     except ImportError as error:
         print(f"detector: {error} under {sys.executable}. Source ROS 2, and run `tkdnn doctor`.", file=sys.stderr)
         return BAD_INPUT
@@ -41,8 +42,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     closing = Thread(target=runtime.close, daemon=True)
     closing.start()
     closing.join(_TIME_TO_CLOSE_S)
-    if closing.is_alive() or status == FAULT:
-        # A download or a slow network cannot be interrupted, and a broken CUDA context fails its destructors.
+    if closing.is_alive() or WarmUp.is_any_running() or status == FAULT:
+        # A download or a compiler cannot be interrupted, and a broken CUDA context fails its destructors.
         sys.stderr.flush()
         os._exit(status)
     for number in _SIGNALS:

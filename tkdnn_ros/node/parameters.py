@@ -47,6 +47,9 @@ class Parameters:
         self._in_force: dict[str, tuple[Any, Any]] = {}
         """For each option at configure: what was given, and what that came to."""
         self._is_showing = False
+        self._loaded: dict[str, Any] | None = None
+        """What was given when a model was last loaded."""
+        self._set_since_load: set[str] = set()
         overrides = parameter_overrides(node)
         self.given = {name: _parse(overrides[name]) for name in overrides if option_named(name)}
         warn_of_unknown(overrides)
@@ -71,22 +74,46 @@ class Parameters:
             if not _option(name).live and value not in self._in_force.get(name, (value,))
         ]
 
+    @property
+    def has_leftover_labels(self) -> bool:
+        """Whether `labels` were given for another model than the one that is named now. They stay with `weights`."""
+        if self._loaded is None or not self.given.get("labels") or "labels" in self._set_since_load:
+            return False
+        keeps_weights = self.given.get("weights") and self.given["weights"] == self._loaded.get("weights")
+        return self.given.get("model") != self._loaded.get("model") and not keeps_weights
+
+    def take_back(self, tried: Mapping[str, Any], running: Mapping[str, Any]) -> list[str]:
+        """Gives the `tried` parameters their `running` values, unless they were set again since. Returns which."""
+        with self.lock:
+            names = [name for name, value in tried.items() if self.given.get(name) == value != running.get(name)]
+            self.given = {name: value for name, value in self.given.items() if name not in names}
+            self.given |= {name: running[name] for name in names if name in running}
+            self._set_since_load -= set(names)
+            self._show({name: running.get(name, self._in_force.get(name, (None, None))[1]) for name in names})
+            return names
+
     def show_in_force(self, given: Mapping[str, Any], options: Options) -> None:
         """Makes `ros2 param get` tell the truth about what the user left to the model file and the cameras."""
         with self.lock:
+            self._loaded = dict(given)
+            self._set_since_load = {name for name, value in self.given.items() if value != given.get(name)}
             values = {**asdict(PipelineOptions()), **asdict(NodeOptions()), **given, **asdict(options)}
             self._in_force = {name: (given.get(name, value), value) for name, value in values.items()}
-            shown = {name: _shown(name, value) for name, value in values.items() if name not in self.given}
-            self._is_showing = True
-            try:
-                for name, value in shown.items():
-                    if self._node.get_parameter(name).value != value:
-                        self._node.set_parameters([Parameter(name, value=value)])
-            finally:
-                self._is_showing = False
+            self._show({name: value for name, value in values.items() if name not in self.given})
 
     def forget_in_force(self) -> None:
         self._in_force = {}
+
+    def _show(self, values: Mapping[str, Any]) -> None:
+        """Sets ROS parameters, which does not count as giving them."""
+        self._is_showing = True
+        try:
+            for name, value in values.items():
+                shown = _shown(name, value)
+                if self._node.get_parameter(name).value != shown:
+                    self._node.set_parameters([Parameter(name, value=shown)])
+        finally:
+            self._is_showing = False
 
     def _on_set(self, parameters: list[Parameter]) -> SetParametersResult:
         with self.lock:
@@ -104,6 +131,7 @@ class Parameters:
                 log.warning("Refused: %s", error)
                 return SetParametersResult(successful=False, reason=str(error))
             self.given = given
+            self._set_since_load |= changes.keys()
             self._announce(changes)
             return SetParametersResult(successful=True)
 
@@ -129,7 +157,7 @@ class Parameters:
         for name, value in changes.items():
             log.info("%s is %s.", name, "deleted" if value is _UNSET else f"set to {format_value(value)!r}")
         if later := [name for name in self.awaiting_configure if name in changes]:
-            sooner = " Or call ~/reload." * (set(later) <= declared(Options).keys())
+            sooner = " Or call ~/reload." * (set(later) <= declared(Options).keys() - {"device"})
             log.warning("The new %s takes effect after deactivate, cleanup and configure.%s", ", ".join(later), sooner)
 
 

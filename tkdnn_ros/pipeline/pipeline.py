@@ -18,6 +18,7 @@ from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.outputs import OutputTopic, When, gives_metres, topics_of
 from tkdnn_ros.pipeline.settings import PipelineConfig
 from tkdnn_ros.pipeline.stages import STAGES, StageFactory, boxes_go_out
+from tkdnn_ros.pipeline.warm_up import WarmUp
 from tkdnn_ros.sources import InputFrame
 
 if TYPE_CHECKING:
@@ -53,6 +54,7 @@ class Pipeline:
     """
 
     def __init__(self, detector: Detector, config: PipelineConfig, ids: Ids | None = None) -> None:
+        WarmUp(config.camera_options).run()
         self.cameras = [each.camera for each in config.cameras.values()]
         self.freshness = Freshness(config.locating) if config.locating else None
         """With `locate`: which cameras have just looked."""

@@ -62,6 +62,11 @@ class PipelineConfig:
         return [name for name in self.locating if cameras[name].pipeline.required and cameras[name].node.enabled]
 
     @property
+    def camera_options(self) -> list[PipelineOptions]:
+        """Each camera's options for the stages."""
+        return [camera.pipeline for camera in self.cameras.values()]
+
+    @property
     def is_tracking(self) -> bool:
         """Whether boxes get ids."""
         return self.pipeline.track or bool(self.locating)
@@ -114,6 +119,10 @@ class Settings:
         shared = parse_options(Options, self._of_detector)
         views = sum(view_count(self._of_camera(shared, camera).tiles) for camera in cameras)
         return dict(self._of_detector), {"max_batch": min(views, MAX_BATCH)}
+
+    def camera_options(self, cameras: Sequence[Camera]) -> list[PipelineOptions]:
+        """Each camera's options for the stages."""
+        return [self._of_camera(self.pipeline_options, camera) for camera in cameras]
 
     def is_enabled(self, camera: Camera) -> bool:
         """Whether a camera is not paused."""
