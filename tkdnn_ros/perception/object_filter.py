@@ -678,9 +678,10 @@ def _note_sighting(
     state: Any, body: Any, camera: int, time: float, unconfirmed_s: float, listed_s: float, track_s: float
 ) -> None:
     state.sightings += 1
-    # A box that fades, or that came for a moment only, is often of nothing.
-    if body.score < _SURE_SCORE or time - state.first_seen < _RECENT_S:
-        listed_s = unconfirmed_s
+    # A box that came for a moment only is often of nothing, and so is one that fades before it has been seen for long.
+    age_s = time - state.first_seen
+    if body.score < _SURE_SCORE or age_s < _RECENT_S:
+        listed_s = min(listed_s, max(unconfirmed_s, age_s / 3))
     state.misses = 0
     state.is_vacated = False
     for i in range(2):
