@@ -39,5 +39,7 @@ lint: setup
 
 # The pytest plugins of a sourced ROS 2 do not load under a current pytest, and no test needs them.
 # OpenBLAS's threads spin as each of the tests' many processes starts.
+# The loops are compiled first, or each process would do that for itself.
 test: lint
+	$(BIN)/python -c 'from tkdnn_ros.perception import fusion, tracker; tracker.warm_up(); fusion.warm_up()'
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -p xdist -n $(WORKERS) --dist worksteal $(TESTS)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 
 _STRIPS = 64  # the readings are sorted into columns of the image, so that a box reads only its own
@@ -140,9 +140,25 @@ def measure_boxes(
             claims[index] = length
             if seen.cell_of[index] >= 0:
                 cells[seen.cell_of[index]].body = row
+        if length > _LONG_M:  # its far parts must not pass for the next car in the row
+            _claim_footprint(body, sorted_points[first:last], seen.points, length, claims)
 
 
-@compiled
+@compiled_helper
+def _claim_footprint(body: Any, near: Indices, points: Points, length: float, claims: NDArray[np.float32]) -> None:
+    cos = math.cos(body.heading)
+    sin = math.sin(body.heading)
+    x, y, _ = body.position
+    half_length = body.size[0] / 2 + _CLOSE_M
+    half_width = body.size[1] / 2 + _CLOSE_M
+    for index in near:
+        dx = points[index, 0] - x
+        dy = points[index, 1] - y
+        if abs(dx * cos + dy * sin) < half_length and abs(dy * cos - dx * sin) < half_width:
+            claims[index] = max(claims[index], length)
+
+
+@compiled_helper
 def _sort_into_strips(columns: NDArray[np.float32]) -> tuple[Indices, Indices, float]:
     """The readings in view by strip, where each strip starts, and a strip's width."""
     widest = 1.0
@@ -165,13 +181,13 @@ def _sort_into_strips(columns: NDArray[np.float32]) -> tuple[Indices, Indices, f
     return ordered, starts, strip_px
 
 
-@compiled
+@compiled_helper
 def _iou(a: Floats, b: Floats) -> float:
     shared = max(min(a[2], b[2]) - max(a[0], b[0]), 0.0) * max(min(a[3], b[3]) - max(a[1], b[1]), 0.0)
     return shared / ((a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1]) - shared)
 
 
-@compiled
+@compiled_helper
 def _gather(
     frustum: Any, near: Indices, seen: ViewPoints, pixels: NDArray[np.bool_], mask: NDArray[np.int64], inside: Indices
 ) -> int:
@@ -194,7 +210,7 @@ def _gather(
     return count
 
 
-@compiled
+@compiled_helper
 def _keep_body(
     frustum: Any,
     inside: Indices,
@@ -276,6 +292,8 @@ def _keep_body(
         extent = math.hypot(size[0], size[1])
         if away_z or frustum.opening[0] * near < size[2] / 2:  # it is seen from above, or it lies
             extent = max(extent, size[2])
+        elif frustum.opening[0] * near < 0.75 * size[2]:  # it sits
+            extent = max(extent, size[2] / 2)
     ahead = 0.3 * extent
     for index in inside:
         if cell_of[index] >= 0:
@@ -305,7 +323,7 @@ def _keep_body(
     return count, math.hypot(noise, doubt_m)
 
 
-@compiled
+@compiled_helper
 def _by_foot(frustum: Any, distance: float, camera_height: float) -> float:
     """How well a distance puts the box's foot on the ground, which tells a child from an adult further off."""
     if frustum.is_cut[0] or frustum.drop < _SINKING_TILT or camera_height <= 0:
@@ -315,13 +333,13 @@ def _by_foot(frustum: Any, distance: float, camera_height: float) -> float:
     return min(0.08 / spread, 0.5) * math.exp(surprise * surprise / -2)
 
 
-@compiled
+@compiled_helper
 def _may_share(claimer_m: float, frustum: Any, distance: float) -> bool:
     length = frustum.opening[1] * distance if math.isnan(frustum.class_size[0]) else frustum.class_size[0]
     return claimer_m > 1.5 * length
 
 
-@compiled
+@compiled_helper
 def _extents(points: Points, own: Indices, stride: int, heading: float) -> tuple[float, float, float, float]:
     """Where the readings start and end along a heading, and across it."""
     cos = math.cos(heading)
@@ -338,7 +356,7 @@ def _extents(points: Points, own: Indices, stride: int, heading: float) -> tuple
     return along_low, along_high, across_low, across_high
 
 
-@compiled
+@compiled_helper
 def _heading_of_sides(points: Points, own: Indices, eye: Floats, expected: float) -> float:
     """The heading at which the readings lie closest to the sides that face the sensor: an L, or a single side."""
     stride = len(own) // _HEADING_VOTERS + 1
@@ -370,14 +388,14 @@ def _heading_of_sides(points: Points, own: Indices, eye: Floats, expected: float
     return best
 
 
-@compiled
+@compiled_helper
 def _facing_side(low: float, high: float, eye: float) -> float:
     if eye < low:
         return low
     return high if eye > high else np.inf
 
 
-@compiled
+@compiled_helper
 def _line_of_sight(points: Points, own: Indices, eye: Floats) -> float:
     x = 0.0
     y = 0.0
@@ -387,7 +405,7 @@ def _line_of_sight(points: Points, own: Indices, eye: Floats) -> float:
     return math.atan2(y, x)
 
 
-@compiled
+@compiled_helper
 def _fit_body(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, doubt_m: float, body: Any) -> None:
     points = seen.points
     size = frustum.class_size
@@ -426,19 +444,19 @@ def _fit_body(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, doubt_m
     # The side that was filled in, and the shape of a body, are less sure than a reading.
     length = max(body.size[0], body.size[1])
     hidden_m = max(body.size[1] - (left - right), 0.0) if body.is_partial and not is_long else 0.0
-    unsure = (0.03 + (0.15 if body.is_partial else 0.05) * length + 2 * hidden_m) ** 2
+    unsure = (0.02 + (0.15 if body.is_partial else 0.05) * length + 2 * hidden_m) ** 2
     cos = math.cos(sight)
     sin = math.sin(sight)
     body.covariance[0, 0] = unsure + (doubt_m * cos) ** 2
     body.covariance[1, 1] = unsure + (doubt_m * sin) ** 2
     body.covariance[0, 1] = body.covariance[1, 0] = doubt_m**2 * cos * sin
-    body.covariance[2, 2] = (0.02 + (0.04 if shows_height else 0.1) * body.size[2]) ** 2
+    body.covariance[2, 2] = (0.005 + (0.02 if shows_height else 0.1) * body.size[2]) ** 2
     _take_samples(points, own, body)
     if body.is_partial:
         _take_end_in_view(frustum.normals[3 if frustum.is_cut[1] else 1], points, own, body)
 
 
-@compiled
+@compiled_helper
 def _take_end_in_view(normal: Floats, points: Points, own: Indices, body: Any) -> None:
     """Makes the first sample the middle of the body's end at an edge of its box. It moves as the body does."""
     nearest = np.inf
@@ -456,7 +474,7 @@ def _take_end_in_view(normal: Floats, points: Points, own: Indices, body: Any) -
     body.samples[0, 2] = total_z / count
 
 
-@compiled
+@compiled_helper
 def _fill_in(
     frustum: Any, points: Points, own: Indices, eye: Floats, heading: float, length: float, width: float, body: Any
 ) -> float:
@@ -502,7 +520,7 @@ def _fill_in(
     return best
 
 
-@compiled
+@compiled_helper
 def _grown(
     frustum: Any, low: float, high: float, eye: float, size: float, choice: int, axis_x: float, axis_y: float
 ) -> tuple[float, float, float]:
@@ -528,7 +546,7 @@ def _grown(
     return low - below, high + above, cost
 
 
-@compiled
+@compiled_helper
 def _set_footprint(back: float, front: float, right: float, left: float, heading: float, body: Any) -> None:
     along = (back + front) / 2
     across = (right + left) / 2
@@ -539,7 +557,7 @@ def _set_footprint(back: float, front: float, right: float, left: float, heading
     body.heading = heading
 
 
-@compiled
+@compiled_helper
 def _fit_height(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, body: Any) -> None:
     """The body reaches from its box's foot to its box's head, and holds its readings."""
     low = np.inf
@@ -568,7 +586,7 @@ def _fit_height(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, body:
     body.size[2] = max(high - low, 0.02)
 
 
-@compiled
+@compiled_helper
 def _edge_height(normal: Floats, eye: Floats, body: Any) -> float:
     """The z at which a round body over this footprint touches a plane through the camera, or NaN for a steep view."""
     if abs(normal[2]) < 0.5:
@@ -579,7 +597,7 @@ def _edge_height(normal: Floats, eye: Floats, body: Any) -> float:
     return eye[2] - (inside - math.hypot(along * body.size[0], across * body.size[1]) / 2) / normal[2]
 
 
-@compiled
+@compiled_helper
 def _take_samples(points: Points, own: Indices, body: Any) -> None:
     count = len(body.samples)
     for sample in range(count):
@@ -646,7 +664,7 @@ def measure_unknown(
     return beside[: 2 * count]
 
 
-@compiled
+@compiled_helper
 def _fit_unknown(own: Indices, seen: ViewPoints, eye: Floats, sight: float, body: Any) -> bool:
     """Fits a footprint to what was seen. Returns whether it is small enough, and stands on the ground."""
     foot = np.inf

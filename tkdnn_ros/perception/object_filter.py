@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Objects, Points, Records
 from tkdnn_ros.perception.range_image import RangeImage
 
@@ -44,6 +44,7 @@ _STATE = np.dtype(
         ("is_confirmed", "?"),  # a confirmed track has named it
         ("is_moving", "?"),
         ("is_vacated", "?"),  # its sensor has seen through the place where it should be
+        ("stands_free", "?"),  # at its last sighting
         ("needs_id", "?"),
     ],
     align=True,
@@ -225,13 +226,13 @@ def _headings(states: Records, tracks: NDArray[np.int64], camera: int, track_ids
     return headings
 
 
-@compiled
+@compiled_helper
 def _is_measured(state: Any) -> bool:
     """Whether a sensor has shown it lately, so that one camera alone can add little."""
     return state.last_seen - state.measured_at < _MEASURED_S
 
 
-@compiled
+@compiled_helper
 def _row_of_track(tracks: NDArray[np.int64], count: int, camera: int, track_id: int) -> int:
     for row in range(count if track_id >= 0 else 0):
         if tracks[row, camera] == track_id:
@@ -259,12 +260,12 @@ def _forget(states: Records, tracks: NDArray[np.int64], seen_at: Floats, count: 
     return kept
 
 
-@compiled
+@compiled_helper
 def _length(size: Floats) -> float:
     return max(size[0], size[1])
 
 
-@compiled
+@compiled_helper
 def _is_placed(body: Any) -> bool:
     total = 0.0
     for axis in range(3):
@@ -272,7 +273,7 @@ def _is_placed(body: Any) -> bool:
     return total < _ABSURD
 
 
-@compiled
+@compiled_helper
 def _expected(state: Any, time: float) -> tuple[float, float]:
     """Where an object is at a time. One that has not been shown to move stays put once it is out of sight."""
     seconds = time - state.time
@@ -281,7 +282,7 @@ def _expected(state: Any, time: float) -> tuple[float, float]:
     return state.mean[0] + seconds * state.mean[2], state.mean[1] + seconds * state.mean[3]
 
 
-@compiled
+@compiled_helper
 def _misfit(state: Any, body: Any, time: float) -> tuple[float, float]:
     """The squared Mahalanobis distance of a body from an object, and the log of the determinant that it is under."""
     seconds = time - state.time
@@ -301,13 +302,13 @@ def _misfit(state: Any, body: Any, time: float) -> tuple[float, float]:
     return (yy * dx * dx - 2 * xy * dx * dy + xx * dy * dy) / determinant, math.log(determinant)
 
 
-@compiled
+@compiled_helper
 def _acceleration(state: Any) -> float:
     # One camera's errors last for seconds, so its objects are held to a smoother course.
     return max(_ACCELERATION * _length(state.size), _LEAST_ACCELERATION * (1.0 if _is_measured(state) else 0.5))
 
 
-@compiled
+@compiled_helper
 def _covers(x: float, y: float, size: Floats, heading: float, other_x: float, other_y: float) -> bool:
     """Whether a place lies on a footprint, or just beside it."""
     dx = other_x - x
@@ -319,7 +320,7 @@ def _covers(x: float, y: float, size: Floats, heading: float, other_x: float, ot
     return abs(along) < size[0] / 2 + _COVER_M and abs(across) < size[1] / 2 + _COVER_M
 
 
-@compiled
+@compiled_helper
 def _cost_of_joining(state: Any, body: Any, time: float) -> float:
     """What speaks against a body's showing an object to which no track ties it. Infinity rules it out."""
     x, y = _expected(state, time)
@@ -502,7 +503,7 @@ def _absorb(
     return count
 
 
-@compiled
+@compiled_helper
 def _is_seen_elsewhere(seen_at: Floats, row: int, camera: int, time: float) -> bool:
     is_seen = False
     for other in range(seen_at.shape[1]):
@@ -510,7 +511,7 @@ def _is_seen_elsewhere(seen_at: Floats, row: int, camera: int, time: float) -> b
     return is_seen
 
 
-@compiled
+@compiled_helper
 def _is_explained(states: Records, body: Any, time: float) -> bool:
     is_explained = False
     for state in states:
@@ -527,7 +528,7 @@ def _is_explained(states: Records, body: Any, time: float) -> bool:
     return is_explained
 
 
-@compiled
+@compiled_helper
 def _start(state: Any, body: Any, time: float, serial: int) -> None:
     state.serial = serial
     state.id = -1
@@ -539,7 +540,7 @@ def _start(state: Any, body: Any, time: float, serial: int) -> None:
     _seat(state, body, time, True)
 
 
-@compiled
+@compiled_helper
 def _seat(state: Any, body: Any, time: float, forgets_velocity: bool) -> None:
     """Puts an object where its body is. Such a jump says nothing of its velocity."""
     for i in range(2):
@@ -561,7 +562,7 @@ def _seat(state: Any, body: Any, time: float, forgets_velocity: bool) -> None:
         state.size[axis] = body.size[axis]
 
 
-@compiled
+@compiled_helper
 def _correct(state: Any, body: Any, time: float) -> None:
     """The Kalman filter's step. A body from before the filter's time is compared with where the object was then."""
     mean = state.mean
@@ -639,23 +640,23 @@ def _correct(state: Any, body: Any, time: float) -> None:
     state.is_moving &= _is_measured(state) or not body.is_measured or _significance(state) > _GATE
 
 
-@compiled
+@compiled_helper
 def _reach(size: Floats, heading: float, direction: float) -> float:
     """How far a footprint with round corners reaches from its centre in a direction."""
     return math.hypot(size[0] * math.cos(heading - direction), size[1] * math.sin(heading - direction)) / 2
 
 
-@compiled
+@compiled_helper
 def _turn(state: Any, body: Any) -> float:
     return (body.heading - state.heading + math.pi / 2) % math.pi - math.pi / 2
 
 
-@compiled
+@compiled_helper
 def _has_turned(state: Any, body: Any) -> bool:
     return abs(_turn(state, body)) > _SAME_HEADING
 
 
-@compiled
+@compiled_helper
 def _correct_shape(state: Any, body: Any) -> None:
     if (_is_measured(state) and not body.is_measured) or body.class_id < 0 <= state.class_id:
         return
@@ -673,7 +674,7 @@ def _correct_shape(state: Any, body: Any) -> None:
         state.size[axis] += share * (body.size[axis] - state.size[axis])
 
 
-@compiled
+@compiled_helper
 def _note_sighting(
     state: Any, body: Any, camera: int, time: float, unconfirmed_s: float, listed_s: float, track_s: float
 ) -> None:
@@ -684,6 +685,7 @@ def _note_sighting(
         listed_s = min(listed_s, max(unconfirmed_s, age_s / 3))
     state.misses = 0
     state.is_vacated = False
+    state.stands_free = body.stands_free
     for i in range(2):
         state.from_end[i] = body.position[i] - body.samples[0, i] if body.is_measured and body.is_partial else np.nan
     if body.is_measured:
@@ -741,7 +743,7 @@ def _merge_twins(
                 break
 
 
-@compiled
+@compiled_helper
 def _merge(states: Records, tracks: NDArray[np.int64], seen_at: Floats, row: int, twin_row: int) -> None:
     for camera in range(tracks.shape[1]):
         if seen_at[twin_row, camera] > seen_at[row, camera]:
@@ -759,7 +761,7 @@ def _merge(states: Records, tracks: NDArray[np.int64], seen_at: Floats, row: int
     twin.listed_until = twin.kept_until = -np.inf
 
 
-@compiled
+@compiled_helper
 def _significance(state: Any) -> float:
     """The squared Mahalanobis length of an object's velocity."""
     p = state.covariance
@@ -835,9 +837,11 @@ def _set_moving(states: Records, rows: Indices, evidence: Floats, least_evidence
         if state.is_moving:
             state.is_moving = not evidence[number] <= least_evidence / 2 or (goes_on and way > _LEAST_WAY_M)
         elif evidence[number] > least_evidence:
-            # Thin parts come and go between scans, so weak evidence must last, and a body without a box must keep at it.
+            # Thin parts come and go between scans, so weak evidence must last.
             is_sure = evidence[number] > 3 * least_evidence or state.time - state.suspected_since > _LASTING_S
-            state.is_moving = is_sure and (state.class_id >= 0 or (goes_on and way > _LEAST_WAY_M / 2))
+            state.is_moving = is_sure and (
+                state.class_id >= 0 or (state.stands_free and goes_on and way > _LEAST_WAY_M / 2)
+            )
         else:  # far off, the scans are too coarse, and a slow body shows its motion only by the way that it has come
             distance = math.hypot(state.mean[0] - eye[0], state.mean[1] - eye[1])
             is_steady = math.hypot(state.mean[2], state.mean[3]) * _WAY_FADES_S < 2 * way
@@ -913,7 +917,7 @@ def _report(
     return ids[:listed], class_ids[:listed], table[:listed], footprints[:drawn]
 
 
-@compiled
+@compiled_helper
 def _describe(state: Any, time: float, line: Floats) -> None:
     """Score, position, velocity, size, heading, speed_std, a free place, and the covariance."""
     seconds = max(time - state.time, 0.0)

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.perception.camera_model import CameraModel
-from tkdnn_ros.perception.compiled import compiled
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.objects import Floats, Records
 
 FRUSTUM = np.dtype(
@@ -136,7 +136,7 @@ def _shape_frustums(frustums: Records, directions: Floats, class_sizes: Floats, 
         _guess_distance(frustum, camera_height)
 
 
-@compiled
+@compiled_helper
 def _guess_distance(frustum: Any, camera_height: float) -> None:
     """Guesses from the class's size, or else from the ground."""
     size = frustum.class_size
@@ -155,7 +155,7 @@ def _guess_distance(frustum: Any, camera_height: float) -> None:
         frustum.spread += 0.3
 
 
-@compiled
+@compiled_helper
 def _distance_by_size(frustum: Any, pair: int) -> float:
     """The distance at which a body of the class's size fills the box's height (pair 0) or its width (pair 1)."""
     size = frustum.class_size
@@ -168,7 +168,7 @@ def _distance_by_size(frustum: Any, pair: int) -> float:
     return extent * in_view / frustum.opening[pair]
 
 
-@compiled
+@compiled_helper
 def _class_spread(height: float) -> float:
     """By what share the members of a class differ in size. People and cars differ least; dogs and trucks far more."""
     return min(0.04 + 0.16 * max(0.0, (1.4 - height) / 0.6, (height - 1.9) / 0.9), 0.2)
@@ -211,7 +211,7 @@ def fit_bodies(frustums: Records, eye: Floats, focal_px: float, bodies: Records)
         body.is_partial = body.is_partial or is_cut[1] + is_cut[3] > 0 or is_cut[0] + is_cut[2] > 1
 
 
-@compiled
+@compiled_helper
 def _hidden_width(frustums: Records, index: int) -> float:
     """How much narrower than its class a box is that ends at a nearer one, in metres."""
     frustum = frustums[index]
@@ -232,7 +232,7 @@ def _hidden_width(frustums: Records, index: int) -> float:
     return 0.0
 
 
-@compiled
+@compiled_helper
 def _start_hypothesis(frustum: Any, number: int, camera_height: float, mean: Floats, covariance: Floats) -> None:
     """What is believed before any cue."""
     size = frustum.class_size
@@ -262,7 +262,7 @@ def _start_hypothesis(frustum: Any, number: int, camera_height: float, mean: Flo
         covariance[3 + axis, 3 + axis] += (mean[3 + axis] * side_spread) ** 2
 
 
-@compiled
+@compiled_helper
 def _fit_hypothesis(
     frustum: Any,
     number: int,
@@ -319,7 +319,7 @@ def _fit_hypothesis(
     return cost + (math.log(max(mean[5] / height, 1e-3)) / 0.5) ** 4
 
 
-@compiled
+@compiled_helper
 def _observe(
     mean: Floats, covariance: Floats, row: Floats, value: float, variance: float, is_lower_bound: bool, spread: Floats
 ) -> float:
@@ -348,7 +348,7 @@ def _observe(
     return surprise + math.log(total)
 
 
-@compiled
+@compiled_helper
 def _merge_hypotheses(
     frustum: Any,
     count: int,
