@@ -296,7 +296,7 @@ def main():
     parser.add_argument("--cameras", type=int, help="In place of each case's own number.")
     parser.add_argument("--rate", type=float, default=30)
     parser.add_argument("--seconds", type=float, default=5, help="How long each case is measured.")
-    parser.add_argument("--warm-up", type=float, default=3, help="How long the cameras run before that.")
+    parser.add_argument("--warm-up", type=float, default=4, help="How long the cameras run before that.")
     parser.add_argument("--start-limit", type=float, default=180, help="The seconds that a build or a start may take.")
     parser.add_argument("--json", type=Path, help="A file for all figures, written after each case.")
     args = parser.parse_args()

@@ -12,6 +12,7 @@ from rclpy.executors import SingleThreadedExecutor
 from rclpy.signals import SignalHandlerOptions
 
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.node.delivery import use_own_profile
 from tkdnn_ros.node.detector_node import DetectorNode
 from tkdnn_ros.node.process import BAD_INPUT, forward_log, log_failure
 from tkdnn_ros.node.rclpy_internals import full_name
@@ -32,12 +33,15 @@ class Runtime:
     def start(self, argv: Sequence[str] | None) -> None:
         try:
             rclpy.init(args=argv and list(argv), signal_handler_options=SignalHandlerOptions.NO)
+            profile = use_own_profile()
             self._node = DetectorNode(self._end_process)
         except Exception as error:  # rclpy's errors share no base class
             log.error("detector: %s. Check the arguments after --ros-args, and the parameter file.", error)
             self._end_process(BAD_INPUT)
             return
         forward_log(self._node.get_logger())
+        if profile:
+            log.debug("Fast DDS has the node's own profile, %s.", profile)
         _warn_of_idle_files(argv or sys.argv, full_name(self._node))
         self._executor = SingleThreadedExecutor()
         self._executor.add_node(self._node)

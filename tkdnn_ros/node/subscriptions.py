@@ -14,6 +14,7 @@ from rclpy.subscription import Subscription
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.topics import TRANSFORMS
+from tkdnn_ros.node.delivery import ReliabilityTrial
 from tkdnn_ros.node.rclpy_internals import RclAllocator, Taken, message_class, subscribe
 from tkdnn_ros.pipeline.geometry_topics import TF_STATIC, GeometryTopic
 from tkdnn_ros.pipeline.outputs import When
@@ -83,14 +84,13 @@ class TopicSubscription:
             self.note_mismatch(f"it carries {publishers[0].topic_type}, not {self.type_name}.")
         elif self._qos == "reliable" and self.best_effort_publishers():
             self.note_mismatch("it is published as best effort. Set qos to auto.")
-        # With no publisher it is reliable, the default of most drivers, so that their first messages arrive.
-        reliable = not self.best_effort_publishers() if self._qos == "auto" else self.reliable
+        reliable, reason = self._choose_reliability() if self._qos == "auto" else (self.reliable, "")
         if self.subscription is not None and reliable == self.reliable:
             return
         if self.subscription is None:
             self.heard_at = time.monotonic()
         elif self.publishers:
-            log.info("%s: now %s, as its publisher is.", self.topic, "reliable" if reliable else "best effort")
+            log.info("%s: now %s, %s.", self.topic, "reliable" if reliable else "best effort", reason)
         self.close()
         self.reliable = reliable
         qos = QoSProfile(
@@ -123,6 +123,11 @@ class TopicSubscription:
         if subscription is not None:
             self._node.destroy_subscription(subscription)
 
+    def _choose_reliability(self) -> tuple[bool, str]:
+        """For `auto`: whether to be reliable, and why."""
+        # With no publisher it is reliable, the default of most drivers, so that their first messages arrive.
+        return not self.best_effort_publishers(), "as its publisher is"
+
 
 class CameraSubscription(TopicSubscription):
     """A camera's topic. It counts the frames that are lost on their way, by the gaps in their numbers.
@@ -137,6 +142,7 @@ class CameraSubscription(TopicSubscription):
         self.can_count_losses = True
         """False once a frame has come without a number, as all do on Cyclone DDS."""
         self._last_numbers: dict[bytes, int] = {}
+        self._trial = ReliabilityTrial(time.monotonic())
 
     def note(self, taken: Taken) -> None:
         super().note(taken)
@@ -145,6 +151,7 @@ class CameraSubscription(TopicSubscription):
             self.can_count_losses = False
             return
         gap = number - self._last_numbers.pop(taken.publisher, number) - 1
+        self._trial.count(max(gap, 0))
         if gap > 0:
             self.stats.count("lost", gap)
         self._last_numbers[taken.publisher] = number
@@ -155,14 +162,29 @@ class CameraSubscription(TopicSubscription):
         self._last_numbers.clear()
         super().close()
 
+    def _choose_reliability(self) -> tuple[bool, str]:
+        now = time.monotonic()
+        if self.subscription is None or self.best_effort_publishers() or not self.publishers:
+            self._trial = ReliabilityTrial(now)
+            return super()._choose_reliability()
+        was_reliable = self._trial.is_reliable
+        self._trial.review(now)
+        if not self._trial.is_reliable:
+            return False, "since reliable delivery loses many frames"
+        return super()._choose_reliability() if was_reliable else (True, "since best effort loses frames too")
+
 
 class GeometrySubscription(TopicSubscription):
     """A topic of transforms, CameraInfo, depth or clouds, and the geometry that takes it."""
 
     def __init__(self, node: Node, geometry: "Geometry", source: GeometryTopic, qos: str) -> None:
         resolve_topic(node, source.topic, "depth, cloud or camera_info")
-        if source.type == TRANSFORMS:
-            super().__init__(node, source.topic, source.type, "auto", _TRANSFORMS_DEPTH, latched=source == TF_STATIC)
+        if source == TF_STATIC:
+            super().__init__(node, source.topic, source.type, "auto", _TRANSFORMS_DEPTH, latched=True)
+        elif source.type == TRANSFORMS:
+            # A driver's images can push its transform out of shared memory. A reliable subscription would hold back
+            # all later ones until that is sent again, which can take seconds, though the next one serves as well.
+            super().__init__(node, source.topic, source.type, "best_effort", _TRANSFORMS_DEPTH)
         else:
             super().__init__(node, source.topic, source.type, qos)
         self.geometry = geometry
