@@ -49,7 +49,7 @@ def python_parent(folder):
     picky = include.replace('"eyes"', '"picky", "tkdnn.classes": "green"').replace("detector =", "picky =")
     (folder / "robot.launch.py").write_text(
         f"""from launch import LaunchDescription
-from launch.actions import DeclareLaunchArgument, GroupAction, IncludeLaunchDescription, LogInfo
+from launch.actions import DeclareLaunchArgument, IncludeLaunchDescription, LogInfo
 from launch.frontend.parse_substitution import parse_substitution
 from launch.launch_description_sources import PythonLaunchDescriptionSource
 from launch.substitutions import LaunchConfiguration
@@ -85,23 +85,26 @@ def test_an_include_with_no_group_leaves_the_next_its_own_defaults(package, toy_
           <arg name="params_file" default="nav2.yaml"/> <arg name="autostart" default="true"/>
           <arg name="use_sim_time" default="false"/> <arg name="name" default="nav"/>
           <log message="next: $(var params_file) $(var autostart) $(var use_sim_time) $(var name)"/>
-          <log message="left: $(var tkdnn.model unset) $(var precision unset)"/>
+          <log message="left: $(var tkdnn.model unset) $(var model unset) $(var precision unset) $(var nms_iou)"/>
         </launch>"""
     )
     (tmp_path / "robot.launch.xml").write_text(
         f"""<launch>
-          <arg name="threshold" default="0.7"/>
+          <arg name="threshold" default="0.7"/> <arg name="nms_iou" default="parents"/>
           <include file="$(find-pkg-share tkdnn_ros)/launch/detect.launch.py">
             <arg name="{prefix}model" value="{toy_model}"/> <arg name="{prefix}backend" value="cpu"/>
+            <arg name="{prefix}params_file" value="{tmp_path}/eyes.yaml"/> <arg name="{prefix}nms_iou" value="0.6"/>
           </include>
           <include file="{tmp_path}/nav2.launch.xml"/>
         </launch>"""
     )
+    (tmp_path / "eyes.yaml").write_text("/**:\n  ros__parameters: {max_detections: 7}\n")
     with Launch(package, tmp_path / "robot.launch.xml") as launch:
         launch.wait_for_log("Active.")
-    assert "next: nav2.yaml true false nav\n" in launch.log and "left: unset unset\n" in launch.log
+    assert "next: nav2.yaml true false nav\n" in launch.log and "left: unset unset unset parents\n" in launch.log
     inherited = "" if prefix else " threshold:=0.7"
-    assert f"/detector takes these launch arguments: model:={toy_model} backend:=cpu{inherited}\n" in launch.log
+    given = f"model:={toy_model} backend:=cpu{inherited} nms_iou:=0.6 params_file:={tmp_path}/eyes.yaml"
+    assert f"/detector takes these launch arguments: {given}\n" in launch.log
 
 
 def test_a_misspelt_prefixed_argument_is_refused(package):

@@ -5,6 +5,7 @@
 
 import atexit
 import json
+import traceback
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from pathlib import Path
@@ -57,8 +58,15 @@ def declare_arguments(without: Collection[str] = ()) -> list[DeclareLaunchArgume
 
 
 def scoped(*actions: Action) -> LaunchDescription:
-    """A launch file that leaves no argument behind for its parent, or for the next include."""
-    return LaunchDescription([GroupAction(actions), OpaqueFunction(function=_forget_prefixed_arguments)])
+    """For `generate_launch_description`: a file that leaves no argument behind, whether given or declared."""
+    before = _configurations_before_include()
+
+    def restore(context: LaunchContext) -> None:
+        if before is not None:
+            context.launch_configurations.clear()
+            context.launch_configurations.update(before)
+
+    return LaunchDescription([GroupAction(actions), OpaqueFunction(function=restore)])
 
 
 def given_arguments(context: LaunchContext) -> dict[str, Any]:
@@ -121,10 +129,16 @@ def _defaults(context: LaunchContext) -> dict[str, str]:
     return {each.name: perform_substitutions(context, each.default_value) for each in declare_arguments()}
 
 
-def _forget_prefixed_arguments(context: LaunchContext) -> None:
-    """An include sets its arguments in its parent. A plain name may be the parent's own, so it has to stay."""
-    for name in [name for name in context.launch_configurations if name.startswith(_PREFIX)]:
-        del context.launch_configurations[name]
+def _configurations_before_include() -> dict[str, Any] | None:
+    """The parent's launch configurations, or None if the file is only being looked at, as for `--show-args`.
+
+    An include loads its file, and then sets its arguments in its parent, for good. Only the loader has the context
+    before that, and it does not pass it on.
+    """
+    for frame, _ in traceback.walk_stack(None):
+        if isinstance(context := frame.f_locals.get("context"), LaunchContext):
+            return dict(context.launch_configurations) if frame.f_code.co_name == "get_launch_description" else None
+    return None
 
 
 def _log_arguments(context: LaunchContext) -> None:
