@@ -50,7 +50,7 @@ def _start(context: LaunchContext) -> list[Action]:
     cameras = json.loads(plan.stdout)
     overrides = {"cameras": list(cameras.values()), "camera_names": list(cameras), "use_sim_time": True}
     return [
-        detector_node(context, overrides, on_exit=_detector_ended),
+        detector_node(context, overrides, other_arguments=PLAYER_ARGUMENTS, on_exit=_detector_ended),
         ExecuteProcess(cmd=player, output="screen", on_exit=_player_ended),
     ]
 

@@ -59,12 +59,12 @@ def test_it_finds_the_true_objects_and_agrees_with_replay(drive, tmp_path):
             assert probe.call(Trigger, "/detector/reload").success
             before_the_swap = len(heard)
             assert launch.wait() == 0
-    assert "no effect" not in launch.log
+    assert "no effect" not in launch.log and "Did you mean" not in launch.log
 
     live = {topic: [each for _, each in messages] for topic, messages in bags.decode_with_mcap(files["record"]).items()}
     assert before_the_swap < len(live["/detector/left/detections"]) == 90
     assert len(live["/detector/right/detections"]) == 72
-    assert len(live["/detector/objects"]) == 90 + 72
+    assert len(live["/detector/objects"]) == 90 + 72 - 1, "the first frame comes before the other camera has looked"
     assert not live["/detector/right/detections"][0].detections, "the walker starts under the mask"
     assert (worst_errors(live["/detector/object_states"]) < 0.3).all()
 

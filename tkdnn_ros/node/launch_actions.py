@@ -98,11 +98,20 @@ def given_parameters(context: LaunchContext) -> dict[str, Any]:
     return {name: as_parameter(option.parse(given[name])) for name, option in _PARAMETERS.items() if given.get(name)}
 
 
-def detector_node(context: LaunchContext, overrides: Mapping[str, Any] | None = None, **node_arguments: Any) -> Node:
-    """For an `OpaqueFunction` that follows `declare_arguments`. `overrides` beat the arguments."""
+def detector_node(
+    context: LaunchContext,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    other_arguments: Collection[str] = (),
+    **node_arguments: Any,
+) -> Node:
+    """For an `OpaqueFunction` that follows `declare_arguments`. `overrides` beat the arguments.
+
+    `other_arguments` are those of the launch file itself, which are then not taken for misspelt ones.
+    """
     given = given_arguments(context)
     name = full_name(context)
-    _warn_of_misspelt_arguments(context)
+    _warn_of_misspelt_arguments(context, other_arguments)
     level = given["log_level"].strip().lower().removesuffix("ing")
     if level not in _LOG_LEVELS:
         raise TkdnnError(f"log_level cannot be {given['log_level']!r}: give {' or '.join(_LOG_LEVELS)}.")
@@ -170,9 +179,9 @@ def _write_arguments(parameters: Mapping[str, Any]) -> Path:
     return path
 
 
-def _warn_of_misspelt_arguments(context: LaunchContext) -> None:
+def _warn_of_misspelt_arguments(context: LaunchContext, others: Collection[str]) -> None:
     """Launch itself takes any name in silence."""
-    known = [argument.name for argument in declare_arguments()]
+    known = [*others, *(argument.name for argument in declare_arguments())]
     for typed in (argument.partition(":=")[0] for argument in context.argv):
         if typed not in known and (close := get_close_matches(typed, known, n=1, cutoff=0.8)):
             get_logger(__name__).warning(f"The detector has no argument {typed!r}. Did you mean {close[0]!r}?")
