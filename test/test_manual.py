@@ -54,6 +54,14 @@ def test_the_readmes_figures_are_those_of_the_performance_page():
         assert {re.search(r"[\d.]+", cell)[0] for cell in cells} <= measured, (cameras, kind)
 
 
+def test_the_readmes_accuracy_is_that_of_the_performance_page():
+    section = README.read_text().partition("## Accuracy")[2].partition("##")[0]
+    figures = re.findall(r"\d+\.\d+", section)
+    [table] = (table for table in manual.tables(DOCS / "performance.md") if "one camera" in table[0])
+    measured = {cell.split()[0].rstrip("%") for row in table[1:] for cell in row[1:] if cell}
+    assert figures and set(figures) <= measured
+
+
 @each_page
 def test_tkdnn_commands_parse(page):
     parser = make_parser()
