@@ -34,6 +34,7 @@ _HEADING_SPREAD = math.radians(8)
 _LONG_M = 0.9  # a shorter body shows no sides by which to tell its heading
 _LENGTHS = np.array([1.0, 0.9, 0.8, 1.1, 1.2])  # of the class's, among which the box's far edge chooses
 _LENGTH_COST = 0.7  # in square metres of misfit, for the square of that share's distance from 1
+_DEEP_M = 0.8  # a deeper body may show parts behind a gap
 _END_M = 0.3
 _ROUND_RATIO = 1.5
 _FACING = math.cos(math.radians(50))
@@ -131,10 +132,10 @@ def measure_boxes(
             noise_m,
             noise_per_m2,
         )
-        if count == 0:
+        if count == 0 or _is_of_nearer_box(frustums, order[: turn + 1], bodies, seen.points[inside[0]], eye):
             continue
         own = inside[:count]
-        _fit_body(frustum, own, seen, eye, doubt_m, body)
+        _fit_body(frustum, own, seen, eye, doubt_m, noise_per_m2, body)
         length = max(body.size[0], body.size[1]) if math.isnan(frustum.class_size[0]) else frustum.class_size[0]
         for index in own:
             claims[index] = length
@@ -142,6 +143,23 @@ def measure_boxes(
                 cells[seen.cell_of[index]].body = row
         if length > _LONG_M:  # its far parts must not pass for the next car in the row
             _claim_footprint(body, sorted_points[first:last], seen.points, length, claims)
+
+
+@compiled_helper
+def _is_of_nearer_box(
+    frustums: Records, rows: Indices, bodies: Records, point: NDArray[np.float32], eye: Floats
+) -> bool:
+    """Whether a reading of the last of some boxes suits an earlier one better, whose own were too few to measure it."""
+    frustum = frustums[rows[-1]]
+    length = frustum.class_size[0]
+    distance = math.hypot(point[0] - eye[0], point[1] - eye[1]) + length / 4
+    is_theirs = False
+    for row in rows[:-1]:
+        other = frustums[row]
+        is_rival = length > _LONG_M and other.class_size[0] == length and not bodies[row].is_measured
+        if is_rival and _iou(frustum.box, other.box) > 0.1:
+            is_theirs |= abs(distance - other.distance) < abs(distance - frustum.distance) / 2
+    return is_theirs
 
 
 @compiled_helper
@@ -314,9 +332,8 @@ def _keep_body(
             claims[index] == 0 or (takes_claimed and _may_share(claims[index], frustum, near))
         ):
             label = cells[cell_of[index]].cluster if cell_of[index] >= 0 else -1
-            is_piece = (
-                extent > _LONG_M and label >= 0 and outside[label] < 0 and behind > 0
-            )  # as a roof is, behind a windscreen
+            # A piece of it is such as a roof, behind a windscreen.
+            is_piece = extent > _DEEP_M and label >= 0 and outside[label] < 0 and behind > 0
             if label == labels[best] or has_mask or is_piece:
                 inside[count] = index
                 count += 1
@@ -406,7 +423,9 @@ def _line_of_sight(points: Points, own: Indices, eye: Floats) -> float:
 
 
 @compiled_helper
-def _fit_body(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, doubt_m: float, body: Any) -> None:
+def _fit_body(
+    frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, doubt_m: float, noise_per_m2: float, body: Any
+) -> None:
     points = seen.points
     size = frustum.class_size
     is_known = not math.isnan(size[2])
@@ -438,6 +457,8 @@ def _fit_body(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, doubt_m
         if not is_known:  # it is taken to be as deep as it is wide or tall, whichever is less
             side = min(frustum.opening[1] * distance, height) if not frustum.away[2] else 0.0
         _fill_in(frustum, points, own, eye, heading, side, side, body)
+        if heading == sight and noise_per_m2 > 0:
+            _undo_noise(points, own, near, side, 2.5 * noise_per_m2 * distance**2, body)
     _fit_height(frustum, own, seen, eye, body)
 
     body.is_measured = True
@@ -447,13 +468,31 @@ def _fit_body(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, doubt_m
     unsure = (0.02 + (0.15 if body.is_partial else 0.05) * length + 2 * hidden_m) ** 2
     cos = math.cos(sight)
     sin = math.sin(sight)
-    body.covariance[0, 0] = unsure + (doubt_m * cos) ** 2
-    body.covariance[1, 1] = unsure + (doubt_m * sin) ** 2
-    body.covariance[0, 1] = body.covariance[1, 0] = doubt_m**2 * cos * sin
+    across = unsure if body.is_partial or is_long else unsure / 2  # both of its sides were seen
+    along = unsure - across + (doubt_m / 2) ** 2
+    body.covariance[0, 0] = across + along * cos * cos
+    body.covariance[1, 1] = across + along * sin * sin
+    body.covariance[0, 1] = body.covariance[1, 0] = along * cos * sin
     body.covariance[2, 2] = (0.005 + (0.02 if shows_height else 0.1) * body.size[2]) ** 2
     _take_samples(points, own, body)
     if body.is_partial:
         _take_end_in_view(frustum.normals[3 if frustum.is_cut[1] else 1], points, own, body)
+
+
+@compiled_helper
+def _undo_noise(points: Points, own: Indices, near: float, side: float, most_m: float, body: Any) -> None:
+    """Moves a round body's near side back by as much as the nearest of many noisy readings lies before it."""
+    cos = math.cos(body.heading)
+    sin = math.sin(body.heading)
+    total = 0.0
+    for index in own:
+        total += points[index, 0] * cos + points[index, 1] * sin - near
+    shift = min(max(total / len(own) - side / 4, 0.0), most_m)
+    depth = max(body.size[0] - 2 * shift, min(body.size[0], side))
+    shift -= (body.size[0] - depth) / 2
+    body.position[0] += shift * cos
+    body.position[1] += shift * sin
+    body.size[0] = depth
 
 
 @compiled_helper
@@ -577,7 +616,9 @@ def _fit_height(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, body:
         high = max(high, head)
     usual = frustum.class_size[2]
     if frustum.is_cut[0] or math.isnan(foot):
-        low = ground if math.isnan(usual) else min(low, max(ground, high - usual))
+        # Of a thing with no usual size, no more is taken to be hidden than is seen.
+        height = 2 * (high - low) if math.isnan(usual) else usual
+        low = min(low, max(ground, high - height))
     if frustum.is_cut[2] and not math.isnan(usual):
         high = max(high, low + usual)
     if low - ground < 0.15 * (high - ground):

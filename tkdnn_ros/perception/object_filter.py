@@ -59,6 +59,7 @@ _LEAST_ACCELERATION = 0.3
 _MOST_MISSES = 2
 _RECENT_S = 0.3
 _MEASURED_S = 1.0
+_SWAY_M = 0.045  # by which limbs and thin parts move a measured centre to and fro
 _END_NOISE_M = 0.2
 _PIECE_NOISE_M = 0.1
 _HIDDEN_DISTRUST = 100.0  # for the place of a box whose body is hidden from the sensor
@@ -589,6 +590,7 @@ def _correct(state: Any, body: Any, time: float) -> None:
             p[2 + i, i] += growth * seconds / 2
             p[2 + i, 2 + i] += growth
     had_turned = _has_turned(state, body)
+    shows_new_side = body.class_id < 0 and body.size[0] * body.size[1] > 2 * state.size[0] * state.size[1] + _COVER_M**2
     if body.class_id < 0 and abs(_length(body.size) - _length(state.size)) > 0.4 * _length(state.size) + _COVER_M:
         state.way[0] = state.way[1] = 0  # a piece of a hedge or a kerb changes its shape as it seems to slide
         state.is_moving = False
@@ -611,7 +613,7 @@ def _correct(state: Any, body: Any, time: float) -> None:
         for j in range(2):
             shared[i, j] = p[i, j] - lag * p[i, 2 + j]
     trusted = 1.0
-    added = 0.0
+    added = _SWAY_M**2
     if has_end:
         trusted = 0.0
         added = _END_NOISE_M**2
@@ -628,6 +630,7 @@ def _correct(state: Any, body: Any, time: float) -> None:
     # A better range is no motion, and without a sensor, a box that is cut seems to move with the robot.
     learns_velocity = body.is_measured == _is_measured(state) and (body.is_measured or not body.is_partial)
     is_reshaped = had_turned or body.is_partial == math.isnan(state.from_end[0])
+    learns_velocity &= not shows_new_side
     learns_velocity &= has_end or not (body.is_measured and is_reshaped and _length(body.size) > 2)
     for i in range(4):
         gain_x = (shared[i, 0] * yy - shared[i, 1] * xy) / determinant

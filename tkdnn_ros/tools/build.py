@@ -10,6 +10,7 @@ from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 from tkdnn_ros.pipeline.settings import Settings
+from tkdnn_ros.pipeline.warm_up import WarmUp
 from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 from tkdnn_ros.system.jetson import is_jetson
 from tkdnn_ros.system.params_file import read_known_parameters
@@ -21,6 +22,12 @@ def resolve(given: Mapping[str, Any], params_file: Path | None, node_name: str) 
         return load_model({**given, "allow_build": True})
     settings = Settings({**read_known_parameters(params_file, node_name), **given, "allow_build": True}, node_name)
     return load_model(*settings.model_arguments(settings.node_cameras()))
+
+
+def compile_loops(params_file: Path, node_name: str) -> None:
+    """Fills Numba's cache with what a node with these parameters needs for `track` and `locate`."""
+    settings = Settings(read_known_parameters(params_file, node_name), node_name)
+    WarmUp(settings.camera_options(settings.node_cameras())).run()
 
 
 def build(model: Model, options: Options) -> dict[str, Any]:

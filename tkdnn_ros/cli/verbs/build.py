@@ -17,9 +17,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tkdnn_ros.tools.build import build, resolve
+    from tkdnn_ros.tools.build import build, compile_loops, resolve
 
     report = build(*resolve(given_options(args), args.params_file, args.node))
+    if args.params_file:
+        compile_loops(args.params_file, args.node)
     if args.json:
         print_json(report)
     else:
