@@ -193,23 +193,3 @@ def test_only_a_change_that_leaves_the_detections_alone_passes(tmp_path, change)
     cell = VerifyResult("detr", "fp16", 1)
     run_checks([cell], Faulty(model.network, options), None, reference)
     assert cell.status == ("pass" if change in HARMLESS else "fail"), cell.reason
-
-
-@pytest.mark.parametrize(
-    ("precision", "tipped", "shift", "status"),
-    [("fp16", 1, 0.2, "pass"), ("fp16", 2, 0.2, "fail"), ("fp16", 1, np.nan, "fail"), ("fp32", 1, 0.2, "fail")],
-)
-def test_rounding_may_tip_detrs_queries_on_one_frame_of_many(tmp_path, precision, tipped, shift, status):
-    model, options = load_model({"model": write_export(tmp_path, "detr"), "family": "detr", "model_dir": tmp_path})
-    frames = [Frame.from_array(scene("detr", ("red", column, 0))[0]) for column in range(8)]
-    reference = model_reference(model, options, frames)
-
-    class Tipping(CpuRunner):
-        def run(self, inputs):
-            outputs = super().run(inputs)
-            outputs["pred_boxes"][0, :tipped] += np.where(outputs["logits"][0, :tipped, :1] > 0, shift, 0)
-            return outputs
-
-    cell = VerifyResult("detr", precision, 1)
-    run_checks([cell], Tipping(model.network, options), None, reference)
-    assert cell.status == status and bool(cell.notes) == (status == "pass"), cell.reason

@@ -9,7 +9,6 @@ import numpy as np
 
 from tkdnn_ros.backends.cpu.backend import CpuRunner, postprocess, preprocess_frame
 from tkdnn_ros.backends.engine_check import (
-    QUERY_TENSOR_LIMIT,
     full_batches,
     has_ranked_rows,
     noise_samples,
@@ -33,7 +32,6 @@ _BEST_FEW = 10
 _LOWEST_THRESHOLD = 0.01
 _LEAST_SCORE_SPREAD = 1 / 3
 """With it, FP16's limit for tensors is its limit for the drift of scores."""
-_FRAMES_FOR_A_SPARE = 8
 
 _EXPORTED_ERROR = 0.01
 """Another framework computed those, perhaps in TF32 and with another epsilon in its batch norm."""
@@ -201,20 +199,16 @@ def _check_tensors(result: VerifyResult, runner: Runner, reference: Reference, s
         samples = [reference.inputs[sample] for sample in batch]
         actuals = run_batch(runner, samples) if result.batch > 1 else [singles[batch[0]]]
         for position, (sample, actual) in enumerate(zip(batch, actuals, strict=True)):
-            errors.append((*reference.worst_error(actual, reference.outputs[sample]), sample))
+            errors.append(reference.worst_error(actual, reference.outputs[sample]))
             if result.batch > 1:
                 place = f"slot {position} of {len(batch)}"
                 distances = [reference.worst_error(actual, singles[other])[0] for other in batch]
-                batch_errors.append((distances[position], place, sample))
+                batch_errors.append((distances[position], place))
                 # Similar images can lie within INT8's tolerance of each other, so a mix-up needs its own test.
                 if distances[position] > 2 * min(distances) + TOLERANCES["fp32"].tensor_error:
                     mix_ups.append(f"batching: {place} holds the result of slot {np.argmin(distances)}")
 
-    if (torn := _torn_frame(result.precision, reference, errors + batch_errors)) is not None:
-        result.notes.append("the tensors of one frame are left out: rounding has tipped a query there")
-        errors = [entry for entry in errors if entry[2] != torn]
-        batch_errors = [entry for entry in batch_errors if entry[2] != torn]
-    result.tensor_error, output, _ = max(errors)
+    result.tensor_error, output = max(errors)
     if not all(np.isfinite(outputs[output]).all() for outputs in reference.outputs):
         result.failures.append(f"tensors: the FP32 reference itself has NaN or infinity in {output}")
     elif math.isinf(result.tensor_error):
@@ -222,23 +216,11 @@ def _check_tensors(result: VerifyResult, runner: Runner, reference: Reference, s
     elif result.tensor_error > limit:
         result.failures.append(f"tensors: {output} is off by {result.tensor_error:.3g} (limit {limit:g})")
     if batch_errors:
-        result.batch_error, place, _ = max(batch_errors)
+        result.batch_error, place = max(batch_errors)
         if mix_ups:
             result.failures.append(mix_ups[0])
         elif result.batch_error > limit:
             result.failures.append(f"batching: {place} is off its batch-1 result by {result.batch_error:.3g}")
-
-
-def _torn_frame(precision: str, reference: Reference, errors: Sequence[tuple[float, str, int]]) -> int | None:
-    """The one sample among many whose error is over the limit, for a model like DETR in a precision that rounds.
-
-    Its queries compete for an object. Where two are torn, any rounding can tip them, and each build rounds in its own
-    way. A faulty engine shows on more frames than one, and the boxes of this one are still compared.
-    """
-    if precision == "fp32" or not reference.query_logits or len(reference.inputs) < _FRAMES_FOR_A_SPARE:
-        return None
-    over = {sample for error, _, sample in errors if error > TOLERANCES[precision].tensor_error}
-    return over.pop() if len(over) == 1 and max(errors)[0] <= QUERY_TENSOR_LIMIT else None
 
 
 def _check_results(result: VerifyResult, backend: Backend, reference: Reference) -> None:
