@@ -3,7 +3,7 @@
 # commented out until you mean to set it; each shows the default. docs/node.md explains them.
 /**:  # any node name, in any namespace
   ros__parameters:
-    model: yolo4tiny
+    model: yolox_s
     cameras: [image_raw]
 
     # Where the model does not say these itself

@@ -1,6 +1,6 @@
 """Starts the detector.
 
-ros2 launch tkdnn_ros detect.launch.py model:=yolo4tiny precision:=fp16 cameras:=/front/image_raw,/rear/image_raw
+ros2 launch tkdnn_ros detect.launch.py model:=yolox_s precision:=fp16 cameras:=/front/image_raw,/rear/image_raw
 """
 
 from launch import LaunchDescription

@@ -1,6 +1,6 @@
 """Plays a bag into the real detector, under the bag's clock, and ends when the bag does.
 
-ros2 launch tkdnn_ros replay.launch.py bag:=drive model:=yolo4tiny precision:=fp16 record:=live
+ros2 launch tkdnn_ros replay.launch.py bag:=drive model:=yolox_s precision:=fp16 record:=live
 """
 
 import json

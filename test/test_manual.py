@@ -20,7 +20,7 @@ from tkdnn_ros.options import PARAMETERS, Options, PipelineOptions, declared, pa
 
 README, DOCS = REPOSITORY / "README.md", REPOSITORY / "docs"
 CPU = 'backend="cpu"'
-ZOO_MODEL = "yolo4tiny"
+ZOO_MODEL = "yolox_s"
 each_page = pytest.mark.parametrize("page", manual.PAGES, ids=manual.name_of)
 
 
@@ -131,7 +131,7 @@ def workspace(tmp_path, monkeypatch):
     [
         ("usage.md", "detect", "boxes/street.jpg"),
         pytest.param("usage.md", "demo", "demo-output/drive_000011.jpg", marks=pytest.mark.ros),
-        ("precision.md", "calibrate verify eval", "yolo4tiny.int8.json verify.xml curves.png"),
+        ("precision.md", "calibrate verify eval", "yolox_s.int8.json verify.xml curves.png"),
         ("replay.md", "replay compare", "report.html junit.xml"),
     ],
 )

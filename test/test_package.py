@@ -49,9 +49,9 @@ def test_the_example_runs(name, toy_model, tmp_path, monkeypatch):
         cv2.imwrite(f"{stem}.jpg", front)
     example = textwrap.dedent(inspect.getdoc(WITH_EXAMPLES[name]).split("Example:\n")[1])
     for shown, used in (
-        ('Detector("yolo4tiny"', 'Detector(MODEL, backend="cpu"'),
-        ('{"model": "yolo4tiny"', '{"model": MODEL, "backend": "cpu"'),
-        ('"yolo4tiny"', "MODEL"),
+        ('Detector("yolox_s"', 'Detector(MODEL, backend="cpu"'),
+        ('{"model": "yolox_s"', '{"model": MODEL, "backend": "cpu"'),
+        ('"yolox_s"', "MODEL"),
         ('"person"', '"red"'),
     ):
         example = example.replace(shown, used)

@@ -15,6 +15,7 @@ CONFIG = REPOSITORY / "config"
 DRIFT_M = 1.6  # of odom's z, in which Nav2's layers measure heights
 DRIVERS = {  # the picture's topic, the depth's topic and its encoding, as each driver's source has them
     "realsense": ("/camera/camera/color/image_raw", "/camera/camera/depth/image_rect_raw", "16UC1"),
+    "realsense_d405": ("/camera/camera/color/image_rect_raw", "/camera/camera/depth/image_rect_raw", "16UC1"),
     "zed": ("/zed/zed_node/rgb/color/rect/image", "/zed/zed_node/depth/depth_registered", "32FC1"),
     "oak": ("/oak/rgb/image_raw", "/oak/stereo/image_raw", "16UC1"),
 }

@@ -3,7 +3,7 @@
 import cv2
 from tkdnn_ros import Detector
 
-with Detector("yolo4tiny") as detector:
+with Detector("yolox_s") as detector:
     (found,) = detector.detect([cv2.imread("street.jpg")])
 """
 

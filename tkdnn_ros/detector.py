@@ -78,7 +78,7 @@ class Detector:
         TkdnnError: If the model, an option or the machine is at fault.
 
     Example:
-        with Detector("yolo4tiny", precision="fp16", max_batch=2) as detector:
+        with Detector("yolox_s", precision="fp16", max_batch=2) as detector:
             front, rear = detector.detect([front_bgr, rear_bgr])
     """
 
@@ -292,7 +292,7 @@ class Detector:
         """Frees the engine, as the end of a `with` block does. Another thread that is detecting gets `TkdnnError`.
 
         Example:
-            detector = Detector("yolo4tiny")
+            detector = Detector("yolox_s")
             detector.close()
         """
         self._close()

@@ -68,7 +68,7 @@ class CancelledError(TkdnnError):
     Example:
         cancel = threading.Event()  # which another thread may set
         try:
-            detector = Detector.from_model(*load_model({"model": "yolo4tiny"}), cancel)
+            detector = Detector.from_model(*load_model({"model": "yolox_s"}), cancel)
         except CancelledError:
             print("No engine was built.")
     """

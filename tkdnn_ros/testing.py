@@ -53,7 +53,7 @@ def assert_no_regression(
 
     Example:
         def test_drive():
-            assert_no_regression("yolo4tiny", "bags/drive", "bags/baseline", precision="fp16")
+            assert_no_regression("yolox_s", "bags/drive", "bags/baseline", precision="fp16")
     """
     __tracebackhide__ = True  # pytest then shows the caller's line
     limits = {each.name: options.pop(each.name) for each in fields(Tolerances) if each.name in options}

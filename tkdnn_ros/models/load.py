@@ -66,7 +66,7 @@ def load_model(given: Mapping[str, Any], fallback: Mapping[str, Any] | None = No
         TkdnnError: If an option is wrong, or a file is missing, damaged or does not fit the others.
 
     Example:
-        model, options = load_model({"model": "yolo4tiny", "threshold": 0.5})
+        model, options = load_model({"model": "yolox_s", "threshold": 0.5})
         print(model.labels, model.preprocess.width, options.precision)
     """
     file, options = _describe(given, fallback or {})

@@ -87,11 +87,11 @@ class Options:
         model: A zoo name or a model's file. It and the other fields are described by `tkdnn detect --help`.
 
     Example:
-        options = Options(model="yolo4tiny", backend="cpu", threshold=0.5)
+        options = Options(model="yolox_s", backend="cpu", threshold=0.5)
         Detector(options).close()
     """
 
-    model: str = _option("yolo4tiny", TEXT, "A zoo name, a model YAML file, a Darknet cfg or an ONNX file.")
+    model: str = _option("yolox_s", TEXT, "A zoo name, a model YAML file, a Darknet cfg or an ONNX file.")
     weights: Path | None = _option(None, PATH, "The weights, where they are not the model's own.")
     labels: Path | None = _option(None, PATH, "A class list, with one name on each line.")
     family: str | None = _option(None, TEXT, "The kind of an ONNX detector, such as yolox or yolov8.")

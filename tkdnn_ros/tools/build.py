@@ -45,7 +45,7 @@ def build(model: Model, options: Options) -> dict[str, Any]:
         TkdnnError: If there is no NVIDIA GPU, `backend` is cpu, or the build fails.
 
     Example:
-        report = build(*load_model({"model": "yolo4tiny", "precision": "fp16", "max_batch": 2}))
+        report = build(*load_model({"model": "yolox_s", "precision": "fp16", "max_batch": 2}))
         print(report["engine"])
     """
     if is_jetson():

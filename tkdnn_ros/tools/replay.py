@@ -110,7 +110,7 @@ def replay(job: Job, options: Mapping[str, Any], progress: ProgressCallback = la
         TkdnnError: If the bag, the model or an option is at fault, or if a camera gave no results or no objects.
 
     Example:
-        summary = replay(Job(Path("drive"), Path("baseline")), {"model": "yolo4tiny", "track": True})
+        summary = replay(Job(Path("drive"), Path("baseline")), {"model": "yolox_s", "track": True})
         print(summary.frames, summary.fps)
     """
     runner = OfflineRunner(options, job.node, _BATCHES_AHEAD, borrows=True)

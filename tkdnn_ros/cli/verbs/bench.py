@@ -1,6 +1,6 @@
 """Measure the engine alone, and the whole pipeline from frames to results.
 
-example: tkdnn bench yolo4tiny --batch 1,4 --rate 30 --baseline
+example: tkdnn bench yolox_s --batch 1,4 --rate 30 --baseline
 example: tkdnn bench yolo4 --input-size 320,416,512,608 --precision fp32,fp16 --batch 1,4 --plot yolo4.png
 """
 

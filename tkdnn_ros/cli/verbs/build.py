@@ -1,6 +1,6 @@
 """Build a TensorRT engine ahead of time.
 
-example: tkdnn build yolo4tiny --precision fp16 --max-batch 2
+example: tkdnn build yolox_s --precision fp16 --max-batch 2
 example: tkdnn build --params-file robot.yaml
 """
 

@@ -1,6 +1,6 @@
 """Make the calibration file that int8 needs, from unlabelled frames. Needs no GPU.
 
-example: tkdnn calibrate yolo4tiny drive.mp4 night/ -o yolo4tiny.int8.json
+example: tkdnn calibrate yolox_s drive.mp4 night/ -o yolox_s.int8.json
 """
 
 import argparse

@@ -5,7 +5,7 @@ With --objects it plays a generated drive instead, which needs no download, and 
 
 example: tkdnn demo
 example: tkdnn demo --objects
-example: tkdnn demo yolo4tiny drive.mp4 --frames 100
+example: tkdnn demo yolox_s drive.mp4 --frames 100
 """
 
 import argparse

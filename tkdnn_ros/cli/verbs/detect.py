@@ -1,6 +1,6 @@
 """Detect objects in images, folders, videos and bags.
 
-example: tkdnn detect yolo4tiny street.jpg drive.mp4 --draw boxes/
+example: tkdnn detect yolox_s street.jpg drive.mp4 --draw boxes/
 """
 
 import argparse

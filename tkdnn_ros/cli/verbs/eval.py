@@ -1,6 +1,6 @@
 """Measure accuracy on labelled images: COCO AP, the mean IoU of a class map, or depth errors.
 
-example: tkdnn eval yolo4tiny val2017/ instances_val2017.json --plot curves.png
+example: tkdnn eval yolox_s val2017/ instances_val2017.json --plot curves.png
 
 The threshold is 0.001 unless you give one, since AP covers the whole precision-recall curve.
 Precision and recall are those at the node's threshold: the one you give, else the model file's, else 0.3.

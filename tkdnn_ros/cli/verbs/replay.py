@@ -1,6 +1,6 @@
 """Run every frame of a bag through a model, and write the node's topics to a new bag.
 
-example: tkdnn replay yolo4tiny drive/ -o baseline/ --precision fp32
+example: tkdnn replay yolox_s drive/ -o baseline/ --precision fp32
 """
 
 import argparse

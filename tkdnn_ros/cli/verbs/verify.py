@@ -1,6 +1,6 @@
 """Check each precision and batch size against the FP32 graph on the CPU.
 
-example: tkdnn verify yolo4tiny --images frames/ --precision fp16,int8 --calibration yolo4tiny.int8.json
+example: tkdnn verify yolox_s --images frames/ --precision fp16,int8 --calibration yolox_s.int8.json
 """
 
 import argparse

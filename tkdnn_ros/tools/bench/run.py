@@ -151,7 +151,7 @@ def bench(given: Mapping[str, Any], plan: Plan, announce: Callable[[str], None] 
         The conditions, a row for each combination in the plan, and warnings about a Jetson's power mode and clocks.
 
     Example:
-        report = bench({"model": "yolo4tiny"}, Plan(batch_sizes=[1, 4]))
+        report = bench({"model": "yolox_s"}, Plan(batch_sizes=[1, 4]))
         for row in report.rows:
             print(row.batch, row.flat_out.latency.p99_ms, row.sustained.fps)
     """

@@ -60,7 +60,7 @@ def calibrate(
         TkdnnError: If there are under 2 frames, the model finds nothing in them, or it cannot be quantised.
 
     Example:
-        model, options = load_model({"model": "yolo4tiny"})
+        model, options = load_model({"model": "yolox_s"})
         frames = (item.frame for item in read_frames([Path("drive.mp4")]))
         result = calibrate(model, options, frames, DEFAULT_GOAL)  # from tkdnn_ros.tools.calibrate
         print(result.agreement.loss, result.calibration.float_layers)

@@ -157,7 +157,7 @@ def evaluate(
         TkdnnError: If no labelled class is one of the model's, or a label is faulty.
 
     Example:
-        with Detector("yolo4tiny", threshold=0.001) as detector:
+        with Detector("yolox_s", threshold=0.001) as detector:
             truth = read_ground_truth(Path("val2017"), Path("instances_val2017.json"), None, detector.model)
             print(evaluate(detector, truth).summaries[0]["AP50"])
     """

@@ -127,7 +127,7 @@ def verify(
     Args:
         models: Names in the zoo, or paths. An ONNX network with no head has only its tensors checked.
         request: The options, precisions, batch sizes and frames to check with.
-        starting: Gets a line such as "yolo4tiny fp16" before each engine.
+        starting: Gets a line such as "yolox_s fp16" before each engine.
 
     Returns:
         A result for each combination, with its `status` ("pass", "fail" or "skipped"), `reason` and `to_json()`.
@@ -138,7 +138,7 @@ def verify(
 
     Example:
         request = Request({"backend": "cpu"}, ["fp32"], [1, 4], [read_image(Path("street.jpg"))])
-        for result in verify(["yolo4tiny"], request):
+        for result in verify(["yolox_s"], request):
             print(result.batch, result.status, result.reason)
     """
     results: list[VerifyResult] = []
