@@ -9,6 +9,8 @@ from tkdnn_ros.errors import GeometryError
 
 _INTERVALS = 3
 _LEAST_TIMEOUT_S = 0.3
+_MAX_SCAN_AGE_NS = 150_000_000
+"""No more of a scan's age is counted, or a slow sensor beside a fast camera would time out between its scans."""
 _GAPS_KEPT = 31
 _LEAST_GAPS = 3  # fewer may be a hiccup at the start, and would make a dead camera count for long
 _MAX_LAG_S = 1.0
@@ -116,10 +118,11 @@ class Freshness:
             "Stamp all cameras by one clock.",
         )
 
-    def note_look(self, camera: str, stamp_ns: int, arrival: float) -> None:
-        """Takes a usable frame."""
+    def note_look(self, camera: str, stamp_ns: int, arrival: float, scan_ns: int | None = None) -> None:
+        """Takes a usable frame, and the stamp of its scan. The look is as old as the older of the two."""
         clock = self._clocks[camera]
-        clock.looked_ns = max(stamp_ns, clock.looked_ns or 0)
+        scan_age_ns = 0 if scan_ns is None else min(max(stamp_ns - scan_ns, 0), _MAX_SCAN_AGE_NS)
+        clock.looked_ns = max(stamp_ns - scan_age_ns, clock.looked_ns or 0)
         clock.looked_at = arrival
         clock.fault = None
         self._looked_at = max(self._looked_at, arrival)

@@ -163,7 +163,8 @@ class Locator(Stage):
             is_listed=inference.is_listed,
         )
         located = self._fusion.add(frame)
-        self._freshness.note_look(name, header.stamp_ns, result.frame.time)
+        scan_ns = geometry.scan.stamp_ns if geometry.scan else None
+        self._freshness.note_look(name, header.stamp_ns, result.frame.time, scan_ns)
         if result.all_boxes is not None:
             listed = np.flatnonzero(inference.is_listed[boxes.class_id])
             located = located.of_rows(listed[: len(result.detections)])
