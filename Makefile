@@ -14,7 +14,7 @@ unexport PYTHONDONTWRITEBYTECODE
 export MODEL = detr_r50
 export INPUT =
 
-.PHONY: setup demo lint test
+.PHONY: setup demo lint loops test
 
 setup: $(TOOLS)
 
@@ -37,9 +37,12 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# They are compiled before the tests, or each of their processes would do that for itself.
+loops: setup
+	$(BIN)/python -c 'from tkdnn_ros.perception import fusion, tracker; tracker.warm_up(); fusion.warm_up()'
+
 # The pytest plugins of a sourced ROS 2 do not load under a current pytest, and no test needs them.
 # OpenBLAS's threads spin as each of the tests' many processes starts.
-# The loops are compiled first, or each process would do that for itself.
-test: lint
-	$(BIN)/python -c 'from tkdnn_ros.perception import fusion, tracker; tracker.warm_up(); fusion.warm_up()'
+test: setup
+	$(MAKE) --no-print-directory -j 2 lint loops
 	PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 OPENBLAS_NUM_THREADS=1 $(BIN)/pytest -p xdist -n $(WORKERS) --dist worksteal $(TESTS)

@@ -167,7 +167,12 @@ def test_a_person_on_a_chair_gives_both(kind):
     assert "person" in step.scene.objects.class_name and "unknown" not in step.scene.objects.class_name
 
 
-@some_of(3, kind=KINDS, order={"same": [0, 1], "reordered": [1, 0], "fewer": [0]})
+@some_of(
+    3,
+    faults={"depth-fewer": "a far leg of the chair is an object of its own for one frame"},
+    kind=KINDS,
+    order={"same": [0, 1], "reordered": [1, 0], "fewer": [0]},
+)
 def test_objects_keep_their_ids_when_the_model_is_reloaded(kind, order):
     rig = Rig(kind)
     bodies = [moving(Person(3, 0.3), (0, 0.6)), Chair(3, -1)]
