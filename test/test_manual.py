@@ -49,9 +49,9 @@ def test_the_readme_lists_every_page():
 def test_the_readmes_figures_are_those_of_the_performance_page():
     source = [row for table in manual.tables(DOCS / "performance.md") for row in table]
     [speed] = (table for table in manual.tables(README) if table[0][0] == "cameras")
-    for cameras, kind, gpu, *cells in speed[1:]:
-        measured = {cell for row in source if row[:3] == [cameras, kind, gpu] for cell in row}
-        assert {re.search(r"[\d.]+", cell)[0] for cell in cells} <= measured, (cameras, kind)
+    for cameras, kind, *cells in speed[1:]:
+        measured = {cell for row in source if row[:2] == [cameras, kind] for cell in row}
+        assert {cell.removesuffix(" ms") for cell in cells} <= measured, (cameras, kind)
 
 
 def test_the_readmes_accuracy_is_that_of_the_performance_page():

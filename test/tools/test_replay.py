@@ -186,17 +186,9 @@ def test_an_interrupted_run_leaves_nothing_that_looks_complete(
 ):
     message = bags.image_message(REAR, toy.picture(width=2000, height=2000), 0)
     drive = bags.write_bag(tmp_path / "drive", ((REAR, time_ns, message) for time_ns in range(1000)))
-    command = [
-        sys.executable,
-        "-m",
-        "tkdnn_ros.cli",
-        "replay",
-        toy_model,
-        drive,
-        "-o",
-        tmp_path / "out",
-        "--backend=cpu",
-    ]
+    # Under `python -m`, an interrupt that passes through an `exec` ends the process by the signal, even once handled.
+    script = "import sys; from tkdnn_ros.cli.main import main; sys.exit(main())"
+    command = [sys.executable, "-c", script, "replay", toy_model, drive, "-o", tmp_path / "out", "--backend=cpu"]
     scratch = tmp_path_factory.mktemp("scratch")
     monkeypatch.setenv("TMPDIR", str(scratch))
     with subprocess.Popen(command, preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)) as process:
