@@ -62,6 +62,13 @@
     # max_frame_age_ms: 0.0
     # qos: auto
 
+    # A camera that the node opens itself. With several, set camera.NAME.source
+    # source: ""  # such as v4l2:///dev/video0, csi://0 or rtsp://viewer:${PASSWORD}@10.0.0.5/main
+    # source_size: ""  # such as 1920x1080
+    # source_rate_hz: ""
+    # frame_id: ""
+    # camera_info_url: ""
+
     # Tracks, and objects in metres; docs/objects.md explains them
     # track: false
     # locate: "off"  # or depth, cloud or ground
@@ -76,6 +83,13 @@
     # class_sizes: ""
     # object_lifetime_s: 1.0
     # track_lifetime_s: 3.0
+
+    # A second model on each box
+    # reid_model: ""
+    # reid_classes: [person]
+    # reid_memory_s: 30.0
+    # classifier: ""
+    # classifier_classes: ""
 
     # What a planner is told; docs/obstacles.md explains it
     # required: true

@@ -18,6 +18,16 @@ TOPIC = "/front/image_raw/compressed"
 IMAGE = toy.picture(("red", 1, 1), ("green", 3, 3), ("blue", 5, 6), width=1280, height=960)
 AS_DEFAULT = {"family", "task", "calibration", "dla_core", "enabled", "autostart", "max_batch"}
 """No other value of the first six runs this model on a CPU. The default of `max_batch` is itself under test."""
+TESTED_ELSEWHERE = {
+    "source",
+    "source_size",
+    "source_rate_hz",
+    "frame_id",
+    "camera_info_url",
+    "reid_model",
+    "classifier",
+}
+"""These replace the camera, or need a second model."""
 
 
 def values(model, folder):
@@ -84,6 +94,9 @@ def values(model, folder):
         "bright_level": 250,
         "min_contrast": 3,
         "frozen_s": 9.0,
+        "reid_classes": "red",
+        "reid_memory_s": 12.0,
+        "classifier_classes": "blue",
     }
 
 
@@ -113,7 +126,7 @@ def offline(verb, folder, monkeypatch, *flags):
 
 def test_every_option_has_a_value_here_that_is_not_its_default(toy_model, tmp_path):
     given = values(toy_model, tmp_path)
-    assert given.keys() | AS_DEFAULT == PARAMETERS.keys()
+    assert given.keys() | AS_DEFAULT | TESTED_ELSEWHERE == PARAMETERS.keys()
     assert [name for name, value in given.items() if PARAMETERS[name].parse(value) == PARAMETERS[name].default] == []
 
 

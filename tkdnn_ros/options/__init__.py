@@ -14,9 +14,11 @@ from tkdnn_ros.options.kinds import (
     FLAG,
     FLAG_OR_AUTO,
     FRAME,
+    FRAME_SIZE,
     NAMES,
     PATH,
     SIZE,
+    SOURCE,
     TEXT,
     TILES,
     TOPIC,
@@ -181,6 +183,21 @@ class NodeOptions:
     annotated_rate_hz: float = _option(
         0.0, number_in(0, 10_000), "The most annotated pictures a second; 0 is off.", **_LIVE_BY_CAMERA
     )
+    source: str | None = _option(
+        None, SOURCE, "A camera that the node opens itself, and publishes on its entry in cameras.", per_camera=True
+    )
+    source_size: tuple[int, int] | None = _option(
+        None, FRAME_SIZE, "The image size to ask the source for.", per_camera=True
+    )
+    source_rate_hz: float | None = _option(
+        None, number_in(0.01, 1000), "The frame rate to ask the source for.", per_camera=True
+    )
+    frame_id: str | None = _option(
+        None, FRAME, "The source's optical frame, if not NAME_optical_frame.", per_camera=True
+    )
+    camera_info_url: str | None = _option(
+        None, TEXT, "The source's calibration: a file as camera_calibration writes it.", per_camera=True
+    )
 
 
 @dataclass(frozen=True)
@@ -243,6 +260,17 @@ class PipelineOptions:
     frozen_s: float = _option(
         2.0, number_in(0, 3600), "A picture that stays the same for longer is frozen; 0 is off.", **_LIVE_BY_CAMERA
     )
+    reid_model: str | None = _option(
+        None, TEXT, "A model of task embed, by which tracks and objects keep their ids. It implies track."
+    )
+    reid_classes: tuple[str, ...] = _option(("person",), NAMES, "The classes that reid_model tells apart.")
+    reid_memory_s: float = _option(
+        30.0, number_in(0, 3600), "How long one that is out of sight can return with its id."
+    )
+    classifier: str | None = _option(
+        None, TEXT, "A model of task classify, which gives each track an attribute. It implies track."
+    )
+    classifier_classes: tuple[str, ...] = _option((), NAMES, "The classes that the classifier sees; empty for all.")
 
 
 def declared(group: type[Any]) -> dict[str, Option]:

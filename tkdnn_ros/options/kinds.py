@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 MAX_INPUT_SIDE = 4096
+MAX_FRAME_SIDE = 16384
 MAX_TILES_A_SIDE = 7
 
 
@@ -32,10 +33,10 @@ def _parse_names(value: Any) -> tuple[str, ...]:
     return tuple(name for name in names if name)
 
 
-def _parse_size(value: Any) -> tuple[int, int]:
+def _parse_size(value: Any, most: int = MAX_INPUT_SIDE) -> tuple[int, int]:
     parts = value if isinstance(value, list | tuple) else re.split(r"[xX×,]", str(value))
     width, height = map(int, [*parts, *parts] if len(parts) == 1 else parts)
-    if not (0 < width <= MAX_INPUT_SIDE and 0 < height <= MAX_INPUT_SIDE):
+    if not (0 < width <= most and 0 < height <= most):
         raise ValueError
     return width, height
 
@@ -83,6 +84,8 @@ FRAME = Kind(lambda value: _parse_text(_parse_text(value).lstrip("/")), "a tf fr
 PATH = Kind(lambda value: Path(_parse_text(value)).expanduser(), "a path")
 NAMES = Kind(_parse_names, "names, separated by commas")
 SIZE = Kind(_parse_size, f"WxH, such as 416x416, up to {MAX_INPUT_SIDE} a side")
+FRAME_SIZE = Kind(lambda value: _parse_size(value, MAX_FRAME_SIDE), "WxH, such as 1920x1080")
+SOURCE = Kind(_parse_text, "v4l2:///dev/video0, csi://0, rtsp://HOST/PATH, file:///PATH, or gst: and a pipeline")
 CROP = Kind(_parse_crop, "X,Y,WIDTH,HEIGHT in whole pixels")
 TILES = Kind(_parse_tiles, f"COLUMNSxROWS, such as 3x2, up to {MAX_TILES_A_SIDE} each")
 TURN = Kind(lambda value: int(choice("0", "90", "180", "270").parse(value)), "0 or 90 or 180 or 270")

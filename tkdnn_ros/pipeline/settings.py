@@ -69,7 +69,7 @@ class PipelineConfig:
     @property
     def is_tracking(self) -> bool:
         """Whether boxes get ids."""
-        return self.pipeline.track or bool(self.locating)
+        return bool(self.pipeline.track or self.pipeline.reid_model or self.pipeline.classifier or self.locating)
 
 
 class Settings:
@@ -154,10 +154,11 @@ class Settings:
         `model` and `options` are from `load_model`. `full_topic` is for a node, which may remap topics.
         """
         locates = any(self._of_camera(self.pipeline_options, camera).locate != "off" for camera in cameras)
-        if model.head.is_dense and (self.pipeline_options.track or locates):
+        stages = self.pipeline_options
+        if model.head.is_dense and (stages.track or stages.reid_model or stages.classifier or locates):
             raise TkdnnError(
                 f"{model.name} is a {model.head.task} model, which finds no objects to track or locate. "
-                "Leave track and locate out, or run a detector in a second node."
+                "Leave track and locate out, and reid_model and classifier too, or run a detector in a second node."
             )
         shared = InferenceConfig(model, options)
         configs = {}
