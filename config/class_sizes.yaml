@@ -1,5 +1,5 @@
 # The usual size of each of COCO's classes: length, width and height in metres, as the thing usually stands or lies.
-# The length and the width are the two sides of its footprint. docs/ranging.md says how they are used.
+# The length and the width are the two sides of its footprint. docs/objects.md says how they are used.
 person: [0.55, 0.4, 1.7]
 bicycle: [1.75, 0.55, 1.05]
 car: [4.4, 1.8, 1.5]

@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Room for large images in Fast DDS. Set it for the camera's driver: docs/dds.md says how. -->
+<!-- Room for large images in Fast DDS. Set it for the camera's driver: docs/cameras.md says how. -->
 <dds xmlns="http://www.eprosima.com/XMLSchemas/fastRTPS_Profiles">
   <profiles>
     <transport_descriptors>

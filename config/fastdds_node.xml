@@ -1,5 +1,5 @@
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- What the detector gives Fast DDS 2, unless the user has settings of their own: docs/dds.md. -->
+<!-- What the detector gives Fast DDS 2, unless the user has settings of their own: docs/cameras.md. -->
 <dds xmlns="http://www.eprosima.com/XMLSchemas/fastRTPS_Profiles">
   <profiles>
     <transport_descriptors>

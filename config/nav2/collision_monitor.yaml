@@ -1,4 +1,4 @@
-# Nav2's collision monitor, which slows and stops the robot for the detector's obstacles. docs/robots.md explains it.
+# Nav2's collision monitor, which slows and stops the robot for the detector's obstacles. docs/objects.md explains it.
 # On Jazzy, merge this into your Nav2 parameter file. On Humble, start Nav2 with nav2_humble.launch.py, which reads it.
 collision_monitor:
   ros__parameters:

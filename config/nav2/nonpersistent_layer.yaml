@@ -1,4 +1,4 @@
-# The detector's obstacles in Nav2's local costmap. Merge this into your Nav2 parameter file. docs/robots.md explains it.
+# The detector's obstacles in Nav2's local costmap. Merge this into your Nav2 parameter file. docs/objects.md explains it.
 # The layer holds only the newest cloud, so it leaves no trails. It needs the package nonpersistent_voxel_layer.
 local_costmap:
   local_costmap:

@@ -1,5 +1,5 @@
 # The detector's obstacles in Nav2's own obstacle layer, for a robot with a lidar. Merge this into your Nav2 parameter file.
-# A walker can leave a trail in this layer, so prefer nonpersistent_layer.yaml. docs/robots.md explains both.
+# A walker can leave a trail in this layer, so prefer nonpersistent_layer.yaml. docs/objects.md explains both.
 local_costmap:
   local_costmap:
     ros__parameters:

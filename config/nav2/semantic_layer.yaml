@@ -1,5 +1,5 @@
 # A semantic model's classes as a layer of Nav2's local costmap. Merge this into your Nav2 parameter file.
-# It needs the package semantic_segmentation_layer. docs/tasks.md explains it.
+# It needs the package semantic_segmentation_layer. docs/models.md explains it.
 local_costmap:
   local_costmap:
     ros__parameters:

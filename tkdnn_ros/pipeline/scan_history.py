@@ -78,7 +78,7 @@ class History:
         is_nearer_due = is_behind and apart_ns > self._period_ns / 2
         if apart_ns <= allowed_ns and not (may_wait and is_nearer_due):
             return self._messages[best]
-        advice = "Check that it is published in time, stamped by the camera's clock, and not lost (docs/dds.md)."
+        advice = "Check that it is published in time, stamped by the camera's clock, and not lost (docs/cameras.md)."
         if self._period_ns > 1.1 * _APART_NS[1]:
             advice = f"It comes at {1e9 / self._period_ns:.2g} Hz. Raise that to 2 Hz or more."
         raise GeometryError(
