@@ -1,8 +1,9 @@
-"""A cache that cannot be written costs only time."""
+"""The cache never goes stale, and one that cannot be written costs only time."""
 
 import os
 import subprocess
 import sys
+from importlib import import_module, invalidate_caches
 
 import pytest
 
@@ -35,3 +36,57 @@ def test_a_loop_runs_whether_or_not_it_can_be_cached(disk, tmp_path):
     )
     assert done.stdout == "42\n", done.stderr
     assert any(tmp_path.rglob("*.nbc")) == (disk == "fine")
+
+
+HELPERS = """
+from typing import NamedTuple
+import numpy as np
+from tkdnn_ros.perception.compiled import compiled_helper
+
+OFFSET = 100
+TABLE = np.zeros(2000, np.int64)
+TABLE[1000] = 0
+UNUSED = 0
+
+class Pair(NamedTuple):
+    first: int
+    second: int
+
+@compiled_helper
+def scaled(value):
+    return 10 * value + TABLE[1000]
+"""
+CALLER = """
+from edited_helpers import OFFSET, Pair, scaled
+from tkdnn_ros.perception.compiled import compiled
+
+@compiled
+def total(pair: Pair):
+    return scaled(pair.first) + DERIVED
+
+DERIVED = 2 * OFFSET
+"""
+
+
+def test_an_edit_in_another_file_renews_only_what_uses_it(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+    monkeypatch.setattr("numba.config.CACHE_DIR", "")
+    (tmp_path / "edited_caller.py").write_text(CALLER)
+    source = HELPERS
+    for old, new, expected, cached in [
+        ("", "", 210, False),
+        ("UNUSED = 0", "\n\nUNUSED = 1", 210, True),
+        ("OFFSET = 100", "OFFSET = 200", 410, False),
+        ("10 * value", "20 * value", 420, False),
+        ("[1000] = 0", "[1000] = 3", 423, False),
+        ("first: int\n    second: int", "second: int\n    first: int", 443, False),
+    ]:
+        source = source.replace(old, new)
+        (tmp_path / "edited_helpers.py").write_text(source)
+        invalidate_caches()
+        caller = import_module("edited_caller")
+        result = caller.total(caller.Pair(1, 2))
+        del sys.modules["edited_caller"], sys.modules["edited_helpers"]
+        assert (result, bool(caller.total.stats.cache_hits)) == (expected, cached), new
+        assert len(list(tmp_path.rglob("*.nbc"))) == 1
