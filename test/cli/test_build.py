@@ -25,9 +25,11 @@ def test_the_cpu_backend_has_nothing_to_build(toy_model):
 
 
 @pytest.mark.gpu
-def test_a_second_build_finds_the_first(params_file, gpu_options):
-    command = ("build", "--params-file", params_file, "--precision", "fp16", "--json", *flags(gpu_options))
+def test_a_second_build_finds_the_first(params_file, gpu_options, tmp_path):
+    options = gpu_options | {"engine_dir": tmp_path / "engines"}  # a shared cache may hold a larger batch, which serves
+    command = ("build", "--params-file", params_file, "--precision", "fp16", "--json", *flags(options))
     first, second = (json.loads(tkdnn(*command).stdout) for _ in range(2))
+    assert first["built"]
     assert (second["built"], second["engine"], second["max_batch"]) == (False, first["engine"], 4)
 
 
