@@ -49,7 +49,13 @@ def names(result):
     return " ".join(sorted(result.detections.class_name))
 
 
-NAMES = Output("names", "std_msgs/msg/String", lambda result: PREAMBLE + encode_string(names(result)), to_json=names)
+NAMES = Output(
+    "names",
+    "std_msgs/msg/String",
+    lambda result: PREAMBLE + encode_string(names(result)),
+    to_json=names,
+    help="The names of the boxes.",
+)
 
 
 def add():

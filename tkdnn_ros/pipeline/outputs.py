@@ -4,7 +4,7 @@ A new output is a row in `OUTPUTS`.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, NamedTuple
@@ -89,6 +89,8 @@ class Output:
     is_for: Callable[[Head], bool] | None = None
     """Whether a model has this output, for those that only some tasks have."""
     needs_locate: bool = False
+    help: str = field(kw_only=True)
+    """What it holds, for the manual."""
 
 
 class OutputTopic(NamedTuple):
@@ -163,6 +165,8 @@ def _image(
     pixels_of: Callable[[Detections], Any],
     is_for: Callable[[Head], bool],
     summary: Callable[[Detections], Any] = lambda _: None,
+    *,
+    help: str,
 ) -> Output:
     """The row of an image with a value for each pixel of the frame."""
 
@@ -172,7 +176,7 @@ def _image(
     def to_json(result: FrameResult) -> Any:
         return summary(result.detections)
 
-    return Output(name, IMAGE, encode, When.AFTER, to_json, is_for)
+    return Output(name, IMAGE, encode, When.AFTER, to_json, is_for, help=help)
 
 
 def _instances(found: Detections) -> Any:
@@ -203,24 +207,113 @@ def _camera_info(result: FrameResult) -> bytes | None:
 
 
 OUTPUTS = [
-    Output("label_info", LABEL_INFO, _label_info, When.MODEL),
-    Output("detections", DETECTIONS, _detections, When.FIRST, lambda result: result.detections.to_json()),
-    Output("timing", TIMING, _timing),
-    Output("keypoints", CLOUD, _keypoints, is_for=lambda head: head.task == "pose"),
-    _image("instances", _instances, lambda head: head.task == "segment"),
-    _image("classes", _classes, _gives_classes, class_shares),
-    _image("confidence", attrgetter("confidence"), _gives_confidence),
-    Output("camera_info", CAMERA_INFO, _camera_info, is_for=gives_metres),
-    _image("depth", attrgetter("depth"), gives_metres, depth_span),
-    _image("relative_depth", attrgetter("depth"), _gives_relative_depth, depth_span),
-    Output("annotated", IMAGE, _annotated, When.PREVIEW),
-    Output("annotated/compressed", COMPRESSED_IMAGE, _annotated_jpeg, When.PREVIEW),
-    Output("overlay", IMAGE_MARKER, _overlay, When.PREVIEW),
-    Output("located", DETECTIONS, _located, When.LAST, needs_locate=True),
-    Output("objects", OBJECTS, encode_objects, When.SCENE, lambda scene: scene.objects.to_json(), needs_locate=True),
-    Output("object_states", CLOUD, encode_object_states, When.SCENE, needs_locate=True),
-    Output("obstacles", CLOUD, encode_obstacles, When.SCENE, needs_locate=True),
-    Output("markers", MARKERS, encode_markers, When.SCENE, needs_locate=True),
+    Output("label_info", LABEL_INFO, _label_info, When.MODEL, help="The class names and the threshold. It is latched."),
+    Output(
+        "detections",
+        DETECTIONS,
+        _detections,
+        When.FIRST,
+        lambda result: result.detections.to_json(),
+        help="Each frame's boxes, by falling score. It is empty when nothing is seen.",
+    ),
+    Output("timing", TIMING, _timing, help="Each frame's latency. It is a warning if the image or its stamp is bad."),
+    Output(
+        "keypoints",
+        CLOUD,
+        _keypoints,
+        is_for=lambda head: head.task == "pose",
+        help="From `pose`: a row of `x y z score` points for each box, in pixels.",
+    ),
+    _image(
+        "instances",
+        _instances,
+        lambda head: head.task == "segment",
+        help="From `segment`, mono16: k marks box k - 1, and 0 none. The better score wins an overlap.",
+    ),
+    _image(
+        "classes",
+        _classes,
+        _gives_classes,
+        class_shares,
+        help="From `segment` or `semantic`, mono8: the class id, or 255 for none.",
+    ),
+    _image(
+        "confidence",
+        attrgetter("confidence"),
+        _gives_confidence,
+        help="From `semantic`, mono8: how likely that class is.",
+    ),
+    Output(
+        "camera_info",
+        CAMERA_INFO,
+        _camera_info,
+        is_for=gives_metres,
+        help="Beside `depth`: the camera's own, with the frame's header.",
+    ),
+    _image("depth", attrgetter("depth"), gives_metres, depth_span, help="From `depth`, 32FC1: metres, or NaN."),
+    _image(
+        "relative_depth",
+        attrgetter("depth"),
+        _gives_relative_depth,
+        depth_span,
+        help="The same where the scale is unknown. Larger is further.",
+    ),
+    Output(
+        "annotated",
+        IMAGE,
+        _annotated,
+        When.PREVIEW,
+        help="The image with its results drawn on it. It skips frames to keep up.",
+    ),
+    Output("annotated/compressed", COMPRESSED_IMAGE, _annotated_jpeg, When.PREVIEW, help="The same as JPEG."),
+    Output(
+        "overlay",
+        IMAGE_MARKER,
+        _overlay,
+        When.PREVIEW,
+        help="The boxes' lines, which Foxglove draws over the camera's image.",
+    ),
+    Output(
+        "located",
+        DETECTIONS,
+        _located,
+        When.LAST,
+        needs_locate=True,
+        help="The frame's boxes again, each with its object's id and position.",
+    ),
+    Output(
+        "objects",
+        OBJECTS,
+        encode_objects,
+        When.SCENE,
+        lambda scene: scene.objects.to_json(),
+        needs_locate=True,
+        help="Each object's id, class, centre, heading, size and covariance.",
+    ),
+    Output(
+        "object_states",
+        CLOUD,
+        encode_object_states,
+        When.SCENE,
+        needs_locate=True,
+        help="The same objects in the same order, with velocities.",
+    ),
+    Output(
+        "obstacles",
+        CLOUD,
+        encode_obstacles,
+        When.SCENE,
+        needs_locate=True,
+        help="The points that the robot must not touch, as float32 `x y z`.",
+    ),
+    Output(
+        "markers",
+        MARKERS,
+        encode_markers,
+        When.SCENE,
+        needs_locate=True,
+        help="The objects' boxes, labels and velocity arrows, for rviz.",
+    ),
 ]
 PER_FRAME = (When.FIRST, When.AFTER, When.LAST, When.PREVIEW)
 
