@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
@@ -59,6 +59,8 @@ class FrameResult:
     """For how long its camera's pixels have stayed the same."""
     all_boxes: Detections | None = None
     """Its boxes with those that `classes` leaves out, where they are needed as obstacles."""
+    embedding_request: Any = None
+    """With `reid_model`: the boxes whose appearance its tracker wants to know."""
     camera_info: bytes | None = None
     """Beside depth in metres: the newest CameraInfo of its camera, as CDR."""
     located: LocatedBoxes | None = None
@@ -93,6 +95,12 @@ class Stage:
     def process(self, batch: Batch) -> None:
         """Adds to the batch's results, or changes them."""
         raise NotImplementedError
+
+    def after_boxes(self, batch: Batch) -> None:
+        """For an early stage: the work that the boxes need not wait for. It comes before the next batch's `process`."""
+
+    def before_boxes(self) -> None:
+        """For an early stage: a chance to work ahead while the backend runs a batch. It may never come."""
 
     def deadline(self) -> float:
         """The earliest deadline of the results that it holds back."""

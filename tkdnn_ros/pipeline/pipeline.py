@@ -49,8 +49,8 @@ class PendingResults:
 class Pipeline:
     """A detector, with the stages and the output topics that a config asks for.
 
-    A runner calls `submit`, then `run_early_stages`, publishes the boxes, and calls `run_late_stages`. It also feeds
-    the `geometry`, where there is one. `ids` numbers the tracks and objects.
+    A runner calls `submit`, then `run_early_stages`, publishes the boxes, and calls `after_boxes` and
+    `run_late_stages`. It also feeds the `geometry`, where there is one. `ids` numbers the tracks and objects.
     """
 
     def __init__(self, detector: Detector, config: PipelineConfig, ids: Ids | None = None) -> None:
@@ -115,10 +115,20 @@ class Pipeline:
                 result.rejection = BadFrameError(str(error))  # its traceback would hold on to the frames
         return PendingResults(results, self.detector.submit_requests(requests))
 
+    def before_boxes(self) -> None:
+        """Lets the early stages work ahead. A runner may call it while it would else wait for the backend."""
+        for stage in self._early_stages:
+            stage.before_boxes()
+
     def run_early_stages(self, batch: Batch) -> None:
         """Takes a batch through the stages that its boxes wait for."""
         for stage in self._early_stages:
             stage.process(batch)
+
+    def after_boxes(self, batch: Batch) -> None:
+        """Lets the early stages finish with a batch whose boxes are out, on the thread that ran them."""
+        for stage in self._early_stages:
+            stage.after_boxes(batch)
 
     def run_late_stages(self, batch: Batch) -> None:
         """Takes a batch through the other stages, which may be on another thread. Its results may then be others."""
