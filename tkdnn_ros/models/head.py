@@ -17,6 +17,8 @@ Other tasks add `extras`, which are more values in each row, or a `map`, which i
     obb       the angle
     semantic                                 a plane for each class, or one of class numbers
     depth                                    one plane
+
+A model that looks at each box, `embed` or `classify`, has no rows. It gives one `vector` for each crop.
 """
 
 from collections.abc import Mapping, Sequence
@@ -88,6 +90,14 @@ class Map:
 
 
 @dataclass(frozen=True)
+class Vector:
+    """An output that holds an embedding, or a score for each class."""
+
+    output: str
+    size: int
+
+
+@dataclass(frozen=True)
 class TensorView:
     """Where some values of each row lie in one frame's flattened output.
 
@@ -144,6 +154,7 @@ class Head:
     point_size: int = 3
     """2 for keypoints that have no score."""
     map: Map | None = None
+    vector: Vector | None = None
 
     @property
     def is_dense(self) -> bool:
@@ -154,7 +165,7 @@ class Head:
     def outputs(self) -> set[str]:
         """The names of the outputs that it reads."""
         views = [view for each in self.levels for view in (each.boxes, each.scores, each.objectness, each.class_index)]
-        return {part.output for part in (*views, self.extras, self.map) if part}
+        return {part.output for part in (*views, self.extras, self.map, self.vector) if part}
 
     @property
     def rows(self) -> int:
@@ -208,6 +219,18 @@ def read_map(outputs: Mapping[str, Tensor], layout: Map) -> Tensor:
     if layout.is_channels_last:
         return values.reshape(layout.height, layout.width, layout.channels).transpose(2, 0, 1)
     return values.reshape(layout.channels, layout.height, layout.width)
+
+
+@np.errstate(all="ignore")
+def read_vectors(outputs: Mapping[str, Tensor], head: Head) -> Tensor:
+    """A batch's embeddings, of length 1, or its classes' probabilities. A row that is not finite becomes zeros."""
+    assert head.vector is not None
+    raw = outputs[head.vector.output].astype(np.float32, copy=False).reshape(-1, head.vector.size)
+    if head.task == "embed":
+        vectors = raw / np.linalg.norm(raw, axis=1, keepdims=True)
+    else:
+        vectors = activate(head.score_activation, raw)
+    return np.where(np.isfinite(vectors).all(axis=1, keepdims=True), vectors, np.float32(0))
 
 
 def decode_boxes(values: Tensor, priors: Tensor, head: Head) -> Tensor:

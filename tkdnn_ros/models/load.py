@@ -1,6 +1,6 @@
 """From the `model` option to a `Model`."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,13 +14,13 @@ from tkdnn_ros.models.detr import load_detr
 from tkdnn_ros.models.download import RemoteFile, obtain
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.labels import read_labels
-from tkdnn_ros.models.model import Model, ModelSpec
+from tkdnn_ros.models.model import CROP_TASKS, Model, ModelSpec, check_task
 from tkdnn_ros.models.model_file import ModelFile, read_model_file, zoo_files
 from tkdnn_ros.models.onnx_export.load import load_onnx
 from tkdnn_ros.models.onnx_export.plausibility import checked
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.ssd import load_ssd
-from tkdnn_ros.options import Options, parse_options, view_count
+from tkdnn_ros.options import TASKS, Options, parse_options, view_count
 
 _WEIGHTS_OF = {
     "darknet": "a .weights file, or tkDNN's exported layers/ folder",
@@ -50,14 +50,20 @@ _REFUSED = {
     ".pkl": _PYTORCH,
 }
 
+_SHARED_WITH_CROPS = ("backend", "device", "model_dir", "engine_dir", "allow_build")
+"""The options that say where a second model runs and is kept, which its own file cannot change."""
 
-def load_model(given: Mapping[str, Any], fallback: Mapping[str, Any] | None = None) -> tuple[Model, Options]:
+
+def load_model(
+    given: Mapping[str, Any], fallback: Mapping[str, Any] | None = None, tasks: Collection[str] = TASKS
+) -> tuple[Model, Options]:
     """Reads a model, and works out the options in force. A pinned file that `model_dir` lacks is downloaded.
 
     Args:
         given: Fields of `Options`, as values or as text. `model` is a name in the zoo, or the path of a model file,
             a Darknet cfg or an ONNX file. These go over the model file's defaults.
         fallback: Values for the options that neither `given` nor the model file sets.
+        tasks: The tasks that the caller can run. A model of another one is refused.
 
     Returns:
         The model, and the options with their paths resolved. No engine is built yet.
@@ -70,11 +76,39 @@ def load_model(given: Mapping[str, Any], fallback: Mapping[str, Any] | None = No
         print(model.labels, model.preprocess.width, options.precision)
     """
     file, options = _describe(given, fallback or {})
-    spec = _make_spec(file, options)
+    spec = _make_spec(file, options, tasks)
     model = _adjust(_load_family(spec), file)
-    if "onnx" in spec.files:  # the other graphs are built here, to fit their heads
+    if "onnx" in spec.files and not model.head.vector:  # the other graphs are built here, to fit their heads
         model = checked(model, spec, options.model_dir, is_nms_given="nms" in file.nms)
     return model, options
+
+
+def load_crop_model(model: str | Path, task: str | None, detector: Options, max_batch: int) -> tuple[Model, Options]:
+    """Reads a second model, which looks at each box of a detector.
+
+    Args:
+        model: The path of a model file, or of an ONNX file that describes itself.
+        task: `embed` or `classify`. None takes either.
+        detector: The detector's options. The second model runs where the detector does, and by default in its
+            precision. Beside a detector in INT8, a model with no calibration of its own runs in FP16.
+        max_batch: The most crops in a batch.
+
+    Returns:
+        The model, and the options of its engine.
+
+    Raises:
+        TkdnnError: If the model is of another task, or its output or class list does not fit the task.
+
+    Example:
+        osnet, osnet_options = load_crop_model("osnet_x0_25.yaml", "embed", options, max_batch=32)
+    """
+    given = {name: getattr(detector, name) for name in _SHARED_WITH_CROPS}
+    fallback = {name: getattr(detector, name) for name in ("precision", "optimization_level", "dla_core")}
+    if detector.precision == "int8" and not locate(str(model)).defaults.get("calibration"):
+        fallback["precision"] = "fp16"
+    return load_model(
+        {**given, "model": str(model), "max_batch": max_batch}, fallback, tasks=[task] if task else CROP_TASKS
+    )
 
 
 def darknet_architecture(given: Mapping[str, Any]) -> tuple[Path, Architecture]:
@@ -99,15 +133,17 @@ def _describe(given: Mapping[str, Any], fallback: Mapping[str, Any]) -> tuple[Mo
     return file, replace(options, **paths)
 
 
-def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
+def _make_spec(file: ModelFile, options: Options, tasks: Collection[str]) -> ModelSpec:
     family = options.family.lower() if options.family else file.family
     sources = _sources(file, options.weights)
     if "cfg" in sources:
         if family not in (None, "darknet"):
             raise TkdnnError(f"{file.path}: a cfg is of the family darknet, not {family}. Leave family out.")
         family = "darknet"
-    _check_sources(file, family, sources)
     task = options.task or file.task
+    if task or "onnx" not in sources:  # before any download. Otherwise the export may name its task
+        check_task(file.path, task or "detect", tasks)
+    _check_sources(file, family, sources)
     if task not in (None, "detect") and "onnx" not in sources:
         raise TkdnnError(f"{file.name} gives boxes alone, so its task cannot be {task}. Use an ONNX model for that.")
     labels = options.labels or file.labels
@@ -134,6 +170,7 @@ def _make_spec(file: ModelFile, options: Options) -> ModelSpec:
         keypoints=file.keypoints,
         output=file.output,
         has_preprocess=bool(file.preprocess),
+        usable_tasks=tasks,
     )
 
 
@@ -192,7 +229,12 @@ def _adjust(model: Model, file: ModelFile) -> Model:
             f"{file.path}: oriented boxes need a letterbox, since a stretch skews them, and have no nms of kind diou. "
             "Leave resize and nms out."
         )
-    applies = {"keypoints": head.task in ("pose", "detect"), "output": head.is_dense, "nms": not head.is_dense}
+    if preprocess.resize == "centre_crop" and not head.vector:
+        raise TkdnnError(
+            f"{file.path}: centre_crop would hide the image's edges from a model of the task {head.task}. "
+            "Use stretch or letterbox, and the crop option to look at a part of the frame."
+        )
+    applies = {"keypoints": head.task in ("pose", "detect"), "output": not head.levels, "nms": bool(head.levels)}
     for key, does_apply in applies.items():
         if getattr(file, key) and not does_apply:
             raise TkdnnError(f"{file.path}: {key} has no meaning for the task {head.task}. Leave it out, or set task.")

@@ -1,12 +1,14 @@
 """What a family's loader is given, and what it makes of that, whatever file the model came from."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import Head
 from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.options import TASKS
 from tkdnn_ros.system.files import sha256_of
 
 if TYPE_CHECKING:
@@ -16,6 +18,10 @@ if TYPE_CHECKING:
 
 CONVERTER_VERSION = 3
 """Raise it when the same files give another graph, so that cached engines are rebuilt."""
+
+CROP_TASKS = {"embed": "reid_model", "classify": "classifier"}
+"""The tasks of a second model, which looks at each box of the first, with the option that takes such a model."""
+ALL_TASKS = (*TASKS, *CROP_TASKS)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +47,7 @@ class Network:
 
 @dataclass(frozen=True, eq=False)
 class Model:
-    """A detector: its network, how to feed that, how to read its outputs, and its class names."""
+    """A network, how to feed it, how to read its outputs, and its class names."""
 
     network: Network
     preprocess: Preprocess
@@ -81,9 +87,27 @@ class ModelSpec:
     keypoints: tuple[int, int] | None = None
     """How many points a pose has, and how many values each."""
     output: Mapping[str, Any] = field(default_factory=dict)
-    """What the model file says of a semantic or depth model's output."""
+    """What the model file says of the output of a model that gives no boxes."""
     has_preprocess: bool = False
     """Whether the model file says how the input is made."""
+    usable_tasks: Collection[str] = TASKS
+    """The tasks that the caller can run."""
 
     def sha256(self, role: str) -> str:
         return self.checked.get(role) or sha256_of(self.files[role])
+
+
+def check_task(path: Path, task: str | None, usable: Collection[str]) -> None:
+    """Refuses a model of a task that the caller cannot run. One that names none is taken for a detector."""
+    if (task or "detect") in usable:
+        return
+    if "detect" in usable:
+        raise TkdnnError(
+            f"{path}: its task is {task}, so it finds no boxes and cannot be the model. "
+            f"Give it as {CROP_TASKS[str(task)]}, and a detector as model."
+        )
+    wanted = " or ".join(usable)
+    needs = f"{path}: {' or '.join(CROP_TASKS[each] for each in usable)} needs a model whose task is {wanted}"
+    if task is None:
+        raise TkdnnError(f"{needs}, and this names none. Give a model file with `task` and `preprocess`.")
+    raise TkdnnError(f"{needs}, but this one's is {task}. Give it as {CROP_TASKS.get(task, 'model')}.")

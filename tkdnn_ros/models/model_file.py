@@ -14,9 +14,10 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.download import RemoteFile
 from tkdnn_ros.models.head import Meaning, Nms
 from tkdnn_ros.models.labels import listed_labels, read_labels
+from tkdnn_ros.models.model import ALL_TASKS
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.yaml_entry import YamlEntry
-from tkdnn_ros.options import TASKS, Options, declared, format_value
+from tkdnn_ros.options import Options, declared, format_value
 from tkdnn_ros.options.kinds import PATH
 from tkdnn_ros.system.files import share_dir
 
@@ -86,7 +87,7 @@ def read_model_file(path: Path) -> ModelFile:
         preprocess=_preprocess(entries["preprocess"]) if "preprocess" in entries else {},
         nms=_nms(entries["nms"]) if "nms" in entries else {},
         defaults={name: _option(name, entry) for name, entry in options.items()},
-        task=entries["task"].choice(TASKS) if "task" in entries else None,
+        task=entries["task"].choice(ALL_TASKS) if "task" in entries else None,
         keypoints=_keypoints(entries["keypoints"]) if "keypoints" in entries else None,
         output=_output(entries["output"]) if "output" in entries else {},
     )
@@ -139,7 +140,7 @@ def _labels(entry: YamlEntry) -> Path | tuple[str, ...]:
 
 def _preprocess(entry: YamlEntry) -> dict[str, Any]:
     readers = {
-        "resize": lambda value: value.choice(("stretch", "letterbox", "letterbox_top_left")),
+        "resize": lambda value: value.choice(("stretch", "letterbox", "letterbox_top_left", "centre_crop")),
         "channels": lambda value: value.choice(("rgb", "bgr", "gray")),
         "scale": lambda value: value.number(1e-6),
         "mean": lambda value: tuple(item.number() for item in value.items()),

@@ -29,7 +29,8 @@ class Preprocess:
 
     width: int
     height: int
-    resize: Literal["stretch", "letterbox", "letterbox_top_left"] = "stretch"
+    resize: Literal["stretch", "letterbox", "letterbox_top_left", "centre_crop"] = "stretch"
+    """`centre_crop` is for a model that looks at each box: it stretches that box's `region`."""
     channels: Literal["rgb", "bgr", "gray"] = "rgb"
     scale: float = 1 / 255
     mean: tuple[float, ...] = (0.0,)
@@ -41,6 +42,10 @@ class Preprocess:
     def shape(self) -> tuple[int, int, int]:
         return (1 if self.channels == "gray" else 3, self.height, self.width)
 
+    @property
+    def is_letterbox(self) -> bool:
+        return self.resize in ("letterbox", "letterbox_top_left")
+
     def recipe(self) -> dict[str, Any]:
         """All but the size, as plain values that are equal just where two descriptions give the same input."""
         recipe = {
@@ -50,7 +55,7 @@ class Preprocess:
             "mean": np.broadcast_to(self.mean, self.shape[:1]).astype(float).tolist(),
             "std": np.broadcast_to(self.std, self.shape[:1]).astype(float).tolist(),
         }
-        if self.resize != "stretch":
+        if self.is_letterbox:
             recipe["pad"] = float(self.pad)
         return recipe
 
@@ -60,8 +65,17 @@ class Preprocess:
         table = (values - np.array(self.mean)[:, None]) / np.array(self.std)[:, None]
         return np.ascontiguousarray(np.broadcast_to(table, (self.shape[0], PAD_LEVEL + 1)), np.float32)
 
+    def region(self, left: int, top: int, width: int, height: int) -> tuple[int, int, int, int]:
+        """The part of a box that the network gets: all of it, or its largest centred part of the input's shape."""
+        if self.resize != "centre_crop":
+            return left, top, width, height
+        ratio = min(width / self.width, height / self.height)
+        across = max(1, round(self.width * ratio))
+        down = max(1, round(self.height * ratio))
+        return left + (width - across) // 2, top + (height - down) // 2, across, down
+
     def place(self, width: int, height: int) -> Placement:
-        if self.resize == "stretch":
+        if not self.is_letterbox:
             return Placement(0, 0, self.width, self.height, width / self.width, height / self.height)
         ratio = min(self.width / width, self.height / height)
         if self.resize == "letterbox_top_left":  # YOLOX truncates the size

@@ -70,7 +70,8 @@ def test_takes_other_spellings_of_a_family(tmp_path):
 @pytest.mark.parametrize(
     ("shapes", "metadata", "phrase"),
     [
-        ([(1, 3)], {**ULTRALYTICS, "task": "classify"}, "its task is classify, which cannot run"),
+        ([(1, 3)], {**ULTRALYTICS, "task": "classify"}, "its task is classify, so it finds no boxes"),
+        ([(1, 3)], {**ULTRALYTICS, "task": "caption"}, "its task is caption, which cannot run"),
         ([(1, 3, 4, 4, 8), (1, 3, 2, 2, 8), (1, 3, 1, 1, 8)], {}, "export.py .* --grid"),
         ([(1, 1000)], {}, "fit no family"),
     ],

@@ -5,10 +5,12 @@ Shapes alone never decide. Several families share a layout, and [56, 8400] is a 
 
 import logging
 import re
+from collections.abc import Collection
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.head import Head, Nms
+from tkdnn_ros.models.model import ALL_TASKS, check_task
 from tkdnn_ros.models.onnx_export.families import (
     FAMILIES,
     MOST_RANKED_ROWS,
@@ -18,7 +20,6 @@ from tkdnn_ros.models.onnx_export.families import (
     rfdetr_mask_map,
 )
 from tkdnn_ros.models.onnx_export.probe import EXPORT_YOLOV7
-from tkdnn_ros.options import TASKS
 
 log = logging.getLogger(__name__)
 
@@ -136,11 +137,12 @@ def _is_likely(head: Head, export: Export) -> bool:
     return head.class_count <= head.rows
 
 
-def task_of(path: Path, export: Export, asked: str | None) -> str:
+def task_of(path: Path, export: Export, asked: str | None, usable: Collection[str]) -> str:
     """The task that the file was made for, by its own word or else the user's."""
     stated = _stated_task(export)
-    if stated is not None and stated not in TASKS:
-        raise NoDetectorError(f"{path}: its task is {stated}, which cannot run. Export one of: {', '.join(TASKS)}.")
+    if stated is not None and stated not in ALL_TASKS:
+        raise NoDetectorError(f"{path}: its task is {stated}, which cannot run. Export one of: {', '.join(usable)}.")
+    check_task(path, stated or asked, usable)
     if stated and asked not in (None, stated) and not (asked == "detect" and stated in _HAS_BOXES_TOO):
         raise TkdnnError(f"{path}: the file says that its task is {stated}, but task is {asked}. Leave task out.")
     if stated or asked not in (None, "detect"):

@@ -4,16 +4,17 @@ import hashlib
 import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import IGNORED, Head
 from tkdnn_ros.models.labels import read_labels, without_background
-from tkdnn_ros.models.model import Model, ModelSpec, Network
+from tkdnn_ros.models.model import CROP_TASKS, Model, ModelSpec, Network
 from tkdnn_ros.models.onnx_export.families import YOLOV8, Export, Family, rfdetr_mask_map
 from tkdnn_ros.models.onnx_export.identify import NoDetectorError, identify, named_family, task_of
 from tkdnn_ros.models.onnx_export.probe import (
     PROBE_VERSION,
+    STATE_INPUT,
     OnnxProbe,
     Shape,
     class_names,
@@ -21,7 +22,13 @@ from tkdnn_ros.models.onnx_export.probe import (
     weight_file,
     write_probe,
 )
-from tkdnn_ros.models.onnx_export.task_heads import depth_head, head_with_extras, semantic_head
+from tkdnn_ros.models.onnx_export.task_heads import (
+    classifier_head,
+    depth_head,
+    embedding_head,
+    head_with_extras,
+    semantic_head,
+)
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.options import format_value
 from tkdnn_ros.system.files import sha256_of
@@ -43,11 +50,13 @@ def load_onnx(spec: ModelSpec) -> Model:
     channels, height, width = _image_shape(path, probe)
     labels = spec.labels or class_names(probe.metadata) or _labels_beside(path)
     export = Export((width, height), probe.outputs, probe.metadata, probe.operators, labels)
-    task = task_of(path, export, spec.task)
+    task = task_of(path, export, spec.task, spec.usable_tasks)
 
     family = None
     if task in ("semantic", "depth"):
         preprocess, head, labels = _read_dense(spec, export, task)
+    elif task in CROP_TASKS:
+        preprocess, head, labels = _read_vector(spec, export, task)
     elif probe.takes_channels_last:
         raise NoDetectorError(
             f"{path}: a detector takes one picture of floats, as [3 or 1, height, width], but this takes "
@@ -104,6 +113,25 @@ def _read_dense(spec: ModelSpec, export: Export, task: str) -> tuple[Preprocess,
         return Preprocess(*export.size), depth_head(path, export, spec.output), ()
     preprocess = Preprocess(*export.size, resize="letterbox" if is_ultralytics else "stretch")
     return preprocess, *semantic_head(path, export, spec.output, _labels(path, export))
+
+
+def _read_vector(spec: ModelSpec, export: Export, task: str) -> tuple[Preprocess, Head, _Labels]:
+    path = spec.files["onnx"]
+    if task == "classify":
+        labels = _labels(path, export)
+        head = classifier_head(path, export, spec.output, labels)
+    elif spec.labels:
+        raise TkdnnError(f"{spec.labels_origin}: an embedding has no classes. Leave labels out, or check task.")
+    else:
+        labels = ()
+        head = embedding_head(path, export, spec.output)
+    is_ultralytics = "task" in export.metadata
+    if not is_ultralytics and not spec.has_preprocess:
+        raise TkdnnError(f"{path}: the file does not say how its input is made. {STATE_INPUT}")
+    width, height = export.size
+    # Ultralytics crops the centre for a square input, and stretches the image to any other.
+    resize: Literal["centre_crop", "stretch"] = "centre_crop" if is_ultralytics and width == height else "stretch"
+    return Preprocess(width, height, resize), head, labels
 
 
 def _labels(path: Path, export: Export) -> _Labels:

@@ -6,6 +6,7 @@
 import copy
 import graphlib
 import logging
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -64,9 +65,8 @@ def probe_onnx(path: Path, input_size: Shape | None) -> OnnxProbe:
     firsts = {shape[:1] for shape in (*inputs.values(), *outputs.values())}
     batchable = len(firsts) == 1 and () not in firsts
     if batchable:
-        # On noise a class map is often all background, which proves nothing. The scores behind it vary.
-        is_blank = all(np.ptp(tensor) == 0 for result in results for tensor in result.values())
-        has_scores = is_blank and rewrite.show_class_scores(model.graph)
+        # On noise a class map is often all background, and a classifier sure of one class. The scores behind vary.
+        has_scores = _never_varies(results) and rewrite.show_class_scores(model.graph)
         expected = run_finite(model, feeds) if has_scores else results
         rewrite.free_batch(model.graph)
         batchable = _reproduces_in_batches(model, feeds, expected)
@@ -222,10 +222,14 @@ def _reproduces_in_batches(model: onnx.ModelProto, feeds: Sequence[Tensors], exp
     """Whether frames give `expected` alone and together. Results that never vary would prove nothing."""
     frames = [_first_frame(tensors) for tensors in feeds]
     results = [_first_frame(tensors) for tensors in expected]
-    tolerances = _tolerances(results)
-    if all(_same(results[0], other, tolerances) for other in results[1:]):
+    if _never_varies(results):
         return False
-    return _gives(model, [frames[0], _stacked(frames)], [results[0], _stacked(results)], tolerances)
+    return _gives(model, [frames[0], _stacked(frames)], [results[0], _stacked(results)], _tolerances(results))
+
+
+def _never_varies(results: Sequence[Tensors]) -> bool:
+    tolerances = _tolerances(results)
+    return all(_same(results[0], other, tolerances) for other in results[1:])
 
 
 def _describe(name: str, shape: Shape, results: Sequence[Tensors]) -> OutputStats:
@@ -244,6 +248,7 @@ def _statistics(name: str, shape: Shape, values: NDArray[np.float32]) -> OutputS
         lowest=float(values.min()),
         highest=float(values.max()),
         is_whole=bool((values == np.floor(values)).all()),
+        sums_to_one=bool(np.allclose(values.reshape(-1, max(1, math.prod(shape))).sum(axis=1), 1, atol=0.01)),
         first_column_peak=float(first.max()),
         last_column_whole=bool((last == np.floor(last)).all()),
         first_column_lowest=float(first.min()),

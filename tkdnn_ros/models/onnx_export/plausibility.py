@@ -22,6 +22,7 @@ from tkdnn_ros.models.model import Model, ModelSpec
 from tkdnn_ros.models.onnx_export.families import DFINES, SCORES_BOXES, Family
 from tkdnn_ros.models.onnx_export.identify import named_family
 from tkdnn_ros.models.onnx_export.input_trial import IMAGENET, INPUTS, UNIT, Image, Predictions, best_inputs, with_input
+from tkdnn_ros.models.onnx_export.probe import STATE_INPUT
 from tkdnn_ros.models.onnx_export.task_heads import map_problem
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.system.files import photographs_dir
@@ -40,7 +41,6 @@ _CONFIDENT = 0.3
 _DUPLICATE_IOU = 0.7
 _FEW_BOXES = 8
 _FIX = "Check the family, or export the model again with its own box decoding and score activation."
-_STATE_INPUT = "Give its training's input in a model file, such as `preprocess: {scale: 1/255, mean: 0, std: 1}`."
 
 
 @dataclass(frozen=True)
@@ -135,14 +135,14 @@ def _settle_input(model: Model, graph: "onnx.ModelProto", spec: ModelSpec, misse
         f"{spec.files['onnx']}: its input is in doubt, and a trial on the package's photographs does not settle it."
     )
     if is_other_backbone:
-        raise TkdnnError(f"{unknown} Its backbone is not that of {spec.family}, so check family. Or: {_STATE_INPUT}")
+        raise TkdnnError(f"{unknown} Its backbone is not that of {spec.family}, so check family. Or: {STATE_INPUT}")
     if family is SCORES_BOXES and not best and model.head.class_ids[0] == IGNORED:
         # A background channel marks the SSDs whose input this family has.
         return _Verdict(
-            warning=f"does not say its input, so it gets an SSD's, from -1 to 1. If that is wrong: {_STATE_INPUT}"
+            warning=f"does not say its input, so it gets an SSD's, from -1 to 1. If that is wrong: {STATE_INPUT}"
         )
     if family is SCORES_BOXES or best:
-        raise TkdnnError(f"{unknown} {_STATE_INPUT}")
+        raise TkdnnError(f"{unknown} {STATE_INPUT}")
     return _Verdict(warning=blind)
 
 

@@ -14,13 +14,14 @@ from typing import Any
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.system.staging import replacing
 
-PROBE_VERSION = 5
+PROBE_VERSION = 6
 """Raise it when the same file would give another probe."""
 
 Shape = tuple[int, ...]
 
 # Directions that several refusals share.
 EXPORT_YOLOV7 = "python export.py --weights best.pt --grid --simplify"
+STATE_INPUT = "Give its training's input in a model file, such as `preprocess: {scale: 1/255, mean: 0, std: 1}`."
 EXPORT_WITHOUT_NMS = (
     "Export it again without NMS. Ultralytics: `yolo export model=best.pt format=onnx nms=False`. "
     f"YOLOv7: `{EXPORT_YOLOV7}`."
@@ -47,6 +48,8 @@ class OutputStats:
     """For a table, the same of its rows."""
     is_whole: bool = False
     """Whether all values are whole numbers, as in a class map."""
+    sums_to_one: bool = False
+    """Whether all values of a frame together make 1, as a classifier's do after a softmax."""
 
     @property
     def is_activated(self) -> bool:

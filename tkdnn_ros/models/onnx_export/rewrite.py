@@ -56,8 +56,11 @@ def expose_logits(graph: onnx.GraphProto) -> None:
 
 
 def show_class_scores(graph: onnx.GraphProto) -> bool:
-    """Makes an output of what each ArgMax reads. Returns whether there was one."""
-    names = {node.input[0] for node in graph.node if node.op_type == "ArgMax"} - {each.name for each in graph.output}
+    """Makes an output of what each ArgMax, and each Softmax at the end, reads. Returns whether there was one."""
+    outputs = {each.name for each in graph.output}
+    names = {node.input[0] for node in graph.node if node.op_type == "ArgMax"}
+    names |= {node.input[0] for node in graph.node if node.op_type == "Softmax" and node.output[0] in outputs}
+    names -= outputs
     graph.output.extend(onnx.ValueInfoProto(name=name) for name in sorted(names))
     return bool(names)
 

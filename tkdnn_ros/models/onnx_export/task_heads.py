@@ -1,8 +1,10 @@
 """The heads of the tasks that give more than upright boxes.
 
-A YOLO's rows may end in a mask's coefficients, in keypoints or in an angle. Semantic and depth models give a map.
+A YOLO's rows may end in a mask's coefficients, in keypoints or in an angle. Semantic and depth models give a map,
+and a model that looks at each box gives a vector.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,7 +14,18 @@ import numpy as np
 
 from tkdnn_ros.detections import NO_CLASS
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.models.head import Head, HeadLevel, Map, Meaning, Nms, Tensor, TensorView, scaling_priors
+from tkdnn_ros.models.head import (
+    Activation,
+    Head,
+    HeadLevel,
+    Map,
+    Meaning,
+    Nms,
+    Tensor,
+    TensorView,
+    Vector,
+    scaling_priors,
+)
 from tkdnn_ros.models.onnx_export.families import (
     MOST_RANKED_ROWS,
     YOLOV5,
@@ -138,6 +151,56 @@ def semantic_head(
             "classes. Check the class list, and `values` under `output` in the model file."
         )
     return Head((), tuple(range(len(labels))), task="semantic", map=replace(layout, meaning=meaning)), labels
+
+
+def embedding_head(path: Path, export: Export, declared: Mapping[str, Any]) -> Head:
+    output, vector = _vector(path, export, declared, "embed", {"name"})
+    if output.is_activated and output.sums_to_one:
+        raise TkdnnError(
+            f"{path}: {output.name} holds probabilities, as a classifier gives them, and no embedding. "
+            "Export the features before the classifier, as a re-identification model gives them in eval mode."
+        )
+    return Head((), (), task="embed", vector=vector)
+
+
+def classifier_head(path: Path, export: Export, declared: Mapping[str, Any], labels: tuple[str, ...]) -> Head:
+    """A softmax follows the network, unless that gives probabilities itself."""
+    output, vector = _vector(path, export, declared, "classify", {"name", "values"})
+    if vector.size != len(labels):
+        raise TkdnnError(
+            f"{path}: it has {vector.size} classes, but there are {len(labels)} names. "
+            "Use the class list that the model was trained with."
+        )
+    if not output.is_activated:
+        fitting = [Meaning.LOGITS]
+    elif output.sums_to_one:
+        fitting = [Meaning.PROBABILITIES]
+    else:  # a sigmoid for each class, or logits that happen to be small
+        fitting = [Meaning.LOGITS, Meaning.PROBABILITIES]
+    meaning = declared.get("values", fitting[0] if len(fitting) == 1 else None)
+    if meaning not in fitting:
+        raise TkdnnError(
+            f"{path}: {output.name} runs from {output.lowest:.3g} to {output.highest:.3g}. Say what it holds in a "
+            f"model file: under `output`, set `values` to {' or '.join(each.name.lower() for each in fitting)}."
+        )
+    activation = Activation.SOFTMAX if meaning is Meaning.LOGITS else Activation.NONE
+    return Head((), tuple(range(len(labels))), score_activation=activation, task="classify", vector=vector)
+
+
+def _vector(
+    path: Path, export: Export, declared: Mapping[str, Any], task: str, keys: set[str]
+) -> tuple[OutputStats, Vector]:
+    """The output to read. `keys` are those under the model file's `output` that the task has a use for."""
+    if needless := sorted(declared.keys() - keys):
+        raise TkdnnError(f"{path}: {needless[0]} under output has no meaning for the task {task}. Leave it out.")
+    output = _chosen(path, export, declared)
+    size = math.prod(output.shape)
+    if size < 2 or size not in output.shape:
+        raise TkdnnError(
+            f"{path}: the task {task} needs one row of at least 2 values for each image, "
+            f"but {output.name} is {list(output.shape)}. Check task, or export the model with its pooling and its head."
+        )
+    return output, Vector(output.name, size)
 
 
 def map_problem(results: Sequence[Mapping[str, Tensor]], head: Head) -> str:
