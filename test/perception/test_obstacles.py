@@ -12,7 +12,7 @@ from support.ray_cast import Body, Person, cuboid, moved, pose_of
 from support.rig import Rig, driving, mount, moving
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.images.view import IgnoreMask
-from tkdnn_ros.perception.measurement import ImageRegion
+from tkdnn_ros.perception.frame_view import ImageRegion
 
 SENSORS = ["depth", "lidar16"]
 KINDS = [*SENSORS, "ground"]

@@ -4,7 +4,8 @@ import numpy as np
 
 from support.ray_cast import cuboid, pose_of
 from tkdnn_ros import Detections
-from tkdnn_ros.perception.measurement import ImageRegion, measure
+from tkdnn_ros.perception.frame_view import ImageRegion, view_frame
+from tkdnn_ros.perception.measurement import measure
 from tkdnn_ros.perception.readings import HeightBand
 from tkdnn_ros.perception.scans import FrameGeometry
 
@@ -20,7 +21,7 @@ def locate(xyxy, sizes, camera, scan=None, ground=_ORIGIN, view=None, masks=None
     geometry = FrameGeometry(camera.model, camera.pose, ground, scan)
     region = ImageRegion(view or (0, 0, *camera.size))
     sizes = np.array(sizes, float).reshape(-1, 3)
-    found = measure(boxes, sizes, np.full(count, np.nan), geometry, region, HeightBand(0.1, 2.0, 0.0))
+    found = measure(boxes, sizes, np.full(count, np.nan), view_frame(geometry, region, HeightBand(0.1, 2.0, 0.0)))
     return found.bodies[:count].view(np.recarray)
 
 

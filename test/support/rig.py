@@ -12,8 +12,8 @@ from support.ray_cast import FLAT, Camera, Lidar, Person, StereoCamera, cast, mo
 from tkdnn_ros import Detections, Tracker
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.class_sizes import class_sizes
+from tkdnn_ros.perception.frame_view import ImageRegion
 from tkdnn_ros.perception.fusion import CameraFrameInput, Classes, Fusion
-from tkdnn_ros.perception.measurement import ImageRegion
 from tkdnn_ros.perception.scans import FrameGeometry
 from tkdnn_ros.perception.scene import Scene
 

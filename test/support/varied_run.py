@@ -16,8 +16,8 @@ from tkdnn_ros.images.masks import Masks, Patch
 from tkdnn_ros.images.view import IgnoreMask
 from tkdnn_ros.perception import fusion, tracker
 from tkdnn_ros.perception.depth_image import DepthImage
+from tkdnn_ros.perception.frame_view import ImageRegion
 from tkdnn_ros.perception.fusion import Classes
-from tkdnn_ros.perception.measurement import ImageRegion
 
 BODIES = [
     moving(Person(1.2, -0.8), (0, 1)),

@@ -14,7 +14,8 @@ from tkdnn_ros.detections import Detections
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
 from tkdnn_ros.perception.depth_image import DepthImage
-from tkdnn_ros.perception.measurement import ImageRegion, Measurement, measure
+from tkdnn_ros.perception.frame_view import FrameView, ImageRegion, view_frame
+from tkdnn_ros.perception.measurement import Measurement, measure
 from tkdnn_ros.perception.motion import LEAST_EVIDENCE, Odometry, ScanHistory
 from tkdnn_ros.perception.object_filter import Lifetimes, ObjectFilter
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Points, Records
@@ -64,6 +65,14 @@ class CameraFrameInput(NamedTuple):
     options: PipelineOptions
     is_listed: NDArray[np.bool_] | None = None
     """Whether objects of each class are listed, and last whether those of no class are. By default all are."""
+    view: FrameView | None = None
+    """From `look`, if that has been done ahead."""
+
+
+def look(geometry: FrameGeometry, region: ImageRegion, options: PipelineOptions) -> FrameView:
+    """Does the part of a frame's work that needs no boxes. Raises `GeometryError`."""
+    band = HeightBand(options.obstacle_min_height, options.obstacle_max_height, options.obstacle_range_m or 0.0)
+    return view_frame(geometry, region, band)
 
 
 @dataclass
@@ -108,12 +117,11 @@ class Fusion:
         """Takes one frame, and gives the places of its boxes. After a `GeometryError`, the scene has not changed."""
         frame = self._upright(frame)
         last = self._cameras[frame.camera]
-        options = frame.options
+        view = frame.view or look(frame.geometry, frame.region, frame.options)
         boxes = frame.boxes
         track_ids = np.full(len(boxes), -1) if boxes.track_id is None else boxes.track_id.copy()
-        band = HeightBand(options.obstacle_min_height, options.obstacle_max_height, options.obstacle_range_m or 0.0)
         headings = self._filter.headings(last.number, track_ids)
-        measurement = measure(boxes, frame.classes.sizes, headings, frame.geometry, frame.region, band)
+        measurement = measure(boxes, frame.classes.sizes, headings, view)
 
         if self._start_ns is None:
             self._start_ns = frame.stamp_ns
@@ -131,7 +139,7 @@ class Fusion:
             object_id=self._filter.ids_of(rows[: len(boxes)]),
             position=bodies["position"],
             covariance=bodies["covariance"],
-            camera_position=measurement.eye,
+            camera_position=view.eye,
         )
         return located if self._to_target is None else located.turned(self._to_target[:3, :3])
 
@@ -166,9 +174,8 @@ class Fusion:
             return frame
         turn = self._to_target.T
         scan = geometry.scan and replace(geometry.scan, pose=turn @ geometry.scan.pose)
-        return frame._replace(
-            geometry=FrameGeometry(geometry.camera, turn @ geometry.pose, turn @ geometry.ground, scan)
-        )
+        turned = FrameGeometry(geometry.camera, turn @ geometry.pose, turn @ geometry.ground, scan)
+        return frame._replace(geometry=turned, view=None)
 
     def _seconds(self, stamp_ns: int) -> float:
         return (stamp_ns - (self._start_ns or 0)) / 1e9
@@ -206,18 +213,18 @@ class Fusion:
         lifetimes = Lifetimes(unconfirmed_s, listed_s, max(frame.options.track_lifetime_s, least_s) + least_s)
         bodies = measurement.bodies
         view = measurement.view
-        scan_time = self._seconds(view.stamp_ns) if view else time
+        scan_time = self._seconds(view.scan.stamp_ns) if view.scan else time
         rows = self._filter.update(last.number, bodies, time, scan_time, lifetimes, self._odometry.speed)
-        if view is None:
+        if view.scan is None:
             self._hold_what_is_too_near(measurement, rows, time)
             return rows
-        self._filter.look_for_missing(last.number, time, view.ranges)
+        self._filter.look_for_missing(last.number, time, view.scan.ranges)
         suspects, serials = self._filter.suspects(bodies, rows)
         samples = bodies["samples"]
         if len(suspects):
-            evidence = last.scans.evidence(scan_time, measurement, samples[suspects], serials[suspects])
-            self._filter.set_moving(rows[suspects], evidence, LEAST_EVIDENCE, measurement.eye)
-        last.scans.add(scan_time, measurement, samples, serials)
+            evidence = last.scans.evidence(scan_time, view, samples[suspects], serials[suspects])
+            self._filter.set_moving(rows[suspects], evidence, LEAST_EVIDENCE, view.eye)
+        last.scans.add(scan_time, view, samples, serials)
         return rows
 
     def _hold_what_is_too_near(self, measurement: Measurement, rows: Indices, time: float) -> None:
@@ -225,7 +232,7 @@ class Fusion:
         is_cut = measurement.frustums["is_cut"] > 0
         if is_cut[:, 0].any():
             bodies = measurement.bodies
-            distance = np.linalg.norm((bodies["position"] - measurement.eye)[:, :2], axis=1)
+            distance = np.linalg.norm((bodies["position"] - measurement.view.eye)[:, :2], axis=1)
             is_near = distance - bodies["size"][:, :2].min(axis=1) / 2 < _TOO_NEAR_M
             is_leaving = is_cut[:, 1] != is_cut[:, 3]
             is_held = is_near & is_cut[:, 0] & ~is_leaving & (bodies["track_id"] >= 0) & (rows >= 0)
@@ -234,41 +241,40 @@ class Fusion:
     def _update_obstacles(
         self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, rows: Indices, time: float
     ) -> None:
-        geometry = measurement.geometry
+        view = measurement.view
+        geometry = view.geometry
         bodies = measurement.bodies[: len(measurement.frustums)]
         last.pose = geometry.pose
         last.ground_z = geometry.ground[2, 3]
-        last.memory_m = _memory_radius(measurement, frame.region)
+        last.memory_m = _memory_radius(view)
         last.points = _NO_POINTS
         is_loose = rows[: len(bodies)] < 0
         if is_loose.any():
             is_placed = np.abs(np.hstack([bodies["position"], bodies["size"]])).max(axis=1) < 1e8
-            lines = sight_lines(measurement.frustums[~is_placed], measurement, frame.options.obstacle_max_height)
+            lines = sight_lines(measurement.frustums[~is_placed], view, frame.options.obstacle_max_height)
             last.points = np.concatenate([outline_points(_footprints(bodies[is_loose & is_placed]), 0.0), lines])
         radius_m = max(each.memory_m for each in self._cameras.values())
-        if measurement.view:
+        if view.scan:
             seen = last.columns = measured_columns(measurement, self._options.obstacle_source == "objects")
         else:
             is_near = np.linalg.norm((bodies["position"] - geometry.ground[:3, 3])[:, :2], axis=1) < radius_m
             is_kept = is_near & ~is_loose & (bodies["track_id"] >= 0)
-            seen = (
-                in_view(outline_columns(_footprints(bodies[is_kept])), measurement) if is_kept.any() else last.columns
-            )
-        self._memory.update(last.number, time, seen, measurement, radius_m)
+            seen = in_view(outline_columns(_footprints(bodies[is_kept])), view) if is_kept.any() else last.columns
+        self._memory.update(last.number, time, seen, view, radius_m)
 
 
 def _footprints(bodies: Records) -> Floats:
     return np.column_stack([bodies["position"], bodies["size"], bodies["heading"], np.zeros((len(bodies), 3))])
 
 
-def _memory_radius(measurement: Measurement, region: ImageRegion) -> float:
+def _memory_radius(view: FrameView) -> float:
     """How far from the robot the ground, and so whatever is low, leaves a camera's view."""
-    if measurement.view and measurement.view.sensor.has_rings:  # a lidar may lose it sooner than the camera
+    if view.scan and view.scan.sensor.has_rings:  # a lidar may lose it sooner than the camera
         return _MOST_MEMORY_M
-    geometry = measurement.geometry
+    geometry = view.geometry
     up = geometry.ground[:3, 2]
-    offset = measurement.eye - geometry.ground[:3, 3]
-    rises = _edge_directions(geometry.camera, region.box) @ (up @ geometry.pose[:3, :3])
+    offset = view.eye - geometry.ground[:3, 3]
+    rises = _edge_directions(geometry.camera, view.region.box) @ (up @ geometry.pose[:3, :3])
     sinking = max(-min(rises.tolist()), 0.01)
     blind_m = float(offset @ up) * math.sqrt(max(1 - sinking**2, 0)) / sinking
     return min(max(blind_m + math.hypot(offset[0], offset[1]) + 0.5, _LEAST_MEMORY_M), _MOST_MEMORY_M)

@@ -7,10 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled
-from tkdnn_ros.perception.measurement import Measurement, inverse_pose
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.frame_view import FrameView, inverse_pose
 from tkdnn_ros.perception.objects import Floats
-from tkdnn_ros.perception.range_image import RangeImage
+from tkdnn_ros.perception.range_image import RangeImage, clearance
 
 LEAST_EVIDENCE = 0.25
 """The share of a body's readings that must show motion."""
@@ -29,9 +29,9 @@ _SLIP = 0.06, 0.02, 5.0
 
 class _Snapshot(NamedTuple):
     time: float
+    up: tuple[float, ...]
     ranges: RangeImage
     field_of_view: RangeImage
-    up: Floats
     samples: NDArray[np.float32]
     serials: NDArray[np.int64]
 
@@ -50,52 +50,51 @@ class ScanHistory:
         """Forgets all scans."""
         self._snapshots.clear()
 
-    def add(
-        self, time: float, measurement: Measurement, samples: NDArray[np.float32], serials: NDArray[np.int64]
-    ) -> None:
+    def add(self, time: float, view: FrameView, samples: NDArray[np.float32], serials: NDArray[np.int64]) -> None:
         """Keeps a scan, with the samples of each body and the serial number of its object."""
-        view = measurement.view
-        assert view is not None
         snapshots = self._snapshots
         if not snapshots or time - snapshots[-1].time >= _SPACING_S:
-            snapshots.append(_Snapshot(time, view.ranges, measurement.field_of_view, view.up, samples.copy(), serials))
+            snapshots.append(_snapshot(time, view, samples.copy(), serials))
         while len(snapshots) > 2 and time - snapshots[0].time > _LONG_AGO_S:
             snapshots.popleft()
 
     def evidence(
-        self, time: float, measurement: Measurement, samples: NDArray[np.float32], serials: NDArray[np.int64]
+        self, time: float, view: FrameView, samples: NDArray[np.float32], serials: NDArray[np.int64]
     ) -> Floats:
         """The share of each body's readings that show motion, or NaN where no scan tells."""
-        view = measurement.view
-        assert view is not None
+        assert view.scan is not None
+        sensor = view.scan.sensor
+        now = _snapshot(time, view, samples, serials)
         evidence = np.full(len(serials), np.nan)
-        up = view.up.tolist()
-        level = [each for each in self._snapshots if each.time < time and math.dist(each.up.tolist(), up) < _MOST_TILT]
+        level = [each for each in self._snapshots if each.time < time and math.dist(each.up, now.up) < _MOST_TILT]
         usable = [each for each in level if time - each.time >= _SHORT_AGO_S] or level[:1]
-        noise = view.sensor.noise_m, view.sensor.noise_per_m2
-        points = samples.reshape(-1, 3)
-        for snapshot in usable[:1] + usable[1:][-1:]:
-            earlier, has_earlier = _earlier_samples(snapshot.samples, snapshot.serials, serials)
-            arrived = _shares(
-                snapshot.ranges.clearance(points),
-                snapshot.field_of_view.clearance(points),
-                samples,
-                measurement.eye,
-                *noise,
-            )
-            points_then = earlier.reshape(-1, 3)
-            left = _shares(
-                view.ranges.clearance(points_then),
-                measurement.field_of_view.clearance(points_then),
-                earlier,
-                measurement.eye,
-                *noise,
-            )
-            _raise_evidence(evidence, arrived, left, has_earlier)
+        for then in usable[:1] + usable[1:][-1:]:
+            _raise_evidence(evidence, then, now, view.eye, sensor.noise_m, sensor.noise_per_m2)
         return evidence
 
 
+def _snapshot(time: float, view: FrameView, samples: NDArray[np.float32], serials: NDArray[np.int64]) -> _Snapshot:
+    assert view.scan is not None
+    return _Snapshot(time, tuple(view.scan.up.tolist()), view.scan.ranges, view.field_of_view, samples, serials)
+
+
 @compiled
+def _raise_evidence(
+    evidence: Floats, then: _Snapshot, now: _Snapshot, eye: Floats, noise_m: float, noise_per_m2: float
+) -> None:
+    """Open space gives no reading, and neither does a hole. So that counts only if a body both came and went."""
+    earlier, has_earlier = _earlier_samples(then.samples, then.serials, now.serials)
+    arrived = _shares(then, now.samples, eye, noise_m, noise_per_m2)
+    left = _shares(now, earlier, eye, noise_m, noise_per_m2)
+    for number in range(len(evidence)):
+        has_both = has_earlier[number] and not math.isnan(arrived[number, 1] + left[number, 1])
+        both = min(arrived[number, 1], left[number, 1]) if has_both else np.nan
+        for share in (arrived[number, 0], left[number, 0], both):
+            if share > evidence[number] or math.isnan(evidence[number]):
+                evidence[number] = share
+
+
+@compiled_helper
 def _earlier_samples(
     samples: NDArray[np.float32], serials: NDArray[np.int64], wanted: NDArray[np.int64]
 ) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
@@ -111,45 +110,31 @@ def _earlier_samples(
     return found, is_found
 
 
-@compiled
-def _shares(
-    clearance: NDArray[np.float32],
-    in_view: NDArray[np.float32],
-    samples: NDArray[np.float32],
-    eye: Floats,
-    noise_m: float,
-    noise_per_m2: float,
-) -> Floats:
+@compiled_helper
+def _shares(scan: _Snapshot, samples: NDArray[np.float32], eye: Floats, noise_m: float, noise_per_m2: float) -> Floats:
     """For each body, the share of its samples that a scan saw free, and that with those in open space. NaN for few."""
     count = samples.shape[1]
     shares = np.full((len(samples), 2), np.nan)
     for number in range(len(samples)):
+        points = samples[number]
+        past = clearance(scan.ranges, points, False)
         read = 0
         free = 0
-        unread = 0
         for sample in range(count):
-            index = number * count + sample
-            squared = (samples[number, sample, 0] - eye[0]) ** 2 + (samples[number, sample, 1] - eye[1]) ** 2
+            squared = (points[sample, 0] - eye[0]) ** 2 + (points[sample, 1] - eye[1]) ** 2
             margin = _MARGIN_M + _MARGIN_SHARE * math.sqrt(squared) + 2 * (noise_m + noise_per_m2 * squared)
-            read += not math.isnan(clearance[index])
-            free += clearance[index] > margin
-            unread += math.isnan(clearance[index]) and not math.isnan(in_view[index])
+            read += not math.isnan(past[sample])
+            free += past[sample] > margin
+        unread = 0
+        if read < count:
+            in_view = clearance(scan.field_of_view, points, False)
+            for sample in range(count):
+                unread += math.isnan(past[sample]) and not math.isnan(in_view[sample])
         if 3 * read >= count:
             shares[number, 0] = free / read
         if 3 * (read + unread) >= count:
             shares[number, 1] = (free + unread) / (read + unread)
     return shares
-
-
-@compiled
-def _raise_evidence(evidence: Floats, arrived: Floats, left: Floats, has_earlier: NDArray[np.bool_]) -> None:
-    """Open space gives no reading, and neither does a hole. So that counts only if a body both came and went."""
-    for number in range(len(evidence)):
-        has_both = has_earlier[number] and not math.isnan(arrived[number, 1] + left[number, 1])
-        both = min(arrived[number, 1], left[number, 1]) if has_both else np.nan
-        for share in (arrived[number, 0], left[number, 0], both):
-            if share > evidence[number] or math.isnan(evidence[number]):
-                evidence[number] = share
 
 
 class PoseJump(NamedTuple):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Objects, Points, Records
-from tkdnn_ros.perception.range_image import RangeImage
+from tkdnn_ros.perception.range_image import RangeImage, clearance
 
 MAX_OBJECTS = 1000
 
@@ -158,7 +158,7 @@ class ObjectFilter:
         """Takes the footprints off the obstacles where a scan sees through the objects that its frame lacks."""
         rows, probes = _probe_missing(self._states[: self._count], camera, time)
         if len(rows):
-            _vacate(self._states, rows, ranges.clearance(probes))
+            _vacate(self._states, rows, clearance(ranges, probes, False))
 
     def mark_moving(self, bodies: Records, rows: Indices) -> None:
         """Tells each body whether its object moves."""

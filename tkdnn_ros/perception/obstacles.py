@@ -7,8 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.frame_view import FrameView
 from tkdnn_ros.perception.measurement import Measurement
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
+from tkdnn_ros.perception.range_image import clearance
 from tkdnn_ros.perception.readings import DEPTH_CAMERA
 
 SPACING_M = 0.04
@@ -59,12 +61,12 @@ _UNDER_VIEW_S = 10.0  # a dog that has gone under the view may well be in the wa
 
 def measured_columns(measurement: Measurement, only_boxed: bool) -> Records:
     """A `COLUMN` for each cell of a frame's scan."""
-    assert measurement.view is not None
-    cells, _, sizes = measurement.view.clusters
+    view = measurement.view
+    assert view.scan is not None
+    cells, _, sizes = view.scan.in_ground.clusters
     columns = np.empty(len(cells), COLUMN)
-    least = measurement.view.sensor.least_readings
-    count = _fill_columns(cells, sizes, least, only_boxed, measurement.bodies, measurement.geometry.ground, columns)
-    return columns[:count]
+    least = view.scan.sensor.least_readings
+    return columns[: _fill_columns(cells, sizes, least, only_boxed, measurement.bodies, view.geometry.ground, columns)]
 
 
 @compiled
@@ -199,16 +201,16 @@ def _line(points: Points, x: float, y: float, z: float, dx: float, dy: float, sp
     return steps
 
 
-def sight_lines(frustums: Records, measurement: Measurement, highest_m: float) -> Points:
+def sight_lines(frustums: Records, view: FrameView, highest_m: float) -> Points:
     """Points along the lower edge of boxes that cannot be ranged, for as far as that is low enough to be hit."""
     normals = frustums["normals"]
     corners = np.stack([np.cross(normals[:, 0], normals[:, 1]), np.cross(normals[:, 3], normals[:, 0])])
     corners /= np.linalg.norm(corners, axis=2, keepdims=True)
     corners *= np.sign((corners * frustums["centre"]).sum(axis=2, keepdims=True))
     directions = np.concatenate([*corners, corners.mean(axis=0)])
-    ground = measurement.geometry.ground
+    ground = view.geometry.ground
     distances = np.arange(_NEAREST_SIGHT_M, _FARTHEST_SIGHT_M, SPACING_M)[:, None, None]
-    points = (measurement.eye + distances * (directions @ ground[:3, :3].T)).reshape(-1, 3)
+    points = (view.eye + distances * (directions @ ground[:3, :3].T)).reshape(-1, 3)
     heights = (points - ground[:3, 3]) @ ground[:3, 2]
     return points[(heights > 0) & (heights < highest_m)].astype(np.float32)
 
@@ -237,30 +239,30 @@ class ObstacleMemory:
         """Takes over what a camera's last frame showed, since that camera has stopped."""
         self._columns["camera"][self._columns["camera"] == camera] = -1
 
-    def update(self, camera: int, time: float, seen: Records, measurement: Measurement, radius_m: float) -> None:
+    def update(self, camera: int, time: float, seen: Records, view: FrameView, radius_m: float) -> None:
         """Takes the columns of one frame, and keeps all within a radius of the robot."""
-        geometry = measurement.geometry
         columns = np.empty(len(self._columns) + len(seen), COLUMN)
-        count, missed = _merge(self._columns, seen, camera, time, geometry.ground, radius_m, columns)
-        view = measurement.view
-        origin = measurement.eye if view is None else view.origin
-        probes = _probes(columns, missed, origin, geometry.pose)
-        in_view = measurement.field_of_view.clearance(probes)
-        # With one camera alone, a place in view that has no box is free.
-        clearance = in_view if view is None else view.ranges.clearance(probes, is_strict=True)
-        sensor = DEPTH_CAMERA if view is None else view.sensor
-        limits = sensor.noise_m, sensor.noise_per_m2, sensor.blind_m
+        count, missed = _merge(self._columns, seen, camera, time, view.geometry.ground, radius_m, columns)
         step_s = min(max(time - self._times.get(camera, time), 0.0), _LONGEST_STEP_S)
         self._times[camera] = time
-        count = _drop_free(columns[:count], missed, clearance, in_view, time, step_s, origin, limits)
+        if len(missed):
+            scan = view.scan
+            sensor = scan.sensor if scan else DEPTH_CAMERA
+            limits = sensor.noise_m, sensor.noise_per_m2, sensor.blind_m
+            origin = scan.origin if scan else view.eye
+            probes = _probes(columns, missed, origin, view.geometry.pose)
+            in_view = clearance(view.field_of_view, probes, False)
+            # With one camera alone, a place in view that has no box is free.
+            past = clearance(scan.ranges, probes, True) if scan else in_view
+            count = _drop_free(columns[:count], missed, past, in_view, time, step_s, origin, limits)
         self._columns = columns[:count]
 
 
-def in_view(columns: Records, measurement: Measurement) -> Records:
+def in_view(columns: Records, view: FrameView) -> Records:
     """Those columns that the camera could see free from where it is."""
-    probes = _probes(columns, np.arange(len(columns), dtype=np.int32), measurement.eye, measurement.geometry.pose)
-    clearance = measurement.field_of_view.clearance(probes).reshape(-1, _PROBES)
-    return columns[np.isfinite(clearance[:, :_AHEAD]).any(axis=1)]
+    probes = _probes(columns, np.arange(len(columns), dtype=np.int32), view.eye, view.geometry.pose)
+    past = clearance(view.field_of_view, probes, False).reshape(-1, _PROBES)
+    return columns[np.isfinite(past[:, :_AHEAD]).any(axis=1)]
 
 
 def move_columns(columns: Records, motion: Floats) -> None:
@@ -276,7 +278,7 @@ def move_columns(columns: Records, motion: Floats) -> None:
 def _merge(
     old: Records, seen: Records, camera: int, time: float, robot: Floats, radius_m: float, columns: Records
 ) -> tuple[int, Indices]:
-    """Joins the old and the new columns near the robot. Returns their number, and those that were not seen again."""
+    """Joins the old and the new columns near the robot. Returns their number, and those that no camera still shows."""
     half = int(radius_m / _MEMORY_CELL_M) + 2 + _HANDOVER_CELLS
     side = 2 * half + 1
     first_x = math.floor(robot[0, 3] / _MEMORY_CELL_M) - half
@@ -310,9 +312,9 @@ def _merge(
             kept.lapses = time + _BESIDE_VIEW_S
             is_fresh[count] = True
         else:
-            missed[missed_count] = count
-            missed_count += 1
             kept.camera = -1 if kept.camera == camera else kept.camera
+            missed[missed_count] = count
+            missed_count += kept.camera < 0
         count += 1
         grid[place] = count
     for number in range(len(old)):
@@ -372,7 +374,7 @@ def _probes(columns: Records, rows: Indices, origin: Floats, pose: Floats) -> Po
 def _drop_free(
     columns: Records,
     missed: Indices,
-    clearance: NDArray[np.float32],
+    past: NDArray[np.float32],
     in_view: NDArray[np.float32],
     time: float,
     step_s: float,
@@ -383,16 +385,14 @@ def _drop_free(
     noise_m, noise_per_m2, blind_m = limits
     for number in range(len(missed)):
         column = columns[missed[number]]
-        if column.camera >= 0:
-            continue
         first = _PROBES * number
         squared = (column.x - origin[0]) ** 2 + (column.y - origin[1]) ** 2
         margin = _FREE_M + 2 * (noise_m + noise_per_m2 * squared)
         is_there = is_free = is_hidden = is_in_view = False
         for probe in range(first, first + _AHEAD):
-            is_there |= abs(clearance[probe]) <= margin
-            is_free |= clearance[probe] > margin
-            is_hidden |= clearance[probe] < -margin
+            is_there |= abs(past[probe]) <= margin
+            is_free |= past[probe] > margin
+            is_hidden |= past[probe] < -margin
             is_in_view |= not math.isnan(in_view[probe])
         is_ahead = not math.isnan(in_view[first + _AHEAD])
         if is_there or is_hidden:

@@ -22,16 +22,8 @@ class RangeImage(NamedTuple):
     ranges: NDArray[np.float32]
     from_target: Floats
     """The 4 x 4 matrix that takes points of the target frame to the sensor's origin and the camera's axes."""
-    gap: int = 1
+    gap: int
     """How many rows apart its readings may lie."""
-
-    def clearance(self, points: Points, is_strict: bool = False) -> NDArray[np.float32]:
-        """How far the sensor saw past each of N x 3 points of the target frame.
-
-        That is about 0 for a point on a surface, negative for a hidden one, and NaN where the sensor had no reading.
-        The ground hides nothing, unless `is_strict`. Then rays must also have passed both above and below a point.
-        """
-        return _clearance(self.ranges, self.from_target, self.gap, points, is_strict)
 
 
 def shape_for(directions: Floats, margin: float) -> tuple[int, int]:
@@ -59,12 +51,16 @@ def nearest_ranges(points: Coordinates, is_ground: NDArray[np.bool_], shape: tup
 
 
 @compiled
-def _clearance(
-    ranges: NDArray[np.float32], to_sensor: Floats, gap: int, points: Points, is_strict: bool
-) -> NDArray[np.float32]:
-    clearance = np.empty(len(points), np.float32)
+def clearance(image: RangeImage, points: Points, is_strict: bool) -> NDArray[np.float32]:
+    """How far a sensor saw past each of N x 3 points of the target frame.
+
+    That is about 0 for a point on a surface, negative for a hidden one, and NaN where the sensor had no reading.
+    The ground hides nothing, unless `is_strict`. Then rays must also have passed both above and below a point.
+    """
+    ranges, to_sensor, gap = image
+    past = np.empty(len(points), np.float32)
     for index in range(len(points)):
-        clearance[index] = np.nan
+        past[index] = np.nan
         a = points[index, 0]
         b = points[index, 1]
         c = points[index, 2]
@@ -86,8 +82,8 @@ def _clearance(
                 below = _nearest_in_row(ranges, row + step, column, is_strict)
         nearest = min(level, above, below)
         if nearest < np.inf and (level < np.inf or max(above, below) < np.inf or not is_strict):
-            clearance[index] = nearest - distance
-    return clearance
+            past[index] = nearest - distance
+    return past
 
 
 @compiled_helper

@@ -12,8 +12,8 @@ from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.class_sizes import class_sizes
+from tkdnn_ros.perception.frame_view import ImageRegion
 from tkdnn_ros.perception.fusion import CameraFrameInput, Classes, Fusion, warm_up
-from tkdnn_ros.perception.measurement import ImageRegion
 from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.perception.scans import FrameGeometry
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage

@@ -1,0 +1,217 @@
+"""What one frame's geometry shows without its boxes: the camera's view, and the ground and clusters of its scan."""
+
+import math
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.images.view import IgnoreMask
+from tkdnn_ros.perception.camera_model import CameraModel
+from tkdnn_ros.perception.clusters import Clusters, find_clusters
+from tkdnn_ros.perception.compiled import compiled
+from tkdnn_ros.perception.footprints import ViewPoints
+from tkdnn_ros.perception.ground import Coordinates
+from tkdnn_ros.perception.objects import Floats, Points
+from tkdnn_ros.perception.range_image import RangeImage, nearest_ranges, shape_for
+from tkdnn_ros.perception.ranging import camera_position
+from tkdnn_ros.perception.readings import HeightBand, Readings, SensorModel, read_scan, transformed
+from tkdnn_ros.perception.scans import FrameGeometry
+
+_STEEPEST_GROUND = math.cos(math.radians(60))
+_VIEW_SAMPLES = 400  # along each side: enough to leave no gap in a range image
+_RING_GAP = 4
+_NOTHING_IGNORED = np.zeros((0, 0), bool)
+_PARALLAX = 0.15  # radians by which what a camera sees may lie further out for its sensor
+
+
+class ImageRegion(NamedTuple):
+    """The part of an image in which things count."""
+
+    box: tuple[int, int, int, int]
+    """Left, top, right and bottom."""
+    ignore: IgnoreMask | None = None
+
+
+class Projection:
+    """From the ground frame to the pixels of a camera's region."""
+
+    def __init__(self, camera: CameraModel, pose: Floats, eye: Floats, region: ImageRegion) -> None:
+        self.camera = camera
+        self._box = region.box
+        self._ignored = region.ignore.pixels(camera.width, camera.height) if region.ignore else _NOTHING_IGNORED
+        self._matrix = camera.rotation @ _axes_at(pose, eye)[:3]
+        if camera.lens.is_ideal:
+            self._matrix = camera.matrix @ self._matrix
+
+    def pixels(self, points: Coordinates) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+        """The columns and rows. A column is NaN outside the region, and on its mask."""
+        homogeneous = transformed(points, self._matrix)
+        if not self.camera.lens.is_ideal:
+            with np.errstate(all="ignore"):
+                homogeneous[:2] = self.camera.columns_and_rows(*homogeneous)
+            homogeneous[2] = 1
+        return _inside_region(homogeneous, *self._box, self._ignored)
+
+
+class ScanInGround(NamedTuple):
+    """What the boxes of a frame are measured on, in the ground frame."""
+
+    points: ViewPoints
+    clusters: Clusters
+    ranges: RangeImage
+    origin: Floats
+    reach_m: float
+    sample_area_px: float
+    """How much of the image one reading stands for, or 0 where that is not known."""
+    noise_m: float
+    noise_per_m2: float
+
+
+class SensorView(NamedTuple):
+    """What a depth image or a cloud adds to a frame. All but `in_ground` is in the target frame."""
+
+    sensor: SensorModel
+    stamp_ns: int
+    ranges: RangeImage
+    up: Floats
+    """The normal of the fitted ground."""
+    origin: Floats
+    in_ground: ScanInGround
+    projection: Projection
+
+
+class FrameView(NamedTuple):
+    """All of one frame that does not wait for its boxes. It serves once, since those mark its clusters."""
+
+    geometry: FrameGeometry
+    region: ImageRegion
+    pose_in_ground: Floats
+    """Of the camera's optical frame."""
+    eye_in_ground: Floats
+    eye: Floats
+    """The camera's position in the target frame."""
+    field_of_view: RangeImage
+    """It has a reading in each direction that the camera sees."""
+    scan: SensorView | None
+
+
+def view_frame(geometry: FrameGeometry, region: ImageRegion, band: HeightBand) -> FrameView:
+    """Fits the ground of a frame's scan, and clusters what stands on it. Raises `GeometryError`."""
+    camera = geometry.camera
+    ground = geometry.ground
+    if not ground[2, 2] > _STEEPEST_GROUND:
+        raise GeometryError(
+            "not_upright",
+            "the z axes of target_frame and ground_frame are over 60 degrees apart. Name frames whose z points up.",
+        )
+    from_target = inverse_pose(ground)
+    pose = from_target @ geometry.pose
+    eye = camera_position(camera, pose)
+    in_view = _field_of_view(camera, region.box)
+    field_of_view = RangeImage(in_view, _axes_at(pose, eye) @ from_target, 1)
+    scan = None
+    if geometry.scan:
+        readings = read_scan(geometry.scan, from_target, pose, band)
+        projection = Projection(camera, pose, eye, region)
+        in_ground = _cluster(readings, projection, pose, in_view.shape)
+        scan = SensorView(
+            sensor=readings.sensor,
+            stamp_ns=geometry.scan.stamp_ns,
+            ranges=in_ground.ranges._replace(from_target=in_ground.ranges.from_target @ from_target),
+            up=ground[:3, :3] @ (-readings.plane[0], -readings.plane[1], 1),
+            origin=ground[:3, :3] @ readings.origin + ground[:3, 3],
+            in_ground=in_ground,
+            projection=projection,
+        )
+    return FrameView(geometry, region, pose, eye, camera_position(camera, geometry.pose), field_of_view, scan)
+
+
+def _cluster(readings: Readings, projection: Projection, pose: Floats, shape: tuple[int, int]) -> ScanInGround:
+    sensor = readings.sensor
+    to_sensor = _axes_at(pose, readings.origin)
+    nearest = nearest_ranges(transformed(readings.points, to_sensor), readings.is_ground, shape)
+    above = (~readings.is_ground).nonzero()[0]
+    points, coordinates, heights, is_in_band = _take(readings.points, readings.heights, readings.is_in_band, above)
+    columns, rows = projection.pixels(coordinates)
+    is_in_band &= np.isfinite(columns)
+    clusters = find_clusters(points, heights, is_in_band, readings.origin, sensor.cell_m)
+    matrix = projection.camera.matrix
+    return ScanInGround(
+        points=ViewPoints(points, heights, columns, rows, clusters.cell_of),
+        clusters=clusters,
+        ranges=RangeImage(nearest, to_sensor, _RING_GAP if sensor.has_rings else 1),
+        origin=readings.origin,
+        reach_m=float(readings.band.reach_m),
+        sample_area_px=float(readings.sample_angle**2 * matrix[0, 0] * matrix[1, 1]),
+        noise_m=sensor.noise_m,
+        noise_per_m2=sensor.noise_per_m2,
+    )
+
+
+@compiled
+def inverse_pose(pose: Floats) -> Floats:
+    """The inverse of a rigid motion's 4 x 4 matrix."""
+    inverse = np.zeros((4, 4))
+    inverse[3, 3] = 1
+    for row in range(3):
+        for column in range(3):
+            inverse[row, column] = pose[column, row]
+            inverse[row, 3] -= pose[column, row] * pose[column, 3]
+    return inverse
+
+
+@compiled
+def _axes_at(pose: Floats, origin: Floats) -> Floats:
+    """The matrix into a frame that has a pose's axes, and another origin."""
+    moved = pose.copy()
+    for axis in range(3):
+        moved[axis, 3] = origin[axis]
+    return inverse_pose(moved)
+
+
+@lru_cache(maxsize=64)
+def _field_of_view(camera: CameraModel, box: tuple[int, int, int, int]) -> NDArray[np.float32]:
+    columns = np.linspace(box[0], box[2] - 1, _VIEW_SAMPLES)
+    rows = np.linspace(box[1], box[3] - 1, _VIEW_SAMPLES)
+    directions = camera.directions(np.stack(np.meshgrid(columns, rows), axis=-1).reshape(-1, 2))
+    shape = shape_for(directions, _PARALLAX)
+    return nearest_ranges(np.ascontiguousarray(directions.T, np.float32), np.ones(len(directions), bool), shape)
+
+
+@compiled
+def _inside_region(
+    homogeneous: Coordinates, left: int, top: int, right: int, bottom: int, ignored: NDArray[np.bool_]
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    columns = np.empty(homogeneous.shape[1], np.float32)
+    rows = np.empty(len(columns), np.float32)
+    for index in range(len(columns)):
+        column = homogeneous[0, index] / homogeneous[2, index]
+        row = homogeneous[1, index] / homogeneous[2, index]
+        is_inside = (column >= left - 0.5) & (column < right - 0.5) & (row >= top - 0.5) & (row < bottom - 0.5)
+        columns[index] = column if is_inside & (homogeneous[2, index] > 0) else np.float32(np.nan)
+        rows[index] = row
+    for index in range(len(columns) if len(ignored) else 0):
+        if not math.isnan(columns[index]) and ignored[int(rows[index] + 0.5), int(columns[index] + 0.5)]:
+            columns[index] = np.nan
+    return columns, rows
+
+
+@compiled
+def _take(
+    points: Coordinates, heights: NDArray[np.float32], flags: NDArray[np.bool_], indices: NDArray[np.intp]
+) -> tuple[Points, Coordinates, NDArray[np.float32], NDArray[np.bool_]]:
+    """Some of the points, both as N x 3 and as 3 x N, with their heights and flags."""
+    by_point = np.empty((len(indices), 3), np.float32)
+    by_axis = np.empty((3, len(indices)), np.float32)
+    kept_heights = np.empty(len(indices), np.float32)
+    kept_flags = np.empty(len(indices), np.bool_)
+    for number in range(len(indices)):
+        index = np.uint64(indices[number])
+        for axis in range(3):
+            by_point[number, axis] = by_axis[axis, number] = points[axis, index]
+        kept_heights[number] = heights[index]
+        kept_flags[number] = flags[index]
+    return by_point, by_axis, kept_heights, kept_flags
