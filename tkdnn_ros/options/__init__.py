@@ -148,6 +148,14 @@ class Options:
         "What decodes a camera's JPEG. auto takes the GPU's JPEG hardware, if any. cpu_scaled shrinks it.",
     )
     task: str | None = _option(None, choice(*TASKS), "What an ONNX model gives, if the file does not say.")
+    reid_model: str | None = _option(
+        None, TEXT, "A model of task embed, by which tracks and objects keep their ids. It implies track."
+    )
+    reid_classes: tuple[str, ...] = _option(("person",), NAMES, "The classes that reid_model tells apart.")
+    classifier: str | None = _option(
+        None, TEXT, "A model of task classify, which gives each track an attribute. It implies track."
+    )
+    classifier_classes: tuple[str, ...] = _option((), NAMES, "The classes that the classifier sees; empty for all.")
 
     def given(self) -> dict[str, Any]:
         """The values that it was made with. For the others, a model file's defaults beat those shown here."""
@@ -260,17 +268,9 @@ class PipelineOptions:
     frozen_s: float = _option(
         2.0, number_in(0, 3600), "A picture that stays the same for longer is frozen; 0 is off.", **_LIVE_BY_CAMERA
     )
-    reid_model: str | None = _option(
-        None, TEXT, "A model of task embed, by which tracks and objects keep their ids. It implies track."
-    )
-    reid_classes: tuple[str, ...] = _option(("person",), NAMES, "The classes that reid_model tells apart.")
     reid_memory_s: float = _option(
         30.0, number_in(0, 3600), "How long one that is out of sight can return with its id."
     )
-    classifier: str | None = _option(
-        None, TEXT, "A model of task classify, which gives each track an attribute. It implies track."
-    )
-    classifier_classes: tuple[str, ...] = _option((), NAMES, "The classes that the classifier sees; empty for all.")
 
 
 def declared(group: type[Any]) -> dict[str, Option]:

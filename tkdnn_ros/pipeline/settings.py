@@ -49,6 +49,9 @@ class PipelineConfig:
     cameras: dict[str, CameraConfig]
     pipeline: PipelineOptions
     node: NodeOptions
+    detector: Options
+    are_stills: bool = False
+    """Whether the frames are separate images, so that a second model implies no tracking."""
 
     @property
     def locating(self) -> list[str]:
@@ -69,7 +72,8 @@ class PipelineConfig:
     @property
     def is_tracking(self) -> bool:
         """Whether boxes get ids."""
-        return bool(self.pipeline.track or self.pipeline.reid_model or self.pipeline.classifier or self.locating)
+        has_second_model = self.detector.reid_model or self.detector.classifier
+        return bool(self.pipeline.track or self.locating or (has_second_model and not self.are_stills))
 
 
 class Settings:
@@ -154,11 +158,10 @@ class Settings:
         `model` and `options` are from `load_model`. `full_topic` is for a node, which may remap topics.
         """
         locates = any(self._of_camera(self.pipeline_options, camera).locate != "off" for camera in cameras)
-        stages = self.pipeline_options
-        if model.head.is_dense and (stages.track or stages.reid_model or stages.classifier or locates):
+        if model.head.is_dense and (self.pipeline_options.track or locates):
             raise TkdnnError(
                 f"{model.name} is a {model.head.task} model, which finds no objects to track or locate. "
-                "Leave track and locate out, and reid_model and classifier too, or run a detector in a second node."
+                "Leave track and locate out, or run a detector in a second node."
             )
         shared = InferenceConfig(model, options)
         configs = {}
@@ -178,7 +181,7 @@ class Settings:
             node = self._of_camera(self.node_options, camera)
             geometry = CameraTopics.of(camera, pipeline, full_topic or self.full_topic)
             configs[camera.name] = CameraConfig(camera, own, pipeline, node, inference, geometry)
-        return PipelineConfig(configs, self.pipeline_options, self.node_options)
+        return PipelineConfig(configs, self.pipeline_options, self.node_options, options)
 
     def _of_camera(self, options: T, camera: Camera) -> T:
         """Options of any group, with this camera's own values in place of the shared ones."""
