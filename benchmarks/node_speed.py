@@ -32,7 +32,6 @@ from tkdnn_ros.node.topic_source import share_out
 from tkdnn_ros.options import Options, declared
 
 _MAX_BATCH = 8  # for every case, so that one engine serves them all
-_FLOOR_S = 2.0
 _FLOOR_WARM_UP_S = 1.0
 _LAST_RESULTS_S = 0.4
 _LEAST_SHARE_SENT = 0.99
@@ -109,8 +108,7 @@ def results_of(case):
     results = [(f"{name}/detections", DETECTIONS) for name in names]
     others = [("/diagnostics", TIMING)]
     if case.depth_size:
-        results.append(("/detector/objects", OBJECTS))
-        others.append(("/detector/obstacles", CLOUD))
+        results += [("/detector/objects", OBJECTS), ("/detector/obstacles", CLOUD)]
     if case.is_watched:
         others += [(f"{name}/annotated/compressed", COMPRESSED_IMAGE) for name in names]
     return [results, others]
@@ -199,6 +197,9 @@ def node_figures(case, args, sent, arrivals, last, used):
     }
     if case.depth_size:
         figures |= object_figures(sent, boxes, arrivals["/detector/objects"])
+        stamps = {stamp for camera in sent for stamp in camera}
+        obstacles = [each for each in arrivals["/detector/obstacles"] if each.stamp_ns in stamps]
+        figures |= percentiles("obstacles_age", ages_ms(obstacles))
     if case.is_watched:
         previews = of_cameras(sent, arrivals, "/detector/cam{}/annotated/compressed")
         figures["frames_annotated"] = sum(map(len, previews)) / max(1, len(boxes))
@@ -227,9 +228,10 @@ def measure(report, case, args, boxes):
             finally:
                 report({"log": node.log.splitlines()[-40:]})
         report({"pid": None})
-        sent, arrivals, _, used = run(cameras, floor, floor.process.pid, args.rate, _FLOOR_WARM_UP_S, _FLOOR_S)
-        by_camera = of_cameras(sent, arrivals, streams[0].topic("{}"))
-        report({"floor": frame_figures(sent, by_camera, used, "age")})
+        if args.floor:
+            sent, arrivals, _, used = run(cameras, floor, floor.process.pid, args.rate, _FLOOR_WARM_UP_S, args.floor)
+            by_camera = of_cameras(sent, arrivals, streams[0].topic("{}"))
+            report({"floor": frame_figures(sent, by_camera, used, "age")})
         for camera in cameras:  # so that they end side by side
             camera.link.send(None)
 
@@ -297,6 +299,7 @@ def main():
     parser.add_argument("--rate", type=float, default=30)
     parser.add_argument("--seconds", type=float, default=5, help="How long each case is measured.")
     parser.add_argument("--warm-up", type=float, default=4, help="How long the cameras run before that.")
+    parser.add_argument("--floor", type=float, default=2, help="How long its floor is measured. 0 leaves that out.")
     parser.add_argument("--start-limit", type=float, default=180, help="The seconds that a build or a start may take.")
     parser.add_argument("--json", type=Path, help="A file for all figures, written after each case.")
     args = parser.parse_args()

@@ -93,6 +93,8 @@ class FrameView(NamedTuple):
     eye_in_ground: Floats
     eye: Floats
     """The camera's position in the target frame."""
+    blind_m: float
+    """How far from the robot the ground comes into view."""
     field_of_view: RangeImage
     """It has a reading in each direction that the camera sees."""
     scan: SensorView | None
@@ -126,7 +128,23 @@ def view_frame(geometry: FrameGeometry, region: ImageRegion, band: HeightBand) -
             in_ground=in_ground,
             projection=projection,
         )
-    return FrameView(geometry, region, pose, eye, camera_position(camera, geometry.pose), field_of_view, scan)
+    eye_in_target = camera_position(camera, geometry.pose)
+    blind_m = _blind_range(_edge_directions(camera, region.box), pose, eye)
+    return FrameView(geometry, region, pose, eye, eye_in_target, blind_m, field_of_view, scan)
+
+
+@lru_cache(maxsize=64)
+def _edge_directions(camera: CameraModel, box: tuple[int, int, int, int]) -> Floats:
+    left, top, right, bottom = box
+    x = (left + right) / 2
+    y = (top + bottom) / 2
+    return camera.directions([(left, y), (right - 1, y), (x, top), (x, bottom - 1)])
+
+
+def _blind_range(edges: Floats, pose: Floats, eye: Floats) -> float:
+    x, y, height = eye.tolist()
+    sinking = max(-min((edges @ pose[2, :3]).tolist()), 0.01)
+    return height * math.sqrt(max(1 - sinking**2, 0)) / sinking + math.hypot(x, y)
 
 
 def _cluster(readings: Readings, projection: Projection, pose: Floats, shape: tuple[int, int]) -> ScanInGround:

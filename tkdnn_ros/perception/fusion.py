@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache, lru_cache
+from functools import cache
 from itertools import count
 from typing import NamedTuple
 
@@ -268,24 +268,10 @@ def _footprints(bodies: Records) -> Floats:
 
 
 def _memory_radius(view: FrameView) -> float:
-    """How far from the robot the ground, and so whatever is low, leaves a camera's view."""
+    """How far from the robot what is low can have left a camera's view."""
     if view.scan and view.scan.sensor.has_rings:  # a lidar may lose it sooner than the camera
         return _MOST_MEMORY_M
-    geometry = view.geometry
-    up = geometry.ground[:3, 2]
-    offset = view.eye - geometry.ground[:3, 3]
-    rises = _edge_directions(geometry.camera, view.region.box) @ (up @ geometry.pose[:3, :3])
-    sinking = max(-min(rises.tolist()), 0.01)
-    blind_m = float(offset @ up) * math.sqrt(max(1 - sinking**2, 0)) / sinking
-    return min(max(blind_m + math.hypot(offset[0], offset[1]) + 0.5, _LEAST_MEMORY_M), _MOST_MEMORY_M)
-
-
-@lru_cache(maxsize=64)
-def _edge_directions(camera: CameraModel, box: tuple[int, int, int, int]) -> Floats:
-    left, top, right, bottom = box
-    x = (left + right) / 2
-    y = (top + bottom) / 2
-    return camera.directions([(left, y), (right - 1, y), (x, top), (x, bottom - 1)])
+    return min(max(view.blind_m + 0.5, _LEAST_MEMORY_M), _MOST_MEMORY_M)
 
 
 @cache

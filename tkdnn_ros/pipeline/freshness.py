@@ -77,6 +77,11 @@ class Freshness:
         """The usual time between a camera's frames, or 0 before its second."""
         return self._clocks[camera].interval_s
 
+    def is_next(self, camera: str, stamp_ns: int) -> bool:
+        """Whether a stamp follows a camera's last so closely that `check_stamp` will believe it."""
+        clock = self._clocks[camera]
+        return 0 < stamp_ns - clock.stamp_ns <= clock.timeout_s * 1e9
+
     def check_stamp(self, camera: str, stamp_ns: int, arrival: float) -> bool:
         """Takes each frame's stamp once. Raises `GeometryError` if it cannot be believed.
 

@@ -129,6 +129,13 @@ class Geometry:
         calibration = self._calibrations.get(self.cameras[camera].info)
         return calibration.cdr if calibration else None
 
+    def has_scan(self, camera: str, stamp_ns: int) -> bool:
+        """Whether a camera's sensor has sent the scan that a frame of this stamp would wait for."""
+        source = self.cameras[camera].ranges
+        with self._lock:
+            history = source and self._sensors[source].history
+            return bool(history and history.has_reached(stamp_ns))
+
     def of_frame(
         self, camera: str, header: Header, size: tuple[int, int], options: PipelineOptions, may_wait: bool
     ) -> FrameGeometry:

@@ -1,26 +1,32 @@
 """The stage that places each frame in metres, and gives a scene for each batch."""
 
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.detector import Detector
-from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.errors import BadFrameError, GeometryError
+from tkdnn_ros.messages.results import Header
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.class_sizes import class_sizes
-from tkdnn_ros.perception.frame_view import ImageRegion
-from tkdnn_ros.perception.fusion import CameraFrameInput, Classes, Fusion, warm_up
+from tkdnn_ros.perception.frame_view import FrameView, ImageRegion
+from tkdnn_ros.perception.fusion import CameraFrameInput, Classes, Fusion, look, warm_up
 from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.perception.scans import FrameGeometry
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage
 from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.geometry import Geometry
+from tkdnn_ros.pipeline.geometry_topics import GEOMETRY_TIMEOUT_S
+from tkdnn_ros.pipeline.settings import CameraConfig
+from tkdnn_ros.sources import InputFrame
 
 _MAX_WAITING = 16
+_MAX_COMING = 3
+_OVERLOAD_S = 1.0
 
 _STILL_S = 0.25
 _STILL_POSE = 0.1  # metres, and about as many radians
@@ -60,6 +66,95 @@ class Synchroniser:
         return min((each.deadline for each in self._waiting if each.frame.camera.name in cameras), default=math.inf)
 
 
+@dataclass(slots=True, eq=False)
+class _ComingFrame:
+    """A frame whose boxes are still to come."""
+
+    header: Header
+    size: tuple[int, int]
+    config: CameraConfig
+    deadline: float
+    is_tried: bool = False
+    is_done: bool = False
+    view: FrameView | None = None
+
+
+class Lookahead:
+    """Fits the ground and finds the clusters of live frames while the detector still has them.
+
+    That changes no result. Any thread may `add`, and the late one does the rest.
+    """
+
+    def __init__(self, geometry: Geometry, freshness: Freshness, cameras: Sequence[str]) -> None:
+        self._geometry = geometry
+        self._freshness = freshness
+        self._added: deque[_ComingFrame] = deque(maxlen=_MAX_COMING * len(cameras))
+        self._coming = {name: deque[_ComingFrame](maxlen=_MAX_COMING) for name in cameras}
+        self._paused_until = -math.inf
+
+    def add(self, frame: InputFrame, config: CameraConfig) -> None:
+        """Takes a decoded frame that waits for its batch."""
+        if config.geometry.ranges and frame.time > self._paused_until:
+            image = frame.decoded()
+            size = image.width, image.height
+            self._added.append(_ComingFrame(frame.header, size, config, frame.time + GEOMETRY_TIMEOUT_S))
+
+    def deadline(self) -> float:
+        """When `work` must be called at the latest. It is worth calling sooner whenever geometry comes."""
+        waiting = self._waiting()
+        if any(not each.is_tried and self._has_scan(each) for each in waiting):
+            return 0.0
+        return min((each.deadline for each in waiting), default=math.inf)
+
+    def work(self, now: float) -> None:
+        """Views one frame whose geometry has come. No more, since boxes may come meanwhile."""
+        for frame in self._waiting():
+            frame.is_done = now >= frame.deadline
+            if not frame.is_done and self._has_scan(frame):
+                self._try_to_view(frame)
+                if frame.is_done:
+                    return
+
+    def take(self, result: FrameResult) -> FrameView | None:
+        """The view of a result's frame, if that is ready."""
+        self._sort_added()
+        coming = self._coming[result.frame.camera.name]
+        while coming and coming[0].header.stamp_ns <= result.frame.header.stamp_ns:
+            frame = coming.popleft()
+            if frame.header is result.frame.header:
+                return frame.view if frame.config is result.config else None
+            if frame.view:  # it was dropped, so the CPU has no time to waste
+                self._paused_until = result.frame.time + _OVERLOAD_S
+        return None
+
+    def _sort_added(self) -> None:
+        while self._added:
+            frame = self._added.popleft()
+            name = frame.config.camera.name
+            if self._freshness.is_next(name, frame.header.stamp_ns):
+                self._coming[name].append(frame)
+
+    def _waiting(self) -> list[_ComingFrame]:
+        """The first frame of each camera that is still to be viewed."""
+        self._sort_added()
+        firsts = (next((each for each in coming if not each.is_done), None) for coming in self._coming.values())
+        return [each for each in firsts if each]
+
+    def _has_scan(self, frame: _ComingFrame) -> bool:
+        return self._geometry.has_scan(frame.config.camera.name, frame.header.stamp_ns)
+
+    def _try_to_view(self, frame: _ComingFrame) -> None:
+        config = frame.config
+        frame.is_tried = True
+        try:
+            geometry = self._geometry.of_frame(config.camera.name, frame.header, frame.size, config.pipeline, True)
+            frame.view = look(geometry, _region(config, frame.size), config.pipeline)
+        except (BadFrameError, GeometryError) as error:  # the frame's result will meet it again, and say so
+            if isinstance(error, GeometryError) and error.is_pending:
+                return
+        frame.is_done = True
+
+
 class Locator(Stage):
     """Fuses the usable frames of `cameras`. A batch gets a scene only while each required camera has just looked.
 
@@ -84,6 +179,7 @@ class Locator(Stage):
         self._fusion = Fusion(cameras, options, ids)
         self._classes: dict[tuple[str, ...], Classes] = {}
         self._synchroniser = Synchroniser()
+        self._lookahead = Lookahead(geometry, freshness, cameras)
         self._checked: dict[str, FrameResult] = {}
         """Each camera's waiting result, whose stamp has been checked."""
         self._unpublished = math.inf
@@ -94,6 +190,9 @@ class Locator(Stage):
     def prepare(self, detector: Detector) -> None:
         labels = detector.labels
         self._classes[labels] = Classes(labels, class_sizes(self._class_sizes, labels))
+
+    def expect(self, frame: InputFrame, config: CameraConfig) -> None:
+        self._lookahead.add(frame, config)
 
     def process(self, batch: Batch) -> None:
         for result in batch.results:
@@ -107,9 +206,11 @@ class Locator(Stage):
         if self._unpublished < self._synchroniser.deadline(self._freshness.required):
             self._unpublished = math.inf
             self._add_scene(batch)
+        elif not batch.results:
+            self._lookahead.work(batch.clock())
 
     def deadline(self) -> float:
-        return self._synchroniser.deadline(self._cameras)
+        return min(self._synchroniser.deadline(self._cameras), self._lookahead.deadline())
 
     def _add_scene(self, batch: Batch) -> None:
         now = batch.clock()
@@ -126,11 +227,12 @@ class Locator(Stage):
         name = frame.camera.name
         if name not in self._cameras:
             return True
+        view = self._lookahead.take(result)
         try:
             is_new = self._checked.pop(name, None) is not result
             if is_new and self._freshness.check_stamp(name, frame.header.stamp_ns, frame.time):
                 self._fusion.restart()
-            self._place(result, may_wait)
+            self._place(result, view, may_wait)
         except GeometryError as error:
             if may_wait and error.is_pending:
                 self._checked[name] = result
@@ -139,18 +241,17 @@ class Locator(Stage):
             self._freshness.note_fault(name, result.problem)
         return True
 
-    def _place(self, result: FrameResult, may_wait: bool) -> None:
+    def _place(self, result: FrameResult, view: FrameView | None, may_wait: bool) -> None:
         name = result.frame.camera.name
         header = result.frame.header
         options = result.config.pipeline
         inference = result.config.inference
         has_sensor = options.locate != "ground"
         _refuse_if_blind(result, has_sensor)
-        geometry = self._geometry.of_frame(name, header, result.size, options, may_wait)
+        geometry = view.geometry if view else self._geometry.of_frame(name, header, result.size, options, may_wait)
         if not has_sensor and options.frozen_s:
             self._refuse_if_stuck(result, geometry)
         boxes = result.detections if result.all_boxes is None else result.all_boxes
-        left, top, width, height = inference.view.region(*result.size)
         frame = CameraFrameInput(
             camera=name,
             stamp_ns=header.stamp_ns,
@@ -158,9 +259,10 @@ class Locator(Stage):
             boxes=boxes,
             classes=self._classes[boxes.labels],
             geometry=geometry,
-            region=ImageRegion((left, top, left + width, top + height), inference.mask),
+            region=view.region if view else _region(result.config, result.size),
             options=options,
             is_listed=inference.is_listed,
+            view=view,
         )
         located = self._fusion.add(frame)
         scan_ns = geometry.scan.stamp_ns if geometry.scan else None
@@ -179,6 +281,11 @@ class Locator(Stage):
             self._last_changes[name] = geometry.pose
         elif result.unchanged_s > _STILL_S and np.abs(geometry.pose - self._last_changes[name]).max() > _STILL_POSE:
             raise GeometryError("frozen", "the picture stays the same while the camera moves. Restart its driver.")
+
+
+def _region(config: CameraConfig, size: tuple[int, int]) -> ImageRegion:
+    left, top, width, height = config.inference.view.region(*size)
+    return ImageRegion((left, top, left + width, top + height), config.inference.mask)
 
 
 def _refuse_if_blind(result: FrameResult, has_sensor: bool) -> None:

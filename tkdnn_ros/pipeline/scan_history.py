@@ -61,6 +61,10 @@ class History:
         self._insert(message)
         self._trim()
 
+    def has_reached(self, stamp_ns: int) -> bool:
+        """Whether no message is due that would be nearer to a stamp than the newest."""
+        return stamp_ns - self._stamps[-1] <= self._period_ns / 2
+
     def nearest(self, stamp_ns: int, may_wait: bool, camera: str = "") -> Stamped:
         """The message nearest to a stamp. With `may_wait`, it raises a pending error while a nearer one is due."""
         self._asked_ns[camera] = stamp_ns
@@ -75,8 +79,7 @@ class History:
         best = min(max(after - 1, 0), min(after, len(stamps) - 1), key=lambda index: abs(stamps[index] - stamp_ns))
         apart_ns = abs(stamps[best] - stamp_ns)
         is_behind = after == len(stamps)
-        is_nearer_due = is_behind and apart_ns > self._period_ns / 2
-        if apart_ns <= allowed_ns and not (may_wait and is_nearer_due):
+        if apart_ns <= allowed_ns and (not may_wait or self.has_reached(stamp_ns)):
             return self._messages[best]
         advice = "Check that it is published in time, stamped by the camera's clock, and not lost (docs/cameras.md)."
         if self._period_ns > 1.1 * _APART_NS[1]:
