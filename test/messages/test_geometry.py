@@ -14,8 +14,7 @@ from rosbags.highlevel import AnyReader
 from rosbags.typesys import Stores, get_typestore
 
 from tkdnn_ros.errors import GeometryError
-from tkdnn_ros.messages.depth import read_depth
-from tkdnn_ros.messages.geometry import read_camera_info, read_cloud, read_header
+from tkdnn_ros.messages.geometry import read_camera_info, read_cloud, read_depth, read_header
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
 

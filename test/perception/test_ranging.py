@@ -9,8 +9,7 @@ from hypothesis.extra.numpy import arrays
 from support.ranging import FAR_WALL, errors, locate
 from support.ray_cast import Body, Camera, Lidar, cuboid, pose_of
 from tkdnn_ros.errors import GeometryError
-from tkdnn_ros.perception.depth_image import DepthImage
-from tkdnn_ros.perception.scans import CloudScan, DepthScan
+from tkdnn_ros.perception.scans import CloudScan, DepthImage, DepthScan
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -13,9 +13,9 @@ from tkdnn_ros.messages.objects import encode_objects, encode_obstacles
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.perception import fusion
 from tkdnn_ros.pipeline.batch import Batch
+from tkdnn_ros.pipeline.geometry import History, Stamped
 from tkdnn_ros.pipeline.locator import Synchroniser
 from tkdnn_ros.pipeline.pipeline import Pipeline
-from tkdnn_ros.pipeline.scan_history import History, Stamped
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.sources import InputFrame
 from tkdnn_ros.system.params_file import read_parameters

@@ -191,7 +191,7 @@ def test_black_frames_never_say_that_the_way_is_clear(drive, tmp_path, locate):
     assert [each.status[0].message for each in topics["/detector/left/timing"]][::20] == ["", "dark"]
     last = topics["/detector/obstacles"][-1]
     if locate == "ground":
-        assert "the picture is dark" in run.stderr and len(topics["/detector/objects"][-1].detections) == 2
+        assert "the image is dark" in run.stderr and len(topics["/detector/objects"][-1].detections) == 2
         assert stamp_of(last) <= START_NS + 5e8
     else:  # the depth still shows whoever is within its 6 m
         assert stamp_of(last) > START_NS + 1.8e9

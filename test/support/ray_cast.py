@@ -9,8 +9,7 @@ import numpy as np
 from scipy.spatial.transform import Rotation
 
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
-from tkdnn_ros.perception.depth_image import DepthImage
-from tkdnn_ros.perception.scans import CloudScan, DepthScan
+from tkdnn_ros.perception.scans import CloudScan, DepthImage, DepthScan
 
 OPTICAL = np.array([[0.0, 0, 1], [-1, 0, 0], [0, -1, 0]])
 ROUND_AXES = {"cuboid": (), "upright": (0, 1), "lying": (1, 2)}

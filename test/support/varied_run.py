@@ -15,9 +15,9 @@ from support.rig import CLASSES, Rig, driving, mount, moving
 from tkdnn_ros.images.masks import Masks, Patch
 from tkdnn_ros.images.view import IgnoreMask
 from tkdnn_ros.perception import fusion, tracker
-from tkdnn_ros.perception.depth_image import DepthImage
 from tkdnn_ros.perception.frame_view import ImageRegion
 from tkdnn_ros.perception.fusion import Classes
+from tkdnn_ros.perception.scans import DepthImage
 
 BODIES = [
     moving(Person(1.2, -0.8), (0, 1)),

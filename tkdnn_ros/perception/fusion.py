@@ -13,7 +13,6 @@ from numpy.typing import NDArray
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
-from tkdnn_ros.perception.depth_image import DepthImage
 from tkdnn_ros.perception.frame_view import FrameView, ImageRegion, view_frame
 from tkdnn_ros.perception.measurement import Measurement, measure
 from tkdnn_ros.perception.motion import LEAST_EVIDENCE, Odometry, ScanHistory
@@ -31,7 +30,7 @@ from tkdnn_ros.perception.obstacles import (
     sight_lines,
 )
 from tkdnn_ros.perception.readings import HeightBand
-from tkdnn_ros.perception.scans import CloudScan, DepthScan, FrameGeometry
+from tkdnn_ros.perception.scans import CloudScan, DepthImage, DepthScan, FrameGeometry
 from tkdnn_ros.perception.scene import LocatedBoxes, Scene
 
 _LEAST_INTERVALS = 3  # of its own camera, for which any sighting counts

@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.perception.camera_frame import OPTICAL_IN_BODY, Axes, CameraFrame
 from tkdnn_ros.perception.camera_model import CameraModel
-from tkdnn_ros.perception.depth_image import DepthImage
 from tkdnn_ros.perception.objects import Floats
+from tkdnn_ros.perception.scans import DepthImage
 
 _GRID = (24, 32)  # rows and columns of samples
 _MIN_SAMPLES = 24

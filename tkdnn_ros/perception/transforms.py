@@ -258,7 +258,7 @@ def _follows(stamp_ns: int, newest_ns: int) -> bool:
     return -MAX_LATENESS_NS <= stamp_ns - newest_ns <= HISTORY_NS
 
 
-@lru_cache(maxsize=16)  # a waiting picture asks again after every message, and the suggestion is slow
+@lru_cache(maxsize=16)  # a waiting image asks again after every message, and the suggestion is slow
 def _say_unknown(frame: str, known: frozenset[str]) -> str:
     hint = suggest(frame, sorted(known)) if known else "No transform has arrived at all."
     return f"no transform names the frame {frame!r}. Publish it on /tf or /tf_static, or correct the name. {hint}"

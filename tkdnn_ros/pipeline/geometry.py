@@ -1,33 +1,43 @@
 """The geometry messages that have come lately, and the geometry of a frame that follows from them."""
 
 import logging
+from bisect import bisect_left
 from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
+from statistics import median_low
 from threading import Lock
 from typing import NamedTuple
 
 import numpy as np
 
 from tkdnn_ros.errors import GeometryError
-from tkdnn_ros.messages.depth import read_depth
-from tkdnn_ros.messages.geometry import read_camera_info, read_cloud, read_header, read_transforms
+from tkdnn_ros.messages.geometry import read_camera_info, read_cloud, read_depth, read_header, read_transforms
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, TRANSFORMS
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_frame import OPTICAL_IN_BODY, Axes, CameraFrame
-from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
-from tkdnn_ros.perception.depth_image import DepthImage
-from tkdnn_ros.perception.lens import has_distortion
+from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel, has_distortion
 from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.perception.scan_checks import DepthSamples, FloorCheck, FreezeCheck, Stance, cloud_shows, depth_shows
-from tkdnn_ros.perception.scans import CloudScan, DepthScan, FrameGeometry, Scan
+from tkdnn_ros.perception.scans import CloudScan, DepthImage, DepthScan, FrameGeometry, Scan
 from tkdnn_ros.perception.sweep import Sweep, compile_kernels, deskew
 from tkdnn_ros.perception.transforms import TransformBuffer
 from tkdnn_ros.pipeline.geometry_topics import TF, TF_STATIC, CameraTopics, GeometryTopic
-from tkdnn_ros.pipeline.scan_history import History, Stamped
+
+_APART_NS = (100_000_000, 500_000_000)
+"""A frame's stamp may be one of the sensor's periods from its scan's, within these limits."""
+_JITTER_NS = 50_000_000
+_GAP_NS = 1_000_000_000
+"""A stamp that is further ahead than this and three periods has jumped."""
+_PERIOD_SAMPLES = 7
+_USUAL_SIZE = (32, 64 << 20)
+"""Messages and bytes. The history is larger only while a frame may need its oldest message."""
+_LARGEST_SIZE = (256, 1 << 30)
+_UNASKED_NS = 600_000_000  # how far back a camera that has not asked lately may need
+_LATELY_NS = 3_000_000_000
 
 log = logging.getLogger(__name__)
 
@@ -37,6 +47,114 @@ _MAX_CAMERA_FRAMES = 64
 _DEFAULT_GROUND_FRAME = PipelineOptions().ground_frame
 
 _camera_model = lru_cache(maxsize=128)(CameraModel.of)
+
+
+class Stamped(NamedTuple):
+    """A message that is still serialised."""
+
+    header: Header
+    cdr: memoryview
+
+
+class History:
+    """Holds a bounded number of messages, in the order of their stamps. One with a stray stamp is dropped."""
+
+    def __init__(self, topic: str) -> None:
+        self._topic = topic
+        self._messages: list[Stamped] = []
+        self._stamps: list[int] = []
+        self._bytes = 0
+        self._suspect: Stamped | None = None
+        """The last message, if its stamp jumped. The next message, or the next frame, may bear it out."""
+        self._is_suspect_doubted = False
+        self._intervals: deque[int] = deque(maxlen=_PERIOD_SAMPLES)
+        self._period_ns = 0
+        self._asked_ns: dict[str, int] = {}
+        """The stamp of each camera's last question."""
+
+    def add(self, message: Stamped) -> None:
+        """Keeps a message, and lets go of the oldest that no frame needs."""
+        stamp_ns = message.header.stamp_ns
+        stamps = self._stamps
+        suspect = self._suspect
+        self._suspect = None
+        if len(stamps) > 1 and stamps[-2] < stamp_ns < stamps[-1] - _JITTER_NS:  # the last one was ahead of its time
+            self._remove(-1)
+        if stamps and not self._follows(stamp_ns):
+            if suspect is None or stamp_ns <= suspect.header.stamp_ns:
+                self._suspect = message
+                self._is_suspect_doubted = False
+                return
+            self._resume_at(suspect)
+        self._insert(message)
+        self._trim()
+
+    def has_reached(self, stamp_ns: int) -> bool:
+        """Whether no message is due that would be nearer to a stamp than the newest."""
+        return stamp_ns - self._stamps[-1] <= self._period_ns / 2
+
+    def nearest(self, stamp_ns: int, may_wait: bool, camera: str = "") -> Stamped:
+        """The message nearest to a stamp. With `may_wait`, it raises a pending error while a nearer one is due."""
+        self._asked_ns[camera] = stamp_ns
+        allowed_ns = min(max(self._period_ns, _APART_NS[0]), _APART_NS[1])
+        if self._suspect and not self._is_suspect_doubted:
+            apart_ns = abs(self._suspect.header.stamp_ns - stamp_ns)
+            self._is_suspect_doubted = apart_ns > _APART_NS[1]
+            if apart_ns <= allowed_ns:
+                self._resume_at(self._suspect)
+        stamps = self._stamps
+        after = bisect_left(stamps, stamp_ns)
+        best = min(max(after - 1, 0), min(after, len(stamps) - 1), key=lambda index: abs(stamps[index] - stamp_ns))
+        apart_ns = abs(stamps[best] - stamp_ns)
+        is_behind = after == len(stamps)
+        if apart_ns <= allowed_ns and (not may_wait or self.has_reached(stamp_ns)):
+            return self._messages[best]
+        advice = "Check that it is published in time, stamped by the camera's clock, and not lost (docs/cameras.md)."
+        if self._period_ns > 1.1 * _APART_NS[1]:
+            advice = f"It comes at {1e9 / self._period_ns:.2g} Hz. Raise that to 2 Hz or more."
+        raise GeometryError(
+            "out_of_step",
+            f"{self._topic} has no message within {allowed_ns / 1e9:.2g} s of the frame's stamp: its nearest is "
+            f"{apart_ns / 1e9:.2f} s {'older' if stamps[best] < stamp_ns else 'newer'}. {advice}",
+            is_pending=is_behind or self._suspect is not None,
+        )
+
+    def _follows(self, stamp_ns: int) -> bool:
+        ahead_ns = stamp_ns - self._stamps[-1]
+        return ahead_ns >= -_JITTER_NS and (not self._period_ns or ahead_ns <= _GAP_NS + 3 * self._period_ns)
+
+    def _resume_at(self, message: Stamped) -> None:
+        """Makes this the newest message: the sensor is back after a pause, or the clock has jumped."""
+        self._suspect = None
+        while self._stamps and self._stamps[-1] >= message.header.stamp_ns:
+            self._remove(-1)
+        self._insert(message)
+
+    def _insert(self, message: Stamped) -> None:
+        stamp_ns = message.header.stamp_ns
+        place = bisect_left(self._stamps, stamp_ns)
+        if self._stamps[place : place + 1] == [stamp_ns]:
+            self._remove(place)
+        self._stamps.insert(place, stamp_ns)
+        self._messages.insert(place, message)
+        self._bytes += len(message.cdr)
+        if place and place == len(self._stamps) - 1:
+            self._intervals.append(stamp_ns - self._stamps[-2])
+            self._period_ns = median_low(self._intervals)
+
+    def _remove(self, index: int) -> None:
+        del self._stamps[index]
+        self._bytes -= len(self._messages.pop(index).cdr)
+
+    def _trim(self) -> None:
+        newest_ns = self._stamps[-1]
+        lately = [stamp_ns for stamp_ns in self._asked_ns.values() if abs(newest_ns - stamp_ns) < _LATELY_NS]
+        needed_ns = min(lately, default=newest_ns - _UNASKED_NS)
+        while len(self._stamps) > 2:
+            count, size = _USUAL_SIZE if self._stamps[1] <= needed_ns else _LARGEST_SIZE
+            if len(self._stamps) <= count and self._bytes <= size:
+                break
+            self._remove(0)
 
 
 class _Calibration(NamedTuple):
@@ -162,7 +280,7 @@ class Geometry:
         return FrameGeometry(_in_frame(model, frame), self._optical_pose(frame, pose), ground, scan)
 
     def camera(self, source: GeometryTopic, width: int, height: int, is_rectified: bool) -> CameraModel:
-        """The model of a picture of this size, from the newest CameraInfo. Equal calibrations give one object."""
+        """The model of an image of this size, from the newest CameraInfo. Equal calibrations give one object."""
         calibration = self._calibrations.get(source)
         if calibration is None:
             raise self._silence(source, "no_camera_info", "camera_info")
@@ -261,7 +379,7 @@ class Geometry:
         return DepthScan(in_metres, _in_frame(model, frame), self._optical_pose(frame, pose), header.stamp_ns)
 
     def _depth_model(self, image: DepthImage, request: _Request) -> CameraModel:
-        """From the depth's own CameraInfo, or else from the picture's if the depth has its frame and shape."""
+        """From the depth's own CameraInfo, or else from the image's if the depth has its frame and shape."""
         inputs = request.inputs
         source = inputs.depth_info or inputs.info
         own = self._calibrations.get(source)
@@ -317,7 +435,7 @@ class Geometry:
         info = self._calibrations[inputs.info].info
         if not inputs.is_rectified_stated and has_distortion(info.distortion_model, info.d):
             taken = "rectified" if inputs.is_rectified else "distorted"
-            text = f"Camera {camera}: by its topic's name, its pictures are {taken}. If they are not, set rectified."
+            text = f"Camera {camera}: by its topic's name, its images are {taken}. If they are not, set rectified."
             self._say(inputs, logging.INFO, text)
 
     def _say(self, subject: object, level: int, text: str) -> None:

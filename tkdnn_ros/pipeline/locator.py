@@ -280,7 +280,7 @@ class Locator(Stage):
         if not result.unchanged_s or name not in self._last_changes:
             self._last_changes[name] = geometry.pose
         elif result.unchanged_s > _STILL_S and np.abs(geometry.pose - self._last_changes[name]).max() > _STILL_POSE:
-            raise GeometryError("frozen", "the picture stays the same while the camera moves. Restart its driver.")
+            raise GeometryError("frozen", "the image stays the same while the camera moves. Restart its driver.")
 
 
 def _region(config: CameraConfig, size: tuple[int, int]) -> ImageRegion:
@@ -291,7 +291,7 @@ def _region(config: CameraConfig, size: tuple[int, int]) -> ImageRegion:
 def _refuse_if_blind(result: FrameResult, has_sensor: bool) -> None:
     """A dark room or a blank wall does not stop a depth camera or a lidar. A box makes no frame usable."""
     if result.condition == "frozen" or (result.condition and not has_sensor):
-        raise GeometryError(result.condition, f"the picture is {result.condition.replace('_', ' ')}.")
+        raise GeometryError(result.condition, f"the image is {result.condition.replace('_', ' ')}.")
     if result.detections.non_finite and not has_sensor:
         raise GeometryError("non_finite", "the network gave NaN or infinity, so boxes may be missing. Try fp32.")
 
