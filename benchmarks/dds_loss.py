@@ -11,10 +11,10 @@ import sys
 import time
 from array import array
 
-from tkdnn_ros.cli.output import print_table
 from tkdnn_ros.node.process import tune_for_frames
 from tkdnn_ros.options.kinds import SIZE
 from tkdnn_ros.system.files import share_dir
+from tkdnn_ros.system.terminal import print_table
 
 RATE_HZ = 30
 PROFILE = share_dir() / "config" / "fastdds_large_images.xml"

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.errors import BadFrameError, suggest
-from tkdnn_ros.system.foreign_arrays import DeviceArray, adopt
+from tkdnn_ros.system.cuda_driver import DeviceArray, adopt
 
 MAX_SIDE = 8192
 _MAX_STEP = 65536  # padding is uploaded too, into buffers that never shrink

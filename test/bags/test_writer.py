@@ -7,7 +7,7 @@ import pytest
 from support.bags import FRONT
 from tkdnn_ros.bags.results.writer import writing_bag
 from tkdnn_ros.messages.topics import IMAGE
-from tkdnn_ros.system.staging import Staging
+from tkdnn_ros.system.files import Staging
 
 
 def test_a_disk_that_fails_while_the_bag_grows_fails_the_run_and_leaves_the_old_bag(tmp_path, monkeypatch):

@@ -11,7 +11,7 @@ from support.cli import assert_refused, flags, tkdnn
 from support.data import coco_images
 from tkdnn_ros import Detector
 from tkdnn_ros.backends.interface import NmsConfig
-from tkdnn_ros.tools.bench.baseline import BaselinePipeline
+from tkdnn_ros.tools.bench.run import BaselinePipeline
 
 QUICK = ("--seconds", 0.1, "--frame-size", "320x240")
 

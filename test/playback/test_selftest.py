@@ -4,8 +4,7 @@ import pytest
 
 from support.cli import tkdnn
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.playback import selftest
-from tkdnn_ros.playback.selftest_steps import check_engine, write_model
+from tkdnn_ros.playback.selftest import check_engine, write_model
 from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 
 
@@ -35,7 +34,7 @@ def test_wrong_boxes_fail_the_step(options, tmp_path):
 
 @pytest.mark.skipif(has_nvidia_gpu(), reason="needs a machine with no GPU")
 def test_no_gpu_is_a_problem(tmp_path, monkeypatch):
-    monkeypatch.setattr(selftest, "examine", lambda _: [])  # the doctor has its own tests, and is slow
+    monkeypatch.setattr("tkdnn_ros.tools.doctor.examine", lambda _: [])  # the doctor has its own tests, and is slow
     status, statuses, report = self_test(tmp_path)
     assert (status, statuses["fp32 engine"], statuses["other precisions, kernels, node"]) == (1, "problem", "skipped")
     assert "there is no NVIDIA GPU" in report and "Problems: fp32 engine" in report

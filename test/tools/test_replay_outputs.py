@@ -13,7 +13,7 @@ from support import bags
 from support.cli import assert_refused, tkdnn, tkdnn_process
 from support.video import write_video
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.system.staging import Staging
+from tkdnn_ros.system.files import Staging
 from tkdnn_ros.testing import assert_no_regression
 from tkdnn_ros.tools.replay import Job, replay
 

@@ -17,7 +17,7 @@ from tkdnn_ros.backends.cpu.backend import CpuBackend, CpuRunner, preprocess_fra
 from tkdnn_ros.models.evaluate import evaluate
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.precision.half import to_half
-from tkdnn_ros.tools.bench.baseline import baseline_result
+from tkdnn_ros.tools.bench.run import baseline_result
 from tkdnn_ros.tools.shared.agreement import measure_agreement
 from tkdnn_ros.tools.verify.checks import VerifyResult, model_reference, run_batch, run_checks
 

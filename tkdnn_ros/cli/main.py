@@ -1,14 +1,13 @@
 """Finds the verb, runs it, and turns errors into exit statuses."""
 
 import argparse
+import inspect
 import logging
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
-from importlib import import_module
 
-from tkdnn_ros.cli import verbs
+from tkdnn_ros.cli import check, demo, detect, machine, measure, models
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.system.files import package_version
 from tkdnn_ros.system.processes import limit_blas_threads
@@ -17,6 +16,22 @@ from tkdnn_ros.system.terminal import guarded_output
 BAD_INPUT = 2
 INTERRUPTED = 130
 PIPE_CLOSED = 141
+
+VERBS = {
+    "bench": (measure.add_bench_arguments, measure.run_bench),
+    "build": (models.add_build_arguments, models.run_build),
+    "calibrate": (models.add_calibrate_arguments, models.run_calibrate),
+    "compare": (check.add_compare_arguments, check.run_compare),
+    "demo": (demo.add_demo_arguments, demo.run_demo),
+    "detect": (detect.add_detect_arguments, detect.run_detect),
+    "doctor": (machine.add_doctor_arguments, machine.run_doctor),
+    "drive": (demo.add_drive_arguments, demo.run_drive),
+    "eval": (measure.add_eval_arguments, measure.run_eval),
+    "models": (models.add_models_arguments, models.run_models),
+    "replay": (detect.add_replay_arguments, detect.run_replay),
+    "selftest": (machine.add_selftest_arguments, machine.run_selftest),
+    "verify": (check.add_verify_arguments, check.run_verify),
+}
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -27,19 +42,18 @@ def make_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"tkdnn {package_version()}")
     subparsers = parser.add_subparsers(title="verbs", metavar="VERB", required=True)
-    for found in pkgutil.iter_modules(verbs.__path__):
-        verb = import_module(f"{verbs.__name__}.{found.name}")
-        text = verb.__doc__ or ""
+    for name, (add_arguments, run) in VERBS.items():
+        text = inspect.getdoc(run) or ""
         subparser = subparsers.add_parser(
-            found.name,
+            name,
             help=text.partition("\n")[0],
             description=text,
             formatter_class=argparse.RawDescriptionHelpFormatter,
             allow_abbrev=False,  # a new flag must never break a script that abbreviated an old one
         )
-        verb.add_arguments(subparser)
+        add_arguments(subparser)
         subparser.add_argument("--json", action="store_true", help="Print JSON, and nothing else, on stdout.")
-        subparser.set_defaults(run=verb.run)
+        subparser.set_defaults(run=run)
     return parser
 
 

@@ -7,8 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.system.files import hashes_of
-from tkdnn_ros.system.staging import replacing
+from tkdnn_ros.system.files import hashes_of, replacing
 
 log = logging.getLogger(__name__)
 

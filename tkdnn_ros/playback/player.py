@@ -27,9 +27,9 @@ from tkdnn_ros.options.kinds import NAMES
 from tkdnn_ros.pipeline.geometry_topics import GeometryTopic
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.playback.messages import geometry_topics, playback_messages
+from tkdnn_ros.system.files import Staging
 from tkdnn_ros.system.params_file import read_parameters
 from tkdnn_ros.system.processes import interruptible
-from tkdnn_ros.system.staging import Staging
 from tkdnn_ros.system.terminal import guarded_output
 
 if TYPE_CHECKING:

@@ -11,8 +11,7 @@ import numpy as np
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.model import Network
-from tkdnn_ros.system.files import read_text
-from tkdnn_ros.system.staging import replacing
+from tkdnn_ros.system.files import read_text, replacing
 
 FORMAT = "tkdnn_ros calibration"
 VERSION = 2

@@ -1,19 +1,36 @@
-"""Calls into the CUDA driver, for what pycuda lacks and for code that must work without it."""
+"""The CUDA driver, for what pycuda lacks and for code that must work without it.
+
+That includes other libraries' arrays, which are read in place through DLPack or `__cuda_array_interface__`.
+"""
 
 import ctypes
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
-from tkdnn_ros.errors import GpuError
+import numpy as np
+from numpy.typing import NDArray
+
+from tkdnn_ros.errors import BadFrameError, GpuError
 
 _POINTER_DEVICE_ORDINAL = 9
 
 _CUDA_ERROR_STUB_LIBRARY = 34
 _CUDA_ERROR_NO_DEVICE = 100
 _GPU_DEVICE_FILES = ("/dev/nvidia0", "/dev/nvgpu", "/dev/nvhost-gpu")
+
+_DEFAULT_STREAM = 1
+_IN_HOST = 1
+_IN_DEVICE = 2
+_DL_HOST = (1, 3)  # ordinary and pinned memory
+_DL_CUDA = (2, 13)  # device and managed memory
+_DL_UINT8 = (1, 8, 1)
+_NOT_BYTES = "the array's type is not uint8. Pass 8-bit pictures, with values from 0 to 255."
 
 
 @cache
@@ -78,3 +95,112 @@ def has_nvidia_gpu() -> bool:
     except OSError:
         return any(Path(path).exists() for path in _GPU_DEVICE_FILES)
     return status not in (_CUDA_ERROR_NO_DEVICE, _CUDA_ERROR_STUB_LIBRARY)
+
+
+@dataclass(frozen=True, eq=False)
+class DeviceArray:
+    """An array of bytes in a GPU's memory."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    device: int
+    stream: int | None
+    """The stream on which it may still be being written, or None if it is complete."""
+    owner: Any
+    """What keeps the memory alive."""
+
+    def is_dense(self, first_axis: int = 0) -> bool:
+        """Whether its bytes follow each other with no gap, along this axis and all later ones."""
+        axes = list(zip(self.shape, self.strides, _dense_strides(self.shape), strict=True))
+        return all(length == 1 or stride == dense for length, stride, dense in axes[first_axis:])
+
+    def download(self, rows: range, length: int) -> NDArray[np.uint8]:
+        """The first `length` bytes of these rows, in host memory. The array has two axes."""
+        copy = np.empty((len(rows), length), np.uint8)
+        step = self.strides[0]
+        source = _Place(kind=_IN_DEVICE, device=self.address + rows.start * step, step=rows.step * step)
+        task = _Copy(source, _Place(kind=_IN_HOST, host=copy.ctypes.data, step=length), length, len(rows))
+        with primary_context(self.device):
+            if self.stream is not None:
+                call("cuStreamSynchronize", self.stream)
+            call("cuMemcpy2DUnaligned_v2", ctypes.byref(task))
+        return copy
+
+
+class _Place(ctypes.Structure):
+    _fields_ = tuple((name, ctypes.c_size_t) for name in ("x", "y", "kind", "host", "device", "array", "step"))
+
+
+class _Copy(ctypes.Structure):
+    """`CUDA_MEMCPY2D`."""
+
+    _fields_ = (("source", _Place), ("target", _Place), ("length", ctypes.c_size_t), ("rows", ctypes.c_size_t))
+
+
+class _DlTensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_size_t),
+        ("device", ctypes.c_int32 * 2),
+        ("ndim", ctypes.c_int32),
+        ("code", ctypes.c_uint8),
+        ("bits", ctypes.c_uint8),
+        ("lanes", ctypes.c_uint16),
+        ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.POINTER(ctypes.c_int64)),
+        ("byte_offset", ctypes.c_uint64),
+    )
+
+
+_open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(_DlTensor), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+
+
+def _dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """The strides of an array of bytes that has no gaps."""
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def adopt(array: Any) -> Any:
+    """Another library's array as a `DeviceArray`, or as numpy's if it is in host memory. All else is returned as is."""
+    if isinstance(array, np.ndarray | memoryview):
+        return array
+    if hasattr(array, "__dlpack_device__"):  # first, since PyTorch names no stream in the other interface
+        return _from_dlpack(array)
+    interface = getattr(array, "__cuda_array_interface__", None)
+    return array if interface is None else _from_interface(interface, array)
+
+
+def _from_interface(interface: dict[str, Any], owner: Any) -> DeviceArray:
+    if np.dtype(interface["typestr"]) != np.uint8:
+        raise BadFrameError(_NOT_BYTES)
+    address = int(interface["data"][0])
+    shape = tuple(interface["shape"])
+    device = device_of(address)
+    if device is None:
+        raise BadFrameError("the array is empty, or its GPU memory has been freed. Keep it until its result is there.")
+    # Before version 3 there is no stream, and the default one is the best guess.
+    stream = interface.get("stream", None if interface["version"] >= 3 else _DEFAULT_STREAM)
+    return DeviceArray(address, shape, tuple(interface.get("strides") or _dense_strides(shape)), device, stream, owner)
+
+
+def _from_dlpack(array: Any) -> Any:
+    kind, device = map(int, array.__dlpack_device__())
+    if kind not in _DL_HOST + _DL_CUDA:
+        raise BadFrameError(f"the array is on a device of DLPack type {kind}. Move it to the CPU or an NVIDIA GPU.")
+    try:
+        # The producer makes the stream that we name wait for its work. A capsule that is never renamed frees itself.
+        capsule = array.__dlpack__(stream=_DEFAULT_STREAM) if kind in _DL_CUDA else array.__dlpack__()
+    except (BufferError, RuntimeError, TypeError) as error:
+        raise BadFrameError(f"the array cannot be shared ({error}). Pass a copy of it.") from error
+    tensor = _open_capsule(capsule, b"dltensor").contents
+    if (tensor.code, tensor.bits, tensor.lanes) != _DL_UINT8:
+        raise BadFrameError(_NOT_BYTES)
+    address = tensor.data + tensor.byte_offset
+    shape = tuple(tensor.shape[: tensor.ndim])
+    strides = tuple(tensor.strides[: tensor.ndim]) if tensor.strides else _dense_strides(shape)
+    if kind in _DL_CUDA:
+        return DeviceArray(address, shape, strides, device, _DEFAULT_STREAM, (capsule, array))
+    interface = {"version": 3, "data": (address, True), "shape": shape, "strides": strides, "typestr": "|u1"}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=capsule))

@@ -1,13 +1,72 @@
-"""Keeps users' text from steering the terminal, and a log message from repeating at a camera's rate."""
+"""What goes to the terminal: tables, JSON and progress bars, in which no user's text can steer it.
 
+Progress goes to stderr, so that stdout holds only the result.
+"""
+
+import json
 import math
 import sys
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, redirect_stderr, redirect_stdout
+from itertools import zip_longest
 from typing import Any, TextIO
 
 from tkdnn_ros.errors import printable
+
+
+def print_json(data: Any) -> None:
+    """One line of strict JSON, in which NaN and infinity are null."""
+    print(json.dumps(_finite(data), default=str, allow_nan=False))
+
+
+def print_boxes(boxes: Iterable[dict[str, Any]], remarks: Iterable[str] = ()) -> None:
+    """Takes the result of `Detections.to_json`, and perhaps some words for the end of each line."""
+    for box, remark in zip_longest(boxes, remarks):
+        corners = " ".join(f"{edge:7.1f}" for edge in box["xyxy"])
+        print(f"  {box['class_name']:<16} {box['score']:.2f} {corners}" + (f"  {remark}" if remark else ""))
+
+
+def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
+    from rich import box
+    from rich.console import Console
+    from rich.table import Table
+
+    table = Table(*map(printable, header), title=printable(title) or None, title_justify="left", box=box.SIMPLE_HEAD)
+    for column in table.columns:
+        column.overflow = "fold"
+    for row in rows:
+        table.add_row(*(printable(str(cell)) for cell in row))
+    # No markup: class names and paths are users' text.
+    width = None if sys.stdout.isatty() else 200
+    Console(file=_unguarded(sys.stdout), markup=False, emoji=False, highlight=False, width=width).print(table)
+
+
+@contextmanager
+def progress() -> Iterator[Callable[[str, int, int | None], None]]:
+    """Yields a function that takes a step's name, how much of it is done, and its total if that is known."""
+    from rich.console import Console
+    from rich.progress import BarColumn, MofNCompleteColumn, Progress, TaskID, TextColumn, TimeElapsedColumn
+
+    columns = (TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn())
+    tasks: dict[str, TaskID] = {}
+    console = Console(file=_unguarded(sys.stderr))
+    with Progress(*columns, TimeElapsedColumn(), console=console, redirect_stdout=False, redirect_stderr=False) as bars:
+
+        def report(step: str, done: int, total: int | None) -> None:
+            if step not in tasks:
+                tasks[step] = bars.add_task(printable(step), total=total)
+            bars.update(tasks[step], completed=done, total=total)
+
+        yield report
+
+
+def _finite(data: Any) -> Any:
+    if isinstance(data, dict):
+        return {key: _finite(value) for key, value in data.items()}
+    if isinstance(data, list | tuple):
+        return [_finite(value) for value in data]
+    return None if isinstance(data, float) and not math.isfinite(data) else data
 
 
 class _Guarded:
@@ -33,7 +92,7 @@ def guarded_output() -> Iterator[None]:
         yield
 
 
-def unguarded(stream: TextIO) -> TextIO:
+def _unguarded(stream: TextIO) -> TextIO:
     """The stream itself, for tables and progress bars, whose own escape sequences must get through."""
     return getattr(stream, "unguarded", stream)
 

@@ -19,7 +19,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.models.graph_builder import GraphBuilder
 from tkdnn_ros.perception.objects import Floats
-from tkdnn_ros.system.staging import Staging
+from tkdnn_ros.system.files import Staging
 
 # Where the robot and the two people of the generated drive are at each moment, in the frame odom.
 

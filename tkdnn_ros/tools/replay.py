@@ -23,7 +23,7 @@ from tkdnn_ros.pipeline.outputs import When, recorded_topics
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.sources import BagSource
-from tkdnn_ros.system.staging import Guard, Staging, refuse_to_replace
+from tkdnn_ros.system.files import Guard, Staging, refuse_to_replace
 from tkdnn_ros.system.terminal import Throttle
 from tkdnn_ros.tools.replay_video import check_video_name, refuse_all_but_our_video, writing_video
 from tkdnn_ros.tools.shared.reports import ProgressCallback

@@ -22,8 +22,7 @@ from typing import Any, Generic, TypeVar
 
 from tkdnn_ros.errors import CancelledError, TkdnnError
 from tkdnn_ros.options import Options
-from tkdnn_ros.system.files import share_dir
-from tkdnn_ros.system.staging import replacing
+from tkdnn_ros.system.files import replacing, share_dir
 
 log = logging.getLogger(__name__)
 

@@ -18,8 +18,7 @@ import numpy as np
 from tkdnn_ros.errors import GpuError
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.compressed import decode_jpeg_frame, decode_smaller, has_restarts, size_if_tidy
-from tkdnn_ros.system.cuda_driver import call, create, cuda_major, primary_context, widened
-from tkdnn_ros.system.foreign_arrays import DeviceArray
+from tkdnn_ros.system.cuda_driver import DeviceArray, call, create, cuda_major, primary_context, widened
 
 _MAJORS = (13, 12)
 _CUDA_KERNELS = 2

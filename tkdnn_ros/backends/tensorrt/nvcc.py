@@ -10,7 +10,7 @@ from pathlib import Path
 
 from tkdnn_ros.backends.tensorrt.structs import CONSTANTS
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.system.staging import replacing
+from tkdnn_ros.system.files import replacing
 
 KERNELS = Path(__file__).parent / "kernels"
 # No fused multiply-add: it rounds once where numpy rounds twice, and the backends must agree.

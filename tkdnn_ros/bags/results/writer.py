@@ -10,7 +10,7 @@ from tkdnn_ros.bags.results.provenance import KEY, Provenance, read_embedded_rec
 from tkdnn_ros.bags.storage import METADATA, Metadata, read_metadata
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cdr import typestore
-from tkdnn_ros.system.staging import syncing
+from tkdnn_ros.system.files import syncing
 
 _METADATA_VERSION: Final = 8  # Humble cannot read the QoS profiles of version 9
 

@@ -25,8 +25,7 @@ from tkdnn_ros.models.onnx_export.input_trial import IMAGENET, INPUTS, UNIT, Ima
 from tkdnn_ros.models.onnx_export.probe import STATE_INPUT
 from tkdnn_ros.models.onnx_export.task_heads import map_problem
 from tkdnn_ros.models.preprocess import Preprocess
-from tkdnn_ros.system.files import photographs_dir
-from tkdnn_ros.system.staging import replacing
+from tkdnn_ros.system.files import photographs_dir, replacing
 
 if TYPE_CHECKING:
     import onnx

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.system.staging import replacing
+from tkdnn_ros.system.files import replacing
 
 PROBE_VERSION = 6
 """Raise it when the same file would give another probe."""

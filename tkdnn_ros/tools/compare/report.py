@@ -10,7 +10,7 @@ from typing import NamedTuple
 import jinja2
 
 from tkdnn_ros.options import format_value
-from tkdnn_ros.system.staging import replacing
+from tkdnn_ros.system.files import replacing
 from tkdnn_ros.tools.compare.cameras import TimelinePoint
 from tkdnn_ros.tools.compare.comparison import ComparedBag, Comparison
 from tkdnn_ros.tools.compare.figures import SERIES, find_images, frame_figure, obstacle_figure

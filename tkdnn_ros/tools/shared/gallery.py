@@ -9,7 +9,7 @@ from tkdnn_ros.detections import Detections
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.sources import SourceFrame
-from tkdnn_ros.system.staging import replacing
+from tkdnn_ros.system.files import replacing
 
 _MARK = b"\xff\xfe\x00\x0btkdnn_ros"  # a JPEG comment
 _JFIF_HEADER_BYTES = 20

@@ -25,8 +25,8 @@ from tkdnn_ros.models.load import darknet_architecture, locate
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.options import Options, parse_options
+from tkdnn_ros.system.files import replacing
 from tkdnn_ros.system.onnx_runtime import import_onnxruntime, session_options
-from tkdnn_ros.system.staging import replacing
 from tkdnn_ros.tools.shared.samples import sample_image
 
 log = logging.getLogger(__name__)

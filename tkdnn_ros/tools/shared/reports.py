@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 from xml.etree import ElementTree
 
-from tkdnn_ros.system.staging import replacing
+from tkdnn_ros.system.files import replacing
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

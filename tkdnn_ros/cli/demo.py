@@ -1,12 +1,4 @@
-"""Run the real node on two cameras, and show what a subscriber gets.
-
-It stays on loopback, in a ROS domain of its own. The default is detr_r50 on three photographs.
-With --objects it plays a generated drive instead, which needs no download, and shows ids and metres.
-
-example: tkdnn demo
-example: tkdnn demo --objects
-example: tkdnn demo yolox_s drive.mp4 --frames 100
-"""
+"""The verbs for a first look, with no robot: `demo` and `drive`."""
 
 import argparse
 import math
@@ -18,11 +10,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
-from tkdnn_ros.cli.output import print_boxes, print_json, print_table
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import Options, declared
 from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.system.processes import interruptible
+from tkdnn_ros.system.terminal import print_boxes, print_json, print_table
 
 if TYPE_CHECKING:
     from tkdnn_ros.playback.demo import Received
@@ -30,7 +22,7 @@ if TYPE_CHECKING:
 _MODEL = "detr_r50"
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_demo_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, optional=True)
     add = parser.add_argument
     add("inputs", metavar="INPUT", type=Path, nargs="*", help="An image, a video, a folder, a list or a bag.")
@@ -41,7 +33,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_options(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run_demo(args: argparse.Namespace) -> int:
+    """Run the real node on two cameras, and show what a subscriber gets.
+
+    It stays on loopback, in a ROS domain of its own. The default is detr_r50 on three photographs.
+    With --objects it plays a generated drive instead, which needs no download, and shows ids and metres.
+
+    example: tkdnn demo
+    example: tkdnn demo --objects
+    example: tkdnn demo yolox_s drive.mp4 --frames 100
+    """
     options = {name: declared(Options)[name].parse(value) for name, value in given_options(args).items()}
     with interruptible(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # or the detector would run on
         show = _show_objects if args.objects else _show_boxes
@@ -50,8 +51,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _show_objects(args: argparse.Namespace, options: dict[str, Any]) -> None:
-    from tkdnn_ros.playback.demo_objects import run_drive
-    from tkdnn_ros.system.staging import Staging
+    from tkdnn_ros.playback.demo import run_drive
+    from tkdnn_ros.system.files import Staging
     from tkdnn_ros.tools.drive import START_NS, distances_from_truth
     from tkdnn_ros.tools.replay_video import refuse_all_but_our_video
 
@@ -119,3 +120,28 @@ def _print_frame(received: "Received", image: Path, as_json: bool) -> None:
         f"(queue {timing['queue_ms']:.1f}, inference {timing['inference_ms']:.1f}, batch of {timing['batch_size']:.0f})"
     )
     print_boxes(boxes)
+
+
+def add_drive_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="Where to write it.")
+    parser.add_argument("--lidar", action="store_true", help="Record a lidar's clouds too, on /lidar/points.")
+
+
+def run_drive(args: argparse.Namespace) -> int:
+    """Generate a short drive past two people, to try tracks and objects without a robot.
+
+    It writes a bag with two cameras, depth and transforms, a model, a parameter file and the true positions.
+    The model finds only the drive's red and blue figures, and no real people.
+
+    example: tkdnn drive /tmp/drive
+    """
+    from tkdnn_ros.tools.drive import write_drive
+
+    write_drive(args.folder, lidar=args.lidar)
+    names = {"bag": "bag", "model": "model.yaml", "params_file": "params.yaml", "truth": "truth.json"}
+    paths = {key: args.folder / name for key, name in names.items()}
+    if args.json:
+        print_json(paths)
+    else:
+        print("\n".join(f"Wrote {path}" for path in paths.values()))
+    return 0

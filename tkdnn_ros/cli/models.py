@@ -1,28 +1,81 @@
-"""Make the calibration file that int8 needs, from unlabelled frames. Needs no GPU.
-
-example: tkdnn calibrate yolox_s drive.mp4 night/ -o yolox_s.int8.json
-"""
+"""The verbs that get a model ready for a robot: `models`, `build` and `calibrate`."""
 
 import argparse
 import sys
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
-from tkdnn_ros.cli.output import print_json, print_table, progress
+from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, add_params_file, given_options
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.options import Options, declared
+from tkdnn_ros.options import Options, declared, parse_options
+from tkdnn_ros.system.terminal import print_json, print_table, progress
 from tkdnn_ros.tools.calibrate import DEFAULT_GOAL, Goal
 
 if TYPE_CHECKING:
     from tkdnn_ros.tools.calibrate.workflow import CalibrationResult
 
-_OPTIONS = ("weights", "labels", "family", "task", "input_size", "model_dir", "threshold", "nms_iou", "classes")
-_VIEW_OPTIONS = ("rotate", "crop", "tiles", "tile_overlap")
+
+_CALIBRATE_OPTIONS = {
+    *("weights", "labels", "family", "task", "input_size", "model_dir", "threshold", "nms_iou", "classes"),
+    *("rotate", "crop", "tiles", "tile_overlap"),
+}
 _FEW_BOXES = 30
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_models_arguments(parser: argparse.ArgumentParser) -> None:
+    add_options(parser, without=set(declared(Options)) - {"model_dir"})
+
+
+def run_models(args: argparse.Namespace) -> int:
+    """List the zoo: the models that are known by name.
+
+    example: tkdnn models --model-dir /opt/robot/models
+    """
+    from tkdnn_ros.models.model_file import list_zoo
+    from tkdnn_ros.models.package_path import resolve_path
+
+    model_dir = resolve_path(parse_options(Options, given_options(args)).model_dir)
+    entries = list_zoo(model_dir)
+    if args.json:
+        print_json({"model_dir": model_dir, "models": [asdict(entry) for entry in entries]})
+        return 0
+    rows = []
+    for entry in entries:
+        cached = "yes" if entry.cached else "no"
+        if entry.needs_weights:
+            cached = "needs --weights"
+        rows.append((entry.name, entry.description, entry.input_size, entry.classes, entry.license, cached))
+    print_table(("name", "network", "input", "classes", "licence", "cached"), rows)
+    print(f"Files are kept in {model_dir}.")
+    return 0
+
+
+def add_build_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser, optional=True)
+    add_params_file(parser, "Build the engine that a node with these parameters asks for.")
+    add_options(parser, without=("allow_build",))
+
+
+def run_build(args: argparse.Namespace) -> int:
+    """Build a TensorRT engine ahead of time.
+
+    example: tkdnn build yolox_s --precision fp16 --max-batch 2
+    example: tkdnn build --params-file robot.yaml
+    """
+    from tkdnn_ros.tools.build import build, compile_loops, resolve
+
+    report = build(*resolve(given_options(args), args.params_file, args.node))
+    if args.params_file:
+        compile_loops(args.params_file, args.node)
+    if args.json:
+        print_json(report)
+    else:
+        print(f"{'Built' if report['built'] else 'Already built'}: {report['engine']}")
+    return 0
+
+
+def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument(
         "inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a video, a folder, a list or a bag."
@@ -39,10 +92,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--every", metavar="N", type=int, default=1, help="Take each Nth frame of videos and bags.")
     add_cameras(parser)
-    add_options(parser, without=set(declared(Options)) - {*_OPTIONS, *_VIEW_OPTIONS})
+    add_options(parser, without=set(declared(Options)) - _CALIBRATE_OPTIONS)
 
 
-def run(args: argparse.Namespace) -> int:
+def run_calibrate(args: argparse.Namespace) -> int:
+    """Make the calibration file that int8 needs, from unlabelled frames. Needs no GPU.
+
+    example: tkdnn calibrate yolox_s drive.mp4 night/ -o yolox_s.int8.json
+    """
     from tkdnn_ros.models.load import load_model
     from tkdnn_ros.precision.calibration_file import write_calibration
     from tkdnn_ros.sources import read_frames
@@ -70,7 +127,7 @@ def run(args: argparse.Namespace) -> int:
         details = {"loss_before": result.loss_before, "float_layers": calibration.float_layers}
         print_json({**verdict, **calibration.measured, **details})
     else:
-        _print_result(result)
+        _print_calibration(result)
     if agreement.expected < _FEW_BOXES and not agreement.is_of_maps:
         print(f"The loss rests on only {agreement.expected} boxes. Give more frames with objects.", file=sys.stderr)
     if passed:
@@ -85,7 +142,7 @@ def run(args: argparse.Namespace) -> int:
     return 0 if passed else 1
 
 
-def _print_result(result: "CalibrationResult") -> None:
+def _print_calibration(result: "CalibrationResult") -> None:
     from tkdnn_ros.tools.shared.agreement import spoken
 
     agreement = result.agreement

@@ -1,11 +1,9 @@
-"""Run every frame of a bag through a model, and write the node's topics to a new bag.
-
-example: tkdnn replay yolox_s drive/ -o baseline/ --precision fp32
-"""
+"""The verbs that run a model over files and recordings: `detect` and `replay`."""
 
 import argparse
 import signal
-from dataclasses import asdict
+from contextlib import closing
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from tkdnn_ros.cli.arguments import (
@@ -16,12 +14,50 @@ from tkdnn_ros.cli.arguments import (
     add_pipeline_options,
     given_parameters,
 )
-from tkdnn_ros.cli.output import print_json, print_table, progress
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options.kinds import NAMES
+from tkdnn_ros.system.terminal import print_boxes, print_json, print_table, progress
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_detect_arguments(parser: argparse.ArgumentParser) -> None:
+    add_model(parser)
+    parser.add_argument(
+        "inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a video, a folder, a list or a bag."
+    )
+    add_cameras(parser)
+    parser.add_argument("--draw", metavar="DIR", type=Path, help="Save each frame here, with its results drawn on it.")
+    add_params_file(parser, "Take the options from a node's parameter file.")
+    add_options(parser)
+    add_pipeline_options(parser)
+
+
+def run_detect(args: argparse.Namespace) -> int:
+    """Detect objects in images, folders, videos and bags.
+
+    example: tkdnn detect yolox_s street.jpg drive.mp4 --draw boxes/
+    """
+    from tkdnn_ros.sources import input_files
+    from tkdnn_ros.tools.detect import detect, headline, remarks, to_json
+    from tkdnn_ros.tools.shared.gallery import Gallery
+
+    files = input_files(args.inputs)
+    gallery = Gallery(args.draw, files) if args.draw else None
+    with closing(detect(files, given_parameters(args), args.cameras, args.node)) as frames:
+        for outputs in frames:
+            frame = outputs.result.frame
+            detections = outputs.result.detections
+            if args.json:
+                print_json(to_json(outputs))
+            else:
+                where = frame.origin if frame.is_still else f"{frame.origin} frame {frame.index}"
+                print(f"{where}: {headline(detections)}")
+                print_boxes(replace(detections, mask=None).to_json(), remarks(detections))
+            if gallery:
+                gallery.save(frame.for_user(), detections)
+    return 0
+
+
+def add_replay_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     add = parser.add_argument
     add("bag", metavar="BAG", type=Path, help="A ROS 2 bag's folder, or a .mcap, .db3 or ROS 1 .bag file.")
@@ -39,7 +75,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_pipeline_options(parser)
 
 
-def run(args: argparse.Namespace) -> int:
+def run_replay(args: argparse.Namespace) -> int:
+    """Run every frame of a bag through a model, and write the node's topics to a new bag.
+
+    example: tkdnn replay yolox_s drive/ -o baseline/ --precision fp32
+    """
     from tkdnn_ros.bags.reader import Window
     from tkdnn_ros.system.processes import reuse_freed_pages
     from tkdnn_ros.tools.replay import Job, replay
