@@ -3,7 +3,7 @@
 python3 planner.py --ros-args -r obstacles:=/detector/obstacles -p robot_radius:=0.35 -p speed:=0.5 -p horizon_s:=2.0
 
 `base_frame` must be the detector's `target_frame`, or its child on /tf.
-With no geometry, it can stop while a person fills a tenth of the picture instead:
+With no geometry, it can stop while a person fills a tenth of the image instead:
 
 python3 planner.py --ros-args -r detections:=/detector/front/detections -p width:=1280 -p height:=720
 """
@@ -96,8 +96,8 @@ class Planner(Node):
     def check_boxes(self):
         if not (boxes := self.fresh("detections")) or not (timing := self.fresh("timing")):
             return "no detections arrive"
-        if timing.status[0].level != DiagnosticStatus.OK:  # a black picture has no boxes either
-            return f"the picture is {timing.status[0].message}"
+        if timing.status[0].level != DiagnosticStatus.OK:  # a black image has no boxes either
+            return f"the image is {timing.status[0].message}"
         people = [found.bbox for found in boxes.detections if found.results[0].hypothesis.class_id == "person"]
         return "a person is near" if any(box.size_x * box.size_y >= 0.1 * self.image_area for box in people) else ""
 

@@ -56,7 +56,7 @@ def test_the_planner_stops_for_a_near_person_for_silence_and_for_a_black_picture
         assert not camera.detect(EMPTY_SCENE).detections
         settles_on(False, EMPTY_SCENE)
         assert planner.stop()[0] == 0
-    assert "stop: the picture is dark" in planner.log
+    assert "stop: the image is dark" in planner.log
 
 
 def test_the_rviz_config_shows_a_topic_that_a_default_detector_publishes(probe, toy_model):

@@ -113,7 +113,7 @@ def add_compare_arguments(parser: argparse.ArgumentParser) -> None:
     add("candidate", metavar="BAG_B", type=Path, help="The candidate, likewise.")
     add("--junit", metavar="FILE", type=Path, help="Write the checks as JUnit XML.")
     add("--html", metavar="FILE", type=Path, help="Write a report with a timeline and the worst frames.")
-    add("--images", metavar="BAG", type=Path, help="The recording, for the pictures in the report.")
+    add("--images", metavar="BAG", type=Path, help="The recording, for the images in the report.")
     add("--threshold", metavar="SCORE", type=float, help="The detector's threshold, for a bag that does not record it.")
     add("--classes", metavar="NAMES", type=NAMES.parse, default=(), help="Compare only these, and no obstacles.")
     add("--reference-node", metavar="NAME", help="Which detector, where BAG_A holds several.")
@@ -172,6 +172,6 @@ def _check_paths(args: argparse.Namespace) -> None:
         if path.is_dir() or is_storage(path) or path.name == METADATA:
             raise TkdnnError(f"{path} is a folder or a bag's file, which a report must not replace. Name another file.")
     if args.images and not args.html:
-        raise TkdnnError("--images gives the pictures for the report. Add --html FILE.")
+        raise TkdnnError("--images gives the images for the report. Add --html FILE.")
     if args.images and not args.images.exists():
         raise TkdnnError(f"{args.images}: no such bag. Check the path.")

@@ -28,7 +28,7 @@ def add_demo_arguments(parser: argparse.ArgumentParser) -> None:
     add("inputs", metavar="INPUT", type=Path, nargs="*", help="An image, a video, a folder, a list or a bag.")
     add_cameras(parser)
     add("--frames", metavar="N", type=int, help="Stop after this many frames.")
-    add("--draw", metavar="DIR", type=Path, default="demo-output", help="For the pictures (default demo-output).")
+    add("--draw", metavar="DIR", type=Path, default="demo-output", help="For the images (default demo-output).")
     add("--objects", action="store_true", help="Track two figures on a generated drive, and place them in metres.")
     add_options(parser)
 
@@ -102,7 +102,7 @@ def _show_boxes(args: argparse.Namespace, options: dict[str, Any]) -> None:
             sys.stdout.flush()
             saved += 1
     if not args.json:
-        print(f"Saved {saved} annotated picture{'s' * (saved != 1)} in {args.draw}.")
+        print(f"Saved {saved} annotated image{'s' * (saved != 1)} in {args.draw}.")
 
 
 def _print_frame(received: "Received", image: Path, as_json: bool) -> None:

@@ -30,7 +30,7 @@ def add_bench_arguments(parser: argparse.ArgumentParser) -> None:
     add("--precision", metavar="LIST", help="The precisions to measure, such as fp32,fp16.")
     add("--batch", metavar="LIST", default="1", help="The batch sizes (default %(default)s).")
     add("--input-size", metavar="LIST", help="The network's input sizes, such as 416,608x320.")
-    add("--frame-size", metavar="WxH", default="1920x1080", help="Pictures are scaled to this (default %(default)s).")
+    add("--frame-size", metavar="WxH", default="1920x1080", help="Images are scaled to this (default %(default)s).")
     add("--seconds", type=float, default=2.0, help="How long each figure is measured (default %(default)s).")
     add("--rate", metavar="HZ", type=float, default=0.0, help="Measure at this camera rate too, not only flat out.")
     add("--baseline", action="store_true", help="Measure the usual Python pipeline on the same engine too.")

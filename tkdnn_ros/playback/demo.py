@@ -212,39 +212,39 @@ class Heard:
     scenes: list[Scene] = field(default_factory=list)
     obstacles: dict[int, Points] = field(default_factory=dict)
     """By stamp."""
-    pictures: list[tuple[int, str, Pixels]] = field(default_factory=list)
-    """Each annotated picture, after its stamp and its camera's name."""
+    images: list[tuple[int, str, Pixels]] = field(default_factory=list)
+    """Each annotated image, after its stamp and its camera's name."""
 
     def subscribe(self, node: Node) -> None:
         node.create_subscription(PointCloud2, f"{DETECTOR}/object_states", self._on_states, _QUEUE_DEPTH)
         node.create_subscription(PointCloud2, f"{DETECTOR}/obstacles", self._on_obstacles, _QUEUE_DEPTH)
         for name in COLOUR:
             topic = f"{DETECTOR}/{name}/annotated"
-            node.create_subscription(Image, topic, partial(self._on_picture, name), _QUEUE_DEPTH)
+            node.create_subscription(Image, topic, partial(self._on_image, name), _QUEUE_DEPTH)
 
     def write_video(self, path: Path) -> None:
-        """Writes the pictures side by side with the objects from above."""
+        """Writes the images side by side with the objects from above."""
         scenes = {
             each.stamp_ns: replace(each, obstacles=self.obstacles.get(each.stamp_ns, each.obstacles))
             for each in self.scenes
         }
         with writing_video(path, list(COLOUR), COLOUR["left"].rate_hz, from_above=True) as mosaic:
-            for stamp_ns, name, picture in sorted(self.pictures, key=lambda each: each[0]):
-                mosaic.add(name, picture, scenes.get(stamp_ns))
+            for stamp_ns, name, image in sorted(self.images, key=lambda each: each[0]):
+                mosaic.add(name, image, scenes.get(stamp_ns))
 
     def _on_states(self, cloud: Any) -> None:
         self.scenes.append(_scene_of(cloud))
 
     def is_complete(self, frames: int) -> bool:
-        """Whether so many pictures have come, and the objects of the newest."""
-        newest_ns = max((stamp_ns for stamp_ns, _, _ in self.pictures), default=0)
-        return len(self.pictures) >= frames and any(scene.stamp_ns >= newest_ns for scene in self.scenes[-1:])
+        """Whether so many images have come, and the objects of the newest."""
+        newest_ns = max((stamp_ns for stamp_ns, _, _ in self.images), default=0)
+        return len(self.images) >= frames and any(scene.stamp_ns >= newest_ns for scene in self.scenes[-1:])
 
     def _on_obstacles(self, cloud: Any) -> None:
         self.obstacles[header_of(cloud).stamp_ns] = np.frombuffer(cloud.data, "<f4").reshape(-1, 3)
 
-    def _on_picture(self, name: str, image: Any) -> None:
-        self.pictures.append((header_of(image).stamp_ns, name, frame_of(image).to_bgr()))
+    def _on_image(self, name: str, image: Any) -> None:
+        self.images.append((header_of(image).stamp_ns, name, frame_of(image).to_bgr()))
 
 
 def run_drive(options: Mapping[str, Any]) -> Heard:
@@ -274,7 +274,7 @@ def run_drive(options: Mapping[str, Any]) -> Heard:
             watch.waits_for("the drive to end")
             player.play(playback_messages(bag, cameras, geometry, in_step=True), rate=0, clock=True, one_by_one=True)
             player.spin_until(lambda: heard.is_complete(player.sent.total()), _LAST_SCENE_TIMEOUT_S)
-    if not heard.pictures or not any(len(scene.objects) for scene in heard.scenes):
+    if not heard.images or not any(len(scene.objects) for scene in heard.scenes):
         raise TkdnnError("no objects came from the detector. Leave out its options, and run `tkdnn doctor`.")
     return heard
 

@@ -30,7 +30,7 @@ _IN_DEVICE = 2
 _DL_HOST = (1, 3)  # ordinary and pinned memory
 _DL_CUDA = (2, 13)  # device and managed memory
 _DL_UINT8 = (1, 8, 1)
-_NOT_BYTES = "the array's type is not uint8. Pass 8-bit pictures, with values from 0 to 255."
+_NOT_BYTES = "the array's type is not uint8. Pass 8-bit images, with values from 0 to 255."
 
 
 @cache

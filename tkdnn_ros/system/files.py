@@ -62,7 +62,7 @@ def is_list(path: Path) -> bool:
 def read_list(path: Path) -> list[Path]:
     """The listed files, each of which exists."""
     files = []
-    for number, line in enumerate(read_text(path, "list of pictures").splitlines(), 1):
+    for number, line in enumerate(read_text(path, "list of images").splitlines(), 1):
         written = line.strip().strip('"').replace("\\", "/")
         if written and not written.startswith("#"):
             name = Path(written).expanduser()
@@ -77,7 +77,7 @@ def read_list(path: Path) -> list[Path]:
                 )
             files.append(found)
     if not files:
-        raise TkdnnError(f"{path}: the list of pictures is empty. Give one path on each line.")
+        raise TkdnnError(f"{path}: the list of images is empty. Give one path on each line.")
     return files
 
 
