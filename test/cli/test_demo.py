@@ -1,7 +1,7 @@
 import json
 import os
+import re
 import signal
-import subprocess
 import sys
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from support import bags, cli, toy
 from support.cli import assert_refused, flags
 from support.cli import tkdnn_process as tkdnn
 from support.processes import Process, wait_for
+from tkdnn_ros.tools.drive import CART
 
 pytestmark = pytest.mark.ros
 
@@ -68,27 +69,37 @@ def test_each_topic_of_a_bag_keeps_its_camera(toy_model, tmp_path):
     assert_found(lines, [bags.toy_square(*each) for each in sent])
 
 
-def test_the_drive_gives_ids_and_metres_and_a_video(drive, tmp_path):
-    shorter = "from tkdnn_ros.tools.drive import write_drive as write; write.__defaults__ = (2.0,)"
-    command = [sys.executable, "-c", f"{shorter}; import tkdnn_ros.cli.__main__", "demo", "--objects"]
-    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=600)
+def test_the_drive_gives_ids_and_metres_and_the_planner_stops_for_a_cart_and_a_dead_camera(drive, tmp_path):
+    result = tkdnn("demo", "--objects", cwd=tmp_path)
     assert result.returncode == 0, result.stderr
     assert "generated" in result.stdout and "toy model" in result.stdout
+    lines = [line.split() for line in result.stdout.splitlines()]
+
+    def rows(class_name):
+        return [list(map(float, words[:2] + words[3:])) for words in lines if class_name in words]
 
     people = json.loads((drive / "truth.json").read_text())["people"].values()
-    rows = [
-        list(map(float, words[:2] + words[3:]))
-        for words in map(str.split, result.stdout.splitlines())
-        if "person" in words
-    ]
-    assert [row[:2] for row in rows] == [[1, 1], [1, 2], [2, 1], [2, 2]]
-    for (seconds, _, x, y, speed, error), person in zip(rows, [*people] * 2, strict=True):
+    before_the_cart = rows("person")[:4]
+    assert [row[:2] for row in before_the_cart] == [[1, 1], [1, 2], [2, 1], [2, 2]]
+    for (seconds, _, x, y, speed, error), person in zip(before_the_cart, [*people] * 2, strict=True):
         true_x, true_y, _ = np.add(person["position"], np.multiply(person["velocity"], seconds))
         assert (x, y) == pytest.approx((true_x, true_y), abs=0.15)
         assert speed == pytest.approx(np.linalg.norm(person["velocity"]), abs=0.15)
         assert 0 < error == pytest.approx(np.hypot(x - true_x, y - true_y), abs=0.04)
+
+    cart = rows("unknown")[:4]
+    assert [row[0] for row in cart] == [1, 2, 3, 4] and len({row[1] for row in cart}) == 1
+    for seconds, _, x, y, *_ in cart:
+        assert (x, y) == pytest.approx(np.add(CART.start, np.multiply(CART.velocity, seconds)), abs=CART.width / 2)
+
+    said = re.findall(r"([\d.]+) +the planner +says (.*?) *$", result.stdout, re.MULTILINE)
+    *_, (stopped_s, for_the_cart), (went_s, go), (halted_s, for_the_camera) = said
+    assert (for_the_cart, go) == ("stop: an obstacle is in the way", "go")
+    assert float(stopped_s) < 3 < float(went_s) < 5, "the cart is straight ahead at 3 s"
+    assert for_the_camera.startswith("stop: no obstacles arrive") and 5.5 < float(halted_s) < 6.5
+
     video = cv2.VideoCapture(str(tmp_path / "demo-output/objects.mp4"))
-    assert video.read()[1].shape == (480, 848, 3), "two cameras, and the view from above"
+    assert video.read()[1].shape == (480, 848, 3), "two cameras, the planner, and the view from above"
 
 
 def test_the_drive_takes_no_model_and_spares_a_video_that_is_not_ours(tmp_path):

@@ -12,7 +12,7 @@ from tkdnn_ros import Detector
 from tkdnn_ros.cli.main import main
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.system.params_file import read_parameters
-from tkdnn_ros.tools.drive import START_NS, truth, write_drive
+from tkdnn_ros.tools.drive import START_NS, World, truth, write_drive
 
 CAMERAS = ("left", "right")
 
@@ -179,3 +179,13 @@ def test_a_users_files_are_kept_and_a_senseless_length_is_refused(tmp_path):
     with pytest.raises(TkdnnError, match=r"from 0\.1 to 60 s"):
         write_drive(tmp_path / "new", seconds=float("nan"))
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("params.yaml", "mine")]
+
+
+def test_a_robot_that_is_told_to_stop_stands_and_then_goes_on_along_the_same_way():
+    second = 10**9
+    world = World()
+    world.command(START_NS + second, stop=True)
+    world.command(START_NS + 3 * second, stop=False)
+    for now_s, driven_s in ((1, 1), (2, 1), (3, 1), (5, 3)):
+        expected = World().robot_pose(START_NS + driven_s * second)
+        np.testing.assert_array_equal(world.robot_pose(START_NS + now_s * second), expected)

@@ -17,7 +17,7 @@ from tkdnn_ros.system.processes import interruptible
 from tkdnn_ros.system.terminal import print_boxes, print_json, print_table
 
 if TYPE_CHECKING:
-    from tkdnn_ros.playback.demo import Received
+    from tkdnn_ros.playback.demo import DriveLog, Received
 
 _MODEL = "detr_r50"
 
@@ -29,7 +29,7 @@ def add_demo_arguments(parser: argparse.ArgumentParser) -> None:
     add_cameras(parser)
     add("--frames", metavar="N", type=int, help="Stop after this many frames.")
     add("--draw", metavar="DIR", type=Path, default="demo-output", help="For the images (default demo-output).")
-    add("--objects", action="store_true", help="Track two figures on a generated drive, and place them in metres.")
+    add("--objects", action="store_true", help="Show objects and obstacles on a generated drive, with a planner.")
     add_options(parser)
 
 
@@ -37,7 +37,8 @@ def run_demo(args: argparse.Namespace) -> int:
     """Run the real node on two cameras, and show what a subscriber gets.
 
     It stays on loopback, in a ROS domain of its own. The default is detr_r50 on three photographs.
-    With --objects it plays a generated drive instead, which needs no download, and shows ids and metres.
+    With --objects a generated robot drives instead, which needs no download. That shows ids and metres, and how
+    the example planner stops for an obstacle that the model has no class for, and for a camera that dies.
 
     example: tkdnn demo
     example: tkdnn demo --objects
@@ -53,35 +54,59 @@ def run_demo(args: argparse.Namespace) -> int:
 def _show_objects(args: argparse.Namespace, options: dict[str, Any]) -> None:
     from tkdnn_ros.playback.demo import run_drive
     from tkdnn_ros.system.files import Staging
-    from tkdnn_ros.tools.drive import START_NS, distances_from_truth
     from tkdnn_ros.tools.replay_video import refuse_all_but_our_video
 
     if "model" in options or args.inputs or args.cameras or args.frames is not None:
         raise TkdnnError(
-            "--objects has its own model and recording, so give no MODEL, INPUT, --cameras or --frames. "
+            "--objects has its own model and cameras, so give no MODEL, INPUT, --cameras or --frames. "
             "For a bag of yours, use `tkdnn replay` with --locate and --video."
         )
     video = args.draw / "objects.mp4"
     with Staging() as staging:
         scratch = staging.add(video, refuse_all_but_our_video)
         # An engine for a model that is thrown away would take longer to build than the drive takes to play.
-        heard = run_drive({"backend": "cpu"} | options)
-        heard.write_video(scratch)
+        drive = run_drive({"backend": "cpu"} | options)
+        drive.write_video(scratch)
     if args.json:
-        for scene in heard.scenes:
+        for scene in drive.scenes:
             print_json({"stamp_ns": scene.stamp_ns, "frame_id": scene.frame_id, "objects": scene.objects.to_json()})
         return
+    _print_objects(drive)
+    _print_decisions(drive)
+    print(f"Saved both cameras, the planner's decision and the view from above in {video}.")
+
+
+def _print_objects(drive: "DriveLog") -> None:
+    from tkdnn_ros.tools.drive import START_NS
+
     rows = []
-    for scene in {(scene.stamp_ns - START_NS) // 10**9: scene for scene in heard.scenes}.values():
-        errors = distances_from_truth(scene.objects.position, scene.stamp_ns)
+    last_of_each_second = {(scene.stamp_ns - START_NS) // 10**9: scene for scene in drive.scenes}
+    for scene in last_of_each_second.values():
+        errors = drive.world.distances_from_truth(scene.objects.position, scene.stamp_ns)
         for each, error in zip(scene.objects.to_json(), errors, strict=True):
             figures = *each["position"][:2], math.hypot(*each["velocity"][:2]), error
-            seconds = f"{(scene.stamp_ns - START_NS) / 1e9:.1f}"
-            rows.append((seconds, each["id"], each["class_name"], *(f"{figure:5.2f}" for figure in figures)))
-    print("A robot with two depth cameras drives past one figure that stands and one that walks.")
-    print("The drive is generated, and its toy model sees only those figures. The node is the real one.")
+            shown = [f"{figure:5.2f}" for figure in figures]
+            rows.append((_seconds(scene.stamp_ns), each["id"], each["class_name"], *shown))
+    print("A robot with two depth cameras drives past two people, and a cart crosses its way.")
+    print("The world is generated, and its toy model has no class for the cart. The node is the real one.")
     print_table(("time, s", "id", "class", "x, m", "y, m", "speed, m/s", "off the truth by, m"), rows)
-    print(f"Saved both cameras and the view from above in {video}.")
+
+
+def _print_decisions(drive: "DriveLog") -> None:
+    from tkdnn_ros.playback.demo import DEATH_NS, DYING_CAMERA
+
+    events = [(DEATH_NS, f"the {DYING_CAMERA} camera", "dies")]
+    events.append((drive.scenes[-1].stamp_ns, "the detector", "publishes its last objects and obstacles"))
+    for each in drive.decisions:
+        events.append((each.stamp_ns, "the planner", f"says stop: {each.reason}" if each.stop else "says go"))
+    print("The robot obeys examples/planner.py, which hears only the detector's obstacles and /tf.")
+    print_table(("time, s", "who", "what"), [(_seconds(stamp_ns), *words) for stamp_ns, *words in sorted(events)])
+
+
+def _seconds(stamp_ns: int) -> str:
+    from tkdnn_ros.tools.drive import START_NS
+
+    return f"{(stamp_ns - START_NS) / 1e9:.1f}"
 
 
 def _show_boxes(args: argparse.Namespace, options: dict[str, Any]) -> None:

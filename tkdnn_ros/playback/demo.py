@@ -1,4 +1,4 @@
-"""The work behind `tkdnn demo`: the real node, two cameras and a subscriber.
+"""The work behind `tkdnn demo`: the real node, two cameras and a subscriber, or the example planner.
 
 The demo's own node and its detector share a namespace and a ROS domain of their own, where no robot can hear them.
 """
@@ -6,12 +6,14 @@ The demo's own node and its detector share a namespace and a ROS domain of their
 import json
 import logging
 import os
+import runpy
 import subprocess
 import sys
 import time
+from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,31 +22,35 @@ from typing import Any
 import numpy as np
 import rclpy
 from diagnostic_msgs.msg import DiagnosticArray
+from rclpy.logging import LoggingSeverity
 from rclpy.node import Node
+from rclpy.parameter import Parameter
 from rclpy.signals import SignalHandlerOptions
 from sensor_msgs.msg import Image, PointCloud2
+from std_msgs.msg import Bool
 from vision_msgs.msg import Detection2DArray
 
-from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.reader import detections_of
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Pixels
 from tkdnn_ros.messages.cameras import Camera, frame_of, header_of
+from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.messages.results import Header, encode_bgr_image
-from tkdnn_ros.messages.topics import detections_topic, timing_topic
+from tkdnn_ros.messages.topics import CAMERA_INFO, IMAGE, detections_topic, timing_topic
 from tkdnn_ros.node.main import main
 from tkdnn_ros.node.process import tune_for_frames
 from tkdnn_ros.perception.objects import Objects, Points
 from tkdnn_ros.perception.scene import Scene
-from tkdnn_ros.pipeline.geometry_topics import TF, TF_STATIC
-from tkdnn_ros.playback.messages import PlaybackMessage, geometry_topics, playback_messages
+from tkdnn_ros.pipeline.geometry_topics import TF, TF_STATIC, GeometryTopic
+from tkdnn_ros.playback.messages import PlaybackMessage
 from tkdnn_ros.playback.publisher import Player
 from tkdnn_ros.sources import SourceFrame
+from tkdnn_ros.system.files import share_dir
 from tkdnn_ros.system.params_file import as_parameter
 from tkdnn_ros.system.processes import child_process, exit_with_parent, keep_to_loopback
-from tkdnn_ros.tools.drive import COLOUR, DEPTH, LABELS, robot_pose, write_drive
-from tkdnn_ros.tools.replay_video import writing_video
+from tkdnn_ros.tools.drive import CART, COLOUR, DEPTH, LABELS, PEOPLE, START_NS, World, sensor_messages, write_model
+from tkdnn_ros.tools.replay_video import draw_notice, writing_video
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +76,13 @@ _CAMERAS = ("camera1", "camera2")
 _RESULT_TIMEOUT_S = 120.0
 
 _QUEUE_DEPTH = 100
-_LAST_SCENE_TIMEOUT_S = 10.0
+_DRIVE_S = 7.0
+DYING_CAMERA = "right"
+DEATH_NS = START_NS + 5_500_000_000
+_GEOMETRY_LEAD_NS = 100_000_000
+_CLOCK_TIMEOUT_S = 1.0
+_REACTION_NS = 250_000_000
+"""From the planner's decision until the robot obeys. What its sensors see is made nearly this far ahead."""
 
 
 def ros_arguments(namespace: str) -> list[str]:
@@ -206,16 +218,24 @@ class _Inbox:
 
 
 @dataclass
-class Heard:
-    """What a subscriber to the detector got during the drive."""
+class Decision:
+    """A change of the planner's mind."""
 
-    scenes: list[Scene] = field(default_factory=list)
-    obstacles: dict[int, Points] = field(default_factory=dict)
-    """By stamp."""
-    images: list[tuple[int, str, Pixels]] = field(default_factory=list)
-    """Each annotated image, after its stamp and its camera's name."""
+    stamp_ns: int
+    stop: bool
+    reason: str = ""
+    """The last that it gave for this stop."""
 
-    def subscribe(self, node: Node) -> None:
+
+class DriveLog:
+    """What a subscriber to the detector and to the planner gets during the drive, and the world that it is of."""
+
+    def __init__(self, node: Node, world: World) -> None:
+        self.world = world
+        self.scenes: list[Scene] = []
+        self.decisions: list[Decision] = []
+        self._obstacles: dict[int, Points] = {}
+        self._images: list[tuple[int, str, Pixels]] = []
         node.create_subscription(PointCloud2, f"{DETECTOR}/object_states", self._on_states, _QUEUE_DEPTH)
         node.create_subscription(PointCloud2, f"{DETECTOR}/obstacles", self._on_obstacles, _QUEUE_DEPTH)
         for name in COLOUR:
@@ -223,64 +243,122 @@ class Heard:
             node.create_subscription(Image, topic, partial(self._on_image, name), _QUEUE_DEPTH)
 
     def write_video(self, path: Path) -> None:
-        """Writes the images side by side with the objects from above."""
+        """Writes the annotated images side by side with the planner's decision, and the objects from above."""
         scenes = {
-            each.stamp_ns: replace(each, obstacles=self.obstacles.get(each.stamp_ns, each.obstacles))
+            each.stamp_ns: replace(each, obstacles=self._obstacles.get(each.stamp_ns, each.obstacles))
             for each in self.scenes
         }
-        with writing_video(path, list(COLOUR), COLOUR["left"].rate_hz, from_above=True) as mosaic:
-            for stamp_ns, name, image in sorted(self.images, key=lambda each: each[0]):
+        lead = COLOUR["left"]
+        with writing_video(path, [*COLOUR, "planner"], lead.rate_hz, from_above=True) as mosaic:
+            for stamp_ns, name, image in sorted(self._images, key=lambda each: each[0]):
                 mosaic.add(name, image, scenes.get(stamp_ns))
+                if COLOUR[name] is lead:
+                    stop = self._is_stopped(stamp_ns)
+                    text = f"planner: {'STOP' if stop else 'go'}"
+                    mosaic.add("planner", draw_notice(text, lead.width, lead.height, is_alarm=stop))
+
+    def _is_stopped(self, stamp_ns: int) -> bool:
+        past = [each for each in self.decisions if each.stamp_ns <= stamp_ns]
+        return not past or past[-1].stop
 
     def _on_states(self, cloud: Any) -> None:
-        self.scenes.append(_scene_of(cloud))
-
-    def is_complete(self, frames: int) -> bool:
-        """Whether so many images have come, and the objects of the newest."""
-        newest_ns = max((stamp_ns for stamp_ns, _, _ in self.images), default=0)
-        return len(self.images) >= frames and any(scene.stamp_ns >= newest_ns for scene in self.scenes[-1:])
+        self.scenes.append(_scene_of(cloud, self.world))
 
     def _on_obstacles(self, cloud: Any) -> None:
-        self.obstacles[header_of(cloud).stamp_ns] = np.frombuffer(cloud.data, "<f4").reshape(-1, 3)
+        self._obstacles[header_of(cloud).stamp_ns] = np.frombuffer(cloud.data, "<f4").reshape(-1, 3)
 
     def _on_image(self, name: str, image: Any) -> None:
-        self.images.append((header_of(image).stamp_ns, name, frame_of(image).to_bgr()))
+        self._images.append((header_of(image).stamp_ns, name, frame_of(image).to_bgr()))
 
 
-def run_drive(options: Mapping[str, Any]) -> Heard:
-    """Generates the drive, and plays it in step with a node that has these checked options and `locate` on."""
-    cameras = {Camera(each.topic, name): Camera(NAMESPACE + each.topic, name) for name, each in COLOUR.items()}
-    live = list(cameras.values())
-    heard = Heard()
+def run_drive(options: Mapping[str, Any]) -> DriveLog:
+    """Drives the generated robot by a node that has these checked options, and by the example planner.
+
+    A cart crosses its way, and later a camera dies. The world's time waits for the node, however slow that is.
+    """
+    cameras = {each.topic: Camera(NAMESPACE + each.topic, name) for name, each in COLOUR.items()}
+    geometry = {each.topic: each for each in (TF, TF_STATIC)}
+    geometry |= {each.topic: GeometryTopic(NAMESPACE + each.topic, IMAGE) for each in DEPTH.values()}
+    for each in (*COLOUR.values(), *DEPTH.values()):
+        geometry[each.info_topic] = GeometryTopic(NAMESPACE + each.info_topic, CAMERA_INFO)
     with TemporaryDirectory() as folder:
-        write_drive(folder)
+        write_model(Path(folder, "model.onnx"), Path(folder, "model.yaml"))
         parameters = {
             **options,
             "model": f"{folder}/model.yaml",
-            "cameras": tuple(camera.topic for camera in live),
+            "cameras": tuple(camera.topic for camera in cameras.values()),
             "camera_names": tuple(COLOUR),
             "locate": "depth",
             "use_sim_time": True,
             **{f"camera.{name}.depth": NAMESPACE + each.topic for name, each in DEPTH.items()},
         }
-        with Bag(Path(folder, "bag")) as bag, session(parameters) as (node, watch):
-            geometry = {
-                recorded: source if source in (TF, TF_STATIC) else source._replace(topic=NAMESPACE + source.topic)
-                for recorded, source in geometry_topics(bag, cameras, DETECTOR).items()
-            }
-            heard.subscribe(node)
-            player = Player(node, DETECTOR, live, geometry.values())
-            player.wait_for_detector()
-            watch.waits_for("the drive to end")
-            player.play(playback_messages(bag, cameras, geometry, in_step=True), rate=0, clock=True, one_by_one=True)
-            player.spin_until(lambda: heard.is_complete(player.sent.total()), _LAST_SCENE_TIMEOUT_S)
-    if not heard.images or not any(len(scene.objects) for scene in heard.scenes):
+        with session(parameters) as (node, watch):
+            drive = DriveLog(node, World((*PEOPLE, CART)))
+            player = Player(node, DETECTOR, list(cameras.values()), geometry.values())
+            with _planner(node, drive) as planner:
+                player.wait_for_detector()
+                watch.waits_for("the drive to end")
+                messages = _in_step_with(planner, player, _drive_messages(drive.world, {**cameras, **geometry}))
+                player.play(messages, rate=0, clock=True, one_by_one=True)
+    if not any(len(scene.objects) for scene in drive.scenes):
         raise TkdnnError("no objects came from the detector. Leave out its options, and run `tkdnn doctor`.")
-    return heard
+    return drive
 
 
-def _scene_of(cloud: Any) -> Scene:
-    """The objects in a message of `~/object_states`. It has no heading, and the drive's figures are round."""
+@contextmanager
+def _planner(node: Node, drive: DriveLog) -> Iterator[Node]:
+    """Spins `examples/planner.py` with `node`, and has the robot obey its topic `stop`."""
+    planner = runpy.run_path(str(share_dir() / "examples" / "planner.py"))["Planner"]()
+    planner.set_parameters([Parameter("use_sim_time", value=True)])
+    planner.get_logger().set_level(LoggingSeverity.WARN)  # the demo prints its reasons
+
+    def obey(stop: Bool) -> None:
+        now_ns = planner.get_clock().now().nanoseconds
+        if not drive.decisions or drive.decisions[-1].stop != stop.data:
+            drive.decisions.append(Decision(now_ns, stop.data))
+            drive.world.command(now_ns + _REACTION_NS, stop.data)
+        if stop.data and planner.reason:
+            drive.decisions[-1].reason = planner.reason
+
+    drive.world.command(START_NS, stop=True)
+    node.create_subscription(Bool, "stop", obey, _QUEUE_DEPTH)
+    node.executor.add_node(planner)
+    try:
+        yield planner
+    finally:
+        planner.destroy_node()
+
+
+def _in_step_with(planner: Node, player: Player, messages: Iterable[PlaybackMessage]) -> Iterator[PlaybackMessage]:
+    """The messages, with a wait after each image until its time has reached the planner."""
+
+    def has_reached(time_ns: int) -> bool:
+        return planner.get_clock().now().nanoseconds >= time_ns
+
+    for message in messages:
+        yield message
+        if isinstance(message.source, Camera):
+            player.spin_until(partial(has_reached, message.time_ns), _CLOCK_TIMEOUT_S)
+
+
+def _drive_messages(world: World, sources: Mapping[str, Camera | GeometryTopic]) -> Iterator[PlaybackMessage]:
+    """The sensors' messages, up to the camera's death for its own. Each image comes after its geometry."""
+    images: deque[PlaybackMessage] = deque()
+    for time_ns, topic, message in sensor_messages(world, _DRIVE_S):
+        while images and images[0].time_ns + _GEOMETRY_LEAD_NS <= time_ns:
+            yield images.popleft()
+        if topic.startswith(f"/{DYING_CAMERA}/") and time_ns >= DEATH_NS:
+            continue
+        data = bytes(typestore().serialize_cdr(message, message.__msgtype__))
+        played = PlaybackMessage(sources[topic], time_ns, data)
+        if isinstance(played.source, Camera):
+            images.append(played)
+        else:
+            yield played
+
+
+def _scene_of(cloud: Any, world: World) -> Scene:
+    """The objects in a message of `~/object_states`. It has no heading, and the drive's bodies are round."""
     floats = np.frombuffer(cloud.data, "<f4").reshape(cloud.width, cloud.point_step // 4)
     position, velocity, size, score = np.split(floats[:, :10].astype(float), [3, 6, 9], axis=1)
     ids, class_ids = floats[:, 10:12].view("<i4").T
@@ -288,5 +366,5 @@ def _scene_of(cloud: Any) -> Scene:
     covariance = np.zeros((cloud.width, 3, 3))
     objects = Objects(ids.astype(int), class_ids, score[:, 0], position, velocity, size, heading, covariance, LABELS)
     stamp_ns = header_of(cloud).stamp_ns
-    poses = {name: robot_pose(stamp_ns) @ camera.mount for name, camera in COLOUR.items()}
+    poses = {name: world.robot_pose(stamp_ns) @ camera.mount for name, camera in COLOUR.items()}
     return Scene(stamp_ns, cloud.header.frame_id, objects, poses)

@@ -1,10 +1,14 @@
-"""`tkdnn drive`: a short generated recording with known truth, and a model that finds the people in it."""
+"""`tkdnn drive`: a short generated recording with known truth, and a model that finds the people in it.
+
+The demo drives through the same world, with no recording in between.
+"""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from heapq import merge
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +37,7 @@ _TURN_RATE = 0.12
 
 
 @dataclass(frozen=True)
-class Person:
+class Body:
     """An upright cylinder with round ends, which stands on the ground and moves in a straight line."""
 
     name: str
@@ -49,9 +53,11 @@ class Person:
 
 
 PEOPLE = (
-    Person("standing", (225, 45, 35), height=1.66, width=0.48, start=(7.7, 2.7)),
-    Person("walking", (35, 60, 225), height=1.76, width=0.52, start=(6.0, -2.5), velocity=(-0.1, 1.2)),
+    Body("standing", (225, 45, 35), height=1.66, width=0.48, start=(7.7, 2.7)),
+    Body("walking", (35, 60, 225), height=1.76, width=0.52, start=(6.0, -2.5), velocity=(-0.1, 1.2)),
 )
+CART = Body("cart", (70, 70, 70), height=0.7, width=0.45, start=(2.9, -1.8), velocity=(0.0, 0.8))
+"""It crosses just ahead of the robot in the demo. It is grey, so the model does not find it."""
 
 
 def truth(stamp_ns: int) -> dict[str, tuple[Floats, Floats]]:
@@ -59,16 +65,30 @@ def truth(stamp_ns: int) -> dict[str, tuple[Floats, Floats]]:
     return {person.name: (person.centre(stamp_ns), np.array([*person.velocity, 0.0])) for person in PEOPLE}
 
 
-def distances_from_truth(positions: Floats, stamp_ns: int) -> Floats:
-    """How far each of N x 3 positions is from the nearest person's centre."""
-    return np.min([np.linalg.norm(positions - person.centre(stamp_ns), axis=1) for person in PEOPLE], axis=0)
+class World:
+    """Some bodies, and a robot that drives along a circle unless it is told to stop."""
 
+    def __init__(self, bodies: Sequence[Body] = PEOPLE) -> None:
+        self.bodies = bodies
+        self._commands = [(START_NS, False)]
+        """From when on the robot stands, or drives."""
 
-def robot_pose(stamp_ns: int) -> Floats:
-    """The 4 x 4 matrix that takes points from base_link to odom. The robot drives along a circle."""
-    yaw = _TURN_RATE * (stamp_ns - START_NS) / 1e9
-    radius = _SPEED / _TURN_RATE
-    return pose((radius * np.sin(yaw), radius * (1 - np.cos(yaw)), 0), yaw=np.degrees(yaw))
+    def command(self, stamp_ns: int, stop: bool) -> None:
+        """Has the robot stand or drive from this time on, which is no earlier than the last command's."""
+        self._commands.append((stamp_ns, stop))
+
+    def robot_pose(self, stamp_ns: int) -> Floats:
+        """The 4 x 4 matrix that takes points from base_link to odom."""
+        past = [command for command in self._commands if command[0] < stamp_ns]
+        periods = pairwise([*past, (stamp_ns, True)])
+        driven_ns = sum(end_ns - start_ns for (start_ns, stop), (end_ns, _) in periods if not stop)
+        yaw = _TURN_RATE * driven_ns / 1e9
+        radius = _SPEED / _TURN_RATE
+        return pose((radius * np.sin(yaw), radius * (1 - np.cos(yaw)), 0), yaw=np.degrees(yaw))
+
+    def distances_from_truth(self, positions: Floats, stamp_ns: int) -> Floats:
+        """How far each of N x 3 positions is from the nearest body's centre."""
+        return np.min([np.linalg.norm(positions - body.centre(stamp_ns), axis=1) for body in self.bodies], axis=0)
 
 
 def pose(position: tuple[float, float, float], roll: float = 0, pitch: float = 0, yaw: float = 0) -> Floats:
@@ -127,6 +147,10 @@ class Pinhole(Sensor):
     focal: float = 303.0
 
     @property
+    def info_topic(self) -> str:
+        return f"{self.topic.rpartition('/')[0]}/camera_info"
+
+    @property
     def matrix(self) -> Floats:
         """CameraInfo's K. As on a real camera, the axis misses the middle of the image a little."""
         return np.array([[self.focal, 0, self.width / 2 + 1.5], [0, self.focal, self.height / 2 - 2], [0, 0, 1]])
@@ -157,7 +181,7 @@ DEPTH = {
 LIDAR = Lidar("/lidar/points", "lidar", 10, 12, 30)
 ODOMETRY = Sensor("/tf", ROBOT_FRAME, 50, 0, 3)
 
-# Casts a sensor's rays at the ground and the people, and makes images, depth and clouds of what they hit.
+# Casts a sensor's rays at the ground and the bodies, and makes images, depth and clouds of what they hit.
 
 _SKY = (205, 212, 220)
 _TILE_GREYS = (112, 132)
@@ -173,7 +197,8 @@ _LIDAR_NOISE = 0.02
 class _Renderer:
     """What one sensor sees. It works in base_link, where the rays and the ground never move."""
 
-    def __init__(self, sensor: Pinhole | Lidar) -> None:
+    def __init__(self, sensor: Pinhole | Lidar, world: World) -> None:
+        self._world = world
         self._own_rays = sensor.rays()
         self._origin = sensor.mount[:3, 3]
         self._rays = self._own_rays @ sensor.mount[:3, :3].T
@@ -187,13 +212,13 @@ class _Renderer:
         self._sky = np.full((len(self._rays), 3), _SKY, np.uint8)
 
     def colour(self, stamp_ns: int) -> NDArray[np.uint8]:
-        """An RGB image of shaded people on a floor of one-metre tiles."""
-        robot = robot_pose(stamp_ns)
+        """An RGB image of shaded bodies on a floor of one-metre tiles."""
+        robot = self._world.robot_pose(stamp_ns)
         image = self._sky.copy()
         tiles = np.floor(robot[:2, :2] @ self._floor_xy + robot[:2, 3:]).astype(np.int64).sum(axis=0) & 1
         image[self._floor] = np.array(_TILE_GREYS, np.uint8)[tiles, None]
-        for person, hits, facing in self._cast(stamp_ns)[1]:
-            image[hits] = np.outer(0.55 + 0.45 * facing, person.rgb)
+        for body, hits, facing in self._cast(stamp_ns)[1]:
+            image[hits] = np.outer(0.55 + 0.45 * facing, body.rgb)
         return image.reshape(*self._shape, 3)
 
     def depth(self, stamp_ns: int, random: np.random.Generator) -> NDArray[np.uint16]:
@@ -210,29 +235,29 @@ class _Renderer:
         returns = metres < _LIDAR_REACH
         return (self._own_rays[returns] * random.normal(metres[returns], _LIDAR_NOISE)[:, None]).astype("<f4")
 
-    def _cast(self, stamp_ns: int) -> tuple[Floats, list[tuple[Person, NDArray[np.intp], Floats]]]:
-        """How many of its own lengths each ray travels, and each person's rays with how squarely they hit.
+    def _cast(self, stamp_ns: int) -> tuple[Floats, list[tuple[Body, NDArray[np.intp], Floats]]]:
+        """How many of its own lengths each ray travels, and each body's rays with how squarely they hit.
 
-        A later person's rays cover an earlier one's.
+        A later body's rays cover an earlier one's.
         """
-        to_robot = np.linalg.inv(robot_pose(stamp_ns))
+        to_robot = np.linalg.inv(self._world.robot_pose(stamp_ns))
         reach = self._to_ground.copy()
         seen = []
-        for person in PEOPLE:
-            centre = (to_robot @ [*person.centre(stamp_ns), 1])[:3] - self._origin
-            tangent = np.sqrt(centre[:2] @ centre[:2] - (person.width / 2) ** 2)
+        for body in self._world.bodies:
+            centre = (to_robot @ [*body.centre(stamp_ns), 1])[:3] - self._origin
+            tangent = np.sqrt(centre[:2] @ centre[:2] - (body.width / 2) ** 2)
             towards = np.flatnonzero(centre[:2].astype(np.float32) @ self._bearings > tangent)
-            lengths, facing = _meet_body(self._rays[towards], centre, person)
+            lengths, facing = _meet_body(self._rays[towards], centre, body)
             nearest = lengths < reach[towards]
             reach[towards[nearest]] = lengths[nearest]
-            seen.append((person, towards[nearest], facing[nearest]))
+            seen.append((body, towards[nearest], facing[nearest]))
         return reach, seen
 
 
-def _meet_body(rays: Floats, centre: Floats, person: Person) -> tuple[Floats, Floats]:
+def _meet_body(rays: Floats, centre: Floats, body: Body) -> tuple[Floats, Floats]:
     """Where rays from the origin meet a body, or NaN, and the cosine of their angle with its surface's normal."""
-    radius = person.width / 2
-    half_axis = (person.height - person.width) / 2
+    radius = body.width / 2
+    half_axis = (body.height - body.width) / 2
     # The ray enters the ball about that point of the axis which is nearest to where it enters the endless cylinder.
     height = _meet_ball(rays[:, :2], centre[None, :2], radius) * rays[:, 2]
     balls = np.tile(centre, (len(rays), 1))
@@ -261,23 +286,30 @@ _Record = tuple[int, str, Any]
 """When a message is recorded, its topic, and the message."""
 
 
-def _write_bag(path: Path, seconds: float, lidar: bool, seed: int) -> None:
-    """Writes the bag, in the order in which a recorder would have got the messages."""
+def sensor_messages(world: World, seconds: float, lidar: bool = False, seed: int = 0) -> Iterator[_Record]:
+    """The messages of the robot's sensors, in the order in which a recorder would get them.
+
+    Each sensor's are made only one ahead, so the robot can be given commands meanwhile.
+    """
     noise = np.random.default_rng(seed)
     mounts = [_transform(START_NS, parent, child, matrix) for child, (parent, matrix) in MOUNTS.items()]
     streams = [
         iter([(START_NS, _STATIC, _new("tf2_msgs/TFMessage", mounts))]),
-        _stream(ODOMETRY, seconds + _ODOMETRY_RUNS_ON_S, noise, _odometry),
-        *(_camera(camera, seconds, noise, is_depth=False) for camera in COLOUR.values()),
-        *(_camera(camera, seconds, noise, is_depth=True) for camera in DEPTH.values()),
+        _stream(ODOMETRY, seconds + _ODOMETRY_RUNS_ON_S, noise, partial(_odometry, world)),
+        *(_camera(world, camera, seconds, noise, is_depth=False) for camera in COLOUR.values()),
+        *(_camera(world, camera, seconds, noise, is_depth=True) for camera in DEPTH.values()),
     ]
     if lidar:
-        beams = _Renderer(LIDAR)
+        beams = _Renderer(LIDAR, world)
         echoes = np.random.default_rng(seed + 1)  # the other topics stay as they are without it
         streams.append(_stream(LIDAR, seconds, echoes, lambda stamp: _cloud(stamp, beams.cloud(stamp, echoes))))
+    return merge(*streams, key=lambda entry: entry[0])
+
+
+def _write_bag(path: Path, messages: Iterator[_Record]) -> None:
     topics = set()
     with writing_bag(path) as bag:
-        for time_ns, topic, message in merge(*streams, key=lambda entry: entry[0]):
+        for time_ns, topic, message in messages:
             if topic not in topics:
                 bag.add_topic(topic, message.__msgtype__, latched=topic == _STATIC)
                 topics.add(topic)
@@ -291,8 +323,10 @@ def _stream(
         yield stamp_ns + sensor.latency_ms * 10**6 + int(noise.integers(_JITTER_NS)), sensor.topic, make(stamp_ns)
 
 
-def _camera(camera: Pinhole, seconds: float, noise: np.random.Generator, is_depth: bool) -> Iterator[_Record]:
-    renderer = _Renderer(camera)
+def _camera(
+    world: World, camera: Pinhole, seconds: float, noise: np.random.Generator, is_depth: bool
+) -> Iterator[_Record]:
+    renderer = _Renderer(camera, world)
 
     def image(stamp_ns: int) -> Any:
         pixels = renderer.depth(stamp_ns, noise) if is_depth else renderer.colour(stamp_ns)
@@ -304,7 +338,7 @@ def _camera(camera: Pinhole, seconds: float, noise: np.random.Generator, is_dept
     whole = _new("sensor_msgs/RegionOfInterest", 0, 0, 0, 0, False)
     for time_ns, topic, message in _stream(camera, seconds, noise, image):
         info = _new("sensor_msgs/CameraInfo", message.header, camera.height, camera.width, *lens, 0, 0, whole)
-        yield time_ns - 500_000, f"{topic.rpartition('/')[0]}/camera_info", info  # the small message comes first
+        yield time_ns - 500_000, camera.info_topic, info  # the small message comes first
         yield time_ns, topic, message
 
 
@@ -316,8 +350,8 @@ def _cloud(stamp_ns: int, points: NDArray[np.float32]) -> Any:
     )
 
 
-def _odometry(stamp_ns: int) -> Any:
-    return _new("tf2_msgs/TFMessage", [_transform(stamp_ns, WORLD_FRAME, ROBOT_FRAME, robot_pose(stamp_ns))])
+def _odometry(world: World, stamp_ns: int) -> Any:
+    return _new("tf2_msgs/TFMessage", [_transform(stamp_ns, WORLD_FRAME, ROBOT_FRAME, world.robot_pose(stamp_ns))])
 
 
 def _transform(stamp_ns: int, parent: str, child: str, matrix: Floats) -> Any:
@@ -352,8 +386,10 @@ _WHOLE_ASPECT = 0.28
 """A figure scores less as it is hidden, by how much narrower than this its box is."""
 
 
-def _write_model(onnx_path: Path, model_file: Path, width: int, height: int) -> None:
+def write_model(onnx_path: Path, model_file: Path) -> None:
     """Writes the network, and the model file that describes it."""
+    width = COLOUR["left"].width
+    height = COLOUR["left"].height
     graph = GraphBuilder("coloured_figures", {"image": (3, height, width)})
     red_and_blue = np.array([[1, -1, -1], [-1, -1, 1]])[:, :, None, None]
     excess = graph.conv("excess", "image", red_and_blue, np.zeros(2))
@@ -401,15 +437,14 @@ def write_drive(folder: Path | str, seconds: float = 6.0, *, lidar: bool = False
     if not _SHORTEST_S <= seconds <= _LONGEST_S:
         raise TkdnnError(f"a drive of {seconds} s cannot be made. Choose from {_SHORTEST_S:g} to {_LONGEST_S:g} s.")
     folder = Path(folder).resolve()
-    camera = COLOUR["left"]
     with Staging() as staging:
         bag = staging.add(folder / "bag", _refuse)
         graph = staging.add(folder / "model.onnx", _refuse)
         model_file = staging.add(folder / "model.yaml", _refuse)
         parameters = staging.add(folder / "params.yaml", _refuse)
         answers = staging.add(folder / "truth.json", _refuse)
-        _write_bag(bag, seconds, lidar, seed)
-        _write_model(graph, model_file, camera.width, camera.height)
+        _write_bag(bag, sensor_messages(World(), seconds, lidar, seed))
+        write_model(graph, model_file)
         parameters.write_text(yaml.safe_dump(_parameters(folder), sort_keys=False, default_flow_style=None, width=999))
         answers.write_text(json.dumps(_truth_json(), indent=2) + "\n")
 

@@ -180,8 +180,12 @@ def draw_from_above(scene: Scene, width: int, height: int) -> Pixels:
 
 def draw_silence(seconds: float, width: int, height: int) -> Pixels:
     """A red BGR image for a time when nothing is published. It has no grid, so that nobody takes it for a free way."""
-    canvas = np.full((height, width, 3), _SILENCE, np.uint8)
-    text = f"SILENT for {seconds:.1f} s"
+    return draw_notice(f"SILENT for {seconds:.1f} s", width, height, is_alarm=True)
+
+
+def draw_notice(text: str, width: int, height: int, is_alarm: bool) -> Pixels:
+    """A BGR image with nothing but a few words, on red or on grey."""
+    canvas = np.full((height, width, 3), _SILENCE if is_alarm else _BACKGROUND, np.uint8)
     (unit_width, _), _ = cv2.getTextSize(text, cv2.FONT_HERSHEY_SIMPLEX, 1, 1)
     start = (width // 4, height // 2)
     scale = width / 2 / unit_width
