@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from support import encodings
 from tkdnn_ros.backends.cpu.backend import preprocess_frame
 from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.frame import ENCODINGS, Frame
+from tkdnn_ros.frame import ENCODINGS, Frame, YuvMatrix
 from tkdnn_ros.images.compressed import decode_compressed, decode_file
 from tkdnn_ros.images.view import sample_pixels
 from tkdnn_ros.models.preprocess import Preprocess
@@ -151,3 +151,14 @@ def test_a_lone_pixel_keeps_its_colour(encoding):
     colour = np.uint8([[[90] * 3 if encoding == "mono8" else [10, 120, 240]]])
     tensor = preprocess_frame(frame_from(encodings.encode(colour, encoding)), Preprocess(4, 4, channels="bgr", scale=1))
     np.testing.assert_array_equal(tensor, np.broadcast_to(colour.reshape(3, 1, 1), (3, 4, 4)))
+
+
+@pytest.mark.parametrize("is_full_range", [False, True])
+def test_another_yuv_matrix_has_the_kernels_arithmetic(is_full_range):
+    rows = np.random.default_rng(0).integers(0, 256, (300, 420), np.uint8)
+    matrix = YuvMatrix.of(0.2126, 0.0722, is_full_range)
+    luma = np.maximum(rows[:200, :402].astype(int) - matrix.black, 0) * matrix.luma + (1 << 19)
+    u, v = (rows[200:, at:402:2].repeat(2, 0).repeat(2, 1).astype(int) - 128 for at in (0, 1))
+    chroma = [matrix.blue_u * u, matrix.green_u * u + matrix.green_v * v, matrix.red_v * v]
+    expected = np.dstack([(luma + each) >> 20 for each in chroma]).clip(0, 255)
+    np.testing.assert_array_equal(Frame(rows, 402, 200, "nv12", matrix=matrix).to_bgr(), expected)

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import cv2
 import numpy as np
@@ -64,6 +64,42 @@ class Encoding:
         """The size of all planes over the size of the first."""
         return {Layout.YUV420_PLANES: 1.5, Layout.YUV444_PLANES: 3}.get(self.layout, 1)
 
+
+class YuvMatrix(NamedTuple):
+    """What turns YUV into colours: the luma of black, and the weights with 20 bits after the point."""
+
+    black: int
+    luma: int
+    blue_u: int
+    green_u: int
+    green_v: int
+    red_v: int
+
+    @classmethod
+    def of(cls, red: float, blue: float, is_full_range: bool) -> "YuvMatrix":
+        """The matrix of a standard in whose luma red and blue have these shares."""
+        green = 1 - red - blue
+        chroma = 1 if is_full_range else 255 / 224
+        blue_u = 2 * (1 - blue) * chroma
+        red_v = 2 * (1 - red) * chroma
+        weights = (1 if is_full_range else 255 / 219, blue_u, -blue_u * blue / green, -red_v * red / green, red_v)
+        # With only 10 bits, `cv2.transform` is exact on every CPU, and so gives the kernel's values.
+        return cls(0 if is_full_range else 16, *(round(weight * 1024) << 10 for weight in weights))
+
+    def nv12_to_bgr(self, luma: Pixels, chroma: Pixels) -> Pixels:
+        """The colours of a luma plane and a chroma plane, which has U and V side by side."""
+        height, width = luma.shape
+        chroma = cv2.resize(chroma.reshape(height // 2, -1, 2), (width, height), interpolation=cv2.INTER_NEAREST)
+        yuv = np.empty((height, width, 3), np.uint8)
+        cv2.mixChannels([np.maximum(luma, self.black), chroma], [yuv], [0, 0, 1, 1, 2, 2])
+        rows = [(self.luma, self.blue_u, 0), (self.luma, self.green_u, self.green_v), (self.luma, 0, self.red_v)]
+        weights = np.divide(rows, 1 << 20)
+        offsets = 2**-12 - weights @ (self.black, 128, 128)  # so that a half is rounded up
+        return cv2.transform(yuv, np.column_stack([weights, offsets]))
+
+
+BT601 = YuvMatrix(16, 1220542, 2116026, -409993, -852492, 1673527)
+"""With limited range, as OpenCV has it. A `sensor_msgs/Image` cannot name another."""
 
 _UYVY = Encoding(Layout.YUV422, 2, (1, 0, 2))
 _YUY2 = Encoding(Layout.YUV422, 2, (0, 1, 3))
@@ -126,6 +162,8 @@ class Frame:
     height: int
     encoding: str
     big_endian: bool = False
+    matrix: YuvMatrix = BT601
+    """Only the nv12 of a video can have another."""
 
     @classmethod
     def from_buffer(
@@ -163,16 +201,16 @@ class Frame:
         if step < width * layout.pixel_bytes:
             raise BadFrameError(
                 f"step is {step}, but a row of {width} {encoding} pixels takes "
-                f"{width * layout.pixel_bytes} bytes. Mend the publisher."
+                f"{width * layout.pixel_bytes} bytes. Fix the publisher."
             )
         row_count = int(height * layout.plane_ratio)
         if size < row_count * step:
             raise BadFrameError(
                 f"the data holds {size} bytes, but {width}x{height} {encoding} with step {step} "
-                f"takes {row_count * step}. Mend the publisher."
+                f"takes {row_count * step}. Fix the publisher."
             )
         if step > _MAX_STEP:
-            raise BadFrameError(f"step is {step}, and the limit is {_MAX_STEP} bytes. Mend the publisher.")
+            raise BadFrameError(f"step is {step}, and the limit is {_MAX_STEP} bytes. Fix the publisher.")
         if isinstance(data, DeviceArray):
             rows = replace(data, shape=(row_count, step), strides=(step, 1))
             return DeviceFrame(rows, width, height, encoding, big_endian)
@@ -193,7 +231,7 @@ class Frame:
         if dtype != np.uint8 or len(image.shape) < 2 or encoding is None:
             raise BadFrameError(
                 f"the array is {dtype} of shape {image.shape}. "
-                "Pass a list of uint8 pictures, each (height, width) or (height, width, 3 or 4)."
+                "Pass a list of uint8 images, each (height, width) or (height, width, 3 or 4)."
             )
         height, width = image.shape[:2]
         check_size(width, height)
@@ -228,6 +266,8 @@ class Frame:
         """The image as (height, width, 3). May share memory with the frame: copy it before drawing."""
         encoding = ENCODINGS[self.encoding]
         pixels = self.rows[:, : self.width * encoding.pixel_bytes].reshape(len(self.rows), self.width, -1)
+        if self.matrix != BT601:
+            return self.matrix.nv12_to_bgr(pixels[: self.height, :, 0], pixels[self.height :, :, 0])
         if encoding.sample_bytes == 2:
             wide = np.ascontiguousarray(pixels).view(">u2" if self.big_endian else "<u2")
             samples = wide.astype(np.uint16, copy=False).reshape(len(wide), -1)
@@ -263,7 +303,7 @@ class DeviceFrame(Frame):
         rows = self.rows.download(
             range(count), self.width * encoding.pixel_bytes if encoding.layout is Layout.PACKED else step
         )
-        return Frame(rows, self.width, self.height, self.encoding, self.big_endian).to_bgr()
+        return Frame(rows, self.width, self.height, self.encoding, self.big_endian, self.matrix).to_bgr()
 
 
 def _shows_a_scene(samples: NDArray[np.uint16]) -> bool:
