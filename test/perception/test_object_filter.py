@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 from tkdnn_ros.perception.measurement import BODY
-from tkdnn_ros.perception.object_filter import MAX_OBJECTS, Lifetimes, ObjectFilter
+from tkdnn_ros.perception.object_filter import MAX_OBJECTS, ObjectFilter
+from tkdnn_ros.perception.object_state import Lifetimes
 
 LABELS = ("person", "dog")
 LIFETIMES = Lifetimes(unconfirmed_s=0.35, listed_s=1.0, track_s=3.0)
@@ -15,7 +16,8 @@ LIFETIMES = Lifetimes(unconfirmed_s=0.35, listed_s=1.0, track_s=3.0)
 class Rig:
     """Two cameras, "a" and "b", with no other sensor."""
 
-    def __init__(self, noise=0.0):
+    def __init__(self, noise=0.0, has_appearance=False):
+        self._is_reidentified = np.array([has_appearance, False])
         self.filter = ObjectFilter(2, itertools.count(10_000))
         self.footprints = None
         self._noise = noise
@@ -33,8 +35,9 @@ class Rig:
         bodies["class_id"] = class_id
         bodies["score"] = 1
         bodies["same_as"] = -1
-        self.filter.update("ab".index(camera), bodies, float(seconds), float(seconds), LIFETIMES, 0.0)
-        self._newest = max(self._newest, float(seconds))
+        time = float(seconds)
+        self.filter.update("ab".index(camera), bodies, time, time, LIFETIMES, 0.0, self._is_reidentified)
+        self._newest = max(self._newest, time)
         objects, self.footprints = self.filter.objects(self._newest, LABELS, np.ones((2, len(LABELS) + 1), bool))
         return objects
 
@@ -111,3 +114,62 @@ def test_the_list_is_bounded_while_the_stamps_stand_still():
     for first in range(0, 1500, 300):
         objects = rig.see("a", 0, {number: (5.0 * number, 0) for number in range(first, first + 300)})
     assert len(objects) == MAX_OBJECTS
+
+
+def places_by_id(objects):
+    assert len(set(objects.id.tolist())) == len(objects)
+    return dict(zip(objects.id.tolist(), map(tuple, objects.position[:, :2].round(1).tolist()), strict=True))
+
+
+def watch(rig, start, end, **places_by_camera):
+    """The objects after each tenth of a second in which the cameras see the same places."""
+    return [
+        [rig.see(camera, now, places) for camera, places in places_by_camera.items()][-1]
+        for now in np.arange(start, end - 0.05, 0.1)
+    ]
+
+
+@pytest.mark.parametrize("camera", "ab")
+@pytest.mark.parametrize("away_s", [0.7, 2, 20])
+def test_appearance_gives_an_id_back_anywhere_and_at_no_speed(away_s, camera):
+    rig = Rig(has_appearance=True)
+    for now in np.arange(0, 1, 0.1):
+        rig.see("a", now, {1: (now, 0)})
+    for objects in watch(rig, 1 + away_s, 2 + away_s, **{camera: {1: (9, 5)}}):
+        assert places_by_id(objects) == {1: (9, 5)} and not objects.velocity.any()
+
+
+@pytest.mark.parametrize("apart", [0.5, 3])
+def test_a_swap_that_appearance_corrects_renames_both_and_moves_neither(apart):
+    rig = Rig(has_appearance=True)
+    watch(rig, 0, 1, a={1: (3, 0), 2: (3, apart)})
+    for objects in watch(rig, 1, 2, a={2: (3, 0), 1: (3, apart)}):
+        assert places_by_id(objects) == {2: (3, 0), 1: (3, apart)} and not objects.velocity.any()
+
+
+def test_a_young_id_gives_way_to_the_old_one():
+    rig = Rig(has_appearance=True)
+    watch(rig, 0, 1, a={1: (3, 0)})
+    watch(rig, 2.5, 3, a={2: (3.5, 1)})
+    assert all(places_by_id(objects) == {1: (3.5, 1)} for objects in watch(rig, 3, 4, a={1: (3.5, 1)}))
+
+
+def test_a_stranger_at_the_door_never_has_the_id_of_who_left():
+    rig = Rig(has_appearance=True)
+    watch(rig, 0, 1, a={1: (3, 0)})
+    assert all(objects.unseen_s.min() > 0 for objects in watch(rig, 1.3, 1.5, a={-1: (3, 0)}))
+    for objects in watch(rig, 1.5, 2.5, a={2: (3, 0)}):
+        assert objects.id[objects.unseen_s == 0].tolist() == [2]
+
+
+def test_look_alikes_in_two_cameras_are_two_objects():
+    rig = Rig(has_appearance=True)
+    for objects in watch(rig, 0, 1, a={1: (3, 0)}, b={1: (-3, 0)}):
+        assert places_by_id(objects) == {1: (3, 0), 10_000: (-3, 0)}
+
+
+def test_two_cameras_tracks_at_one_place_keep_one_id_until_only_the_older_is_left():
+    rig = Rig(has_appearance=True)
+    watch(rig, 0, 1, a={5: (3, 0)})
+    assert all(objects.id.tolist() == [5] for objects in watch(rig, 1, 2, a={5: (3, 0)}, b={2: (3, 0)}))
+    assert watch(rig, 2, 3, a={}, b={2: (3, 0)})[-1].id.tolist() == [2]

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, lru_cache
 from itertools import count
 from typing import NamedTuple
 
@@ -15,8 +15,9 @@ from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
 from tkdnn_ros.perception.frame_view import FrameView, ImageRegion, view_frame
 from tkdnn_ros.perception.measurement import Measurement, measure
-from tkdnn_ros.perception.motion import LEAST_EVIDENCE, Odometry, ScanHistory
-from tkdnn_ros.perception.object_filter import Lifetimes, ObjectFilter
+from tkdnn_ros.perception.motion import Odometry, ScanHistory
+from tkdnn_ros.perception.object_filter import Matches, ObjectFilter
+from tkdnn_ros.perception.object_state import Lifetimes
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Points, Records
 from tkdnn_ros.perception.obstacles import (
     COLUMN,
@@ -41,6 +42,7 @@ _MOST_MEMORY_M = 5.0
 _TOO_NEAR_M = 1.0
 _TOO_NEAR_S = 10.0
 _NO_POINTS = np.zeros((0, 3), np.float32)
+_NO_EVIDENCE = np.zeros(0)
 
 
 class Classes(NamedTuple):
@@ -48,6 +50,8 @@ class Classes(NamedTuple):
 
     labels: tuple[str, ...]
     sizes: Floats
+    reidentified: tuple[str, ...] = ()
+    """The classes whose tracks get their ids by appearance."""
 
 
 class CameraFrameInput(NamedTuple):
@@ -128,14 +132,13 @@ class Fusion:
         self._follow_classes(frame.classes.labels)
         self._is_listed[last.number] = True if frame.is_listed is None else frame.is_listed
         self._follow_robot(time, frame.geometry.ground)
-        rows = self._update_objects(last, frame, measurement, time)
-        self._filter.mark_moving(measurement.bodies, rows)
-        self._update_obstacles(last, frame, measurement, rows, time)
+        matches = self._update_objects(last, frame, measurement, time)
+        self._update_obstacles(last, frame, measurement, matches.rows, time)
 
         bodies = measurement.bodies[: len(boxes)]
         located = LocatedBoxes(
             frame_id=self._options.target_frame,
-            object_id=self._filter.ids_of(rows[: len(boxes)]),
+            object_id=matches.object_ids[: len(boxes)],
             position=bodies["position"],
             covariance=bodies["covariance"],
             camera_position=view.eye,
@@ -205,7 +208,7 @@ class Fusion:
 
     def _update_objects(
         self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, time: float
-    ) -> Indices:
+    ) -> Matches:
         least_s = _LEAST_INTERVALS * frame.interval_s
         listed_s = max(frame.options.object_lifetime_s, least_s, 1e-3)
         unconfirmed_s = min(max(_UNCONFIRMED_S, least_s), listed_s)
@@ -213,18 +216,19 @@ class Fusion:
         bodies = measurement.bodies
         view = measurement.view
         scan_time = self._seconds(view.scan.stamp_ns) if view.scan else time
-        rows = self._filter.update(last.number, bodies, time, scan_time, lifetimes, self._odometry.speed)
+        is_reidentified = _is_among(self._labels, frame.classes.reidentified)
+        speed = self._odometry.speed
+        matches = self._filter.update(last.number, bodies, time, scan_time, lifetimes, speed, is_reidentified)
         if view.scan is None:
-            self._hold_what_is_too_near(measurement, rows, time)
-            return rows
-        self._filter.look_for_missing(last.number, time, view.scan.ranges)
-        suspects, serials = self._filter.suspects(bodies, rows)
+            self._hold_what_is_too_near(measurement, matches.rows, time)
+            return matches
         samples = bodies["samples"]
-        if len(suspects):
-            evidence = last.scans.evidence(scan_time, view, samples[suspects], serials[suspects])
-            self._filter.set_moving(rows[suspects], evidence, LEAST_EVIDENCE, view.eye)
-        last.scans.add(scan_time, view, samples, serials)
-        return rows
+        evidence = _NO_EVIDENCE
+        if len(suspects := matches.suspects):
+            evidence = last.scans.evidence(scan_time, view, samples[suspects], matches.serials[suspects])
+        self._filter.check_scan(last.number, time, bodies, matches, evidence, view.scan.ranges, view.eye)
+        last.scans.add(scan_time, view, samples, matches.serials)
+        return matches
 
     def _hold_what_is_too_near(self, measurement: Measurement, rows: Indices, time: float) -> None:
         """A model loses a body that fills the view, and one camera alone cannot see that it is still there."""
@@ -260,6 +264,11 @@ class Fusion:
             is_kept = is_near & ~is_loose & (bodies["track_id"] >= 0)
             seen = in_view(outline_columns(_footprints(bodies[is_kept])), view) if is_kept.any() else last.columns
         self._memory.update(last.number, time, seen, view, radius_m)
+
+
+@lru_cache(maxsize=8)
+def _is_among(labels: tuple[str, ...], names: tuple[str, ...]) -> NDArray[np.bool_]:
+    return np.array([label in names for label in labels], bool)
 
 
 def _footprints(bodies: Records) -> Floats:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.images.masks import Masks
+from tkdnn_ros.perception.bodies import MaskPixels, measure_boxes, measure_unknown
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
-from tkdnn_ros.perception.footprints import MaskPixels, measure_boxes, measure_unknown
 from tkdnn_ros.perception.frame_view import FrameView, ScanInGround
 from tkdnn_ros.perception.ground import Coordinates
 from tkdnn_ros.perception.objects import Floats, Indices, Records
@@ -61,8 +61,7 @@ def measure(boxes: Detections, class_sizes: Floats, headings: Floats, view: Fram
     camera = view.geometry.camera
     ground = view.geometry.ground
     eye = view.eye_in_ground
-    region = np.array(view.region.box, np.float64)
-    frustums = frustums_of(boxes.xyxy, class_sizes[boxes.class_id], camera, view.pose_in_ground, region)
+    frustums = frustums_of(boxes.xyxy, class_sizes[boxes.class_id], camera, view.pose_in_ground, eye, view.region.box)
     count = len(frustums)
     bodies = np.zeros(count + _MAX_UNKNOWN * (view.scan is not None), BODY)
     _start_bodies(bodies, headings, ground)

@@ -5,6 +5,7 @@ given heading each cue is linear in its centre and size, so a few hypotheses are
 """
 
 import math
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -58,16 +59,25 @@ _ODD_SPREAD = 0.3
 _SIDE_SPREAD = np.array([0.15, 0.15, 0.03])  # how much members of a class differ in each side alone
 
 
-def frustums_of(xyxy: NDArray[Any], class_sizes: Floats, camera: CameraModel, pose: Floats, view: Floats) -> Records:
-    """A `FRUSTUM` for each of N x 4 boxes that were found inside `view`, itself a box.
+def frustums_of(
+    xyxy: NDArray[Any], class_sizes: Floats, camera: CameraModel, pose: Floats, eye: Floats, region: tuple[int, ...]
+) -> Records:
+    """A `FRUSTUM` for each of N x 4 boxes that were found inside `region`, itself a box.
 
-    `pose` takes points from the camera's optical frame to the ground frame.
+    `pose` takes points from the camera's optical frame to the ground frame, and `eye` is its `camera_position`.
     """
     frustums = np.zeros(len(xyxy), FRUSTUM)
-    pixels = _edge_pixels(np.array(xyxy, np.float64).reshape(-1, 4), view, frustums)
-    directions = camera.directions(pixels) @ pose[:3, :3].T
-    _shape_frustums(frustums, directions.reshape(-1, len(_PLACES), 3), class_sizes, camera_position(camera, pose)[2])
+    rays = _edge_pixels(np.array(xyxy, np.float64), region, frustums)
+    if not camera.lens.is_ideal:
+        rays = camera.directions(rays[:, :2])
+    _shape_frustums(frustums, rays, _to_optical(camera), pose, class_sizes, eye[2])
     return frustums
+
+
+@lru_cache(maxsize=64)
+def _to_optical(camera: CameraModel) -> Floats:
+    """The matrix into the optical frame: from pixels if the lens is ideal, and else from that frame itself."""
+    return camera.rotation.T @ np.linalg.inv(camera.matrix) if camera.lens.is_ideal else np.eye(3)
 
 
 def camera_position(camera: CameraModel, pose: Floats) -> Floats:
@@ -76,9 +86,9 @@ def camera_position(camera: CameraModel, pose: Floats) -> Floats:
 
 
 @compiled
-def _edge_pixels(xyxy: Floats, view: Floats, frustums: Records) -> Floats:
-    """Notes each box and its cut edges, and gives its `_PLACES`."""
-    pixels = np.empty((len(xyxy) * len(_PLACES), 2))
+def _edge_pixels(xyxy: Floats, view: tuple[int, ...], frustums: Records) -> Floats:
+    """Notes each box and its cut edges, and gives its `_PLACES` as homogeneous pixels."""
+    pixels = np.ones((len(xyxy) * len(_PLACES), 3))
     for row in range(len(xyxy)):
         frustum = frustums[row]
         for axis in range(2):
@@ -96,15 +106,18 @@ def _edge_pixels(xyxy: Floats, view: Floats, frustums: Records) -> Floats:
 
 
 @compiled
-def _shape_frustums(frustums: Records, directions: Floats, class_sizes: Floats, camera_height: float) -> None:
+def _shape_frustums(
+    frustums: Records, rays: Floats, to_optical: Floats, pose: Floats, class_sizes: Floats, camera_height: float
+) -> None:
+    directions = _unit_vectors(rays, to_optical, pose)
     normals = np.empty((4, 3))
     is_cut = np.empty(4, np.bool_)
     for row in range(len(frustums)):
         frustum = frustums[row]
         foot = 0
         for edge in range(4):
-            a = directions[row, 2 * edge]
-            b = directions[row, 2 * edge + 1]
+            a = directions[row * len(_PLACES) + 2 * edge]
+            b = directions[row * len(_PLACES) + 2 * edge + 1]
             x = a[1] * b[2] - a[2] * b[1]
             y = a[2] * b[0] - a[0] * b[2]
             z = a[0] * b[1] - a[1] * b[0]
@@ -115,7 +128,7 @@ def _shape_frustums(frustums: Records, directions: Floats, class_sizes: Floats, 
             is_cut[edge] = frustum.is_cut[edge]
             if normals[edge, 2] > normals[foot, 2]:
                 foot = edge
-        centre = directions[row, 8]
+        centre = directions[row * len(_PLACES) + 8]
         for edge in range(4):
             frustum.is_cut[edge] = is_cut[(foot + edge) % 4]
             inside = 0.0
@@ -134,6 +147,24 @@ def _shape_frustums(frustums: Records, directions: Floats, class_sizes: Floats, 
             frustum.away[0] = centre[0] / math.hypot(centre[0], centre[1])
             frustum.away[1] = centre[1] / math.hypot(centre[0], centre[1])
         _guess_distance(frustum, camera_height)
+
+
+@compiled_helper
+def _unit_vectors(rays: Floats, first: Floats, second: Floats) -> Floats:
+    """The directions of N x 3 vectors after two matrices."""
+    both = np.zeros((3, 3))
+    for i in range(3):
+        for j in range(3):
+            for k in range(3):
+                both[i, j] += second[i, k] * first[k, j]
+    vectors = np.empty((len(rays), 3))
+    for row in range(len(rays)):
+        for i in range(3):
+            vectors[row, i] = both[i, 0] * rays[row, 0] + both[i, 1] * rays[row, 1] + both[i, 2] * rays[row, 2]
+        scale = 1 / math.sqrt(vectors[row, 0] ** 2 + vectors[row, 1] ** 2 + vectors[row, 2] ** 2)
+        for i in range(3):
+            vectors[row, i] *= scale
+    return vectors
 
 
 @compiled_helper
