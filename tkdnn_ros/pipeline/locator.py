@@ -189,7 +189,8 @@ class Locator(Stage):
 
     def prepare(self, detector: Detector) -> None:
         labels = detector.labels
-        self._classes[labels] = Classes(labels, class_sizes(self._class_sizes, labels))
+        reidentified = detector.options.reid_classes if detector.options.reid_model else ()
+        self._classes[labels] = Classes(labels, class_sizes(self._class_sizes, labels), reidentified)
 
     def expect(self, frame: InputFrame, config: CameraConfig) -> None:
         self._lookahead.add(frame, config)
