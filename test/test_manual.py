@@ -4,6 +4,7 @@ import json
 import re
 import runpy
 import subprocess
+import sys
 from pathlib import Path
 
 import cv2
@@ -15,8 +16,10 @@ from support.data import REPOSITORY
 from support.toy_onnx import write_export
 from tkdnn_ros.cli.arguments import given_options
 from tkdnn_ros.cli.main import make_parser
+from tkdnn_ros.frame import ENCODINGS
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.options import PARAMETERS, Options, PipelineOptions, declared, parse_options
+from tkdnn_ros.pipeline.stats import DROPS
 
 README, DOCS = REPOSITORY / "README.md", REPOSITORY / "docs"
 CPU = 'backend="cpu"'
@@ -46,12 +49,40 @@ def test_the_readme_lists_every_page():
     assert {f"docs/{page.name}" for page in DOCS.glob("*.md")} <= set(manual.links(README))
 
 
+def test_the_generated_references_are_current():
+    run = subprocess.run([sys.executable, "dev/write_reference.py", "--check"], cwd=REPOSITORY, capture_output=True)
+    assert run.returncode == 0, (run.stdout + run.stderr).decode()
+
+
+def test_every_parameter_encoding_and_reason_for_a_drop_is_listed():
+    tables = [table for table in manual.tables(DOCS / "node.md") if table[0][0] == "parameter"]
+    assert [row[0].strip("`") for table in tables for row in table[1:]] == list(PARAMETERS)
+    for page, names in (("cameras.md", ENCODINGS), ("node.md", DROPS)):
+        assert [name for name in names if f"`{name}`" not in (DOCS / page).read_text()] == []
+
+
+def test_the_pages_that_messages_and_comments_cite_exist():
+    folders = ("tkdnn_ros", "config", "deploy", "launch", "examples")
+    files = [path for folder in folders for path in (REPOSITORY / folder).rglob("*") if path.suffix != ".pyc"]
+    texts = [path.read_text(errors="ignore") for path in files if path.is_file()]
+    cited = {page for text in texts for page in re.findall(r"\bdocs/([\w-]+\.md)", text)}
+    assert cited and cited <= {page.name for page in DOCS.glob("*.md")}
+
+
+def test_the_files_that_the_architecture_names_exist():
+    paths = re.findall(r"`([\w/]+(?:\.py|/))`", (DOCS / "architecture.md").read_text())
+    assert paths and [path for path in paths if not (REPOSITORY / "tkdnn_ros" / path).exists()] == []
+
+
+def speed_rows(page):
+    [(heading, *rows)] = (table for table in manual.tables(page) if table[0][0] == "cameras")
+    return [set(zip(heading, row, strict=True)) for row in rows]
+
+
 def test_the_readmes_figures_are_those_of_the_performance_page():
-    source = [row for table in manual.tables(DOCS / "performance.md") for row in table]
-    [speed] = (table for table in manual.tables(README) if table[0][0] == "cameras")
-    for cameras, kind, *cells in speed[1:]:
-        measured = {cell for row in source if row[:2] == [cameras, kind] for cell in row}
-        assert {cell.removesuffix(" ms") for cell in cells} <= measured, (cameras, kind)
+    measured = speed_rows(DOCS / "performance.md")
+    for row in speed_rows(README):
+        assert any(row <= each for each in measured), row
 
 
 def test_the_readmes_accuracy_is_that_of_the_performance_page():
@@ -95,7 +126,7 @@ def test_make_targets_and_scripts_exist(page):
         subprocess.run([*words, "--dry-run"], cwd=REPOSITORY, check=True, capture_output=True)
         for variable in (word.partition("=")[0] for word in words if "=" in word):
             assert variable in (REPOSITORY / "Makefile").read_text()
-    for path in re.findall(r"\b(?:benchmarks|test|examples|config)/[\w/]+\.\w+", page.read_text()):
+    for path in re.findall(r"\b(?:benchmarks|test|examples|config|dev|deploy)/[\w/]+\.\w+", page.read_text()):
         assert (REPOSITORY / path).exists()
 
 
@@ -129,8 +160,8 @@ def workspace(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("page", "verbs", "made"),
     [
-        ("usage.md", "detect", "boxes/street.jpg"),
-        pytest.param("usage.md", "demo", "demo-output/drive_000011.jpg", marks=pytest.mark.ros),
+        ("commands.md", "detect", "boxes/street.jpg"),
+        pytest.param("commands.md", "demo", "demo-output/drive_000011.jpg", marks=pytest.mark.ros),
         ("precision.md", "calibrate verify eval", "yolox_s.int8.json verify.xml curves.png"),
         ("replay.md", "replay compare", "report.html junit.xml"),
     ],
@@ -153,10 +184,11 @@ def run_python_example(page, model):
 
 
 def test_the_python_example_runs(workspace, capsys):
-    run_python_example("usage.md", workspace)
+    run_python_example("commands.md", workspace)
     printed = capsys.readouterr().out
     assert all(printed.count(repr(name)) == 2 for name in toy.LABELS)
-    assert "front.jpg 3 " in printed and "rear.jpg 3 " in printed
+    tracked = printed.splitlines()[-12:]
+    assert tracked[0] == "0.0 [-1 -1 -1]" and tracked[1] == "0.1 [ 1  2 -1]"
 
 
 def test_the_pytest_example_runs(workspace):
@@ -166,7 +198,7 @@ def test_the_pytest_example_runs(workspace):
 
 
 def test_the_json_example_has_the_real_keys(workspace):
-    shown = json.loads(*manual.blocks(DOCS / "usage.md", "json"))
+    shown = json.loads(*manual.blocks(DOCS / "commands.md", "json"))
     real = json.loads(tkdnn("detect", workspace, "street.jpg", "--backend=cpu", "--json").stdout)
     assert list(shown) == list(real) and list(shown["detections"][0]) == list(real["detections"][0])
 

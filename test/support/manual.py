@@ -5,7 +5,8 @@ import shlex
 
 from support.data import REPOSITORY
 
-PAGES = sorted(page for folder in (".", "docs", "engines", "config/*") for page in REPOSITORY.glob(f"{folder}/*.md"))
+_FOLDERS = (".", "docs", "benchmarks", "engines", "config/*")
+PAGES = sorted(page for folder in _FOLDERS for page in REPOSITORY.glob(f"{folder}/*.md"))
 _FENCED = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
