@@ -25,4 +25,6 @@ local_costmap:
           min_obstacle_height: -1000.0
           max_obstacle_height: 1000.0
           obstacle_max_range: 8.0
+          # Jazzy's controller then stops. Humble's only waits, while its smoother repeats the last command
+          # for a second, so use the monitor too.
           expected_update_rate: 0.5  # in seconds: after so long a silence, the costmap is no longer current
