@@ -2,7 +2,7 @@
 <?xml-model href="http://download.ros.org/schema/package_format3.xsd" schematypens="http://www.w3.org/2001/XMLSchema"?>
 <package format="3">
   <name>tkdnn_ros</name>
-  <version>0.2.0</version>
+  <version>0.3.0</version>
   <description>Batched TensorRT object detection for ROS 2, with CUDA pre- and post-processing.</description>
   <maintainer email="maintainers@users.noreply.tkdnnros.example">tkdnn_ros maintainers</maintainer>
   <license>Apache-2.0</license>

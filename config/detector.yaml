@@ -91,7 +91,7 @@
     # classifier: ""
     # classifier_classes: ""
 
-    # What a planner is told; docs/obstacles.md explains it
+    # What a planner is told; docs/objects.md explains it
     # required: true
     # obstacle_source: all  # or objects
     # obstacle_min_height: 0.1

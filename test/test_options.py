@@ -55,3 +55,34 @@ def test_a_bad_value_is_refused_with_what_would_do(name, typed, hint):
 def test_formatted_values_parse_back(options):
     typed = {name: format_value(value) for name, value in asdict(options).items()}
     assert parse_options(type(options), typed) == options
+
+
+@pytest.mark.parametrize(
+    ("typed", "shown"),
+    [
+        ("/dev/video0", "v4l2:///dev/video0"),
+        ("rtsp://cam.test:554/main", "rtsp://cam.test:554/main"),
+        ("rtsp://me:${PASSWORD}@cam.test/main", "rtsp://me:${PASSWORD}@cam.test/main"),
+        ("rtsp://me:se@cr/e:t#@cam.test:554/main", "rtsp://me:***@cam.test:554/main"),
+        ("rtsp://me@home:two words@cam.test/main", "rtsp://me@home:***@cam.test/main"),
+        ("rtsp://cam.test/user=me_password=secret", "rtsp://cam.test/user=me_password=***"),
+        (
+            "gst:rtspsrc location=rtsp://me:se!cret@cam.test ! queue",
+            "gst:rtspsrc location=rtsp://me:***@cam.test ! queue",
+        ),
+        ('gst:rtspsrc user-pw="two words" ! queue', "gst:rtspsrc user-pw=*** ! queue"),
+    ],
+)
+def test_a_source_is_shown_without_its_password(typed, shown):
+    options = parse_options(NodeOptions, {"source": typed})
+    assert format_value(options.source) == shown and repr(shown) in repr(asdict(options))
+
+
+@pytest.mark.parametrize(
+    "given",
+    [{"source": "rtsp:/me:secret@cam.test"}, {"source": "csi://secret"}, {"cameras": "rtsp://me:secret@cam.test"}],
+)
+def test_a_source_that_is_misspelt_or_misplaced_is_refused_without_its_password(given):
+    with pytest.raises(TkdnnError, match="source") as caught:
+        parse_options(NodeOptions, given)
+    assert "secret" not in str(caught.value)

@@ -29,4 +29,11 @@ jobs:
           cache-dependency-path: |
             setup.py
             dev/requirements*.txt
+      - run: sudo apt-get update && sudo apt-get install -y --no-install-recommends gstreamer1.0-plugins-{base,good} gstreamer1.0-libav
+      - uses: mamba-org/setup-micromamba@v2
+        with:
+          environment-name: tools
+          create-args: mediamtx
+          init-shell: none
+      - run: echo "$MAMBA_ROOT_PREFIX/envs/tools/bin" >>"$GITHUB_PATH"
       - run: make test ROS_WHEELS=${{ matrix.ros }} TESTS=${{ matrix.tests }}

@@ -1,4 +1,4 @@
-# Objects in metres from an OAK-D camera. docs/robots.md explains how to use this file.
+# Objects in metres from an OAK-D camera. docs/objects.md explains how to use this file.
 #   ros2 launch depthai_ros_driver camera.launch.py parent_frame:=base_link cam_pos_x:=0.2 cam_pos_z:=0.5
 # The cam_pos, cam_roll, cam_pitch and cam_yaw arguments say where the camera is on the robot.
 /**:

@@ -1,4 +1,4 @@
-# Objects in metres from a RealSense D400 camera. docs/robots.md explains how to use this file.
+# Objects in metres from a RealSense D400 camera. docs/objects.md explains how to use this file.
 #   ros2 launch realsense2_camera rs_launch.py enable_sync:=true
 # enable_sync gives the colour and depth images the same stamp. The driver need not align them.
 # For a D405 under driver 4.57.3 or earlier, use realsense_d405.yaml.

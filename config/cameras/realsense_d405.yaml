@@ -1,4 +1,4 @@
-# Objects in metres from a RealSense D405. docs/robots.md explains how to use this file.
+# Objects in metres from a RealSense D405. docs/objects.md explains how to use this file.
 #   ros2 launch realsense2_camera rs_launch.py enable_sync:=true
 # Up to version 4.57.3 the driver names the D405's colour topic image_rect_raw. For a later one, use realsense.yaml.
 /**:

@@ -1,4 +1,4 @@
-# Objects in metres from a ZED stereo camera. docs/robots.md explains how to use this file.
+# Objects in metres from a ZED stereo camera. docs/objects.md explains how to use this file.
 #   ros2 launch zed_wrapper zed_camera.launch.py camera_model:=zed2i publish_tf:=false
 # Without publish_tf:=false, the wrapper makes odom the parent of zed_camera_link, in place of the robot.
 /**:

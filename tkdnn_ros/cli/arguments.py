@@ -7,7 +7,7 @@ from typing import Any
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.topics import DEFAULT_NODE
-from tkdnn_ros.options import Option, Options, PipelineOptions, declared, format_value
+from tkdnn_ros.options import PARAMETERS, Option, Options, PipelineOptions, declared, format_value
 from tkdnn_ros.options.kinds import FLAG, NAMES
 
 _PREFIX = "option_"
@@ -42,6 +42,13 @@ def add_pipeline_options(parser: argparse.ArgumentParser, only: Collection[str] 
             group.add_argument(flag, dest=_PREFIX + name, action=argparse.BooleanOptionalAction, help=option.help)
         else:
             _add_flag(group.add_argument, option)
+
+
+def add_source_options(parser: argparse.ArgumentParser) -> None:
+    """The flags for what to ask a camera for."""
+    group = parser.add_argument_group("a camera")
+    for name in ("source_size", "source_rate_hz"):
+        _add_flag(group.add_argument, PARAMETERS[name])
 
 
 def _add_flag(add: Callable[..., object], option: Option) -> None:

@@ -2,6 +2,7 @@
 
 import argparse
 import signal
+import sys
 from contextlib import closing
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -12,37 +13,51 @@ from tkdnn_ros.cli.arguments import (
     add_options,
     add_params_file,
     add_pipeline_options,
+    add_source_options,
     given_parameters,
 )
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options.kinds import NAMES
+from tkdnn_ros.options.source_url import FORMS, is_source
 from tkdnn_ros.system.terminal import print_boxes, print_json, print_table, progress
 
 
 def add_detect_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser)
     parser.add_argument(
-        "inputs", metavar="INPUT", type=Path, nargs="+", help="An image, a video, a folder, a list or a bag."
+        "inputs",
+        metavar="INPUT",
+        nargs="+",
+        help=f"An image, a video, a folder, a list or a bag. Or one camera, until Ctrl-C: {FORMS}.",
     )
     add_cameras(parser)
     parser.add_argument("--draw", metavar="DIR", type=Path, help="Save each frame here, with its results drawn on it.")
     add_params_file(parser, "Take the options from a node's parameter file.")
     add_options(parser)
     add_pipeline_options(parser)
+    add_source_options(parser)
 
 
 def run_detect(args: argparse.Namespace) -> int:
-    """Detect objects in images, folders, videos and bags.
+    """Detect objects in images, folders, videos and bags, or in what a camera sees.
 
     example: tkdnn detect yolox_s street.jpg drive.mp4 --draw boxes/
+    example: tkdnn detect yolox_s v4l2:///dev/video0 --source-size 1280x720
     """
     from tkdnn_ros.sources import input_files
-    from tkdnn_ros.tools.detect import detect, headline, remarks, to_json
+    from tkdnn_ros.tools.detect import detect, detect_camera, headline, remarks, to_json
     from tkdnn_ros.tools.shared.gallery import Gallery
 
-    files = input_files(args.inputs)
+    is_camera = any(map(is_source, args.inputs))
+    if is_camera and len(args.inputs) > 1:
+        raise TkdnnError("a camera does not end, so it must be the only input. Put a pipeline in quotes.")
+    files = [] if is_camera else input_files(args.inputs)
     gallery = Gallery(args.draw, files) if args.draw else None
-    with closing(detect(files, given_parameters(args), args.cameras, args.node)) as frames:
+    if is_camera:
+        frames = detect_camera(args.inputs[0], given_parameters(args), args.node)
+    else:
+        frames = detect(files, given_parameters(args), args.cameras, args.node)
+    with closing(frames):
         for outputs in frames:
             frame = outputs.result.frame
             detections = outputs.result.detections
@@ -52,8 +67,11 @@ def run_detect(args: argparse.Namespace) -> int:
                 where = frame.origin if frame.is_still else f"{frame.origin} frame {frame.index}"
                 print(f"{where}: {headline(detections)}")
                 print_boxes(replace(detections, mask=None).to_json(), remarks(detections))
+            if is_camera:
+                sys.stdout.flush()
             if gallery:
-                gallery.save(frame.for_user(), detections)
+                drawn = frame.for_user()
+                gallery.save(replace(drawn, camera=frame.camera.name) if is_camera else drawn, detections)
     return 0
 
 

@@ -9,6 +9,7 @@ from tkdnn_ros.images.compressed import video_refusal
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import DiagnosticLevel
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE, VIDEO_TYPES
+from tkdnn_ros.node.opened_camera import OpenedCamera
 from tkdnn_ros.node.subscriptions import CameraSubscription
 from tkdnn_ros.pipeline.stages import FIXES
 from tkdnn_ros.pipeline.stats import CameraStats, StatsReport
@@ -27,6 +28,8 @@ class NodeCamera:
     stats: CameraStats
     subscription: CameraSubscription | None
     """None if its source is no topic."""
+    opened: OpenedCamera | None = None
+    """With `source`."""
     is_enabled: bool = True
 
     @property
@@ -54,6 +57,8 @@ def examine(
     """
     if not camera.is_enabled:
         return Finding(DiagnosticLevel.OK, "", "paused, since enabled is false")
+    if camera.opened and (fault := camera.opened.fault):
+        return Finding(DiagnosticLevel.ERROR, fault.cause, f"{fault} The node keeps trying.")
     if now - camera.heard_at > timeout_s:
         if camera.subscription:
             return _explain_silence(camera.subscription, now, timeout_s, image_topics)
@@ -88,12 +93,11 @@ def examine(
             return Finding(DiagnosticLevel.WARN, problem.cause, f"{what} gave no objects, or doubtful ones: {problem}")
         return Finding(DiagnosticLevel.ERROR, problem.cause, f"{what} gave boxes but no objects: {problem}")
     if recent["lost"] > _NOTABLE_SHARE * recent["received"]:
-        return Finding(
-            DiagnosticLevel.WARN,
-            "lost",
-            f"{recent['lost']} of the last {recent['lost'] + recent['received']} frames were lost on their way here. "
-            "Give the camera's process the Fast DDS profile for large images (docs/dds.md).",
-        )
+        fix = "Give the camera's process the Fast DDS profile for large images (docs/cameras.md)."
+        if camera.opened:
+            fix = "Check its cable or network, and the CPU's load, or ask it for fewer or smaller frames."
+        counts = f"{recent['lost']} of the last {recent['lost'] + recent['received']} frames"
+        return Finding(DiagnosticLevel.WARN, "lost", f"{counts} were lost on their way here. {fix}")
     if recent["dropped_busy"] > _NOTABLE_SHARE * recent["received"]:
         return Finding(
             DiagnosticLevel.WARN,
@@ -150,7 +154,7 @@ def _explain_silence(
         what = "has stopped: no frame for" if ever_heard else "has sent no frame in"
         message = (
             f"the publisher of {topic} ({_names(fitting)}) {what} {silent_s:.0f} s. Check the camera's driver. "
-            "If it does publish, its frames are lost on the way: see docs/dds.md."
+            "If it does publish, its frames are lost on the way: see docs/cameras.md."
         )
     return Finding(DiagnosticLevel.ERROR, cause, message)
 

@@ -20,6 +20,7 @@ from tkdnn_ros.messages.results import Header
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.node.camera_health import NodeCamera
+from tkdnn_ros.node.opened_camera import OpenedCamera, calibration_messages
 from tkdnn_ros.node.parameters import Parameters
 from tkdnn_ros.node.publishers import Publishers
 from tkdnn_ros.node.rclpy_internals import full_name
@@ -31,8 +32,9 @@ from tkdnn_ros.node.subscriptions import (
     resolve_topic,
 )
 from tkdnn_ros.node.topic_source import Receiver, TopicSource, make_receiver, share_out
-from tkdnn_ros.options import Options, declared, option_named, parse_options
+from tkdnn_ros.options import NodeOptions, Options, declared, option_named, parse_options
 from tkdnn_ros.pipeline.batch import Ids
+from tkdnn_ros.pipeline.geometry_topics import GeometryTopic
 from tkdnn_ros.pipeline.live import LiveRunner, report_failure
 from tkdnn_ros.pipeline.outputs import ModelState, When
 from tkdnn_ros.pipeline.pipeline import Pipeline
@@ -64,8 +66,11 @@ class Configuration:
         with parameters.lock:
             self._given = parameters.given
         settings = Settings(self._given)
-        self.cameras = [self._add_camera(each, settings.node_options.qos) for each in settings.node_cameras()]
+        self.cameras = [self._add_camera(each, settings.node_options_of(each)) for each in settings.node_cameras()]
         self._cameras = [each.camera for each in self.cameras]
+        self._opened = {each.camera.name: each.opened for each in self.cameras if each.opened}
+        self._calibrations: dict[GeometryTopic, bytes] = {}
+        """The CameraInfo of the opened cameras, by the topic that the geometry would else subscribe to."""
         self._model: Model | None = None
         self.pipeline: Pipeline | None = None
         self.publishers: Publishers | None = None
@@ -78,6 +83,7 @@ class Configuration:
         asked = self._given
         self._model, options, self._given = self._load_model(asked)
         config = self._config(self._model, options, self._parameters.given)  # a bad mask need not wait for the build
+        self._calibrations = calibration_messages(self._opened.values(), config)
         self.warm_up = WarmUp(config.camera_options)
         self.warm_up.start()  # beside the engine's build
         detector = self._open(self._model, options)
@@ -91,6 +97,8 @@ class Configuration:
             self.pipeline = pipeline
             check_types(self.pipeline)
             self.publishers = Publishers(self._node, self.pipeline.topics, self._is_fast)
+            for name, opened in self._opened.items():
+                opened.advertise(config.cameras[name].geometry.info.topic)
             self._put_in_force(detector, asked)
 
     def activate(self, gpu_thread: Executor, fail: Callable[[BaseException], None]) -> None:
@@ -101,7 +109,7 @@ class Configuration:
         with self._parameters.lock:
             sources = self._open_sources()
             runner = LiveRunner(self.pipeline, sources, stats, self.publishers, lambda: clock.now().nanoseconds)
-            self.activity = Activity(self._node, self.pipeline, runner, self._is_fast, fail)
+            self.activity = Activity(self._node, self.pipeline, runner, self._calibrations, self._is_fast, fail)
             self.activity.start(gpu_thread)
 
     def reload(self) -> None:
@@ -166,6 +174,8 @@ class Configuration:
             each.is_enabled = config.cameras[each.camera.name].node.enabled
             if each.subscription:
                 each.subscription.is_enabled = each.is_enabled
+            if each.opened:
+                each.opened.enable(each.is_enabled)
         if self.activity:
             self.activity.runner.update()
         state = ModelState(Header.at(self._node.get_clock().now().nanoseconds), pipeline.detector)
@@ -175,18 +185,27 @@ class Configuration:
         """Withdraws the topics, and frees the engine."""
         if self.publishers:
             self.publishers.close()
+        for opened in self._opened.values():
+            opened.withdraw()
         if self.pipeline:
             self.pipeline.detector.close()
 
-    def _add_camera(self, given: Camera, qos: str) -> NodeCamera:
+    def _add_camera(self, given: Camera, options: NodeOptions) -> NodeCamera:
         camera = Camera(resolve_topic(self._node, given.topic, "cameras"), given.name)
         stats = CameraStats(time.monotonic())
+        if options.source:
+            opened = OpenedCamera(self._node, given.topic, camera, options, stats, self._is_fast)
+            return NodeCamera(camera, stats, None, opened)
         if claim_source(camera.topic, camera):
             return NodeCamera(camera, stats, None)
-        return NodeCamera(camera, stats, CameraSubscription(self._node, given.topic, camera, qos, stats))
+        return NodeCamera(camera, stats, CameraSubscription(self._node, given.topic, camera, options.qos, stats))
 
     def _open_sources(self) -> list[FrameSource]:
-        claimed = (claim_source(each.camera.topic, each.camera) for each in self.cameras if not each.subscription)
+        claimed = (
+            each.opened.open() if each.opened else claim_source(each.camera.topic, each.camera)
+            for each in self.cameras
+            if not each.subscription
+        )
         sources = [source for source in claimed if source]
         subscriptions = [each.subscription for each in self.cameras if each.subscription]
         groups = share_out(subscriptions, is_raw=lambda each: not each.camera.compressed)
@@ -245,8 +264,15 @@ class Activity:
     """The live runner, and the thread that feeds its geometry, so that no frame waits while a depth image is taken."""
 
     def __init__(
-        self, node: Node, pipeline: Pipeline, runner: LiveRunner, is_fast: bool, fail: Callable[[BaseException], None]
+        self,
+        node: Node,
+        pipeline: Pipeline,
+        runner: LiveRunner,
+        calibrations: Mapping[GeometryTopic, bytes],
+        is_fast: bool,
+        fail: Callable[[BaseException], None],
     ) -> None:
+        self._calibrations = calibrations
         self.runner = runner
         self._node = node
         self._pipeline = pipeline
@@ -271,7 +297,11 @@ class Activity:
             self._receiver.stop()
         self._receiver = None
         self._geometry = self._pipeline.geometry
-        if subscriptions := geometry_subscriptions(self._node, self._pipeline):
+        if self._geometry:
+            for topic, cdr in self._calibrations.items():
+                self._geometry.add(topic, memoryview(cdr))
+        wanted = geometry_subscriptions(self._node, self._pipeline)
+        if subscriptions := [each for each in wanted if each.source not in self._calibrations]:
             self._receiver = make_receiver(self._node, subscriptions, self._is_fast)
             report_failure(self._thread.submit(self._feed_geometry, self._receiver), self._fail)
 

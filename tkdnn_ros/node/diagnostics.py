@@ -114,7 +114,8 @@ class Diagnostics:
         finding = Finding(DiagnosticLevel.OK, "", "not listening")
         if lifecycle == "active":
             finding = examine(each, report, now, self._silent_s, image_topics)
-            is_working = now - each.heard_at <= self._silent_s and report.recent["processed"] > 0
+            is_connected = not (each.opened and each.opened.fault)
+            is_working = is_connected and now - each.heard_at <= self._silent_s and report.recent["processed"] > 0
             self._log(each.camera.name, finding, is_working)
         name = f"{self._full_name}: camera {each.camera.name}"
         values = _camera_values(each, report) | {"cause": finding.cause}
@@ -161,7 +162,10 @@ def _camera_values(camera: NodeCamera, report: StatsReport) -> dict[str, str]:
     figures = {"input_hz": report.rate_hz("received"), "output_hz": report.rate_hz("processed")}
     figures["boxes_a_frame"] = report.recent["boxes"] / max(1, report.recent["processed"])
     qos = ""
-    can_count_losses = False
+    can_count_losses = camera.opened is not None
+    of_source = {}
+    if camera.opened:
+        of_source = {"source": str(camera.opened.source.url), "reconnects": str(totals["reconnects"])}
     if subscription := camera.subscription:
         qos = "reliable" if subscription.reliable else "best_effort"
         can_count_losses = subscription.can_count_losses
@@ -170,6 +174,7 @@ def _camera_values(camera: NodeCamera, report: StatsReport) -> dict[str, str]:
         figures |= {f"{name}_p{percent}": percentile(ordered, percent) for percent in (50, 90, 99)}
     return {
         "topic": camera.camera.topic,
+        **of_source,
         "qos": qos,
         "picture": camera.stats.image_format,
         "best_under_threshold": f"{near_class} {near_score:.2f}" if near_class else "",

@@ -22,6 +22,7 @@ from launch_ros.utilities import make_namespace_absolute, prefix_namespace
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.options import PARAMETERS, Option, format_value
 from tkdnn_ros.options.kinds import FLAG
+from tkdnn_ros.options.source_url import without_passwords
 from tkdnn_ros.system.files import share_dir
 from tkdnn_ros.system.params_file import as_parameter
 from tkdnn_ros.system.yaml_files import NodeLoader, read_yaml
@@ -115,9 +116,12 @@ def detector_node(
     level = given["log_level"].strip().lower().removesuffix("ing")
     if level not in _LOG_LEVELS:
         raise TkdnnError(f"log_level cannot be {given['log_level']!r}: give {' or '.join(_LOG_LEVELS)}.")
+    parameters = given_parameters(context)
     _log_arguments(context)
+    if "source" in parameters:
+        parameters["source"] = given["source"]  # only the node gets its password
     files = [_checked_params_file(Path(given["params_file"]).expanduser())] if given["params_file"] else []
-    if parameters := {**given_parameters(context), **(overrides or {})}:
+    if parameters := {**parameters, **(overrides or {})}:
         files.append(_write_arguments(parameters))
     return Node(
         package="tkdnn_ros",
@@ -155,7 +159,7 @@ def _log_arguments(context: LaunchContext) -> None:
     given = given_arguments(context)
     names = [name for name, default in _defaults(context).items() if given.get(name, default) != default]
     if names:
-        values = " ".join(f"{name}:={given[name]}" for name in names)
+        values = " ".join(f"{name}:={without_passwords(given[name])}" for name in names)
         get_logger(__name__).info(f"{full_name(context)} takes these launch arguments: {values}")
 
 

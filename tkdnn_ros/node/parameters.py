@@ -25,7 +25,7 @@ from tkdnn_ros.options import (
     parse_options,
     split_name,
 )
-from tkdnn_ros.options.kinds import NAMES
+from tkdnn_ros.options.kinds import NAMES, SOURCE
 from tkdnn_ros.system.params_file import as_parameter, warn_of_unknown
 
 log = logging.getLogger(__name__)
@@ -145,6 +145,8 @@ class Parameters:
                     camera, own_name = split_name(name)
                     known = [each for each, option in PARAMETERS.items() if option.per_camera or not camera]
                     raise TkdnnError(f"there is no parameter {name!r}. {suggest(own_name, known)}")
+            elif _option(name).kind is SOURCE:
+                self._refuse_change(parameter)
             elif parameter.type_ != Parameter.Type.NOT_SET:
                 changes[name] = _parse(parameter)
             elif split_name(name)[0]:
@@ -152,6 +154,12 @@ class Parameters:
             else:
                 raise TkdnnError(f"{name} cannot be deleted. Give it a value.")
         return changes
+
+    def _refuse_change(self, source: Parameter) -> None:
+        """A pipeline can read and write files. What `ros2 param dump` shows may be loaded again, and means nothing."""
+        name = source.name
+        if not (self._node.has_parameter(name) and self._node.get_parameter(name).value == source.value):
+            raise TkdnnError(f"{name} can be given only at start-up. Start the node again with it.")
 
     def _announce(self, changes: Mapping[str, Any]) -> None:
         for name, value in changes.items():
@@ -182,9 +190,10 @@ def _parse(parameter: Parameter) -> Any:
 
 def _describe(option: Option) -> ParameterDescriptor:
     when = "It can change while the node runs." if option.live else "It is read at configure."
+    description = option.help if option.kind is SOURCE else f"{option.help} {when}"
     # Dynamic typing lets `threshold:=1` and `cameras:=/a,/b` through to the option's own parser.
     descriptor = ParameterDescriptor(
-        description=f"{option.help} {when}", additional_constraints=option.kind.expects, dynamic_typing=True
+        description=description, additional_constraints=option.kind.expects, dynamic_typing=True
     )
     if option.kind.limits:
         low, high = map(option.kind.parse, option.kind.limits)

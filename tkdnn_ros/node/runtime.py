@@ -16,6 +16,7 @@ from tkdnn_ros.node.delivery import use_own_profile
 from tkdnn_ros.node.detector_node import DetectorNode
 from tkdnn_ros.node.process import BAD_INPUT, forward_log, log_failure
 from tkdnn_ros.node.rclpy_internals import full_name
+from tkdnn_ros.options.source_url import without_passwords
 from tkdnn_ros.system.params_file import read_parameters
 
 log = logging.getLogger(__name__)
@@ -36,7 +37,8 @@ class Runtime:
             profile = use_own_profile()
             self._node = DetectorNode(self._end_process)
         except Exception as error:  # rclpy's errors share no base class
-            log.error("detector: %s. Check the arguments after --ros-args, and the parameter file.", error)
+            problem = without_passwords(str(error))
+            log.error("detector: %s. Check the arguments after --ros-args, and the parameter file.", problem)
             self._end_process(BAD_INPUT)
             return
         forward_log(self._node.get_logger())

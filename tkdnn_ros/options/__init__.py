@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.options.kinds import (
+    CAMERA_TOPICS,
     CLASS_THRESHOLDS,
     CROP,
     FLAG,
@@ -27,6 +28,7 @@ from tkdnn_ros.options.kinds import (
     choice,
     number_in,
 )
+from tkdnn_ros.options.source_url import SourceUrl, without_passwords
 
 MAX_DETECTIONS = 1000
 MAX_BATCH = 64
@@ -56,7 +58,9 @@ class Option:
         try:
             return self.kind.parse(value)
         except (ValueError, TypeError, KeyError, OverflowError) as error:
-            raise TkdnnError(f"{self.name} cannot be {value!r}: give {self.kind.expects}.") from error
+            # In a source that is misspelt, there is no telling where its password is.
+            shown = "that" if self.kind is SOURCE else without_passwords(repr(value))
+            raise TkdnnError(f"{self.name} cannot be {shown}: give {self.kind.expects}.") from error
 
 
 def _option(default: Any, kind: Kind, text: str, live: bool = False, per_camera: bool = False) -> Any:
@@ -167,7 +171,7 @@ class NodeOptions:
     """What the node takes beside `Options`."""
 
     cameras: tuple[str, ...] = _option(
-        ("image_raw",), NAMES, "Image topics. One that ends in /compressed carries CompressedImage."
+        ("image_raw",), CAMERA_TOPICS, "Image topics. One that ends in /compressed carries CompressedImage."
     )
     camera_names: tuple[str, ...] = _option((), NAMES, "A name for each camera's result topics.")
     batch_timeout_ms: float = _option(5.0, number_in(0, 10_000), "How long a frame waits for other cameras.", live=True)
@@ -191,8 +195,12 @@ class NodeOptions:
     annotated_rate_hz: float = _option(
         0.0, number_in(0, 10_000), "The most annotated pictures a second; 0 is off.", **_LIVE_BY_CAMERA
     )
-    source: str | None = _option(
-        None, SOURCE, "A camera that the node opens itself, and publishes on its entry in cameras.", per_camera=True
+    source: SourceUrl | None = _option(
+        None,
+        SOURCE,
+        "A camera that the node opens itself, and publishes on its entry in cameras. ${NAME} is read from the "
+        "environment. It can be given only at start-up.",
+        per_camera=True,
     )
     source_size: tuple[int, int] | None = _option(
         None, FRAME_SIZE, "The image size to ask the source for.", per_camera=True

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tkdnn_ros.options.source_url import FORMS, SourceUrl, is_source
+
 MAX_INPUT_SIDE = 4096
 MAX_FRAME_SIDE = 16384
 MAX_TILES_A_SIDE = 7
@@ -31,6 +33,13 @@ def _parse_names(value: Any) -> tuple[str, ...]:
     parts = value.strip().strip("[]").split(",") if isinstance(value, str) else value
     names = (str(part).strip().strip("'\"") for part in parts)
     return tuple(name for name in names if name)
+
+
+def _parse_camera_topics(value: Any) -> tuple[str, ...]:
+    topics = _parse_names(value)
+    if any(map(is_source, topics)):
+        raise ValueError
+    return topics
 
 
 def _parse_size(value: Any, most: int = MAX_INPUT_SIDE) -> tuple[int, int]:
@@ -83,9 +92,10 @@ TOPIC = Kind(_parse_text, "a topic's name")
 FRAME = Kind(lambda value: _parse_text(_parse_text(value).lstrip("/")), "a tf frame's name")
 PATH = Kind(lambda value: Path(_parse_text(value)).expanduser(), "a path")
 NAMES = Kind(_parse_names, "names, separated by commas")
+CAMERA_TOPICS = Kind(_parse_camera_topics, "topics, separated by commas (a device or a URL goes into source)")
 SIZE = Kind(_parse_size, f"WxH, such as 416x416, up to {MAX_INPUT_SIDE} a side")
 FRAME_SIZE = Kind(lambda value: _parse_size(value, MAX_FRAME_SIDE), "WxH, such as 1920x1080")
-SOURCE = Kind(_parse_text, "v4l2:///dev/video0, csi://0, rtsp://HOST/PATH, file:///PATH, or gst: and a pipeline")
+SOURCE = Kind(SourceUrl.parse, FORMS)
 CROP = Kind(_parse_crop, "X,Y,WIDTH,HEIGHT in whole pixels")
 TILES = Kind(_parse_tiles, f"COLUMNSxROWS, such as 3x2, up to {MAX_TILES_A_SIDE} each")
 TURN = Kind(lambda value: int(choice("0", "90", "180", "270").parse(value)), "0 or 90 or 180 or 270")

@@ -128,9 +128,13 @@ class Settings:
         """Each camera's options for the stages."""
         return [self._of_camera(self.pipeline_options, camera) for camera in cameras]
 
+    def node_options_of(self, camera: Camera) -> NodeOptions:
+        """A camera's options for a runner, and for its source."""
+        return self._of_camera(self.node_options, camera)
+
     def is_enabled(self, camera: Camera) -> bool:
         """Whether a camera is not paused."""
-        return self._of_camera(self.node_options, camera).enabled
+        return self.node_options_of(camera).enabled
 
     def check(self, cameras: Sequence[Camera]) -> None:
         """Refuses settings that cannot work for these cameras, with any model."""
@@ -178,7 +182,7 @@ class Settings:
                 inference = shared if own is options and not needs_all else InferenceConfig(model, own, needs_all)
             except TkdnnError as error:
                 raise TkdnnError(f"camera {camera.name}: {error}") from error
-            node = self._of_camera(self.node_options, camera)
+            node = self.node_options_of(camera)
             geometry = CameraTopics.of(camera, pipeline, full_topic or self.full_topic)
             configs[camera.name] = CameraConfig(camera, own, pipeline, node, inference, geometry)
         return PipelineConfig(configs, self.pipeline_options, self.node_options, options)

@@ -1,18 +1,25 @@
-"""Runs images, videos and bags through the pipeline, and puts each frame's result into words or JSON."""
+"""Runs images, videos, bags and cameras through the pipeline, and puts each frame's result into words or JSON."""
 
+import logging
 import math
 from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from tkdnn_ros.capture import CameraSource
 from tkdnn_ros.detections import Detections, class_shares, depth_span
 from tkdnn_ros.drawing import SEEN
+from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.topics import DEFAULT_NODE
+from tkdnn_ros.options import PARAMETERS
 from tkdnn_ros.pipeline.offline import FrameOutputs, OfflineRunner
 from tkdnn_ros.sources import open_sources
+
+log = logging.getLogger(__name__)
 
 
 def detect(
@@ -27,12 +34,38 @@ def detect(
     runner.errors.report()
 
 
+def detect_camera(
+    source: str, parameters: Mapping[str, Any], node: str = DEFAULT_NODE
+) -> Generator[FrameOutputs, None, None]:
+    """The outputs for each frame of a `source`, until it ends. A fault of the camera raises `TkdnnError`.
+
+    If the parameters open the same source, it has that camera's name and settings.
+    """
+    url = PARAMETERS["source"].parse(source)
+    # No frame waits for later ones: neither to fill a batch, nor for its result to be taken.
+    one_by_one = {name: value for name, value in parameters.items() if name != "max_batch"}
+    with closing(OfflineRunner(one_by_one, node, ahead=0, scene_for_each=True)) as runner:
+        settings = runner.settings
+        same = (each for each in settings.listed_cameras if settings.node_options_of(each).source == url)
+        camera = next(same, Camera("", "camera"))
+        gaps: list[int] = []
+        opened = CameraSource(camera, replace(settings.node_options_of(camera), source=url), gaps.append)
+        opened.check()
+        try:
+            with runner.running(opened) as run:
+                yield from (each for each in run.frames if not each.result.rejection)
+        finally:
+            if gaps:
+                log.warning("%s: %d frames were lost, or came while the detector was busy.", url, sum(gaps))
+    runner.errors.report()
+
+
 def to_json(outputs: FrameOutputs) -> dict[str, Any]:
     """One line of `tkdnn detect --json`. It shows the result as the last stage left it."""
     result = outputs.result
     frame = result.frame
     line: dict[str, Any] = {"source": frame.origin, "frame": frame.index}
-    if frame.message:
+    if frame.message or frame.header.frame_id:
         stamp_ns = frame.header.stamp_ns
         line |= {"camera": frame.camera.name, "stamp": stamp_ns / 1e9, "stamp_ns": stamp_ns}
     width, height = result.size

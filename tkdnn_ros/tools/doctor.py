@@ -9,7 +9,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from subprocess import PIPE
 from typing import Literal
@@ -17,6 +17,7 @@ from typing import Literal
 from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import Options
 from tkdnn_ros.system.files import package_version
+from tkdnn_ros.system.gstreamer import INSTALL_GSTREAMER
 from tkdnn_ros.system.jetson import BoardState, board_warnings, is_jetson, read_board
 from tkdnn_ros.system.onnx_runtime import onnxruntime_fix, onnxruntime_problem
 from tkdnn_ros.system.processes import child_process
@@ -39,6 +40,21 @@ _LEAST_FREE_BYTES = 1 << 30
 
 _JETPACK = "sudo apt install nvidia-jetpack"
 _NVCC_ON_PATH = "PATH=/usr/local/cuda/bin:$PATH"
+
+_ELEMENTS = {
+    "appsink": ("any source", "gstreamer1.0-plugins-base"),
+    "decodebin": ("RTSP and files", "gstreamer1.0-plugins-base"),
+    "v4l2src": ("USB cameras", "gstreamer1.0-plugins-good"),
+    "rtspsrc": ("RTSP", "gstreamer1.0-plugins-good"),
+    "avdec_h264": ("H.264 and H.265", "gstreamer1.0-libav"),
+}
+"""What each is needed for, and its package."""
+_JETSON_ELEMENTS = {
+    "nvarguscamerasrc": ("CSI cameras", "nvidia-l4t-gstreamer"),
+    "nvv4l2decoder": ("the hardware's decoder", "nvidia-l4t-gstreamer"),
+    "nvvidconv": ("CSI cameras and the hardware's decoder", "nvidia-l4t-gstreamer"),
+    "h264parse": ("the hardware's decoder", "gstreamer1.0-plugins-bad"),
+}
 
 _DDS_PROFILE_VARIABLES = ("FASTRTPS_DEFAULT_PROFILES_FILE", "FASTDDS_DEFAULT_PROFILES_FILE")
 
@@ -85,6 +101,7 @@ def examine(options: Options, root: Path = Path("/")) -> Iterator[Check]:
         yield from check_board(board)
     yield from check_gpu(options.device, is_jetson(root))
     yield from check_ros()
+    yield from check_cameras(root)
     yield _check_folder("engine folder", resolve_path(options.engine_dir))
     yield _check_folder("model folder", resolve_path(options.model_dir))
 
@@ -174,6 +191,45 @@ def check_gpu(device: int, is_jetson: bool) -> Iterator[Check]:
         yield probe("CUDA", f"kernels({device})", toolkit)
     else:
         yield Check("CUDA", "skipped", "It needs the GPU and nvcc.")
+
+
+def check_cameras(root: Path) -> Iterator[Check]:
+    """GStreamer, and each camera that `source` could open. Only those who use that need them, so none is a problem."""
+    preamble = "from tkdnn_ros.system.gstreamer import has_element, version; "
+    loaded = run_check("GStreamer", preamble + "print(version())", INSTALL_GSTREAMER, if_broken="warning")
+    if loaded.status != "ok":
+        yield replace(loaded, detail=f"Only `source` needs it: {loaded.detail}")
+        return
+    wanted = _ELEMENTS | (_JETSON_ELEMENTS if is_jetson(root) else {})
+    lacking = f"print(*(name for name in {list(wanted)} if not has_element(name)))"
+    elements = run_check("GStreamer", preamble + lacking, INSTALL_GSTREAMER, if_broken="warning")
+    if elements.status != "ok":
+        yield elements
+        return
+    missing = elements.detail.split()
+    if missing:
+        uses = ", ".join(f"{name} (for {wanted[name][0]})" for name in missing)
+        packages = " ".join(dict.fromkeys(wanted[name][1] for name in missing))
+        yield Check("GStreamer", "warning", f"{loaded.detail} lacks {uses}.", f"sudo apt install {packages}")
+    else:
+        yield loaded
+    if "v4l2src" not in missing:
+        cameras = list(filter(None, map(_check_camera, sorted(root.glob("dev/video*")))))
+        yield from cameras or [Check("cameras", "ok", "There is none under /dev/video*.")]
+
+
+def _check_camera(device: Path) -> Check | None:
+    """None for a device that is no camera, such as the one for a webcam's metadata."""
+    # The number can change when a camera is plugged in again, and these links follow it.
+    links = (link for folder in ("by-id", "by-path") for link in sorted(device.parent.glob(f"v4l/{folder}/*")))
+    name = f"camera v4l2://{next((link for link in links if link.resolve() == device), device)}"
+    if not os.access(device, os.R_OK | os.W_OK):
+        return Check(
+            name, "warning", "This user may not open it.", 'sudo usermod -aG video "$USER"  # and log in again'
+        )
+    statement = f"from tkdnn_ros.capture import describe_camera; print(describe_camera({str(device)!r}))"
+    check = run_check(name, statement, "", if_broken="warning")
+    return check if check.detail else None
 
 
 def check_board(board: BoardState) -> Iterator[Check]:
