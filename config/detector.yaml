@@ -37,7 +37,7 @@
     # late_ms: 1000.0
     # future_ms: 200.0
 
-    # The pictures for people to watch
+    # The images for people to watch
     # annotated_width: 0
     # annotated_rate_hz: 0.0
 

@@ -118,7 +118,7 @@ class Options:
     max_batch: int = _option(
         1,
         number_in(1, MAX_BATCH, whole=True),
-        "The most frames in a batch. The node takes one for each camera and tile.",
+        "The most frames in a batch. The node's default is one for each camera and tile.",
     )
     model_dir: Path = _option("~/.cache/tkdnn_ros/models", PATH, "Where downloaded model files are kept.")
     engine_dir: Path = _option("~/.cache/tkdnn_ros/engines", PATH, "Where built engines are kept.")
@@ -137,14 +137,14 @@ class Options:
     class_thresholds: tuple[str, ...] = _option(
         (), CLASS_THRESHOLDS, "Thresholds for some classes, in place of threshold.", **_LIVE_BY_CAMERA
     )
-    rotate: int = _option(0, TURN, "The clockwise turn that makes the picture upright.", **_LIVE_BY_CAMERA)
+    rotate: int = _option(0, TURN, "The clockwise turn that makes the image upright.", **_LIVE_BY_CAMERA)
     crop: tuple[int, int, int, int] | None = _option(None, CROP, "The part of the frame to look at.", **_LIVE_BY_CAMERA)
     tiles: tuple[int, int] = _option("1x1", TILES, "Also look closely at each of these tiles.", **_LIVE_BY_CAMERA)
     tile_overlap: float = _option(
         0.2, number_in(0, 0.5), "The share of a tile that the next covers.", **_LIVE_BY_CAMERA
     )
     ignore: Path | None = _option(
-        None, PATH, "A picture of the frame's shape, white where boxes are dropped.", **_LIVE_BY_CAMERA
+        None, PATH, "An image of the frame's shape, white where boxes are dropped.", **_LIVE_BY_CAMERA
     )
     jpeg_decoder: str = _option(
         "cpu",
@@ -178,9 +178,20 @@ class NodeOptions:
     max_rate_hz: float = _option(
         0.0, number_in(0, 10_000), "The most frames a second from a camera; 0 is off.", **_LIVE_BY_CAMERA
     )
-    max_frame_age_ms: float = _option(0.0, number_in(0, 3_600_000), "Drop frames older than this; 0 is off.", live=True)
-    qos: str = _option("auto", choice("auto", "reliable", "best_effort"), "auto follows each camera's reliability.")
-    diagnostics_period_s: float = _option(1.0, number_in(0.05, 60), "How often /diagnostics is published.")
+    max_frame_age_ms: float = _option(
+        0.0,
+        number_in(0, 3_600_000),
+        "Drop frames whose stamp is older than this; 0 is off. A zero stamp passes.",
+        live=True,
+    )
+    qos: str = _option(
+        "auto",
+        choice("auto", "reliable", "best_effort"),
+        "auto is reliable, unless the camera is best effort or loses many frames.",
+    )
+    diagnostics_period_s: float = _option(
+        1.0, number_in(0.05, 60), "How often /diagnostics is published. A camera is silent after three periods."
+    )
     autostart: bool = _option(True, FLAG, "Whether the node configures and activates itself.")
     enabled: bool = _option(True, FLAG, "False pauses a camera, and ends its subscription.", **_LIVE_BY_CAMERA)
     late_ms: float = _option(
@@ -190,10 +201,10 @@ class NodeOptions:
         200.0, number_in(0, 3_600_000), "A stamp further ahead is in the future; 0 is off.", **_LIVE_BY_CAMERA
     )
     annotated_width: int = _option(
-        0, number_in(0, 8192, whole=True), "The most pixels across an annotated picture; 0 is off.", **_LIVE_BY_CAMERA
+        0, number_in(0, 8192, whole=True), "The most pixels across an annotated image; 0 is off.", **_LIVE_BY_CAMERA
     )
     annotated_rate_hz: float = _option(
-        0.0, number_in(0, 10_000), "The most annotated pictures a second; 0 is off.", **_LIVE_BY_CAMERA
+        0.0, number_in(0, 10_000), "The most annotated images a second; 0 is off.", **_LIVE_BY_CAMERA
     )
     source: SourceUrl | None = _option(
         None,
@@ -238,11 +249,11 @@ class PipelineOptions:
     rectified: str = _option(
         "auto",
         FLAG_OR_AUTO,
-        "Whether the pictures are free of distortion. auto goes by the topic's last name.",
+        "Whether the images are free of distortion. auto goes by the topic's last name.",
         per_camera=True,
     )
     required: bool = _option(
-        True, FLAG, "Whether objects and obstacles stop while this camera has not just looked.", per_camera=True
+        True, FLAG, "Whether objects and obstacles stop while this camera has no fresh frame.", per_camera=True
     )
     target_frame: str = _option("odom", FRAME, "The frame in which objects are tracked and published.")
     ground_frame: str = _option("base_link", FRAME, "The frame whose plane z = 0 is the ground.")
@@ -254,8 +265,12 @@ class PipelineOptions:
     obstacle_source: str = _option(
         "all", choice("all", "objects"), "What ~/obstacles holds. objects leaves out what has no box."
     )
-    obstacle_min_height: float = _option(0.1, number_in(0.01, 10), "What is lower above the ground is no obstacle.")
-    obstacle_max_height: float = _option(2.0, number_in(0.1, 100), "What is higher above the ground is no obstacle.")
+    obstacle_min_height: float = _option(
+        0.1, number_in(0.01, 10), "Metres above the fitted ground under which nothing is an obstacle."
+    )
+    obstacle_max_height: float = _option(
+        2.0, number_in(0.1, 100), "Metres above the fitted ground over which nothing is an obstacle."
+    )
     obstacle_range_m: float | None = _option(
         None,
         number_in(0.5, 200),
@@ -274,10 +289,13 @@ class PipelineOptions:
         16, number_in(0, 255, whole=True), "A frame with fewer grey levels is covered; 0 is off.", **_LIVE_BY_CAMERA
     )
     frozen_s: float = _option(
-        2.0, number_in(0, 3600), "A picture that stays the same for longer is frozen; 0 is off.", **_LIVE_BY_CAMERA
+        2.0,
+        number_in(0, 3600),
+        "An image, depth or cloud that stays the same for longer is frozen; 0 is off.",
+        **_LIVE_BY_CAMERA,
     )
     reid_memory_s: float = _option(
-        30.0, number_in(0, 3600), "How long one that is out of sight can return with its id."
+        30.0, number_in(0, 3600), "How long someone who is out of sight can return with their id."
     )
 
 

@@ -72,7 +72,7 @@ class SourceUrl:
         expanded = self.expanded()
         secrets = {found["secret"]: _HIDDEN for each in (_LOGIN, _ASSIGNMENT) for found in each.finditer(expanded)}
         secrets |= {os.environ[name]: f"${{{name}}}" for name in _VARIABLE.findall(self.text)}
-        shown = {}
+        shown: dict[str, str] = {}
         for secret, stand_in in secrets.items():
             words = re.findall(r"[\w-]{3,}", secret)  # a pipeline that cannot be parsed is quoted word by word
             shown |= dict.fromkeys((secret, unquote(secret), *words), stand_in)
