@@ -87,7 +87,7 @@ def test_a_stream_keeps_the_results_that_came_before_a_bad_input(detector, ahead
 
 @pytest.mark.parametrize(
     ("pictures", "message"),
-    [(toy.picture(), "a list of pictures"), ([None], "not NoneType"), ([np.zeros((9, 9, 3))], "float64")],
+    [(toy.picture(), "a list of images"), ([None], "not NoneType"), ([np.zeros((9, 9, 3))], "float64")],
 )
 def test_what_is_no_list_of_pictures_is_refused(detector, pictures, message):
     with pytest.raises(TkdnnError, match=message):

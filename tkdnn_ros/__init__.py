@@ -12,7 +12,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from tkdnn_ros.detections import Detections, Timing
+    from tkdnn_ros.crop_model import CropModel
+    from tkdnn_ros.detections import Attribute, Detections, Timing
     from tkdnn_ros.detector import Detector
     from tkdnn_ros.drawing import draw
     from tkdnn_ros.errors import BadFrameError, CancelledError, GpuError, TkdnnError
@@ -20,20 +21,24 @@ if TYPE_CHECKING:
     from tkdnn_ros.models.load import load_model
     from tkdnn_ros.options import Options
     from tkdnn_ros.perception.tracker import Tracker
+    from tkdnn_ros.pipeline.stream import StreamTracker
     from tkdnn_ros.sources import SourceFrame, read_frames, read_image
 
 # Recent builds of onnxruntime report to Microsoft unless this is set before they load. A robot should not.
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 _HOMES = {
+    "Attribute": "detections",
     "BadFrameError": "errors",
     "CancelledError": "errors",
+    "CropModel": "crop_model",
     "Detections": "detections",
     "Detector": "detector",
     "Frame": "frame",
     "GpuError": "errors",
     "Options": "options",
     "SourceFrame": "sources",
+    "StreamTracker": "pipeline.stream",
     "Timing": "detections",
     "TkdnnError": "errors",
     "Tracker": "perception.tracker",
@@ -43,14 +48,17 @@ _HOMES = {
     "read_image": "sources",
 }
 __all__ = [
+    "Attribute",
     "BadFrameError",
     "CancelledError",
+    "CropModel",
     "Detections",
     "Detector",
     "Frame",
     "GpuError",
     "Options",
     "SourceFrame",
+    "StreamTracker",
     "Timing",
     "TkdnnError",
     "Tracker",

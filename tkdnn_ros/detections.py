@@ -41,6 +41,27 @@ class Timing:
         return self.preprocess_ms + self.inference_ms + self.postprocess_ms
 
 
+@dataclass(frozen=True)
+class Attribute:
+    """What a `classifier` says of one box.
+
+    Attributes:
+        class_name: One of the classifier's classes.
+        score: Its probability, from 0 to 1. For a track, that is a mean over its recent crops.
+
+    Example:
+        for name, attribute in zip(found.class_name, found.attribute):
+            print(name, attribute.class_name if attribute else "")
+    """
+
+    class_name: str
+    score: float
+
+
+def _attribute_to_json(attribute: Attribute | None) -> dict[str, Any] | None:
+    return {"class_name": attribute.class_name, "score": round(attribute.score, 5)} if attribute else None
+
+
 def _optional_column(to_json: Callable[[Any], Any]) -> Any:
     """Declares a field with a row for each box, which most results lack. `to_json` takes one row."""
     return field(default=None, metadata={"to_json": to_json})
@@ -94,6 +115,8 @@ class Detections:
     """From a `depth` model: how far each pixel of the frame is along the optical axis, or NaN."""
     depth_is_metric: bool = field(default=False, repr=False)
     """Whether `depth` is in metres. If not, its scale is unknown."""
+    attribute: NDArray[np.object_] | None = _optional_column(_attribute_to_json)
+    """With a `classifier`: each box's `Attribute`, or None for a box that has none, or none yet."""
 
     @classmethod
     def none(cls, labels: tuple[str, ...] = ()) -> "Detections":

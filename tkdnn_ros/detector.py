@@ -6,30 +6,28 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack
-from dataclasses import asdict, dataclass
-from itertools import islice
+from dataclasses import asdict, dataclass, replace
+from itertools import accumulate, islice
 from pathlib import Path
-from threading import Event
+from threading import Event, Lock
 from typing import Any, Protocol, TypeVar
 
-from numpy.typing import NDArray
+import numpy as np
 
 from tkdnn_ros.backends.choose import JpegDecoder, open_backend
 from tkdnn_ros.backends.inference_config import FrameRequest, InferenceConfig
-from tkdnn_ros.backends.interface import MAX_BYTES, Backend, BatchItem, NmsConfig, Pending, PinnedPool
+from tkdnn_ros.backends.interface import MAX_BYTES, Backend, BatchItem, NmsConfig, Pending, PinnedPool, Upload
+from tkdnn_ros.crop_model import CropModel, FrameBoxes, ImageLike, as_frame, load_second_model
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import ClosedError, LimitError, TkdnnError, suggest
 from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.models.model import Model
+from tkdnn_ros.models.model import CROP_TASKS, Model
 from tkdnn_ros.options import Options, declared, parse_options
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-ImageLike = Frame | NDArray[Any] | Any
-"""A frame, or an array of numpy or of any library that has DLPack or `__cuda_array_interface__`."""
-
 R = TypeVar("R", covariant=True)
 
 
@@ -44,6 +42,9 @@ class _Batches:
 
     def result(self) -> list[Detections]:
         return [detections for part in self.parts for detections in part.result()]
+
+    def uploads(self) -> list[Upload | None]:
+        return [upload for part in self.parts for upload in part.uploads()]
 
 
 @dataclass(frozen=True)
@@ -60,6 +61,43 @@ class _MergedRequests:
         parts = iter(self.pending.result())
         return [request.merge([next(parts) for _ in request.items]) for request in self.requests]
 
+    def uploads(self) -> list[Upload | None]:
+        uploads = self.pending.uploads()
+        firsts = accumulate((len(request.items) for request in self.requests[:-1]), initial=0)
+        return [uploads[first] for first in firsts] if self.requests else []
+
+
+class _Classified:
+    """Batches on their way, whose boxes go through the detector's classifier when their result is first asked for."""
+
+    def __init__(self, detector: "Detector", pending: Pending, frames: list[Frame]) -> None:
+        self._classified = detector.classified
+        self._rotate = detector.options.rotate
+        self._pending: Pending | None = pending
+        self._frames = frames
+        self._finishing = Lock()
+        self._results: list[Detections] = []
+        if detector.identity["backend"] == "cpu":  # it keeps no copy of an image, which the caller may now change
+            self.result()
+
+    def ready(self) -> bool:
+        pending = self._pending
+        return pending is None or pending.ready()
+
+    def result(self) -> list[Detections]:
+        with self._finishing:
+            if self._pending:
+                found = self._pending.result()
+                parts = zip(self._frames, found, self._pending.uploads(), strict=True)
+                boxes = [FrameBoxes(frame, each.xyxy, self._rotate, upload) for frame, each, upload in parts]
+                self._results = self._classified(boxes, found)
+                self._pending = None
+                self._frames = []
+            return self._results
+
+    def uploads(self) -> list[Upload | None]:
+        return [None] * len(self.result())
+
 
 class Detector:
     """Finds objects in images, with TensorRT where there is an NVIDIA GPU, and on the CPU where there is none.
@@ -73,6 +111,8 @@ class Detector:
     Attributes:
         options: The `Options` in force.
         identity: What runs: `model`, `backend`, `device`, `precision` and `runtime`.
+        reid: The `CropModel` of the option `reid_model`, or None.
+        classifier: That of the option `classifier`, or None. With it, `detect` gives each box an `attribute`.
 
     Raises:
         TkdnnError: If the model, an option or the machine is at fault.
@@ -99,15 +139,25 @@ class Detector:
         self.inference_config = InferenceConfig(model, options)
         if options.max_batch > 1 and not model.network.batchable:
             log.warning("%s is fixed at batch 1, so the frames of a batch run in turn.", model.name)
-        self._backend = open_backend(model, options, cancel)
-        self._parts = ExitStack()
-        self._parts.callback(self._backend.close)
+        to_open = _load_second_models(model, options)  # a bad one need not wait for the first one's build
+        self.reid_class_ids = _class_ids(model, options, "reid_model", "reid_classes")
+        self.classifier_class_ids = _class_ids(model, options, "classifier", "classifier_classes")
+        with ExitStack() as parts:
+            self._backend = open_backend(model, options, cancel)
+            parts.callback(self._backend.close)
+            self.second_models = {
+                name: parts.enter_context(CropModel.from_model(*loaded, cancel)) for name, loaded in to_open.items()
+            }
+            self._parts = parts.pop_all()
+        self.reid = self.second_models.get("reid_model")
+        self.classifier = self.second_models.get("classifier")
         self._jpeg_decoder: JpegDecoder | None = None
         self._close = weakref.finalize(self, self._parts.close)  # also at exit, while CUDA is still there
         self.pinned_pool = PinnedPool(self._backend)
         """Where `pinned_buffer` takes its memory from."""
         self.identity = {"model": model.name, **self._backend.runner.identity}
         """What runs: `model`, `backend`, `device`, `precision`, `runtime`, and more for an engine."""
+        self.identity |= {name: crop_model.model.name for name, crop_model in self.second_models.items()}
 
     @property
     def labels(self) -> tuple[str, ...]:
@@ -163,14 +213,14 @@ class Detector:
             following = detector.submit([second])
             results = running.result() + following.result()
         """
-        if getattr(pictures, "ndim", 4) != 4 or isinstance(pictures, Frame):
-            raise TkdnnError("detect takes a list of pictures. For one picture, write detect([picture])[0].")
+        check_is_list(pictures, "detect")
         config = self.inference_config
+        frames = [as_frame(image) for image in pictures]
         if config.is_plain:  # a small engine takes little longer than the host's work for it
-            return self.submit_items(
-                [BatchItem(_as_frame(image), config.nms_config, config.view) for image in pictures]
-            )
-        return self.submit_requests([config.request(_as_frame(image)) for image in pictures])
+            pending = self.submit_items([BatchItem(frame, config.nms_config, config.view) for frame in frames])
+        else:
+            pending = self.submit_requests([config.request(frame) for frame in frames])
+        return _Classified(self, pending, frames) if self.classifier else pending
 
     def submit_requests(self, requests: Sequence[FrameRequest]) -> Pending:
         """As `submit`, for frames that each have their own `InferenceConfig`.
@@ -194,6 +244,20 @@ class Detector:
             return backend.submit(items)
         return _Batches([backend.submit(items[at : at + size]) for at in range(0, len(items), size)])
 
+    def classified(self, frames: Sequence[FrameBoxes], found: Sequence[Detections]) -> list[Detections]:
+        """Each frame's result, with the attribute of each box in `classifier_classes`. It waits for the classifier."""
+        assert self.classifier is not None
+        rows = [np.flatnonzero(np.isin(each.class_id, list(self.classifier_class_ids))) for each in found]
+        chosen = [frame._replace(xyxy=frame.xyxy[own]) for frame, own in zip(frames, rows, strict=True)]
+        results = []
+        for each, own, table in zip(found, rows, self.classifier.submit(chosen).result(), strict=True):
+            attributes = np.empty(len(each), object)
+            for row, probabilities in zip(own, table, strict=True):
+                if probabilities.any():
+                    attributes[row] = self.classifier.attribute(probabilities, probabilities.argmax())
+            results.append(replace(each, attribute=attributes))
+        return results
+
     def stream(
         self, items: Iterable[T], picture_of: Callable[[T], ImageLike], ahead: int = 1
     ) -> Iterator[tuple[T, Detections]]:
@@ -216,7 +280,7 @@ class Detector:
         def frames() -> Iterator[Frame]:
             for item in items:
                 taken.append(item)
-                yield _as_frame(picture_of(item))
+                yield as_frame(picture_of(item))
 
         for detections in overlapped(frames(), self.submit, self.options.max_batch, ahead):
             yield taken.popleft(), detections
@@ -304,8 +368,33 @@ class Detector:
         self.close()
 
 
-def _as_frame(image: ImageLike) -> Frame:
-    return image if isinstance(image, Frame) else Frame.from_array(image)
+def check_is_list(images: Sequence[ImageLike], method: str) -> None:
+    """Refuses one image in place of a list, whose rows would else be taken for images."""
+    if getattr(images, "ndim", 4) != 4 or isinstance(images, Frame):
+        raise TkdnnError(f"{method} takes a list of images. For one image, write {method}([image])[0].")
+
+
+def _load_second_models(model: Model, options: Options) -> dict[str, tuple[Model, Options]]:
+    """The second models that a detector's options name, with their engines' options, by the option's name."""
+    loaded = {}
+    for task, name in CROP_TASKS.items():
+        if not (path := getattr(options, name)):
+            continue
+        if model.head.is_dense:
+            raise TkdnnError(f"{name}: {model.name} is a {model.head.task} model, which has no boxes. Leave it out.")
+        loaded[name] = load_second_model(path, task, options)
+    return loaded
+
+
+def _class_ids(model: Model, options: Options, model_option: str, classes_option: str) -> frozenset[int]:
+    """The detector's classes whose boxes a second model gets. It refuses a class that the detector does not have."""
+    if not getattr(options, model_option):
+        return frozenset()
+    names = getattr(options, classes_option) or model.labels
+    for name in names:
+        if name not in model.labels:
+            raise TkdnnError(f"{classes_option}: {model.name} has no class {name!r}. {suggest(name, model.labels)}")
+    return frozenset(class_id for class_id, label in enumerate(model.labels) if label in names)
 
 
 class Running(Protocol[R]):

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.ros import image_message, values_of
-from tkdnn_ros.detections import Detections, Timing
+from tkdnn_ros.detections import Attribute, Detections, Timing
 from tkdnn_ros.messages import results
 from tkdnn_ros.messages.results import DiagnosticLevel, Header
 
@@ -47,8 +47,13 @@ def detections_of(boxes, **stages):
     return Detections(*columns, names, Timing(**stages))
 
 
-@given(HEADERS, BOXES, st.none() | st.lists(st.just(-1) | st.integers(0, 2**40), min_size=5, max_size=5))
-def test_detections(header, boxes, ids):
+@given(
+    HEADERS,
+    BOXES,
+    st.none() | st.lists(st.just(-1) | st.integers(0, 2**40), min_size=5, max_size=5),
+    st.none() | st.lists(st.none() | st.builds(Attribute, TEXTS, st.floats(0, 1)), min_size=5, max_size=5),
+)
+def test_detections(header, boxes, ids, attributes):
     from vision_msgs.msg import Detection2D, Detection2DArray, ObjectHypothesisWithPose
 
     expected = Detection2DArray(header=ros_header(header))
@@ -63,6 +68,13 @@ def test_detections(header, boxes, ids):
         detections = replace(detections, track_id=np.array(ids[: len(boxes)], np.int64))
         for entry, number in zip(expected.detections, ids, strict=False):
             entry.id = "" if number == -1 else f"{number}"
+    if attributes:
+        detections = replace(detections, attribute=np.array(attributes[: len(boxes)], object))
+        for entry, attribute in zip(expected.detections, attributes, strict=False):
+            if attribute:
+                entry.results.append(ObjectHypothesisWithPose())
+                entry.results[1].hypothesis.class_id = attribute.class_name
+                entry.results[1].hypothesis.score = attribute.score
     assert_encodes(results.encode_detections(header, detections), expected)
 
 

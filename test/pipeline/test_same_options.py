@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import yaml
 
-from support import bags, option_spy, toy
+from support import bags, option_spy, toy, toy_crops
 from support.cli import tkdnn
 from support.data import REPOSITORY
 from support.ros import NodeProcess, Probe, compressed_message, wait_for
@@ -24,10 +24,8 @@ TESTED_ELSEWHERE = {
     "source_rate_hz",
     "frame_id",
     "camera_info_url",
-    "reid_model",
-    "classifier",
 }
-"""These replace the camera, or need a second model."""
+"""These replace the camera."""
 
 
 def values(model, folder):
@@ -94,6 +92,8 @@ def values(model, folder):
         "bright_level": 250,
         "min_contrast": 3,
         "frozen_s": 9.0,
+        "reid_model": str(toy_crops.write_embedder(folder)),
+        "classifier": str(toy_crops.write_classifier(folder)),
         "reid_classes": "red",
         "reid_memory_s": 12.0,
         "classifier_classes": "blue",
@@ -158,5 +158,5 @@ def test_the_node(robot, monkeypatch):
     for each in (seen, expected):
         del each["options"]["cameras"]  # the node has taken its cameras from there already
         for box in each["boxes"]:
-            box.pop("track_id", None)  # a later frame has one
+            del box["track_id"], box["attribute"]  # a later frame has them
     assert seen == expected

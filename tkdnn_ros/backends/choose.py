@@ -6,7 +6,7 @@ from pathlib import Path
 from threading import Event
 
 from tkdnn_ros.backends.inference_config import InferenceConfig
-from tkdnn_ros.backends.interface import Backend, Runner
+from tkdnn_ros.backends.interface import Backend, CropBackend, Runner
 from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, NvJpegError, nvjpeg_library
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
@@ -54,6 +54,17 @@ def open_backend(model: Model, options: Options, cancel: Event | None = None) ->
     from tkdnn_ros.backends.tensorrt.backend import TensorRtBackend
 
     return TensorRtBackend(model, options, cancel)
+
+
+def open_crop_backend(model: Model, options: Options, cancel: Event | None = None) -> CropBackend:
+    """As `open_backend`, for a second model."""
+    if backend_name(options) == "cpu":
+        from tkdnn_ros.backends.cpu.backend import CpuCropBackend, CpuRunner
+
+        return CpuCropBackend(model, CpuRunner(model.network, options))
+    from tkdnn_ros.backends.tensorrt.crops import TensorRtCropBackend
+
+    return TensorRtCropBackend(model, options, cancel)
 
 
 def decoder_name(options: Options) -> str:

@@ -24,7 +24,7 @@ from tkdnn_ros.backends.interface import NmsConfig, Tensors
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.evaluate import EvaluationError, evaluate
-from tkdnn_ros.models.head import Head, Meaning, Nms, Tensor, decode_boxes, read_map, read_view
+from tkdnn_ros.models.head import Head, Meaning, Nms, Tensor, decode_boxes, read_map, read_vectors, read_view
 from tkdnn_ros.models.model import Network
 from tkdnn_ros.options import Options
 from tkdnn_ros.perception.matching import pairwise_iou
@@ -265,6 +265,8 @@ def _are_lone(found: Candidates, others: Candidates) -> list[bool]:
 
 def _parts_mismatch(actual: Sequence[Tensors], expected: Sequence[Tensors], head: Head | None) -> Mismatch:
     """Of the masks, keypoints or angles alone: in a table of boxes, the coordinates' spread would hide their errors."""
+    if head and head.vector:
+        return Mismatch(float(_vector_distances(stacked(actual), stacked(expected), head).max()), head.vector.output)
     if not (head and head.levels and (head.extras or head.map)):
         return Mismatch()
     sides: tuple[dict[str, list[Tensor]], ...] = (defaultdict(list), defaultdict(list))
@@ -275,6 +277,17 @@ def _parts_mismatch(actual: Sequence[Tensors], expected: Sequence[Tensors], head
                     side[name].append(values.ravel())
     ours, theirs = ({name: np.concatenate(values) for name, values in side.items()} for side in sides)
     return measure_mismatch([ours], [theirs], None, ranks_rows=False)
+
+
+def _vector_distances(actual: Tensors, expected: Tensors, head: Head) -> Tensor:
+    """For each crop of a second model, from 0 to 2. Its raw values can be too small to show any error.
+
+    The roots of probabilities form a vector of length 1, as an embedding does.
+    """
+    sides = [read_vectors(outputs, head) for outputs in (actual, expected)]
+    ours, theirs = np.sqrt(sides) if head.task == "classify" else sides
+    distances: Tensor = np.linalg.norm(ours - theirs, axis=1)
+    return distances
 
 
 def _same_rows(actual: Tensors, expected: Tensors, head: Head) -> tuple[Rows, Rows]:

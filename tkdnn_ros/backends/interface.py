@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from threading import Lock
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,11 +17,12 @@ from tkdnn_ros.frame import Frame, Pinner, Pixels
 from tkdnn_ros.images.view import WHOLE_FRAME, View
 from tkdnn_ros.models.head import IGNORED
 from tkdnn_ros.models.model import Model
-from tkdnn_ros.options import Options
+from tkdnn_ros.options import MAX_BATCH, Options
 from tkdnn_ros.perception.objects import UNKNOWN_NAME
 
 Tensors = Mapping[str, NDArray[np.float32]]
 
+MAX_CROPS = MAX_BATCH
 MAX_BYTES = 1 << 30
 _GRAIN = 1 << 16
 
@@ -61,6 +62,23 @@ class BatchItem(NamedTuple):
     view: View = WHOLE_FRAME
 
 
+class Upload(NamedTuple):
+    """A whole frame's bytes on the GPU. They stay there for as long as anything refers to this."""
+
+    memory: Any
+    """What has their `address`."""
+    kind: Any
+    """The backend's description of them."""
+
+
+class Crop(NamedTuple):
+    """One input of a second model: a view of a frame, which is read from `upload` if there is one."""
+
+    frame: Frame
+    view: View
+    upload: Upload | None = None
+
+
 class Runner(Protocol):
     """The network alone: tensors in, tensors out."""
 
@@ -88,6 +106,9 @@ class Pending(Protocol):
         A class map or a depth map covers only the item's crop.
         """
 
+    def uploads(self) -> list[Upload | None]:
+        """Beside each result, its frame's copy on the GPU, where that is kept for a second model."""
+
 
 class Backend(Protocol):
     """Frames in, boxes out."""
@@ -105,6 +126,31 @@ class Backend(Protocol):
         """
 
     def unpin(self, memory: Pixels) -> None: ...
+
+    def close(self) -> None: ...
+
+
+class PendingCrops(Protocol):
+    """Crops on their way."""
+
+    def ready(self) -> bool:
+        """Whether `result` would return at once."""
+
+    def result(self) -> NDArray[np.float32]:
+        """Waits for the network's output, which has a row for each crop."""
+
+
+class CropBackend(Protocol):
+    """Crops in, vectors out."""
+
+    @property
+    def runner(self) -> Runner: ...
+
+    def submit(self, crops: Sequence[Crop]) -> PendingCrops:
+        """Starts 1 to `MAX_CROPS` crops. A frame that is pinned or on the GPU must stay as it is until the result."""
+
+    def wait(self) -> None:
+        """Returns once all crops that were submitted are done."""
 
     def close(self) -> None: ...
 

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from functools import lru_cache
@@ -12,7 +12,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.detections import Detections, Timing
+from tkdnn_ros.detections import Attribute, Detections, Timing
 from tkdnn_ros.drawing import box_colours
 from tkdnn_ros.frame import Pixels
 from tkdnn_ros.messages.cdr import (
@@ -38,6 +38,10 @@ _PLACE = [1, 2, 3, *(8 + 6 * row + column for row in range(3) for column in rang
 _BLANK_BODY = np.zeros((1, _ID + 1), "<f8")
 _BLANK_BODY[0, _IDENTITY_W] = _BLANK_BODY.view("<u8")[0, _ID] = 1
 _PADDING_AFTER_ID = 3
+_ONE = struct.pack("<I", 1)
+_TWO = struct.pack("<I", 2)
+_RESULT_BYTES = 8 * _BOX.start
+_NO_POSE = _BLANK_BODY[0, _SCORE + 1 : _BOX.start].tobytes()
 _CORNERS_TO_BOX = np.array([[0.5, 0, 0, -1, 0], [0, 0.5, 0, 0, -1], [0.5, 0, 0, 1, 0], [0, 0.5, 0, 0, 1]])
 
 KEYPOINT = np.dtype([(name, "<f4") for name in ("x", "y", "z", "score")])
@@ -100,17 +104,21 @@ class DiagnosticStatus:
 
 
 def encode_detections(header: Header, detections: Detections) -> bytes:
-    """A `vision_msgs/Detection2DArray`. A box of a confirmed track has that track's id."""
+    """A `vision_msgs/Detection2DArray`. A box of a confirmed track has that track's id.
+
+    A box's first result is its class. One with an attribute has that as its second.
+    """
     bodies = _bodies(detections)
-    if detections.track_id is not None:
+    if detections.track_id is not None or detections.attribute is not None:
+        ids = [-1] * len(detections) if detections.track_id is None else detections.track_id.tolist()
         before_ids = _rows_as_bytes(bodies[:, :_ID].copy())
-        return encode_identified(header, detections.class_name, before_ids, detections.track_id.tolist())
+        return encode_identified(header, detections.class_name, before_ids, ids, detections.attribute)
     stamp = header.encode()
     class_ids = detections.class_id.tolist()
     start = stamp + struct.pack("<I", len(class_ids))
     if not class_ids:
         return PREAMBLE + start
-    opening = stamp + struct.pack("<I", 1)  # a header, then one result
+    opening = stamp + _ONE  # a header, then one result
     names = _class_fields(detections.labels, len(opening) % 8)
     parts = [opening] * (3 * len(class_ids))
     parts[1::3] = [names[class_id] for class_id in class_ids]
@@ -126,13 +134,13 @@ def encode_placed(header: Header, detections: Detections, poses: NDArray[np.floa
     """A `Detection2DArray` whose results have poses. A row of `poses` is a position and its 3 x 3 covariance."""
     bodies = _bodies(detections)[:, :_ID].copy()
     bodies[:, _PLACE] = poses
-    return encode_identified(header, detections.class_name, _rows_as_bytes(bodies), ids)
+    return encode_identified(header, detections.class_name, _rows_as_bytes(bodies), ids, detections.attribute)
 
 
 @lru_cache(maxsize=16)
 def _class_fields(labels: tuple[str, ...], offset: int) -> list[bytes]:
     """Each class name, as it starts `offset` bytes after an eight-byte boundary and is padded up to the next."""
-    return [padded(bytes(offset) + encode_string(name), 8)[offset:] for name in labels]
+    return [_opening(b"", name, offset) for name in labels]
 
 
 def _bodies(detections: Detections) -> NDArray[np.float64]:
@@ -149,16 +157,42 @@ def _rows_as_bytes(rows: NDArray[np.float64]) -> list[bytes]:
     return values
 
 
-def encode_identified(header: Header, names: Sequence[str], bodies: Sequence[bytes], ids: Sequence[int]) -> bytes:
+def encode_identified(
+    header: Header,
+    names: Sequence[str],
+    bodies: Sequence[bytes],
+    ids: Sequence[int],
+    attributes: Iterable[Attribute | None] | None = None,
+) -> bytes:
     """A `Detection2DArray` or a `Detection3DArray`. A body runs from the score up to the id, which is empty for -1."""
     stamp = header.encode()
-    openings = {name: stamp + struct.pack("<I", 1) + encode_string(name) for name in set(names)}
-    writer = CdrWriter()
-    writer.raw(stamp + struct.pack("<I", len(names)), 4)
-    for name, body, number in zip(names, bodies, ids, strict=True):
-        writer.raw(openings[name], 4)
-        writer.raw(body + encode_string(str(number) if number >= 0 else ""), 8)
-    return writer.finish()
+    start = stamp + struct.pack("<I", len(names))
+    parts = [PREAMBLE, start]
+    offset = len(start) % 8
+    padding = b""
+    seconds = [None] * len(names) if attributes is None else attributes
+    for name, body, number, attribute in zip(names, bodies, ids, seconds, strict=True):
+        if attribute:
+            second = _opening(b"", attribute.class_name, 0) + struct.pack("<d", attribute.score) + _NO_POSE
+            body = body[:_RESULT_BYTES] + second + body[_RESULT_BYTES:]
+        parts += padding, stamp, _opening(_TWO if attribute else _ONE, name, (offset + len(stamp)) % 8), body
+        id_field, padding, offset = _id_field(number)
+        parts.append(id_field)
+    return b"".join(parts)
+
+
+@lru_cache(maxsize=4096)
+def _opening(count: bytes, name: str, offset: int) -> bytes:
+    """A count of results and a class name, from `offset` bytes after an eight-byte boundary up to the next."""
+    return padded(bytes(offset) + count + encode_string(name), 8)[offset:]
+
+
+@lru_cache(maxsize=4096)
+def _id_field(number: int) -> tuple[bytes, bytes, int]:
+    """An id, the padding before the next detection, and how far that starts after an eight-byte boundary."""
+    field = encode_string(str(number) if number >= 0 else "")
+    padding = bytes(-len(field) % 4)
+    return field, padding, (len(field) + len(padding)) % 8
 
 
 def encode_timing(

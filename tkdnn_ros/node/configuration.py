@@ -84,7 +84,7 @@ class Configuration:
         self._model, options, self._given = self._load_model(asked)
         config = self._config(self._model, options, self._parameters.given)  # a bad mask need not wait for the build
         self._calibrations = calibration_messages(self._opened.values(), config)
-        self.warm_up = WarmUp(config.camera_options)
+        self.warm_up = WarmUp(config.camera_options, options)
         self.warm_up.start()  # beside the engine's build
         detector = self._open(self._model, options)
         try:

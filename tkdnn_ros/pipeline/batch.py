@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tkdnn_ros.backends.interface import Upload
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError, GeometryError
@@ -43,6 +44,8 @@ class FrameResult:
     """The image's width and height."""
     rejection: BadFrameError | None = None
     """Why its camera's crop or mask does not fit. It then passes no stage, and has no outputs."""
+    upload: Upload | None = None
+    """With a second model, until the early stages are done with it: its pixels on the GPU."""
 
     # From the runner
     latency: Latency | None = None
@@ -91,6 +94,8 @@ class Stage:
 
     outlasts_model = False
     """Whether it goes on when a reload brings a model with other classes. If not, it is made anew."""
+    holds_engine = False
+    """Whether it uses the detector's engines, so that any reload makes it anew."""
 
     def process(self, batch: Batch) -> None:
         """Adds to the batch's results, or changes them."""
@@ -101,6 +106,9 @@ class Stage:
 
     def before_boxes(self) -> None:
         """For an early stage: a chance to work ahead while the backend runs a batch. It may never come."""
+
+    def expect(self, frame: InputFrame, config: CameraConfig) -> None:
+        """For a late stage: hears of a live frame that waits for its batch, on any thread. The frame may be dropped."""
 
     def deadline(self) -> float:
         """The earliest deadline of the results that it holds back."""

@@ -216,7 +216,9 @@ class LiveRunner:
         if not fresh:
             return None
         near_misses = [frame.camera.name for frame in fresh if self._near_miss_searches.allows(frame.camera.name)]
-        return self._pipeline.submit(fresh, near_misses)
+        pending = self._pipeline.submit(fresh, near_misses)
+        self._pipeline.before_boxes()
+        return pending
 
     def _publish_boxes(self, results: list[FrameResult], left_at: float) -> None:
         pipeline = self._pipeline
@@ -230,6 +232,7 @@ class LiveRunner:
         for result in batch.results:
             self._sink.send(pipeline.due(When.FIRST, result.frame.camera), result)
             result.latency = self._latency(result, left_at)
+        pipeline.after_boxes(batch)
         if pipeline.has_late_stages:  # or, under overload, objects would grow stale while boxes took the CPU
             self._late.wait_until_caught_up()
         for result in batch.results:

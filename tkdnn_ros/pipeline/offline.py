@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager
 from copy import copy
+from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -24,7 +25,7 @@ from tkdnn_ros.pipeline.geometry_topics import GEOMETRY_TIMEOUT_S, TF_STATIC, Ge
 from tkdnn_ros.pipeline.outputs import ModelState, OutputTopic, When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.sources import BagSource, FrameSource, SourceContext
+from tkdnn_ros.sources import BagSource, FrameSource, ImageSource, SourceContext
 
 if TYPE_CHECKING:
     from tkdnn_ros.pipeline.geometry import Geometry
@@ -89,7 +90,7 @@ class OfflineRunner:
             raise TkdnnError("no camera is enabled. Check enabled in the parameter file.")
         self._loaded = self._loaded or load_model(*arguments)
         model, options = self._loaded
-        config = settings.resolve(model, options, source.cameras)
+        config = replace(settings.resolve(model, options, source.cameras), are_stills=isinstance(source, ImageSource))
         if config.locating and not isinstance(source, BagSource):
             raise TkdnnError("locate needs a bag: images and videos have no CameraInfo and no transforms.")
         batched = config.locating if len(config.locating) > 1 and not self._scene_for_each else []
@@ -141,6 +142,7 @@ def _run_stages(pipeline: Pipeline, results: list[FrameResult], now: float) -> t
     """Does for one batch what the live runner's threads do. No result has a deadline, so none is held back."""
     batch = Batch([result for result in results if not result.rejection], lambda: now)
     pipeline.run_early_stages(batch)
+    pipeline.after_boxes(batch)
     outputs: dict[FrameResult, list[tuple[OutputTopic, object]]] = {result: [] for result in results}
     for result in batch.results:
         camera = result.frame.camera

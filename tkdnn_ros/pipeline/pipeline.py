@@ -41,8 +41,9 @@ class PendingResults:
     def result(self) -> list[FrameResult]:
         """Waits for the backend, and gives each frame's result. Call it once."""
         accepted = [result for result in self.results if not result.rejection]
-        for result, detections in zip(accepted, self.pending.result(), strict=True):
+        for result, detections, upload in zip(accepted, self.pending.result(), self.pending.uploads(), strict=True):
             result.detections = detections
+            result.upload = upload
         return self.results
 
 
@@ -54,11 +55,9 @@ class Pipeline:
     """
 
     def __init__(self, detector: Detector, config: PipelineConfig, ids: Ids | None = None) -> None:
-        WarmUp(config.camera_options).run()
         self.cameras = [each.camera for each in config.cameras.values()]
         self.freshness = Freshness(config.locating) if config.locating else None
         """With `locate`: which cameras have just looked."""
-        self._floor = _weak_score() if config.is_tracking else 1.0  # a weak box may continue a track
         self._ids = ids or Ids()
         self._has_jpeg = any(camera.compressed for camera in self.cameras)
         context = StageContext(config, detector, self._ids, _make_geometry(config, detector), self.freshness)
@@ -73,13 +72,17 @@ class Pipeline:
     def prepare_swap(self, detector: Detector, config: PipelineConfig) -> Callable[[], None]:
         """Checks another detector, and returns what puts it in place. Call that while no batch is on the backend.
 
-        Objects go on, and so do tracks if it has the same classes. Another task brings other `topics`, and can bring
-        another `geometry`.
+        Objects go on, and so do tracks if it has the same classes and the same `reid_model`. Another task brings
+        other `topics`. It can bring another `geometry`, and so can a second model, which implies tracking.
         """
-        keeps_geometry = gives_metres(detector.model.head) == gives_metres(self.detector.model.head)
+        keeps_geometry = _needs_of(config, detector) == _needs_of(self.config, self.detector)
         geometry = self.geometry if keeps_geometry else _make_geometry(config, detector)
-        is_alike = keeps_geometry and detector.labels == self.detector.labels
-        kept = {make: stage for make, stage in self._stages.items() if is_alike or stage.outlasts_model}
+        is_alike = keeps_geometry and _tracked_by(detector) == _tracked_by(self.detector)
+        kept = {
+            make: stage
+            for make, stage in self._stages.items()
+            if stage.outlasts_model or (is_alike and not stage.holds_engine)
+        }
         context = StageContext(config, detector, self._ids, geometry, self.freshness)
         stages = _prepared_stages(context, kept)
         if self._has_jpeg:
@@ -94,6 +97,11 @@ class Pipeline:
             return decoder(data, self.config.cameras[camera.name].inference)
 
         return decode
+
+    def expect(self, frame: InputFrame) -> None:
+        """Tells the late stages of a decoded frame that may be submitted soon, so that they can work ahead."""
+        for stage in self._late_stages:
+            stage.expect(frame, self.config.cameras[frame.camera.name])
 
     def submit(self, frames: Sequence[InputFrame], near_misses: Collection[str] = ()) -> PendingResults:
         """Starts frames on the backend, and returns. Take the results in the order of submission.
@@ -129,6 +137,8 @@ class Pipeline:
         """Lets the early stages finish with a batch whose boxes are out, on the thread that ran them."""
         for stage in self._early_stages:
             stage.after_boxes(batch)
+        for result in batch.results:
+            result.upload = None
 
     def run_late_stages(self, batch: Batch) -> None:
         """Takes a batch through the other stages, which may be on another thread. Its results may then be others."""
@@ -150,6 +160,7 @@ class Pipeline:
 
     def _install(self, context: StageContext, stages: dict[StageFactory, Stage]) -> None:
         self._jpeg = context.detector.jpeg_decoder() if self._has_jpeg else None
+        self._floor = _weak_score() if context.config.is_tracking else 1.0  # a weak box may continue a track
         self.detector = context.detector
         self.geometry = context.geometry
         self.update(context.config)
@@ -165,6 +176,9 @@ class Pipeline:
 
 
 def _prepared_stages(context: StageContext, kept: dict[StageFactory, Stage]) -> dict[StageFactory, Stage]:
+    config = context.config
+    if config.is_tracking:
+        WarmUp(config.camera_options, config.detector).run()
     stages = {}
     for make in STAGES:
         if stage := kept.get(make) or make(context):
@@ -173,9 +187,22 @@ def _prepared_stages(context: StageContext, kept: dict[StageFactory, Stage]) -> 
     return stages
 
 
+def _tracked_by(detector: Detector) -> tuple[object, ...]:
+    """What two detectors have in common if one's tracks can go on with the other's boxes and embeddings."""
+    if detector.reid is None:
+        return (detector.labels,)
+    reid = detector.reid.model
+    return detector.labels, detector.reid_class_ids, reid.network.digest, reid.preprocess
+
+
+def _needs_of(config: PipelineConfig, detector: Detector) -> tuple[bool, bool]:
+    """Whether a pipeline needs geometry for tracks, and whether for depth in metres."""
+    return config.is_tracking, gives_metres(detector.model.head)
+
+
 def _make_geometry(config: PipelineConfig, detector: Detector) -> "Geometry | None":
     """Tracks and objects need all of it. Depth in metres needs only the CameraInfo that goes out beside it."""
-    if not (config.is_tracking or gives_metres(detector.model.head)):
+    if not any(_needs_of(config, detector)):
         return None
     from tkdnn_ros.pipeline.geometry import Geometry
 

@@ -51,7 +51,7 @@ class PipelineConfig:
     node: NodeOptions
     detector: Options
     are_stills: bool = False
-    """Whether the frames are separate images, so that a second model implies no tracking."""
+    """Whether the frames are separate images, so that a classifier implies no tracking."""
 
     @property
     def locating(self) -> list[str]:
@@ -72,8 +72,8 @@ class PipelineConfig:
     @property
     def is_tracking(self) -> bool:
         """Whether boxes get ids."""
-        has_second_model = self.detector.reid_model or self.detector.classifier
-        return bool(self.pipeline.track or self.locating or (has_second_model and not self.are_stills))
+        classifies_tracks = self.detector.classifier and not self.are_stills
+        return bool(self.pipeline.track or self.locating or self.detector.reid_model or classifies_tracks)
 
 
 class Settings:

@@ -10,6 +10,7 @@ from tkdnn_ros.frame import Pixels
 from tkdnn_ros.images.view import sample_pixels
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.pipeline.batch import Batch, Stage, StageContext
+from tkdnn_ros.pipeline.crops import Attributes, Embeddings, StillAttributes
 
 if TYPE_CHECKING:
     from tkdnn_ros.pipeline.geometry import Geometry
@@ -96,6 +97,10 @@ class CameraInfoLookup(Stage):
             result.camera_info = self._geometry.newest_info(result.frame.camera.name)
 
 
+def _embeddings(context: StageContext) -> Stage | None:
+    return Embeddings(context.detector.reid) if context.detector.reid else None
+
+
 def _tracking(context: StageContext) -> Stage | None:
     if context.geometry is None or not context.config.is_tracking:
         return None
@@ -109,6 +114,15 @@ def _tracking(context: StageContext) -> Stage | None:
 
 def _class_filter(context: StageContext) -> Stage | None:
     return ClassFilter() if context.config.locating else None
+
+
+def _attributes(context: StageContext) -> Stage | None:
+    detector = context.detector
+    if detector.classifier is None:
+        return None
+    if context.config.is_tracking:
+        return Attributes(detector.classifier, detector.classifier_class_ids)
+    return StillAttributes(detector)
 
 
 def _camera_info(context: StageContext) -> Stage | None:
@@ -132,8 +146,10 @@ def boxes_go_out(_: StageContext) -> None:
 
 STAGES: list[StageFactory] = [
     HealthCheck,
+    _embeddings,
     _tracking,
     _class_filter,
+    _attributes,
     _camera_info,
     boxes_go_out,
     _locator,  # it lets go of the pixels, so a stage that needs them comes before it

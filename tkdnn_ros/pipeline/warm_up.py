@@ -8,7 +8,7 @@ from concurrent.futures import Future, wait
 from typing import Any
 
 from tkdnn_ros.errors import CancelledError
-from tkdnn_ros.options import PipelineOptions
+from tkdnn_ros.options import Options, PipelineOptions
 
 log = logging.getLogger(__name__)
 
@@ -19,12 +19,12 @@ _POLL_S = 0.05
 
 
 class WarmUp:
-    """Readies what cameras with these options need. Without `track` and `locate`, it does not import Numba."""
+    """Readies what a detector and cameras with these options need. Without tracks, it does not import Numba."""
 
-    def __init__(self, cameras: Sequence[PipelineOptions]) -> None:
+    def __init__(self, cameras: Sequence[PipelineOptions], detector: Options) -> None:
         self.is_compiling = False
         """Whether it has met a loop that is not in the cache, and is still at work."""
-        self._steps = _steps(cameras)
+        self._steps = _steps(cameras, detector)
         self._done: Future[None] = Future()
 
     def run(self) -> None:
@@ -72,10 +72,13 @@ class WarmUp:
             log.info("%s.", COMPILING.capitalize())
 
 
-def _steps(cameras: Sequence[PipelineOptions]) -> list[Callable[[], None]]:
-    """The imports are made here, since two threads that import the same modules can trip each other up."""
+def _steps(cameras: Sequence[PipelineOptions], detector: Options) -> list[Callable[[], None]]:
+    """The one list of warm-ups.
+
+    The imports are made here, since two threads that import the same modules can trip each other up.
+    """
     ways = {camera.locate for camera in cameras} - {"off"}
-    if not (ways or any(camera.track for camera in cameras)):
+    if not (ways or detector.reid_model or detector.classifier or any(camera.track for camera in cameras)):
         return []
     from tkdnn_ros.perception import tracker
 

@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Any
 
 from tkdnn_ros.backends.choose import backend_name
+from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
-from tkdnn_ros.options import Options
+from tkdnn_ros.options import Options, parse_options
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.pipeline.warm_up import WarmUp
 from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
@@ -25,13 +26,17 @@ def resolve(given: Mapping[str, Any], params_file: Path | None, node_name: str) 
 
 
 def compile_loops(params_file: Path, node_name: str) -> None:
-    """Fills Numba's cache with what a node with these parameters needs for `track` and `locate`."""
+    """Fills Numba's cache with what a node with these parameters needs for its tracks and objects."""
     settings = Settings(read_known_parameters(params_file, node_name), node_name)
-    WarmUp(settings.camera_options(settings.node_cameras())).run()
+    cameras = settings.node_cameras()
+    given, _ = settings.model_arguments(cameras)
+    WarmUp(settings.camera_options(cameras), parse_options(Options, given)).run()
 
 
 def build(model: Model, options: Options) -> dict[str, Any]:
     """Builds a model's TensorRT engine and the kernels, leaves them in `engine_dir`, and proves that they run.
+
+    It does the same for the options' `reid_model` and `classifier`.
 
     Args:
         model: From `load_model`.
@@ -39,7 +44,8 @@ def build(model: Model, options: Options) -> dict[str, Any]:
 
     Returns:
         What `tkdnn build --json` prints. `engine` is the file, `built` is False if the cache had it already, and
-        `checked` says whether its results were compared with the CPU's.
+        `checked` says whether its results were compared with the CPU's. `reid_model` and `classifier`, where
+        they are set, each hold the same for that model.
 
     Raises:
         TkdnnError: If there is no NVIDIA GPU, `backend` is cpu, or the build fails.
@@ -56,11 +62,15 @@ def build(model: Model, options: Options) -> dict[str, Any]:
             f"{'backend is cpu' if options.backend == 'cpu' else 'there is no NVIDIA GPU here'}. "
             "Run this on the robot; the CPU backend needs no build."
         )
-    from tkdnn_ros.backends.tensorrt.backend import TensorRtBackend
+    with Detector.from_model(model, options) as detector:
+        report = _describe(model, detector.backend.runner)
+        for name, second in detector.second_models.items():
+            report[name] = _describe(second.model, second.backend.runner)
+    return report
 
-    backend = TensorRtBackend(model, options)
-    backend.close()
-    runner = backend.runner
+
+def _describe(model: Model, runner: Any) -> dict[str, Any]:
+    """Takes a `TensorRtRunner`."""
     return {
         "model": model.name,
         **runner.identity,

@@ -11,7 +11,7 @@ def kernels(gpu_options):
     """A function that runs a model's kernels, with given outputs in the engine's place."""
     from tkdnn_ros.backends.tensorrt.buffers import BatchBuffers
     from tkdnn_ros.backends.tensorrt.gpu import DeviceTensor, Gpu, Memory, cuda
-    from tkdnn_ros.backends.tensorrt.launcher import KernelLauncher
+    from tkdnn_ros.backends.tensorrt.launcher import KernelLauncher, compile_kernels
     from tkdnn_ros.backends.tensorrt.upload import RowCopier
 
     gpu, copier = Gpu(0), RowCopier()
@@ -23,7 +23,9 @@ def kernels(gpu_options):
         arrays["images"] = np.full((batch, *model.preprocess.shape), np.nan, dtype)
         with gpu.current():
             tensors = {name: DeviceTensor(memory.device_copy(a), a.shape[1:], a.dtype) for name, a in arrays.items()}
-            launcher = KernelLauncher(gpu, model, tensors, batch, [gpu_options["engine_dir"]])
+            launcher = KernelLauncher(
+                gpu, model, tensors, batch, compile_kernels(gpu, model, [gpu_options["engine_dir"]])
+            )
             buffers, stream = BatchBuffers(model, batch, mapped, copier), cuda.Stream()
 
             def run(frames, nms_config=None, pinned=False):

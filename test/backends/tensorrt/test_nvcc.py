@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import pytest
@@ -7,7 +8,7 @@ from tkdnn_ros.backends.tensorrt import nvcc, structs
 pytestmark = pytest.mark.skipif(nvcc.find_nvcc() is None, reason="needs nvcc")
 
 STRUCTS = ["Tap", "FrameParams", "SelectionParams", "View", "Level", "Head", "Counts", "StageClock", "Result"]
-STRUCTS += ["Task", "Kept", "Sampling", "Canvas"]
+STRUCTS += ["Task", "Kept", "Sampling", "Canvas", "CropAxis", "CropParams"]
 
 
 @pytest.mark.parametrize("architecture", ["sm_87", "sm_90", "sm_110"])
@@ -16,7 +17,9 @@ def test_each_kernel_compiles_without_warnings(source, architecture):
     if architecture not in subprocess.check_output([nvcc.find_nvcc(), "--list-gpu-code"], text=True).split():
         pytest.skip(f"this nvcc is too old for {architecture}")
     code = nvcc.compile_kernel(source, architecture, ["-Werror", "all-warnings"])
-    assert code.startswith(b"\x7fELF") and source.stem.encode() in code
+    assert code.startswith(b"\x7fELF")
+    names = re.findall(r'extern "C" __global__ void (?:__launch_bounds__\(\w+\)\s+)?(\w+)\(', source.read_text())
+    assert names and all(name.encode() in code for name in names)
 
 
 def test_numpy_lays_the_structs_out_as_nvcc_does(tmp_path):
@@ -43,5 +46,5 @@ def test_a_shipped_cubin_is_used_and_a_cut_off_one_is_not(tmp_path):
 
 def test_a_cubin_made_under_cuda_13_is_not_given_to_a_driver_for_12(tmp_path):
     for major in (13, 12, 13):
-        nvcc.cubin("finish", "sm_87", major, [tmp_path])
+        nvcc.cubin("maps", "sm_87", major, [tmp_path])
     assert sorted(path.name.split("-")[2] for path in tmp_path.iterdir()) == ["cuda12", "cuda13"]

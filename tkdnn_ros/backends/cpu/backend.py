@@ -16,14 +16,14 @@ from numpy.typing import NDArray
 from tkdnn_ros.backends.cpu.decode import decode, read_extras
 from tkdnn_ros.backends.cpu.maps import dense_result, with_masks
 from tkdnn_ros.backends.cpu.nms import best_boxes, oriented_to_source, to_source
-from tkdnn_ros.backends.interface import BatchItem, NmsConfig, Runner, Tensors
+from tkdnn_ros.backends.interface import BatchItem, Crop, NmsConfig, Runner, Tensors, Upload
 from tkdnn_ros.backends.output_mapper import OutputMapper
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.errors import ClosedError, TkdnnError
 from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.images.compressed import ShrunkFrame
 from tkdnn_ros.images.view import WHOLE_FRAME, View
-from tkdnn_ros.models.head import read_map
+from tkdnn_ros.models.head import Tensor, read_map
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.models.preprocess import PAD_LEVEL, Preprocess
 from tkdnn_ros.options import Options
@@ -31,6 +31,8 @@ from tkdnn_ros.precision.lower import lower
 from tkdnn_ros.system.onnx_runtime import import_onnxruntime, session_options
 
 log = logging.getLogger(__name__)
+
+_CROPS_AT_ONCE = 4  # a larger batch is no faster on a CPU, and takes more memory
 
 
 def preprocess_frame(
@@ -104,7 +106,7 @@ class CpuRunner:
 
 
 @dataclass(frozen=True)
-class _Finished:
+class _FinishedBatch:
     detections: list[Detections]
 
     def ready(self) -> bool:
@@ -112,6 +114,9 @@ class _Finished:
 
     def result(self) -> list[Detections]:
         return self.detections
+
+    def uploads(self) -> list[Upload | None]:
+        return [None] * len(self.detections)
 
 
 class CpuBackend:
@@ -124,7 +129,7 @@ class CpuBackend:
         self._input = np.empty((runner.max_batch, *model.preprocess.shape), np.float32)
         self._using_input = Lock()
 
-    def submit(self, items: Sequence[BatchItem]) -> _Finished:
+    def submit(self, items: Sequence[BatchItem]) -> _FinishedBatch:
         """Runs the items, and returns a batch that has finished already."""
         model = self._model
         with self._using_input:
@@ -145,7 +150,7 @@ class CpuBackend:
             postprocess_ms=(perf_counter() - inferred) * 1e3,
             batch_size=len(items),
         )
-        return _Finished([replace(result, timing=timing) for result in results])
+        return _FinishedBatch([replace(result, timing=timing) for result in results])
 
     def pin(self, memory: Pixels) -> None:
         """Does nothing, since the CPU reads all memory alike."""
@@ -155,6 +160,51 @@ class CpuBackend:
 
     def close(self) -> None:
         self.runner.close()
+
+
+@dataclass(frozen=True)
+class _FinishedCrops:
+    outputs: Tensor
+
+    def ready(self) -> bool:
+        return True
+
+    def result(self) -> Tensor:
+        return self.outputs
+
+
+class CpuCropBackend:
+    """Runs a second model's crops at once, in the caller's thread."""
+
+    def __init__(self, model: Model, runner: Runner) -> None:
+        self._model = model
+        self.runner = runner
+
+    def submit(self, crops: Sequence[Crop]) -> _FinishedCrops:
+        """Runs the crops, and returns a batch that has finished already."""
+        model = self._model
+        assert model.head.vector is not None
+        converted = {frame: _in_bgr(frame) for frame in {crop.frame for crop in crops}}
+        size = min(self.runner.max_batch, _CROPS_AT_ONCE)
+        outputs = []
+        for start in range(0, len(crops), size):
+            inputs = [
+                preprocess_frame(converted[crop.frame], model.preprocess, view=crop.view)
+                for crop in crops[start : start + size]
+            ]
+            outputs.append(self.runner.run({model.input_name: np.stack(inputs)})[model.head.vector.output])
+        return _FinishedCrops(np.concatenate(outputs).reshape(len(crops), -1))
+
+    def wait(self) -> None:
+        pass
+
+    def close(self) -> None:
+        self.runner.close()
+
+
+def _in_bgr(frame: Frame) -> Frame:
+    """The frame in a form whose colours need not be converted again for each view."""
+    return frame if isinstance(frame, ShrunkFrame) else Frame.from_array(frame.to_bgr())
 
 
 def postprocess(

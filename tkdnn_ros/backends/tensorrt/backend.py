@@ -1,7 +1,7 @@
 """Frames to boxes on the GPU: an upload, then one CUDA graph from preprocessing to the results."""
 
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -10,23 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from tkdnn_ros.backends.interface import BatchItem, NmsConfig
+from tkdnn_ros.backends.interface import BatchItem, NmsConfig, Upload
 from tkdnn_ros.backends.tensorrt.buffers import BatchBuffers
 from tkdnn_ros.backends.tensorrt.cache import cache_folders
-from tkdnn_ros.backends.tensorrt.gpu import CudaGraph, Gpu, Pins, cuda
-from tkdnn_ros.backends.tensorrt.launcher import KernelLauncher, kernel_names
-from tkdnn_ros.backends.tensorrt.nvcc import cubin
+from tkdnn_ros.backends.tensorrt.gpu import CudaGraph, DevicePool, Gpu, Pins, Producers, cuda, sleeping_event
+from tkdnn_ros.backends.tensorrt.launcher import KernelLauncher, compile_kernels
 from tkdnn_ros.backends.tensorrt.runner import NON_BLOCKING_STREAM, TensorRtRunner
 from tkdnn_ros.backends.tensorrt.upload import RowCopier
 from tkdnn_ros.backends.tensorrt.waiter import Waiter
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.errors import BadFrameError, ClosedError, GpuError
-from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
+from tkdnn_ros.errors import ClosedError, GpuError
+from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
-from tkdnn_ros.system import cuda_driver
-
-_DISABLE_TIMING = 2
 
 _BATCHES_IN_FLIGHT = 2  # one batch uploads while the other runs
 
@@ -44,6 +40,7 @@ class _RunningBatch:
         self._previous = previous
         self._to_fetch = graph_set.buffers.to_fetch
         self._earliest_end = waiter.expect(size, previous is not None, self._to_fetch)
+        self._uploads = graph_set.buffers.uploads
         self._finishing = Lock()
         self._detections: list[Detections] | None = None
 
@@ -68,6 +65,9 @@ class _RunningBatch:
                     self._waiter.learn_fetch(self._to_fetch, timing.upload_ms / 1e3)
                 self._graph_set.running = None  # last, since this hands the buffers to the next batch
             return self._detections
+
+    def uploads(self) -> list[Upload | None]:
+        return self._uploads or [None] * self._size
 
     def _run_again(self, missing: int) -> None:
         """Runs the whole graph with more room for masks, since the next batch may have overwritten the outputs."""
@@ -96,8 +96,7 @@ class TensorRtBackend:
 
     def __init__(self, model: Model, options: Options, cancel: Event | None = None) -> None:
         self._gpu = gpu = Gpu(options.device)
-        for name in kernel_names(model):  # a missing nvcc must not cost the minutes of an engine build
-            cubin(name, gpu.architecture, cuda_driver.cuda_major(), cache_folders(options))
+        cubins = compile_kernels(gpu, model, cache_folders(options))  # a missing nvcc must not cost a build
         self.runner = runner = TensorRtRunner(model.network, options, cancel, gpu)
         self._waiter = Waiter()
         self._pins = Pins()
@@ -108,16 +107,21 @@ class TensorRtBackend:
         self._parts = ExitStack()
         self._upload_stream: Any = None
         mapped = gpu.integrated if options.frame_memory == "auto" else options.frame_memory == "mapped"
+        # The batches' own memory takes turns, so a second model needs each frame whole, in memory that outlasts them.
+        frame_pool = DevicePool() if options.reid_model or options.classifier else None
+        mapped = mapped and frame_pool is None
         runner.identity["frame_memory"] = "mapped" if mapped else "device"
         try:
             with gpu.current():
-                self._launcher = KernelLauncher(gpu, model, runner.tensors, runner.max_batch, cache_folders(options))
+                self._launcher = KernelLauncher(gpu, model, runner.tensors, runner.max_batch, cubins)
                 self._parts.callback(self._launcher.close)
                 self._upload_stream = cuda.Stream(NON_BLOCKING_STREAM)
-                self._producers = _Producers(options.device)
+                self._producers = Producers(options.device)
                 self._parts.callback(self._producers.close)
+                if frame_pool:
+                    self._parts.callback(frame_pool.close)
                 for _ in range(_BATCHES_IN_FLIGHT):
-                    buffers = BatchBuffers(model, runner.max_batch, mapped, self._copier)
+                    buffers = BatchBuffers(model, runner.max_batch, mapped, self._copier, frame_pool)
                     self._add_graph_set(buffers, NmsConfig.of(model, options))
         except BaseException:
             self.close()
@@ -179,10 +183,7 @@ class TensorRtBackend:
     def _add_graph_set(self, buffers: BatchBuffers, nms_config: NmsConfig) -> None:
         """Captures all batch sizes up front, so that no frame ever waits for a capture."""
         self._parts.callback(buffers.close)
-        # A blocking event lets the waiting thread sleep, where CUDA's default would spin on a core.
-        self._graph_sets.append(
-            _GraphSet(buffers, {}, cuda.Event(cuda.event_flags.BLOCKING_SYNC | cuda.event_flags.DISABLE_TIMING))
-        )
+        self._graph_sets.append(_GraphSet(buffers, {}, sleeping_event()))
         runner = self.runner
         blank = BatchItem(Frame.from_array(np.zeros((1, 1), np.uint8)), nms_config)
         buffers.upload([blank] * runner.max_batch, runner.stream)
@@ -195,28 +196,3 @@ class TensorRtBackend:
         self._launcher.preprocess(buffers, batch, self.runner.stream)
         self.runner.enqueue(batch)
         self._launcher.postprocess(buffers, batch, self.runner.stream)
-
-
-class _Producers:
-    """Orders our work after that of the libraries that made frames on this GPU. Use it inside `Gpu.current`."""
-
-    def __init__(self, device: int) -> None:
-        self._device = device
-        self._written = cuda_driver.create("cuEventCreate", _DISABLE_TIMING)
-
-    def wait_for(self, frames: Iterable[Frame], stream: Any) -> None:
-        """Makes `stream` wait until these frames are written. The CPU does not wait."""
-        arrays = [frame.rows for frame in frames if isinstance(frame, DeviceFrame)]
-        if not arrays:
-            return
-        for array in arrays:
-            if array.device != self._device:
-                raise BadFrameError(
-                    f"the frame is on GPU {array.device}, but the detector is on GPU {self._device}. Set device."
-                )
-        for producer in {array.stream for array in arrays} - {None}:
-            cuda_driver.call("cuEventRecord", self._written, producer)
-            cuda_driver.call("cuStreamWaitEvent", stream.handle, self._written, 0)
-
-    def close(self) -> None:
-        cuda_driver.call("cuEventDestroy_v2", self._written)

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.interface import BatchItem, NmsConfig, PinnedPool
+from tkdnn_ros.backends.interface import BatchItem, NmsConfig, PinnedPool, Upload
 from tkdnn_ros.backends.output_mapper import OutputMapper
 from tkdnn_ros.backends.tensorrt import structs
-from tkdnn_ros.backends.tensorrt.gpu import Memory, Pins, cuda, mapped_address
+from tkdnn_ros.backends.tensorrt.gpu import DevicePool, Memory, Pins, cuda, mapped_address
 from tkdnn_ros.backends.tensorrt.upload import RowCopier, RowCopy, UploadPlan, kind_of, plan_upload
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
@@ -32,14 +32,18 @@ _MOST_LENT_BYTES = 64 << 20
 class BatchBuffers:
     """The buffers of one batch. Use it inside `Gpu.current`.
 
-    With `may_map`, the kernel reads copied frames in host memory, if it can do so in wide loads.
+    With `may_map`, the kernel reads copied frames in host memory, if it can do so in wide loads. With a
+    `frame_pool` instead, each frame goes whole into a block of its own, which the caller can keep.
     """
 
-    def __init__(self, model: Model, max_batch: int, may_map: bool, copier: RowCopier) -> None:
+    def __init__(
+        self, model: Model, max_batch: int, may_map: bool, copier: RowCopier, frame_pool: DevicePool | None = None
+    ) -> None:
         self._model = model
         self._max_batch = max_batch
         self.may_map = may_map
         self._copier = copier
+        self._frame_pool = frame_pool
         self._memory = Memory()
         self._frame_memory = Memory()
         self._layout = structs.struct(
@@ -62,9 +66,12 @@ class BatchBuffers:
         self._frame_bytes = 0
         self._staging = _NO_STAGING
         self._device_address = 0
-        self._pixels_address = 0
+        self._addresses: list[int] = []
+        """Where the kernel finds each frame that comes from host memory."""
         self._is_mapped = False
         self._fetching: tuple[Frame, ...] = ()
+        self.uploads: list[Upload | None] = []
+        """With a `frame_pool`, until `detections` is called: where each item's frame has gone."""
         self.to_fetch = 0
         """How many frames the GPU still had to fetch from pinned memory when `upload` returned."""
         results = self._memory.pinned(max_batch, structs.RESULT)
@@ -99,19 +106,23 @@ class BatchBuffers:
             self.task_results.renew_maps(stream)
         for index in self._device_items:
             self._frame_params["pixels"][index] = frames[index].rows.address  # type: ignore[attr-defined]
-            changed = self._frame_params if changed is None else changed  # they start the block
+        if self._frame_pool:
+            self._take_blocks(self._frame_pool, frames, kinds)
+        if changed is None and (self._device_items or self._frame_pool):
+            changed = self._frame_params  # they start the block
         if changed is not None:
             cuda.memcpy_htod_async(self._params_address, changed.view(np.uint8), stream)
         if pinned or self._device_items:
             self._fetching = tuple(frames if pinned else (frames[index] for index in self._device_items))
         if pinned:
-            for number, index in enumerate(self._uploaded_items):
-                cuda.memcpy_htod_async(self._pixels_address + number * self._frame_bytes, frames[index].rows, stream)
+            for address, index in zip(self._addresses, self._uploaded_items, strict=True):
+                cuda.memcpy_htod_async(address, frames[index].rows, stream)
         elif self._pieces:
             copies = [RowCopy(frames[index].rows, rows, to, at) for index, rows, to, at in self._pieces]
             for copy in self._copier.run(copies):
                 if not self._is_mapped:
-                    cuda.memcpy_htod_async(self._pixels_address + copy.offset, copy.target, stream)
+                    number, offset = divmod(copy.offset, self._frame_bytes)
+                    cuda.memcpy_htod_async(self._addresses[number] + offset, copy.target, stream)
         self.uploaded.record(stream)
 
     def missing_room(self, batch: int) -> int:
@@ -121,6 +132,7 @@ class BatchBuffers:
     def detections(self, batch: int) -> list[Detections]:
         """What the kernels wrote. Call it once they have finished."""
         self._fetching = ()
+        self.uploads = []
         results = self._results
         clocks = results["clock"][:batch].tolist()
         started, preprocessed, inferred, _ = clocks[0]
@@ -160,6 +172,18 @@ class BatchBuffers:
         """Each item's boxes, in its view's pixels."""
         return [self._results["xyxy"][index, :count] for index, count in enumerate(self._results["count"][:batch])]
 
+    def _take_blocks(self, pool: DevicePool, frames: Sequence[Frame], kinds: Sequence[Any]) -> None:
+        """Gives each frame in host memory a block of the pool to go to."""
+        by_frame = {
+            frames[index]: Upload(pool.take(frames[index].rows.nbytes), kinds[index][0])
+            for index in self._uploaded_items
+        }
+        self._addresses = [upload.memory.address for upload in by_frame.values()]
+        self.uploads = [by_frame.get(frame) for frame in frames]
+        for index, upload in enumerate(self.uploads):
+            if upload:
+                self._frame_params["pixels"][index] = upload.memory.address
+
     def _lay_out(self, items: Sequence[BatchItem], pinned: bool) -> None:
         """Works out where each frame goes, and fills the parameter block."""
         frames = [item.frame for item in items]
@@ -171,7 +195,8 @@ class BatchBuffers:
                 described.append((plan_upload(frame, self._model.preprocess, True, view), nms_config, 0))
                 continue
             first = frames.index(frame)
-            plans[first] = plan_upload(frame, self._model.preprocess, pinned or frames.count(frame) > 1, view)
+            is_whole = pinned or frames.count(frame) > 1 or self._frame_pool is not None
+            plans[first] = plan_upload(frame, self._model.preprocess, is_whole, view)
             described.append((plans[first], nms_config, list(plans).index(first)))
         self._views = [(view, frame.width, frame.height) for frame, _, view in items]
         self._uploaded_items = list(plans)
@@ -179,15 +204,16 @@ class BatchBuffers:
         self.to_fetch = len(plans) if pinned else 0
         uploaded = (plan for index, (plan, *_) in enumerate(described) if index not in self._device_items)
         self._is_mapped = self.may_map and not pinned and all(plan.fits_strips for plan in uploaded)
-        self._make_room(max((plan.size for plan in plans.values()), default=0), pinned)
-        self._describe(described)
+        start = self._make_room(max((plan.size for plan in plans.values()), default=0), pinned)
+        self._addresses = [start + number * self._frame_bytes for number in range(len(plans))]
+        self._describe(described, start)
         if not pinned:
             self._cut_into_pieces(plans)
 
-    def _make_room(self, frame_bytes: int, pinned: bool) -> None:
-        """Takes each kind of memory when it is first needed."""
+    def _make_room(self, frame_bytes: int, pinned: bool) -> int:
+        """Takes each kind of memory when it is first needed. Returns where the kernel finds the first frame."""
         if not frame_bytes:
-            return
+            return 0
         if frame_bytes > self._frame_bytes:
             self._frame_bytes = frame_bytes
             self._staging = _NO_STAGING
@@ -196,11 +222,11 @@ class BatchBuffers:
         size = self._max_batch * self._frame_bytes
         if not pinned and self._staging is _NO_STAGING:
             self._staging = self._frame_memory.pinned(size + -size % structs.WORD_BYTES)
-        if not self._is_mapped and not self._device_address:
+        if not (self._is_mapped or self._frame_pool or self._device_address):
             self._device_address = self._frame_memory.device(size)
-        self._pixels_address = mapped_address(self._staging) if self._is_mapped else self._device_address
+        return mapped_address(self._staging) if self._is_mapped else self._device_address
 
-    def _describe(self, described: list[tuple[UploadPlan, NmsConfig, int]]) -> None:
+    def _describe(self, described: list[tuple[UploadPlan, NmsConfig, int]], start: int) -> None:
         """Takes each item's plan, its NMS settings, and the number of its frame among those that are uploaded."""
         params = self._params[0]
         frames = params["frames"]
@@ -219,7 +245,7 @@ class BatchBuffers:
             )
             class_ids[index] = nms_config.class_ids
         offsets = [self._frame_bytes * number for *_, number in described]
-        frames["pixels"][: len(described)] = [self._pixels_address + offset for offset in offsets]
+        frames["pixels"][: len(described)] = [start + offset for offset in offsets]
 
     def _cut_into_pieces(self, plans: dict[int, UploadPlan]) -> None:
         for number, (index, plan) in enumerate(plans.items()):

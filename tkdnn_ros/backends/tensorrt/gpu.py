@@ -5,7 +5,9 @@ import logging
 import math
 import os
 import statistics
+import weakref
 from bisect import bisect, insort
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from itertools import pairwise
@@ -17,8 +19,9 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tkdnn_ros.backends.tensorrt.cache import gpu_kind
-from tkdnn_ros.errors import GpuError, TkdnnError
+from tkdnn_ros.errors import BadFrameError, GpuError, TkdnnError
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
+from tkdnn_ros.system import cuda_driver
 from tkdnn_ros.system.jetson import is_jetson, why_no_gpu
 
 log = logging.getLogger(__name__)
@@ -34,10 +37,10 @@ except ImportError as error:
         "Run `PATH=/usr/local/cuda/bin:$PATH pip install pycuda`, or use backend cpu."
     ) from error
 
-__all__ = ["CudaGraph", "DeviceTensor", "Gpu", "Memory", "Pins", "cuda", "mapped_address"]
+__all__ = ["cuda"]
 
 _DEVICE_MAP = 2
-
+_DISABLE_TIMING = 2
 _CAPTURE_THREAD_LOCAL = 1
 
 
@@ -147,6 +150,53 @@ class Memory:
             self._allocations.pop().free()
 
 
+@dataclass(frozen=True, eq=False)
+class DeviceBlock:
+    """Memory that a `DevicePool` has lent."""
+
+    address: int
+
+
+class DevicePool:
+    """Lends blocks of GPU memory, each until nothing refers to it. Use it inside an exclusive `Gpu.current`.
+
+    Whoever puts work with a block on a stream holds the block until that work is done.
+    """
+
+    def __init__(self) -> None:
+        self._allocations: dict[int, Any] = {}
+        self._idle: list[tuple[int, int]] = []
+        """The size and the address of each."""
+        self._returned: deque[tuple[int, int]] = deque()  # a finalizer can run on any thread, at any moment
+
+    def take(self, size: int) -> DeviceBlock:
+        """The smallest idle block of at least this size, or else a new one."""
+        while self._returned:
+            self._idle.append(self._returned.popleft())
+        if fitting := [each for each in self._idle if each[0] >= size]:
+            size, address = min(fitting)
+            self._idle.remove((size, address))
+        else:
+            if self._idle:  # so there are never more blocks than were in use at once
+                self._allocations.pop(self._idle.pop()[1]).free()
+            allocation = cuda.mem_alloc(size)
+            address = int(allocation)
+            self._allocations[address] = allocation
+        block = DeviceBlock(address)
+        weakref.finalize(block, self._returned.append, (size, address)).atexit = False
+        return block
+
+    def close(self) -> None:
+        """Frees all blocks, even those that are lent."""
+        while self._allocations:
+            self._allocations.popitem()[1].free()
+
+
+def sleeping_event() -> Any:
+    """An event on which a waiting thread sleeps, where CUDA's default would spin on a core."""
+    return cuda.Event(cuda.event_flags.BLOCKING_SYNC | cuda.event_flags.DISABLE_TIMING)
+
+
 def mapped_address(pinned: NDArray[Any]) -> int:
     """On 64-bit Linux, host and GPU see mapped memory at the same address."""
     return pinned.ctypes.data
@@ -197,6 +247,31 @@ class Pins:
         address = rows.ctypes.data
         start = self._starts[bisect(self._starts, address) - 1]
         return start <= address and address + rows.nbytes <= start + self._by_address[start].nbytes
+
+
+class Producers:
+    """Orders our work after that of the libraries that made frames on this GPU. Use it inside `Gpu.current`."""
+
+    def __init__(self, device: int) -> None:
+        self._device = device
+        self._written = cuda_driver.create("cuEventCreate", _DISABLE_TIMING)
+
+    def wait_for(self, frames: Iterable[Frame], stream: Any) -> None:
+        """Makes `stream` wait until these frames are written. The CPU does not wait."""
+        arrays = [frame.rows for frame in frames if isinstance(frame, DeviceFrame)]
+        if not arrays:
+            return
+        for array in arrays:
+            if array.device != self._device:
+                raise BadFrameError(
+                    f"the frame is on GPU {array.device}, but the detector is on GPU {self._device}. Set device."
+                )
+        for producer in {array.stream for array in arrays} - {None}:
+            cuda_driver.call("cuEventRecord", self._written, producer)
+            cuda_driver.call("cuStreamWaitEvent", stream.handle, self._written, 0)
+
+    def close(self) -> None:
+        cuda_driver.call("cuEventDestroy_v2", self._written)
 
 
 class CudaGraph:

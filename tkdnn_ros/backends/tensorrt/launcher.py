@@ -16,16 +16,20 @@ from tkdnn_ros.backends.tensorrt.nvcc import cubin
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import Map, TensorView
 from tkdnn_ros.models.model import Model
+from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.system.cuda_driver import cuda_major
 
-_ARGUMENTS = {
-    "preprocess": "PPPPPiiiii",
-    "decode": "P" * 7,
-    "nms": "P" * 9,
-    "task_nms": "P" * 12,
-    **dict.fromkeys(("masks", "semantic", "depth"), "P" * 5),
-    "finish": "P" * 3,
+_INPUT_ARGUMENTS = "PPiiiii"
+_KERNELS = {
+    "preprocess": ("preprocess", "PPP" + _INPUT_ARGUMENTS),
+    "crop": ("preprocess", "P" + _INPUT_ARGUMENTS),
+    "decode": ("boxes", "P" * 7),
+    "nms": ("boxes", "P" * 9),
+    "task_nms": ("boxes", "P" * 12),
+    **dict.fromkeys(("masks", "semantic", "depth"), ("maps", "P" * 5)),
+    "finish": ("maps", "P" * 3),
 }
+"""Each kernel's file, and the types of its arguments."""
 _AFTER_THE_ENGINE = {
     "detect": ("decode", "nms"),
     "segment": ("decode", "task_nms", "masks", "finish"),
@@ -43,25 +47,59 @@ _BOX_BYTES = 16
 _KEY_BYTES = 8
 
 
-def kernel_names(model: Model) -> tuple[str, ...]:
-    """The kernels that a model needs, in the order in which they run."""
-    return ("preprocess", *_AFTER_THE_ENGINE[model.head.task])
+Cubins = Mapping[str, bytes]
+"""The compiled code of each kernel that a model needs, by the kernel's name."""
+
+
+def compile_kernels(gpu: Gpu, model: Model, folders: Sequence[Path]) -> Cubins:
+    """A model's kernels, from these folders of the cache or else from nvcc."""
+    names = ("crop",) if model.head.vector else ("preprocess", *_AFTER_THE_ENGINE[model.head.task])
+    return {name: cubin(_KERNELS[name][0], gpu.architecture, cuda_major(), folders) for name in names}
+
+
+def _loaded(cubins: Cubins) -> dict[str, Any]:
+    modules = {code: cuda.module_from_buffer(code) for code in set(cubins.values())}
+    return {name: modules[code].get_function(name).prepare(_KERNELS[name][1]) for name, code in cubins.items()}
+
+
+class _NetworkInput:
+    """The engine's input, as the kernels that write it take it."""
+
+    def __init__(self, preprocess: Preprocess, tensor: DeviceTensor, memory: Memory) -> None:
+        channels, height, width = preprocess.shape
+        self.grid = (math.ceil(width / _PIXEL_BLOCK[0]), math.ceil(height / _PIXEL_BLOCK[1]))
+        form = (width, height, channels, int(preprocess.channels == "rgb"), int(tensor.dtype == np.float16))
+        self.arguments = (memory.device_copy(preprocess.levels()), tensor.address, *form)
+
+
+class CropLauncher:
+    """The kernel that writes a second model's input. Use it inside `Gpu.current`."""
+
+    def __init__(self, preprocess: Preprocess, tensor: DeviceTensor, cubins: Cubins) -> None:
+        self._memory = Memory()
+        self._kernels = _loaded(cubins)
+        self._input = _NetworkInput(preprocess, tensor, self._memory)
+
+    def launch(self, params_address: int, batch: int, stream: Any) -> None:
+        """Enqueues the kernel for so many CROP_PARAMS."""
+        grid = (*self._input.grid, batch)
+        self._kernels["crop"].prepared_async_call(grid, _PIXEL_BLOCK, stream, params_address, *self._input.arguments)
+
+    def close(self) -> None:
+        self._kernels.clear()
+        self._memory.free()
 
 
 class KernelLauncher:
-    """Our kernels, set up for one model. Use it inside `Gpu.current`. `tensors` holds the engine's memory."""
+    """A detector's kernels. Use it inside `Gpu.current`. `tensors` holds the engine's memory."""
 
     def __init__(
-        self, gpu: Gpu, model: Model, tensors: Mapping[str, DeviceTensor], max_batch: int, folders: Sequence[Path]
+        self, gpu: Gpu, model: Model, tensors: Mapping[str, DeviceTensor], max_batch: int, cubins: Cubins
     ) -> None:
-        def kernel(name: str) -> Any:
-            module = cuda.module_from_buffer(cubin(name, gpu.architecture, cuda_major(), folders))
-            return module.get_function(name).prepare(_ARGUMENTS[name])
-
         self._model = model
         self._tensors = tensors
         self._memory = Memory()
-        self._kernels = {name: kernel(name) for name in kernel_names(model)}
+        self._kernels = _loaded(cubins)
         self._map_blocks = _MAP_BLOCKS_PER_MULTIPROCESSOR * gpu.multiprocessors
         try:
             self._allocate(max_batch)
@@ -73,7 +111,7 @@ class KernelLauncher:
         memory = self._memory
         head = self._model.head
         described = _HeadStructs(self._model, self._tensors)
-        self._levels = memory.device_copy(self._model.preprocess.levels())
+        self._input = _NetworkInput(self._model.preprocess, self._tensors[self._model.input_name], memory)
         self._clock = memory.device_copy(np.zeros(1, structs.STAGE_CLOCK))
         if not head.is_dense:
             self._head = memory.device_copy(described.head(memory))
@@ -88,14 +126,10 @@ class KernelLauncher:
 
     def preprocess(self, buffers: BatchBuffers, batch: int, stream: Any) -> None:
         """Enqueues the kernel that turns a batch's frames into the engine's input."""
-        preprocess = self._model.preprocess
-        tensor = self._tensors[self._model.input_name]
-        channels, height, width = preprocess.shape
-        grid = (math.ceil(width / _PIXEL_BLOCK[0]), math.ceil(height / _PIXEL_BLOCK[1]), batch)
-        memory = (buffers.address("frames"), buffers.address("taps"), self._levels, tensor.address, self._clock)
-        form = (width, height, channels, int(preprocess.channels == "rgb"), int(tensor.dtype == np.float16))
+        grid = (*self._input.grid, batch)
+        arguments = (buffers.address("frames"), buffers.address("taps"), self._clock, *self._input.arguments)
         shared = _STRIPS_BYTES if buffers.may_map else 0
-        self._kernels["preprocess"].prepared_async_call(grid, _PIXEL_BLOCK, stream, *memory, *form, shared_size=shared)
+        self._kernels["preprocess"].prepared_async_call(grid, _PIXEL_BLOCK, stream, *arguments, shared_size=shared)
 
     def postprocess(self, buffers: BatchBuffers, batch: int, stream: Any) -> None:
         """Enqueues the kernels that turn the engine's outputs into a batch's results."""

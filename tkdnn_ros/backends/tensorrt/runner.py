@@ -84,6 +84,14 @@ class TensorRtRunner:
             self._contexts[batch] = self._bound(self._new_context(batch))
         self._require(self._contexts[batch].execute_async_v3(self.stream.handle), "run the engine")
 
+    def graph(self, batch: int) -> CudaGraph:
+        """The engine alone, captured at its first use. Call it inside `gpu.current()`."""
+        if not 1 <= batch <= self.max_batch:
+            raise TkdnnError(f"a batch of {batch} does not fit max_batch, which is {self.max_batch}. Raise it.")
+        if batch not in self._graphs:
+            self._graphs[batch] = CudaGraph(self.stream, lambda: self.enqueue(batch), self.can_capture)
+        return self._graphs[batch]
+
     def run(self, inputs: Tensors) -> Tensors:
         batch = len(next(iter(inputs.values())))
         for name, values in inputs.items():
@@ -103,7 +111,7 @@ class TensorRtRunner:
         """Runs what the inputs' `host_tensor`s hold. The outputs stay valid until the next run."""
         outputs = {name: self.host_tensor(name)[:batch] for name in self.tensors if name not in self._network.inputs}
         with self.gpu.current():
-            graph = self._graph(batch)
+            graph = self.graph(batch)
             for name in self._network.inputs:
                 cuda.memcpy_htod_async(self.tensors[name].address, self.host_tensor(name)[:batch], self.stream)
             graph.launch()
@@ -117,7 +125,7 @@ class TensorRtRunner:
         if inputs is not None:
             self.run(inputs)
         with self.gpu.current():
-            return self._graph(batch_size).median_ms(seconds)
+            return self.graph(batch_size).median_ms(seconds)
 
     def close(self) -> None:
         with suppress(GpuError), self.gpu.current():  # a failed GPU has nothing left to give back
@@ -139,7 +147,7 @@ class TensorRtRunner:
         self.built = obtained.built
         if reason := self.entry.unchecked:
             say = log.warning if self.built else log.info
-            say("The engine for %s is unchecked, since %s. Run `tkdnn verify` on your own pictures.", name, reason)
+            say("The engine for %s is unchecked, since %s. Run `tkdnn verify` on your own images.", name, reason)
         if options.dla_core is not None:
             on_gpu = ", ".join(self.entry.gpu_fallback) or "none"
             log.info(
@@ -204,13 +212,6 @@ class TensorRtRunner:
         self.tensors.clear()
         self._engine = None
         self._memory.free()
-
-    def _graph(self, batch: int) -> CudaGraph:
-        if not 1 <= batch <= self.max_batch:
-            raise TkdnnError(f"a batch of {batch} does not fit max_batch, which is {self.max_batch}. Raise it.")
-        if batch not in self._graphs:
-            self._graphs[batch] = CudaGraph(self.stream, lambda: self.enqueue(batch), self.can_capture)
-        return self._graphs[batch]
 
     def _allocate_tensors(self) -> None:
         engine = self._engine

@@ -17,6 +17,8 @@ WORD_BYTES = 16
 """The widest load of one thread."""
 STRIP_BYTES = 2048
 """Room in shared memory for what one warp of the preprocessing kernel reads of one row."""
+UNIT_WEIGHT = 2048
+"""The sum of the two weights of a tap."""
 _ENUMS = (Layout, Activation, Nms, Meaning)
 
 CONSTANTS = {
@@ -26,6 +28,7 @@ CONSTANTS = {
     "NO_CLASS": NO_CLASS,
     "PAD_LEVEL": PAD_LEVEL,
     "STRIP_BYTES": STRIP_BYTES,
+    "UNIT_WEIGHT": UNIT_WEIGHT,
     **{f"{kind.__name__.upper()}_{item.name}": item.value for kind in _ENUMS for item in kind},
 }
 
@@ -45,6 +48,8 @@ FRAME_PARAMS = struct(
     ("is_mapped is_sideways view_width view_height", "i4"),
     ("left top scale_x scale_y", "f4"),
 )
+CROP_AXIS = struct(("scale", "f8"), ("length first direction start size", "i4"))
+CROP_PARAMS = struct(("frame", FRAME_PARAMS), ("across down", CROP_AXIS))
 SELECTION_PARAMS = struct(("threshold nms_iou", "f4"), ("max_detections is_agnostic", "i4"))
 VIEW = struct(("data", _POINTER), ("is_half frame_stride channel_stride cell_stride anchor_stride", "i4"))
 LEVEL = struct(("boxes scores objectness class_index", VIEW), ("first_row end_row cells", "i4"))

@@ -11,15 +11,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, STRIP_BYTES, TAP, WARP, WORD_BYTES
-from tkdnn_ros.frame import ENCODINGS, Frame, Layout, Pixels
+from tkdnn_ros.backends.interface import Upload
+from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, STRIP_BYTES, TAP, UNIT_WEIGHT, WARP, WORD_BYTES
+from tkdnn_ros.frame import ENCODINGS, DeviceFrame, Frame, Layout, Pixels
 from tkdnn_ros.images.compressed import ShrunkFrame
 from tkdnn_ros.images.view import WHOLE_FRAME, Axis, View
 from tkdnn_ros.models.preprocess import Preprocess
 
-_UNIT_WEIGHT = 2048
 _SELF_CONTAINED_ROWS = (Layout.PACKED, Layout.YUV422)
 
+_NO_PLACEMENT = (0,) * 6
 _MAX_THREADS = 8
 
 
@@ -39,22 +40,65 @@ class UploadPlan:
     """Whether the kernel can read it in wide loads, as it must in host memory."""
 
 
+class FrameKind(NamedTuple):
+    """What two frames have in common if they take the same way to the GPU."""
+
+    width: int
+    height: int
+    shape: tuple[int, ...]
+    """Of its `rows`."""
+    encoding: str
+    big_endian: bool
+    unused_bits: int
+    shrink: int
+    """How many times smaller its pixels are than `width` and `height` say."""
+    is_on_gpu: bool
+
+    def axes(self, view: View) -> tuple[Axis, Axis]:
+        """Where a view lies in the pixels that are there."""
+        if self.shrink == 1:
+            return view.axes(self.width, self.height)
+        return view.shrunk(self.shrink).axes(-(-self.width // self.shrink), -(-self.height // self.shrink))
+
+    def params(self, address: int, view: View) -> tuple[Any, ...]:
+        """A FRAME_PARAMS, up to the view's size."""
+        encoding = ENCODINGS[self.encoding]
+        samples = (encoding.sample_bytes, self.big_endian, self.unused_bits)
+        pixel_format = (int(encoding.layout), encoding.pixel_bytes, *samples, encoding.offsets)
+        return (address, self.width, self.height, self.shape[1], *pixel_format, False, view.is_sideways)
+
+
+def kind_of(frame: Frame) -> FrameKind:
+    shrink = frame.factor if isinstance(frame, ShrunkFrame) else 1
+    samples = (frame.encoding, frame.big_endian, frame.unused_bits())
+    return FrameKind(frame.width, frame.height, frame.rows.shape, *samples, shrink, isinstance(frame, DeviceFrame))
+
+
 def plan_upload(frame: Frame, preprocess: Preprocess, whole: bool = False, view: View = WHOLE_FRAME) -> UploadPlan:
     """The plan for this kind of frame. With `whole`, all of its rows are uploaded."""
-    width, height, shape, encoding, big_endian, unused_bits, factor, _ = kind_of(frame)
-    return _plan(preprocess, width, height, shape, encoding, big_endian, unused_bits, whole, view, factor)
+    return _plan(kind_of(frame), preprocess, whole, view)
 
 
-def kind_of(frame: Frame) -> tuple[Any, ...]:
-    """What two frames have in common if they take the same way to the GPU."""
-    factor = frame.factor if isinstance(frame, ShrunkFrame) else 1
-    samples = (frame.encoding, frame.big_endian, frame.unused_bits())
-    return frame.width, frame.height, frame.rows.shape, *samples, factor, type(frame)
+def crop_params(upload: Upload, view: View, preprocess: Preprocess) -> tuple[Any, ...]:
+    """A CROP_PARAMS, for a view of a frame that is on the GPU whole."""
+    kind: FrameKind = upload.kind
+    place = preprocess.place(*view.size(kind.width, kind.height))
+    across, down = kind.axes(view)
+    return (
+        (*kind.params(upload.memory.address, view), *_NO_PLACEMENT),
+        (_scale(across.length, place.width), *across, place.left, place.width),
+        (_scale(down.length, place.height), *down, place.top, place.height),
+    )
+
+
+def _scale(source: int, target: int) -> float:
+    """OpenCV divides twice, which can round otherwise than `source / target`."""
+    return 1 / (target / source)
 
 
 def _resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
     """The positions and weights of OpenCV's 8-bit INTER_LINEAR, with each rounding that it makes."""
-    centres = ((np.arange(target) + 0.5) * (1 / (target / source)) - 0.5).astype(np.float32)
+    centres = ((np.arange(target) + 0.5) * _scale(source, target) - 0.5).astype(np.float32)
     first = np.floor(centres)
     fraction = centres - first
     if not vertical:  # beyond an edge, columns put all weight on the edge pixel, and rows read it twice
@@ -62,8 +106,8 @@ def _resize_taps(source: int, target: int, vertical: bool) -> NDArray[Any]:
     taps = np.empty(target, TAP)
     taps["first"] = first.clip(0, source - 1)
     taps["second"] = (first + 1).clip(0, source - 1)
-    taps["first_weight"] = np.rint((1 - fraction) * _UNIT_WEIGHT)
-    taps["second_weight"] = np.rint(fraction * _UNIT_WEIGHT)
+    taps["first_weight"] = np.rint((1 - fraction) * UNIT_WEIGHT)
+    taps["second_weight"] = np.rint(fraction * UNIT_WEIGHT)
     return taps
 
 
@@ -84,23 +128,12 @@ def _widest_strip(column_taps: NDArray[Any], pixel_bytes: int) -> int:
 
 
 @lru_cache(maxsize=128)
-def _plan(
-    preprocess: Preprocess,
-    width: int,
-    height: int,
-    shape: tuple[int, int],
-    encoding_name: str,
-    big_endian: bool,
-    unused_bits: int,
-    whole: bool,
-    view: View,
-    shrink: int,
-) -> UploadPlan:
-    x_axis, y_axis = view.axes(width, height)
-    encoding = ENCODINGS[encoding_name]
-    place = preprocess.place(x_axis.length, y_axis.length)
-    row_count, step = shape
-    across, down = view.shrunk(shrink).axes(-(-width // shrink), -(-height // shrink))
+def _plan(kind: FrameKind, preprocess: Preprocess, whole: bool, view: View) -> UploadPlan:
+    encoding = ENCODINGS[kind.encoding]
+    size = view.size(kind.width, kind.height)
+    place = preprocess.place(*size)
+    row_count, step = kind.shape
+    across, down = kind.axes(view)
     column_taps = _taps_along(across, place.width, False)
     row_taps = _taps_along(down, place.height, True)
     rows = np.arange(row_count)
@@ -114,10 +147,8 @@ def _plan(
     taps["first"] = -1
     taps[place.left :][: place.width] = column_taps
     taps[preprocess.width + place.top :][: place.height] = row_taps
-    samples = (encoding.sample_bytes, big_endian, unused_bits)
-    pixel_format = (int(encoding.layout), encoding.pixel_bytes, *samples, encoding.offsets)
-    placement = (view.is_sideways, x_axis.length, y_axis.length, place.left, place.top, place.scale_x, place.scale_y)
-    params = np.array((0, width, height, step, *pixel_format, False, *placement), FRAME_PARAMS)
+    placement = (*size, place.left, place.top, place.scale_x, place.scale_y)
+    params = np.array((*kind.params(0, view), *placement), FRAME_PARAMS)
     reads_along_rows = encoding.layout in _SELF_CONTAINED_ROWS and not view.is_sideways
     fits_strips = reads_along_rows and _widest_strip(column_taps, encoding.pixel_bytes) <= STRIP_BYTES
     return UploadPlan(rows, len(rows) * step, taps, params, fits_strips)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import read_provenance
-from tkdnn_ros.detections import Detections
+from tkdnn_ros.detections import Attribute, Detections
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
 from tkdnn_ros.images.masks import Masks, masks_of
 from tkdnn_ros.messages.cameras import Image, header_of
@@ -185,8 +185,14 @@ def detections_of(array: Any) -> Detections:
     """The boxes in a deserialised `Detection2DArray`. They are oriented if any has an angle."""
     rows = []
     names = []
-    for detection in array.detections:
+    attributes = np.empty(len(array.detections), object)
+    for row, detection in enumerate(array.detections):
         name, score = best_hypothesis(detection)
+        if detection.id and len(detection.results) == 2:  # a track's class, and then its attribute, which may be surer
+            own, second = (result.hypothesis for result in detection.results)
+            name = own.class_id
+            score = own.score
+            attributes[row] = Attribute(second.class_id, second.score)
         box = detection.bbox
         rows.append((box.center.position.x, box.center.position.y, box.size_x, box.size_y, box.center.theta, score))
         names.append(name)
@@ -198,7 +204,8 @@ def detections_of(array: Any) -> Detections:
         xyxy = np.hstack([centres - halves, centres + halves]).astype(np.float32) if xywhr is None else bounds(xywhr)
     labels = tuple(dict.fromkeys(names))
     class_ids = np.array(list(map(labels.index, names)), np.int32)
-    return Detections(xyxy, table[:, 5].astype(np.float32), class_ids, labels, xywhr=xywhr)
+    attribute = attributes if any(attributes) else None
+    return Detections(xyxy, table[:, 5].astype(np.float32), class_ids, labels, xywhr=xywhr, attribute=attribute)
 
 
 def best_hypothesis(detection: Any) -> tuple[str, float]:

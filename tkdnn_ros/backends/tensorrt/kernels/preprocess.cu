@@ -109,22 +109,17 @@ __device__ inline int blend(int top_left, int top_right, int bottom_left, int bo
   return (((row.first_weight * (top >> 4)) >> 16) + ((row.second_weight * (bottom >> 4)) >> 16) + 2) >> 2;
 }
 
-// One thread for each input pixel, and one warp for each row of a block; blockIdx.z is the frame. Each frame has
-// `width` column taps, then `height` row taps. `levels` maps each channel's 8-bit values, and PAD_LEVEL, to the
+// The network's input, and how 8-bit values get there. `levels` maps each channel's values, and PAD_LEVEL, to the
 // network's range.
-extern "C" __global__ void preprocess(const FrameParams* __restrict__ frames, const Tap* __restrict__ taps,
-                                      const float* __restrict__ levels, void* tensor, StageClock* clock,
-                                      int width, int height, int channels, int red_first, int is_half) {
-  const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
-  if (y >= height) return;
-  if (x == 0 && y == 0 && blockIdx.z == 0) clock->started = now_ns();
+struct Input {
+  const float* levels;
+  void* tensor;
+  int width, height, channels, red_first, is_half;
+};
 
-  FrameParams frame = frames[blockIdx.z];
-  taps += blockIdx.z * (width + height);
-  Tap column = taps[min(x, width - 1)], row = taps[width + y];
-  if (frame.is_mapped && row.first >= 0) fetch_strips(frame, column, row);
-  if (x >= width) return;
-
+// Writes pixel x, y of input blockIdx.z, from the four pixels of the frame that the taps name.
+__device__ __forceinline__ void write_pixel(const Input& input, int x, int y, const FrameParams& frame, Tap column,
+                                            Tap row) {
   int values[3] = {PAD_LEVEL, PAD_LEVEL, PAD_LEVEL};
   if (column.first >= 0 && row.first >= 0) {
     const auto read = [&](int across, int down) {
@@ -135,20 +130,62 @@ extern "C" __global__ void preprocess(const FrameParams* __restrict__ frames, co
     const int blue = blend(p.b, q.b, s.b, t.b, column, row), green = blend(p.g, q.g, s.g, t.g, column, row);
     const int red = blend(p.r, q.r, s.r, t.r, column, row);
     const int grey = (blue * 3735 + green * 19235 + red * 9798 + (1 << 14)) >> 15;
-    values[0] = channels == 1 ? grey : red_first ? red : blue;
+    values[0] = input.channels == 1 ? grey : input.red_first ? red : blue;
     values[1] = green;
-    values[2] = red_first ? blue : red;
+    values[2] = input.red_first ? blue : red;
   }
 #pragma unroll
   for (int channel = 0; channel < 3; ++channel) {
-    if (channel == channels) break;
-    const float value = levels[channel * (PAD_LEVEL + 1) + values[channel]];
-    const size_t index = (size_t(blockIdx.z * channels + channel) * height + y) * width + x;
-    if (is_half) {
-      static_cast<__half*>(tensor)[index] = __float2half(value);
+    if (channel == input.channels) break;
+    const float value = __ldg(input.levels + channel * (PAD_LEVEL + 1) + values[channel]);
+    const size_t index = (size_t(blockIdx.z * input.channels + channel) * input.height + y) * input.width + x;
+    if (input.is_half) {
+      static_cast<__half*>(input.tensor)[index] = __float2half(value);
     } else {
-      static_cast<float*>(tensor)[index] = value;
+      static_cast<float*>(input.tensor)[index] = value;
     }
   }
+}
+
+// One thread for each input pixel, and one warp for each row of a block; blockIdx.z is the frame. Each frame has
+// `width` column taps, then `height` row taps.
+extern "C" __global__ void preprocess(const FrameParams* __restrict__ frames, const Tap* __restrict__ taps,
+                                      StageClock* clock, const float* levels, void* tensor, int width, int height,
+                                      int channels, int red_first, int is_half) {
+  const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+  if (y >= height) return;
+  if (x == 0 && y == 0 && blockIdx.z == 0) clock->started = now_ns();
+
+  FrameParams frame = frames[blockIdx.z];
+  taps += blockIdx.z * (width + height);
+  Tap column = taps[min(x, width - 1)], row = taps[width + y];
+  if (frame.is_mapped && row.first >= 0) fetch_strips(frame, column, row);
+  if (x >= width) return;
+
+  write_pixel({levels, tensor, width, height, channels, red_first, is_half}, x, y, frame, column, row);
   if (threadIdx.x == 0 && threadIdx.y == 0) atomicMax(&clock->preprocessed, now_ns());
+}
+
+// The tap for one column or row of the input. Twin of `_taps_along` in upload.py, rounding for rounding.
+__device__ inline Tap tap_of(const CropAxis& axis, int at, bool is_vertical) {
+  at -= axis.start;
+  if (at < 0 || at >= axis.size) return {-1, 0, 0, 0};
+  const float centre = float((at + 0.5) * axis.scale - 0.5);
+  const int first = int(floorf(centre));
+  const bool is_on_edge = !is_vertical && (first < 0 || first >= axis.length - 1);
+  const float fraction = is_on_edge ? 0.f : centre - first;
+  const auto place = [&](int k) { return int16_t(axis.first + axis.direction * min(max(k, 0), axis.length - 1)); };
+  const auto weight = [](float share) { return int16_t(rintf(share * UNIT_WEIGHT)); };
+  return {place(first), place(first + 1), weight(1 - fraction), weight(fraction)};
+}
+
+// As `preprocess`, for the boxes of a second model. Each box has a size of its own, so the threads work out their
+// own taps, which would cost the host more than all else that it does for a crop.
+extern "C" __global__ void crop(const CropParams* __restrict__ crops, const float* levels, void* tensor, int width,
+                                int height, int channels, int red_first, int is_half) {
+  const int x = blockIdx.x * blockDim.x + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+  if (x >= width || y >= height) return;
+  const CropParams own = crops[blockIdx.z];
+  write_pixel({levels, tensor, width, height, channels, red_first, is_half}, x, y, own.frame,
+              tap_of(own.across, x, false), tap_of(own.down, y, true));
 }
