@@ -1,7 +1,9 @@
 """What the cameras of node_speed.py send: real video, and depth that is rendered to fit its boxes."""
 
 import math
+from fractions import Fraction
 
+import av
 import cv2
 import node_rig as rig
 import numpy as np
@@ -55,9 +57,27 @@ def for_camera(message, number, stamp_ns):
 def image_message(image, is_jpeg):
     if not is_jpeg:
         return encode_bgr_image(Header.at(0, frame_of(0)), image)
-    message = CompressedImage(format="bgr8; jpeg compressed bgr8")
+    jpeg = cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1]
+    return _compressed_message("bgr8; jpeg compressed bgr8", jpeg.tobytes())
+
+
+def h264_messages(images):
+    """A stream that can loop, with two key frames and no B-frames, at 8 Mbit/s for 30 Hz."""
+    encoder = av.CodecContext.create("libx264", "w")
+    encoder.height, encoder.width, _ = images[0].shape
+    encoder.pix_fmt = "yuv420p"
+    encoder.time_base = Fraction(1, 30)
+    encoder.bit_rate = 8_000_000
+    settings = f"keyint={len(images) // 2}:scenecut=0:bframes=0:repeat-headers=1"
+    encoder.options = {"preset": "veryfast", "x264-params": settings}
+    frames = [av.VideoFrame.from_ndarray(image, format="bgr24") for image in images]
+    return [_compressed_message("h264", bytes(packet)) for frame in (*frames, None) for packet in encoder.encode(frame)]
+
+
+def _compressed_message(image_format, data):
+    message = CompressedImage(format=image_format)
     message.header.frame_id = frame_of(0)
-    message.data.frombytes(cv2.imencode(".jpg", image, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1].tobytes())
+    message.data.frombytes(data)
     return serialize_message(message)
 
 

@@ -36,6 +36,7 @@ _FLOOR_WARM_UP_S = 1.0
 _LAST_RESULTS_S = 0.4
 _LEAST_SHARE_SENT = 0.99
 _DEPTH = "depth/image_rect_raw"
+_REID_CASE = "reid-4"
 _HD = (1280, 720)
 _ALL = {"frames_with_result": 0.995}
 
@@ -45,7 +46,11 @@ class Case:
     cameras: int
     size: tuple = (1920, 1080)
     depth_size: tuple | None = None
-    is_jpeg: bool = False
+    codec: str = ""
+    """jpeg or h264, or nothing for raw images."""
+    is_crowded: bool = False
+    """Whether each image shows four moments of the video. With depth, it always does."""
+    parameters: dict = field(default_factory=dict)
     has_profile: bool = True
     """Whether the user has set the Fast DDS profile, for the cameras and for the node."""
     is_watched: bool = False
@@ -72,15 +77,20 @@ CASES = {
     "raw-4-no-profile": Case(4, has_profile=False, at_most={"boxes_age_ms": 35}),
     "raw-4-watched": Case(4, is_watched=True),
     "raw-16": Case(16, at_least={"frames_with_result": 0.95}),
-    "jpeg-8": Case(8, is_jpeg=True, at_most={"cpu_ms": 3.5}),
+    "jpeg-8": Case(8, codec="jpeg", at_most={"cpu_ms": 3.5}),
+    "h264-8": Case(8, codec="h264"),
+    "tracks-4": Case(4, is_crowded=True, parameters={"track": True}),
+    _REID_CASE: Case(4, is_crowded=True),
 }
 
 
 def streams_of(case, video, boxes):
     """What each camera sends. The image comes first."""
-    images = scene.read_images(video, case.size, is_tiled=bool(case.depth_size))
-    messages = scene.there_and_back([scene.image_message(image, case.is_jpeg) for image in images])
-    if case.is_jpeg:
+    images = scene.read_images(video, case.size, is_tiled=case.is_crowded or bool(case.depth_size))
+    if case.codec == "h264":
+        return [Stream("image_raw/compressed", COMPRESSED_IMAGE, scene.h264_messages(scene.there_and_back(images)))]
+    messages = scene.there_and_back([scene.image_message(image, case.codec == "jpeg") for image in images])
+    if case.codec:
         return [Stream("image_raw/compressed", COMPRESSED_IMAGE, messages)]
     streams = [Stream("image_raw", IMAGE, messages)]
     if case.depth_size:
@@ -95,7 +105,7 @@ def streams_of(case, video, boxes):
 
 
 def parameters_of(case, args):
-    parameters = {"max_batch": _MAX_BATCH}
+    parameters = {"max_batch": _MAX_BATCH} | case.parameters
     if case.depth_size:
         parameters["locate"] = "depth"
         parameters |= {f"camera.cam{number}.depth": f"/cam{number}/{_DEPTH}" for number in range(case.cameras)}
@@ -117,7 +127,7 @@ def results_of(case):
 def inputs_of(case, streams):
     """The floor's topics, shared out among threads as the node's are."""
     topics = [[(stream.topic(number), stream.type) for number in range(case.cameras)] for stream in streams]
-    groups = share_out(topics[0], is_raw=lambda _: not case.is_jpeg)
+    groups = share_out(topics[0], is_raw=lambda _: not case.codec)
     geometry = [topic for each in topics[1:] for topic in each]
     return [*groups, geometry] if geometry else groups
 
@@ -294,7 +304,8 @@ def in_words(figures):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     rig.add_node_arguments(parser)
-    parser.add_argument("--case", nargs="+", choices=CASES, default=list(CASES), metavar="NAME", help=", ".join(CASES))
+    parser.add_argument("--case", nargs="+", choices=CASES, metavar="NAME", help=", ".join(CASES))
+    parser.add_argument("--reid-model", help=f"The model for {_REID_CASE}, which is left out without it.")
     parser.add_argument("--cameras", type=int, help="In place of each case's own number.")
     parser.add_argument("--rate", type=float, default=30)
     parser.add_argument("--seconds", type=float, default=5, help="How long each case is measured.")
@@ -303,14 +314,19 @@ def main():
     parser.add_argument("--start-limit", type=float, default=180, help="The seconds that a build or a start may take.")
     parser.add_argument("--json", type=Path, help="A file for all figures, written after each case.")
     args = parser.parse_args()
+    names = args.case or [name for name in CASES if args.reid_model or name != _REID_CASE]
+    if _REID_CASE in names and not args.reid_model:
+        parser.error(f"{_REID_CASE} needs --reid-model")
 
     prepared = within(args.start_limit, prepare, args)
     if prepared["error"]:
         return rig.print_verdicts([(False, f"the model did not run: {prepared['error']}")])
     report = {"parameters": rig.node_parameters(args), "rate_hz": args.rate, "cores": os.cpu_count(), "cases": {}}
     verdicts = []
-    for name in args.case:
+    for name in names:
         case = replace(CASES[name], cameras=args.cameras or CASES[name].cameras)
+        if name == _REID_CASE:
+            case = replace(case, parameters={"reid_model": args.reid_model})
         limit_s = args.start_limit + args.warm_up + args.seconds + 30
         figures = {"cameras": case.cameras} | within(limit_s, measure, case, args, prepared["boxes"])
         figures["misses"] = misses(case, figures)

@@ -14,7 +14,7 @@ from tkdnn_ros.messages.results import Header
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.class_sizes import class_sizes
 from tkdnn_ros.perception.frame_view import FrameView, ImageRegion
-from tkdnn_ros.perception.fusion import CameraFrameInput, Classes, Fusion, look, warm_up
+from tkdnn_ros.perception.fusion import CameraFrameInput, Classes, Fusion, look
 from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.perception.scans import FrameGeometry
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage
@@ -171,7 +171,6 @@ class Locator(Stage):
         options: PipelineOptions,
         ids: Iterator[int],
     ) -> None:
-        warm_up()
         self._geometry = geometry
         self._freshness = freshness
         self._cameras = list(cameras)
@@ -228,12 +227,11 @@ class Locator(Stage):
         name = frame.camera.name
         if name not in self._cameras:
             return True
-        view = self._lookahead.take(result)
         try:
             is_new = self._checked.pop(name, None) is not result
             if is_new and self._freshness.check_stamp(name, frame.header.stamp_ns, frame.time):
                 self._fusion.restart()
-            self._place(result, view, may_wait)
+            self._place(result, self._lookahead.take(result), may_wait)
         except GeometryError as error:
             if may_wait and error.is_pending:
                 self._checked[name] = result
