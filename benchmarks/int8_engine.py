@@ -3,7 +3,7 @@
     python benchmarks/int8_engine.py yolo4tiny --random-weights --max-batch 8 --plans plans/
 
 Every layer but the heads is in INT8. The implicit engine gets made-up ranges, as from `trtexec --int8 --fp16`, so it
-shows speed only. It passes if ours takes at most 10% longer. TensorRT 11 has no implicit INT8.
+shows speed only. It passes if ours takes at most 5% longer. TensorRT 11 has no implicit INT8.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.tools.calibrate.workflow import scales_only
 from tkdnn_ros.tools.shared.random_weights import with_random_weights
 
-TARGET = 1.1
+TARGET = 1.05
 RUNS = 200
 
 

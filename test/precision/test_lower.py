@@ -83,6 +83,23 @@ def test_a_sum_can_be_fused_into_the_convolution_before_it(tmp_path):
     assert graph.scale("layer7/add0", 1) == graph.scale("layer6/conv")
 
 
+def test_only_the_first_convolution_is_rounded_before_its_leaky_relu(tmp_path):
+    graph = Quantised(tmp_path)
+    assert graph.scale("layer0/leaky").shape == ()
+    assert graph.scale("layer2/leaky") is None
+    assert Quantised(tmp_path, float_layers=["layer0/conv"]).scale("layer0/leaky") is None
+
+
+def test_a_file_with_no_scale_for_that_tensor_leaves_it_in_float(tmp_path):
+    network, options = int8_model({"model": write_seeded(BLOCKS, tmp_path)}, tmp_path)
+    scales = json.loads(options.calibration.read_text())["scales"]
+    del scales["layer0/conv"]
+    edit(options, scales=scales)
+    reads = {node.output[0]: node.input[0] for node in lower(network, options).graph.node}
+    assert reads["layer0/leaky"] == "layer0/conv"
+    assert reads["layer0/conv"] == "images/int8_dq"
+
+
 def test_a_float_layer_gets_values_that_were_never_rounded(tmp_path):
     graph = Quantised(tmp_path, float_layers=["layer5/conv"])
     reads = [("layer5/conv", 0), ("layer5/conv", 1), ("layer4/pool", 0), ("layer3/route", 0), ("layer3/route", 1)]

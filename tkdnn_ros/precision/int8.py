@@ -24,6 +24,8 @@ _MOVERS = ("Concat", "Identity", "MaxPool", "Resize", "Slice", "Split")
 _DECODERS = ("Gemm", "MatMul", "Softmax", "TopK", "Shape")
 """What feeds only these, or the outputs, is a head."""
 
+_IMAGE_CHANNELS = 3
+
 INT8_MAX = 127
 _PER_CHANNEL_OPSET = 13
 SMALLEST_SCALE = 2.0**-23
@@ -73,10 +75,27 @@ def quantisable_layers(graph: onnx.GraphProto) -> list[str]:
     return layers[::-1]
 
 
-def place(graph: onnx.GraphProto, layers: Collection[str]) -> QdqPlacement:
-    """The placement that runs these layers in INT8."""
+def unfused_stems(graph: onnx.GraphProto) -> set[str]:
+    """The outputs of the convolutions over the image that a leaky ReLU follows.
+
+    TensorRT does not fuse the two for so few channels. Left in float, the largest tensor of the network is then
+    written in FP32 and copied to another layout, which takes an eighth of YOLOv4-tiny's time.
+    """
+    narrow = {tensor.name for tensor in graph.initializer if tensor.dims[1:2] <= [_IMAGE_CHANNELS]}
+    features = _feature_maps(graph)
+    stems = {
+        node.output[0]
+        for node in graph.node
+        if node.op_type == "Conv" and node.input[1] in narrow and node.input[0] not in features
+    }
+    return stems & {node.input[0] for node in graph.node if node.op_type == "LeakyRelu"}
+
+
+def place(graph: onnx.GraphProto, layers: Collection[str], unmeasured: Collection[str] = ()) -> QdqPlacement:
+    """The placement that runs these layers in INT8. Of `unfused_stems`, the `unmeasured` ones give floats."""
     features = _feature_maps(graph)
     chosen = set(layers)
+    stems = (unfused_stems(graph) & chosen).difference(unmeasured)
     outputs = {output.name for output in graph.output}
     readers = defaultdict(list)
     for node in graph.node:
@@ -98,6 +117,8 @@ def place(graph: onnx.GraphProto, layers: Collection[str]) -> QdqPlacement:
             # TensorRT fuses a sum into the convolution just before it, unless Q/DQ stands between them.
             fused = [source for source in node.input if source in convolutions and len(readers[source]) == 1][:1]
             reads[name] = tuple(source for source in node.input if source not in fused)
+        elif node.op_type == "LeakyRelu" and node.input[0] in stems:
+            reads[name] = (node.input[0],)
         elif moved and features.issuperset(moved) and all(map(only_read_quantised, node.output)):
             reads[name] = moved
             merged = set().union(*(group_of.get(member, {member}) for member in (*moved, *node.output)))

@@ -58,7 +58,7 @@ def lower(network: Network, options: Options, typed: bool = False) -> "onnx.Mode
 
 def _quantised(network: Network, options: Options, typed: bool) -> "onnx.ModelProto":
     from tkdnn_ros.models.onnx_export.rewrite import raise_opset
-    from tkdnn_ros.precision.int8 import insert_qdq, place, quantisable_graph, quantisable_layers
+    from tkdnn_ros.precision.int8 import insert_qdq, place, quantisable_graph, quantisable_layers, unfused_stems
 
     calibration = read_calibration(options.calibration, network)
     model = quantisable_graph(network)
@@ -68,7 +68,8 @@ def _quantised(network: Network, options: Options, typed: bool) -> "onnx.ModelPr
             raise TkdnnError(
                 f"{options.calibration}: float_layers: there is no layer {name!r}. {suggest(name, layers)}"
             )
-    placement = place(model.graph, set(layers) - set(calibration.float_layers))
+    unmeasured = unfused_stems(model.graph).difference(calibration.scales)  # earlier releases left them in float
+    placement = place(model.graph, set(layers) - set(calibration.float_layers), unmeasured)
     try:
         scales = placement.shared(calibration.scales)
     except KeyError as error:
