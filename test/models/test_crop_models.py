@@ -6,8 +6,8 @@ import onnxruntime
 import pytest
 
 from support.toy import LABELS
-from support.toy_crops import CLASSIFIER, INPUT, PURE, write_colours, write_embedder
-from support.toy_onnx import write_export
+from support.toy_crops import CLASSIFIER, PURE, write_colours, write_embedder
+from support.toy_onnx import INPUT, write_export, write_model_file
 from tkdnn_ros.backends.cpu.backend import CpuRunner, preprocess_frame
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
@@ -119,10 +119,7 @@ def test_a_detector_is_no_second_model(tmp_path):
 def test_a_second_model_is_no_detector(tmp_path):
     with pytest.raises(TkdnnError, match=r"finds no boxes .* Give it as reid_model"):
         load_model({"model": write_colours(tmp_path, lines=f"task: embed\n{INPUT}")})
-    path = tmp_path / "cropped.yaml"
-    path.write_text(
-        f"version: 1\nfiles: {{onnx: {write_export(tmp_path, 'yolov8')}}}\npreprocess: {{resize: centre_crop}}"
-    )
+    path = write_model_file(write_export(tmp_path, "yolov8"), "preprocess: {resize: centre_crop}")
     with pytest.raises(TkdnnError, match="centre_crop would hide"):
         load_model({"model": path})
 

@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from support.toy_onnx import ULTRALYTICS, Graph
+from support.toy_onnx import INPUT, ULTRALYTICS, Graph, write_model_file
 
 CLASSIFIER = {**ULTRALYTICS, "task": "classify"}
-INPUT = "preprocess: {scale: 1/255}"
 PURE = np.exp([3, -1, -1]) / np.exp([3, -1, -1]).sum()
 """The classifier's probabilities of red, green and blue, for a pure red."""
 STRIPES = 4
@@ -32,7 +31,7 @@ def write_embedder(folder):
     stripe = [32 // STRIPES, 16]
     means = g.AveragePool(maps, kernel_shape=stripe, strides=stripe)
     path = g.save(folder / "stripes.onnx", {"features": g.Reshape(means, [1, 3 * STRIPES])})
-    return _model_file(path, f"task: embed\n{INPUT}")
+    return write_model_file(path, f"task: embed\n{INPUT}")
 
 
 def write_colours(folder, ending="logits", lines="", metadata=None):
@@ -41,16 +40,10 @@ def write_colours(folder, ending="logits", lines="", metadata=None):
     maps = _scaled(g, g.input("images", [1, 3, 16, 16]), 4)
     logits = g.Reshape(g.GlobalAveragePool(maps), [1, 3])
     path = g.save(folder / "colours.onnx", {"output0": _ENDINGS[ending](g, logits)}, metadata)
-    return _model_file(path, lines) if lines else path
+    return write_model_file(path, lines) if lines else path
 
 
 def _scaled(g, image, gain):
     """Two convolutions, so that INT8 has one to quantise beside the head."""
     same = np.eye(3)[:, :, None, None]
     return g.Conv(g.Relu(g.Conv(image, same)), gain * same, [-1.0] * 3)
-
-
-def _model_file(export, lines):
-    path = export.with_suffix(".yaml")
-    path.write_text(f"version: 1\nfiles: {{onnx: {export.name}}}\n{lines}")
-    return path

@@ -147,6 +147,7 @@ class Layout:
     """Of the input, with white as 1."""
 
 
+INPUT = "preprocess: {scale: 1/255}"
 NAMES = {"stride": "32", "names": str(dict(enumerate(LABELS)))}
 ULTRALYTICS = {**NAMES, "task": "detect", "imgsz": f"[{SIDE}, {SIDE}]"}
 _YOLOX = {"letterbox": True, "bgr": True, "std": (1 / 255,) * 3}
@@ -185,7 +186,7 @@ LAYOUTS = {
 
 
 def write_export(folder, name, metadata=None, **save_options):
-    """Writes NAME.onnx, and NAME.names unless its metadata has them."""
+    """Writes NAME.onnx, and NAME.names unless its metadata has them. An SSD's path is that of a model file."""
     layout, graph = LAYOUTS[name], Graph()
     weights = (24 * np.eye(3) - 12)[:, :: -1 if layout.bgr else 1]
     kernel = np.broadcast_to((weights * layout.std)[:, :, None, None] / CELL**2, (3, 3, CELL, CELL))
@@ -194,7 +195,15 @@ def write_export(folder, name, metadata=None, **save_options):
     metadata = layout.metadata if metadata is None else metadata
     if "names" not in metadata:
         (folder / f"{name}.names").write_text("\n".join(LABELS))
-    return graph.save(folder / f"{name}.onnx", layout.outputs(graph, maps), metadata, **save_options)
+    path = graph.save(folder / f"{name}.onnx", layout.outputs(graph, maps), metadata, **save_options)
+    is_ssd = layout.mean == _SSD["mean"]
+    return write_model_file(path, "preprocess: {scale: 1, mean: 127, std: 128}") if is_ssd else path
+
+
+def write_model_file(export, lines):
+    path = export.with_suffix(".yaml")
+    path.write_text(f"version: 1\nfiles: {{onnx: {export.name}}}\n{lines}\n")
+    return path
 
 
 def scene(name, *squares):

@@ -21,6 +21,7 @@ from support.toy_onnx import (
     BEST,
     CELLS,
     CXCYWH,
+    INPUT,
     LAYOUTS,
     NAMES,
     SIDE,
@@ -30,6 +31,7 @@ from support.toy_onnx import (
     _each_frame,
     _rows,
     write_export,
+    write_model_file,
 )
 
 ANGLE, NEAR, FAR = 0.5, 2.0, 10.0
@@ -60,7 +62,10 @@ def metres(g, maps):
 
 
 def write_task(folder, task, layout="raw", metadata=None):
-    """Writes TASK.onnx, and TASK.names unless its metadata has them. `layout` is raw, end2end, rows or yolov5."""
+    """Writes TASK.onnx, and TASK.names unless its metadata has them. `layout` is raw, end2end, rows or yolov5.
+
+    For a class map or depth with no metadata, the path is that of a model file which states the input.
+    """
     g, kind = Graph(), TensorProto.FLOAT
     maps = colour_maps(g, g.input("images", [1, 3, SIDE, SIDE]))
     own = NAMES if layout == "yolov5" else {**ULTRALYTICS, "task": task, "end2end": str(layout == "end2end")}
@@ -78,7 +83,8 @@ def write_task(folder, task, layout="raw", metadata=None):
     metadata = own if metadata is None else metadata
     if "names" not in metadata:
         (folder / f"{task}.names").write_text("\n".join(CLASSES if task == "semantic" else LABELS))
-    return g.save(folder / f"{task}.onnx", outputs, metadata, kind=kind)
+    path = g.save(folder / f"{task}.onnx", outputs, metadata, kind=kind)
+    return path if metadata or task in BOX_TASKS else write_model_file(path, INPUT)
 
 
 def _table(g, maps, task, layout):

@@ -96,7 +96,7 @@ def test_verify_takes_a_class_maps_error_as_the_share_of_pixels_that_differ(tmp_
         outputs["output0"][:, 30, 30] += 3
         return outputs
 
-    (tmp_path / "m.yaml").write_text("version: 1\ntask: semantic\nfiles: {onnx: semantic.onnx}")
+    (tmp_path / "m.yaml").write_text("version: 1\ntask: semantic\nfiles: {onnx: semantic.onnx}\npreprocess: {std: 1}")
     write_task(tmp_path, "semantic", metadata={})
     cell = verified(tmp_path / "m.yaml", "fp16", flip_a_pixel)
     assert cell.tensor_error == 1 / 64**2 and "tensors" not in cell.reason

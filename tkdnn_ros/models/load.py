@@ -169,7 +169,7 @@ def _make_spec(file: ModelFile, options: Options, tasks: Collection[str]) -> Mod
         task=task,
         keypoints=file.keypoints,
         output=file.output,
-        has_preprocess=bool(file.preprocess),
+        states_input=bool(file.preprocess.keys() - {"resize", "pad"}),
         usable_tasks=tasks,
     )
 

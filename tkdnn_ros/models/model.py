@@ -57,6 +57,8 @@ class Model:
     """Option values from the model file."""
     exported: Callable[[], "ExportedTensors | None"] = lambda: None
     """Reads the test input and the expected outputs that came with tkDNN's exported weights, if there are any."""
+    is_input_known: bool = True
+    """False where neither an export nor its model file says how the input is normalised, but at most its family."""
 
     @property
     def name(self) -> str:
@@ -88,8 +90,8 @@ class ModelSpec:
     """How many points a pose has, and how many values each."""
     output: Mapping[str, Any] = field(default_factory=dict)
     """What the model file says of the output of a model that gives no boxes."""
-    has_preprocess: bool = False
-    """Whether the model file says how the input is made."""
+    states_input: bool = False
+    """Whether the model file says how the input is normalised, and not only how it is resized."""
     usable_tasks: Collection[str] = TASKS
     """The tasks that the caller can run."""
 

@@ -64,9 +64,7 @@ def test_a_class_list_may_start_with_the_background(tmp_path, first):
 def test_scores_have_no_background_where_each_channel_is_named(tmp_path):
     path = write_export(tmp_path, "scores_boxes")
     path.with_suffix(".names").write_text("\n".join(["black", *LABELS]))
-    stated = path.with_suffix(".yaml")
-    stated.write_text(f"version: 1\nfiles: {{onnx: {path.name}}}\npreprocess: {{scale: 1, mean: 127, std: 128}}")
-    with Detector(stated, family="scores_boxes", backend="cpu", model_dir=tmp_path) as detector:
+    with Detector(path, family="scores_boxes", backend="cpu", model_dir=tmp_path) as detector:
         [found] = detector.detect([scene("scores_boxes", ("red", 1, 1))[0]])
     assert sorted(found.class_name) == ["black"] * 63 + ["red"]
 
@@ -186,10 +184,12 @@ def test_the_same_shapes_under_other_names_are_not_taken_for_rfdetr(tmp_path):
         detect(write_export(tmp_path, "detr"), [])
 
 
-def test_rfdetr_as_another_family_gets_a_warning(tmp_path, caplog):
+def test_rfdetr_runs_as_another_family_only_with_its_input_stated(tmp_path):
     (tmp_path / "rf.names").write_text("a\nb\n")
-    detect(rfdetr_sure_of(tmp_path, 2, [0]), [], family="rtdetr")
-    assert "has RF-DETR's outputs, but is read as rtdetr" in caplog.text
+    path = rfdetr_sure_of(tmp_path, 2, [0])
+    with pytest.raises(TkdnnError, match="has RF-DETR's outputs, but family is rtdetr"):
+        detect(path, [], family="rtdetr")
+    detect(toy_onnx.write_model_file(path, toy_onnx.INPUT), [], family="rtdetr")
 
 
 @pytest.mark.parametrize(

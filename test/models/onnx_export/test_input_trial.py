@@ -7,7 +7,8 @@ import pytest
 
 from support.boxes import assert_same_boxes
 from support.data import REPOSITORY
-from support.toy_onnx import LAYOUTS, Graph, write_export
+from support.toy_onnx import LAYOUTS, Graph, write_export, write_model_file
+from support.toy_tasks import write_task
 from tkdnn_ros import Detector, TkdnnError
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.onnx_export import plausibility
@@ -88,16 +89,27 @@ def test_an_ssd_whose_graph_takes_another_range_is_given_that(data, tmp_path):
     assert levels[:, [0, 255]].tolist() == [[0, 255]]
 
 
-def test_scores_and_boxes_that_know_no_subject_and_no_background_need_their_input_stated(tmp_path):
-    path = write_export(tmp_path, "scores_boxes")
-    path.with_suffix(".names").write_text("black\nred\ngreen\nblue")
-    for _ in range(2):
+@pytest.mark.parametrize("names", ["black\nred\ngreen\nblue", "red\ngreen\nblue"], ids=["plain", "background"])
+def test_scores_and_boxes_that_know_no_subject_need_their_input_stated(tmp_path, names):
+    path = write_export(tmp_path, "scores_boxes").with_suffix(".onnx")
+    path.with_suffix(".names").write_text(names)
+    for model in (path, write_model_file(path, "preprocess: {resize: letterbox}")):
         with pytest.raises(TkdnnError, match=r"input is in doubt.*preprocess: "):
-            load(path, tmp_path, family="scores_boxes")
+            load(model, tmp_path, family="scores_boxes")
 
 
-def test_an_ssd_that_knows_no_subject_keeps_an_ssds_input_and_says_so_at_each_start(tmp_path, caplog):
-    path = write_export(tmp_path, "scores_boxes")
-    for _ in range(2):
-        np.testing.assert_allclose(load(path, tmp_path, family="scores_boxes").preprocess.levels()[0, 255], 1)
-    assert caplog.text.count("does not say its input") == 2
+def test_deeplab_gets_the_input_that_it_was_trained_on(data, tmp_path, caplog):
+    model = load(data / "tasks/deeplabv3_mnv2_257.onnx", tmp_path, task="semantic")
+    np.testing.assert_allclose(model.preprocess.levels()[:, [0, 255]], [[-1, 1]] * 3, atol=0.01)
+    assert "gets RGB from -1 to 1" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("task", "names"), [("depth", ""), ("semantic", "road\nsky\npole\ncar"), ("semantic", "person\ncat\ncup\ncar")]
+)
+def test_a_map_that_shows_no_subject_needs_its_input_stated(tmp_path, task, names):
+    """In the last case, one class covers nearly all of each photograph."""
+    path = write_task(tmp_path, task, metadata={}).with_suffix(".onnx")
+    path.with_suffix(".names").write_text(names or "none")
+    with pytest.raises(TkdnnError, match="Give its training's input"):
+        load(path, tmp_path, task=task)

@@ -6,7 +6,7 @@ import pytest
 from onnx import TensorProto
 
 from support import toy_tasks
-from support.toy_onnx import NAMES, ULTRALYTICS, scene
+from support.toy_onnx import INPUT, NAMES, ULTRALYTICS, scene, write_model_file
 from support.toy_tasks import BOX_TASKS, FAR, NEAR, TASKS, class_logits, metres, write_dense, write_task
 from tkdnn_ros import Detector, TkdnnError
 
@@ -18,10 +18,10 @@ NHWC = [0, 2, 3, 1]
 
 
 def detect(path, image, lines="", **options):
-    """With `lines`, through a model file that holds them."""
+    """With `lines`, through a model file that holds them, and states the input."""
     if lines:
-        path.with_suffix(".yaml").write_text(f"version: 1\nfiles: {{onnx: {path.name}}}\n{lines}\n")
-    with Detector(path.with_suffix(".yaml") if lines else path, backend="cpu", model_dir=path.parent, **options) as run:
+        path = write_model_file(path, lines if "preprocess" in lines else f"{lines}\n{INPUT}")
+    with Detector(path, backend="cpu", model_dir=path.parent, **options) as run:
         (found,) = run.detect([image])
     return found[np.argsort(found.class_id)]
 
@@ -99,7 +99,9 @@ def test_each_form_of_class_map_gives_the_same_classes(tmp_path, outputs, lines,
 
 def test_a_class_map_that_is_blank_on_noise_still_runs_in_batches(tmp_path):
     path = write_dense(tmp_path, lambda g, maps: {"out": best_class(g, maps)})
-    with Detector(path, task="semantic", backend="cpu", model_dir=tmp_path, max_batch=2) as detector:
+    with Detector(
+        write_model_file(path, INPUT), task="semantic", backend="cpu", model_dir=tmp_path, max_batch=2
+    ) as detector:
         blank, found = detector.detect([0 * STRETCHED, STRETCHED])
     assert found.timing.batch_size == 2
     assert found.class_map[SPOTS].tolist() == [1, 2, 3, 0] and not blank.class_map.any()
@@ -107,7 +109,7 @@ def test_a_class_map_that_is_blank_on_noise_still_runs_in_batches(tmp_path):
 
 def test_an_nhwc_input_is_fed_as_such(tmp_path):
     path = write_dense(tmp_path, lambda g, maps: {"out": class_logits(g, maps)}, is_channels_last=True)
-    assert detect(path, STRETCHED, task="semantic").class_map[SPOTS].tolist() == [1, 2, 3, 0]
+    assert detect(path, STRETCHED, "task: semantic").class_map[SPOTS].tolist() == [1, 2, 3, 0]
 
 
 @pytest.mark.parametrize("form", ["logits", "probabilities", "ultralytics"])
@@ -123,7 +125,7 @@ def test_one_class_stands_against_a_background(tmp_path, form):
         model = onnx.load(path)
         onnx.helper.set_model_props(model, {"task": "semantic", "names": "{0: 'red'}"})
         onnx.save(model, path)
-    found = detect(path, STRETCHED, "task: semantic\npreprocess: {resize: stretch}")
+    found = detect(path, STRETCHED, "task: semantic\npreprocess: {resize: stretch, scale: 1/255}")
     assert found.labels == ("background", "red") and found.class_map[SPOTS].tolist() == [1, 0, 0, 0]
     assert found.confidence[8, 48] == 225
 

@@ -44,6 +44,11 @@ class Export:
     operators: list[str]
     labels: tuple[str, ...] | None
 
+    @property
+    def is_ultralytics(self) -> bool:
+        """Whether it has the metadata of the `ultralytics` package, whose models all take RGB from 0 to 1."""
+        return "task" in self.metadata
+
     def table(self) -> OutputStats | None:
         """The one output with two axes. Older YOLOs give their raw feature maps beside it."""
         tables = [output for output in self.outputs if len(output.shape) == 2]

@@ -3,7 +3,6 @@
 Shapes alone never decide. Several families share a layout, and [56, 8400] is a pose model or a detector of 52 classes.
 """
 
-import logging
 import re
 from collections.abc import Collection
 from pathlib import Path
@@ -20,9 +19,6 @@ from tkdnn_ros.models.onnx_export.families import (
     rfdetr_mask_map,
 )
 from tkdnn_ros.models.onnx_export.probe import EXPORT_YOLOV7
-
-log = logging.getLogger(__name__)
-
 
 _SPELLINGS = {
     "yolov11": "yolo11",
@@ -94,10 +90,6 @@ def identify(path: Path, export: Export, asked: Family | None) -> Family:
     if family.head(export) is None:
         fix = f"They fit: {choices}." if choices else "Export it again, with no post-processing."
         raise TkdnnError(f"{path}: {family.names[0]} gives {family.layout}, but the outputs are {outputs}. {fix}")
-    if is_rfdetr and family is not RFDETR:
-        log.warning(
-            "%s has RF-DETR's outputs, but is read as %s. If it is one, leave family out.", path, family.names[0]
-        )
     return family
 
 

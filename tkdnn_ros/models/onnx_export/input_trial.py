@@ -1,6 +1,6 @@
 """Finds by trial how an export's input is normalised, where neither the file nor its family settles that.
 
-Under the wrong normalisation a detector still finds a large, well-lit object, but loses dim, pale and small ones.
+Under the wrong normalisation a model still finds a large, well-lit object, but loses dim, pale and small ones.
 So each usual input is tried on such views of the package's photographs, whose subjects' places are known.
 """
 
@@ -29,9 +29,9 @@ INPUTS: dict[str, dict[str, Any]] = {
 """Fields of `Preprocess`, by the name that messages give them."""
 
 _SUBJECTS = {
-    "astronaut.jpg": [(0.04, 0.03, 0.71, 1.0), (0.35, 0.13, 0.53, 0.35)],  # the person, and her face
-    "chelsea.jpg": [(0.0, 0.0, 0.9, 1.0)],
-    "coffee.jpg": [(0.28, 0.04, 0.69, 0.75)],
+    "astronaut.jpg": {"person": (0.04, 0.03, 0.71, 1.0), "face": (0.35, 0.13, 0.53, 0.35)},
+    "chelsea.jpg": {"cat": (0.0, 0.0, 0.9, 1.0)},
+    "coffee.jpg": {"cup": (0.28, 0.04, 0.69, 0.75)},
 }
 """Their corners, in fractions of the photograph."""
 _TILES = 4
@@ -55,8 +55,46 @@ class Predictions:
     factors: tuple[float, float]
     """The lowest and the highest of all scores and objectness values."""
 
+    def candidates(self, subject: str) -> set[float]:
+        """The channels that may be the subject's: any, since a box in its place is evidence enough."""
+        return set(self.channel[self.score > _FAINT].tolist())
 
-Predict = Callable[[Sequence[Image], Preprocess], list[Predictions]]
+    @np.errstate(all="ignore")
+    def margin(self, channel: float, places: NDArray[np.float64]) -> float:
+        """The class's score on the subject, less its best score elsewhere. A saturated model is sure of everything."""
+        rows = (self.channel == channel) & (self.score > _FAINT)
+        boxes = self.xyxy[rows, None]
+        scores = self.score[rows, None]
+        sides = np.minimum(boxes[..., 2:], places[:, 2:]) - np.maximum(boxes[..., :2], places[:, :2])
+        shared = sides.clip(0).prod(2)
+        areas = (boxes[..., 2:] - boxes[..., :2]).prod(2)
+        overlap = shared / (areas + (places[:, 2:] - places[:, :2]).prod(1) - shared)
+        on_subject = np.where(overlap > _SAME_BOX, scores, 0).max(axis=0, initial=0).mean()
+        elsewhere = scores[overlap.max(axis=1) < _SAME_BOX / 2].max(initial=0)
+        return max(float(on_subject - elsewhere), 0.0)
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    """A semantic model's class for each pixel of the input, for one image."""
+
+    class_map: Image
+    labels: Sequence[str]
+
+    def candidates(self, subject: str) -> set[float]:
+        """Only the class of the subject's name, since a model gives some class to what it does not know."""
+        return {class_id for class_id, label in enumerate(self.labels) if label.lower() == subject}
+
+    def margin(self, class_id: float, places: NDArray[np.float64]) -> float:
+        """The class's share of the subject's box, less its share of the rest."""
+        is_inside = np.zeros(self.class_map.shape, bool)
+        for left, top, right, bottom in places.round().astype(int):
+            is_inside[top:bottom, left:right] = True
+        has_class = self.class_map == class_id
+        return max(float(has_class[is_inside].mean() - has_class[~is_inside].mean()), 0.0)
+
+
+Predict = Callable[[Sequence[Image], Preprocess], Sequence[Predictions | Segmentation]]
 """Stretches BGR images to the input, and runs the model on them."""
 
 
@@ -88,10 +126,10 @@ def _margins(predict: Predict, preprocess: Preprocess) -> NDArray[np.float64]:
     margins = []
     for subjects in _SUBJECTS.values():
         found = [(next(results), tiles) for tiles in tile_counts]
-        channels = {channel for each, _ in found for channel in each.channel[each.score > _FAINT].tolist()}
-        for subject in subjects:
+        for name, corners in subjects.items():
+            channels = {channel for each, _ in found for channel in each.candidates(name)}
             by_class = [
-                np.mean([_margin(each, channel, _places(subject, tiles, size)) for each, tiles in found])
+                np.mean([each.margin(channel, _places(corners, tiles, size)) for each, tiles in found])
                 for channel in channels
             ]
             margins.append(max(by_class, default=0.0))
@@ -109,17 +147,3 @@ def _places(subject: Sequence[float], tiles: int, size: tuple[int, int]) -> NDAr
     """The subject's box in each tile, in the input's pixels."""
     corners = np.array([(column, row) * 2 for row, column in np.ndindex(tiles, tiles)])
     return np.asarray((corners + np.array(subject)) / tiles * np.tile(size, 2))
-
-
-@np.errstate(all="ignore")
-def _margin(found: Predictions, channel: float, places: NDArray[np.float64]) -> float:
-    """The class's score on the subject, less its best score elsewhere. A saturated model is sure of everything."""
-    rows = (found.channel == channel) & (found.score > _FAINT)
-    boxes = found.xyxy[rows, None]
-    scores = found.score[rows, None]
-    shared = (np.minimum(boxes[..., 2:], places[:, 2:]) - np.maximum(boxes[..., :2], places[:, :2])).clip(0).prod(2)
-    areas = (boxes[..., 2:] - boxes[..., :2]).prod(2)
-    overlap = shared / (areas + (places[:, 2:] - places[:, :2]).prod(1) - shared)
-    on_subject = np.where(overlap > _SAME_BOX, scores, 0).max(axis=0, initial=0).mean()
-    elsewhere = scores[overlap.max(axis=1) < _SAME_BOX / 2].max(initial=0)
-    return max(float(on_subject - elsewhere), 0.0)

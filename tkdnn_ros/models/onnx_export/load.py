@@ -1,16 +1,15 @@
 """An ONNX file as a `Model`, or as a bare `Network` with no head."""
 
 import hashlib
-import logging
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import IGNORED, Head
 from tkdnn_ros.models.labels import read_labels, without_background
 from tkdnn_ros.models.model import CROP_TASKS, Model, ModelSpec, Network
-from tkdnn_ros.models.onnx_export.families import YOLOV8, Export, Family, rfdetr_mask_map
+from tkdnn_ros.models.onnx_export.families import RFDETR, YOLOV8, Export, Family, rfdetr_mask_map
 from tkdnn_ros.models.onnx_export.identify import NoDetectorError, identify, named_family, task_of
 from tkdnn_ros.models.onnx_export.probe import (
     PROBE_VERSION,
@@ -35,9 +34,6 @@ from tkdnn_ros.system.files import sha256_of
 
 if TYPE_CHECKING:
     import onnx
-
-log = logging.getLogger(__name__)
-
 
 _Labels = tuple[str, ...]
 
@@ -69,7 +65,8 @@ def load_onnx(spec: ModelSpec) -> Model:
         preprocess = replace(preprocess, channels="gray", mean=preprocess.mean[:1], std=preprocess.std[:1])
     network = _fitted(network, family, export, head)
     network = replace(network, decoded_outputs=head.decoded_outputs)
-    return Model(network, preprocess, head, labels)
+    is_described = export.is_ultralytics and not (family and asked)
+    return Model(network, preprocess, head, labels, is_input_known=spec.states_input or is_described)
 
 
 def _read_boxes(spec: ModelSpec, export: Export, task: str, asked: Family | None) -> tuple[Family, Head, _Labels]:
@@ -77,6 +74,11 @@ def _read_boxes(spec: ModelSpec, export: Export, task: str, asked: Family | None
     own_labels = class_names(export.metadata)
     if task == "detect" or rfdetr_mask_map(export):
         family = identify(path, export, asked)
+        if family is not RFDETR and RFDETR.head(export) and not spec.states_input:
+            raise TkdnnError(
+                f"{path}: it has RF-DETR's outputs, but family is {spec.family}, which takes another input or reads "
+                f"the classes otherwise. Leave family out. If it is no RF-DETR: {STATE_INPUT}"
+            )
         head = family.head(export)
         assert head is not None  # identify has tried it
         head = replace(head, task=task, map=rfdetr_mask_map(export))
@@ -102,16 +104,9 @@ def _read_boxes(spec: ModelSpec, export: Export, task: str, asked: Family | None
 
 def _read_dense(spec: ModelSpec, export: Export, task: str) -> tuple[Preprocess, Head, _Labels]:
     path = spec.files["onnx"]
-    is_ultralytics = "task" in export.metadata
-    if not is_ultralytics and not spec.has_preprocess:
-        log.warning(
-            "%s does not say how its input is made, so it gets RGB from 0 to 1, stretched. "
-            "If it was trained otherwise, give `preprocess` in a model file.",
-            path,
-        )
     if task == "depth":
         return Preprocess(*export.size), depth_head(path, export, spec.output), ()
-    preprocess = Preprocess(*export.size, resize="letterbox" if is_ultralytics else "stretch")
+    preprocess = Preprocess(*export.size, resize="letterbox" if export.is_ultralytics else "stretch")
     return preprocess, *semantic_head(path, export, spec.output, _labels(path, export))
 
 
@@ -125,13 +120,12 @@ def _read_vector(spec: ModelSpec, export: Export, task: str) -> tuple[Preprocess
     else:
         labels = ()
         head = embedding_head(path, export, spec.output)
-    is_ultralytics = "task" in export.metadata
-    if not is_ultralytics and not spec.has_preprocess:
+    if not (export.is_ultralytics or spec.states_input):
         raise TkdnnError(f"{path}: the file does not say how its input is made. {STATE_INPUT}")
     width, height = export.size
     # Ultralytics crops the centre for a square input, and stretches the image to any other.
-    resize: Literal["centre_crop", "stretch"] = "centre_crop" if is_ultralytics and width == height else "stretch"
-    return Preprocess(width, height, resize), head, labels
+    is_cropped = export.is_ultralytics and width == height
+    return Preprocess(width, height, "centre_crop" if is_cropped else "stretch"), head, labels
 
 
 def _labels(path: Path, export: Export) -> _Labels:

@@ -17,11 +17,32 @@ import cv2
 import numpy as np
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.head import IGNORED, Activation, Head, HeadLevel, Nms, Tensor, activate, decode_boxes, read_view
+from tkdnn_ros.models.head import (
+    IGNORED,
+    Activation,
+    Head,
+    HeadLevel,
+    Meaning,
+    Nms,
+    Tensor,
+    activate,
+    decode_boxes,
+    read_map,
+    read_view,
+)
 from tkdnn_ros.models.model import Model, ModelSpec
 from tkdnn_ros.models.onnx_export.families import DFINES, SCORES_BOXES, Family
 from tkdnn_ros.models.onnx_export.identify import named_family
-from tkdnn_ros.models.onnx_export.input_trial import IMAGENET, INPUTS, UNIT, Image, Predictions, best_inputs, with_input
+from tkdnn_ros.models.onnx_export.input_trial import (
+    IMAGENET,
+    INPUTS,
+    UNIT,
+    Image,
+    Predictions,
+    Segmentation,
+    best_inputs,
+    with_input,
+)
 from tkdnn_ros.models.onnx_export.probe import STATE_INPUT
 from tkdnn_ros.models.onnx_export.task_heads import map_problem
 from tkdnn_ros.models.preprocess import Preprocess
@@ -32,7 +53,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_VERSION = 2
+_VERSION = 3
 """Raise it when the same model could get another verdict."""
 _BEST_ROWS = 100
 _ROUNDING = 0.01
@@ -40,6 +61,7 @@ _CONFIDENT = 0.3
 _DUPLICATE_IOU = 0.7
 _FEW_BOXES = 8
 _FIX = "Check the family, or export the model again with its own box decoding and score activation."
+_UNSETTLED = "its input is in doubt, and a trial on the package's photographs does not settle it."
 
 
 @dataclass(frozen=True)
@@ -60,7 +82,7 @@ def checked(model: Model, spec: ModelSpec, cache_dir: Path, is_nms_given: bool) 
     head = model.head
     reading = (head.corners, head.nms, head.score_activation, head.class_ids, head.map, is_nms_given)
     levels = [(level.priors[0].tolist(), level.scores) for level in head.levels]
-    feeding = (model.preprocess, spec.family, spec.has_preprocess, "person" in model.labels)
+    feeding = (model.preprocess, spec.family, model.is_input_known, model.labels)
     subject = repr((_VERSION, model.network.digest, feeding, reading, levels))
     passed = cache_dir / "surveys" / f"{hashlib.sha256(subject.encode()).hexdigest()}.passed"
     try:
@@ -92,7 +114,7 @@ def _examine(model: Model, spec: ModelSpec, is_nms_given: bool) -> _Verdict:
     if problem:
         raise TkdnnError(f"{spec.files['onnx']}: on the package's photographs, {problem}")
     if head.is_dense:
-        return _Verdict()
+        return _Verdict() if model.is_input_known else _find_dense_input(model, graph, spec.files["onnx"])
     _refuse_rounded_scores(graph, head, spec.files["onnx"])
     misses_person = "person" in model.labels and max(each.score.max() for each in predictions) < _CONFIDENT / 3
     return _settle_input(model, graph, spec, misses_person)
@@ -113,7 +135,7 @@ def _settle_input(model: Model, graph: "onnx.ModelProto", spec: ModelSpec, misse
     """The family's input stands, unless there is a reason to doubt it and another one clearly does better."""
     family = named_family(spec.family) if spec.family else None
     blind = "finds nothing in a portrait, though it has the class person. Check its family and preprocess."
-    if spec.has_preprocess or family is None:  # the model file says it, or the export's own metadata
+    if model.is_input_known or family is None:
         if misses_person:  # only once, since an aerial or thermal model is right to
             log.warning("%s %s", spec.files["onnx"], blind)
         return _Verdict()
@@ -130,19 +152,23 @@ def _settle_input(model: Model, graph: "onnx.ModelProto", spec: ModelSpec, misse
     if len(best) == 1:
         found = f"gets {best[0]}: on the package's photographs, that finds clearly more than the input of family"
         return _Verdict(best[0], f"{found} {spec.family}. Check family, or give `preprocess` in a model file.")
-    unknown = (
-        f"{spec.files['onnx']}: its input is in doubt, and a trial on the package's photographs does not settle it."
-    )
+    unknown = f"{spec.files['onnx']}: {_UNSETTLED}"
     if is_other_backbone:
         raise TkdnnError(f"{unknown} Its backbone is not that of {spec.family}, so check family. Or: {STATE_INPUT}")
-    if family is SCORES_BOXES and not best and model.head.class_ids[0] == IGNORED:
-        # A background channel marks the SSDs whose input this family has.
-        return _Verdict(
-            warning=f"does not say its input, so it gets an SSD's, from -1 to 1. If that is wrong: {STATE_INPUT}"
-        )
     if family is SCORES_BOXES or best:
         raise TkdnnError(f"{unknown} {STATE_INPUT}")
     return _Verdict(warning=blind)
+
+
+def _find_dense_input(model: Model, graph: "onnx.ModelProto", path: Path) -> _Verdict:
+    """A map looks plausible under any input, so only the classes of the photographs' subjects can tell."""
+    if model.head.task == "depth":
+        raise TkdnnError(f"{path}: the file does not say how its input is made. {STATE_INPUT}")
+    best = best_inputs(partial(_segment, model, graph), model.preprocess, tuple(INPUTS))
+    if len(best) != 1:
+        raise TkdnnError(f"{path}: {_UNSETTLED} {STATE_INPUT}")
+    found = f"gets {best[0]}: on the package's photographs, that finds clearly more than any other usual input."
+    return _Verdict(best[0], f"{found} To state its input, give `preprocess` in a model file.")
 
 
 def _backbone_input(graph: "onnx.ModelProto", family: Family) -> str | None:
@@ -185,6 +211,26 @@ def _predict(
 ) -> list[Predictions]:
     (level,) = model.head.levels  # each family of exports has one
     return [_decode(outputs, model.head, level) for outputs in _run(model, graph, images, preprocess)]
+
+
+def _segment(
+    model: Model, graph: "onnx.ModelProto", images: Sequence[Image], preprocess: Preprocess
+) -> list[Segmentation]:
+    layout = model.head.map
+    assert layout is not None
+    results = []
+    for outputs in _run(model, graph, images, preprocess):
+        planes = read_map(outputs, layout)
+        if layout.meaning is Meaning.CLASSES:
+            classes = planes[0]
+        elif layout.channels == 1:
+            classes = planes[0] > (0 if layout.meaning is Meaning.LOGITS else 0.5)
+        else:
+            classes = planes.argmax(axis=0)
+        size = (preprocess.width, preprocess.height)
+        class_map = cv2.resize(classes.astype(np.uint8), size, interpolation=cv2.INTER_NEAREST)
+        results.append(Segmentation(class_map.astype(np.uint8), model.labels))
+    return results
 
 
 @np.errstate(all="ignore")

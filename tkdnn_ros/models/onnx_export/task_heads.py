@@ -75,7 +75,7 @@ def _read_table(
 ) -> Head | None:
     first, second = table.shape
     class_ids = tuple(range(classes))
-    is_ultralytics = "task" in export.metadata or family in (YOLOV8, YOLOV10)
+    is_ultralytics = export.is_ultralytics or family in (YOLOV8, YOLOV10)
     is_yolov5 = family is YOLOV5 or (not is_ultralytics and "stride" in export.metadata)
     is_ranked = second == 6 + count and first <= MOST_RANKED_ROWS and not is_yolov5
 
@@ -121,7 +121,7 @@ def _only_points(path: Path, table: OutputStats, classes: int) -> tuple[int, int
 def depth_head(path: Path, export: Export, declared: Mapping[str, Any]) -> Head:
     """`declared` is the model file's `output`. Depth is in metres only where that, or Ultralytics, says so."""
     layout = _layout(path, _chosen(path, export, declared), declared, {1}, "one plane of depth")
-    meaning = _meaning(path, declared, "depth", Meaning.METRES if "task" in export.metadata else Meaning.RELATIVE)
+    meaning = _meaning(path, declared, "depth", Meaning.METRES if export.is_ultralytics else Meaning.RELATIVE)
     layout = replace(layout, meaning=meaning, scale=declared.get("scale", 1.0), offset=declared.get("offset", 0.0))
     return Head((), (), task="depth", map=layout)
 
