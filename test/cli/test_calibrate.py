@@ -9,6 +9,7 @@ from support import deep_toy, toy
 from support.bags import toy_drive, write_bag
 from support.cli import assert_refused, flags, tkdnn
 from support.data import reference_ap
+from support.toy_crops import write_classifier
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.system.files import photographs_dir
@@ -54,6 +55,13 @@ def test_a_bag_serves_and_every_thins_it(tmp_path):
     result = tkdnn("calibrate", deep_toy.write_model(tmp_path), bag, "-o", tmp_path / "s.json", "--every=2", "--json")
     report = json.loads(result.stdout)
     assert report["passed"] and report["calibration_frames"] + report["held_aside_frames"] == 6
+
+
+def test_a_second_model_is_calibrated_on_a_detectors_boxes(images, tmp_path):
+    arguments = (images, "--detector", deep_toy.write_model(tmp_path), "-o", tmp_path / "s.json", "--json")
+    report = json.loads(tkdnn("calibrate", write_classifier(tmp_path), *arguments).stdout)
+    assert report["calibration_frames"] + report["held_aside_frames"] == 12 * 3
+    assert report["passed"] and report["class_match"] > 0.99
 
 
 def test_held_aside_frames_do_not_shape_the_scales(tmp_path):

@@ -1,20 +1,29 @@
 """A second model, which looks at each box: `embed` and `classify`."""
 
+from dataclasses import replace
+
 import cv2
 import numpy as np
 import onnxruntime
 import pytest
 
 from support.toy import LABELS
-from support.toy_crops import CLASSIFIER, PURE, write_colours, write_embedder
-from support.toy_onnx import INPUT, write_export, write_model_file
+from support.toy_crops import CLASSIFIER, PURE, write_classifier, write_colours, write_embedder
+from support.toy_onnx import INPUT, scene, write_export, write_model_file
+from tkdnn_ros import Detector
 from tkdnn_ros.backends.cpu.backend import CpuRunner, preprocess_frame
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.head import read_vectors
 from tkdnn_ros.models.load import load_crop_model, load_model
 from tkdnn_ros.options import Options
+from tkdnn_ros.precision.calibration_file import write_calibration
 from tkdnn_ros.system.files import photographs_dir
+from tkdnn_ros.tools.calibrate import DEFAULT_GOAL
+from tkdnn_ros.tools.calibrate.workflow import calibrate, cut_boxes
+from tkdnn_ros.tools.shared.agreement import vector_agreement
+from tkdnn_ros.tools.shared.samples import generated_frames
+from tkdnn_ros.tools.verify.matrix import Request, _Subject
 
 NAMED = f"task: classify\nlabels: [red, green, blue]\n{INPUT}"
 
@@ -122,6 +131,40 @@ def test_a_second_model_is_no_detector(tmp_path):
     path = write_model_file(write_export(tmp_path, "yolov8"), "preprocess: {resize: centre_crop}")
     with pytest.raises(TkdnnError, match="centre_crop would hide"):
         load_model({"model": path})
+
+
+def test_calibration_measures_the_distance_between_vectors_and_verify_holds_to_it(tmp_path):
+    path = write_embedder(tmp_path)
+    crops = generated_frames(6)
+    result = calibrate(*load(path, "embed"), crops, DEFAULT_GOAL)
+    assert result.agreement.measure == "embedding_match" and 0 < result.agreement.loss < 0.02
+
+    def verified(calibration):
+        write_calibration(tmp_path / "scales.json", calibration)
+        request = Request({"backend": "cpu", "calibration": tmp_path / "scales.json"}, ["int8"], [2], crops)
+        return _Subject(str(path), request).verify("int8")[0]  # `verify` would start a process
+
+    sound = verified(result.calibration)
+    assert sound.status == "pass" and sound.to_json()["vectors"]["embedding_match"] > 0.98
+    clipped = {name: scale / 4 for name, scale in result.calibration.scales.items()}
+    assert "vectors: embedding match is" in verified(replace(result.calibration, scales=clipped)).reason
+
+
+def test_vectors_cost_half_their_distance(tmp_path):
+    embedder = load(write_colours(tmp_path, lines=f"task: embed\n{INPUT}"), "embed")[0].head
+    classifier = load(write_classifier(tmp_path), "classify")[0].head
+    pair = [{"output0": np.float32(values)} for values in ([1, 0, 0], [0.6, 0.4, 0])]
+    assert vector_agreement([pair], classifier).loss == pytest.approx(0.4)
+    assert vector_agreement([pair], embedder).loss == pytest.approx(np.sin(np.arctan2(0.4, 0.6) / 2))
+
+
+def test_boxes_are_cut_from_a_turned_frame_upright(tmp_path):
+    image, squares = scene("rfdetr", ("red", 1, 2))
+    frame = Frame.from_array(np.ascontiguousarray(np.rot90(image)))
+    with Detector(write_export(tmp_path, "rfdetr"), backend="cpu", rotate=90) as detector:
+        [crop] = cut_boxes([frame], detector)
+    left, top, right, bottom = squares.xyxy[0].astype(int)
+    np.testing.assert_array_equal(crop.to_bgr(), image[top:bottom, left:right])
 
 
 @pytest.mark.parametrize(

@@ -87,7 +87,8 @@ def test_only_the_first_convolution_is_rounded_before_its_leaky_relu(tmp_path):
     graph = Quantised(tmp_path)
     assert graph.scale("layer0/leaky").shape == ()
     assert graph.scale("layer2/leaky") is None
-    assert Quantised(tmp_path, float_layers=["layer0/conv"]).scale("layer0/leaky") is None
+    for layer in ("layer0/conv", "layer2/conv"):  # itself, or a reader
+        assert Quantised(tmp_path, float_layers=[layer]).scale("layer0/leaky") is None
 
 
 def test_a_file_with_no_scale_for_that_tensor_leaves_it_in_float(tmp_path):

@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,13 +15,12 @@ from tkdnn_ros.system.terminal import print_json, print_table, progress
 from tkdnn_ros.tools.calibrate import DEFAULT_GOAL, Goal
 
 if TYPE_CHECKING:
+    from tkdnn_ros.frame import Frame
     from tkdnn_ros.tools.calibrate.workflow import CalibrationResult
 
 
-_CALIBRATE_OPTIONS = {
-    *("weights", "labels", "family", "task", "input_size", "model_dir", "threshold", "nms_iou", "classes"),
-    *("rotate", "crop", "tiles", "tile_overlap"),
-}
+_BOX_OPTIONS = {"model_dir", "threshold", "nms_iou", "classes", "rotate", "crop", "tiles", "tile_overlap"}
+_CALIBRATE_OPTIONS = {"weights", "labels", "family", "task", "input_size", *_BOX_OPTIONS}
 _FEW_BOXES = 30
 
 
@@ -86,11 +87,17 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="LOSS",
         type=float,
         help="Keep layers in float until the results differ from FP32's by no more than this. A box costs 1 - IoU, "
-        "or 1 without a partner. Masks, keypoints and maps cost 1 - their likeness. "
+        "or 1 without a partner. Masks, keypoints, maps and vectors cost 1 - their likeness. "
         f"The default is {DEFAULT_GOAL.aim}, eased up to {DEFAULT_GOAL.max_loss} where "
         f"that keeps {DEFAULT_GOAL.int8_share:.0%}% of the arithmetic in INT8.",
     )
     parser.add_argument("--every", metavar="N", type=int, default=1, help="Take each Nth frame of videos and bags.")
+    parser.add_argument(
+        "--detector",
+        metavar="MODEL",
+        help="For a reid_model or a classifier: the model whose boxes it gets. --classes and --threshold choose those. "
+        "Without it, each input image must be one box.",
+    )
     add_cameras(parser)
     add_options(parser, without=set(declared(Options)) - _CALIBRATE_OPTIONS)
 
@@ -99,11 +106,14 @@ def run_calibrate(args: argparse.Namespace) -> int:
     """Make the calibration file that int8 needs, from unlabelled frames. Needs no GPU.
 
     example: tkdnn calibrate yolox_s drive.mp4 night/ -o yolox_s.int8.json
+    example: tkdnn calibrate osnet.yaml drive.mp4 --detector yolox_s --classes person -o osnet.int8.json
     """
+    from tkdnn_ros.detector import Detector
     from tkdnn_ros.models.load import load_model
+    from tkdnn_ros.models.model import ALL_TASKS
     from tkdnn_ros.precision.calibration_file import write_calibration
     from tkdnn_ros.sources import read_frames
-    from tkdnn_ros.tools.calibrate.workflow import calibrate
+    from tkdnn_ros.tools.calibrate.workflow import calibrate, cut_boxes
 
     goal = DEFAULT_GOAL if args.max_loss is None else Goal(args.max_loss, aim=args.max_loss)
     if not 0 < goal.max_loss <= 1:
@@ -111,10 +121,21 @@ def run_calibrate(args: argparse.Namespace) -> int:
     if args.every < 1:
         raise TkdnnError(f"--every cannot be {args.every}: give a whole number from 1.")
     _check_output(args.output)
-    frames = (item.frame for item in read_frames(args.inputs, args.cameras) if item.index % args.every == 0)
-    model, options = load_model(given_options(args))
-    with progress() as report:
-        result = calibrate(model, options, frames, goal, report)
+    frames: Iterator[Frame] = (
+        item.frame for item in read_frames(args.inputs, args.cameras) if item.index % args.every == 0
+    )
+    given = given_options(args)
+    model, options = load_model(given, tasks=ALL_TASKS)
+    if args.detector and not model.head.vector:
+        raise TkdnnError(f"{model.name} looks at whole frames. Leave --detector out.")
+    if model.head.vector and not args.detector:
+        print("Each image is taken for one box. For whole frames, give --detector.", file=sys.stderr)
+    with ExitStack() as stack:
+        if args.detector:
+            of_boxes = {name: value for name, value in given.items() if name in _BOX_OPTIONS}
+            detector = Detector(args.detector, backend="cpu", precision="fp32", **of_boxes)
+            frames = cut_boxes(frames, stack.enter_context(detector))
+        result = calibrate(model, options, frames, goal, stack.enter_context(progress()))
 
     calibration = result.calibration
     agreement = result.agreement
@@ -128,7 +149,7 @@ def run_calibrate(args: argparse.Namespace) -> int:
         print_json({**verdict, **calibration.measured, **details})
     else:
         _print_calibration(result)
-    if agreement.expected < _FEW_BOXES and not agreement.is_of_maps:
+    if agreement.expected < _FEW_BOXES and agreement.is_of_boxes:
         print(f"The loss rests on only {agreement.expected} boxes. Give more frames with objects.", file=sys.stderr)
     if passed:
         print(
@@ -146,12 +167,12 @@ def _print_calibration(result: "CalibrationResult") -> None:
     from tkdnn_ros.tools.shared.agreement import spoken
 
     agreement = result.agreement
-    basis = "the maps" if agreement.is_of_maps else f"{agreement.expected} boxes"
+    basis = f"{agreement.expected} boxes" if agreement.is_of_boxes else f"the {agreement.subject}"
     rows = [
         ("frames", f"{result.calibration_frames} for the scales, {result.held_aside_frames} held aside"),
         ("loss", f"{agreement.loss:.3f} on {basis} ({result.loss_before:.3f} with none kept in float)"),
     ]
-    if not agreement.is_of_maps:
+    if agreement.is_of_boxes:
         rows.append(("recall, precision", f"{agreement.recall:.3f}, {agreement.precision:.3f}"))
         rows.append(("IoU, score drift", f"{agreement.iou:.3f}, {agreement.score_drift:.3f}"))
     if agreement.measure:

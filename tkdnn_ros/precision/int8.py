@@ -117,7 +117,7 @@ def place(graph: onnx.GraphProto, layers: Collection[str], unmeasured: Collectio
             # TensorRT fuses a sum into the convolution just before it, unless Q/DQ stands between them.
             fused = [source for source in node.input if source in convolutions and len(readers[source]) == 1][:1]
             reads[name] = tuple(source for source in node.input if source not in fused)
-        elif node.op_type == "LeakyRelu" and node.input[0] in stems:
+        elif node.op_type == "LeakyRelu" and node.input[0] in stems and only_read_quantised(name):
             reads[name] = (node.input[0],)
         elif moved and features.issuperset(moved) and all(map(only_read_quantised, node.output)):
             reads[name] = moved

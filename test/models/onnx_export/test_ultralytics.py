@@ -5,8 +5,12 @@ import numpy as np
 import pytest
 
 from support.data import coco_images
-from tkdnn_ros import Detector
+from tkdnn_ros import Detector, Frame, Options
+from tkdnn_ros.backends.cpu.backend import CpuRunner, preprocess_frame
+from tkdnn_ros.models.head import read_vectors
+from tkdnn_ros.models.load import load_crop_model
 from tkdnn_ros.perception.oriented import oriented_iou
+from tkdnn_ros.tools.shared.samples import as_crop
 
 pytestmark = pytest.mark.slow
 SIDE = 320
@@ -30,7 +34,9 @@ def seeded(data, tmp_path, monkeypatch):
         """A fresh network's activations fade to nothing, so its batch norms learn from the image."""
         torch.manual_seed(0)
         if changes:
-            ultralytics.utils.YAML.save(config, {**ultralytics.nn.tasks.yaml_model_load(config), **changes})
+            from ultralytics.nn.tasks import yaml_model_load
+
+            ultralytics.utils.YAML.save(config, {**yaml_model_load(config), **changes})
             config = str(tmp_path / config)
         model = (ultralytics.RTDETR if "rtdetr" in config else ultralytics.YOLO)(config)
         for layer in model.model.modules():
@@ -172,3 +178,19 @@ def test_an_export_with_nms_gives_the_plain_ones_boxes(seeded, tmp_path, config,
     plain, cut = results
     assert len(plain) > 0 and cut.class_name == plain.class_name
     np.testing.assert_allclose(cut.xyxy, plain.xyxy, atol=0.01)
+
+
+@pytest.mark.parametrize("settings", [{}, {"dynamic": True}], ids=str)
+def test_a_classifier_gives_ultralytics_probabilities(seeded, tmp_path, settings):
+    """The image's shorter side is the input's, so that only the crop counts, and not the kind of resize."""
+    model = seeded("yolo11n-cls.yaml", nc=5)
+    model.model.model[-1].linear.weight.data *= 100  # or every class would be as likely
+    image = wide_image()[:SIDE]
+    path = model.export(format="onnx", imgsz=SIDE, **settings)
+    [result] = model.predict(image, imgsz=SIDE)
+    ours, options = load_crop_model(path, "classify", Options(backend="cpu", model_dir=tmp_path), max_batch=2)
+    crop = preprocess_frame(as_crop(Frame.from_array(image), ours.preprocess), ours.preprocess)
+    outputs = CpuRunner(ours.network, options).run({ours.input_name: np.stack([crop, crop])})
+    expected = result.probs.data.numpy()
+    assert np.ptp(expected) > 0.1 and ours.network.batchable and ours.labels == tuple(result.names.values())
+    np.testing.assert_allclose(read_vectors(outputs, ours.head), [expected] * 2, atol=1e-4)

@@ -18,7 +18,7 @@ from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 from tkdnn_ros.perception.matching import match_boxes
 from tkdnn_ros.precision.int8 import Histogram, insert_qdq, place
-from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, object_likeness, widened
+from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, object_likeness, vector_agreement, widened
 
 _DIGITS = 5
 
@@ -67,6 +67,38 @@ def _exposing(graph: onnx.ModelProto, tensors: Iterable[str]) -> onnx.ModelProto
     return probe
 
 
+def _quantised(
+    model: Model, graph: onnx.ModelProto, layers: Collection[str], scales: Mapping[str, float]
+) -> _GraphRunner:
+    lowered = deepcopy(graph)
+    placement = place(lowered.graph, layers)
+    insert_qdq(lowered.graph, placement, placement.shared(scales))
+    return _GraphRunner(model, lowered)
+
+
+class CropTrials:
+    """As `Trials`, for a model that embeds or classifies."""
+
+    def __init__(
+        self, model: Model, graph: onnx.ModelProto, scales: Mapping[str, float], crops: Sequence[Frame]
+    ) -> None:
+        self._model = model
+        self._graph = graph
+        self._scales = scales
+        self._crops = crops
+        self._expected = list(map(_GraphRunner(model, graph).run, crops))
+
+    def agreement(self, layers: Collection[str]) -> Agreement:
+        return self._compare(layers, self._scales, len(self._crops))
+
+    def sensitivity(self, layer: str, scales: Mapping[str, float]) -> float:
+        return self._compare([layer], scales, _PROBE_FRAMES).loss ** 2
+
+    def _compare(self, layers: Collection[str], scales: Mapping[str, float], count: int) -> Agreement:
+        found = map(_quantised(self._model, self._graph, layers, scales).run, self._crops[:count])
+        return vector_agreement(list(zip(self._expected[:count], found, strict=True)), self._model.head)
+
+
 class Trials:
     """The quantised model against FP32, on frames that the scales were not taken from."""
 
@@ -85,14 +117,19 @@ class Trials:
         self._nms_config = nms_config
         exact = _GraphRunner(model, graph)
         self._expected = self._results(exact)
-        self.finds_something = any(_finds_something(each, nms_config) for each in self._expected)
+        if not any(_finds_something(each, nms_config) for each in self._expected):
+            other_fix = "" if model.head.is_dense else ", or a lower --threshold"
+            raise TkdnnError(
+                f"{model.name} finds nothing in the {len(frames)} frames held aside, so INT8's loss cannot be "
+                f"measured. Give frames that show its objects{other_fix}."
+            )
         richest = sorted(range(len(frames)), key=lambda index: -_class_count(self._expected[index]))
         self._probes = [(frames[index], _probe_frame(frames[index], model)) for index in richest[:_PROBE_FRAMES]]
         self._probe_expected = self._candidates(exact)
 
     def agreement(self, layers: Collection[str]) -> Agreement:
         """With these layers in INT8, on the very graph that lowering makes."""
-        found = self._results(self._quantised(layers, self._scales))
+        found = self._results(_quantised(self._model, self._graph, layers, self._scales))
         return measure_agreement(list(zip(self._expected, found, strict=True)), self._nms_config)
 
     def sensitivity(self, layer: str, scales: Mapping[str, float]) -> float:
@@ -100,7 +137,8 @@ class Trials:
 
         Candidates are compared before NMS, whose sudden choices would drown the effect of one layer.
         """
-        pairs = list(zip(self._probe_expected, self._candidates(self._quantised([layer], scales)), strict=True))
+        runner = _quantised(self._model, self._graph, [layer], scales)
+        pairs = list(zip(self._probe_expected, self._candidates(runner), strict=True))
         if self._model.head.is_dense:
             return measure_agreement(pairs, self._nms_config).loss ** 2
         total = 0.0
@@ -114,12 +152,6 @@ class Trials:
             for scores in (expected.score[matches.missed], found.score[matches.extra]):
                 total += float(((scores - floor) ** 2).sum())
         return total
-
-    def _quantised(self, layers: Collection[str], scales: Mapping[str, float]) -> _GraphRunner:
-        graph = deepcopy(self._graph)
-        placement = place(graph.graph, layers)
-        insert_qdq(graph.graph, placement, placement.shared(scales))
-        return _GraphRunner(self._model, graph)
 
     def _results(self, runner: _GraphRunner) -> list[Detections]:
         return [postprocess(runner.run(frame), self._model, widened(self._nms_config), frame) for frame in self._frames]

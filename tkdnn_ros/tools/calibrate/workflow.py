@@ -6,19 +6,20 @@ from dataclasses import dataclass
 import onnx
 
 from tkdnn_ros.backends.inference_config import InferenceConfig
+from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.images.view import WHOLE_FRAME
+from tkdnn_ros.images.view import WHOLE_FRAME, View
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 from tkdnn_ros.precision.calibration_file import Calibration
 from tkdnn_ros.precision.half import multiplications
 from tkdnn_ros.precision.int8 import place, quantisable_graph, quantisable_layers
 from tkdnn_ros.tools.calibrate import Goal
-from tkdnn_ros.tools.calibrate.trials import Observer, Trials
+from tkdnn_ros.tools.calibrate.trials import CropTrials, Observer, Trials
 from tkdnn_ros.tools.shared.agreement import Agreement
 from tkdnn_ros.tools.shared.reports import ProgressCallback
-from tkdnn_ros.tools.shared.samples import Reservoir
+from tkdnn_ros.tools.shared.samples import Reservoir, as_crop
 
 _MOST_HELD_ASIDE = 32
 _HELD_ASIDE_SHARE = 3
@@ -49,7 +50,7 @@ def calibrate(
         model: From `load_model`.
         options: From `load_model`. Their threshold, classes, crop, rotation and tiles apply, as in detection.
         frames: Unlabelled frames like those that the robot will see. They are read once, and up to 32 are held
-            aside to measure the loss on.
+            aside to measure the loss on. For a model that embeds or classifies, each is one box: see `cut_boxes`.
         goal: How much may be lost against FP32.
         report: Gets a step's name, how much of it is done, and its total if that is known.
 
@@ -65,19 +66,16 @@ def calibrate(
         result = calibrate(model, options, frames, DEFAULT_GOAL)  # from tkdnn_ros.tools.calibrate
         print(result.agreement.loss, result.calibration.float_layers)
     """
-    inference_config = InferenceConfig(model, options)
-    nms_config = inference_config.nms_config
     graph, layers, observer = _prepare(model)
-    held, seen = _observe(observer, _as_seen(frames, inference_config), report)
+    held, seen = _observe(observer, _as_seen(frames, model, options), report)
     scales = observer.scales()
     del observer
 
-    trials = Trials(model, graph, scales, held, nms_config)
-    if not trials.finds_something:
-        raise TkdnnError(
-            f"{model.name} finds nothing in the {len(held)} frames held aside, so INT8's loss cannot be measured. "
-            f"Give frames that show its objects{'' if model.head.is_dense else ', or a lower --threshold'}."
-        )
+    trials: Trials | CropTrials
+    if model.head.vector:
+        trials = CropTrials(model, graph, scales, held)
+    else:
+        trials = Trials(model, graph, scales, held, InferenceConfig(model, options).nms_config)
     work = multiplications(graph, model.network.inputs)
 
     def share_of(chosen: Iterable[str]) -> float:
@@ -97,7 +95,7 @@ def calibrate(
         "input_size": f"{model.preprocess.width}x{model.preprocess.height}",
         "calibration_frames": seen - len(held),
         "held_aside_frames": len(held),
-        "threshold": nms_config.threshold,
+        "threshold": options.threshold,
         "int8_share": round(share, 4),
         **{name: round(value, 4) for name, value in agreement.to_json().items()},
     }
@@ -114,8 +112,22 @@ def scales_only(model: Model, frames: Iterable[Frame]) -> Calibration:
     return Calibration(model.name, model.network.digest, observer.scales(), preprocess=model.preprocess.recipe())
 
 
-def _as_seen(frames: Iterable[Frame], inference_config: InferenceConfig) -> Iterator[Frame]:
+def cut_boxes(frames: Iterable[Frame], detector: Detector) -> Iterator[Frame]:
+    """Each box that the detector finds, as an upright image of its own: what a second model is calibrated on."""
+    for frame, found in detector.stream(frames, lambda frame: frame):
+        pixels = frame.to_bgr()
+        for left, top, right, bottom in found.xyxy.round().astype(int).tolist():
+            if right > left and bottom > top:
+                view = View((left, top, right - left, bottom - top), detector.options.rotate)
+                yield Frame.from_array(view.of(pixels))
+
+
+def _as_seen(frames: Iterable[Frame], model: Model, options: Options) -> Iterator[Frame]:
     """Each view of each frame, as an image of its own."""
+    if model.head.vector:
+        yield from (as_crop(frame, model.preprocess) for frame in frames)
+        return
+    inference_config = InferenceConfig(model, options)
     for frame in frames:
         views = inference_config.views(frame)
         if views == [WHOLE_FRAME]:
@@ -156,7 +168,7 @@ def _observe(observer: Observer, frames: Iterable[Frame], report: ProgressCallba
 
 
 def _by_sensitivity(
-    trials: Trials,
+    trials: Trials | CropTrials,
     layers: Sequence[str],
     scales: Mapping[str, float],
     work: Mapping[str, int],
@@ -172,7 +184,7 @@ def _by_sensitivity(
 
 
 def _fewest_float_layers(
-    trials: Trials,
+    trials: Trials | CropTrials,
     ranking: Sequence[str],
     before: Agreement,
     goal: Goal,

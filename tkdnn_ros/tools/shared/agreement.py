@@ -1,6 +1,6 @@
 """How well one run's results agree with a reference's.
 
-Each measure of masks, keypoints or maps runs from 0 to 1, as the IoU of boxes does.
+Each measure of masks, keypoints, maps or vectors runs from 0 to 1, as the IoU of boxes does.
 """
 
 from collections.abc import Sequence
@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.interface import NmsConfig
+from tkdnn_ros.backends.interface import NmsConfig, Tensors
 from tkdnn_ros.detections import NO_CLASS, Detections
 from tkdnn_ros.images.masks import Patch
+from tkdnn_ros.models.head import Head, read_vectors
 from tkdnn_ros.options import MAX_DETECTIONS
 from tkdnn_ros.perception.matching import match_boxes
 
@@ -34,8 +35,12 @@ class Agreement:
     measure: str = ""
     """What `likeness` is, for a model that gives more than boxes: see `_measure_for`."""
     likeness: float = 1.0
-    is_of_maps: bool = False
-    """Whether class maps or depth were compared. Then there are no boxes, and the score is the confidence."""
+    subject: str = "boxes"
+    """What was compared: `boxes`, a `map` of classes or depth, whose score is the confidence, or `vectors`."""
+
+    @property
+    def is_of_boxes(self) -> bool:
+        return self.subject == "boxes"
 
     @property
     def recall(self) -> float:
@@ -54,7 +59,7 @@ class Agreement:
         return 1 - min(self.iou, self.likeness) * matched
 
     def to_json(self) -> dict[str, float]:
-        of_boxes = () if self.is_of_maps else ("expected", "reported", "recall", "precision", "iou")
+        of_boxes = ("expected", "reported", "recall", "precision", "iou") if self.is_of_boxes else ()
         figures = {name: getattr(self, name) for name in (*of_boxes, "score_drift", "loss")}
         return figures | ({self.measure: self.likeness} if self.measure else {})
 
@@ -109,7 +114,20 @@ def _of_maps(frames: Sequence[tuple[Detections, Detections]]) -> Agreement:
         if first.depth is not None and second.depth is not None:
             ratios.append(depth_ratio(first.depth, second.depth))
     likeness = class_iou(np.sum(counts, axis=0)) if counts else float(np.mean(ratios))
-    return Agreement(0, 0, 0, 0, 1.0, float(np.mean(drifts or [0])), _measure_for(frames[0][0]), likeness, True)
+    return Agreement(0, 0, 0, 0, 1.0, float(np.mean(drifts or [0])), _measure_for(frames[0][0]), likeness, "map")
+
+
+def vector_agreement(pairs: Sequence[tuple[Tensors, Tensors]], head: Head) -> Agreement:
+    """Compares each crop's reference and candidate outputs, of a model that embeds or classifies.
+
+    The likeness is 1 less half their distance: the straight one between embeddings, or the summed one of probabilities.
+    """
+    expected = np.concatenate([read_vectors(reference, head) for reference, _ in pairs])
+    found = np.concatenate([read_vectors(candidate, head) for _, candidate in pairs])
+    is_embedding = head.task == "embed"
+    distances = np.linalg.norm(found - expected, ord=2 if is_embedding else 1, axis=1)
+    likeness = 1 - float(np.minimum(distances / 2, 1).mean())
+    return Agreement(0, 0, 0, 0, 1.0, 0.0, "embedding_match" if is_embedding else "class_match", likeness, "vectors")
 
 
 def _measure_for(result: Detections) -> str:

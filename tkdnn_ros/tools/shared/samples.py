@@ -7,6 +7,8 @@ import cv2
 import numpy as np
 
 from tkdnn_ros.frame import Frame, Pixels
+from tkdnn_ros.images.view import View
+from tkdnn_ros.models.preprocess import Preprocess
 
 T = TypeVar("T")
 
@@ -34,6 +36,12 @@ class Reservoir(Generic[T]):
         if (place := self._random.randrange(self.offered)) < self._size:
             item, self.items[place] = self.items[place], item
         return item
+
+
+def as_crop(image: Frame, preprocess: Preprocess) -> Frame:
+    """What a model that embeds or classifies gets of a box that is this whole image."""
+    region = preprocess.region(0, 0, image.width, image.height)
+    return Frame.from_array(np.ascontiguousarray(View(region).of(image.to_bgr())))
 
 
 def sample_image(seed: int, width: int = 1920, height: int = 1080) -> Pixels:

@@ -25,8 +25,9 @@ from tkdnn_ros.models.exported import ExportedTensors
 from tkdnn_ros.models.head import IGNORED, Activation, Head, Nms
 from tkdnn_ros.models.model import Model, Network
 from tkdnn_ros.options import Options
-from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, spoken, widened
+from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, spoken, vector_agreement, widened
 from tkdnn_ros.tools.shared.reports import Case
+from tkdnn_ros.tools.shared.samples import as_crop
 
 _BEST_FEW = 10
 _LOWEST_THRESHOLD = 0.01
@@ -86,7 +87,7 @@ class VerifyResult:
         plain = ("model", "precision", "batch", "status", "reason", "notes", "tensor_error", "batch_error", "engine_ms")
         agreement: dict[str, Any] = {"boxes": None}
         if self.agreement:
-            agreement["map" if self.agreement.is_of_maps else "boxes"] = self.agreement.to_json()
+            agreement[self.agreement.subject] = self.agreement.to_json()
         return {**{name: getattr(self, name) for name in plain}, **agreement, "identity": self.identity}
 
     def to_junit(self) -> Case:
@@ -175,6 +176,14 @@ def model_reference(model: Model, options: Options, frames: Sequence[Frame], mea
     )
 
 
+def crop_reference(model: Model, crops: Sequence[Frame]) -> Reference:
+    """The reference of a model that embeds or classifies. Each image stands for a box."""
+    preprocess = model.preprocess
+    inputs = (preprocess_frame(as_crop(crop, preprocess), preprocess) for crop in crops)
+    reference = _run_reference(model.network, [{model.input_name: each} for each in inputs])
+    return replace(reference, head=model.head)
+
+
 def _run_reference(network: Network, inputs: list[Tensors]) -> Reference:
     graph = network.make_graph()
     ranks_rows = has_ranked_rows(graph)
@@ -234,10 +243,10 @@ def _check_results(result: VerifyResult, backend: Backend, reference: Reference)
         pairs += zip([reference.results[sample] for sample in batch], found, strict=True)
     agreement = measure_agreement(pairs, reference.nms_config)
     limits = TOLERANCES[result.precision]
-    subject = "map" if agreement.is_of_maps else "boxes"
+    subject = agreement.subject
     if dropped := sum(found.non_finite for _, found in pairs):
         result.failures.append(f"{subject}: {dropped} predictions are NaN or infinite")
-    if not agreement.expected and not agreement.reported and not agreement.is_of_maps:
+    if not agreement.expected and not agreement.reported and agreement.is_of_boxes:
         result.notes.append("no boxes to compare: give --images that show objects")
         return
     result.agreement = agreement
@@ -251,12 +260,16 @@ def _check_results(result: VerifyResult, backend: Backend, reference: Reference)
         result.failures.append(f"boxes: {agreement.extra} of {agreement.reported} are not in the reference")
     if agreement.iou < limits.iou:
         result.failures.append(f"boxes: mean IoU is {agreement.iou:.3f} (limit {limits.iou:g})")
-    if agreement.likeness < limits.iou:
-        result.failures.append(
-            f"{subject}: {spoken(agreement.measure)} is {agreement.likeness:.3f} (limit {limits.iou:g})"
-        )
+    _check_likeness(result, agreement)
     if agreement.score_drift > limits.score_drift:
         result.failures.append(f"{subject}: scores drift by {agreement.score_drift:.3g} (limit {limits.score_drift:g})")
+
+
+def _check_likeness(result: VerifyResult, agreement: Agreement) -> None:
+    limit = TOLERANCES[result.precision].iou
+    if agreement.likeness < limit:
+        measure = spoken(agreement.measure)
+        result.failures.append(f"{agreement.subject}: {measure} is {agreement.likeness:.3f} (limit {limit:g})")
 
 
 def _check_exported(result: VerifyResult, runner: Runner, reference: Reference) -> None:
@@ -272,13 +285,16 @@ def _check_exported(result: VerifyResult, runner: Runner, reference: Reference) 
 
 
 def run_checks(results: Sequence[VerifyResult], runner: Runner, backend: Backend | None, reference: Reference) -> None:
-    """Fills in the results of one engine. Without a backend, only tensors are compared."""
+    """Fills in the results of one engine. Without a backend, only tensors and vectors are compared."""
     singles = [run_batch(runner, [sample])[0] for sample in reference.inputs]
     for result in results:
         result.identity = runner.identity
         _check_tensors(result, runner, reference, singles)
         if backend is not None:
             _check_results(result, backend, reference)
+        elif reference.head and reference.head.vector:
+            result.agreement = vector_agreement(list(zip(reference.outputs, singles, strict=True)), reference.head)
+            _check_likeness(result, result.agreement)
         if reference.exported:
             _check_exported(result, runner, reference)
         if runner.identity["backend"] != "cpu":  # which only simulates INT8

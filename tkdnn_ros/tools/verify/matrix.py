@@ -15,7 +15,7 @@ from tkdnn_ros.backends.choose import open_backend, open_runner
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.models.model import Model
+from tkdnn_ros.models.model import ALL_TASKS, Model
 from tkdnn_ros.models.onnx_export.identify import NoDetectorError
 from tkdnn_ros.models.onnx_export.load import load_network
 from tkdnn_ros.models.package_path import resolve_path
@@ -25,7 +25,14 @@ from tkdnn_ros.system.processes import ChildDiedError, Worker
 from tkdnn_ros.tools.calibrate.workflow import scales_only
 from tkdnn_ros.tools.shared.random_weights import with_random_weights
 from tkdnn_ros.tools.shared.samples import generated_frames
-from tkdnn_ros.tools.verify.checks import Reference, VerifyResult, model_reference, network_reference, run_checks
+from tkdnn_ros.tools.verify.checks import (
+    Reference,
+    VerifyResult,
+    crop_reference,
+    model_reference,
+    network_reference,
+    run_checks,
+)
 
 log = logging.getLogger("tkdnn_ros")
 
@@ -54,7 +61,8 @@ class _Subject:
         self._model: Model | None = None
         given = {**request.options, "model": name}
         try:
-            self._model, self._options = load_model(with_random_weights(given) if request.random_weights else given)
+            chosen = with_random_weights(given) if request.random_weights else given
+            self._model, self._options = load_model(chosen, tasks=ALL_TASKS)
             self._network = self._model.network
         except NoDetectorError:
             if not name.lower().endswith(".onnx"):
@@ -80,13 +88,17 @@ class _Subject:
         if self._model is None:
             return network_reference(self._network, count)
         frames = [*request.frames, *generated_frames(count - len(request.frames))]
+        if self._model.head.vector:
+            return crop_reference(self._model, frames)
         return model_reference(self._model, self._options, frames, meaningful=not request.random_weights)
 
     def _check(self, results: list[VerifyResult], options: Options) -> str:
         """Returns what it had to leave out."""
         reference = self._reference
         omission = "the network has no detector's head, so only tensors and batching count"
-        if self._model is not None:
+        if self._model is not None and self._model.head.vector:
+            omission = ""
+        elif self._model is not None:
             if options.precision != "int8" or not self._request.random_weights:
                 with closing(open_backend(self._model, options)) as backend:
                     run_checks(results, backend.runner, backend, reference)
