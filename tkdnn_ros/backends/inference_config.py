@@ -14,10 +14,10 @@ from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.view import IgnoreMask, View
 from tkdnn_ros.models.model import Model
-from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import MAX_DETECTIONS, Options
 from tkdnn_ros.perception.objects import UNKNOWN_NAME
 from tkdnn_ros.perception.tiles import merge_maps, merge_tiles
+from tkdnn_ros.system.files import resolve_path
 
 _NEAR_MISS_FLOOR = 0.01
 _MOST_TO_MERGE = 2000  # merging is quadratic

@@ -45,7 +45,14 @@ def run_doctor(args: argparse.Namespace) -> int:
 
 def add_selftest_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("-o", "--output", metavar="FILE", type=Path, default="tkdnn-selftest.txt", help="Default %(default)s.")
+    add(
+        "-o",
+        "--output",
+        metavar="FILE",
+        type=Path,
+        default="tkdnn-selftest.txt",
+        help="The report (default %(default)s).",
+    )
     add_options(parser, without=declared(Options).keys() - _SELFTEST_OPTIONS)
 
 

@@ -34,7 +34,7 @@ def run_models(args: argparse.Namespace) -> int:
     example: tkdnn models --model-dir /opt/robot/models
     """
     from tkdnn_ros.models.model_file import list_zoo
-    from tkdnn_ros.models.package_path import resolve_path
+    from tkdnn_ros.system.files import resolve_path
 
     model_dir = resolve_path(parse_options(Options, given_options(args)).model_dir)
     entries = list_zoo(model_dir)

@@ -18,9 +18,9 @@ from tkdnn_ros.models.model import CROP_TASKS, Model, ModelSpec, check_task
 from tkdnn_ros.models.model_file import ModelFile, read_model_file, zoo_files
 from tkdnn_ros.models.onnx_export.load import load_onnx
 from tkdnn_ros.models.onnx_export.plausibility import checked
-from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.ssd import load_ssd
 from tkdnn_ros.options import TASKS, Options, parse_options, view_count
+from tkdnn_ros.system.files import resolve_path
 
 _WEIGHTS_OF = {
     "darknet": "a .weights file, or tkDNN's exported layers/ folder",

@@ -19,7 +19,6 @@ from tkdnn_ros.messages.cdr import CdrWriter
 from tkdnn_ros.messages.geometry import MAX_COEFFICIENTS, encode_camera_info
 from tkdnn_ros.messages.results import Header, encode_image
 from tkdnn_ros.messages.topics import CAMERA_INFO, COMPRESSED_IMAGE, IMAGE
-from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.node.rclpy_internals import advertise, message_class, publish_serialized
 from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
@@ -27,6 +26,7 @@ from tkdnn_ros.pipeline.geometry_topics import GeometryTopic
 from tkdnn_ros.pipeline.settings import PipelineConfig
 from tkdnn_ros.pipeline.stats import CameraStats
 from tkdnn_ros.sources import FrameSource, InputFrame, SourceContext
+from tkdnn_ros.system.files import resolve_path
 from tkdnn_ros.system.yaml_files import read_yaml
 
 _DEPTH = 5

@@ -27,7 +27,7 @@ from tkdnn_ros.options.kinds import NAMES
 from tkdnn_ros.pipeline.geometry_topics import GeometryTopic
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.playback.messages import geometry_topics, playback_messages
-from tkdnn_ros.system.files import Staging
+from tkdnn_ros.system.files import Staging, ros_package_dir
 from tkdnn_ros.system.params_file import read_parameters
 from tkdnn_ros.system.processes import interruptible
 from tkdnn_ros.system.terminal import guarded_output
@@ -198,7 +198,7 @@ def _play_with_ros2_bag(
 
 def why_not_ros2_bag(bag: Bag, rate: float, cameras: Sequence[Camera] = ()) -> str:
     """Why `ros2 bag play` cannot play these cameras of the bag. Empty if it can."""
-    if not (shutil.which("ros2") and _is_installed("ros2bag")):
+    if not (shutil.which("ros2") and ros_package_dir("ros2bag")):
         return "ros2 bag is not installed"
     if not rate:
         return "ros2 bag cannot play in step with the detector"
@@ -209,7 +209,7 @@ def why_not_ros2_bag(bag: Bag, rate: float, cameras: Sequence[Camera] = ()) -> s
     ):
         return "ros2 bag cannot decode video for the detector"
     plugin = _PLUGINS.get(Path(bag.files[0].name.removesuffix(".zstd")).suffix, "a storage plugin")
-    if not _is_installed(plugin):
+    if not ros_package_dir(plugin):
         return f"{plugin} is not installed"
     if bag.metadata.version > 8 and os.environ.get("ROS_DISTRO") == "humble":
         return "Humble's ros2 bag cannot read a later release's bags"
@@ -226,11 +226,6 @@ def _ros2_bag_command(bag: Bag, topics: Mapping[str, str], rate: float) -> list[
         *("--topics", *topics),
         *(("--remap", *remappings) if remappings else ()),
     ]
-
-
-def _is_installed(package: str) -> bool:
-    prefixes = filter(None, os.environ.get("AMENT_PREFIX_PATH", "").split(os.pathsep))
-    return any(Path(prefix, "share/ament_index/resource_index/packages", package).exists() for prefix in prefixes)
 
 
 if __name__ == "__main__":

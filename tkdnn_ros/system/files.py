@@ -1,4 +1,4 @@
-"""Files: reading users' text and lists of images, finding the package's own, and writing outputs.
+"""Files: reading users' text and lists of images, finding this and other packages' own, and writing outputs.
 
 No reader ever sees half of an output: `replacing` writes a single file, and `Staging` several that appear together.
 """
@@ -88,6 +88,30 @@ def share_dir() -> Path:
         if (folder / "package.xml").is_file():
             return folder
     raise TkdnnError(f"share/tkdnn_ros is in no folder above {package}. Install tkdnn_ros again.")
+
+
+def ros_package_dir(package: str) -> Path | None:
+    """An installed ROS package's share folder. It reads the ament index, and imports nothing of ROS."""
+    for prefix in filter(None, os.environ.get("AMENT_PREFIX_PATH", "").split(os.pathsep)):
+        if Path(prefix, "share/ament_index/resource_index/packages", package).is_file():
+            return Path(prefix, "share", package)
+    return None
+
+
+def resolve_path(written: str | Path, folder: Path | None = None) -> Path:
+    """A `package://` URL as a path. Any other path is taken from `folder`, or else from the working directory."""
+    path = Path(written).expanduser()
+    if path.parts[:1] != ("package:",):
+        return folder / path if folder else path
+    package, *inside = path.parts[1:] or ("",)
+    if share := ros_package_dir(package):
+        return share.joinpath(*inside)
+    if package == "tkdnn_ros":
+        return share_dir().joinpath(*inside)
+    raise TkdnnError(
+        f"package://{'/'.join(path.parts[1:])}: the package {package!r} is not on AMENT_PREFIX_PATH. "
+        "Build it, and source its workspace's install/setup.bash."
+    )
 
 
 def package_version() -> str:

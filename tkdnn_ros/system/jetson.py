@@ -14,7 +14,7 @@ from statistics import fmean
 
 _GPU_NODES = ("gpu", "ga10b", "gb10b")
 _THOR_GPU_CLOCK = "gpu-gpc-0"
-_INPUT_RAIL = "VDD_IN"
+_INPUT_RAIL = "VDD_IN"  # the module's power on Orin Nano and NX; on AGX Orin and Thor it is the sum of the rails
 _RAILS_FED_BY_OTHERS = ("VDDQ_VDD2_1V8AO",)
 _COLDEST_REAL_C = -100  # a sensor that is switched off reads -256
 

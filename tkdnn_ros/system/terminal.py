@@ -17,7 +17,11 @@ from tkdnn_ros.errors import printable
 
 def print_json(data: Any) -> None:
     """One line of strict JSON, in which NaN and infinity are null."""
-    print(json.dumps(_finite(data), default=str, allow_nan=False))
+    try:
+        line = json.dumps(data, default=str, allow_nan=False)
+    except ValueError:  # rare, and looking for them costs more than the rest
+        line = json.dumps(_finite(data), default=str, allow_nan=False)
+    print(line)
 
 
 def print_boxes(boxes: Iterable[dict[str, Any]], remarks: Iterable[str] = ()) -> None:

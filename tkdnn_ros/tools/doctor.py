@@ -14,9 +14,8 @@ from pathlib import Path
 from subprocess import PIPE
 from typing import Literal
 
-from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.options import Options
-from tkdnn_ros.system.files import package_version
+from tkdnn_ros.system.files import package_version, resolve_path
 from tkdnn_ros.system.gstreamer import INSTALL_GSTREAMER
 from tkdnn_ros.system.jetson import BoardState, board_warnings, is_jetson, read_board
 from tkdnn_ros.system.onnx_runtime import onnxruntime_fix, onnxruntime_problem

@@ -22,10 +22,9 @@ from tkdnn_ros.models.darknet.graph import INPUT_NAME, darknet_head, to_onnx
 from tkdnn_ros.models.darknet.layers import Architecture, Shortcut, Yolo
 from tkdnn_ros.models.darknet.weights import ConvolutionWeights, Weights, seeded_weights, write_weights
 from tkdnn_ros.models.load import darknet_architecture, locate
-from tkdnn_ros.models.package_path import resolve_path
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.options import Options, parse_options
-from tkdnn_ros.system.files import replacing
+from tkdnn_ros.system.files import replacing, resolve_path
 from tkdnn_ros.system.onnx_runtime import import_onnxruntime, session_options
 from tkdnn_ros.tools.shared.samples import sample_image
 
