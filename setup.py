@@ -38,6 +38,7 @@ setup(
         "jinja2",
         "mcap>=1.2",
         "matplotlib",
+        "ml_dtypes!=0.7.0",  # onnx imports it, and this release takes 0.7 s to load
         "numba>=0.59",
         "numpy>=1.21",
         "onnx>=1.16",

@@ -9,6 +9,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 from threading import Event
@@ -18,7 +19,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from tkdnn_ros.errors import BadFrameError, TkdnnError
-from tkdnn_ros.frame import ENCODINGS, Frame, Pixels, check_size
+from tkdnn_ros.frame import BT601, ENCODINGS, Frame, Pixels, YuvMatrix, check_size
 from tkdnn_ros.messages.cameras import Camera, CompressedImage
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.options import NodeOptions
@@ -67,6 +68,12 @@ _CHEAPEST_FIRST = (f"{_RAW},format={{{_COLOUR_FORMATS}}}", _BAYER, _JPEG, _RAW, 
 _USUAL_SIZES = (",width=[1,1920],height=[1,1200]", "")
 _USUAL_RATES = (",framerate=[24/1,31/1]", ",framerate=[24/1,1000/1]", "")
 _FROM_JETSON_MEMORY = "nvvidconv ! video/x-raw,format=BGRx"
+
+_FULL_RANGE = "1"
+_NAMED_COLORIMETRIES = {"bt709": "2:3", "smpte240m": "2:5", "bt2020": "2:6", "bt2100": "2:6"}
+_RED_AND_BLUE_SHARES = {"3": (0.2126, 0.0722), "5": (0.212, 0.087), "6": (0.2627, 0.0593)}
+"""By GStreamer's number for the matrix."""
+_BT601_SHARES = (0.299, 0.114)
 
 _NOT_FOUND = "resource-3"
 _NO_DECODER = ("no_decoder", f"Install the decoder: {INSTALL_GSTREAMER}")
@@ -392,11 +399,13 @@ class SampleReader:
         step = _padded_row(width, encoding)
         size = int(step * height * ENCODINGS[encoding].plane_ratio)
         copier = VideoCopier(caps, target)
+        matrix = _matrix_of(fields.get("colorimetry", "")) if encoding == "nv12" else BT601
 
         def read(sample: Sample) -> Frame:
             memory = self._memory(size)
             copier.copy(sample, memory)
-            return Frame.from_buffer(memory, width, height, step, encoding)
+            frame = Frame.from_buffer(memory, width, height, step, encoding)
+            return frame if matrix == BT601 else replace(frame, matrix=matrix)
 
         return read
 
@@ -407,6 +416,16 @@ class SampleReader:
         sample.copy_to(memory)
         step = _padded_row(width, encoding) if sample.size % height else sample.size // height
         return Frame.from_buffer(memory, width, height, step, encoding, big_endian=name.endswith("be"))
+
+
+def _matrix_of(colorimetry: str) -> YuvMatrix:
+    """`colorimetry` is a name such as `bt709`, or the numbers RANGE:MATRIX:TRANSFER:PRIMARIES."""
+    numbers = _NAMED_COLORIMETRIES.get(colorimetry.partition("-")[0], colorimetry).split(":")
+    is_full_range = numbers[0] == _FULL_RANGE
+    shares = _RED_AND_BLUE_SHARES.get(numbers[1]) if len(numbers) > 1 else None
+    if shares is None and not is_full_range:
+        return BT601
+    return YuvMatrix.of(*(shares or _BT601_SHARES), is_full_range)
 
 
 def _padded_row(width: int, encoding: str) -> int:

@@ -13,7 +13,7 @@ from rclpy.publisher import Publisher
 
 from tkdnn_ros.capture import CameraSource, SourceError
 from tkdnn_ros.errors import BadFrameError, TkdnnError
-from tkdnn_ros.frame import Frame
+from tkdnn_ros.frame import ENCODINGS, Frame
 from tkdnn_ros.messages.cameras import Camera, CompressedImage
 from tkdnn_ros.messages.cdr import CdrWriter
 from tkdnn_ros.messages.geometry import MAX_COEFFICIENTS, encode_camera_info
@@ -172,8 +172,10 @@ def _encode_jpeg(image: CompressedImage) -> bytes:
 
 
 def _encode_frame(header: Header, frame: Frame) -> bytes:
-    """A `sensor_msgs/Image` with the very bytes that the detector reads, so that a recording gives the same boxes."""
-    if type(frame) is not Frame:  # a JPEG that was decoded on the GPU, or at a smaller size
+    """A `sensor_msgs/Image` with the very colours that the detector sees, so that a recording gives the same boxes."""
+    # rviz and cv_bridge of Humble do not know NV12, and no message can name its colour matrix.
+    is_planar = ENCODINGS[frame.encoding].plane_ratio > 1
+    if is_planar or type(frame) is not Frame:  # or a JPEG that was decoded on the GPU, or at a smaller size
         return encode_image(header, frame.to_bgr(), "bgr8")
     writer = CdrWriter()
     writer.raw(header.encode(), 4)

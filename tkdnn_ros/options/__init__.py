@@ -157,7 +157,9 @@ class Options:
     )
     reid_classes: tuple[str, ...] = _option(("person",), NAMES, "The classes that reid_model tells apart.")
     classifier: str | None = _option(
-        None, TEXT, "A model of task classify, which gives each track an attribute. It implies track."
+        None,
+        TEXT,
+        "A model of task classify, which gives each track an attribute. It implies track, except for image files.",
     )
     classifier_classes: tuple[str, ...] = _option((), NAMES, "The classes that the classifier sees; empty for all.")
 
