@@ -145,9 +145,11 @@ class Detector:
         with ExitStack() as parts:
             self._backend = open_backend(model, options, cancel)
             parts.callback(self._backend.close)
-            self.second_models = {
-                name: parts.enter_context(CropModel.from_model(*loaded, cancel)) for name, loaded in to_open.items()
-            }
+            self.second_models: dict[str, CropModel] = {}
+            """By the name of their option."""
+            for name, (second, own) in to_open.items():
+                chosen = replace(own, backend=self._backend.runner.identity["backend"])
+                self.second_models[name] = parts.enter_context(CropModel.from_model(second, chosen, cancel))
             self._parts = parts.pop_all()
         self.reid = self.second_models.get("reid_model")
         self.classifier = self.second_models.get("classifier")

@@ -211,3 +211,21 @@ def test_the_node_gives_the_same_and_a_reload_brings_and_takes_second_models(toy
         assert of_message(camera.detect(film()[-1], stamp_ns(13))) == [
             (*box[:2], None, None) for box in from_python[-1]
         ]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("memory", ["ordinary", "pinned", "cupy"])
+def test_on_a_gpu_no_frame_is_uploaded_twice_or_kept(toy_model, options, from_python, gpu_options, memory):
+    with Detector(toy_model, max_batch=2, **options | gpu_options) as detector:
+        if memory == "cupy":
+            buffer = pytest.importorskip("cupy").zeros((240, 320, 3), np.uint8)
+        else:
+            buffer = detector.pinned_buffer(240, 320, 3) if memory == "pinned" else np.zeros((240, 320, 3), np.uint8)
+        tracker = StreamTracker(detector)
+        for index, (image, expected) in enumerate(zip(film(), from_python, strict=True)):
+            buffer.set(image) if memory == "cupy" else np.copyto(buffer, image)
+            (found,) = tracker.update([buffer], stamp_ns(index) / 1e9)
+            buffer.fill(0)
+            assert of_json(found.to_json()) == [pytest.approx(box, abs=0.005) for box in expected]
+        assert [model.backend.frame_pool.blocks for model in detector.second_models.values()] == [0, 0]
+        assert detector.backend.frame_pool.blocks <= 4

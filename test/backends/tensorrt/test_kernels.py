@@ -1,5 +1,7 @@
 """Each kernel against its numpy twin, on plain tensors. Run these under compute-sanitizer too."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from hypothesis import given, seed, settings
@@ -8,11 +10,13 @@ from hypothesis import strategies as st
 from support import encodings, heads
 from support.boxes import assert_same_boxes
 from tkdnn_ros.backends.cpu.backend import postprocess, preprocess_frame
-from tkdnn_ros.backends.interface import BatchItem
-from tkdnn_ros.backends.tensorrt.upload import plan_upload
+from tkdnn_ros.backends.interface import BatchItem, Upload
+from tkdnn_ros.backends.tensorrt.structs import CROP_PARAMS
+from tkdnn_ros.backends.tensorrt.upload import crop_params, kind_of, plan_upload
 from tkdnn_ros.frame import ENCODINGS, Frame, Layout
+from tkdnn_ros.images.compressed import ShrunkFrame
 from tkdnn_ros.images.view import View
-from tkdnn_ros.models.head import Nms
+from tkdnn_ros.models.head import Head, Nms, Vector
 from tkdnn_ros.models.preprocess import Preprocess
 
 pytestmark = pytest.mark.gpu
@@ -91,6 +95,49 @@ def test_preprocess_holds_for_any_geometry(kernels, share):
             check_preprocess(kernels, [frame], preprocess, mapped=mapped)
 
     check()
+
+
+def random_views(frame, count):
+    random = np.random.default_rng(frame.width)
+    views = [View(), View((frame.width - 1, frame.height - 1, 1, 1))]
+    for _ in range(count):
+        left, right = sorted(random.choice(frame.width + 1, 2, replace=False).tolist())
+        top, bottom = sorted(random.choice(frame.height + 1, 2, replace=False).tolist())
+        views.append(View((left, top, right - left, bottom - top), 90 * int(random.integers(4))))
+    return views
+
+
+@pytest.mark.parametrize(
+    ("preprocess", "dtype"),
+    [
+        (Preprocess(128, 256, mean=(0.485, 0.456, 0.406), std=(0.229, 0.224, 0.225)), np.float16),
+        (Preprocess(45, 37, "letterbox", "bgr"), np.float32),
+        (Preprocess(64, 64, "letterbox_top_left", "gray"), np.float32),
+    ],
+)
+def test_crops_are_bit_exact_for_any_box_turn_and_encoding(gpu_options, preprocess, dtype):
+    from tkdnn_ros.backends.tensorrt.gpu import DeviceBlock, DeviceTensor, Gpu, Memory, cuda
+    from tkdnn_ros.backends.tensorrt.launcher import CropLauncher, compile_kernels
+
+    frames = [noise(300 + 2 * at, 600, encoding, padding=at) for at, encoding in enumerate(ENCODINGS)]
+    frames += [encodings.filling("mono16", 12), ShrunkFrame(noise(81, 61).rows, 322, 241, "bgr8", factor=4)]
+    crops = [(frame, view) for frame in frames for view in random_views(frame, 8)]
+    crops.append((frames[0], View((3, 5, 2 * preprocess.width, 2 * preprocess.height))))  # OpenCV has a way of its own
+    inputs = np.full((len(crops), *preprocess.shape), np.nan, dtype)
+    model = SimpleNamespace(head=Head((), (), vector=Vector("", 1)))
+    gpu, memory = Gpu(0), Memory()
+    with gpu.current():
+        uploads = {frame: Upload(DeviceBlock(memory.device_copy(frame.rows)), kind_of(frame)) for frame in frames}
+        params = np.array([crop_params(uploads[frame], view, preprocess) for frame, view in crops], CROP_PARAMS)
+        tensor = DeviceTensor(memory.device_copy(inputs), preprocess.shape, inputs.dtype)
+        launcher = CropLauncher(preprocess, tensor, compile_kernels(gpu, model, [gpu_options["engine_dir"]]))
+        launcher.launch(memory.device_copy(params), len(crops), None)
+        cuda.memcpy_dtoh(inputs, tensor.address)
+        launcher.close()
+        memory.free()
+    for (frame, view), found in zip(crops, inputs, strict=True):
+        expected = preprocess_frame(frame, preprocess, view=view).astype(dtype)
+        np.testing.assert_array_equal(found, expected, f"{frame.encoding} {view}")
 
 
 @pytest.mark.parametrize("encoding", ["bgr8", "rgba16", "yuyv", "mono8"])

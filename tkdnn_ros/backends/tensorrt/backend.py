@@ -108,8 +108,8 @@ class TensorRtBackend:
         self._upload_stream: Any = None
         mapped = gpu.integrated if options.frame_memory == "auto" else options.frame_memory == "mapped"
         # The batches' own memory takes turns, so a second model needs each frame whole, in memory that outlasts them.
-        frame_pool = DevicePool() if options.reid_model or options.classifier else None
-        mapped = mapped and frame_pool is None
+        self.frame_pool = DevicePool() if options.reid_model or options.classifier else None
+        mapped = mapped and self.frame_pool is None
         runner.identity["frame_memory"] = "mapped" if mapped else "device"
         try:
             with gpu.current():
@@ -118,10 +118,10 @@ class TensorRtBackend:
                 self._upload_stream = cuda.Stream(NON_BLOCKING_STREAM)
                 self._producers = Producers(options.device)
                 self._parts.callback(self._producers.close)
-                if frame_pool:
-                    self._parts.callback(frame_pool.close)
+                if self.frame_pool:
+                    self._parts.callback(self.frame_pool.close)
                 for _ in range(_BATCHES_IN_FLIGHT):
-                    buffers = BatchBuffers(model, runner.max_batch, mapped, self._copier, frame_pool)
+                    buffers = BatchBuffers(model, runner.max_batch, mapped, self._copier, self.frame_pool)
                     self._add_graph_set(buffers, NmsConfig.of(model, options))
         except BaseException:
             self.close()

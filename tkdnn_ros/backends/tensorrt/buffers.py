@@ -27,6 +27,8 @@ _NO_STAGING: Pixels = np.empty(0, np.uint8)
 _PIXEL_BYTES = {"segment": 1, "semantic": 2, "depth": 4}
 _ALIGNMENT = 256
 _MOST_LENT_BYTES = 64 << 20
+"""A map is too large to copy for each frame, so its result keeps the memory that the kernel wrote. While a caller holds
+this much, further maps are copied."""
 
 
 class BatchBuffers:

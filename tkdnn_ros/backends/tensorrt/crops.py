@@ -127,8 +127,8 @@ class TensorRtCropBackend:
         assert model.head.vector is not None
         memory = Memory()
         self._parts.callback(memory.free)
-        self._frame_pool = DevicePool()
-        self._parts.callback(self._frame_pool.close)
+        self.frame_pool = DevicePool()
+        self._parts.callback(self.frame_pool.close)
         self._output = self.runner.tensors[model.head.vector.output]
         self._params_address = memory.device(MAX_CROPS * structs.CROP_PARAMS.itemsize)
         for _ in range(_BATCHES_IN_FLIGHT):
@@ -145,7 +145,7 @@ class TensorRtCropBackend:
     def _upload(self, frame: Frame) -> Upload:
         if isinstance(frame, DeviceFrame):
             return Upload(frame.rows, kind_of(frame))
-        block = self._frame_pool.take(frame.rows.nbytes)
+        block = self.frame_pool.take(frame.rows.nbytes)
         cuda.memcpy_htod_async(block.address, frame.rows, self.runner.stream)
         return Upload(block, kind_of(frame))
 

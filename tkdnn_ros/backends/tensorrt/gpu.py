@@ -169,6 +169,11 @@ class DevicePool:
         """The size and the address of each."""
         self._returned: deque[tuple[int, int]] = deque()  # a finalizer can run on any thread, at any moment
 
+    @property
+    def blocks(self) -> int:
+        """How many it has, lent or idle."""
+        return len(self._allocations)
+
     def take(self, size: int) -> DeviceBlock:
         """The smallest idle block of at least this size, or else a new one."""
         while self._returned:
