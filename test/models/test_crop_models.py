@@ -10,7 +10,6 @@ import pytest
 from support.toy import LABELS
 from support.toy_crops import CLASSIFIER, PURE, write_classifier, write_colours, write_embedder
 from support.toy_onnx import INPUT, scene, write_export, write_model_file
-from tkdnn_ros import Detector
 from tkdnn_ros.backends.cpu.backend import CpuRunner, preprocess_frame
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
@@ -20,9 +19,9 @@ from tkdnn_ros.options import Options
 from tkdnn_ros.precision.calibration_file import write_calibration
 from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.tools.calibrate import DEFAULT_GOAL
-from tkdnn_ros.tools.calibrate.workflow import calibrate, cut_boxes
+from tkdnn_ros.tools.calibrate.workflow import calibrate
 from tkdnn_ros.tools.shared.agreement import vector_agreement
-from tkdnn_ros.tools.shared.samples import generated_frames
+from tkdnn_ros.tools.shared.samples import cut_boxes, generated_frames
 from tkdnn_ros.tools.verify.matrix import Request, _Subject
 
 NAMED = f"task: classify\nlabels: [red, green, blue]\n{INPUT}"
@@ -161,8 +160,7 @@ def test_vectors_cost_half_their_distance(tmp_path):
 def test_boxes_are_cut_from_a_turned_frame_upright(tmp_path):
     image, squares = scene("rfdetr", ("red", 1, 2))
     frame = Frame.from_array(np.ascontiguousarray(np.rot90(image)))
-    with Detector(write_export(tmp_path, "rfdetr"), backend="cpu", rotate=90) as detector:
-        [crop] = cut_boxes([frame], detector)
+    [crop] = cut_boxes([frame], write_export(tmp_path, "rfdetr"), {"rotate": 90, "labels": "the second model's"})
     left, top, right, bottom = squares.xyxy[0].astype(int)
     np.testing.assert_array_equal(crop.to_bgr(), image[top:bottom, left:right])
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tkdnn_ros.cli.arguments import add_cameras, add_options, given_options, listed
+from tkdnn_ros.cli.models import add_detector
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import VIEW_OPTIONS, Options, parse_options
 from tkdnn_ros.options.kinds import NAMES
@@ -37,6 +38,7 @@ def add_verify_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--frames", metavar="N", type=int, default=16, help="How many frames to sample from them (default %(default)s)."
     )
+    add_detector(parser)
     add_cameras(parser)
     parser.add_argument("--random-weights", action="store_true", help="Use seeded weights, for a cfg that has none.")
     parser.add_argument("--junit", metavar="FILE", type=Path, help="Write the matrix here too, as JUnit XML.")
@@ -53,7 +55,7 @@ def run_verify(args: argparse.Namespace) -> int:
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.system.files import photographs_dir
     from tkdnn_ros.tools.shared.reports import write_junit
-    from tkdnn_ros.tools.shared.samples import Reservoir
+    from tkdnn_ros.tools.shared.samples import Reservoir, cut_boxes
     from tkdnn_ros.tools.verify.matrix import Request, verify
 
     precisions = listed(args.precision, "precision", "precision")
@@ -65,6 +67,13 @@ def run_verify(args: argparse.Namespace) -> int:
     sample: Reservoir[Frame] = Reservoir(args.frames)
     for item in read_frames(args.images or [photographs_dir()], args.cameras):
         sample.offer(item.frame)
+    if args.detector:
+        boxes = cut_boxes(sample.items, args.detector, given)
+        sample = Reservoir(args.frames)
+        for box in boxes:
+            sample.offer(box)
+        if not sample.items:
+            raise TkdnnError(f"{args.detector} finds no boxes. Give --images that show some, or a lower --threshold.")
 
     request = Request(given, precisions, batches, sample.items, args.random_weights)
     results = verify(args.models, request, lambda step: print(f"Verifying {step}", file=sys.stderr))

@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Iterator
-from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,8 +18,10 @@ if TYPE_CHECKING:
     from tkdnn_ros.tools.calibrate.workflow import CalibrationResult
 
 
-_BOX_OPTIONS = {"model_dir", "threshold", "nms_iou", "classes", "rotate", "crop", "tiles", "tile_overlap"}
-_CALIBRATE_OPTIONS = {"weights", "labels", "family", "task", "input_size", *_BOX_OPTIONS}
+_CALIBRATE_OPTIONS = {
+    *("weights", "labels", "family", "task", "input_size", "model_dir", "threshold", "nms_iou", "classes"),
+    *("rotate", "crop", "tiles", "tile_overlap"),
+}
 _FEW_BOXES = 30
 
 
@@ -64,6 +65,7 @@ def run_build(args: argparse.Namespace) -> int:
     example: tkdnn build yolox_s --precision fp16 --max-batch 2
     example: tkdnn build --params-file robot.yaml
     """
+    from tkdnn_ros.models.model import CROP_TASKS
     from tkdnn_ros.tools.build import build, compile_loops, resolve
 
     report = build(*resolve(given_options(args), args.params_file, args.node))
@@ -72,8 +74,18 @@ def run_build(args: argparse.Namespace) -> int:
     if args.json:
         print_json(report)
     else:
-        print(f"{'Built' if report['built'] else 'Already built'}: {report['engine']}")
+        for each in (report, *(report[name] for name in CROP_TASKS.values() if name in report)):
+            print(f"{'Built' if each['built'] else 'Already built'}: {each['engine']}")
     return 0
+
+
+def add_detector(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--detector",
+        metavar="MODEL",
+        help="For a reid_model or a classifier: the model whose boxes it gets. --classes and --threshold choose those. "
+        "Without it, each image must be one box.",
+    )
 
 
 def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
@@ -92,12 +104,7 @@ def add_calibrate_arguments(parser: argparse.ArgumentParser) -> None:
         f"that keeps {DEFAULT_GOAL.int8_share:.0%}% of the arithmetic in INT8.",
     )
     parser.add_argument("--every", metavar="N", type=int, default=1, help="Take each Nth frame of videos and bags.")
-    parser.add_argument(
-        "--detector",
-        metavar="MODEL",
-        help="For a reid_model or a classifier: the model whose boxes it gets. --classes and --threshold choose those. "
-        "Without it, each input image must be one box.",
-    )
+    add_detector(parser)
     add_cameras(parser)
     add_options(parser, without=set(declared(Options)) - _CALIBRATE_OPTIONS)
 
@@ -108,12 +115,12 @@ def run_calibrate(args: argparse.Namespace) -> int:
     example: tkdnn calibrate yolox_s drive.mp4 night/ -o yolox_s.int8.json
     example: tkdnn calibrate osnet.yaml drive.mp4 --detector yolox_s --classes person -o osnet.int8.json
     """
-    from tkdnn_ros.detector import Detector
     from tkdnn_ros.models.load import load_model
     from tkdnn_ros.models.model import ALL_TASKS
     from tkdnn_ros.precision.calibration_file import write_calibration
     from tkdnn_ros.sources import read_frames
-    from tkdnn_ros.tools.calibrate.workflow import calibrate, cut_boxes
+    from tkdnn_ros.tools.calibrate.workflow import calibrate
+    from tkdnn_ros.tools.shared.samples import cut_boxes
 
     goal = DEFAULT_GOAL if args.max_loss is None else Goal(args.max_loss, aim=args.max_loss)
     if not 0 < goal.max_loss <= 1:
@@ -130,12 +137,10 @@ def run_calibrate(args: argparse.Namespace) -> int:
         raise TkdnnError(f"{model.name} looks at whole frames. Leave --detector out.")
     if model.head.vector and not args.detector:
         print("Each image is taken for one box. For whole frames, give --detector.", file=sys.stderr)
-    with ExitStack() as stack:
-        if args.detector:
-            of_boxes = {name: value for name, value in given.items() if name in _BOX_OPTIONS}
-            detector = Detector(args.detector, backend="cpu", precision="fp32", **of_boxes)
-            frames = cut_boxes(frames, stack.enter_context(detector))
-        result = calibrate(model, options, frames, goal, stack.enter_context(progress()))
+    if args.detector:
+        frames = cut_boxes(frames, args.detector, given)
+    with progress() as report:
+        result = calibrate(model, options, frames, goal, report)
 
     calibration = result.calibration
     agreement = result.agreement

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 import onnx
 
 from tkdnn_ros.backends.inference_config import InferenceConfig
-from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.images.view import WHOLE_FRAME, View
+from tkdnn_ros.images.view import WHOLE_FRAME
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 from tkdnn_ros.precision.calibration_file import Calibration
@@ -50,7 +49,7 @@ def calibrate(
         model: From `load_model`.
         options: From `load_model`. Their threshold, classes, crop, rotation and tiles apply, as in detection.
         frames: Unlabelled frames like those that the robot will see. They are read once, and up to 32 are held
-            aside to measure the loss on. For a model that embeds or classifies, each is one box: see `cut_boxes`.
+            aside to measure the loss on. For a model that embeds or classifies, each is the image of one box.
         goal: How much may be lost against FP32.
         report: Gets a step's name, how much of it is done, and its total if that is known.
 
@@ -110,16 +109,6 @@ def scales_only(model: Model, frames: Iterable[Frame]) -> Calibration:
     for frame in frames:
         observer.add(frame)
     return Calibration(model.name, model.network.digest, observer.scales(), preprocess=model.preprocess.recipe())
-
-
-def cut_boxes(frames: Iterable[Frame], detector: Detector) -> Iterator[Frame]:
-    """Each box that the detector finds, as an upright image of its own: what a second model is calibrated on."""
-    for frame, found in detector.stream(frames, lambda frame: frame):
-        pixels = frame.to_bgr()
-        for left, top, right, bottom in found.xyxy.round().astype(int).tolist():
-            if right > left and bottom > top:
-                view = View((left, top, right - left, bottom - top), detector.options.rotate)
-                yield Frame.from_array(view.of(pixels))
 
 
 def _as_seen(frames: Iterable[Frame], model: Model, options: Options) -> Iterator[Frame]:

@@ -1,16 +1,21 @@
-"""Frames to check with: a fair sample of a long stream, and generated images where too few are given."""
+"""Frames to check with: a fair sample of a long stream, its boxes, and generated images where too few are given."""
 
 import random
-from typing import Generic, TypeVar
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Generic, TypeVar
 
 import cv2
 import numpy as np
 
+from tkdnn_ros.detector import Detector
 from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.images.view import View
 from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.options import VIEW_OPTIONS
 
 T = TypeVar("T")
+
+_BOX_OPTIONS = ("model_dir", "threshold", "nms_iou", "classes", *VIEW_OPTIONS)
 
 _SIZES = ((640, 480), (848, 480), (480, 640), (641, 363))
 _DISCS = 1500
@@ -34,8 +39,25 @@ class Reservoir(Generic[T]):
             self.items.append(item)
             return None
         if (place := self._random.randrange(self.offered)) < self._size:
-            item, self.items[place] = self.items[place], item
+            replaced = self.items[place]
+            self.items[place] = item
+            return replaced
         return item
+
+
+def cut_boxes(frames: Iterable[Frame], model: str, given: Mapping[str, Any]) -> Iterator[Frame]:
+    """Each box that a detector finds on the CPU, as an upright image of its own: what a second model gets.
+
+    Of the `given` options it takes those that choose boxes, since the others describe the second model.
+    """
+    options = {name: value for name, value in given.items() if name in _BOX_OPTIONS}
+    with Detector(model, backend="cpu", precision="fp32", **options) as detector:
+        for frame, found in detector.stream(frames, lambda frame: frame):
+            pixels = frame.to_bgr()
+            for left, top, right, bottom in found.xyxy.round().astype(int).tolist():
+                if right > left and bottom > top:
+                    view = View((left, top, right - left, bottom - top), detector.options.rotate)
+                    yield Frame.from_array(view.of(pixels))
 
 
 def as_crop(image: Frame, preprocess: Preprocess) -> Frame:
