@@ -16,7 +16,7 @@ from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
 from tkdnn_ros.perception.frame_view import FrameView, ImageRegion, view_frame
 from tkdnn_ros.perception.measurement import Measurement, measure
 from tkdnn_ros.perception.motion import Odometry, ScanHistory
-from tkdnn_ros.perception.object_filter import Matches, ObjectFilter
+from tkdnn_ros.perception.object_filter import Assignment, ObjectFilter
 from tkdnn_ros.perception.object_state import Lifetimes
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Points, Records
 from tkdnn_ros.perception.obstacles import (
@@ -132,13 +132,13 @@ class Fusion:
         self._follow_classes(frame.classes.labels)
         self._is_listed[last.number] = True if frame.is_listed is None else frame.is_listed
         self._follow_robot(time, frame.geometry.ground)
-        matches = self._update_objects(last, frame, measurement, time)
-        self._update_obstacles(last, frame, measurement, matches.rows, time)
+        assignment = self._update_objects(last, frame, measurement, time)
+        self._update_obstacles(last, frame, measurement, assignment.rows, time)
 
         bodies = measurement.bodies[: len(boxes)]
         located = LocatedBoxes(
             frame_id=self._options.target_frame,
-            object_id=matches.object_ids[: len(boxes)],
+            object_id=assignment.object_ids[: len(boxes)],
             position=bodies["position"],
             covariance=bodies["covariance"],
             camera_position=view.eye,
@@ -208,7 +208,7 @@ class Fusion:
 
     def _update_objects(
         self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, time: float
-    ) -> Matches:
+    ) -> Assignment:
         least_s = _LEAST_INTERVALS * frame.interval_s
         listed_s = max(frame.options.object_lifetime_s, least_s, 1e-3)
         unconfirmed_s = min(max(_UNCONFIRMED_S, least_s), listed_s)
@@ -218,17 +218,17 @@ class Fusion:
         scan_time = self._seconds(view.scan.stamp_ns) if view.scan else time
         is_reidentified = _is_among(self._labels, frame.classes.reidentified)
         speed = self._odometry.speed
-        matches = self._filter.update(last.number, bodies, time, scan_time, lifetimes, speed, is_reidentified)
+        assignment = self._filter.update(last.number, bodies, time, scan_time, lifetimes, speed, is_reidentified)
         if view.scan is None:
-            self._hold_what_is_too_near(measurement, matches.rows, time)
-            return matches
+            self._hold_what_is_too_near(measurement, assignment.rows, time)
+            return assignment
         samples = bodies["samples"]
         evidence = _NO_EVIDENCE
-        if len(suspects := matches.suspects):
-            evidence = last.scans.evidence(scan_time, view, samples[suspects], matches.serials[suspects])
-        self._filter.check_scan(last.number, time, bodies, matches, evidence, view.scan.ranges, view.eye)
-        last.scans.add(scan_time, view, samples, matches.serials)
-        return matches
+        if len(suspects := assignment.suspects):
+            evidence = last.scans.evidence(scan_time, view, samples[suspects], assignment.serials[suspects])
+        self._filter.check_scan(last.number, time, bodies, assignment, evidence, view.scan.ranges, view.eye)
+        last.scans.add(scan_time, view, samples, assignment.serials)
+        return assignment
 
     def _hold_what_is_too_near(self, measurement: Measurement, rows: Indices, time: float) -> None:
         """A model loses a body that fills the view, and one camera alone cannot see that it is still there."""

@@ -52,7 +52,7 @@ _PROBES = np.array(
 _HEADING_SPEED = 0.5  # below it, the direction of the velocity is mostly noise
 
 
-class Matches(NamedTuple):
+class Assignment(NamedTuple):
     """What became of one frame's bodies. It holds until the next frame."""
 
     rows: Indices
@@ -106,26 +106,26 @@ class ObjectFilter:
         lifetimes: Lifetimes,
         robot_speed: float,
         is_reidentified: NDArray[np.bool_],
-    ) -> Matches:
+    ) -> Assignment:
         """Takes one frame's bodies, and tells each whether its object moves. A frame's scan then goes to `check_scan`.
 
         `is_reidentified` says for each class whether appearance gives its tracks their ids.
         """
         frame = FrameTiming(camera, time, scan_time, lifetimes)
-        matches, needs_ids = _update(self._table, bodies, frame, robot_speed, is_reidentified)
+        assignment, needs_ids = _update(self._table, bodies, frame, robot_speed, is_reidentified)
         if needs_ids:
             states = self._states
             for row in np.flatnonzero(states["needs_id"]):
-                states["id"][row] = matches.object_ids[matches.rows == row] = next(self._ids)
+                states["id"][row] = assignment.object_ids[assignment.rows == row] = next(self._ids)
             states["needs_id"] = False
-        return matches
+        return assignment
 
     def check_scan(
         self,
         camera: int,
         time: float,
         bodies: Records,
-        matches: Matches,
+        assignment: Assignment,
         evidence: Floats,
         ranges: RangeImage,
         eye: Floats,
@@ -134,7 +134,7 @@ class ObjectFilter:
 
         One that the scan sees through leaves the obstacles.
         """
-        _check_scan(self._states, camera, time, bodies, matches.rows, matches.suspects, evidence, ranges, eye)
+        _check_scan(self._states, camera, time, bodies, assignment.rows, assignment.suspects, evidence, ranges, eye)
 
     def hold(self, rows: Indices, until: float) -> None:
         """Keeps some objects listed for longer."""
@@ -198,7 +198,7 @@ def _headings(table: ObjectTable, camera: int, track_ids: NDArray[np.int64]) -> 
 @compiled
 def _update(
     table: ObjectTable, bodies: Records, frame: FrameTiming, robot_speed: float, is_reidentified: NDArray[np.bool_]
-) -> tuple[Matches, bool]:
+) -> tuple[Assignment, bool]:
     """Also returns whether any object needs an id that is not a track's."""
     _forget(table, frame.time, min(len(bodies), MAX_OBJECTS // 2))
     table.frame_times[frame.camera] = frame.time
@@ -220,7 +220,7 @@ def _update(
     needs_ids = False
     for state in states:
         needs_ids |= state.needs_id
-    return Matches(rows, object_ids, serials, suspects), needs_ids
+    return Assignment(rows, object_ids, serials, suspects), needs_ids
 
 
 @compiled_helper
@@ -324,7 +324,7 @@ def _add(table: ObjectTable, body: Any, time: float) -> int:
 def _judge_motion(
     states: Records, bodies: Records, rows: Indices, robot_speed: float
 ) -> tuple[NDArray[np.int64], Indices]:
-    """Says what moves, as far as that needs no scans. Returns the serials and the suspects of `Matches`."""
+    """Says what moves, as far as that needs no scans. Returns the serials and the suspects of `Assignment`."""
     serials = np.full(len(bodies), -1, np.int64)
     suspects = np.empty(len(bodies), np.int32)
     count = 0
