@@ -99,13 +99,15 @@ def test_the_threshold_comes_from_the_bag_or_else_from_the_other_or_the_caller(b
 
 def test_the_headline_counts_excused_boxes_and_names_thresholds_that_differ(bag):
     comparison = compare(bag([(1, [person(0), person(1, 0.32)])]), bag([(1, [person(0)])], threshold=0.31))
-    assert "1 more were excused. The thresholds differ: 0.3 and 0.31." in headline(comparison)
+    assert "1 more are within rounding. The thresholds differ: 0.3 and 0.31." in headline(comparison)
 
 
 def test_the_threshold_cannot_excuse_most_of_a_cameras_boxes(bag):
     frames = [(stamp, [person(0, 0.93)]) for stamp in range(12)]
     blind = [frames[0], *((stamp, []) for stamp in range(1, 12))]
-    assert "11 boxes were excused" in only_failure(compare(bag(frames, threshold=0.9), bag(blind, threshold=0.9)))
+    assert "11 boxes are in one bag only" in only_failure(
+        compare(bag(frames, threshold=0.9), bag(blind, threshold=0.9))
+    )
 
 
 def test_latency_is_reported_and_checked_only_when_asked(bag):

@@ -12,6 +12,7 @@ import pytest
 from support import bags
 from support.cli import assert_refused, tkdnn
 from tkdnn_ros.bags.results.writer import writing_bag
+from tkdnn_ros.detections import Attribute
 from tkdnn_ros.messages.results import Header, encode_detections, encode_image, encode_keypoints, encode_label_info
 from tkdnn_ros.messages.topics import CLOUD, DETECTIONS, IMAGE, LABEL_INFO, MAP_ENCODINGS
 from tkdnn_ros.tools.compare.comparison import compare
@@ -169,3 +170,57 @@ def test_the_command_counts_and_shows_where_a_map_differs(tmp_path):
     assert (
         "PASSED: Both bags have 2 frames. 1 of 2 class maps" in tkdnn("compare", *pair, "--max-changed-maps=0.5").stdout
     )
+
+
+def lights(*attributes):
+    """A frame with a track for each attribute, which is a name and a score, or None."""
+    boxes = bags.detections_of([("light", 0.6, (20 * at, 0, 20 * at + 10, 30)) for at in range(len(attributes))])
+    column = np.array([each and Attribute(*each) for each in attributes], object)
+    return {"detections": replace(boxes, track_id=np.arange(len(boxes)) + 1, attribute=column)}
+
+
+STOP, GO = ("stop", 0.9), ("go", 0.95)
+
+
+@pytest.mark.parametrize(
+    ("reference", "candidate", "expected"),
+    [
+        ([lights(STOP)] * 20, [lights(("stop", 0.8))] * 20, []),
+        ([lights(STOP)] * 20, [lights(None)] * 3 + [lights(STOP)] * 17, []),
+        ([lights(STOP)] * 20 + [lights(GO)] * 20, [lights(STOP)] * 22 + [lights(GO)] * 18, []),
+        ([lights(None)] * 20, [lights(STOP)] * 20, []),
+        ([lights(STOP)] * 20, [lights(("stop", 0.5))] * 20, ["has stop re-scored (20)"]),
+        ([lights(STOP)] * 20, [lights(GO)] * 20, ["has stop as go (20)", "1 of 1 tracks"]),
+        ([lights(STOP, GO)] * 20, [lights(STOP, None)] * 20, ["has go as none (17)"]),
+        ([lights(STOP)] * 20, [lights(None)] * 20, ["only the reference has attributes"]),
+        ([lights(STOP, *[GO] * 24)] * 5, [lights(*[GO] * 25)] * 5, ["1 of 25 tracks have another attribute"]),
+        ([lights(("stop", 0.5), *[GO] * 24)] * 5, [lights(("go", 0.5), *[GO] * 24)] * 5, []),
+    ],
+    ids=[
+        "score",
+        "late_start",
+        "late_change",
+        "new",
+        "rescored",
+        "other",
+        "lost",
+        "none",
+        "one_in_a_crowd",
+        "near_tie",
+    ],
+)
+def test_attributes_are_judged(tmp_path, reference, candidate, expected):
+    comparison = compare(write(tmp_path / "a", *reference), write(tmp_path / "b", *candidate))
+    found = failures(comparison)
+    assert len(found) == len(expected) and all(map(str.__contains__, found, expected)), found
+    assert list(comparison.cameras["front"].classes) == ["light"]  # though the attribute's score is higher
+
+
+def test_a_changed_attribute_is_in_the_json_and_the_report(tmp_path):
+    paths = [write(tmp_path / name, *[lights(each)] * 5) for name, each in (("a", STOP), ("b", ("<go>", 0.95)))]
+    run = tkdnn("compare", *paths, "--json", "--html", tmp_path / "report.html")
+    counts = json.loads(run.stdout)["cameras"]["front"]["attributes"]
+    assert (run.returncode, counts) == (1, {"compared": 5, "changed": 5, "tracks": 1, "relabelled": 1})
+    page = (tmp_path / "report.html").read_text()
+    assert "light 0.60, &lt;go&gt; 0.95" in page and "<go>" not in page
+    assert tkdnn("compare", *paths, "--max-attribute-changes=1", "--max-relabelled-tracks=1").returncode == 0

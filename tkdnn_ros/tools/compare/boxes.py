@@ -18,8 +18,8 @@ _SURE = 0.7
 _PIXEL = 1.0
 """Edges that stay this close have not moved, however little a tiny box then overlaps its partner."""
 
-LATE_SIGHTINGS = 2
-"""Rounding can confirm a track, or its motion, this many sightings later in one run than in the other."""
+LATE_DETECTIONS = 2
+"""Rounding can confirm a track, or its motion, this many detections later in one run than in the other."""
 
 
 class MatchStatus(Enum):
@@ -177,26 +177,26 @@ class IdMatches:
     _pairs: Counter[tuple[str, str]] = field(default_factory=Counter)
 
     def add(self, reference: str, candidate: str) -> None:
-        """Counts one sighting. An empty id is that of an unconfirmed track."""
+        """Counts one detection. An empty id is that of an unconfirmed track."""
         if reference or candidate:
             self._pairs[reference, candidate] += 1
 
     @property
     def compared(self) -> int:
-        """How many sightings have an id in either run."""
+        """How many detections have an id in either run."""
         return self._pairs.total()
 
     def changes(self) -> dict[tuple[str, str], int]:
-        """The sightings that no one-to-one renaming explains, by their two ids, the commonest first.
+        """The detections that no one-to-one renaming explains, by their two ids, the commonest first.
 
-        Each track is renamed to the free one with which it shares most sightings.
+        Each track is renamed to the free one with which it shares most detections.
         """
         renamed: set[str] = set()
         taken: set[str] = set()
         changes: Counter[tuple[str, str]] = Counter()
         for (reference, candidate), count in self._pairs.most_common():
             if not (reference and candidate):
-                changes[reference, candidate] = count - LATE_SIGHTINGS
+                changes[reference, candidate] = count - LATE_DETECTIONS
             elif reference in renamed or candidate in taken:
                 changes[reference, candidate] = count
             else:
@@ -206,5 +206,5 @@ class IdMatches:
 
     @property
     def changed(self) -> int:
-        """How many sightings a switch, a split or a merge has put on another track."""
+        """How many detections a switch, a split or a merge has put on another track."""
         return sum(self.changes().values())

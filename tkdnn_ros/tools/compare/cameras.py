@@ -14,7 +14,7 @@ import zstandard
 from tkdnn_ros.bags.results.reader import FrameKey, RecordedFrame, ResultsReader
 from tkdnn_ros.options import Options
 from tkdnn_ros.tools.compare.boxes import CHANGES, BoxCounts, BoxFilter, BoxMatch, IdMatches, MatchStatus, compare_boxes
-from tkdnn_ros.tools.compare.details import DetailChanges, DetailCounts, compare_details
+from tkdnn_ros.tools.compare.details import AttributeMatches, DetailChanges, DetailCounts, compare_details
 from tkdnn_ros.tools.compare.pairing import FrameStamps
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.shared.reports import ProgressCallback
@@ -49,6 +49,7 @@ class CameraComparison:
     """None unless both bags have ids."""
     details: dict[str, DetailCounts] = field(default_factory=dict)
     """Its masks, keypoints and maps, by the last part of their topic."""
+    attributes: AttributeMatches = field(default_factory=AttributeMatches)
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,8 @@ class FrameComparer:
         self.cameras = {name: CameraComparison() for name in names}
         self.thresholds = [Options.threshold if threshold is None else threshold] * 2
         """The reference's and the candidate's, in the last frame that both have."""
+        self.has_attributes = [False, False]
+        """Whether the reference has any, and whether the candidate has."""
         self.stamps = FrameStamps()
         self._ids = {name: IdMatches() for name in names}
         self._worst: list[tuple[float, int, FramePair]] = []
@@ -119,8 +122,10 @@ class FrameComparer:
             waiting[frame.key] = replace(frame, maps={})
             maps[frame.key] = spill(spill_file, frame.maps) if frame.maps else dict
             self.stamps.add(frame.key, frame.seconds)
+            self.has_attributes[0] |= frame.detections.attribute is not None
             progress("reference", done, reference.total)
         for done, frame in enumerate(candidate, 1):
+            self.has_attributes[1] |= frame.detections.attribute is not None
             if frame.key in waiting:
                 self._add_pair(replace(waiting.pop(frame.key), maps=maps.pop(frame.key)()), frame)
             else:
@@ -151,6 +156,8 @@ class FrameComparer:
             elif match.status in (MatchStatus.BORDERLINE, MatchStatus.MOVED):
                 self.stamps.with_borderline_box.add(reference.key.stamp_ns)
         details = compare_details(camera.details, reference, candidate, partners, self._classes, self._tolerances)
+        if self.has_attributes[0]:
+            details.rows |= camera.attributes.add(reference, candidate, partners, self._tolerances.attribute_tolerance)
         changes = Counter(match.status.value for match in matches if match.status in CHANGES)
         changes["altered"] = len(details)
         camera.timeline.append(TimelinePoint(reference.seconds, dict(+changes)))

@@ -26,11 +26,12 @@ from tkdnn_ros.tools.shared.reports import ProgressCallback
 PERCENTILES = (50, 95, 99)
 OPTIONAL_OUTPUTS = {
     "ids": "track ids",
+    "attributes": "attributes",
     "objects": "objects in metres",
     "object_states": "object states",
     "obstacles": "obstacles",
 }
-"""The words for what a bag may have beside its boxes. All but the ids are topics."""
+"""The words for what a bag may have beside its boxes. All but the first two are topics."""
 
 
 @dataclass(frozen=True)
@@ -128,8 +129,8 @@ def compare(
         frames.run(spill_file, progress)
         ours, theirs = (_RecordedScenes(reader, spill_file, with_obstacles=not chosen) for reader in readers)
         comparison = Comparison(
-            _describe(readers[0], ours, frames.thresholds[0]),
-            _describe(readers[1], theirs, frames.thresholds[1]),
+            _describe(readers[0], ours, frames.thresholds[0], frames.has_attributes[0]),
+            _describe(readers[1], theirs, frames.thresholds[1], frames.has_attributes[1]),
             tolerances,
             frames.cameras,
             frames.worst,
@@ -195,12 +196,13 @@ def _compare_scenes(
         )
 
 
-def _describe(reader: ResultsReader, scenes: _RecordedScenes, threshold: float) -> ComparedBag:
+def _describe(reader: ResultsReader, scenes: _RecordedScenes, threshold: float, has_attributes: bool) -> ComparedBag:
+    of_boxes = {"ids": reader.has_ids, "attributes": has_attributes}
     return ComparedBag(
         path=reader.bag.path,
         provenance=reader.provenance,
         cameras=sorted(reader.cameras.values()),
-        outputs=["ids", *scenes.stamps] if reader.has_ids else list(scenes.stamps),
+        outputs=[*filter(of_boxes.get, of_boxes), *scenes.stamps],
         threshold=threshold,
         latencies={key: tuple(np.percentile(values, PERCENTILES).tolist()) for key, values in reader.latencies.items()},
         damage=[*reader.provenance.damage, *reader.bag.damage],

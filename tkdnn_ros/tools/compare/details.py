@@ -1,6 +1,7 @@
-"""Compares what other tasks give beside boxes: masks, keypoints, class maps, confidence and depth."""
+"""Compares what comes beside boxes: masks, keypoints, class maps, confidence and depth; and attributes."""
 
 import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.bags.results.reader import RecordedFrame
-from tkdnn_ros.detections import NO_CLASS, Detections
+from tkdnn_ros.detections import NO_CLASS, Attribute, Detections
 from tkdnn_ros.images.masks import Flags, Masks, instances_of
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.tools.compare.tolerances import Tolerances
@@ -28,6 +29,10 @@ OF_BOXES = ("instances", "keypoints")
 """The topics that have an entry for each box. The others are maps."""
 _SMALL_CLASS = 0.1
 """A class that comes or goes counts from this part of `pixel_tolerance` on, so that a far pedestrian does."""
+_LATE_ATTRIBUTES = 3
+"""A track can be confirmed a few frames later in one run, and then have to wait its turn for the classifier."""
+_SURE_ATTRIBUTE = 0.7
+"""Two runs that are each this sure of another class differ by more than a near tie."""
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
 
 
@@ -50,7 +55,7 @@ class DetailChanges:
     """What has changed in one frame."""
 
     rows: set[int] = field(default_factory=set)
-    """The reference's boxes whose mask or keypoints have."""
+    """The reference's boxes whose mask, keypoints or attribute have."""
     maps: dict[str, Flags] = field(default_factory=dict)
     """The pixels that differ in each map that has, by topic."""
 
@@ -219,3 +224,73 @@ def _largest_lost_class(ours: NDArray[Any], theirs: NDArray[Any], differs: Flags
     changed = np.bincount(np.concatenate([ours[differs], theirs[differs]]), minlength=2 * NO_CLASS + 1)
     stayed = np.bincount(ours[~differs], minlength=2 * NO_CLASS + 1)
     return int(changed[1:][changed[1:] > stayed[1:]].max(initial=0))
+
+
+@dataclass
+class _TrackAttributes:
+    """One track of the reference, counted in its paired boxes."""
+
+    compared: int = 0
+    one_sided: int = 0
+    """With an attribute in one run only."""
+    surely_other: int = 0
+
+
+@dataclass
+class AttributeMatches:
+    """The attributes that two runs gave to the same boxes of one camera."""
+
+    changes: Counter[tuple[str, str]] = field(default_factory=Counter)
+    """The boxes whose attribute has changed, by its two names. These are alike for another score, or empty for none."""
+    _tracks: dict[str, _TrackAttributes] = field(default_factory=lambda: defaultdict(_TrackAttributes))
+
+    def add(
+        self, reference: RecordedFrame, candidate: RecordedFrame, partners: Mapping[int, int], tolerance: float
+    ) -> set[int]:
+        """Adds one frame. Returns the reference's rows whose attribute has changed."""
+        rows = set()
+        for row, partner in partners.items():
+            ours = attribute_of(reference.detections, row)
+            theirs = attribute_of(candidate.detections, partner)
+            is_tracked = reference.ids[row] and candidate.ids[partner]  # a lost id counts among the ids
+            if is_tracked and (ours or theirs) and self._differ(reference.ids[row], ours, theirs, tolerance):
+                self.changes[ours.class_name if ours else "", theirs.class_name if theirs else ""] += 1
+                rows.add(row)
+        return rows
+
+    @property
+    def compared(self) -> int:
+        """How many paired boxes have an attribute in either run."""
+        return sum(track.compared for track in self._tracks.values())
+
+    @property
+    def changed(self) -> int:
+        return self.changes.total()
+
+    @property
+    def tracks(self) -> int:
+        return len(self._tracks)
+
+    @property
+    def relabelled(self) -> list[str]:
+        """The reference's tracks that surely have another attribute, for most of their time."""
+        return [
+            name
+            for name, track in self._tracks.items()
+            if track.surely_other > max(track.compared / 2, _LATE_ATTRIBUTES)
+        ]
+
+    def _differ(self, name: str, ours: Attribute | None, theirs: Attribute | None, tolerance: float) -> bool:
+        track = self._tracks[name]
+        track.compared += 1
+        if ours is None or theirs is None:
+            track.one_sided += 1
+            return track.one_sided > _LATE_ATTRIBUTES
+        if ours.class_name == theirs.class_name:
+            return not abs(ours.score - theirs.score) <= tolerance  # NaN too
+        track.surely_other += min(ours.score, theirs.score) >= _SURE_ATTRIBUTE
+        return True
+
+
+def attribute_of(boxes: Detections, row: int) -> Attribute | None:
+    return None if boxes.attribute is None else boxes.attribute[row]

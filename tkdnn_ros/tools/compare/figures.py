@@ -24,11 +24,14 @@ from tkdnn_ros.perception.oriented import corners
 from tkdnn_ros.tools.compare.boxes import CHANGES, BoxMatch, MatchStatus
 from tkdnn_ros.tools.compare.cameras import FramePair
 from tkdnn_ros.tools.compare.comparison import Comparison
+from tkdnn_ros.tools.compare.details import attribute_of
 from tkdnn_ros.tools.compare.obstacles import ObstacleView
 
 log = logging.getLogger(__name__)
 
-SERIES = {status.value: word for status, word in CHANGES.items()} | {"altered": "with another mask, keypoints or map"}
+SERIES = {status.value: word for status, word in CHANGES.items()} | {
+    "altered": "with another mask, keypoints, attribute or map"
+}
 """The words for each kind of change, by its class in the style sheet."""
 _IMAGE_SIDE = 960
 _PLAN_SIDE = 480
@@ -145,7 +148,7 @@ def find_images(comparison: Comparison, recording: str | Path | None) -> dict[Fr
             names = names or {each.topic: each.name for each in find_cameras(bag)}
             found = _read_images(bag, names, wanted, window)
             if len(found) < len(wanted):
-                log.warning("%s lacks the pictures of %d of the worst frames.", path, len(wanted) - len(found))
+                log.warning("%s lacks the images of %d of the worst frames.", path, len(wanted) - len(found))
             return found
     return {}
 
@@ -216,7 +219,9 @@ def _labels(pair: FramePair, side: str, size: tuple[int, int]) -> Iterator[BoxLa
 
 
 def _title(detections: Detections, index: int) -> str:
-    return f"{detections.class_name[index]} {detections.score[index]:.2f}"
+    title = f"{detections.class_name[index]} {detections.score[index]:.2f}"
+    attribute = attribute_of(detections, index)
+    return f"{title}, {attribute.class_name} {attribute.score:.2f}" if attribute else title
 
 
 def _extent(pair: FramePair) -> tuple[int, int]:

@@ -10,7 +10,7 @@ import numpy as np
 
 from tkdnn_ros.bags.results.scenes import Floats, ObjectList
 from tkdnn_ros.models.labels import coco_spelling
-from tkdnn_ros.tools.compare.boxes import LATE_SIGHTINGS, IdMatches
+from tkdnn_ros.tools.compare.boxes import LATE_DETECTIONS, IdMatches
 from tkdnn_ros.tools.compare.pairing import MessagePair
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 
@@ -113,7 +113,7 @@ def compare_objects(
             for name in _findings(ours, theirs, match, tolerances):
                 if name == "velocity_changed":
                     velocity_changes[object_id] += 1
-                    if velocity_changes[object_id] <= LATE_SIGHTINGS:
+                    if velocity_changes[object_id] <= LATE_DETECTIONS:
                         continue
                 found.count(ours.class_name[match.reference], name)
     return found

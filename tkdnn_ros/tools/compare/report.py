@@ -85,7 +85,7 @@ def write_report(path: Path, comparison: Comparison, images: str | Path | None =
     )
     found = find_images(comparison, images)
     length_s = max([0.1, *(point.seconds for camera in comparison.cameras.values() for point in camera.timeline)])
-    has_details = any(camera.details for camera in comparison.cameras.values())
+    has_details = any(camera.details or camera.attributes.compared for camera in comparison.cameras.values())
     page = environment.get_template("report.html").render(
         comparison=comparison,
         failures=failures(comparison),

@@ -8,7 +8,7 @@ from tkdnn_ros.bags.results.reader import LATENCIES
 from tkdnn_ros.tools.compare.boxes import CHANGES, BoxCounts, IdMatches, MatchStatus
 from tkdnn_ros.tools.compare.cameras import CameraComparison
 from tkdnn_ros.tools.compare.comparison import PERCENTILES, ComparedBag, Comparison
-from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES
+from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES, AttributeMatches
 from tkdnn_ros.tools.compare.objects import ObjectComparison, ObjectCounts
 from tkdnn_ros.tools.compare.obstacles import ObstacleComparison
 from tkdnn_ros.tools.compare.pairing import TopicPairing
@@ -39,6 +39,7 @@ def tables(comparison: Comparison) -> list[Table]:
         "Frames": (_frame_rows, ("camera", "compared", "missing", "candidate only")),
         "Boxes": (_box_rows, ("camera", "class", *box_columns)),
         "Masks, keypoints and maps": (_detail_rows, ("camera", "topic", *detail_columns)),
+        "Attributes": (_attribute_rows, ("camera", "compared", "changed", "tracks", "relabelled")),
         "Ids": (_id_rows, ("of", "compared", "on another track")),
         "Messages to a planner": (_message_rows, ("topic", "reference", "candidate", "compared", "missing", "extra")),
         "Objects": (_object_rows, ("class", *object_columns)),
@@ -98,13 +99,15 @@ def _camera_sentences(cameras: list[CameraComparison]) -> Iterator[str]:
         changed = sum(each.boxes.statuses[status] for each in cameras for status in CHANGES)
         excused = sum(each.boxes.statuses[MatchStatus.BORDERLINE] for each in cameras)
         yield f"{changed} of {boxes} boxes changed, in {frames} frames that both bags have."
-        yield f"{excused} more were excused."
+        yield f"{excused} more are within rounding."
     else:
         yield f"Both bags have {frames} frames."
     for topic, noun in NOUNS.items():
         details = [each.details[topic] for each in cameras if topic in each.details]
         if compared := sum(each.compared for each in details):
             yield f"{sum(each.changed for each in details)} of {compared} {noun} changed."
+    if compared := sum(each.attributes.compared for each in cameras):
+        yield f"{sum(each.attributes.changed for each in cameras)} of {compared} attributes changed."
     if tracks := [each.ids for each in cameras if each.ids]:
         yield f"{sum(each.changed for each in tracks)} of {sum(each.compared for each in tracks)} ids changed."
 
@@ -126,6 +129,12 @@ def _detail_rows(comparison: Comparison) -> _Rows:
         for topic, counts in camera.details.items():
             worst_share = "-" if topic in OF_BOXES else f"{counts.worst_share:.2%}"
             yield name, topic, counts.compared, counts.changed, counts.missing_frames, worst_share
+
+
+def _attribute_rows(comparison: Comparison) -> _Rows:
+    for name, camera in comparison.cameras.items():
+        if camera.attributes.compared:
+            yield name, *_attribute_counts(camera.attributes).values()
 
 
 def _id_rows(comparison: Comparison) -> _Rows:
@@ -184,6 +193,15 @@ def _object_counts(counts: ObjectCounts) -> dict[str, int]:
     return {each.name: getattr(counts, each.name) for each in fields(ObjectCounts)}
 
 
+def _attribute_counts(attributes: AttributeMatches) -> dict[str, int]:
+    return {
+        "compared": attributes.compared,
+        "changed": attributes.changed,
+        "tracks": attributes.tracks,
+        "relabelled": len(attributes.relabelled),
+    }
+
+
 def _id_counts(ids: IdMatches) -> dict[str, int]:
     return {"compared": ids.compared, "changed": ids.changed}
 
@@ -203,6 +221,8 @@ def _camera_json(camera: CameraComparison) -> dict[str, Any]:
     }
     if camera.ids:
         record["ids"] = _id_counts(camera.ids)
+    if camera.attributes.compared:
+        record["attributes"] = _attribute_counts(camera.attributes)
     if camera.details:
         record["details"] = {topic: asdict(counts) for topic, counts in camera.details.items()}
     return record

@@ -14,8 +14,9 @@ def _tolerance(default: float | None, text: str, highest: float = 1) -> Any:
 class Tolerances:
     """How much a candidate may differ from its reference.
 
-    Each field is a keyword, and a flag of `tkdnn compare`, whose `--help` explains it. Each `max_` is a share, such as
-    0.05, and holds for each camera or topic by itself.
+    Args:
+        **fields: Each is also a flag of `tkdnn compare`, whose `--help` explains it. Each `max_` is a share, such as
+            0.05, and holds for each camera or topic by itself.
 
     Raises:
         TkdnnError: A value is no number, or is out of range.
@@ -68,6 +69,11 @@ class Tolerances:
     max_extra_obstacles: float = _tolerance(0.05, "The share of messages in which the candidate may add an obstacle.")
     obstacle_tolerance_s: float = _tolerance(
         0.5, "For how many seconds on end one obstacle may be in one bag only.", highest=1_000_000
+    )
+    attribute_tolerance: float = _tolerance(0.2, "An attribute has changed if its class does, or its score by more.")
+    max_attribute_changes: float = _tolerance(0.05, "The share of boxes whose attribute may change.")
+    max_relabelled_tracks: float = _tolerance(
+        0.0, "The share of tracks that may surely have another attribute for most of their time."
     )
 
     def __post_init__(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from tkdnn_ros.tools.compare.boxes import CHANGES, IdMatches, MatchStatus
 from tkdnn_ros.tools.compare.cameras import CameraComparison
 from tkdnn_ros.tools.compare.comparison import OPTIONAL_OUTPUTS, PERCENTILES, Comparison
-from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES
+from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES, AttributeMatches
 from tkdnn_ros.tools.compare.objects import UNKNOWN, ObjectComparison
 from tkdnn_ros.tools.compare.obstacles import ObstacleChanges, ObstacleComparison
 from tkdnn_ros.tools.compare.pairing import TopicPairing
@@ -14,6 +14,7 @@ from tkdnn_ros.tools.shared.reports import Case
 
 _MANY_EXCUSED = 10
 _MOST_LISTED = 5
+_OPTIONS_FOR = {"ids": "track on", "attributes": "the classifier"}
 
 
 def failures(comparison: Comparison) -> list[str]:
@@ -53,7 +54,7 @@ def _bag_checks(comparison: Comparison) -> Iterator[Case]:
         if bag.damage:
             yield Case("bags", f"the {name} is whole", skipped=f"It is partial: {' '.join(bag.damage)}")
     for name in comparison.reference.outputs:
-        fix = "track on" if name == "ids" else f"locate on, and record its {name} topic"
+        fix = _OPTIONS_FOR.get(name, f"locate on, and record its {name} topic")
         failure = f"only the reference has {OPTIONAL_OUTPUTS[name]}. Run the candidate with {fix}."
         is_kept = name in comparison.candidate.outputs
         yield Case("bags", f"both have {OPTIONAL_OUTPUTS[name]}", "" if is_kept else failure)
@@ -99,12 +100,14 @@ def _camera_checks(comparison: Comparison, name: str) -> Iterator[Case]:
         yield Case(name, f"{word} boxes", failure and f"{failure} {_by_class(by_class)}")
     excused = statuses[MatchStatus.BORDERLINE]
     if excused >= _MANY_EXCUSED and excused > camera.boxes.matched:  # rounding does not explain most of the boxes
-        failure = f"{excused} boxes were excused, and only {camera.boxes.matched} matched."
+        failure = f"{excused} boxes are in one bag only, near the threshold, and only {camera.boxes.matched} matched."
         yield Case(name, "excused boxes", f"{failure} Lower the threshold, or score_tolerance.")
 
     yield from _detail_checks(name, camera, tolerances)
     if camera.ids:
         yield Case(name, "track ids", _id_changes(camera.ids, "tracked boxes", tolerances))
+    if camera.attributes.compared and "attributes" in comparison.candidate.outputs:
+        yield from _attribute_checks(name, camera.attributes, tolerances)
     if tolerances.max_slowdown is not None:
         yield Case(name, "latency", _slowdown(comparison, name, tolerances.max_slowdown))
 
@@ -123,6 +126,22 @@ def _detail_checks(name: str, camera: CameraComparison, tolerances: Tolerances) 
         if failure and topic not in OF_BOXES:
             failure += f" Up to {100 * counts.worst_share:.3g}% of a map's pixels differ."
         yield Case(name, f"changed {topic}", failure)
+
+
+def _attribute_checks(name: str, attributes: AttributeMatches, tolerances: Tolerances) -> Iterator[Case]:
+    what = "attributes changed"
+    failure = _excess(attributes.changed, attributes.compared, what, tolerances, "max_attribute_changes")
+    changes = [
+        f"{ours or 'none'} {'re-scored' if ours == theirs else 'as ' + (theirs or 'none')} ({count})"
+        for (ours, theirs), count in attributes.changes.most_common()
+    ]
+    yield Case(name, "attributes", failure and f"{failure} The candidate has {_listed(changes)}")
+
+    # One traffic light must not be lost among the boxes of a crowd.
+    tracks = attributes.relabelled
+    what = "tracks have another attribute"
+    failure = _excess(len(tracks), attributes.tracks, what, tolerances, "max_relabelled_tracks")
+    yield Case(name, "relabelled tracks", failure and f"{failure} In the reference, they are {_listed(tracks)}")
 
 
 def _silence_checks(name: str, pairing: TopicPairing, tolerances: Tolerances) -> Iterator[Case]:
