@@ -194,7 +194,8 @@ STOP, GO = ("stop", 0.9), ("go", 0.95)
         ([lights(STOP, GO)] * 20, [lights(STOP, None)] * 20, ["has go as none (17)"]),
         ([lights(STOP)] * 20, [lights(None)] * 20, ["only the reference has attributes"]),
         ([lights(STOP, *[GO] * 24)] * 5, [lights(*[GO] * 25)] * 5, ["1 of 25 tracks have another attribute"]),
-        ([lights(("stop", 0.5), *[GO] * 24)] * 5, [lights(("go", 0.5), *[GO] * 24)] * 5, []),
+        ([lights(("stop", 0.55), GO)] * 20, [lights(("go", 0.45), GO)] * 20, []),
+        ([lights(("stop", 0.3))] * 20, [lights(("go", 0.3))] * 20, ["20 of 20 boxes have another attribute"]),
     ],
     ids=[
         "score",
@@ -207,6 +208,7 @@ STOP, GO = ("stop", 0.9), ("go", 0.95)
         "none",
         "one_in_a_crowd",
         "near_tie",
+        "all_ties",
     ],
 )
 def test_attributes_are_judged(tmp_path, reference, candidate, expected):
@@ -220,7 +222,7 @@ def test_a_changed_attribute_is_in_the_json_and_the_report(tmp_path):
     paths = [write(tmp_path / name, *[lights(each)] * 5) for name, each in (("a", STOP), ("b", ("<go>", 0.95)))]
     run = tkdnn("compare", *paths, "--json", "--html", tmp_path / "report.html")
     counts = json.loads(run.stdout)["cameras"]["front"]["attributes"]
-    assert (run.returncode, counts) == (1, {"compared": 5, "changed": 5, "tracks": 1, "relabelled": 1})
+    assert (run.returncode, counts) == (1, {"compared": 5, "changed": 5, "near_ties": 0, "tracks": 1, "relabelled": 1})
     page = (tmp_path / "report.html").read_text()
     assert "light 0.60, &lt;go&gt; 0.95" in page and "<go>" not in page
     assert tkdnn("compare", *paths, "--max-attribute-changes=1", "--max-relabelled-tracks=1").returncode == 0

@@ -31,8 +31,10 @@ _SMALL_CLASS = 0.1
 """A class that comes or goes counts from this part of `pixel_tolerance` on, so that a far pedestrian does."""
 _LATE_ATTRIBUTES = 3
 """A track can be confirmed a few frames later in one run, and then have to wait its turn for the classifier."""
+_TIED_ATTRIBUTE = 0.6
+"""A track keeps its attribute until another leads clearly, so rounding can decide between two up to this score."""
 _SURE_ATTRIBUTE = 0.7
-"""Two runs that are each this sure of another class differ by more than a near tie."""
+"""Two runs that are each this sure of another class contradict each other."""
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
 
 
@@ -242,6 +244,8 @@ class AttributeMatches:
 
     changes: Counter[tuple[str, str]] = field(default_factory=Counter)
     """The boxes whose attribute has changed, by its two names. These are alike for another score, or empty for none."""
+    near_ties: int = 0
+    """The boxes with another attribute, of which neither run is sure. These have not changed."""
     _tracks: dict[str, _TrackAttributes] = field(default_factory=lambda: defaultdict(_TrackAttributes))
 
     def add(
@@ -286,8 +290,12 @@ class AttributeMatches:
         if ours is None or theirs is None:
             track.one_sided += 1
             return track.one_sided > _LATE_ATTRIBUTES
+        is_as_sure = abs(ours.score - theirs.score) <= tolerance  # never for NaN
         if ours.class_name == theirs.class_name:
-            return not abs(ours.score - theirs.score) <= tolerance  # NaN too
+            return not is_as_sure
+        if is_as_sure and max(ours.score, theirs.score) <= _TIED_ATTRIBUTE:
+            self.near_ties += 1
+            return False
         track.surely_other += min(ours.score, theirs.score) >= _SURE_ATTRIBUTE
         return True
 

@@ -39,7 +39,7 @@ def tables(comparison: Comparison) -> list[Table]:
         "Frames": (_frame_rows, ("camera", "compared", "missing", "candidate only")),
         "Boxes": (_box_rows, ("camera", "class", *box_columns)),
         "Masks, keypoints and maps": (_detail_rows, ("camera", "topic", *detail_columns)),
-        "Attributes": (_attribute_rows, ("camera", "compared", "changed", "tracks", "relabelled")),
+        "Attributes": (_attribute_rows, ("camera", "compared", "changed", "near ties", "tracks", "relabelled")),
         "Ids": (_id_rows, ("of", "compared", "on another track")),
         "Messages to a planner": (_message_rows, ("topic", "reference", "candidate", "compared", "missing", "extra")),
         "Objects": (_object_rows, ("class", *object_columns)),
@@ -197,6 +197,7 @@ def _attribute_counts(attributes: AttributeMatches) -> dict[str, int]:
     return {
         "compared": attributes.compared,
         "changed": attributes.changed,
+        "near_ties": attributes.near_ties,
         "tracks": attributes.tracks,
         "relabelled": len(attributes.relabelled),
     }

@@ -136,6 +136,9 @@ def _attribute_checks(name: str, attributes: AttributeMatches, tolerances: Toler
         for (ours, theirs), count in attributes.changes.most_common()
     ]
     yield Case(name, "attributes", failure and f"{failure} The candidate has {_listed(changes)}")
+    if attributes.near_ties >= _MANY_EXCUSED and attributes.near_ties > attributes.compared / 2:
+        failure = f"{attributes.near_ties} of {attributes.compared} boxes have another attribute, with a low score."
+        yield Case(name, "unsure attributes", f"{failure} Check the two classifiers' class names.")
 
     # One traffic light must not be lost among the boxes of a crowd.
     tracks = attributes.relabelled
