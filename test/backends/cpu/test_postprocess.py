@@ -8,8 +8,7 @@ import pytest
 
 from support import heads
 from tkdnn_ros.backends.cpu.backend import postprocess
-from tkdnn_ros.backends.cpu.decode import decode
-from tkdnn_ros.backends.cpu.nms import best_boxes
+from tkdnn_ros.backends.cpu.decode import best_boxes, decode
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.head import Activation, Nms
 

@@ -13,9 +13,15 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.cpu.decode import decode, read_extras
-from tkdnn_ros.backends.cpu.maps import dense_result, with_masks
-from tkdnn_ros.backends.cpu.nms import best_boxes, oriented_to_source, to_source
+from tkdnn_ros.backends.cpu.decode import (
+    best_boxes,
+    decode,
+    dense_result,
+    oriented_to_source,
+    read_extras,
+    to_source,
+    with_masks,
+)
 from tkdnn_ros.backends.interface import BatchItem, Crop, NmsConfig, Runner, Tensors, Upload
 from tkdnn_ros.backends.output_mapper import OutputMapper
 from tkdnn_ros.detections import Detections, Timing

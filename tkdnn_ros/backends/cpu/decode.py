@@ -1,13 +1,37 @@
-"""One frame's raw outputs as candidates: the numpy twin of `kernels/decode.cu`."""
+"""From one frame's raw outputs to its boxes, masks and maps: the numpy twin of the kernels after the engine."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import NmsConfig, Tensors
-from tkdnn_ros.models.head import IGNORED, Head, HeadLevel, Tensor, activate, decode_boxes, read_view
+from tkdnn_ros.backends.output_mapper import OutputMapper
+from tkdnn_ros.detections import NO_CLASS, Detections
+from tkdnn_ros.images.masks import Patch
+from tkdnn_ros.models.head import (
+    IGNORED,
+    Head,
+    HeadLevel,
+    Map,
+    Meaning,
+    Nms,
+    Tensor,
+    activate,
+    decode_boxes,
+    read_map,
+    read_view,
+)
+from tkdnn_ros.models.preprocess import Placement
+from tkdnn_ros.perception.oriented import bounds, folded, oriented_iou
+
+_CANDIDATES_FOR_EACH = 6
+
+_STRIP_ROWS = 32  # a whole frame of every class's logits would take gigabytes
+
+
+# Candidates, NMS and the way back to source pixels, as in `kernels/boxes.cu`.
 
 
 @dataclass(frozen=True)
@@ -73,3 +97,155 @@ def _decode_level(outputs: Tensors, head: Head, level: HeadLevel, nms_config: Nm
     row, column = np.nonzero(passes & ~bad_box[:, None])
     non_finite += int((~sound).sum() + bad_box.sum())
     return Candidates(boxes[row], scores[row, column], class_ids[row, column], non_finite, rows[row])
+
+
+def best_boxes(
+    candidates: Candidates, head: Head, nms_config: NmsConfig, angles: Tensor | None = None
+) -> NDArray[np.intp]:
+    """The indices of the candidates that survive, by falling score. Of equal scores, the earlier wins.
+
+    With a column of `angles`, each box is turned about its centre.
+    """
+    waiting = np.argsort(-candidates.score, kind="stable")[: head.max_candidates]
+    if head.nms is Nms.NONE and not nms_config.is_agnostic:
+        return waiting[: nms_config.max_detections]
+    # A box is suppressed only by better ones, so the few best mostly settle it, and the rest need not be looked at.
+    few = waiting[: _CANDIDATES_FOR_EACH * nms_config.max_detections]
+    kept = _greedy_nms(few, candidates, head, nms_config, angles)
+    if len(kept) < nms_config.max_detections and len(few) < len(waiting):
+        kept = _greedy_nms(waiting, candidates, head, nms_config, angles)
+    return kept
+
+
+def _greedy_nms(
+    waiting: NDArray[np.intp], candidates: Candidates, head: Head, nms_config: NmsConfig, angles: Tensor | None
+) -> NDArray[np.intp]:
+    kept: list[int] = []
+    boxes = candidates.xyxy
+    measure = partial(_overlap, head=head)
+    if angles is not None:
+        boxes = np.hstack([(boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 2:] - boxes[:, :2], angles])
+        measure = partial(oriented_iou)
+    while len(waiting) and len(kept) < nms_config.max_detections:
+        best = waiting[0]
+        waiting = waiting[1:]
+        kept.append(best)
+        rivals = np.flatnonzero((candidates.class_id[waiting] == candidates.class_id[best]) | nms_config.is_agnostic)
+        with np.errstate(over="ignore", invalid="ignore", divide="ignore"):  # NaN suppresses nothing
+            overlap = measure(boxes[best], boxes[waiting[rivals]])
+        waiting = np.delete(waiting, rivals[overlap > np.float32(nms_config.nms_iou)])
+    return np.array(kept, np.intp)
+
+
+def to_source(xyxy: Tensor, place: Placement, width: int, height: int) -> Tensor:
+    """Maps boxes from the network's input to the pixels of an image of this size, and clips them to it."""
+    offset = np.array([place.left, place.top] * 2, np.float32)
+    scale = np.array([place.scale_x, place.scale_y] * 2, np.float32)
+    with np.errstate(over="ignore"):
+        return np.clip((xyxy - offset) * scale, 0, np.array([width, height] * 2, np.float32))
+
+
+def oriented_to_source(
+    xyxy: Tensor, angles: Tensor, place: Placement, width: int, height: int
+) -> tuple[Tensor, Tensor]:
+    """As `to_source`, for boxes that are turned about their centres: their clipped bounds, and their xywhr."""
+    first = xyxy[:, :2]
+    second = xyxy[:, 2:]
+    origin, scale = np.array([(place.left, place.top), (place.scale_x, place.scale_y)], np.float32)
+    sides = (second - first) * scale[:1]  # a letterbox has one scale
+    xywhr = np.hstack([((first + second) / 2 - origin) * scale, sides, folded(angles)])
+    return bounds(xywhr).clip(0, np.array([width, height] * 2, np.float32)), xywhr
+
+
+def _overlap(box: Tensor, others: Tensor, head: Head) -> Tensor:
+    left, top, right, bottom = others.T
+    width = np.maximum(np.minimum(box[2], right) - np.maximum(box[0], left), 0)
+    height = np.maximum(np.minimum(box[3], bottom) - np.maximum(box[1], top), 0)
+    shared = width * height
+    iou = shared / ((box[2] - box[0]) * (box[3] - box[1]) + (right - left) * (bottom - top) - shared)
+    if head.nms in (Nms.IOU, Nms.NONE):
+        return iou
+    enclosing = np.maximum(box[2:], others[:, 2:]) - np.minimum(box[:2], others[:, :2])
+    apart = ((box[:2] + box[2:]) - (others[:, :2] + others[:, 2:])) / 2
+    return iou - ((apart**2).sum(axis=1) / (enclosing**2).sum(axis=1)) ** np.float32(head.nms_beta)
+
+
+# Masks, class maps and depth in a view's pixels, as in `kernels/maps.cu`.
+
+
+def with_masks(
+    found: Detections, planes: Tensor, mapper: OutputMapper, xyxy: Tensor, rows: NDArray[np.intp], extras: Tensor
+) -> Detections:
+    """Adds the mask of each of the view's boxes, from its coefficients or, if there are none, from its row's plane."""
+    across, down = mapper.sampling
+    regions = mapper.mask_regions(xyxy)
+    words = []
+    non_finite = found.non_finite
+    for (left, top, right, bottom), row, coefficients in zip(regions.tolist(), rows, extras, strict=True):
+        # Not a matrix product: waking the threads of BLAS for each box costs more than the sum.
+        logits = np.einsum("c,chw->hw", coefficients, planes) if len(coefficients) else planes[row]
+        logits = _bilinear(logits, across.cells(left, right), down.cells(top, bottom))
+        is_sound = np.isfinite(logits)
+        non_finite += is_sound.size - int(np.count_nonzero(is_sound))
+        words.append(Patch.of(is_sound & (logits > 0)).words)
+    return mapper.with_masks(replace(found, non_finite=non_finite), regions, words)
+
+
+def dense_result(outputs: Tensors, mapper: OutputMapper, nms_config: NmsConfig) -> Detections:
+    """The class map or the depth of a view."""
+    head = mapper.model.head
+    (width, height) = mapper.size
+    assert head.map is not None
+    planes = read_map(outputs, head.map)
+    found = Detections.none(mapper.model.labels)
+    x = mapper.sampling[0].cells(0, width)
+    y = mapper.sampling[1].cells(0, height)
+    if head.task == "depth":
+        values = _bilinear(planes[0], x, y) * np.float32(head.map.scale) + np.float32(head.map.offset)
+        is_sound = np.isfinite(values)
+        depth = 1 / np.where(values > 0, values, 0) if head.map.is_inverse else values
+        maps = {"depth": np.where(is_sound & (depth > 0), depth, np.float32(np.nan))}
+    elif head.map.meaning is Meaning.CLASSES:
+        numbers = planes[0][np.ix_((y + 0.5).astype(int), (x + 0.5).astype(int))]
+        is_sound = np.isfinite(numbers)
+        maps = {"class_map": _class_ids(numbers, nms_config)}
+    else:
+        strips = (_best(_bilinear(planes, x, y[top:][:_STRIP_ROWS]), head.map) for top in range(0, height, _STRIP_ROWS))
+        numbers, likelihood = map(np.concatenate, zip(*strips, strict=True))
+        is_sound = np.isfinite(numbers)
+        class_map = _class_ids(numbers, nms_config)
+        confidence = np.where(class_map == NO_CLASS, 0, np.rint(255 * likelihood.clip(0, 1))).astype(np.uint8)
+        maps = {"class_map": class_map, "confidence": confidence}
+    return mapper.with_maps(replace(found, non_finite=int((~is_sound).sum())), **maps)
+
+
+def _bilinear(planes: Tensor, x: Tensor, y: Tensor) -> Tensor:
+    """The values between the cells of the last two axes: across first, and then down, as in the kernels."""
+    left = np.floor(x).astype(int)
+    right = np.ceil(x).astype(int)
+    above = np.floor(y).astype(int)
+    below = np.ceil(y).astype(int)
+    first = above[0] if len(y) else 0
+    rows = planes[..., first : below.max(initial=0) + 1, :]
+    wide = _between(rows.take(left, axis=-1), rows.take(right, axis=-1), x - np.floor(x))
+    return _between(wide.take(above - first, axis=-2), wide.take(below - first, axis=-2), (y - np.floor(y))[:, None])
+
+
+def _between(start: Tensor, end: Tensor, share: Tensor) -> Tensor:
+    return start + (end - start) * share
+
+
+def _best(values: Tensor, layout: Map) -> tuple[Tensor, Tensor]:
+    """The number of each pixel's best channel, or NaN if a value is not finite, and how likely that channel is."""
+    are_logits = layout.meaning is Meaning.LOGITS
+    if layout.channels == 1:  # one class against the background
+        values = np.concatenate([np.zeros_like(values) if are_logits else 1 - values, values])
+    best = values.max(axis=0)
+    numbers = np.where(np.isfinite(values).all(axis=0), values.argmax(axis=0), np.nan).astype(np.float32)
+    return numbers, 1 / np.exp(values - best).sum(axis=0) if are_logits else best
+
+
+def _class_ids(numbers: Tensor, nms_config: NmsConfig) -> NDArray[np.uint8]:
+    table = np.append(np.where(nms_config.class_ids == IGNORED, NO_CLASS, nms_config.class_ids), NO_CLASS)
+    is_class = (numbers >= 0) & (numbers < len(nms_config.class_ids))
+    return table.astype(np.uint8)[np.where(is_class, numbers, -1).astype(int)]

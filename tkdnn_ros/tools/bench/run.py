@@ -19,8 +19,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.backends.choose import backend_name
 from tkdnn_ros.backends.cpu.backend import preprocess_frame
-from tkdnn_ros.backends.cpu.decode import Candidates, decode, read_extras
-from tkdnn_ros.backends.cpu.nms import to_source
+from tkdnn_ros.backends.cpu.decode import Candidates, decode, read_extras, to_source
 from tkdnn_ros.backends.interface import NmsConfig, Tensors
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.detector import Detector
