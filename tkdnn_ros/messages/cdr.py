@@ -78,6 +78,11 @@ class CdrReader:
     def string(self) -> str:
         return str(self.octets()[:-1], "utf-8", "replace")
 
+    def finish(self) -> None:
+        """Raises `struct.error` if more than padding is left, as in a message of another type."""
+        if len(self._body) - self._position > 3:
+            raise struct.error
+
 
 def encode_string(text: str) -> bytes:
     encoded = text.encode(errors="replace")  # a path in a message need not be UTF-8

@@ -1,11 +1,17 @@
-"""Each camera's results, as a replay or a recording of the live node holds them: boxes, masks, keypoints and maps."""
+"""Reads a detector's results from a replay, or from a recording of the node.
+
+`ResultsReader` gives each camera's boxes, masks, keypoints and maps. `SceneReader` gives what a planner was told:
+objects, their velocities, and obstacles.
+"""
 
 import math
+import struct
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from operator import itemgetter
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +22,8 @@ from tkdnn_ros.detections import Attribute, Detections
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
 from tkdnn_ros.images.masks import Masks, masks_of
 from tkdnn_ros.messages.cameras import Image, header_of
-from tkdnn_ros.messages.results import KEYPOINT
+from tkdnn_ros.messages.cdr import CdrReader
+from tkdnn_ros.messages.results import KEYPOINT, Header
 from tkdnn_ros.messages.topics import (
     CLOUD,
     DEFAULT_NODE,
@@ -24,6 +31,7 @@ from tkdnn_ros.messages.topics import (
     IMAGE,
     LABEL_INFO,
     MAP_ENCODINGS,
+    OBJECTS,
     TIMING,
     label_info_topic,
     timing_topic,
@@ -35,7 +43,16 @@ LATENCIES = ("total_ms", "inference_ms", "age_ms")
 DETAIL_TYPES = {**dict.fromkeys(MAP_ENCODINGS, IMAGE), "keypoints": CLOUD}
 """The type of each topic that other tasks add to a frame's boxes, by the last part of its name."""
 _PIXEL_TYPES = {"mono8": "u1", "mono16": "u2", "32FC1": "f4"}
+_SCORE_AND_POSE = 1 + 7 + 36
+_NO_HYPOTHESIS = ("", 1.0)
 _MOST_UNFINISHED = 100  # a message that is so many frames late is taken as lost
+
+Floats = NDArray[np.float64]
+T = TypeVar("T")
+
+SCENE_TYPES = {"objects": OBJECTS, "object_states": CLOUD, "obstacles": CLOUD}
+"""The type of each topic that covers all cameras, by the last part of its name."""
+_FIELD_TYPES = dict(enumerate(("i1", "u1", "i2", "u2", "i4", "u4", "f4", "f8"), start=1))  # as PointField numbers them
 
 
 @dataclass(frozen=True)
@@ -127,7 +144,7 @@ class ResultsReader:
         counts: Counter[str] = Counter()
         for message in self.bag.messages({*owners, *timings, label_info_topic(self.node)}):
             try:
-                content = message.decode()
+                content = read_boxes(message.checked_cdr()) if message.topic in self.cameras else message.decode()
             except BadFrameError as error:
                 problem = f"{self.bag.path}, {message.topic}: {error} It must be of Humble or later."
                 self.bag.warn(problem, is_damage=True)
@@ -139,7 +156,7 @@ class ResultsReader:
             elif message.type == TIMING:
                 self._note_latencies(timings[message.topic], content)
             elif message.topic in owners:
-                header = content.header if message.type == IMAGE else header_of(content)
+                header = header_of(content) if message.type == CLOUD else content.header
                 key = FrameKey(owners[message.topic], header.stamp_ns, repeats[message.topic, header.stamp_ns])
                 repeats[message.topic, header.stamp_ns] += 1
                 if message.topic in self.cameras:
@@ -147,9 +164,9 @@ class ResultsReader:
                         key,
                         index=counts[key.camera],
                         seconds=(message.time_ns - self.bag.start_ns) / 1e9,
-                        detections=detections_of(content),
+                        detections=content.detections,
                         threshold=threshold,
-                        ids=tuple(detection.id for detection in content.detections),
+                        ids=content.ids,
                         class_names=names,
                     )
                     counts[key.camera] += 1
@@ -181,21 +198,48 @@ class ResultsReader:
                     self.latencies[camera, pair.key].append(value)
 
 
-def detections_of(array: Any) -> Detections:
-    """The boxes in a deserialised `Detection2DArray`. They are oriented if any has an angle."""
+class RecordedBoxes(NamedTuple):
+    """One `Detection2DArray`."""
+
+    header: Header
+    detections: Detections
+    ids: tuple[str, ...]
+    """Each box's track, or an empty text."""
+
+
+def read_boxes(cdr: memoryview) -> RecordedBoxes:
+    """Reads a `Detection2DArray`, in half the time that rosbags takes. Raises `BadFrameError`."""
     rows = []
     names = []
-    attributes = np.empty(len(array.detections), object)
-    for row, detection in enumerate(array.detections):
-        name, score = best_hypothesis(detection)
-        if detection.id and len(detection.results) == 2:  # a track's class, and then its attribute, which may be surer
-            own, second = (result.hypothesis for result in detection.results)
-            name = own.class_id
-            score = own.score
-            attributes[row] = Attribute(second.class_id, second.score)
-        box = detection.bbox
-        rows.append((box.center.position.x, box.center.position.y, box.size_x, box.size_y, box.center.theta, score))
-        names.append(name)
+    ids = []
+    attributes = []
+    try:
+        reader = CdrReader(cdr)
+        header = _read_header(reader)
+        for _ in range(reader.number("I")):
+            _read_header(reader)
+            results = [(reader.string(), reader.doubles(_SCORE_AND_POSE)[0]) for _ in range(reader.number("I"))]
+            x, y, angle, width, height = reader.doubles(5)
+            track = reader.string()
+            # A track's class comes before its attribute, which may be surer.
+            attribute = Attribute(*results.pop()) if track and len(results) == 2 else None
+            name, score = max(results, key=itemgetter(1), default=_NO_HYPOTHESIS)
+            rows.append((x, y, width, height, angle, score))
+            names.append(name)
+            ids.append(track)
+            attributes.append(attribute)
+        reader.finish()
+    except struct.error as error:
+        raise BadFrameError(f"the message is no valid {DETECTIONS}. Check what recorded it.") from error
+    return RecordedBoxes(header, _detections(rows, names, attributes), tuple(ids))
+
+
+def _read_header(reader: CdrReader) -> Header:
+    return Header(reader.number("i"), reader.number("I"), reader.string())
+
+
+def _detections(rows: list[tuple[float, ...]], names: list[str], attributes: list[Attribute | None]) -> Detections:
+    """Each row has a box's centre, size, angle and score. The boxes are oriented if any has an angle."""
     table = np.array(rows).reshape(-1, 6)
     xywhr = table[:, :5].astype(np.float32) if table[:, 4].any() else None
     centres = table[:, :2]
@@ -204,14 +248,14 @@ def detections_of(array: Any) -> Detections:
         xyxy = np.hstack([centres - halves, centres + halves]).astype(np.float32) if xywhr is None else bounds(xywhr)
     labels = tuple(dict.fromkeys(names))
     class_ids = np.array(list(map(labels.index, names)), np.int32)
-    attribute = attributes if any(attributes) else None
+    attribute = np.array(attributes, object) if any(attributes) else None
     return Detections(xyxy, table[:, 5].astype(np.float32), class_ids, labels, xywhr=xywhr, attribute=attribute)
 
 
-def best_hypothesis(detection: Any) -> tuple[str, float]:
-    """The class and the score of the best result of a `Detection2D` or `Detection3D`."""
+def _best_hypothesis(detection: Any) -> tuple[str, float]:
+    """The class and the score of the best result of a `Detection3D`."""
     best = max((result.hypothesis for result in detection.results), key=lambda each: each.score, default=None)
-    return (best.class_id, best.score) if best else ("", 1.0)
+    return (best.class_id, best.score) if best else _NO_HYPOTHESIS
 
 
 def _detections_topics(bag: Bag) -> list[str]:
@@ -282,3 +326,156 @@ def _keypoints(cloud: Any, boxes: int) -> NDArray[np.float32]:
     if tuple(field.name for field in cloud.fields) != KEYPOINT.names or cloud.height != boxes or not is_whole:
         raise BadFrameError(f"it is no cloud with a row of keypoints for each of its frame's {boxes} boxes.")
     return np.frombuffer(cloud.data.tobytes(), "<f4").reshape(boxes, cloud.width, 4)[..., [0, 1, 3]]
+
+
+@dataclass(frozen=True, eq=False)
+class ObjectList:
+    """One message of `~/objects`, with a row for each object."""
+
+    stamp_ns: int
+    frame_id: str
+    ids: list[str]
+    class_name: list[str]
+    score: Floats
+    position: Floats
+    """N x 3."""
+    position_std: Floats
+    """The standard deviation of the position as seen from above, in metres."""
+    size: Floats
+    """N x 3: the length along the heading, the width and the height."""
+    heading: Floats
+    velocity: Floats | None = None
+    """N x 3, if the bag has the message of `~/object_states` too. NaN for an object which that message lacks."""
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+
+@dataclass(frozen=True, eq=False)
+class ObjectStates:
+    """One message of `~/object_states`."""
+
+    stamp_ns: int
+    velocity: dict[str, Floats]
+    """By the object's id."""
+
+
+@dataclass(frozen=True, eq=False)
+class ObstacleCloud:
+    """One message of `~/obstacles`, as seen from above."""
+
+    stamp_ns: int
+    frame_id: str
+    points: NDArray[np.float32]
+    """N x 2, all finite."""
+
+
+class SceneReader:
+    """Reads one node's topics of `SCENE_TYPES`. A message that cannot be read is noted as damage to the bag."""
+
+    def __init__(self, bag: Bag, node: str) -> None:
+        self._bag = bag
+        self._node = node
+
+    def has(self, name: str) -> bool:
+        """Whether the bag has the topic with this last name, even with no message."""
+        topic = self._bag.topics.get(f"{self._node}/{name}")
+        return topic is not None and topic.type == SCENE_TYPES[name]
+
+    def objects(self, is_chosen: Callable[[str], bool]) -> Iterator[ObjectList]:
+        """The lists of objects, with only the classes whose names are chosen, and with no velocities."""
+        return self._read("objects", lambda array: _object_list(array, is_chosen))
+
+    def states(self) -> Iterator[ObjectStates]:
+        """The objects' velocities."""
+        return self._read("object_states", _object_states)
+
+    def obstacles(self) -> Iterator[ObstacleCloud]:
+        """The clouds of obstacles."""
+        return self._read("obstacles", _obstacle_cloud)
+
+    def _read(self, name: str, parse: Callable[[Any], T]) -> Iterator[T]:
+        if not self.has(name):
+            return
+        for message in self._bag.messages({f"{self._node}/{name}"}):
+            try:
+                yield parse(message.decode())
+            except BadFrameError as error:
+                self._bag.warn(f"{self._bag.path}, {message.topic}: {error}", is_damage=True)
+
+
+def with_velocities(lists: Sequence[ObjectList], states: Sequence[ObjectStates]) -> list[ObjectList]:
+    """The lists, each with the velocities of the states that have its stamp, and its order within that stamp."""
+    by_key = dict(zip(_keys(states), states, strict=True))
+    unknown = np.full(3, np.nan)
+    joined = []
+    for key, objects in zip(_keys(lists), lists, strict=True):
+        if key in by_key:
+            rows = [by_key[key].velocity.get(each, unknown) for each in objects.ids]
+            objects = replace(objects, velocity=np.reshape(rows, (-1, 3)))
+        joined.append(objects)
+    return joined
+
+
+def _keys(messages: Sequence[ObjectList | ObjectStates]) -> Iterator[tuple[int, int]]:
+    repeats: Counter[int] = Counter()
+    for message in messages:
+        yield message.stamp_ns, repeats[message.stamp_ns]
+        repeats[message.stamp_ns] += 1
+
+
+def _object_list(array: Any, is_chosen: Callable[[str], bool]) -> ObjectList:
+    detections = [each for each in array.detections if is_chosen(_best_hypothesis(each)[0])]
+    hypotheses = [_best_hypothesis(each) for each in detections]
+    boxes = [each.bbox for each in detections]
+    variances = [each.results[0].pose.covariance[[0, 7]].sum() if each.results else 0 for each in detections]
+    x, y, z, w = _columns([box.center.orientation for box in boxes], "xyzw").T
+    with np.errstate(all="ignore"):  # a bag can hold any number
+        return ObjectList(
+            stamp_ns=header_of(array).stamp_ns,
+            frame_id=array.header.frame_id,
+            ids=[each.id for each in detections],
+            class_name=[name for name, _ in hypotheses],
+            score=np.array([score for _, score in hypotheses], float),
+            position=_columns([box.center.position for box in boxes], "xyz"),
+            position_std=np.sqrt(np.array(variances, float)),
+            size=_columns([box.size for box in boxes], "xyz"),
+            heading=np.arctan2(2 * (w * z + x * y), 1 - 2 * (y * y + z * z)),
+        )
+
+
+def _columns(vectors: Sequence[Any], axes: str) -> Floats:
+    return np.array([[getattr(vector, axis) for axis in axes] for vector in vectors], float).reshape(-1, len(axes))
+
+
+def _object_states(cloud: Any) -> ObjectStates:
+    ids, *axes = _cloud_fields(cloud, ("id", "vx", "vy", "vz"))
+    velocities = np.column_stack(axes).astype(float)
+    return ObjectStates(header_of(cloud).stamp_ns, dict(zip(map(str, ids.tolist()), velocities, strict=True)))
+
+
+def _obstacle_cloud(cloud: Any) -> ObstacleCloud:
+    x, y, z = _cloud_fields(cloud, ("x", "y", "z"))
+    is_finite = np.isfinite(x) & np.isfinite(y) & np.isfinite(z)
+    points = np.column_stack([x[is_finite], y[is_finite]]).astype(np.float32)
+    return ObstacleCloud(header_of(cloud).stamp_ns, cloud.header.frame_id, points)
+
+
+def _cloud_fields(cloud: Any, names: Sequence[str]) -> list[NDArray[Any]]:
+    """A column for each of these fields. They go by name, since releases add fields."""
+    fields = {field.name: field for field in cloud.fields}
+    order = ">" if cloud.is_bigendian else "<"
+    shape = (cloud.height, cloud.width)
+    strides = (cloud.row_step, cloud.point_step)
+    if 0 in shape:
+        return [np.empty(0) for _ in names]
+    problem = f"it is no whole cloud with the fields {', '.join(names)}."
+    if cloud.height * cloud.width > len(cloud.data):
+        raise BadFrameError(problem)
+    try:
+        return [
+            np.ndarray(shape, order + _FIELD_TYPES[field.datatype], cloud.data, field.offset, strides).ravel()
+            for field in (fields[name] for name in names)
+        ]
+    except (KeyError, ValueError, TypeError) as error:
+        raise BadFrameError(problem) from error

@@ -10,8 +10,7 @@ import numpy as np
 
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import Provenance
-from tkdnn_ros.bags.results.reader import ResultsReader
-from tkdnn_ros.bags.results.scenes import SCENE_TYPES, SceneReader, with_velocities
+from tkdnn_ros.bags.results.reader import SCENE_TYPES, ResultsReader, SceneReader, with_velocities
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options, declared
