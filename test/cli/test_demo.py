@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from support import bags, cli, toy
+from support.cameras import needs_gstreamer
 from support.cli import assert_refused, flags
 from support.cli import tkdnn_process as tkdnn
 from support.processes import Process, wait_for
@@ -43,15 +44,19 @@ def assert_found(lines, squares):
         assert 0 < line["timing"]["inference_ms"] < line["timing"]["total_ms"]
 
 
+def assert_drawn(line, square):
+    change = cv2.absdiff(cv2.imread(line["picture"]), toy.picture(square))
+    x1, y1, x2, _ = map(round, toy.box(*square[1:]))
+    assert change[y1 - 8 : y1, x1:x2].mean() > 50, "the caption stands above the box"
+    assert change[:20].mean() < 2
+
+
 def test_two_cameras_get_their_boxes_timing_and_pictures(toy_model, pictures, tmp_path):
     lines, _ = demo(tmp_path, toy_model, pictures, "--backend=cpu")
     assert [line["camera"] for line in lines] == ["camera1", "camera2", "camera1"]
     assert_found(lines, SQUARES)
     for line, square in zip(lines, SQUARES, strict=True):
-        change = cv2.absdiff(cv2.imread(line["picture"]), toy.picture(square))
-        x1, y1, x2, _ = map(round, toy.box(*square[1:]))
-        assert change[y1 - 8 : y1, x1:x2].mean() > 50, "the caption stands above the box"
-        assert change[:20].mean() < 2
+        assert_drawn(line, square)
 
 
 @pytest.mark.gpu
@@ -67,6 +72,24 @@ def test_each_topic_of_a_bag_keeps_its_camera(toy_model, tmp_path):
     sent = [(topic, (time_ns - bags.EPOCH_NS) // bags.PERIOD_NS) for topic, time_ns, _ in entries[:6]]
     assert [line["camera"] for line in lines] == ["camera1" if topic == bags.FRONT else "camera2" for topic, _ in sent]
     assert_found(lines, [bags.toy_square(*each) for each in sent])
+
+
+@needs_gstreamer
+def test_the_node_opens_a_camera_and_the_demo_saves_what_it_drew(toy_model, pictures, tmp_path):
+    source = f'gst:filesrc location="{pictures}/0.png" ! pngdec ! imagefreeze is-live=true'
+    lines, _ = demo(tmp_path, toy_model, source, "--backend=cpu", "--frames=3")
+    assert [(line["source"], line["frame"]) for line in lines] == [(source, 0), (source, 1), (source, 2)]
+    assert {line["camera"] for line in lines} == {"camera1"}
+    assert_found(lines, SQUARES[:1] * 3)
+    assert_drawn(lines[-1], SQUARES[0])
+
+
+@pytest.mark.slow
+@needs_gstreamer
+def test_a_camera_that_is_not_there_ends_the_demo(toy_model, tmp_path):
+    result = tkdnn("demo", toy_model, f"v4l2://{tmp_path}/video9", "--backend=cpu", "--draw", tmp_path / "out")
+    assert_refused(result, f"{tmp_path}/video9")
+    assert "keeps trying" not in result.stderr.splitlines()[-1]
 
 
 def test_the_drive_gives_ids_and_metres_and_the_planner_stops_for_a_cart_and_a_dead_camera(drive, tmp_path):

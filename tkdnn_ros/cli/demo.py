@@ -4,6 +4,8 @@ import argparse
 import math
 import signal
 import sys
+import time
+from collections.abc import Generator
 from contextlib import closing
 from itertools import chain, islice
 from pathlib import Path
@@ -11,7 +13,8 @@ from typing import TYPE_CHECKING, Any
 
 from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.options import Options, declared
+from tkdnn_ros.options import NodeOptions, Options, declared
+from tkdnn_ros.options.source_url import is_source
 from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.system.processes import interruptible
 from tkdnn_ros.system.terminal import print_boxes, print_json, print_table
@@ -20,21 +23,32 @@ if TYPE_CHECKING:
     from tkdnn_ros.playback.demo import DriveLog, Received
 
 _MODEL = "detr_r50"
+_CAMERA_S = 10
 
 
 def add_demo_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, optional=True)
     add = parser.add_argument
-    add("inputs", metavar="INPUT", type=Path, nargs="*", help="An image, a video, a folder, a list or a bag.")
+    add(
+        "inputs",
+        metavar="INPUT",
+        nargs="*",
+        help="An image, a video, a folder, a list, a bag, or a camera such as /dev/video0.",
+    )
     add_cameras(parser)
-    add("--frames", metavar="N", type=int, help="Stop after this many frames.")
+    add(
+        "--frames",
+        metavar="N",
+        type=int,
+        help=f"Stop after this many frames. Without it, a camera runs for {_CAMERA_S} s.",
+    )
     add("--draw", metavar="DIR", type=Path, default="demo-output", help="For the images (default demo-output).")
     add("--objects", action="store_true", help="Show objects and obstacles on a generated drive, with a planner.")
     add_options(parser)
 
 
 def run_demo(args: argparse.Namespace) -> int:
-    """Run the real node on two cameras, and show what a subscriber gets.
+    """Run the real node, and show what a subscriber gets.
 
     It stays on loopback, in a ROS domain of its own. The default is detr_r50 on three photographs.
     With --objects a generated robot drives instead, which needs no download. That shows ids and metres, and how
@@ -43,6 +57,7 @@ def run_demo(args: argparse.Namespace) -> int:
     example: tkdnn demo
     example: tkdnn demo --objects
     example: tkdnn demo yolox_s drive.mp4 --frames 100
+    example: tkdnn demo yolox_s /dev/video0
     """
     options = {name: declared(Options)[name].parse(value) for name, value in given_options(args).items()}
     with interruptible(signal.SIGINT, signal.SIGTERM, signal.SIGHUP):  # or the detector would run on
@@ -110,24 +125,49 @@ def _seconds(stamp_ns: int) -> str:
 
 
 def _show_boxes(args: argparse.Namespace, options: dict[str, Any]) -> None:
-    from tkdnn_ros.playback.demo import run_demo
-    from tkdnn_ros.sources import read_frames
-    from tkdnn_ros.tools.shared.gallery import Gallery
-
     if args.frames is not None and args.frames < 1:
         raise TkdnnError(f"--frames cannot be {args.frames}: give 1 or more.")
-    inputs = [path.expanduser() for path in args.inputs] or sorted(photographs_dir().glob("*.jpg"))
-    frames = islice(read_frames(inputs, args.cameras), args.frames)
-    first = next(frames)  # a bad input is refused before any download or build
-    gallery = Gallery(args.draw, inputs)
+    run = _run_camera if any(map(is_source, args.inputs)) else _run_files
     saved = 0
-    with closing(run_demo(chain([first], frames), {"model": _MODEL} | options)) as results:
-        for received in results:
-            _print_frame(received, gallery.save(received.item, received.detections), args.json)
+    with closing(run(args, {"model": _MODEL} | options)) as results:
+        for received, image in results:
+            _print_frame(received, image, args.json)
             sys.stdout.flush()
             saved += 1
     if not args.json:
         print(f"Saved {saved} annotated image{'s' * (saved != 1)} in {args.draw}.")
+
+
+def _run_files(args: argparse.Namespace, options: dict[str, Any]) -> "Generator[tuple[Received, Path], None, None]":
+    from tkdnn_ros.playback.demo import run_demo
+    from tkdnn_ros.sources import read_frames
+    from tkdnn_ros.tools.detect import Gallery
+
+    inputs = [Path(each).expanduser() for each in args.inputs] or sorted(photographs_dir().glob("*.jpg"))
+    frames = islice(read_frames(inputs, args.cameras), args.frames)
+    first = next(frames)  # a bad input is refused before any download or build
+    gallery = Gallery(args.draw, inputs)
+    with closing(run_demo(chain([first], frames), options)) as results:
+        for received in results:
+            yield received, gallery.save(received.item, received.detections)
+
+
+def _run_camera(args: argparse.Namespace, options: dict[str, Any]) -> "Generator[tuple[Received, Path], None, None]":
+    from tkdnn_ros.detections import Detections
+    from tkdnn_ros.playback.demo import run_camera
+    from tkdnn_ros.tools.detect import Gallery
+
+    if len(args.inputs) > 1 or args.cameras:
+        raise TkdnnError("the demo opens one camera at a time. Give no other INPUT, and no --cameras.")
+    source = declared(NodeOptions)["source"].parse(args.inputs[0])
+    gallery = Gallery(args.draw)
+    deadline = None
+    with closing(run_camera(source, options)) as results:
+        for received in islice(results, args.frames):
+            yield received, gallery.save(received.item, Detections.none(()))  # the node has drawn the boxes
+            deadline = deadline or time.monotonic() + _CAMERA_S
+            if args.frames is None and time.monotonic() >= deadline:
+                return
 
 
 def _print_frame(received: "Received", image: Path, as_json: bool) -> None:

@@ -45,8 +45,7 @@ def run_detect(args: argparse.Namespace) -> int:
     example: tkdnn detect yolox_s v4l2:///dev/video0 --source-size 1280x720
     """
     from tkdnn_ros.sources import input_files
-    from tkdnn_ros.tools.detect import detect, detect_camera, headline, remarks, to_json
-    from tkdnn_ros.tools.shared.gallery import Gallery
+    from tkdnn_ros.tools.detect import Gallery, detect, detect_camera, headline, remarks, to_json
 
     is_camera = any(map(is_source, args.inputs))
     if is_camera and len(args.inputs) > 1:

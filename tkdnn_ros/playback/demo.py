@@ -11,10 +11,11 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -30,7 +31,7 @@ from sensor_msgs.msg import Image, PointCloud2
 from std_msgs.msg import Bool
 from vision_msgs.msg import Detection2DArray
 
-from tkdnn_ros.bags.results.reader import detections_of
+from tkdnn_ros.bags.results.reader import read_boxes
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Pixels
@@ -40,6 +41,7 @@ from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.messages.topics import CAMERA_INFO, IMAGE, detections_topic, timing_topic
 from tkdnn_ros.node.main import main
 from tkdnn_ros.node.process import tune_for_frames
+from tkdnn_ros.options.source_url import SourceUrl
 from tkdnn_ros.perception.objects import Objects, Points
 from tkdnn_ros.perception.scene import Scene
 from tkdnn_ros.pipeline.geometry_topics import TF, TF_STATIC, GeometryTopic
@@ -74,6 +76,7 @@ raise SystemExit(main())
 
 _CAMERAS = ("camera1", "camera2")
 _RESULT_TIMEOUT_S = 120.0
+_IMAGES_KEPT = 3
 
 _QUEUE_DEPTH = 100
 _DRIVE_S = 7.0
@@ -166,7 +169,48 @@ def run_demo(frames: Iterable[SourceFrame], options: Mapping[str, Any]) -> Gener
             watch.waits_for("boxes")
             player.play(messages)
             for header, item in sent.items():
-                yield inbox.take(header, item, player)
+                _await_boxes(player, partial(inbox.has, header), item.source)
+                yield inbox.take(header, item)
+
+
+def run_camera(source: SourceUrl, options: Mapping[str, Any]) -> Generator[Received, None, None]:
+    """Has a node with these checked options open a camera. Yields the images that it has annotated, without end."""
+    name = _CAMERAS[0]
+    camera = {"source": source.text, "frame_id": name, "cameras": (f"{name}/image_raw",), "camera_names": (name,)}
+    with session({**options, **camera}) as (node, watch):
+        inbox = _Inbox(node, DETECTOR)
+        images: deque[Image] = deque(maxlen=_IMAGES_KEPT)
+        node.create_subscription(Image, f"{DETECTOR}/{name}/annotated", lambda image: images.append(image), 1)
+        node.create_subscription(DiagnosticArray, "/diagnostics", _give_up_on_a_fault, 10)
+        player = Player(node, DETECTOR, [])
+        player.wait_for_detector()
+
+        def answered() -> list[Image]:
+            return [image for image in images if inbox.has(header_of(image))]
+
+        for index in count():
+            watch.waits_for("boxes")
+            _await_boxes(player, answered, str(source))
+            image = answered()[0]
+            images.remove(image)
+            yield inbox.take(header_of(image), SourceFrame(str(source), index, frame_of(image), False, name))
+
+
+def _give_up_on_a_fault(diagnostics: DiagnosticArray) -> None:
+    """The node tries its camera again without end, which is right for a robot and not for a first look."""
+    for status in diagnostics.status:
+        cause = {pair.key: pair.value for pair in status.values}.get("cause")
+        # A camera that is merely silent may still be starting.
+        if status.name.startswith(f"{DETECTOR}: camera") and status.level == status.ERROR and cause != "stopped":
+            raise TkdnnError(status.message.removesuffix(" The node keeps trying."))
+
+
+def _await_boxes(player: Player, have_come: Callable[[], object], source: str) -> None:
+    if not player.spin_until(have_come, _RESULT_TIMEOUT_S):
+        raise TkdnnError(
+            f"no boxes came for {source} in {_RESULT_TIMEOUT_S:g} s. Run `tkdnn doctor`, "
+            "and check that no firewall blocks UDP on loopback."
+        )
 
 
 def _image(header: Header, item: SourceFrame) -> bytes:
@@ -195,23 +239,22 @@ class _Inbox:
     """The demo's subscriptions to the detector's results, made as a planner would make them."""
 
     def __init__(self, node: Node, detector: str) -> None:
-        self._boxes: dict[Header, Any] = {}
+        self._boxes: dict[Header, Detections] = {}
         self._timing: dict[Header, Any] = {}
         for name in _CAMERAS:
-            node.create_subscription(Detection2DArray, detections_topic(detector, name), self._on_boxes, 10)
+            node.create_subscription(Detection2DArray, detections_topic(detector, name), self._on_boxes, 10, raw=True)
             node.create_subscription(DiagnosticArray, timing_topic(detector, name), self._on_timing, 10)
 
-    def take(self, header: Header, item: SourceFrame, player: Player) -> Received:
-        if not player.spin_until(lambda: header in self._boxes and header in self._timing, _RESULT_TIMEOUT_S):
-            raise TkdnnError(
-                f"no boxes came for {item.source} in {_RESULT_TIMEOUT_S:g} s. Run `tkdnn doctor`, "
-                "and check that no firewall blocks UDP on loopback."
-            )
-        timing = {pair.key: float(pair.value) for pair in self._timing.pop(header).status[0].values}
-        return Received(header.frame_id, item, detections_of(self._boxes.pop(header)), timing)
+    def has(self, header: Header) -> bool:
+        return header in self._boxes and header in self._timing
 
-    def _on_boxes(self, message: Any) -> None:
-        self._boxes[header_of(message)] = message
+    def take(self, header: Header, item: SourceFrame) -> Received:
+        timing = {pair.key: float(pair.value) for pair in self._timing.pop(header).status[0].values}
+        return Received(header.frame_id, item, self._boxes.pop(header), timing)
+
+    def _on_boxes(self, cdr: bytes) -> None:
+        header, detections, _ = read_boxes(memoryview(cdr))
+        self._boxes[header] = detections
 
     def _on_timing(self, message: Any) -> None:
         self._timing[header_of(message)] = message
