@@ -144,7 +144,7 @@ class ResultsReader:
         counts: Counter[str] = Counter()
         for message in self.bag.messages({*owners, *timings, label_info_topic(self.node)}):
             try:
-                content = read_boxes(message.checked_cdr()) if message.topic in self.cameras else message.decode()
+                content: Any = read_boxes(message.checked_cdr()) if message.topic in self.cameras else message.decode()
             except BadFrameError as error:
                 problem = f"{self.bag.path}, {message.topic}: {error} It must be of Humble or later."
                 self.bag.warn(problem, is_damage=True)
@@ -238,7 +238,7 @@ def _read_header(reader: CdrReader) -> Header:
     return Header(reader.number("i"), reader.number("I"), reader.string())
 
 
-def _detections(rows: list[tuple[float, ...]], names: list[str], attributes: list[Attribute | None]) -> Detections:
+def _detections(rows: Sequence[tuple[float, ...]], names: list[str], attributes: list[Attribute | None]) -> Detections:
     """Each row has a box's centre, size, angle and score. The boxes are oriented if any has an angle."""
     table = np.array(rows).reshape(-1, 6)
     xywhr = table[:, :5].astype(np.float32) if table[:, 4].any() else None
