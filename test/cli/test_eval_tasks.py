@@ -15,7 +15,7 @@ from support.cli import assert_refused, tkdnn
 from support.toy import LABELS
 from support.toy_onnx import HEIGHT, WIDTH, scene
 from tkdnn_ros import Detector
-from tkdnn_ros.tools.evaluate.depth_scores import depth_errors
+from tkdnn_ros.tools.evaluate.metrics import depth_errors
 
 IMAGE, SQUARES = scene("yolov8", ("red", 1, 0), ("green", 4, 2), ("blue", 7, 3))
 SIZE = np.array([WIDTH, HEIGHT])

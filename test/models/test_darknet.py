@@ -11,7 +11,7 @@ from support import toy
 from support.cli import assert_refused, tkdnn
 from support.darknet import needs_opencv_darknet, opencv_predictions, our_predictions, random_input, write_seeded
 from tkdnn_ros import Detector, TkdnnError
-from tkdnn_ros.models.darknet.weights import ConvolutionWeights, write_weights
+from tkdnn_ros.models.darknet import ConvolutionWeights, write_weights
 from tkdnn_ros.models.load import load_model
 
 PIXELS = 0.05
@@ -160,12 +160,12 @@ def test_a_variance_a_hair_under_zero_is_zero_and_a_really_negative_one_is_damag
 
 @pytest.fixture
 def cfg(tmp_path):
-    cv2.imwrite(str(tmp_path / "picture.png"), toy.picture(("red", 1, 1)))
+    cv2.imwrite(str(tmp_path / "image.png"), toy.picture(("red", 1, 1)))
     return toy.write_model(tmp_path)
 
 
 def detect(cfg, *arguments):
-    return tkdnn("detect", cfg, cfg.with_name("picture.png"), "--backend=cpu", *arguments)
+    return tkdnn("detect", cfg, cfg.with_name("image.png"), "--backend=cpu", *arguments)
 
 
 def edit(cfg, old, new):
@@ -216,8 +216,8 @@ def test_a_bad_option_value(cfg):
 
 
 def test_a_file_that_is_no_image(cfg):
-    cfg.with_name("picture.png").write_text("not a picture")
-    assert_refused(detect(cfg), "picture.png")
+    cfg.with_name("image.png").write_text("not an image")
+    assert_refused(detect(cfg), "image.png")
 
 
 def test_a_class_list_of_another_model(cfg, tmp_path):

@@ -78,7 +78,7 @@ def stored(given):
 
 
 def detect(given, **run_options):
-    image = given["model"].with_name("picture.png")
+    image = given["model"].with_name("image.png")
     cv2.imwrite(str(image), toy.picture(("green", 1, 1)))
     run = tkdnn_process if run_options else tkdnn
     return run("detect", given["model"], image, "--model-dir", given["model_dir"], "--backend=cpu", **run_options)

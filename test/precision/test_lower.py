@@ -1,3 +1,5 @@
+"""The graph of each precision, and the calibration file that INT8 is made from."""
+
 import json
 from dataclasses import replace
 from itertools import takewhile
@@ -12,9 +14,8 @@ from support import deep_toy, fusions, toy, toy_tasks
 from support.calibrations import write_scales
 from support.darknet import write_seeded
 from support.exported import write_centernet_export, write_ssd_export
-from tkdnn_ros import Detector
+from tkdnn_ros import Detector, TkdnnError
 from tkdnn_ros.backends.tensorrt.builder import BuildSettings, build_engine
-from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.precision.half import last_layer_within, multiplications, to_half
 from tkdnn_ros.precision.lower import lower, lowering_digest
@@ -261,3 +262,27 @@ def test_a_depth_model_whose_first_layers_cannot_be_found_names_the_cause(tmp_pa
     graph.graph.node[-1].op_type = "NoSuchOperator"
     with pytest.raises(TkdnnError, match=r"first layers stay in FP32.*NoSuchOperator.*precision fp32"):
         lower(replace(model.network, make_graph=lambda: graph), options, typed=True)
+
+
+def test_a_calibration_notices_another_preprocess_unless_it_is_of_version_1(tmp_path):
+    def load(preprocess):
+        text = f"version: 1\nfiles: {{cfg: {cfg.name}}}\npreprocess: {{{preprocess}}}"
+        (tmp_path / "model.yaml").write_text(text)
+        return Detector(tmp_path / "model.yaml", backend="cpu", precision="int8", calibration=path).identity[
+            "precision"
+        ]
+
+    cfg = deep_toy.write_model(tmp_path)
+    path = write_scales({"model": cfg}, deep_toy.pictures(2), tmp_path / "int8.json")
+    assert load("scale: 0.00392157, mean: [0, 0, 0], pad: 7") == "int8"  # the same input, written in another way
+    for change, named in (
+        ("scale: 1", "scale was"),
+        ("channels: bgr", "was rgb and is bgr"),
+        ("mean: 0.5", "mean was"),
+    ):
+        with pytest.raises(TkdnnError, match=named):
+            load(change)
+    content = json.loads(path.read_text())
+    del content["preprocess"]
+    path.write_text(json.dumps({**content, "version": 1}))
+    assert load("scale: 1") == "int8"

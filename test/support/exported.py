@@ -6,7 +6,7 @@ import numpy as np
 
 from support.darknet import opencv_heads, random_input
 from tkdnn_ros.models import centernet, ssd
-from tkdnn_ros.models.darknet.weights import read_weights
+from tkdnn_ros.models.darknet import read_weights
 from tkdnn_ros.models.exported import ExportedGraph, LayerFolder
 from tkdnn_ros.models.load import darknet_architecture, load_model
 

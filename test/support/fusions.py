@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from support.darknet import write_seeded
-from tkdnn_ros.models.darknet.weights import seeded_weights
+from tkdnn_ros.models.darknet import seeded_weights
 from tkdnn_ros.models.load import darknet_architecture
 
 SIDE, CHANNELS = 16, 16

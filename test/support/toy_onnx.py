@@ -207,7 +207,7 @@ def write_model_file(export, lines):
 
 
 def scene(name, *squares):
-    """A wide picture with a filled cell for each (colour, column, row from 0 to 3), and what is in it."""
+    """A wide image with a filled cell for each (colour, column, row from 0 to 3), and what is in it."""
     cell_width = WIDTH // GRID
     cell_height = cell_width if LAYOUTS[name].letterbox else HEIGHT // GRID
     image = np.zeros((HEIGHT, WIDTH, 3), np.uint8)

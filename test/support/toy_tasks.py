@@ -6,7 +6,7 @@ obb       a box around the centre, as wide as the square and 3/8 as high, turned
 semantic  each pixel is background, or has its square's colour
 depth     NEAR metres on a square, and FAR elsewhere
 
-`toy_onnx.scene("yolov8", ...)` draws pictures for all of them.
+`toy_onnx.scene("yolov8", ...)` draws images for all of them.
 """
 
 from dataclasses import replace
@@ -105,9 +105,9 @@ def _table(g, maps, task, layout):
     return rows if layout == "rows" else g.Transpose(rows, perm=[0, 2, 1])
 
 
-def expected_masks(picture, squares):
+def expected_masks(image, squares):
     """For the boxes that `toy_onnx.scene` returns."""
-    masks = np.zeros((len(squares), *picture.shape[:2]), bool)
+    masks = np.zeros((len(squares), *image.shape[:2]), bool)
     for mask, (x1, y1, x2, y2), name in zip(masks, squares.xyxy.astype(int), squares.class_name, strict=True):
         x, y = (x1 + x2) // 2, (y1 + y2) // 2
         mask[{"red": np.s_[y1:y2, x1:x], "green": np.s_[y1:y, x1:x2], "blue": np.s_[y1:y2, x:x2]}[name]] = True
@@ -124,8 +124,8 @@ def expected_xywhr(squares):
     return np.column_stack([centres, sides * [1, 3 / 8], np.full(len(squares), ANGLE)])
 
 
-def expected_class_map(picture):
-    return np.where(picture.any(axis=2), 3 - picture.argmax(axis=2), 0).astype(np.uint8)
+def expected_class_map(image):
+    return np.where(image.any(axis=2), 3 - image.argmax(axis=2), 0).astype(np.uint8)
 
 
 def write_dense(folder, outputs, is_channels_last=False, names=CLASSES):

@@ -7,9 +7,8 @@ from typing import Any
 
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.centernet import load_centernet
-from tkdnn_ros.models.darknet.cfg import read_cfg
-from tkdnn_ros.models.darknet.layers import Architecture, read_architecture
-from tkdnn_ros.models.darknet.load import load_darknet
+from tkdnn_ros.models.darknet import load_darknet
+from tkdnn_ros.models.darknet_cfg import Architecture, read_architecture, read_cfg
 from tkdnn_ros.models.detr import load_detr
 from tkdnn_ros.models.download import RemoteFile, obtain
 from tkdnn_ros.models.head import Nms

@@ -21,7 +21,7 @@ from onnx import external_data_helper as external
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.evaluate import EvaluationError, Tensors, evaluate
 from tkdnn_ros.models.graph_builder import BATCH, IR_VERSION, OPSET
-from tkdnn_ros.models.onnx_export import postprocessing, rewrite, walk
+from tkdnn_ros.models.onnx_export import rewrite, walk
 from tkdnn_ros.models.onnx_export.probe import (
     EXPORT_WITHOUT_NMS,
     OnnxProbe,
@@ -53,7 +53,7 @@ def probe_onnx(path: Path, input_size: Shape | None) -> OnnxProbe:
     outputs = {name: tensor.shape for name, tensor in results[0].items()}
     for name, shape in outputs.items():
         if 0 in shape or any(result[name].shape != shape for result in results):
-            raise TkdnnError(f"{path}: the size of the output {name!r} depends on the picture. {EXPORT_WITHOUT_NMS}")
+            raise TkdnnError(f"{path}: the size of the output {name!r} depends on the image. {EXPORT_WITHOUT_NMS}")
 
     lowered = False
     if walk.opset(model) > OPSET:
@@ -121,11 +121,11 @@ def _tidy(model: onnx.ModelProto, path: Path, input_size: Shape | None) -> bool:
     try:
         walk.sort_nodes(graph)
         walk.to_float32(graph)
-        postprocessing.spare_scores(graph)
+        rewrite.spare_scores(graph)
         walk.remove_no_ops(graph)
     except (graphlib.CycleError, ValueError, IndexError) as error:
         raise TkdnnError(f"{path}: the graph is damaged. Export it again. {error}") from error
-    postprocessing.cut_before_nms(graph, notes, path)
+    rewrite.cut_before_nms(graph, notes, path)
     if notes.get("task") == "semantic" and len(graph.output) == 1:
         rewrite.expose_logits(graph)
     was_channels_last = rewrite.put_channels_first(graph)

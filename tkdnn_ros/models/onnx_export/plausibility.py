@@ -1,20 +1,23 @@
-"""Checks that an export's outputs make sense for its family and its input, by running it on real photographs.
+"""Runs an export on real photographs, to check that its outputs make sense and to find an input that is in doubt.
 
-Noise would not do, since it holds no objects. A model that has passed is noted, and is not run again.
+Noise would not do, since it holds no objects. Under the wrong normalisation a model still finds a large, well-lit
+object, but loses dim, pale and small ones. So each usual input is tried on such views of the package's photographs,
+whose subjects' places are known. A model that has passed is noted, and is not run again.
 """
 
 import hashlib
 import json
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
+from numpy.typing import NDArray
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import (
@@ -32,17 +35,7 @@ from tkdnn_ros.models.head import (
 )
 from tkdnn_ros.models.model import Model, ModelSpec
 from tkdnn_ros.models.onnx_export.families import DFINES, SCORES_BOXES, Family
-from tkdnn_ros.models.onnx_export.identify import named_family
-from tkdnn_ros.models.onnx_export.input_trial import (
-    IMAGENET,
-    INPUTS,
-    UNIT,
-    Image,
-    Predictions,
-    Segmentation,
-    best_inputs,
-    with_input,
-)
+from tkdnn_ros.models.onnx_export.load import named_family
 from tkdnn_ros.models.onnx_export.probe import STATE_INPUT
 from tkdnn_ros.models.onnx_export.task_heads import map_problem
 from tkdnn_ros.models.preprocess import Preprocess
@@ -53,6 +46,31 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+UNIT = "RGB from 0 to 1"
+IMAGENET = "RGB with ImageNet's mean and std"
+
+INPUTS: dict[str, dict[str, Any]] = {
+    UNIT: {"channels": "rgb", "scale": 1 / 255, "mean": (0.0,), "std": (1.0,)},
+    IMAGENET: {"channels": "rgb", "scale": 1 / 255, "mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)},
+    "RGB from -1 to 1": {"channels": "rgb", "scale": 1.0, "mean": (127.0,), "std": (128.0,)},
+    "RGB from 0 to 255": {"channels": "rgb", "scale": 1.0, "mean": (0.0,), "std": (1.0,)},
+    "BGR from 0 to 255": {"channels": "bgr", "scale": 1.0, "mean": (0.0,), "std": (1.0,)},
+}
+"""Fields of `Preprocess`, by the name that messages give them."""
+
+_SUBJECTS = {
+    "astronaut.jpg": {"person": (0.04, 0.03, 0.71, 1.0), "face": (0.35, 0.13, 0.53, 0.35)},
+    "chelsea.jpg": {"cat": (0.0, 0.0, 0.9, 1.0)},
+    "coffee.jpg": {"cup": (0.28, 0.04, 0.69, 0.75)},
+}
+"""Their corners, in fractions of the photograph."""
+_TILES = 4
+_SAME_BOX = 0.5
+_RECOGNISED = 0.4
+"""The least margin of a subject that a model knows."""
+_CLEAR_LEAD = 1.15
+_FAINT = 0.05
+
 _VERSION = 3
 """Raise it when the same model could get another verdict."""
 _BEST_ROWS = 100
@@ -62,6 +80,113 @@ _DUPLICATE_IOU = 0.7
 _FEW_BOXES = 8
 _FIX = "Check the family, or export the model again with its own box decoding and score activation."
 _UNSETTLED = "its input is in doubt, and a trial on the package's photographs does not settle it."
+
+Image = NDArray[np.uint8]
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Every row of a head, for one image."""
+
+    xyxy: Tensor
+    score: Tensor
+    """Of the row's best class."""
+    channel: Tensor
+    factors: tuple[float, float]
+    """The lowest and the highest of all scores and objectness values."""
+
+    def candidates(self, subject: str) -> set[float]:
+        """The channels that may be the subject's: any, since a box in its place is evidence enough."""
+        return set(self.channel[self.score > _FAINT].tolist())
+
+    @np.errstate(all="ignore")
+    def margin(self, channel: float, places: NDArray[np.float64]) -> float:
+        """The class's score on the subject, less its best score elsewhere. A saturated model is sure of everything."""
+        rows = (self.channel == channel) & (self.score > _FAINT)
+        boxes = self.xyxy[rows, None]
+        scores = self.score[rows, None]
+        sides = np.minimum(boxes[..., 2:], places[:, 2:]) - np.maximum(boxes[..., :2], places[:, :2])
+        shared = sides.clip(0).prod(2)
+        areas = (boxes[..., 2:] - boxes[..., :2]).prod(2)
+        overlap = shared / (areas + (places[:, 2:] - places[:, :2]).prod(1) - shared)
+        on_subject = np.where(overlap > _SAME_BOX, scores, 0).max(axis=0, initial=0).mean()
+        elsewhere = scores[overlap.max(axis=1) < _SAME_BOX / 2].max(initial=0)
+        return max(float(on_subject - elsewhere), 0.0)
+
+
+@dataclass(frozen=True)
+class Segmentation:
+    """A semantic model's class for each pixel of the input, for one image."""
+
+    class_map: Image
+    labels: Sequence[str]
+
+    def candidates(self, subject: str) -> set[float]:
+        """Only the class of the subject's name, since a model gives some class to what it does not know."""
+        return {class_id for class_id, label in enumerate(self.labels) if label.lower() == subject}
+
+    def margin(self, class_id: float, places: NDArray[np.float64]) -> float:
+        """The class's share of the subject's box, less its share of the rest."""
+        is_inside = np.zeros(self.class_map.shape, bool)
+        for left, top, right, bottom in places.round().astype(int):
+            is_inside[top:bottom, left:right] = True
+        has_class = self.class_map == class_id
+        return max(float(has_class[is_inside].mean() - has_class[~is_inside].mean()), 0.0)
+
+
+Predict = Callable[[Sequence[Image], Preprocess], Sequence[Predictions | Segmentation]]
+"""Stretches BGR images to the input, and runs the model on them."""
+
+
+def _with_input(preprocess: Preprocess, name: str) -> Preprocess:
+    """The preprocessing with one of `INPUTS`. A network of one channel stays grey."""
+    changed = replace(preprocess, **INPUTS[name])
+    if preprocess.channels == "gray":
+        return replace(changed, channels="gray", mean=changed.mean[:1], std=changed.std[:1])
+    return changed
+
+
+def _best_inputs(predict: Predict, preprocess: Preprocess, names: Sequence[str]) -> list[str]:
+    """Those of these `INPUTS` that no other one clearly beats. None, if the model knows no subject under any."""
+    by_recipe = {repr(_with_input(preprocess, name).recipe()): name for name in names}  # grey has no RGB and BGR
+    margins = {name: _margins(predict, _with_input(preprocess, name)) for name in by_recipe.values()}
+    is_known = np.max(list(margins.values()), axis=0) >= _RECOGNISED
+    if not is_known.any():
+        return []
+    merits = {name: each[is_known].mean() for name, each in margins.items()}
+    return [name for name, merit in merits.items() if merit * _CLEAR_LEAD >= max(merits.values())]
+
+
+def _margins(predict: Predict, preprocess: Preprocess) -> NDArray[np.float64]:
+    """For each subject, how well it is found over all views, as the class that suits it best."""
+    size = (preprocess.width, preprocess.height)
+    views = [view for file in _SUBJECTS for view in _views(cv2.imread(str(photographs_dir() / file)), size)]
+    results = iter(predict([image for image, _ in views], preprocess))
+    tile_counts = [tiles for _, tiles in views[: len(views) // len(_SUBJECTS)]]
+    margins = []
+    for subjects in _SUBJECTS.values():
+        found = [(next(results), tiles) for tiles in tile_counts]
+        for name, corners in subjects.items():
+            channels = {channel for each, _ in found for channel in each.candidates(name)}
+            by_class = [
+                np.mean([each.margin(channel, _places(corners, tiles, size)) for each, tiles in found])
+                for channel in channels
+            ]
+            margins.append(max(by_class, default=0.0))
+    return np.array(margins)
+
+
+def _views(photograph: Any, size: tuple[int, int]) -> list[tuple[Image, int]]:
+    """The photograph as it is, dim, pale, and small in a mosaic. Each comes with its number of tiles a side."""
+    dim = photograph // 4
+    small = cv2.resize(photograph, (-(-size[0] // _TILES), -(-size[1] // _TILES)), interpolation=cv2.INTER_AREA)
+    return [(photograph, 1), (dim, 1), (dim + 192, 1), (np.tile(small, (_TILES, _TILES, 1)), _TILES)]
+
+
+def _places(subject: Sequence[float], tiles: int, size: tuple[int, int]) -> NDArray[np.float64]:
+    """The subject's box in each tile, in the input's pixels."""
+    corners = np.array([(column, row) * 2 for row, column in np.ndindex(tiles, tiles)])
+    return np.asarray((corners + np.array(subject)) / tiles * np.tile(size, 2))
 
 
 @dataclass(frozen=True)
@@ -95,7 +220,7 @@ def checked(model: Model, spec: ModelSpec, cache_dir: Path, is_nms_given: bool) 
         log.warning("%s %s", spec.files["onnx"], verdict.warning)
     if not verdict.input_name:
         return model
-    preprocess = with_input(model.preprocess, verdict.input_name)
+    preprocess = _with_input(model.preprocess, verdict.input_name)
     return replace(model, preprocess=preprocess, network=replace(model.network, preprocess=preprocess))
 
 
@@ -114,14 +239,14 @@ def _examine(model: Model, spec: ModelSpec, is_nms_given: bool) -> _Verdict:
     if problem:
         raise TkdnnError(f"{spec.files['onnx']}: on the package's photographs, {problem}")
     if head.is_dense:
-        return _Verdict() if model.is_input_known else _find_dense_input(model, graph, spec.files["onnx"])
+        return _Verdict() if model.is_input_known else _find_semantic_input(model, graph, spec.files["onnx"])
     _refuse_rounded_scores(graph, head, spec.files["onnx"])
     misses_person = "person" in model.labels and max(each.score.max() for each in predictions) < _CONFIDENT / 3
     return _settle_input(model, graph, spec, misses_person)
 
 
 def _refuse_rounded_scores(graph: "onnx.ModelProto", head: Head, path: Path) -> None:
-    from tkdnn_ros.models.onnx_export.postprocessing import rounds_scores_away
+    from tkdnn_ros.models.onnx_export.rewrite import rounds_scores_away
 
     outputs = {level.scores.output for level in head.levels}
     if head.score_activation is Activation.NONE and any(rounds_scores_away(graph.graph, name) for name in outputs):
@@ -140,13 +265,13 @@ def _settle_input(model: Model, graph: "onnx.ModelProto", spec: ModelSpec, misse
             log.warning("%s %s", spec.files["onnx"], blind)
         return _Verdict()
     recipe = model.preprocess.recipe()
-    own = [name for name in INPUTS if with_input(model.preprocess, name).recipe() == recipe]
+    own = [name for name in INPUTS if _with_input(model.preprocess, name).recipe() == recipe]
     is_other_backbone = _backbone_input(graph, family) not in (None, *own)
     if not (family is SCORES_BOXES or is_other_backbone or misses_person):
         return _Verdict()
 
     names = (UNIT, IMAGENET) if is_other_backbone else tuple(INPUTS)
-    best = best_inputs(partial(_predict, model, graph), model.preprocess, names)
+    best = _best_inputs(partial(_predict, model, graph), model.preprocess, names)
     if set(own) & set(best):
         return _Verdict()
     if len(best) == 1:
@@ -160,11 +285,9 @@ def _settle_input(model: Model, graph: "onnx.ModelProto", spec: ModelSpec, misse
     return _Verdict(warning=blind)
 
 
-def _find_dense_input(model: Model, graph: "onnx.ModelProto", path: Path) -> _Verdict:
-    """A map looks plausible under any input, so only the classes of the photographs' subjects can tell."""
-    if model.head.task == "depth":
-        raise TkdnnError(f"{path}: the file does not say how its input is made. {STATE_INPUT}")
-    best = best_inputs(partial(_segment, model, graph), model.preprocess, tuple(INPUTS))
+def _find_semantic_input(model: Model, graph: "onnx.ModelProto", path: Path) -> _Verdict:
+    """A class map looks plausible under any input, so only the classes of the photographs' subjects can tell."""
+    best = _best_inputs(partial(_segment, model, graph), model.preprocess, tuple(INPUTS))
     if len(best) != 1:
         raise TkdnnError(f"{path}: {_UNSETTLED} {STATE_INPUT}")
     found = f"gets {best[0]}: on the package's photographs, that finds clearly more than any other usual input."

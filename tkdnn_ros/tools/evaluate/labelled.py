@@ -126,12 +126,12 @@ def _polygons(outline: Sequence[Sequence[float]], image: LabelledImage, frame: F
     try:
         polygons = [np.array(each, float).reshape(-1, 2) * image.scale_to(frame) for each in outline]
     except (ValueError, TypeError) as error:
-        raise TkdnnError(f"{image.path}: a label's polygon is no list of x, y pairs. Mend that label.") from error
+        raise TkdnnError(f"{image.path}: a label's polygon is no list of x, y pairs. Fix that label.") from error
     polygons = [points for points in polygons if len(points) >= 3]
     reach = _MOST_IMAGE_SIZES * max(frame.width, frame.height)
     if not polygons or not all((np.abs(points) < reach).all() for points in polygons):
         raise TkdnnError(
-            f"{image.path}: a label's polygon has under 3 points, holds NaN or lies far outside the image. Mend it."
+            f"{image.path}: a label's polygon has under 3 points, holds NaN or lies far outside the image. Fix it."
         )
     return polygons
 

@@ -19,17 +19,19 @@ from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options
 from tkdnn_ros.sources import read_image
-from tkdnn_ros.tools.evaluate.coco_scores import (
+from tkdnn_ros.tools.evaluate.ground_truth import BACKGROUND, UNLABELLED, read_class_map
+from tkdnn_ros.tools.evaluate.labelled import GroundTruth, LabelledImage, pixels_of
+from tkdnn_ros.tools.evaluate.metrics import (
     COCO_POINTS,
+    MILLIMETRE,
     CocoScores,
     Entries,
     coco_scores,
+    depth_errors,
     found_entries,
     label_entries,
+    read_depth_map,
 )
-from tkdnn_ros.tools.evaluate.depth_scores import MILLIMETRE, depth_errors, read_depth_map
-from tkdnn_ros.tools.evaluate.ground_truth import BACKGROUND, UNLABELLED, read_class_map
-from tkdnn_ros.tools.evaluate.labelled import GroundTruth, LabelledImage, pixels_of
 
 _Prediction = tuple[LabelledImage, Frame, Detections]
 

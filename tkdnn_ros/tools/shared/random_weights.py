@@ -18,9 +18,16 @@ from onnx import helper, numpy_helper
 
 from tkdnn_ros.backends.cpu.backend import preprocess_frame
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.models.darknet.graph import INPUT_NAME, darknet_head, to_onnx
-from tkdnn_ros.models.darknet.layers import Architecture, Shortcut, Yolo
-from tkdnn_ros.models.darknet.weights import ConvolutionWeights, Weights, seeded_weights, write_weights
+from tkdnn_ros.models.darknet import (
+    INPUT_NAME,
+    ConvolutionWeights,
+    Weights,
+    darknet_head,
+    seeded_weights,
+    to_onnx,
+    write_weights,
+)
+from tkdnn_ros.models.darknet_cfg import Architecture, Shortcut, Yolo
 from tkdnn_ros.models.load import darknet_architecture, locate
 from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.options import Options, parse_options

@@ -16,8 +16,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import ALL_TASKS, Model
-from tkdnn_ros.models.onnx_export.identify import NoDetectorError
-from tkdnn_ros.models.onnx_export.load import load_network
+from tkdnn_ros.models.onnx_export.load import NoDetectorError, load_network
 from tkdnn_ros.options import Options, parse_options
 from tkdnn_ros.precision.calibration_file import write_calibration
 from tkdnn_ros.system.files import resolve_path

@@ -44,7 +44,7 @@ def test_atto_named_as_size_s_gives_attos_boxes_and_is_tried_once(data, tmp_path
     expected = boxes("deimv2_atto")
     assert len(expected) > 3 and "gets RGB" not in caplog.text
     assert_same_boxes(boxes("deimv2_s"), expected, pixels=0, score=0)
-    monkeypatch.delattr(plausibility, "best_inputs")
+    monkeypatch.delattr(plausibility, "_best_inputs")
     assert_same_boxes(boxes("deimv2_s"), expected, pixels=0, score=0)
     assert caplog.text.count("gets RGB from 0 to 1") == 2
 

@@ -1,1 +1,0 @@
-"""Darknet: a cfg and its weights."""
