@@ -3,7 +3,7 @@ import onnx
 import pytest
 from onnx import helper, numpy_helper
 
-from tkdnn_ros.backends.tensorrt.operators import check_operators
+from tkdnn_ros.backends.tensorrt.builder import check_operators
 from tkdnn_ros.errors import TkdnnError
 
 CONSTANTS = {

@@ -28,6 +28,9 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
+BUILDER_VERSION = 3
+"""Raise it when the same graph gives another engine, so that cached engines are rebuilt."""
+
 _MAGIC = b"tkdnn_ros engine 1\n"
 _MAX_HEADER_BYTES = 1 << 20
 
@@ -99,6 +102,11 @@ class Obtained(Generic[T]):
     engine: T
     entry: CacheEntry
     built: bool
+
+
+def batch_ranges(max_batch: int) -> list[tuple[int, int]]:
+    """One profile for each. A lone frame has its own, since it runs 1.5 to 1.8 times slower in a wide one."""
+    return [(1, 1), (2, max_batch)] if max_batch > 1 else [(1, 1)]
 
 
 def cache_folders(options: Options) -> list[Path]:

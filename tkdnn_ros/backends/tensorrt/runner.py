@@ -16,12 +16,13 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import Tensors
 from tkdnn_ros.backends.tensorrt import compat
-from tkdnn_ros.backends.tensorrt.builder import BUILDER_VERSION, BuildSettings, batch_ranges, build_in_child
 from tkdnn_ros.backends.tensorrt.cache import (
+    BUILDER_VERSION,
     BuiltEngine,
     EngineCache,
     EngineKey,
     UnusableEngineError,
+    batch_ranges,
     cache_folders,
     timing_cache_paths,
 )
@@ -163,7 +164,7 @@ class TensorRtRunner:
         return engine
 
     def _build(self, key: EngineKey, cancel: Event) -> BuiltEngine:
-        from tkdnn_ros.backends.tensorrt.operators import check_operators
+        from tkdnn_ros.backends.tensorrt.builder import BuildSettings, build_in_child, check_operators
         from tkdnn_ros.precision.half import sums_of_squares
 
         options = self._options

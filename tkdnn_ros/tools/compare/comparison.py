@@ -14,7 +14,7 @@ from tkdnn_ros.bags.results.reader import SCENE_TYPES, ResultsReader, SceneReade
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options, declared
-from tkdnn_ros.tools.compare.cameras import CameraComparison, FrameComparer, FramePair, spill
+from tkdnn_ros.tools.compare.boxes import CameraComparison, FrameComparer, FramePair, spill
 from tkdnn_ros.tools.compare.details import NOUNS
 from tkdnn_ros.tools.compare.objects import ObjectComparison, compare_objects
 from tkdnn_ros.tools.compare.obstacles import ObstacleComparison, ObstacleMessage, compare_obstacles

@@ -17,7 +17,7 @@ from scipy.spatial import KDTree
 
 from tkdnn_ros.bags.results.reader import Floats, ObjectList, ObstacleCloud
 from tkdnn_ros.images.masks import Flags
-from tkdnn_ros.tools.compare.cameras import TimelinePoint
+from tkdnn_ros.tools.compare.boxes import TimelinePoint
 from tkdnn_ros.tools.compare.objects import REACH_M, UNKNOWN, match_objects
 from tkdnn_ros.tools.compare.pairing import FrameStamps, MessagePair
 from tkdnn_ros.tools.compare.tolerances import Tolerances

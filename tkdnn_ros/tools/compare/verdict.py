@@ -2,8 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from tkdnn_ros.tools.compare.boxes import CHANGES, IdMatches, MatchStatus
-from tkdnn_ros.tools.compare.cameras import CameraComparison
+from tkdnn_ros.tools.compare.boxes import CHANGES, CameraComparison, IdMatches, MatchStatus
 from tkdnn_ros.tools.compare.comparison import OPTIONAL_OUTPUTS, PERCENTILES, Comparison
 from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES, AttributeMatches
 from tkdnn_ros.tools.compare.objects import UNKNOWN, ObjectComparison
