@@ -4,7 +4,8 @@ import cv2
 import numpy as np
 import pytest
 
-from support import toy, toy_crops
+from support import toy, toy_crops, toy_tasks
+from support.toy_onnx import Graph
 from tkdnn_ros import Attribute, CropModel, Detector, Frame, TkdnnError
 from tkdnn_ros.errors import ClosedError
 
@@ -155,3 +156,19 @@ def test_a_wrong_second_model_or_class_is_refused_with_the_cause(toy_model, file
     for options, phrase in cases:
         with pytest.raises(TkdnnError, match=phrase):
             Detector(toy_model, backend="cpu", **options)
+
+
+def test_a_model_with_no_boxes_takes_no_second_model(files, tmp_path):
+    with pytest.raises(TkdnnError, match=r"classifier: .* is a depth model, which has no boxes"):
+        Detector(toy_tasks.write_task(tmp_path, "depth"), backend="cpu", classifier=files["classifier"])
+
+
+def test_a_box_for_which_the_classifier_gives_nan_has_no_attribute_and_a_warning(toy_model, tmp_path, caplog):
+    g = Graph()
+    means = g.Reshape(g.GlobalAveragePool(g.input("images", [1, 3, 16, 16])), [1, 3])
+    logits = g.Sqrt(g.Mul(g.Sub([0.99, 2.0, 2.0], means), [9.0, 1.0, 1.0]))  # NaN for a pure red
+    path = g.save(tmp_path / "fragile.onnx", {"output0": g.Softmax(logits, axis=1)}, toy_crops.CLASSIFIER)
+    with Detector(toy_model, backend="cpu", classifier=path) as detector:
+        (found,) = detector.detect([toy.picture(("red", 1, 1), ("blue", 6, 5))])
+    assert {box["class_name"]: bool(box["attribute"]) for box in found.to_json()} == {"red": False, "blue": True}
+    assert "fragile gave NaN or infinity" in caplog.text

@@ -1,5 +1,6 @@
 """`CropModel`: a second model, which embeds or classifies each of a detector's boxes."""
 
+import logging
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,6 +22,11 @@ from tkdnn_ros.models.head import Tensor, read_vectors
 from tkdnn_ros.models.load import load_crop_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options, parse_options
+from tkdnn_ros.system.terminal import Throttle
+
+log = logging.getLogger(__name__)
+
+_WARNING_PERIOD_S = 60.0
 
 CROPS_A_FRAME = 8
 """The most boxes of one tracked frame that go through a second model. The others take their turn in the next."""
@@ -50,6 +56,7 @@ class PendingVectors:
     model: Model
     parts: list[PendingCrops]
     counts: list[int]
+    warnings: Throttle
 
     def ready(self) -> bool:
         """Whether `result` would return at once."""
@@ -61,6 +68,8 @@ class PendingVectors:
         assert vector is not None
         raw = np.concatenate([part.result() for part in self.parts] or [np.empty((0, vector.size), np.float32)])
         vectors = read_vectors({vector.output: raw}, self.model.head)
+        if not vectors.any(axis=1).all() and self.warnings.allows():
+            log.warning("%s gave NaN or infinity for a box, which is left out. Try precision fp32.", self.model.name)
         return [vectors[start:end] for start, end in pairwise(accumulate(self.counts, initial=0))]
 
 
@@ -100,6 +109,7 @@ class CropModel:
     def _open(self, model: Model, options: Options, cancel: Event | None) -> None:
         self.model = model
         self.labels = model.labels
+        self._warnings = Throttle(_WARNING_PERIOD_S)
         self._backend = open_crop_backend(model, options, cancel)
         self._close = weakref.finalize(self, self._backend.close)  # also at exit, while CUDA is still there
         self.identity = {"model": model.name, **self._backend.runner.identity}
@@ -160,7 +170,7 @@ class CropModel:
             for box in each.xyxy.tolist()
         ]
         parts = [backend.submit(crops[at : at + MAX_CROPS]) for at in range(0, len(crops), MAX_CROPS)]
-        return PendingVectors(self.model, parts, [len(each.xyxy) for each in frames])
+        return PendingVectors(self.model, parts, [len(each.xyxy) for each in frames], self._warnings)
 
     def attribute(self, probabilities: Tensor, class_id: int) -> Attribute:
         """One of a classifier's classes, with its probability."""

@@ -77,7 +77,22 @@ class Detections:
         xyxy: The left, top, right and bottom of each box, as (boxes, 4).
         score: Each box's score, from 0 to 1.
         class_id: Each box's class, as an index into `labels`.
+        labels: All of the model's class names, by id.
         timing: The `Timing` of the frame's batch.
+        non_finite: How many predictions, or pixels of a mask or a map, were dropped for holding NaN or infinity.
+        near_miss: The class and score of the best box under its threshold, where the node has looked for it.
+        track_id: Each box's id from a `Tracker`, or -1 while its track is too new to have one. This and the
+            following are None where they do not apply.
+        object_id: The id on `~/objects` of what each box shows, or -1. It stays from one camera to another.
+        range_m: How far each object's centre is from the camera, in metres, or NaN where that is not known.
+        mask: From a `segment` model: the pixels of each object, as booleans of the shape (boxes, height, width).
+        keypoints: From a `pose` model: (boxes, points, 3), with x, y and how sure it is that the point can be seen.
+        xywhr: From an `obb` model: centre, width, height, and radians from +x towards +y. `xyxy` is then its bounds.
+        class_map: From a `semantic` model: the class id of each pixel of the frame, or 255 for none.
+        confidence: How likely each pixel's class is, from 0 to 255. A model that gives only class numbers has none.
+        depth: From a `depth` model: how far each pixel of the frame is along the optical axis, or NaN.
+        depth_is_metric: Whether `depth` is in metres. If not, its scale is unknown.
+        attribute: With a `classifier`: each box's `Attribute`, or None for a box that has none, or none yet.
 
     Example:
         sure = found[found.score > 0.8]
@@ -89,34 +104,20 @@ class Detections:
     score: NDArray[np.float32]
     class_id: NDArray[np.int32]
     labels: tuple[str, ...] = field(repr=False)
-    """All of the model's class names, by id."""
     timing: Timing = field(default=Timing(), repr=False)
     non_finite: int = 0
-    """How many predictions, or pixels of a mask or a map, were dropped for holding NaN or infinity."""
     near_miss: tuple[str, float] | None = field(default=None, repr=False)
-    """The class and score of the best box under its threshold, for the few frames in which the node looks for it."""
     track_id: NDArray[np.int64] | None = _optional_column(lambda number: int(number) if number >= 0 else None)
-    """Each box's id from a `Tracker`, or -1 while its track is unconfirmed."""
     object_id: NDArray[np.int64] | None = _optional_column(lambda number: int(number) if number >= 0 else None)
-    """The id on `~/objects` of what each box shows, or -1. It stays when the object passes to another camera."""
     range_m: NDArray[np.float32] | None = _optional_column(lambda far: round(float(far), 3) if far > 0 else None)
-    """How far each object's centre is from the camera, in metres, or NaN where that is not known."""
     mask: Masks | None = _optional_column(coco_rle)
-    """From a `segment` model: the pixels of each object, as booleans of the shape (boxes, height, width)."""
     keypoints: NDArray[np.float32] | None = _optional_column(lambda points: points.astype(float).round(3).tolist())
-    """From a `pose` model: (boxes, points, 3), with x, y and how sure it is that the point can be seen."""
     xywhr: NDArray[np.float32] | None = _optional_column(lambda box: box.astype(float).round(4).tolist())
-    """From an `obb` model: centre, width, height, and radians from +x towards +y. `xyxy` is then its bounds."""
     class_map: NDArray[np.uint8] | None = field(default=None, repr=False)
-    """From a `semantic` model: the class id of each pixel of the frame, or NO_CLASS."""
     confidence: NDArray[np.uint8] | None = field(default=None, repr=False)
-    """How likely each pixel's class is, from 0 to 255. A model that gives only class numbers has none."""
     depth: NDArray[np.float32] | None = field(default=None, repr=False)
-    """From a `depth` model: how far each pixel of the frame is along the optical axis, or NaN."""
     depth_is_metric: bool = field(default=False, repr=False)
-    """Whether `depth` is in metres. If not, its scale is unknown."""
     attribute: NDArray[np.object_] | None = _optional_column(_attribute_to_json)
-    """With a `classifier`: each box's `Attribute`, or None for a box that has none, or none yet."""
 
     @classmethod
     def none(cls, labels: tuple[str, ...] = ()) -> "Detections":

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from onnx import numpy_helper
 
-from support import deep_toy
+from support import deep_toy, toy_crops
 from support.calibrations import write_scales
 from support.headless import write_lstm
 from support.toy_onnx import LAYOUTS, write_export
@@ -14,7 +14,7 @@ from tkdnn_ros.backends.engine_check import SKIP_VARIABLE, check_engine
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.evaluate import evaluate
 from tkdnn_ros.models.head import Nms
-from tkdnn_ros.models.load import load_model
+from tkdnn_ros.models.load import load_crop_model, load_model
 from tkdnn_ros.models.onnx_export.load import load_network
 from tkdnn_ros.options import Options
 from tkdnn_ros.precision.calibration_file import read_calibration, write_calibration
@@ -130,3 +130,27 @@ def test_without_a_reference_the_engine_is_called_unchecked(network, monkeypatch
     assert "does not run on the CPU" in check(None, replace(network, make_graph=lambda: graph))
     monkeypatch.setenv(SKIP_VARIABLE, "1")
     assert SKIP_VARIABLE in check(None, network)
+
+
+@pytest.mark.parametrize("write", [toy_crops.write_embedder, toy_crops.write_classifier])
+def test_a_second_model_is_judged_by_its_vectors(write, tmp_path):
+    network = load_crop_model(write(tmp_path), None, Options(model_dir=tmp_path), 2)[0].network
+    exact = running(network.make_graph())
+
+    def spoilt(change):
+        return lambda inputs: {name: change(values) for name, values in exact(inputs).items()}
+
+    assert check(spoilt(lambda values: values.astype(np.float16).astype(np.float32)), network) == ""
+    with pytest.raises(TkdnnError, match="built a wrong"):
+        check(spoilt(lambda values: np.roll(values, len(values.T) // 3, axis=1)), network)
+
+
+def test_an_embedding_of_small_values_does_not_hide_its_errors(tmp_path):
+    network = load_crop_model(toy_crops.write_embedder(tmp_path), None, Options(model_dir=tmp_path), 2)[0].network
+    graph = network.make_graph()
+    for tensor in graph.graph.initializer:
+        if tensor.data_type == tensor.FLOAT:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor) / 100, tensor.name))
+    faint = replace(network, make_graph=lambda: graph)
+    with pytest.raises(TkdnnError, match="built a wrong"):
+        check(lambda inputs: {name: -values for name, values in running(graph)(inputs).items()}, faint)

@@ -1,7 +1,8 @@
 // From the engine's outputs to each frame's boxes: `decode`, and then `nms` or `task_nms`.
+// Their twin is backends/cpu/decode.py.
 #include "structs.cuh"
 
-// From raw outputs to candidates, as models/head.py describes. Twin of backends/cpu/decode.py.
+// From raw outputs to candidates, as models/head.py describes.
 
 __device__ inline float activate(int activation, float value) {
   switch (activation) {
@@ -151,7 +152,7 @@ __device__ inline void oriented_to_view(float4 box, float angle, const FramePara
   for (int i = 0; i < 4; ++i) xyxy[i] = clamp(edges[i], 0, i % 2 ? source.view_height : source.view_width);
 }
 
-// Greedy per-class NMS, and the way back to the view's pixels. Twin of backends/cpu/nms.py.
+// Greedy per-class NMS, and the way back to the view's pixels.
 //
 // Taking candidates by falling score and stopping at max_detections gives the same boxes as a full NMS.
 // So only the best few hundred are sorted at a time, and a crowded frame costs little more than an empty one.
