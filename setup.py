@@ -32,7 +32,7 @@ setup(
     ],
     # OpenCV, TensorRT and rclpy are not listed: a robot has its own, which pip must not shadow.
     install_requires=[
-        "av>=14.1",
+        "av>=17",  # its FFmpeg notices lost H.265 frames, and can leave frames on the GPU
         "filelock",
         "huggingface_hub",
         "jinja2",

@@ -19,8 +19,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 
 from support.data import coco_ap, coco_images
 from tkdnn_ros import Detector
-from tkdnn_ros.backends.choose import JpegDecoder, decoder_name
-from tkdnn_ros.backends.tensorrt.gpu_jpeg import DECODERS, GpuJpeg
+from tkdnn_ros.backends.jpeg import JpegDecoder
+from tkdnn_ros.backends.tensorrt.gpu_jpeg import DECODERS, GpuJpeg, nvjpeg_library
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 
 
@@ -36,7 +36,7 @@ def decoders(detector):
             name,
             JpegDecoder(replace(options, jpeg_decoder=name), detector.model.preprocess, detector.inference_config),
         )
-    if decoder_name(replace(options, jpeg_decoder="auto")) == "gpu":
+    if detector.identity["backend"] == "tensorrt" and nvjpeg_library():
         yield "gpu, CUDA kernels", GpuJpeg(options.device, use_hardware=False)
         if (decoder := GpuJpeg(options.device)).has_hardware:
             yield "gpu, JPEG hardware", decoder

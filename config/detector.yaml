@@ -50,7 +50,7 @@
     # dla_core: ""
     # optimization_level: ""
     # frame_memory: auto
-    # jpeg_decoder: cpu
+    # jpeg_decoder: auto
     # allow_build: true
     # model_dir: ~/.cache/tkdnn_ros/models
     # engine_dir: ~/.cache/tkdnn_ros/engines

@@ -97,7 +97,7 @@ def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
 def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
     """Draws all that a model gave on a copy of its frame. Lines and text grow with the image.
 
-    A caption also gives the id and the range where they are known. The id is the object's, or else the track's.
+    A caption also gives the id, range and attribute, where known. The id is the object's, or else the track's.
 
     Args:
         frame: The frame in which the detections were found.
@@ -112,9 +112,28 @@ def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
         (found,) = detector.detect([frame])
         cv2.imwrite("boxes.jpg", draw(frame, found, max_width=960))
     """
+    width, height = drawn_size(frame, max_width)
+    canvas = np.empty((height, width, 3), np.uint8)
+    draw_on(canvas, frame, detections)
+    return canvas
+
+
+def drawn_size(frame: Frame, max_width: int) -> tuple[int, int]:
+    """The width and height of what `draw` gives."""
     scale = min(1.0, max_width / frame.width) or 1.0
-    size = round(frame.width * scale), max(1, round(frame.height * scale))
-    canvas = cv2.resize(frame.to_bgr(), size, interpolation=cv2.INTER_AREA)
+    return round(frame.width * scale), max(1, round(frame.height * scale))
+
+
+def draw_on(canvas: Pixels, frame: Frame, detections: Detections) -> None:
+    """As `draw`, into memory of the caller's that has the `drawn_size`."""
+    height, width, _ = canvas.shape
+    scale = width / frame.width
+    image = frame.to_bgr()
+    # Averaging is slow but for an exact half, and it is needed only beyond that.
+    while image.shape[1] >= 2 * width and len(image) >= 2 * height:
+        even = image[: len(image) & ~1, : image.shape[1] & ~1]
+        image = cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
+    cv2.resize(image, (width, height), canvas)
     captions = draw_details(canvas, detections, scale)
     ids = _ids(detections)
     colours = box_colours(detections)
@@ -128,6 +147,8 @@ def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
             text = f"#{ids[row]} {text}"
         if detections.range_m is not None and detections.range_m[row] > 0:
             text += f" {detections.range_m[row]:.1f}m"
+        if detections.attribute is not None and (attribute := detections.attribute[row]):
+            text += f" {attribute.class_name}"
         top_left = min(map(tuple, box.tolist()), key=lambda corner: corner[::-1])
         captions.append(Caption(text, colour, top_left))
     # Worst first, so that the best boxes end up on top.
@@ -135,7 +156,6 @@ def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
     for box, colour in zip(boxes[::-1], colours[::-1], strict=True):
         cv2.polylines(canvas, [np.ascontiguousarray(box)], True, colour, line_width(canvas), style)
     write_captions(canvas, captions)
-    return canvas
 
 
 def draw_details(canvas: Pixels, detections: Detections, scale: float) -> list[Caption]:

@@ -1,6 +1,7 @@
 """One camera image, read in place, and the pixel layouts that it can have under their `sensor_msgs/Image` names."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, NamedTuple, Protocol
@@ -16,6 +17,8 @@ MAX_SIDE = 8192
 _MAX_STEP = 65536  # padding is uploaded too, into buffers that never shrink
 
 Pixels = NDArray[np.uint8]
+Allocate = Callable[[int], Pixels | None]
+"""Gives a buffer of this many bytes, or None if it has none to spare."""
 
 _SENSOR_BITS = (10, 12, 14, 16)
 _SAMPLED_ROWS = 32

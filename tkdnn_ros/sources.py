@@ -96,6 +96,8 @@ class InputFrame:
     is_still: bool = False
     message: Message | None = None
     """From a bag: what was recorded."""
+    follows_gap: bool = False
+    """From a topic: whether the message before it may have been missed, which matters to video."""
 
     @property
     def seconds(self) -> float:
@@ -186,7 +188,7 @@ class VideoSource(FrameSource):
         return cls(path, camera) if is_video else None
 
     def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
-        from tkdnn_ros.images.video_file import read_video
+        from tkdnn_ros.images.video import read_video
 
         for index, seconds, image in read_video(self._path):
             yield InputFrame(self.cameras[0], Header.at(round(seconds * 1e9)), image, seconds, str(self._path), index)

@@ -1,6 +1,7 @@
 """Each `jpeg_decoder`, against OpenCV's pixels and the toy model's known boxes."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import cv2
 import numpy as np
@@ -9,8 +10,9 @@ import pytest
 from support import bags, toy
 from support.bags import FRONT, REAR
 from support.ros import NodeProcess, Probe, compressed_message, squares_of
-from tkdnn_ros import Detector, Frame, TkdnnError
-from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, library_names, nvjpeg_library
+from tkdnn_ros import Detector, Frame, Options, TkdnnError
+from tkdnn_ros.backends.jpeg import encode_jpeg
+from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, has_jpeg_hardware, library_names, nvjpeg_library
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import DeviceFrame
 from tkdnn_ros.images.compressed import decode_jpeg_frame
@@ -234,3 +236,26 @@ def test_frames_of_many_threads_keep_their_own_pixels(gpu_jpeg):
 @pytest.mark.parametrize(("driver", "majors"), [(11, []), (12, ["12"]), (13, ["13", "12"])])
 def test_no_nvjpeg_is_newer_than_the_driver(driver, majors):
     assert [name.rpartition(".")[2] for name in library_names(driver)] == majors
+
+
+@pytest.mark.gpu
+@needs_nvjpeg
+def test_by_default_jpeg_hardware_takes_every_image_of_a_fixed_camera(toy_model, gpu_options):
+    with Detector(toy_model, max_batch=4, **gpu_options) as detector:
+        frames = [detector.jpeg_decoder()(JPEG) for _ in range(5)]
+    assert [isinstance(frame, DeviceFrame) for frame in frames] == [has_jpeg_hardware(0)] * 5
+
+
+@pytest.mark.parametrize("backend", ["cpu", pytest.param("tensorrt", marks=[pytest.mark.gpu, needs_nvjpeg])])
+def test_an_encoded_image_is_what_was_painted(backend, caplog):
+    for size in [(1920, 1080), (1920, 1080), (1001, 777), (64, 48)]:
+        image = cv2.resize(PICTURE[: size[1] // 3, : size[0] // 3], size)
+        data = encode_jpeg(partial(np.copyto, src=image), *size, Options(backend=backend))
+        assert np.abs(opencv(data) - image.astype(int)).mean() < 3
+    assert not caplog.text
+
+
+def test_the_cpu_decodes_into_the_memory_that_it_is_given():
+    memory = np.empty(PICTURE.size, np.uint8)
+    frame = decode_jpeg_frame(memoryview(JPEG), lambda size: memory[:size])
+    assert np.shares_memory(frame.rows, memory) and np.array_equal(frame.to_bgr(), opencv(JPEG))

@@ -131,8 +131,8 @@ def test_a_mosaic_that_image_transport_made_grey_is_not_demosaiced_again(bits):
 
 
 @pytest.mark.parametrize(("image_format", "name"), [("h264", "H.264"), ("hevc_nvenc", "H.265"), ("h265", "H.265")])
-def test_video_is_refused_by_name_with_the_way_on(image_format, name):
-    with pytest.raises(BadFrameError, match=f"{name} video.*republish"):
+def test_a_packet_of_video_is_no_image_by_itself(image_format, name):
+    with pytest.raises(BadFrameError, match=f"{name} video"):
         decode_compressed(b"\0\0\0\1", image_format)
 
 

@@ -53,11 +53,11 @@ def test_no_publisher_is_named_with_the_similar_topics(rig):
 
 
 def test_a_wrong_type_is_named(rig):
-    from sensor_msgs.msg import CompressedImage
+    from sensor_msgs.msg import CameraInfo
 
-    rig.probe.publisher(CompressedImage, "/mistyped/image_raw")
+    rig.probe.publisher(CameraInfo, "/mistyped/image_raw")
     message = explained(rig, "mistyped", "wrong_type")
-    assert "carries sensor_msgs/msg/CompressedImage" in message and "/compressed" in message
+    assert "carries sensor_msgs/msg/CameraInfo" in message and "Set cameras" in message
     rig.node.wait_for_log(message)
 
 

@@ -41,21 +41,35 @@ def write_video(path, count, codec="mjpeg", rotation=0):
     return path
 
 
+def encode(name, frames, settings="", pix_fmt="yuv420p", **attributes):
+    """The packets of these `av.VideoFrame`s, from FFmpeg's encoder of this name."""
+    frames = list(frames)
+    encoder = av.CodecContext.create(name, "w")
+    attributes |= {"width": frames[0].width, "height": frames[0].height, "pix_fmt": pix_fmt}
+    for attribute, value in {"time_base": Fraction(1, 10), "thread_count": 1, **attributes}.items():
+        setattr(encoder, attribute, value)
+    settings = f"keyint={KEY_FRAME_PERIOD}:scenecut=0:b-adapt=0:repeat-headers=1:{settings or 'bframes=0'}"
+    encoder.options = {
+        "libx264": {"x264-params": settings},
+        "libx265": {"x265-params": f"{settings}:log-level=none:pools=none", "preset": "ultrafast"},
+    }.get(name, {"g": str(KEY_FRAME_PERIOD), "deadline": "realtime", "lag-in-frames": "0"})
+    for number, frame in enumerate(frames):
+        frame.pts = number
+    return [packet for frame in (*frames, None) for packet in encoder.encode(frame)]
+
+
 def video_entries(recorder, codec, count, topic="/front/image_raw/ffmpeg", b_frames=0):
     """Entries for `write_bag`, in the order of decoding. Each has the stamp of the picture that it encodes."""
-    encoder = av.CodecContext.create({"h264": "libx264", "h265": "libx265"}[codec], "w")
-    encoder.width, encoder.height, encoder.pix_fmt, encoder.time_base = 320, 240, "yuv420p", Fraction(1, 10)
-    settings = f"keyint={KEY_FRAME_PERIOD}:scenecut=0:bframes={b_frames}:b-adapt=0:repeat-headers=1"
-    encoder.options = {"x264-params": settings} if codec == "h264" else {"x265-params": f"{settings}:log-level=none"}
+    name = {"h264": "libx264", "h265": "libx265"}[codec]
     types = bags.ROS2.types
-    packets = [packet for frame in (*_pictures(count), None) for packet in encoder.encode(frame)]
+    packets = encode(name, _pictures(count), f"bframes={b_frames}")
     for number, packet in enumerate(packets):
         stamp = types["builtin_interfaces/msg/Time"](packet.pts, 0)
         header, data = types["std_msgs/msg/Header"](stamp, "front"), np.frombuffer(bytes(packet), np.uint8)
         ffmpeg, foxglove = (types[name] for name in _DEFINITIONS)
         message = {
             "isaac": types["sensor_msgs/msg/CompressedImage"](header, codec, data),
-            "ffmpeg": ffmpeg(header, 320, 240, f"{encoder.name};yuv420p;bgr8;bgr8", packet.pts, 0, False, data),
+            "ffmpeg": ffmpeg(header, 320, 240, f"{name};yuv420p;bgr8;bgr8", packet.pts, 0, False, data),
             "foxglove": foxglove(stamp, "front", data, codec),
         }[recorder]
         yield topic, bags.EPOCH_NS + number * bags.PERIOD_NS, message

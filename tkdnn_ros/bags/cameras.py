@@ -19,14 +19,14 @@ log = logging.getLogger(__name__)
 _MESSAGES_TO_PROBE = 200
 _TRANSPORT = re.compile(r"(?<=\w)/(compressed|ffmpeg|foxglove)$")
 """What image_transport adds to the name of a camera's raw topic."""
-_PICTURE_OF_DEPTH = re.compile(
+_IMAGE_OF_DEPTH = re.compile(
     r"/(depth|disparity|aligned_depth_to_\w+)(_\d+|_registered)?/image(?!_color)[^/]*(/data)?$", re.I
 )
 _NEARLY_ALL = 0.9
 
 
 def image_topics(bag: Bag) -> list[str]:
-    """The topics that hold pictures or video. A detector's masks and maps are none."""
+    """The topics that hold images or video. A detector's masks and maps are none."""
     return [topic for topic in _of_any_image(bag) if not _is_map(bag, topic)]
 
 
@@ -84,9 +84,9 @@ def _distinct_cameras(bag: Bag, available: list[str]) -> list[str]:
         elif topic.endswith("/annotated") and topic.removesuffix("annotated") + "detections" in bag.topics:
             reasons[topic] = "it is a detector's drawing"
     # Depth that was coloured for people has a camera's encoding, so its name counts only beside another camera.
-    coloured = [topic for topic in available if _PICTURE_OF_DEPTH.search(_TRANSPORT.sub("", topic))]
+    coloured = [topic for topic in available if _IMAGE_OF_DEPTH.search(_TRANSPORT.sub("", topic))]
     if set(available) - set(coloured) - set(reasons):
-        reasons = dict.fromkeys(coloured, "it is a picture of depth") | reasons
+        reasons = dict.fromkeys(coloured, "it is an image of depth") | reasons
     reasons |= _copies(bag, [topic for topic in available if topic not in reasons])
     if len(reasons) == len(available):
         raise TkdnnError(f"{bag.path} holds no colour or grey camera images. Record some. {bag.describe_topics()}")
@@ -131,6 +131,6 @@ def _holds_depth(message: Message | None) -> bool:
 def _names(topics: list[str]) -> list[str]:
     """Where the node would ask for `camera_names`, the whole topic serves, in legal characters."""
     legal = list(map(legal_name, topics))
-    usual = [name_cameras([_TRANSPORT.sub("/compressed", topic)])[0].name for topic in legal]
+    usual = [name_cameras([topic])[0].name for topic in legal]
     counts = Counter(usual)
     return [name if counts[name] == 1 else topic for name, topic in zip(usual, legal, strict=True)]

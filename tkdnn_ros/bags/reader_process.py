@@ -28,7 +28,7 @@ from tkdnn_ros.bags.reader import Bag, Window
 from tkdnn_ros.bags.types import Message
 from tkdnn_ros.bags.video import image_messages
 from tkdnn_ros.errors import BadFrameError, TkdnnError
-from tkdnn_ros.frame import Frame, Pinner, Pixels
+from tkdnn_ros.frame import Frame, Pinner, Pixels, YuvMatrix
 from tkdnn_ros.images.compressed import JPEG_START, JpegDecode, decode_jpeg_frame
 from tkdnn_ros.messages.cameras import frame_of
 from tkdnn_ros.messages.results import Header
@@ -39,7 +39,7 @@ Decoded = tuple[Header, Frame] | BadFrameError
 
 # Plain tuples, which pickle several times faster than classes do.
 _Origin = tuple[str, str, int, bool]
-_Contents = tuple[int, tuple[int, ...], tuple[int, int, str, bool], tuple[int, int, str]]
+_Contents = tuple[int, tuple[int, ...], tuple[int, int, str, bool, tuple[int, ...]], tuple[int, int, str]]
 Parcel = tuple[int, _Origin, _Contents | BadFrameError | bytes]
 """What `fill` tells `Slots.open`. A JPEG that is left packed is small, and comes as its message's bytes."""
 
@@ -56,6 +56,8 @@ R = TypeVar("R")
 
 def decode_message(message: Message, decode_jpeg: JpegDecode = decode_jpeg_frame) -> Decoded:
     """A camera message's header and image, or what is wrong with it."""
+    if message.video_frame:
+        return message.video_frame
     try:
         image = message.decode()
         return image.header, frame_of(image, message.topic, decode_jpeg)
@@ -72,11 +74,12 @@ def fill(slot: int, descriptor: int, message: Message, keep_data: bool, leave_jp
     if isinstance(decoded, BadFrameError):
         return slot, origin, decoded
     header, frame = decoded
-    parts = [frame.rows.data, memoryview(message.data if keep_data else b"")]
+    data = message.cdr() if keep_data and message.video_frame else message.data
+    parts = [frame.rows.data, memoryview(data if keep_data else b"")]
     size = parts[0].nbytes + parts[1].nbytes
     if os.pwritev(descriptor, parts, 0) < size:
         raise TkdnnError("there is no memory left for the frames that are read ahead. Add swap, or lower max_batch.")
-    image = (frame.width, frame.height, frame.encoding, frame.big_endian)
+    image = (frame.width, frame.height, frame.encoding, frame.big_endian, tuple(frame.matrix))
     return slot, origin, (size, frame.rows.shape, image, (header.sec, header.nanosec, header.frame_id))
 
 
@@ -111,13 +114,14 @@ class Slots:
         if isinstance(contents, BadFrameError):
             self.free.append(slot)
             return Message(topic, kind, time_ns, b"", is_ros1), contents
-        size, (row_count, step), image, header = contents
+        size, (row_count, step), (width, height, encoding, big_endian, matrix), header = contents
         # An array of its own, which every view of this frame keeps alive.
         lent = np.frombuffer(self._map(slot, size, pinner).data, np.uint8, size)
         self._watching[slot] = weakref.ref(lent, lambda _: self.free.append(slot))
         if pinner is None:
             lent = lent.copy()
-        frame = Frame(lent[: row_count * step].reshape(row_count, step), *image)
+        rows = lent[: row_count * step].reshape(row_count, step)
+        frame = Frame(rows, width, height, encoding, big_endian, YuvMatrix(*matrix))
         return Message(topic, kind, time_ns, lent.data[row_count * step :], is_ros1), (Header(*header), frame)
 
     def close(self) -> None:

@@ -5,8 +5,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tkdnn_ros.errors import BadFrameError
+from tkdnn_ros.frame import Frame
 from tkdnn_ros.messages.cameras import read_image_message
 from tkdnn_ros.messages.cdr import typestore
+from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.messages.topics import CAMERA_TYPES
 
 
@@ -30,6 +32,8 @@ class Message(NamedTuple):
     is_ros1: bool = False
     problem: str = ""
     """Why it has no data, for a message that could not be unpacked."""
+    video_frame: tuple[Header, Frame] | None = None
+    """In place of `data`, for an `Image` that was recorded as a packet of video."""
 
     def decode(self) -> Any:
         """A camera's message as the node reads it, or any other as rosbags does. Arrays share memory with `data`."""
@@ -52,5 +56,8 @@ class Message(NamedTuple):
             raise BadFrameError(f"the message is no valid {self.type}. Check what recorded it.") from error
 
     def cdr(self) -> memoryview:
-        """The message as CDR, converted if it was recorded by ROS 1."""
+        """The message as CDR, converted if it was recorded by ROS 1. A frame of video is converted to bgr8."""
+        if self.video_frame:
+            header, frame = self.video_frame
+            return memoryview(encode_bgr_image(header, frame.to_bgr()))
         return typestore().ros1_to_cdr(self.data, self.type) if self.is_ros1 else memoryview(self.data)

@@ -1,13 +1,12 @@
 """Decodes compressed images, from files and from `sensor_msgs/CompressedImage`.
 
-An image that is huge or lacks rows is refused. Video codecs are only named here: `bags.video` decodes them.
+An image that is huge or lacks rows is refused.
 """
 
 import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
 from io import BytesIO
 from typing import Any
 
@@ -18,7 +17,8 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.frame import DEPTH_ENCODINGS, ENCODINGS, MAX_SIDE, Frame, Layout, Pixels, check_size
+from tkdnn_ros.frame import DEPTH_ENCODINGS, ENCODINGS, MAX_SIDE, Allocate, Frame, Layout, Pixels, check_size
+from tkdnn_ros.images.bitstream import codec_title, video_codec
 
 JPEG_START = b"\xff\xd8"
 _END = b"\xff\xd9"
@@ -46,13 +46,10 @@ _UNREADABLE = (OSError, ValueError, SyntaxError, struct.error)
 """What Pillow raises for data that it cannot read."""
 _PNG_CHUNK = struct.Struct(">I4s4x")  # its length and its kind, and room for its checksum
 
-_CODECS = {"h264": r"[hx][._]?264|\bavc", "hevc": r"[hx][._]?265|hevc", "av1": r"av1\b|\bav1", "vp9": "vp9"}
-_TITLES = {"h264": "H.264", "hevc": "H.265"}
 
-
-def decode_jpeg_frame(data: memoryview) -> Frame:
+def decode_jpeg_frame(data: memoryview, allocate: Allocate | None = None) -> Frame:
     """The image as a frame in host memory."""
-    return Frame.from_array(decode_jpeg(data))
+    return Frame.from_array(decode_jpeg(data, allocate))
 
 
 def size_if_tidy(data: memoryview) -> tuple[int, int] | None:
@@ -66,11 +63,6 @@ def size_if_tidy(data: memoryview) -> tuple[int, int] | None:
     return (width, height) if has_end and colours in ("YCbCr", "Gray") else None
 
 
-def has_restarts(data: memoryview) -> bool:
-    """Whether it may have restart markers, with which a decoder finds its place again after a gap."""
-    return _RESTART_INTERVAL in bytes(data)
-
-
 def decode_smaller(data: memoryview, width: int, height: int, factor: int) -> Pixels | None:
     """The image as BGR, with its sides divided by 2, 4 or 8 and rounded up. None if libjpeg complains at all."""
     rows = -(-height // factor)
@@ -82,12 +74,12 @@ def decode_smaller(data: memoryview, width: int, height: int, factor: int) -> Pi
     return pixels if pixels.shape[:2] == (rows, columns) else None
 
 
-def decode_jpeg(data: memoryview) -> Pixels:
-    """The image as BGR, as it is stored."""
+def decode_jpeg(data: memoryview, allocate: Allocate | None = None) -> Pixels:
+    """The image as BGR, as it is stored. It lies in memory from `allocate`, if that has some."""
     try:
         height, width, *_ = simplejpeg.decode_jpeg_header(data)
         check_size(width, height)
-        return simplejpeg.decode_jpeg(data, "BGR")
+        return simplejpeg.decode_jpeg(data, "BGR", buffer=allocate(3 * width * height) if allocate else None)
     except (ValueError, KeyError) as complaint:
         if any(words in str(complaint) for words in _LOSS):
             raise BadFrameError(_CUT_OFF) from complaint
@@ -153,7 +145,7 @@ def decode_compressed(data: Any, image_format: str = "", decode_jpeg: JpegDecode
     if is_depth_format(image_format):
         raise BadFrameError("this is a compressed depth image. Use the camera's colour or infrared topic.")
     if codec := video_codec(image_format):
-        raise BadFrameError(video_refusal(codec))
+        raise BadFrameError(f"this is a packet of {codec_title(codec)} video, and no image by itself.")
     buffer = np.frombuffer(data, np.uint8)
     encoding = _unconverted_encoding(image_format)
     if encoding is None and buffer.data[:2] == JPEG_START:
@@ -166,7 +158,7 @@ def decode_compressed(data: Any, image_format: str = "", decode_jpeg: JpegDecode
         image = image[..., 0] if image.ndim == 3 else image
         encoding = f"{encoding[:10]}{8 * image.itemsize}"
     if image[0, 0].nbytes != ENCODINGS[encoding].pixel_bytes:
-        raise BadFrameError(f"the picture is not in {encoding}, as its format says. Mend the publisher.")
+        raise BadFrameError(f"the image is not in {encoding}, as its format says. Fix the publisher.")
     return Frame.from_buffer(np.ascontiguousarray(image), image.shape[1], len(image), image[0].nbytes, encoding)
 
 
@@ -184,7 +176,7 @@ def _colour_frame(image: NDArray[Any]) -> Frame:
     if image.dtype == np.uint16:
         return Frame.from_buffer(np.ascontiguousarray(image), image.shape[1], len(image), image[0].nbytes, "bgr16")
     if image.dtype != np.uint8:
-        raise BadFrameError(f"the picture's samples are {image.dtype}. Save it with 8 or 16 unsigned bits.")
+        raise BadFrameError(f"the image's samples are {image.dtype}. Save it with 8 or 16 unsigned bits.")
     return Frame.from_array(image)
 
 
@@ -217,7 +209,7 @@ def _decode(buffer: NDArray[np.uint8], flags: int) -> NDArray[Any]:
 def _decode_with_opencv(buffer: NDArray[np.uint8], flags: int) -> NDArray[Any]:
     image = cv2.imdecode(buffer, flags)
     if image is None:
-        raise BadFrameError("the picture's data is corrupt. Check what wrote it.")
+        raise BadFrameError("the image's data is corrupt. Check what wrote it.")
     return image
 
 
@@ -226,7 +218,7 @@ def read_header(data: bytes) -> Image.Image:
     try:
         header = Image.open(BytesIO(data))
     except Image.DecompressionBombError as error:
-        raise BadFrameError(f"the picture is too large; each side must be 1 to {MAX_SIDE} px.") from error
+        raise BadFrameError(f"the image is too large; each side must be 1 to {MAX_SIDE} px.") from error
     except _UNREADABLE as error:
         raise BadFrameError("the data is no image, or is cut off in its header. Use JPEG, PNG or TIFF.") from error
     check_size(*header.size)
@@ -242,23 +234,3 @@ def is_whole_png(data: bytes | memoryview) -> bool:
             return length == 0
         at += _PNG_CHUNK.size + length
     return False
-
-
-@lru_cache(maxsize=64)  # each compressed message asks
-def video_codec(image_format: str) -> str:
-    """FFmpeg's name for the codec in a message's format, such as "h264" for "libx264". Empty if it is no video."""
-    return next((codec for codec, pattern in _CODECS.items() if re.search(pattern, image_format.lower())), "")
-
-
-def codec_title(codec: str) -> str:
-    """The name by which people know a codec."""
-    return _TITLES.get(codec, codec.upper())
-
-
-def video_refusal(codec: str = "") -> str:
-    """Why the node does not take a video stream, and the way on."""
-    return (
-        f"this is {codec_title(codec) or 'H.264 or H.265'} video, which the node does not decode. Use the camera's raw "
-        "or JPEG topic, or decode it with `ros2 run image_transport republish` or Isaac ROS's decoder node. "
-        "`tkdnn replay` reads it from a bag."
-    )

@@ -45,7 +45,7 @@ class Patch(NamedTuple):
 
     @property
     def place(self) -> tuple[slice, slice]:
-        """Its rows and columns in the frame: `picture[patch.place][patch.pixels()]` is the object."""
+        """Its rows and columns in the frame: `image[patch.place][patch.pixels()]` is the object."""
         size = (self.words.shape[1], self.columns)
         height, width = size[::-1] if self.rotate % 180 else size
         return slice(self.top, self.top + height), slice(self.left, self.left + width)

@@ -142,7 +142,7 @@ class IgnoreMask:
         if abs(across * height / (down * width) - 1) > _SHAPE_TOLERANCE:
             raise BadFrameError(
                 f"the mask {self._path} is {across}x{down}, but the frame is {width}x{height}. "
-                "Give ignore the shape of this camera's pictures, as they come."
+                "Give ignore the shape of this camera's images, as they come."
             )
 
     def pixels(self, width: int, height: int) -> NDArray[np.bool_]:
@@ -178,7 +178,7 @@ def _read(path: Path) -> NDArray[np.uint8]:
                 return (np.asarray(image) >> 8).astype(np.uint8)
             return np.asarray(image.convert("RGBA").convert("LA")).min(axis=2)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise TkdnnError(f"ignore: cannot read the picture {path}: {error}. Give a PNG file.") from error
+        raise TkdnnError(f"ignore: cannot read the image {path}: {error}. Give a PNG file.") from error
 
 
 def sample_pixels(frame: Frame, region: tuple[int, int, int, int]) -> Pixels:
@@ -186,13 +186,14 @@ def sample_pixels(frame: Frame, region: tuple[int, int, int, int]) -> Pixels:
     if isinstance(frame, ShrunkFrame):
         small = Frame.from_array(frame.small_bgr())
         return sample_pixels(small, View(region).shrunk(frame.factor).region(small.width, small.height))
-    if isinstance(frame, DeviceFrame) and frame.encoding != "bgr8":
+    if isinstance(frame, DeviceFrame) and frame.encoding not in ("bgr8", "mono8", "nv12"):
         return sample_pixels(Frame.from_array(frame.to_bgr()), region)
     if isinstance(frame, DeviceFrame):  # only the grid's rows are fetched
         left, top, width, height = region
         spacing = max(1, height // _ROWS)
-        rows = frame.rows.download(range(top + spacing // 2, top + height, spacing)[:_ROWS], 3 * frame.width)
-        return sample_pixels(Frame(rows, frame.width, len(rows), "bgr8"), (left, 0, width, len(rows)))
+        length = frame.width * ENCODINGS[frame.encoding].pixel_bytes
+        rows = frame.rows.download(range(top + spacing // 2, top + height, spacing)[:_ROWS], length)
+        return sample_pixels(Frame(rows, frame.width, len(rows), frame.encoding), (left, 0, width, len(rows)))
     places = _places(frame.encoding, frame.big_endian, frame.rows.shape[1], region)
     levels = frame.rows.take(places)
     if unused := frame.unused_bits():

@@ -86,7 +86,7 @@ def frame_of(message: Any, topic: str = "", decode_jpeg: JpegDecode = decode_jpe
 
 
 def _default_name(topic: str) -> str:
-    parts = topic.removesuffix(_COMPRESSED).strip("~/").split("/")
+    parts = re.sub("/(compressed|ffmpeg|foxglove)$", "", topic).strip("~/").split("/")
     return "/".join(parts[:-1] or parts)
 
 

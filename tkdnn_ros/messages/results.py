@@ -8,7 +8,6 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any
 
-import cv2
 import numpy as np
 from numpy.typing import NDArray
 
@@ -47,7 +46,6 @@ _CORNERS_TO_BOX = np.array([[0.5, 0, 0, -1, 0], [0, 0.5, 0, 0, -1], [0.5, 0, 0, 
 KEYPOINT = np.dtype([(name, "<f4") for name in ("x", "y", "z", "score")])
 _POINT_FIELD_TYPES = {"u": 6, "f": 7}  # PointField's UINT32 and FLOAT32, by numpy's kind
 
-_JPEG_QUALITY = 80
 _LINE_LIST = 2
 _ADD = 0
 _LINE_WIDTH = 3.0
@@ -315,14 +313,13 @@ def encode_keypoints(header: Header, keypoints: NDArray[np.float32]) -> bytes:
     return encode_cloud(header, KEYPOINT, np.insert(keypoints, 2, 0, axis=2).astype("<f4"))
 
 
-def encode_jpeg_image(header: Header, pixels: Pixels) -> bytes:
-    """A `sensor_msgs/CompressedImage` of a BGR image, as image_transport would send it."""
-    data = cv2.imencode(".jpg", pixels, [cv2.IMWRITE_JPEG_QUALITY, _JPEG_QUALITY])[1]
+def encode_jpeg_image(header: Header, data: bytes) -> bytes:
+    """A `sensor_msgs/CompressedImage` with the JPEG of a BGR image, as image_transport would send it."""
     writer = CdrWriter()
     writer.raw(header.encode(), 4)
     writer.string("bgr8; jpeg compressed bgr8")
-    writer.pack("I", data.size)
-    return writer.finish() + data.tobytes()
+    writer.pack("I", len(data))
+    return writer.finish() + data
 
 
 def encode_overlay(header: Header, detections: Detections) -> bytes:

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from typing import Any
 
-from tkdnn_ros.images.compressed import video_refusal
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import DiagnosticLevel
-from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, IMAGE, VIDEO_TYPES
+from tkdnn_ros.messages.topics import CAMERA_TYPES
 from tkdnn_ros.node.opened_camera import OpenedCamera
-from tkdnn_ros.node.subscriptions import CameraSubscription
+from tkdnn_ros.node.subscriptions import CameraSubscription, why_missing
 from tkdnn_ros.pipeline.stages import FIXES
 from tkdnn_ros.pipeline.stats import CameraStats, StatsReport
 
@@ -134,13 +133,9 @@ def _explain_silence(
     elif not fitting:
         cause = "wrong_type"
         found = publishers[0].topic_type
-        fixes = {
-            COMPRESSED_IMAGE: "Remap it to a name that ends in /compressed.",
-            IMAGE: "Remap it to a name that does not end in /compressed.",
-            **dict.fromkeys(VIDEO_TYPES, "T" + video_refusal()[1:]),
-        }
-        message = f"wrong type: {topic} carries {found}, not {camera.type_name}. "
-        message += fixes.get(found, "Set cameras to an image topic.")
+        message = f"wrong type: {topic} carries {found}, which is no image or video. Set cameras to an image topic."
+        if found in CAMERA_TYPES:
+            message = f"{topic} cannot be read: {why_missing(found) or 'its type has just changed.'}"
     elif camera.reliable and (best_effort := camera.best_effort_publishers()):
         cause = "qos_mismatch"
         message = (

@@ -1,4 +1,4 @@
-"""The node's subscriptions to cameras and geometry, which follow the reliability of their publishers."""
+"""The node's subscriptions to cameras and geometry, which follow their publishers."""
 
 import logging
 import time
@@ -13,7 +13,7 @@ from rclpy.subscription import Subscription
 
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import Camera
-from tkdnn_ros.messages.topics import TRANSFORMS
+from tkdnn_ros.messages.topics import CAMERA_TYPES, COMPRESSED_VIDEO, FFMPEG_PACKET, IMAGE, TRANSFORMS
 from tkdnn_ros.node.delivery import ReliabilityTrial
 from tkdnn_ros.node.rclpy_internals import RclAllocator, Taken, message_class, subscribe
 from tkdnn_ros.pipeline.geometry_topics import TF_STATIC, GeometryTopic
@@ -28,6 +28,9 @@ log = logging.getLogger(__name__)
 
 # Messages are taken as they come. The queue only bridges a hiccup, so that what is dropped is also counted.
 _DEPTH = 4
+_PACKETS_DEPTH = 32  # they are small, and to lose one packet of video costs all frames up to the next key frame
+
+_TRANSPORT_TYPES = {"ffmpeg": FFMPEG_PACKET, "foxglove": COMPRESSED_VIDEO}
 
 _PUBLISHERS_REMEMBERED = 16
 
@@ -60,7 +63,7 @@ class TopicSubscription:
         self.is_enabled = True
         """Any thread may change it. The next `follow_publishers` acts on it."""
         self.rcl_allocator: RclAllocator | None = None
-        """Where its messages arrive, if not in the middleware's memory."""
+        """Where its raw images arrive, if not in the middleware's memory."""
         self.subscription: Subscription | None = None
         self.reliable = qos != "best_effort"
         self.publishers: list[Any] = []
@@ -80,6 +83,7 @@ class TopicSubscription:
         if publishers and not self.publishers:
             self.advertised_at = time.monotonic()
         self.publishers = publishers
+        self._choose_type()
         if publishers and all(each.topic_type != self.type_name for each in publishers):
             self.note_mismatch(f"it carries {publishers[0].topic_type}, not {self.type_name}.")
         elif self._qos == "reliable" and self.best_effort_publishers():
@@ -94,7 +98,7 @@ class TopicSubscription:
         self.close()
         self.reliable = reliable
         qos = QoSProfile(
-            depth=self._depth,
+            depth=_PACKETS_DEPTH if self.type_name in CAMERA_TYPES and self.type_name != IMAGE else self._depth,
             reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT,
             durability=DurabilityPolicy.TRANSIENT_LOCAL if self._latched else DurabilityPolicy.VOLATILE,
         )
@@ -123,6 +127,9 @@ class TopicSubscription:
         if subscription is not None:
             self._node.destroy_subscription(subscription)
 
+    def _choose_type(self) -> None:
+        """May take another type, which the publishers have."""
+
     def _choose_reliability(self) -> tuple[bool, str]:
         """For `auto`: whether to be reliable, and why."""
         # With no publisher it is reliable, the default of most drivers, so that their first messages arrive.
@@ -130,19 +137,31 @@ class TopicSubscription:
 
 
 class CameraSubscription(TopicSubscription):
-    """A camera's topic. It counts the frames that are lost on their way, by the gaps in their numbers.
+    """A camera's topic, of whichever of the `CAMERA_TYPES` its publisher has. Until there is one, its name tells.
 
-    `camera` has the full name of `topic`, which decides whether it is compressed.
+    It counts the frames that are lost, by the gaps in their numbers. `camera` has the full name of `topic`.
     """
 
     def __init__(self, node: Node, topic: str, camera: Camera, qos: str, stats: CameraStats) -> None:
-        super().__init__(node, topic, camera.type, qos)
+        expected = _TRANSPORT_TYPES.get(camera.topic.rpartition("/")[2], camera.type)
+        super().__init__(node, topic, camera.type if why_missing(expected) else expected, qos)
+        self.has_gap = False
+        """Whether a message may have been missed, since this was last cleared."""
+        self._has_changed_type = False
         self.camera = camera
         self.stats = stats
         self.can_count_losses = True
         """False once a frame has come without a number, as all do on Cyclone DDS."""
         self._last_numbers: dict[bytes, int] = {}
         self._trial = ReliabilityTrial(time.monotonic())
+
+    def follow_publishers(self, callback: Callable[[bytes], None] | None = None) -> None:
+        try:
+            super().follow_publishers(callback)
+        except RuntimeError:
+            # DDS refuses the new type until a second camera on the same topic has had its turn.
+            if not self._has_changed_type:
+                raise
 
     def note(self, taken: Taken) -> None:
         super().note(taken)
@@ -154,13 +173,23 @@ class CameraSubscription(TopicSubscription):
         self._trial.count(max(gap, 0))
         if gap > 0:
             self.stats.count("lost", gap)
+            self.has_gap = True
         self._last_numbers[taken.publisher] = number
         if len(self._last_numbers) > _PUBLISHERS_REMEMBERED:
             del self._last_numbers[next(iter(self._last_numbers))]
 
     def close(self) -> None:
         self._last_numbers.clear()
+        self.has_gap = True
         super().close()
+
+    def _choose_type(self) -> None:
+        offered = {each.topic_type for each in self.publishers}
+        usable = [kind for kind in CAMERA_TYPES if kind in offered and not why_missing(kind)]
+        if usable and self.type_name not in usable:
+            self.close()
+            self.type_name = usable[0]
+            self._has_changed_type = True
 
     def _choose_reliability(self) -> tuple[bool, str]:
         now = time.monotonic()
@@ -208,8 +237,15 @@ def check_types(pipeline: Pipeline) -> None:
     """Refuses a pipeline whose message packages are not installed."""
     inputs = pipeline.geometry.inputs if pipeline.geometry and pipeline.config.locating else []
     for type_name in {each.type for each in inputs} | {topic.output.type for topic in pipeline.due(When.SCENE)}:
-        try:
-            message_class(type_name)
-        except (ImportError, AttributeError) as error:
-            package = type_name.partition("/")[0].replace("_", "-")
-            raise TkdnnError(f"{type_name} is missing. Install ros-$ROS_DISTRO-{package}.") from error
+        if problem := why_missing(type_name):
+            raise TkdnnError(problem)
+
+
+def why_missing(type_name: str) -> str:
+    """What to install for a type of message. Empty if it is there."""
+    try:
+        message_class(type_name)
+    except (ImportError, AttributeError):
+        package = type_name.partition("/")[0].replace("_", "-")
+        return f"{type_name} is missing. Install ros-$ROS_DISTRO-{package}."
+    return ""

@@ -13,8 +13,9 @@ from typing import Generic, Protocol, TypeVar
 from rclpy.node import Node
 
 from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.messages.cameras import Camera, read_image_message
+from tkdnn_ros.messages.cameras import read_image_message
 from tkdnn_ros.messages.results import Header
+from tkdnn_ros.messages.topics import IMAGE
 from tkdnn_ros.node.rclpy_internals import RclAllocator, Taken, WaitSet, take_serialized
 from tkdnn_ros.node.subscriptions import CameraSubscription, TopicSubscription
 from tkdnn_ros.sources import FrameSource, InputFrame, SourceContext
@@ -39,23 +40,26 @@ class TopicSource(FrameSource):
 
     def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
         for subscription in self._subscriptions:
-            if context.allocate and not subscription.camera.compressed:
+            if context.allocate:
                 subscription.rcl_allocator = RclAllocator(context.allocate)
         with closing(self._receiver.messages()) as messages:
             for subscription, cdr in messages:
-                yield _as_frame(subscription.camera, cdr)
+                yield _as_frame(subscription, cdr)
 
     def close(self) -> None:
         self._receiver.stop()
 
 
-def _as_frame(camera: Camera, cdr: memoryview) -> InputFrame:
+def _as_frame(subscription: CameraSubscription, cdr: memoryview) -> InputFrame:
     now = time.monotonic()
+    camera = subscription.camera
     try:
-        message = read_image_message(cdr, camera.type)
+        message = read_image_message(cdr, subscription.type_name)
     except BadFrameError as error:
         return InputFrame(camera, Header.at(0), BadFrameError(str(error)), now)  # with no traceback to hold `cdr`
-    return InputFrame(camera, message.header, message, now)
+    follows_gap = subscription.has_gap
+    subscription.has_gap = False
+    return InputFrame(camera, message.header, message, now, follows_gap=follows_gap)
 
 
 def share_out(cameras: Sequence[T], is_raw: Callable[[T], bool]) -> list[list[T]]:
@@ -111,7 +115,8 @@ class FastReceiver(Generic[S]):
         while not self._stopped and (left_s := deadline - time.monotonic()) > 0:
             for number in self._waiting.wait(handles, left_s):
                 subscription = subscribed[number]
-                if taken := take_serialized(handles[number], subscription.rcl_allocator):
+                allocator = subscription.rcl_allocator if subscription.type_name == IMAGE else None
+                if taken := take_serialized(handles[number], allocator):
                     subscription.note(taken)
                     yield subscription, taken.cdr
 

@@ -147,7 +147,7 @@ class Options:
         None, PATH, "An image of the frame's shape, white where boxes are dropped.", **_LIVE_BY_CAMERA
     )
     jpeg_decoder: str = _option(
-        "cpu",
+        "auto",
         choice("auto", "gpu", "cpu", "cpu_scaled"),
         "What decodes a camera's JPEG. auto takes the GPU's JPEG hardware, if any. cpu_scaled shrinks it.",
     )

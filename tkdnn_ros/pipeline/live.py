@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, Future, wait
 from contextlib import closing
 from threading import Condition, Event, Lock
-from typing import Generic, Protocol, TypeVar
+from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Pixels
+from tkdnn_ros.images.bitstream import LOST, PacketKind, packet_kind, video_codec
+from tkdnn_ros.messages.cameras import CompressedImage
 from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Latency
 from tkdnn_ros.pipeline.batching import Batcher, Dispatcher, RateCap, SharedRateCap
@@ -32,6 +34,9 @@ T = TypeVar("T")
 
 _REJECTION_LOG_PERIOD_S = 5.0
 _QUEUED_BATCHES_A_CAMERA = 16
+_QUEUED_PACKETS = 64
+_QUEUED_BEFORE_KEY = 8
+_KEPT_BEFORE_KEY = 4  # parameter sets may come in packets of their own
 
 
 class Sink(Protocol):
@@ -69,7 +74,7 @@ class LiveRunner:
         self._rejection_log = Throttle(_REJECTION_LOG_PERIOD_S)
         self._near_miss_searches = Throttle(pipeline.config.node.diagnostics_period_s)
         self._preview_caps = {camera.name: RateCap() for camera in cameras}
-        self._to_decode = {camera.name: NewestOnly[InputFrame]() for camera in cameras if camera.compressed}
+        self._to_decode = {camera.name: DecodeQueue() for camera in cameras}
         self._dispatcher = Dispatcher(Batcher(len(cameras), pipeline.detector.options.max_batch, 0))
         self._late = LateQueue(len(cameras))
         self._to_preview = {camera.name: NewestOnly[FrameResult]() for camera in cameras}
@@ -127,12 +132,16 @@ class LiveRunner:
     # A source's thread, and a decoder's
 
     def _run_source(self, source: FrameSource) -> None:
-        has_gpu = self._pipeline.detector.identity["backend"] == "tensorrt"
+        has_gpu = self._device() is not None
         context = SourceContext(self._pipeline.jpeg_decoder, allocate=self._pinned_buffer if has_gpu else None)
         with closing(source.frames(context)) as frames:
             for frame in frames:
                 self._receive(frame)
                 del frame  # it is large, and the next may be long in coming
+
+    def _device(self) -> int | None:
+        detector = self._pipeline.detector
+        return detector.options.device if detector.identity["backend"] == "tensorrt" else None
 
     def _pinned_buffer(self, size: int) -> Pixels | None:
         return self._pipeline.detector.pinned_pool.take(size)  # a reload changes the pool
@@ -141,21 +150,41 @@ class LiveRunner:
         name = frame.camera.name
         stats = self._stats[name]
         stats.heard_at = frame.time
+        queue = self._to_decode[name]
+        image = frame.image
         if not self._options(frame).enabled:
+            queue.loss = "the camera was paused"
+            return
+        if isinstance(image, CompressedImage) and video_codec(image.format):
+            # Later frames need this one, so the rate and the age are judged only once it is decoded.
+            kind = packet_kind(image.format, image.data)
+            stats.count("received", kind.has_frame)
+            stats.count("dropped_busy", queue.offer(frame, kind))
             return
         stats.count("received")
-        if name in self._to_decode and not isinstance(frame.image, BadFrameError):
-            if self._is_wanted(frame) and self._to_decode[name].offer(frame):
-                stats.count("dropped_busy")
+        if isinstance(image, CompressedImage):
+            if self._is_wanted(frame):
+                stats.count("dropped_busy", queue.offer(frame))
         # A raw frame is checked first, so that a bad one does not use up the rate of the good ones.
         elif self._decode(frame) and self._is_wanted(frame):
             self._enqueue(frame)
 
-    def _run_decoder(self, queue: "NewestOnly[InputFrame]") -> None:
-        while frame := queue.take():
-            if self._decode(frame):
+    def _run_decoder(self, queue: "DecodeQueue") -> None:
+        video: LiveVideo | None = None
+        while queued := queue.take():
+            if queued.kind:
+                video = video or LiveVideo(self._device())
+                self._decode_packet(video, queued)
+            elif self._decode(queued.frame):
+                self._enqueue(queued.frame)
+            del queued
+
+    def _decode_packet(self, video: "LiveVideo", queued: "Queued") -> None:
+        frames, stale = video.decode(queued.frame, queued.loss)
+        self._stats[queued.frame.camera.name].count("dropped_busy", stale)
+        for frame in frames:
+            if self._decode(frame) and self._is_wanted(frame):
                 self._enqueue(frame)
-            del frame
 
     def _decode(self, frame: InputFrame) -> bool:
         """Decodes the frame's image, or counts it as rejected. Returns whether it is good."""
@@ -189,6 +218,9 @@ class LiveRunner:
 
     def _enqueue(self, frame: InputFrame) -> None:
         name = frame.camera.name
+        self._pipeline.expect(frame)
+        if self._pipeline.config.cameras[name].geometry.ranges:  # only a scan can be worked on ahead
+            self._late.wake(even_if_idle=True)
         replaced = self._dispatcher.offer(self._numbers[name], frame)
         if replaced is not None and replaced is not frame:
             self._stats[name].count("dropped_busy")
@@ -306,6 +338,85 @@ def report_failure(loop: Future[None], fail: Callable[[BaseException], None]) ->
     loop.add_done_callback(check)
 
 
+class Queued(NamedTuple):
+    """A compressed image, or a packet of video with its kind and with why the packets before it are missing."""
+
+    frame: InputFrame
+    kind: PacketKind | None
+    loss: str
+
+
+class DecodeQueue:
+    """What waits for a camera's decoder: its newest image, or the packets of its video in order.
+
+    A decoder that falls behind skips to a key frame. Only if none comes in time does that break the stream.
+    """
+
+    def __init__(self) -> None:
+        self._changed = Condition()
+        self._waiting: deque[Queued] = deque()
+        self._stopped = False
+        self.loss = ""
+        """Why packets before the next one are missing. Only the source's thread may set it."""
+
+    def offer(self, frame: InputFrame, kind: PacketKind | None = None) -> int:
+        """Takes an image, or a packet of this kind. Returns how many frames gave way to it."""
+        loss = self.loss or (LOST if frame.follows_gap else "")
+        self.loss = ""
+        limit = 1
+        if kind:
+            limit = _QUEUED_BEFORE_KEY if kind.is_key else _QUEUED_PACKETS
+        dropped = 0
+        with self._changed:
+            if len(self._waiting) >= limit:
+                parameters = [each for each in self._waiting if each.kind and not each.kind.has_frame]
+                dropped = len(self._waiting) - len(parameters)
+                self._waiting = deque(parameters[-_KEPT_BEFORE_KEY:])
+                loss = "decoding did not keep up with the camera"
+            self._waiting.append(Queued(frame, kind, loss))
+            self._changed.notify()
+        return dropped
+
+    def take(self) -> Queued | None:
+        """Waits for the oldest. None after `stop`."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._stopped or self._waiting)
+            return None if self._stopped else self._waiting.popleft()
+
+    def stop(self) -> None:
+        """Ends the waiting."""
+        with self._changed:
+            self._stopped = True
+            self._waiting.clear()
+            self._changed.notify()
+
+
+class LiveVideo:
+    """Turns one camera's packets into its frames, on the GPU of this number if that can."""
+
+    def __init__(self, device: int | None) -> None:
+        from tkdnn_ros.images.video import TopicDecoder  # late, since it loads FFmpeg
+
+        self._decoder = TopicDecoder[InputFrame](is_live=True, device=device)
+        self._gap_at = -math.inf
+
+    def decode(self, packet: InputFrame, loss: str) -> tuple[list[InputFrame], int]:
+        """The frames that come out for a packet, and how many more had stayed in the decoder over a gap."""
+        message = packet.image
+        assert isinstance(message, CompressedImage)
+        now = packet.time
+        if loss:
+            self._gap_at = now
+        decoded = self._decoder.decode(message.format, message.data, packet, packet.header.stamp_ns, loss)
+        frames = []
+        for frame, image in decoded:
+            if frame.time >= self._gap_at or isinstance(image, BadFrameError):
+                frame.image = image
+                frame.time = now  # B-frames change the order, and the batcher's time must not go back
+                frames.append(frame)
+        return frames, len(decoded) - len(frames)
+
+
 class NewestOnly(Generic[T]):
     """A queue of one, for slow work on a stream of which only the newest item matters."""
 
@@ -390,9 +501,9 @@ class LateQueue:
                 self._tried = offered
                 self._progress.notify()
 
-    def wake(self) -> None:
-        """Has results that are held back tried again."""
-        if not self._is_idle:
+    def wake(self, even_if_idle: bool = False) -> None:
+        """Has results that are held back tried again. If there are none, the thread sleeps on unless told otherwise."""
+        if even_if_idle or not self._is_idle:
             self._changed.set()
 
     def stop(self) -> None:

@@ -9,11 +9,11 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, NamedTuple
 
+from tkdnn_ros.backends.jpeg import encode_jpeg
 from tkdnn_ros.detections import NO_CLASS, Detections, class_shares, depth_span
 from tkdnn_ros.detector import Detector
-from tkdnn_ros.drawing import draw
+from tkdnn_ros.drawing import draw, draw_on, drawn_size
 from tkdnn_ros.errors import GeometryError
-from tkdnn_ros.frame import Pixels
 from tkdnn_ros.images.masks import instances_of, painted
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.objects import (
@@ -123,16 +123,16 @@ def _timing(result: FrameResult) -> bytes:
     return encode_timing(frame.header, frame.camera.name, result.detections, *latency)
 
 
-def _drawn(result: FrameResult) -> Pixels:
-    return draw(result.frame.decoded(), result.detections, result.config.node.annotated_width)
-
-
 def _annotated(result: FrameResult) -> bytes:
-    return encode_bgr_image(result.frame.header, _drawn(result))
+    drawn = draw(result.frame.decoded(), result.detections, result.config.node.annotated_width)
+    return encode_bgr_image(result.frame.header, drawn)
 
 
 def _annotated_jpeg(result: FrameResult) -> bytes:
-    return encode_jpeg_image(result.frame.header, _drawn(result))
+    frame = result.frame.decoded()
+    size = drawn_size(frame, result.config.node.annotated_width)
+    data = encode_jpeg(lambda canvas: draw_on(canvas, frame, result.detections), *size, result.config.detector)
+    return encode_jpeg_image(result.frame.header, data)
 
 
 def _overlay(result: FrameResult) -> bytes:

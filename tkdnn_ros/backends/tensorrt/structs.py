@@ -45,6 +45,7 @@ FRAME_PARAMS = struct(
     ("pixels", _POINTER),
     ("width height step layout pixel_bytes sample_bytes big_endian unused_bits", "i4"),
     ("offsets", ("i4", 3)),
+    ("black luma blue_u green_u green_v red_v", "i4"),
     ("is_mapped is_sideways view_width view_height", "i4"),
     ("left top scale_x scale_y", "f4"),
 )

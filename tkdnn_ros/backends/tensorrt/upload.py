@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import Upload
 from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, STRIP_BYTES, TAP, UNIT_WEIGHT, WARP, WORD_BYTES
-from tkdnn_ros.frame import ENCODINGS, DeviceFrame, Frame, Layout, Pixels
+from tkdnn_ros.frame import ENCODINGS, DeviceFrame, Frame, Layout, Pixels, YuvMatrix
 from tkdnn_ros.images.compressed import ShrunkFrame
 from tkdnn_ros.images.view import WHOLE_FRAME, Axis, View
 from tkdnn_ros.models.preprocess import Preprocess
@@ -50,6 +50,7 @@ class FrameKind(NamedTuple):
     encoding: str
     big_endian: bool
     unused_bits: int
+    matrix: YuvMatrix
     shrink: int
     """How many times smaller its pixels are than `width` and `height` say."""
     is_on_gpu: bool
@@ -64,13 +65,13 @@ class FrameKind(NamedTuple):
         """A FRAME_PARAMS, up to the view's size."""
         encoding = ENCODINGS[self.encoding]
         samples = (encoding.sample_bytes, self.big_endian, self.unused_bits)
-        pixel_format = (int(encoding.layout), encoding.pixel_bytes, *samples, encoding.offsets)
+        pixel_format = (int(encoding.layout), encoding.pixel_bytes, *samples, encoding.offsets, *self.matrix)
         return (address, self.width, self.height, self.shape[1], *pixel_format, False, view.is_sideways)
 
 
 def kind_of(frame: Frame) -> FrameKind:
     shrink = frame.factor if isinstance(frame, ShrunkFrame) else 1
-    samples = (frame.encoding, frame.big_endian, frame.unused_bits())
+    samples = (frame.encoding, frame.big_endian, frame.unused_bits(), frame.matrix)
     return FrameKind(frame.width, frame.height, frame.rows.shape, *samples, shrink, isinstance(frame, DeviceFrame))
 
 

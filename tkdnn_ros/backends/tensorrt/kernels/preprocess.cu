@@ -7,13 +7,13 @@ struct Bgr {
 
 __device__ inline int to_byte(int value) { return min(max(value, 0), 255); }
 
-// BT.601 with limited range, in 20-bit fixed point.
-__device__ inline Bgr from_yuv(int y, int u, int v) {
-  const int luma = max(y - 16, 0) * 1220542 + (1 << 19);
+// In 20-bit fixed point.
+__device__ inline Bgr from_yuv(const FrameParams& frame, int y, int u, int v) {
+  const int luma = max(y - frame.black, 0) * frame.luma + (1 << 19);
   u -= 128;
   v -= 128;
-  return {to_byte((luma + 2116026 * u) >> 20), to_byte((luma - 409993 * u - 852492 * v) >> 20),
-          to_byte((luma + 1673527 * v) >> 20)};
+  return {to_byte((luma + frame.blue_u * u) >> 20), to_byte((luma + frame.green_u * u + frame.green_v * v) >> 20),
+          to_byte((luma + frame.red_v * v) >> 20)};
 }
 
 // The sample that lies `index` samples after `bytes`, in 8 bits.
@@ -54,13 +54,13 @@ __device__ inline Bgr read_pixel(const FrameParams& frame, int x, int y) {
       return from_bayer(frame, x, y);
     case LAYOUT_YUV422: {
       const uint8_t* pair = row + (x >> 1) * 4;
-      return from_yuv(pixel[at[0]], pair[at[1]], pair[at[2]]);
+      return from_yuv(frame, pixel[at[0]], pair[at[1]], pair[at[2]]);
     }
     default: {
       const uint8_t* plane = frame.pixels + frame.height * step;
       const uint8_t* chroma = frame.layout == LAYOUT_YUV420_PLANES ? plane + (y >> 1) * step + (x & ~1)
                                                                    : plane + 2 * (y * step + x);
-      return from_yuv(*pixel, chroma[at[1]], chroma[at[2]]);
+      return from_yuv(frame, *pixel, chroma[at[1]], chroma[at[2]]);
     }
   }
 }

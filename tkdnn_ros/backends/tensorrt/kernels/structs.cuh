@@ -17,6 +17,7 @@ struct FrameParams {
   int32_t width, height, step;
   int32_t layout, pixel_bytes, sample_bytes, big_endian, unused_bits;
   int32_t offsets[3];
+  int32_t black, luma, blue_u, green_u, green_v, red_v;  // a YuvMatrix
   int32_t is_mapped;    // `pixels` is host memory
   int32_t is_sideways;  // the column taps then count the frame's rows, and the row taps its columns
   int32_t view_width, view_height;

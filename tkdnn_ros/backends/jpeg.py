@@ -1,0 +1,123 @@
+"""Chooses between the CPU and the GPU, to decode a camera's JPEG images and to encode annotated ones."""
+
+import logging
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+
+import cv2
+import numpy as np
+
+from tkdnn_ros.backends.inference_config import InferenceConfig
+from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, GpuJpegEncoder, NvJpegError, has_jpeg_hardware, nvjpeg_library
+from tkdnn_ros.errors import GpuError, TkdnnError
+from tkdnn_ros.frame import Allocate, Frame, Pixels
+from tkdnn_ros.images.compressed import decode_jpeg_frame, decode_shrunk
+from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.options import Options
+from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
+
+log = logging.getLogger(__name__)
+
+_QUALITY = 80
+_LEAST_PIXELS_FOR_GPU = 500_000  # for fewer, the calls cost as much as libjpeg does
+
+
+def decoder_name(options: Options) -> str:
+    """`gpu`, `cpu` or `cpu_scaled`. Without JPEG hardware, the GPU would save little and slow the model."""
+    if options.jpeg_decoder in ("cpu", "cpu_scaled"):
+        return options.jpeg_decoder
+    problem = _why_no_nvjpeg(options)
+    if options.jpeg_decoder == "auto":
+        return "gpu" if not problem and has_jpeg_hardware(options.device) else "cpu"
+    if problem:
+        raise TkdnnError(f"jpeg_decoder is gpu, but {problem} jpeg_decoder cpu.")
+    return "gpu"
+
+
+def _why_no_nvjpeg(options: Options) -> str:
+    if options.backend == "cpu" or not has_nvidia_gpu():
+        return "the model runs on the CPU. Use"
+    if nvjpeg_library() is None:
+        return "CUDA's nvJPEG library is not installed. Install the one for the driver's CUDA version, or use"
+    return ""
+
+
+class JpegDecoder:
+    """Turns JPEG data into frames for one model. Any thread may use it.
+
+    The CPU decodes into memory from `allocate`, from which a GPU fetches the frame with no further copy.
+    """
+
+    def __init__(
+        self,
+        options: Options,
+        preprocess: Preprocess,
+        inference_config: InferenceConfig,
+        allocate: Allocate | None = None,
+    ) -> None:
+        self._preprocess = preprocess
+        self._allocate = allocate
+        self.inference_config = inference_config
+        self.name = decoder_name(options)
+        self._gpu: GpuJpeg | None = None
+        if self.name == "gpu":
+            try:
+                self._gpu = GpuJpeg(options.device)
+            except NvJpegError as error:
+                if options.jpeg_decoder == "gpu":
+                    raise TkdnnError(f"nvJPEG does not start ({error}). Use jpeg_decoder cpu.") from error
+                log.warning("nvJPEG does not start (%s): decoding JPEG on the CPU.", error)
+                self.name = "cpu"
+
+    def __call__(self, data: bytes | memoryview, inference_config: InferenceConfig | None = None) -> Frame:
+        """The image, with enough pixels for each view of this config or the detector's. Raises `BadFrameError`."""
+        data = memoryview(data).cast("B")
+        if self._gpu:
+            return self._gpu(data)
+        if self.name == "cpu_scaled":
+            return decode_shrunk(data, partial(self._largest_shrink, inference_config or self.inference_config))
+        return decode_jpeg_frame(data, self._pinned)
+
+    def close(self) -> None:
+        if self._gpu:
+            self._gpu.close()
+
+    def _pinned(self, size: int) -> Pixels | None:
+        with suppress(TkdnnError):  # a reload has just closed the backend
+            return self._allocate(size) if self._allocate else None
+        return None
+
+    def _largest_shrink(self, inference_config: InferenceConfig, width: int, height: int) -> float:
+        places = [
+            self._preprocess.place(*view.size(width, height)) for view in inference_config.views_at(width, height)
+        ]
+        return min(min(place.scale_x, place.scale_y) for place in places)
+
+
+class _ThreadsEncoder(threading.local):
+    """Each camera's previews have a thread, whose encoder ends with it."""
+
+    encoder: GpuJpegEncoder | None = None
+    has_failed = False
+
+
+_own = _ThreadsEncoder()
+
+
+def encode_jpeg(paint: Callable[[Pixels], object], width: int, height: int, options: Options) -> bytes:
+    """The JPEG of what `paint` puts on a BGR canvas of this size. The model's GPU encodes it, if it can."""
+    if width * height >= _LEAST_PIXELS_FOR_GPU and not _own.has_failed and not _why_no_nvjpeg(options):
+        try:
+            if _own.encoder is None or _own.encoder.canvas.shape != (height, width, 3):
+                _own.encoder = GpuJpegEncoder(options.device, width, height, _QUALITY)
+            paint(_own.encoder.canvas)
+            return _own.encoder.encode()
+        except (NvJpegError, GpuError) as error:
+            log.warning("nvJPEG does not encode (%s): making annotated images on the CPU.", error)
+            _own.has_failed = True
+            _own.encoder = None
+    canvas = np.empty((height, width, 3), np.uint8)
+    paint(canvas)
+    return cv2.imencode(".jpg", canvas, [cv2.IMWRITE_JPEG_QUALITY, _QUALITY])[1].tobytes()
