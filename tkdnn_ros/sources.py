@@ -13,8 +13,7 @@ from typing import NamedTuple, Protocol
 from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.storage import METADATA, is_storage, storage_files
-from tkdnn_ros.bags.types import Message
+from tkdnn_ros.bags.storage import METADATA, Message, is_storage, storage_files
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame, Pinner, Pixels
 from tkdnn_ros.images.compressed import JpegDecode, decode_file, decode_jpeg_frame

@@ -8,7 +8,7 @@ from contextlib import suppress
 from itertools import islice
 
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.types import Message
+from tkdnn_ros.bags.storage import Message
 from tkdnn_ros.bags.video import video_packet
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
 from tkdnn_ros.messages.cameras import Camera, is_depth, name_cameras

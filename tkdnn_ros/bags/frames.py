@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.reader_process import Decoded, ReaderProcess, decode_message
-from tkdnn_ros.bags.types import Message
+from tkdnn_ros.bags.storage import Message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame, Pinner
 from tkdnn_ros.images.compressed import JpegDecode, decode_jpeg_frame

@@ -14,7 +14,9 @@ from traceback import format_exception_only
 
 from tkdnn_ros.bags.storage import (
     METADATA,
+    BagTopic,
     Contents,
+    Message,
     Metadata,
     Storage,
     is_ros1,
@@ -23,7 +25,6 @@ from tkdnn_ros.bags.storage import (
     storage_files,
     unpack_file,
 )
-from tkdnn_ros.bags.types import BagTopic, Message
 from tkdnn_ros.errors import LimitError, TkdnnError
 
 log = logging.getLogger(__name__)

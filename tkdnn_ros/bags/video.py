@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.types import Message
+from tkdnn_ros.bags.storage import Message
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.bitstream import packet_kind, video_codec

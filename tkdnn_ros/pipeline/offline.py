@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tkdnn_ros.backends.jpeg import decoder_name
 from tkdnn_ros.bags.reader import Bag, Window
-from tkdnn_ros.bags.types import Message
+from tkdnn_ros.bags.storage import Message
 from tkdnn_ros.detector import Detector, overlapped
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.messages.results import Header

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from tkdnn_ros.bags.cameras import depth_topics, legal_name
 from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.types import Message
+from tkdnn_ros.bags.storage import Message
 from tkdnn_ros.bags.video import image_messages
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.messages.cameras import Camera
