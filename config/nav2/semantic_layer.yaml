@@ -12,7 +12,7 @@ local_costmap:
           segmentation_topic: /detector/front/classes
           confidence_topic: /detector/front/confidence  # leave it out for a model that has none
           labels_topic: /detector/label_info
-          pointcloud_topic: /front/points  # organised, with the picture's size and stamp
+          pointcloud_topic: /front/points  # organised, with the image's size and stamp
           max_obstacle_distance: 5.0
           # Put your model's own class names here.
           class_types: [drivable, forbidden]

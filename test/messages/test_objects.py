@@ -23,7 +23,7 @@ from tkdnn_ros.messages.objects import (
     encode_objects,
     encode_obstacles,
 )
-from tkdnn_ros.perception.scene import LocatedBoxes, Scene
+from tkdnn_ros.perception.objects import LocatedBoxes, Scene
 
 TEXTS = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=12)
 

@@ -14,8 +14,8 @@ from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.class_sizes import class_sizes
 from tkdnn_ros.perception.frame_view import ImageRegion
 from tkdnn_ros.perception.fusion import CameraFrameInput, Classes, Fusion
+from tkdnn_ros.perception.objects import Scene
 from tkdnn_ros.perception.scans import FrameGeometry
-from tkdnn_ros.perception.scene import Scene
 
 START_NS = 1_700_000_000 * 10**9
 LABELS = ("person", "chair", "car", "dog", "gadget")

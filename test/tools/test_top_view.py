@@ -5,8 +5,7 @@ import numpy as np
 import pytest
 
 from tkdnn_ros.drawing import id_colour
-from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Objects
-from tkdnn_ros.perception.scene import Scene
+from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Objects, Scene
 from tkdnn_ros.tools.replay_video import draw_from_above, writing_video
 
 LOOKING_ALONG_X = np.array([[0, 0, 1, 100], [-1, 0, 0, 50], [0, -1, 0, 1], [0, 0, 0, 1.0]])

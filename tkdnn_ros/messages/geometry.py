@@ -17,8 +17,7 @@ from tkdnn_ros.messages.cdr import CdrReader, CdrWriter
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.perception.camera_model import CameraInfo
 from tkdnn_ros.perception.objects import Floats
-from tkdnn_ros.perception.scans import DepthImage
-from tkdnn_ros.perception.sweep import Sweep, gather_returns
+from tkdnn_ros.perception.scans import DepthImage, Sweep, gather_returns
 from tkdnn_ros.perception.transforms import Transform
 
 MAX_COEFFICIENTS = 64

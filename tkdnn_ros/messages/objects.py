@@ -12,7 +12,7 @@ from tkdnn_ros.detections import Detections
 from tkdnn_ros.drawing import id_colour
 from tkdnn_ros.messages.cdr import CdrWriter, encode_string, padded
 from tkdnn_ros.messages.results import Header, encode_cloud, encode_identified, encode_placed
-from tkdnn_ros.perception.scene import LocatedBoxes, Scene
+from tkdnn_ros.perception.objects import LocatedBoxes, Scene
 
 _POINT = np.dtype([(name, "<f4") for name in ("x", "y", "z")])
 _STATE = np.dtype(

@@ -18,7 +18,7 @@ from tkdnn_ros.perception.measurement import Measurement, measure
 from tkdnn_ros.perception.motion import Odometry, ScanHistory
 from tkdnn_ros.perception.object_filter import Assignment, ObjectFilter
 from tkdnn_ros.perception.object_state import Lifetimes
-from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Points, Records
+from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, LocatedBoxes, Points, Records, Scene
 from tkdnn_ros.perception.obstacles import (
     COLUMN,
     ObstacleMemory,
@@ -32,9 +32,8 @@ from tkdnn_ros.perception.obstacles import (
 )
 from tkdnn_ros.perception.readings import HeightBand
 from tkdnn_ros.perception.scans import CloudScan, DepthImage, DepthScan, FrameGeometry
-from tkdnn_ros.perception.scene import LocatedBoxes, Scene
 
-_LEAST_INTERVALS = 3  # of its own camera, for which any sighting counts
+_LEAST_INTERVALS = 3  # of its own camera, for which any measurement counts
 _UPRIGHT = math.cos(math.radians(45))
 _UNCONFIRMED_S = 0.35
 _LEAST_MEMORY_M = 1.5

@@ -13,8 +13,8 @@ from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.frame_view import FrameView, ScanInGround
 from tkdnn_ros.perception.ground import Coordinates
 from tkdnn_ros.perception.objects import Floats, Indices, Records
-from tkdnn_ros.perception.range_image import clearance
 from tkdnn_ros.perception.ranging import fit_bodies, frustums_of
+from tkdnn_ros.perception.readings import clearance
 
 BODY = np.dtype(
     [

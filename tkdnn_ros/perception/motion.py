@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.frame_view import FrameView, inverse_pose
 from tkdnn_ros.perception.objects import Floats
-from tkdnn_ros.perception.range_image import RangeImage, clearance
+from tkdnn_ros.perception.readings import RangeImage, clearance
 
 LEAST_EVIDENCE = 0.25
 """The share of a body's readings that must show motion."""

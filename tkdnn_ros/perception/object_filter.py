@@ -41,7 +41,7 @@ from tkdnn_ros.perception.object_state import (
     time_of,
 )
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Objects, Records
-from tkdnn_ros.perception.range_image import RangeImage, clearance
+from tkdnn_ros.perception.readings import RangeImage, clearance
 
 MAX_OBJECTS = 1000
 

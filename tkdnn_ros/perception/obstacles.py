@@ -10,8 +10,7 @@ from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.frame_view import FrameView
 from tkdnn_ros.perception.measurement import Measurement
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
-from tkdnn_ros.perception.range_image import clearance
-from tkdnn_ros.perception.readings import DEPTH_CAMERA
+from tkdnn_ros.perception.readings import DEPTH_CAMERA, clearance
 
 SPACING_M = 0.04
 """Along an outline: under Nav2's usual cell of 5 cm, so that its cells touch."""

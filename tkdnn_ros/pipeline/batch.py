@@ -10,7 +10,7 @@ from tkdnn_ros.backends.interface import Upload
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError, GeometryError
-from tkdnn_ros.perception.scene import LocatedBoxes, Scene
+from tkdnn_ros.perception.objects import LocatedBoxes, Scene
 from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.settings import CameraConfig, PipelineConfig
 from tkdnn_ros.sources import InputFrame

@@ -22,8 +22,16 @@ from tkdnn_ros.perception.camera_frame import OPTICAL_IN_BODY, Axes, CameraFrame
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel, has_distortion
 from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.perception.scan_checks import DepthSamples, FloorCheck, FreezeCheck, Stance, cloud_shows, depth_shows
-from tkdnn_ros.perception.scans import CloudScan, DepthImage, DepthScan, FrameGeometry, Scan
-from tkdnn_ros.perception.sweep import Sweep, compile_kernels, deskew
+from tkdnn_ros.perception.scans import (
+    CloudScan,
+    DepthImage,
+    DepthScan,
+    FrameGeometry,
+    Scan,
+    Sweep,
+    compile_kernels,
+    deskew,
+)
 from tkdnn_ros.perception.transforms import TransformBuffer
 from tkdnn_ros.pipeline.geometry_topics import TF, TF_STATIC, CameraTopics, GeometryTopic
 

@@ -19,7 +19,7 @@ from tkdnn_ros.messages.topics import CAMERA_INFO, DEFAULT_NODE, TRANSFORMS
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
-from tkdnn_ros.perception.scene import Scene
+from tkdnn_ros.perception.objects import Scene
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Ids
 from tkdnn_ros.pipeline.geometry_topics import GEOMETRY_TIMEOUT_S, TF_STATIC, GeometryTopic
 from tkdnn_ros.pipeline.outputs import ModelState, OutputTopic, When

@@ -88,9 +88,9 @@ def _steps(cameras: Sequence[PipelineOptions], detector: Options) -> list[Callab
 
         steps.append(fusion.warm_up)
     if "cloud" in ways:
-        from tkdnn_ros.perception import sweep
+        from tkdnn_ros.perception import scans
 
-        steps.append(sweep.compile_kernels)
+        steps.append(scans.compile_kernels)
     return steps
 
 

@@ -42,8 +42,7 @@ from tkdnn_ros.messages.topics import CAMERA_INFO, IMAGE, detections_topic, timi
 from tkdnn_ros.node.main import main
 from tkdnn_ros.node.process import tune_for_frames
 from tkdnn_ros.options.source_url import SourceUrl
-from tkdnn_ros.perception.objects import Objects, Points
-from tkdnn_ros.perception.scene import Scene
+from tkdnn_ros.perception.objects import Objects, Points, Scene
 from tkdnn_ros.pipeline.geometry_topics import TF, TF_STATIC, GeometryTopic
 from tkdnn_ros.playback.messages import PlaybackMessage
 from tkdnn_ros.playback.publisher import Player

@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.drawing import Caption, id_colour, line_width, write_captions
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Pixels
-from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Objects
-from tkdnn_ros.perception.scene import Scene
+from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Objects, Scene
 
 _MPEG4 = ("mpeg4", "yuv420p")
 _CODECS = {".mp4": _MPEG4, ".mkv": _MPEG4, ".mov": _MPEG4, ".avi": ("mjpeg", "yuvj420p")}

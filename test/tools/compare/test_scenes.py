@@ -20,8 +20,7 @@ from tkdnn_ros.bags.results.writer import writing_bag
 from tkdnn_ros.messages.objects import encode_object_states, encode_objects, encode_obstacles
 from tkdnn_ros.messages.results import Header, encode_cloud, encode_detections
 from tkdnn_ros.messages.topics import CLOUD, DETECTIONS, OBJECTS
-from tkdnn_ros.perception.objects import UNKNOWN_CLASS
-from tkdnn_ros.perception.scene import Scene
+from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Scene
 from tkdnn_ros.tools.compare.comparison import compare
 from tkdnn_ros.tools.compare.tables import to_json
 from tkdnn_ros.tools.compare.tolerances import Tolerances
