@@ -15,7 +15,7 @@ from rclpy.node import Node
 
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import GpuError, TkdnnError
-from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.cameras import Camera, GeometryTopic
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
@@ -34,7 +34,6 @@ from tkdnn_ros.node.subscriptions import (
 from tkdnn_ros.node.topic_source import Receiver, TopicSource, make_receiver, share_out
 from tkdnn_ros.options import NodeOptions, Options, declared, option_named, parse_options
 from tkdnn_ros.pipeline.batch import Ids
-from tkdnn_ros.pipeline.geometry_topics import GeometryTopic
 from tkdnn_ros.pipeline.live import LiveRunner, report_failure
 from tkdnn_ros.pipeline.outputs import ModelState, When
 from tkdnn_ros.pipeline.pipeline import Pipeline

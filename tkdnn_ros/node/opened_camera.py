@@ -14,7 +14,7 @@ from rclpy.publisher import Publisher
 from tkdnn_ros.capture import CameraSource, SourceError
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import ENCODINGS, Frame
-from tkdnn_ros.messages.cameras import Camera, CompressedImage
+from tkdnn_ros.messages.cameras import Camera, CompressedImage, GeometryTopic
 from tkdnn_ros.messages.cdr import CdrWriter
 from tkdnn_ros.messages.geometry import MAX_COEFFICIENTS, encode_camera_info
 from tkdnn_ros.messages.results import Header, encode_image
@@ -22,7 +22,6 @@ from tkdnn_ros.messages.topics import CAMERA_INFO, COMPRESSED_IMAGE, IMAGE
 from tkdnn_ros.node.rclpy_internals import advertise, message_class, publish_serialized
 from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
-from tkdnn_ros.pipeline.geometry_topics import GeometryTopic
 from tkdnn_ros.pipeline.settings import PipelineConfig
 from tkdnn_ros.pipeline.stats import CameraStats
 from tkdnn_ros.sources import FrameSource, InputFrame, SourceContext

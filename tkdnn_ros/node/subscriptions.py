@@ -12,11 +12,10 @@ from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from rclpy.subscription import Subscription
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.cameras import TF_STATIC, Camera, GeometryTopic
 from tkdnn_ros.messages.topics import CAMERA_TYPES, COMPRESSED_VIDEO, FFMPEG_PACKET, IMAGE, TRANSFORMS
 from tkdnn_ros.node.delivery import ReliabilityTrial
 from tkdnn_ros.node.rclpy_internals import RclAllocator, Taken, message_class, subscribe
-from tkdnn_ros.pipeline.geometry_topics import TF_STATIC, GeometryTopic
 from tkdnn_ros.pipeline.outputs import When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.stats import CameraStats

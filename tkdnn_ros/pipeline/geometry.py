@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.messages.cameras import TF, TF_STATIC, CameraTopics, GeometryTopic
 from tkdnn_ros.messages.geometry import read_camera_info, read_cloud, read_depth, read_header, read_transforms
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, TRANSFORMS
@@ -33,7 +34,6 @@ from tkdnn_ros.perception.scans import (
     deskew,
 )
 from tkdnn_ros.perception.transforms import TransformBuffer
-from tkdnn_ros.pipeline.geometry_topics import TF, TF_STATIC, CameraTopics, GeometryTopic
 
 _APART_NS = (100_000_000, 500_000_000)
 """A frame's stamp may be one of the sensor's periods from its scan's, within these limits."""

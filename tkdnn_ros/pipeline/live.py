@@ -16,11 +16,10 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Pixels
 from tkdnn_ros.images.bitstream import LOST, PacketKind, packet_kind, video_codec
-from tkdnn_ros.messages.cameras import CompressedImage
+from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S, CompressedImage
 from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Latency
 from tkdnn_ros.pipeline.batching import Batcher, Dispatcher, RateCap, SharedRateCap
-from tkdnn_ros.pipeline.geometry_topics import GEOMETRY_TIMEOUT_S
 from tkdnn_ros.pipeline.outputs import OutputTopic, When
 from tkdnn_ros.pipeline.pipeline import PendingResults, Pipeline
 from tkdnn_ros.pipeline.stats import CameraStats

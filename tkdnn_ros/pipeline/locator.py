@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError, GeometryError
+from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.class_sizes import class_sizes
@@ -20,7 +21,6 @@ from tkdnn_ros.perception.scans import FrameGeometry
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage
 from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.geometry import Geometry
-from tkdnn_ros.pipeline.geometry_topics import GEOMETRY_TIMEOUT_S
 from tkdnn_ros.pipeline.settings import CameraConfig
 from tkdnn_ros.sources import InputFrame
 

@@ -14,6 +14,7 @@ from tkdnn_ros.bags.reader import Bag, Window
 from tkdnn_ros.bags.storage import Message
 from tkdnn_ros.detector import Detector, overlapped
 from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S, TF_STATIC, GeometryTopic
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import CAMERA_INFO, DEFAULT_NODE, TRANSFORMS
 from tkdnn_ros.models.load import load_model
@@ -21,7 +22,6 @@ from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 from tkdnn_ros.perception.objects import Scene
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Ids
-from tkdnn_ros.pipeline.geometry_topics import GEOMETRY_TIMEOUT_S, TF_STATIC, GeometryTopic
 from tkdnn_ros.pipeline.outputs import ModelState, OutputTopic, When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings

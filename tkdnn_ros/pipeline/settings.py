@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 
 from tkdnn_ros.backends.inference_config import InferenceConfig
 from tkdnn_ros.errors import TkdnnError, suggest
-from tkdnn_ros.messages.cameras import Camera, name_cameras
+from tkdnn_ros.messages.cameras import Camera, CameraTopics, name_cameras
 from tkdnn_ros.messages.topics import DEFAULT_NODE
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import (
@@ -22,7 +22,6 @@ from tkdnn_ros.options import (
     view_count,
 )
 from tkdnn_ros.perception.objects import UNKNOWN_NAME
-from tkdnn_ros.pipeline.geometry_topics import CameraTopics
 
 T = TypeVar("T", Options, NodeOptions, PipelineOptions)
 _OF_PIPELINE = declared(PipelineOptions)

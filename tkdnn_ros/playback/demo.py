@@ -35,7 +35,7 @@ from tkdnn_ros.bags.results.reader import read_boxes
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Pixels
-from tkdnn_ros.messages.cameras import Camera, frame_of, header_of
+from tkdnn_ros.messages.cameras import TF, TF_STATIC, Camera, GeometryTopic, frame_of, header_of
 from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.messages.topics import CAMERA_INFO, IMAGE, detections_topic, timing_topic
@@ -43,7 +43,6 @@ from tkdnn_ros.node.main import main
 from tkdnn_ros.node.process import tune_for_frames
 from tkdnn_ros.options.source_url import SourceUrl
 from tkdnn_ros.perception.objects import Objects, Points, Scene
-from tkdnn_ros.pipeline.geometry_topics import TF, TF_STATIC, GeometryTopic
 from tkdnn_ros.playback.messages import PlaybackMessage
 from tkdnn_ros.playback.publisher import Player
 from tkdnn_ros.sources import SourceFrame

@@ -10,9 +10,8 @@ from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.storage import Message
 from tkdnn_ros.bags.video import image_messages
 from tkdnn_ros.errors import BadFrameError
-from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S, TF, TF_STATIC, Camera, GeometryTopic
 from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, TRANSFORMS
-from tkdnn_ros.pipeline.geometry_topics import GEOMETRY_TIMEOUT_S, TF, TF_STATIC, GeometryTopic
 from tkdnn_ros.pipeline.outputs import OUTPUTS
 
 _LEAD_NS = 10**9  # the first frames need the geometry just before them

@@ -19,12 +19,11 @@ from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import Provenance
 from tkdnn_ros.bags.results.writer import writing_bag
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.cameras import Camera, GeometryTopic
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, DEFAULT_NODE
 from tkdnn_ros.node.process import BAD_INPUT, tune_for_frames
 from tkdnn_ros.options import split_name
 from tkdnn_ros.options.kinds import NAMES
-from tkdnn_ros.pipeline.geometry_topics import GeometryTopic
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.playback.messages import geometry_topics, playback_messages
 from tkdnn_ros.system.files import Staging, ros_package_dir

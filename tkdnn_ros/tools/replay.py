@@ -14,10 +14,9 @@ from tkdnn_ros.bags.results.provenance import Provenance, read_provenance
 from tkdnn_ros.bags.results.writer import BagWriter, refuse_all_but_one_bag, refuse_input, writing_bag
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.messages.cameras import TF_STATIC, Camera
 from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.messages.topics import DEFAULT_NODE
-from tkdnn_ros.pipeline.geometry_topics import TF_STATIC
 from tkdnn_ros.pipeline.offline import OfflineRun, OfflineRunner, RecordedGeometry
 from tkdnn_ros.pipeline.outputs import When, recorded_topics
 from tkdnn_ros.pipeline.pipeline import Pipeline
