@@ -148,3 +148,10 @@ def test_a_camera_that_looks_elsewhere_does_not_keep_what_another_sees_gone():
     rig = Rig("depth", mount("depth", yaw=180), rate_hz=5)
     assert len(rig.run(0.4, [cuboid(1.2, 0, (0.3, 0.3, 0.4), lift=0.62)])[-1].points_on()) >= 4
     assert not len(rig.run(1.6)[-1].scene.obstacles)
+
+
+def test_a_dog_that_lies_down_and_sinks_under_the_view_stays_an_obstacle():
+    dog = moving(cuboid(4.5, 0, (0.5, 0.25, 0.35)), (-1, 0), stop=1)
+    steps = Rig(mount("depth", 1.4), rate_hz=5).run(15, [dog], lambda time: pose_of((min(time, 2.6), 0, 0)))
+    for step in steps[8:]:
+        assert len(step.points_on(within=0.15)) >= 4, step.time

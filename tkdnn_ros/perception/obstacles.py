@@ -55,7 +55,6 @@ _STILL_AFTER_S = 3.0
 _HANDOVER_CELLS = 2
 _SETTLED_S = 1.0  # what has stood so long is no part of a walker who comes by
 _BESIDE_VIEW_S = 1.5
-_UNDER_VIEW_S = 10.0  # a dog that has gone under the view may well be in the way
 
 
 def measured_columns(measurement: Measurement, only_boxed: bool) -> Records:
@@ -387,21 +386,18 @@ def _drop_free(
         first = _PROBES * number
         squared = (column.x - origin[0]) ** 2 + (column.y - origin[1]) ** 2
         margin = _FREE_M + 2 * (noise_m + noise_per_m2 * squared)
-        is_there = is_free = is_hidden = is_in_view = False
+        is_there = is_free = is_hidden = False
         for probe in range(first, first + _AHEAD):
             is_there |= abs(past[probe]) <= margin
             is_free |= past[probe] > margin
             is_hidden |= past[probe] < -margin
-            is_in_view |= not math.isnan(in_view[probe])
         is_ahead = not math.isnan(in_view[first + _AHEAD])
         if is_there or is_hidden:
             column.open_s = 0
         elif not math.isnan(in_view[first + _LEVEL]) and column.high >= origin[2] and squared >= blind_m * blind_m:
             column.open_s += step_s  # open space gives no reading. That is believed of a level ray that is long enough
-        if is_there or (is_ahead and is_in_view):
+        if is_there or is_ahead:  # a dog that has gone under the view may well be in the way
             column.lapses = time + _BESIDE_VIEW_S
-        elif is_ahead:
-            column.lapses = max(column.lapses, min(time + _BESIDE_VIEW_S, column.seen + _UNDER_VIEW_S))
         has_left = column.seen - column.moved < _STILL_AFTER_S and time > column.lapses
         # An object's filter keeps it while it is hidden. Its cells would be the trail of someone who comes nearer.
         if not is_there and (is_free or (is_hidden and column.has_box) or column.open_s > _OPEN_SPACE_S or has_left):
