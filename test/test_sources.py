@@ -9,6 +9,7 @@ from support import video as videos
 from support.cli import tkdnn
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.sources import read_frames
+from tkdnn_ros.tools.detect import detect
 
 
 def save(path, *squares):
@@ -83,6 +84,15 @@ def test_a_video_that_is_cut_off_says_so_and_a_whole_one_says_nothing(tmp_path, 
     assert len(list(read_frames([path]))) == 40 and caplog.text == ""
     path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
     assert 10 < len(list(read_frames([path]))) < 25 and "damaged or missing" in caplog.text
+
+
+def test_detect_gives_what_it_can_of_a_cut_off_video_and_then_fails(toy_model, tmp_path):
+    path = videos.write_video(tmp_path / "drive.avi", 40)
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    results = []
+    with pytest.raises(TkdnnError, match=r"(?s)partial.*of its 40 frames"):
+        results.extend(detect([path], {"model": toy_model, "backend": "cpu"}))
+    assert 10 < len(results) < 25
 
 
 @pytest.mark.parametrize("rotation", [0, 90, -90, 180])

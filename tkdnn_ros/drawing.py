@@ -4,6 +4,7 @@ import colorsys
 import re
 import zlib
 from collections.abc import Collection, Iterable, Mapping
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -75,23 +76,31 @@ def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
     """
     margin = line_width(canvas)
     limits = np.array(canvas.shape[1::-1])
-    scale = max(0.35, max(canvas.shape) / 1400)
-    stroke = max(1, round(max(canvas.shape) / 900))
     taken = np.empty((0, 4), int)
-    placed = []
+    patches = []
     for caption in captions:
-        (width, height), descent = cv2.getTextSize(caption.text, _FONT, scale, stroke)
-        size = np.array([width + 2 * margin, height + descent + 2 * margin])
+        patch = _caption_patch(caption.text, caption.colour, max(canvas.shape), margin)
+        size = np.array(patch.shape[1::-1]) - 1
         if (start := free_place(caption.corner, size, limits, taken)) is not None:
             taken = np.vstack([taken, [*start, *(start + size)]])
-            placed.append((caption, descent))
+            patches.append(patch)
             nearest = np.clip(caption.corner, start, start + size)
             cv2.line(canvas, caption.corner, nearest.tolist(), caption.colour, margin)
-    for (caption, descent), (left, top, right, bottom) in zip(placed, taken.tolist(), strict=True):
-        cv2.rectangle(canvas, (left, top), (right, bottom), caption.colour, cv2.FILLED)
-        cv2.putText(
-            canvas, caption.text, (left + margin, bottom - descent), _FONT, scale, (0, 0, 0), stroke, cv2.LINE_AA
-        )
+    for patch, (left, top, right, bottom) in zip(patches, taken.tolist(), strict=True):
+        place = canvas[top : bottom + 1, left : right + 1]
+        place[:] = patch[: place.shape[0], : place.shape[1]]
+
+
+@lru_cache(maxsize=256)  # smooth text is the dearest part of a drawing, and the same captions come again and again
+def _caption_patch(text: str, colour: tuple[int, ...], image_side: int, margin: int) -> Pixels:
+    scale = max(0.35, image_side / 1400)
+    stroke = max(1, round(image_side / 900))
+    (width, height), descent = cv2.getTextSize(text, _FONT, scale, stroke)
+    bottom = height + descent + 2 * margin
+    patch = np.empty((bottom + 1, width + 2 * margin + 1, 3), np.uint8)
+    cv2.rectangle(patch, (0, 0), patch.shape[1::-1], colour, cv2.FILLED)
+    cv2.putText(patch, text, (margin, bottom - descent), _FONT, scale, (0, 0, 0), stroke, cv2.LINE_AA)
+    return patch
 
 
 def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:

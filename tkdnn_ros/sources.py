@@ -13,6 +13,7 @@ from typing import NamedTuple, Protocol
 from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
+from tkdnn_ros.bags.reader_process import read_ahead
 from tkdnn_ros.bags.storage import METADATA, Message, is_storage, storage_files
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame, Pinner, Pixels
@@ -142,6 +143,11 @@ class FrameSource(Protocol):
         """Whether it may need the context's `jpeg_decoder`."""
         return False
 
+    @property
+    def damage(self) -> list[str]:
+        """Once `frames` has ended: what was lost because a recording is damaged or cut off."""
+        return []
+
     def start(self, held: int, leave_jpeg: bool) -> None:
         """Lets a recording be read ahead while the engine loads.
 
@@ -178,6 +184,11 @@ class VideoSource(FrameSource):
     def __init__(self, path: Path, camera: Camera) -> None:
         self.cameras = [camera]
         self._path = path
+        self._damage: list[str] = []
+
+    @property
+    def damage(self) -> list[str]:
+        return self._damage
 
     @classmethod
     def claim(cls, name: str, camera: Camera) -> FrameSource | None:
@@ -189,7 +200,7 @@ class VideoSource(FrameSource):
     def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
         from tkdnn_ros.images.video import read_video
 
-        for index, seconds, image in read_video(self._path):
+        for index, seconds, image in read_ahead(read_video(self._path, self._damage)):
             yield InputFrame(self.cameras[0], Header.at(round(seconds * 1e9)), image, seconds, str(self._path), index)
 
 
@@ -207,6 +218,10 @@ class BagSource(FrameSource):
     @property
     def has_jpeg(self) -> bool:
         return any(self.bag.topics[camera.topic].type == COMPRESSED_IMAGE for camera in self.cameras)
+
+    @property
+    def damage(self) -> list[str]:
+        return self.bag.damage
 
     def start(self, held: int, leave_jpeg: bool) -> None:
         self.reader = BagFrames(self.bag, self.cameras, self.window, held, self._keep_data, leave_jpeg)

@@ -174,7 +174,7 @@ def test_a_file_that_lacks_a_packet_gives_no_spoilt_frame(tmp_path, caplog, name
         video.width, video.height = 200, 152
         packets = [packet for frame in (*moving(16), None) for packet in video.encode(frame)]
         container.mux(packets[:3] + packets[4:])
-    frames = [frame.to_bgr() for _, _, frame in read_video(tmp_path / name)]
+    frames = [frame.to_bgr() for _, _, frame in read_video(tmp_path / name, [])]
     for frame, number in zip(frames, [0, 1, 2, *range(8, 16)], strict=True):
         assert np.abs(frame - SCENE[:, 3 * number : 3 * number + 200].astype(int)).mean() < 5
     assert "4 of its 15 frames" in caplog.text

@@ -234,21 +234,19 @@ def _serve(link: "Connection[Any, Any]") -> None:
     with bag:
         messages = image_messages(bag, topics, window, mapped=True)
         is_mcap = all(file.suffix == ".mcap" for file in bag.files)
-        tasks = zip(messages if is_mcap else _on_one_thread(messages), free_slots, strict=False)
+        # In rosbags 0.11.0, a database serves only the thread that opened it.
+        tasks = zip(messages if is_mcap else read_ahead(messages), free_slots, strict=False)
         InOrder(tasks, work, deliver, _GROUP).run(threads)
     for _ in free_slots:  # the parent hands slots back until it has caught up
         pass
 
 
-def _on_one_thread(messages: Iterator[Message]) -> Iterator[Message]:
-    """The messages, read on one thread of their own, so that any thread may take them.
-
-    In rosbags 0.11.0, a database serves only the thread that opened it.
-    """
-    with ThreadPoolExecutor(1, "bag-reader") as reader:
-        following = reader.submit(list, islice(messages, _GROUP))
+def read_ahead(items: Iterator[T]) -> Generator[T, None, None]:
+    """The items, taken a few ahead on one thread of their own. Any thread may take them from here."""
+    with ThreadPoolExecutor(1, "reader") as reader:
+        following = reader.submit(list, islice(items, _GROUP))
         while group := following.result():
-            following = reader.submit(list, islice(messages, _GROUP))
+            following = reader.submit(list, islice(items, _GROUP))
             yield from group
 
 

@@ -45,8 +45,10 @@ def run_detect(args: argparse.Namespace) -> int:
     example: tkdnn detect yolox_s v4l2:///dev/video0 --source-size 1280x720
     """
     from tkdnn_ros.sources import input_files
+    from tkdnn_ros.system.processes import reuse_freed_pages
     from tkdnn_ros.tools.detect import Gallery, detect, detect_camera, headline, remarks, to_json
 
+    reuse_freed_pages()
     is_camera = any(map(is_source, args.inputs))
     if is_camera and len(args.inputs) > 1:
         raise TkdnnError("a camera does not end, so it must be the only input. Put a pipeline in quotes.")

@@ -329,10 +329,10 @@ def _upright(frame: Frame, image: Any) -> Frame:
 # Files
 
 
-def read_video(path: Path) -> Iterator[tuple[int, float, Frame]]:
+def read_video(path: Path, damage: list[str]) -> Iterator[tuple[int, float, Frame]]:
     """Each good frame after its number and its time in seconds, turned as a player shows it.
 
-    A warning counts the frames that are lost.
+    A warning counts the frames that are lost. It is added to `damage`, unless the recorder merely skipped them.
     """
     no_video = f"{path}: this is no video that FFmpeg can read. Convert it to H.264 in MP4."
     path.open("rb").close()  # a file that we may not read is not a damaged one
@@ -355,19 +355,25 @@ def read_video(path: Path) -> Iterator[tuple[int, float, Frame]]:
         promised = _promised_frames(container, stream)
         count = 0
         good = 0
+        times: list[float] = []
+        rate_hz = stream.average_rate or _USUAL_RATE_HZ
         decode = _checked_frames if stream.codec_context.codec.canonical_name in CODECS else _plain_frames
         for pts, is_cut, frame in decode(stream.codec_context, _packets(container, stream)):
             if is_cut:  # by an editor, and kept only to decode the others
                 promised -= 1
                 continue
             if isinstance(frame, Frame):
-                yield count, _seconds(stream, pts, count), frame
+                times[1:] = [_seconds(stream, pts, count)]  # the first and the last
+                yield count, times[-1], frame
                 good += 1
             count += 1
     if not good:
         raise TkdnnError(no_video)
     if good < (total := max(count, promised)):
-        log.warning("%s: %d of its %d frames are damaged or missing, and are left out.", path, total - good, total)
+        text = f"{path}: {total - good} of its {total} frames are damaged or missing, and are left out."
+        log.warning("%s", text)
+        if good < count or (times[-1] - times[0]) * rate_hz + 1 < promised - _ROUNDING_FRAMES:
+            damage.append(text)
 
 
 _FileFrames = Iterator[tuple[int | None, bool, Frame | BadFrameError | None]]

@@ -33,11 +33,15 @@ def detect(
 ) -> Generator[FrameOutputs, None, None]:
     """The outputs for each frame of these `input_files`, with the parameters of the node of this name."""
     runner = OfflineRunner(parameters, node, scene_for_each=True)
+    damage: list[str] = []
     with closing(runner), closing(open_sources(files, cameras)) as sources:
         for source in sources:
             with runner.running(source) as run:
                 yield from (each for each in run.frames if not each.result.rejection)
+            damage += source.damage
     runner.errors.report()
+    if damage:
+        raise TkdnnError("\n".join(["the results are partial. Record or copy the input again.", *damage]))
 
 
 def detect_camera(
