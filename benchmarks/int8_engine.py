@@ -20,9 +20,8 @@ from tkdnn_ros.backends.tensorrt.builder import BuildSettings, build_engine
 from tkdnn_ros.backends.tensorrt.gpu import CudaGraph, Gpu, Memory, cuda
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.precision.calibration_file import write_calibration
 from tkdnn_ros.precision.int8 import quantisable_layers
-from tkdnn_ros.precision.lower import lower
+from tkdnn_ros.precision.lower import lower, write_calibration
 from tkdnn_ros.sources import read_frames
 from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.tools.calibrate.workflow import scales_only

@@ -12,7 +12,7 @@ from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import ENCODINGS, Frame, YuvMatrix
 from tkdnn_ros.images.compressed import decode_compressed, decode_file
 from tkdnn_ros.images.view import sample_pixels
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Preprocess
 from tkdnn_ros.system.files import photographs_dir
 
 BLOCK = 8

@@ -17,8 +17,7 @@ from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.load import load_crop_model, load_model
 from tkdnn_ros.models.onnx_export.load import load_network
 from tkdnn_ros.options import Options
-from tkdnn_ros.precision.calibration_file import read_calibration, write_calibration
-from tkdnn_ros.precision.lower import lower
+from tkdnn_ros.precision.lower import lower, read_calibration, write_calibration
 
 
 def running(graph):

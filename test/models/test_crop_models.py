@@ -16,7 +16,7 @@ from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.head import read_vectors
 from tkdnn_ros.models.load import load_crop_model, load_model
 from tkdnn_ros.options import Options
-from tkdnn_ros.precision.calibration_file import write_calibration
+from tkdnn_ros.precision.lower import write_calibration
 from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.tools.calibrate import DEFAULT_GOAL
 from tkdnn_ros.tools.calibrate.workflow import calibrate

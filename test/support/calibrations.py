@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.precision.calibration_file import write_calibration
+from tkdnn_ros.precision.lower import write_calibration
 from tkdnn_ros.tools.calibrate.workflow import scales_only
 
 

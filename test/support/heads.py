@@ -17,8 +17,7 @@ from tkdnn_ros.models.head import (
     grid_priors,
     scaling_priors,
 )
-from tkdnn_ros.models.model import Model, Network
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Model, Network, Preprocess
 from tkdnn_ros.options import Options
 
 SIDE = 128

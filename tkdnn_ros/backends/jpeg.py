@@ -14,7 +14,7 @@ from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, GpuJpegEncoder, NvJpeg
 from tkdnn_ros.errors import GpuError, TkdnnError
 from tkdnn_ros.frame import Allocate, Frame, Pixels
 from tkdnn_ros.images.compressed import decode_jpeg_frame, decode_shrunk
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Preprocess
 from tkdnn_ros.options import Options
 from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 

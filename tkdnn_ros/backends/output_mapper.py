@@ -11,8 +11,7 @@ from tkdnn_ros.detections import Detections
 from tkdnn_ros.images.masks import Masks, Patch
 from tkdnn_ros.images.view import WHOLE_FRAME, View
 from tkdnn_ros.models.head import Tensor
-from tkdnn_ros.models.model import Model
-from tkdnn_ros.models.preprocess import Placement
+from tkdnn_ros.models.model import Model, Placement
 from tkdnn_ros.perception import oriented
 
 

@@ -117,7 +117,7 @@ def run_calibrate(args: argparse.Namespace) -> int:
     """
     from tkdnn_ros.models.load import load_model
     from tkdnn_ros.models.model import ALL_TASKS
-    from tkdnn_ros.precision.calibration_file import write_calibration
+    from tkdnn_ros.precision.lower import write_calibration
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.tools.calibrate.workflow import calibrate
     from tkdnn_ros.tools.shared.samples import cut_boxes
@@ -190,11 +190,11 @@ def _print_calibration(result: "CalibrationResult") -> None:
 
 def _check_output(path: Path) -> None:
     """Refuses to replace anything but a calibration: `-o *.jpg` must not cost an image."""
-    from tkdnn_ros.precision.calibration_file import FORMAT
+    from tkdnn_ros.precision.lower import CALIBRATION_FORMAT
 
     path.parent.mkdir(parents=True, exist_ok=True)
     if path.exists():
         with path.open("rb") as file:
             start = file.read(256)
-        if start and FORMAT.encode() not in start:
+        if start and CALIBRATION_FORMAT.encode() not in start:
             raise TkdnnError(f"{path} exists and is no calibration file. Give another name to -o, or remove it.")

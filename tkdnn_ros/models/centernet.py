@@ -10,8 +10,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.exported import INPUT_NAME, ExportedGraph, ExportedTensors, FeatureMap, LayerFolder, sigmoid
 from tkdnn_ros.models.graph_builder import GraphBuilder
 from tkdnn_ros.models.head import Head, HeadLevel, Nms, Tensor, TensorView, grid_priors
-from tkdnn_ros.models.model import Model, ModelSpec, Network
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Model, ModelSpec, Network, Preprocess
 
 if TYPE_CHECKING:
     import onnx

@@ -38,8 +38,7 @@ from tkdnn_ros.models.exported import ExportedTensors, LayerFolder, Pairing, has
 from tkdnn_ros.models.graph_builder import GraphBuilder, fold_batch_norm
 from tkdnn_ros.models.head import Activation, Head, HeadLevel, Nms, Tensor, TensorView, grid_priors
 from tkdnn_ros.models.labels import read_labels
-from tkdnn_ros.models.model import Model, ModelSpec, Network
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Model, ModelSpec, Network, Preprocess
 
 if TYPE_CHECKING:
     import onnx

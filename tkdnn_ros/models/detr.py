@@ -14,8 +14,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.graph_builder import GraphBuilder, fold_batch_norm
 from tkdnn_ros.models.head import IGNORED, Activation, Head, HeadLevel, Nms, TensorView, scaling_priors
-from tkdnn_ros.models.model import Model, ModelSpec, Network
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Model, ModelSpec, Network, Preprocess
 from tkdnn_ros.system.yaml_files import read_yaml
 
 if TYPE_CHECKING:

@@ -16,8 +16,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.exported import INPUT_NAME, ExportedGraph, ExportedTensors, FeatureMap, LayerFolder, Pairing
 from tkdnn_ros.models.head import IGNORED, Activation, Head, HeadLevel, Tensor, TensorView
 from tkdnn_ros.models.labels import without_background
-from tkdnn_ros.models.model import Model, ModelSpec, Network
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Model, ModelSpec, Network, Preprocess
 
 if TYPE_CHECKING:
     import onnx

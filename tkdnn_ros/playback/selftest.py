@@ -23,8 +23,8 @@ from tkdnn_ros.models.evaluate import evaluate
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.perception.matching import match_boxes
-from tkdnn_ros.precision.calibration_file import Calibration, write_calibration
 from tkdnn_ros.precision.int8 import INT8_MAX
+from tkdnn_ros.precision.lower import Calibration, write_calibration
 from tkdnn_ros.sources import SourceFrame
 
 _SCORE_LIMITS = {"fp32": 1e-4, "fp16": 5e-3, "int8": 3e-2}

@@ -10,7 +10,7 @@ from support import heads
 from tkdnn_ros.backends.cpu.backend import postprocess
 from tkdnn_ros.backends.engine_check import measure_mismatch
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Preprocess
 
 WIDTH, HEIGHT = 300, 150
 FRAME = Frame.from_array(np.zeros((HEIGHT, WIDTH), np.uint8))

@@ -4,7 +4,7 @@ import pytest
 
 from tkdnn_ros.backends.cpu.backend import preprocess_frame
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Preprocess
 
 IMAGE = np.random.default_rng(0).integers(0, 256, (75, 131, 3), np.uint8)
 

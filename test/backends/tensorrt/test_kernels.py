@@ -17,7 +17,7 @@ from tkdnn_ros.frame import ENCODINGS, Frame, Layout
 from tkdnn_ros.images.compressed import ShrunkFrame
 from tkdnn_ros.images.view import View
 from tkdnn_ros.models.head import Head, Nms, Vector
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Preprocess
 
 pytestmark = pytest.mark.gpu
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from tkdnn_ros.backends.tensorrt.upload import RowCopier, RowCopy, plan_upload
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Preprocess
 
 sizes = st.tuples(st.integers(1, 700), st.integers(1, 700))
 

@@ -13,7 +13,7 @@ from support.toy_onnx import scene, write_export
 from tkdnn_ros.backends.cpu.backend import CpuBackend, CpuRunner
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.precision.calibration_file import read_calibration, write_calibration
+from tkdnn_ros.precision.lower import read_calibration, write_calibration
 from tkdnn_ros.sources import read_image
 from tkdnn_ros.tools.verify.checks import TOLERANCES, VerifyResult, batches, model_reference, run_checks
 from tkdnn_ros.tools.verify.matrix import note_int8_speed

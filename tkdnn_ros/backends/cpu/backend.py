@@ -30,8 +30,7 @@ from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.images.compressed import ShrunkFrame
 from tkdnn_ros.images.view import WHOLE_FRAME, View
 from tkdnn_ros.models.head import Tensor, read_map
-from tkdnn_ros.models.model import Model, Network
-from tkdnn_ros.models.preprocess import PAD_LEVEL, Preprocess
+from tkdnn_ros.models.model import PAD_LEVEL, Model, Network, Preprocess
 from tkdnn_ros.options import Options
 from tkdnn_ros.precision.lower import lower
 from tkdnn_ros.system.onnx_runtime import import_onnxruntime, session_options

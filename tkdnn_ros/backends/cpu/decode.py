@@ -23,7 +23,7 @@ from tkdnn_ros.models.head import (
     read_map,
     read_view,
 )
-from tkdnn_ros.models.preprocess import Placement
+from tkdnn_ros.models.model import Placement
 from tkdnn_ros.perception.oriented import bounds, folded, oriented_iou
 
 _CANDIDATES_FOR_EACH = 6

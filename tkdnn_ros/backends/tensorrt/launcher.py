@@ -15,8 +15,7 @@ from tkdnn_ros.backends.tensorrt.gpu import DeviceTensor, Gpu, Memory, cuda
 from tkdnn_ros.backends.tensorrt.nvcc import cubin
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import Map, TensorView
-from tkdnn_ros.models.model import Model
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Model, Preprocess
 from tkdnn_ros.system.cuda_driver import cuda_major
 
 _INPUT_ARGUMENTS = "PPiiiii"

@@ -7,7 +7,7 @@ import numpy as np
 from tkdnn_ros.detections import NO_CLASS
 from tkdnn_ros.frame import Layout
 from tkdnn_ros.models.head import Activation, Meaning, Nms
-from tkdnn_ros.models.preprocess import PAD_LEVEL
+from tkdnn_ros.models.model import PAD_LEVEL
 from tkdnn_ros.options import MAX_DETECTIONS
 from tkdnn_ros.perception.oriented import LEAST_SHARE
 

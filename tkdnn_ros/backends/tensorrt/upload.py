@@ -16,7 +16,7 @@ from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, STRIP_BYTES, TAP, 
 from tkdnn_ros.frame import ENCODINGS, DeviceFrame, Frame, Layout, Pixels, YuvMatrix
 from tkdnn_ros.images.compressed import ShrunkFrame
 from tkdnn_ros.images.view import WHOLE_FRAME, Axis, View
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Preprocess
 
 _SELF_CONTAINED_ROWS = (Layout.PACKED, Layout.YUV422)
 

@@ -25,8 +25,8 @@ from tkdnn_ros.models.head import (
     scaling_priors,
 )
 from tkdnn_ros.models.labels import without_background
+from tkdnn_ros.models.model import Preprocess
 from tkdnn_ros.models.onnx_export.probe import OutputStats
-from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.models.ssd import ssd_export_head, ssd_preprocess
 
 if TYPE_CHECKING:

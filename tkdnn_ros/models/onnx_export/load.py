@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.head import IGNORED, Head, Nms
 from tkdnn_ros.models.labels import read_labels, without_background
-from tkdnn_ros.models.model import ALL_TASKS, CROP_TASKS, Model, ModelSpec, Network, check_task
+from tkdnn_ros.models.model import ALL_TASKS, CROP_TASKS, Model, ModelSpec, Network, Preprocess, check_task
 from tkdnn_ros.models.onnx_export.families import (
     FAMILIES,
     MOST_RANKED_ROWS,
@@ -41,7 +41,6 @@ from tkdnn_ros.models.onnx_export.task_heads import (
     head_with_extras,
     semantic_head,
 )
-from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.options import format_value
 from tkdnn_ros.system.files import sha256_of
 

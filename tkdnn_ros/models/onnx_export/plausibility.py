@@ -33,12 +33,11 @@ from tkdnn_ros.models.head import (
     read_map,
     read_view,
 )
-from tkdnn_ros.models.model import Model, ModelSpec
+from tkdnn_ros.models.model import Model, ModelSpec, Preprocess
 from tkdnn_ros.models.onnx_export.families import DFINES, SCORES_BOXES, Family
 from tkdnn_ros.models.onnx_export.load import named_family
 from tkdnn_ros.models.onnx_export.probe import STATE_INPUT
 from tkdnn_ros.models.onnx_export.task_heads import map_problem
-from tkdnn_ros.models.preprocess import Preprocess
 from tkdnn_ros.system.files import photographs_dir, replacing
 
 if TYPE_CHECKING:

@@ -22,9 +22,9 @@ from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 from tkdnn_ros.perception.matching import match_boxes
-from tkdnn_ros.precision.calibration_file import Calibration
 from tkdnn_ros.precision.half import multiplications
 from tkdnn_ros.precision.int8 import Histogram, insert_qdq, place, quantisable_graph, quantisable_layers
+from tkdnn_ros.precision.lower import Calibration
 from tkdnn_ros.tools.calibrate import Goal
 from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, object_likeness, vector_agreement, widened
 from tkdnn_ros.tools.shared.reports import ProgressCallback

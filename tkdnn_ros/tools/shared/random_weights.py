@@ -29,7 +29,7 @@ from tkdnn_ros.models.darknet import (
 )
 from tkdnn_ros.models.darknet_cfg import Architecture, Shortcut, Yolo
 from tkdnn_ros.models.load import darknet_architecture, locate
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Preprocess
 from tkdnn_ros.options import Options, parse_options
 from tkdnn_ros.system.files import replacing, resolve_path
 from tkdnn_ros.system.onnx_runtime import import_onnxruntime, session_options

@@ -10,7 +10,7 @@ import numpy as np
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.frame import Frame, Pixels
 from tkdnn_ros.images.view import View
-from tkdnn_ros.models.preprocess import Preprocess
+from tkdnn_ros.models.model import Preprocess
 from tkdnn_ros.options import VIEW_OPTIONS
 
 T = TypeVar("T")

@@ -18,7 +18,7 @@ from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import ALL_TASKS, Model
 from tkdnn_ros.models.onnx_export.load import NoDetectorError, load_network
 from tkdnn_ros.options import Options, parse_options
-from tkdnn_ros.precision.calibration_file import write_calibration
+from tkdnn_ros.precision.lower import write_calibration
 from tkdnn_ros.system.files import resolve_path
 from tkdnn_ros.system.processes import ChildDiedError, Worker
 from tkdnn_ros.tools.calibrate.workflow import scales_only
