@@ -50,7 +50,8 @@ def _start(context: LaunchContext) -> list[Action]:
     cameras = json.loads(plan.stdout)
     overrides = {"cameras": list(cameras.values()), "camera_names": list(cameras), "use_sim_time": True}
     # The bag takes the place of any camera that the robot's parameter file opens.
-    overrides |= {f"camera.{name.replace('/', '.')}.source": "none" for name in cameras}
+    for name in cameras:
+        overrides |= {f"camera.{name.replace('/', '.')}.{option}": "none" for option in ("source", "camera_info_url")}
     return [
         detector_node(context, overrides, other_arguments=PLAYER_ARGUMENTS, on_exit=_detector_ended),
         ExecuteProcess(cmd=player, output="screen", on_exit=_player_ended),

@@ -8,11 +8,12 @@ import numpy as np
 import pytest
 
 from support.boards import AGX_ORIN, ORIN_NANO, write_board
+from support.cameras import needs_gstreamer
 from support.cli import assert_refused
 from support.cli import tkdnn_process as tkdnn
 from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 from tkdnn_ros.system.jetson import read_board
-from tkdnn_ros.tools.doctor import check_board, check_gpu, check_ros, run_check
+from tkdnn_ros.tools.doctor import check_board, check_cameras, check_gpu, check_ros, run_check
 
 
 def doctor(folder, *arguments, **environment):
@@ -103,3 +104,14 @@ def test_a_missing_message_package_is_a_warning_with_its_apt_name(tmp_path, monk
     checks = {check.name: check for check in check_ros()}
     assert [checks[name].status for name in ("tf2_msgs", "visualization_msgs", "std_srvs")] == ["warning", "ok", "ok"]
     assert re.fullmatch(r"sudo apt install ros-\w+-tf2-msgs", checks["tf2_msgs"].fix)
+
+
+@needs_gstreamer
+def test_missing_elements_are_named_with_their_packages(tmp_path, monkeypatch):
+    gstreamer, cameras = check_cameras(tmp_path)
+    assert (gstreamer.status, cameras.detail) == ("ok", "There is none under /dev/video*.")
+    monkeypatch.setenv("GST_PLUGIN_SYSTEM_PATH_1_0", str(tmp_path))
+    monkeypatch.setenv("GST_REGISTRY_1_0", str(tmp_path / "registry"))
+    (gstreamer,) = check_cameras(tmp_path)
+    assert gstreamer.status == "warning" and "rtspsrc (for RTSP)" in gstreamer.detail
+    assert gstreamer.fix == "sudo apt install gstreamer1.0-plugins-base gstreamer1.0-plugins-good gstreamer1.0-libav"

@@ -19,7 +19,7 @@ from tkdnn_ros.messages.cameras import Camera, GeometryTopic
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
-from tkdnn_ros.node.camera_health import NodeCamera
+from tkdnn_ros.node.diagnostics import NodeCamera
 from tkdnn_ros.node.opened_camera import OpenedCamera, calibration_messages
 from tkdnn_ros.node.parameters import Parameters
 from tkdnn_ros.node.publishers import Publishers
@@ -195,6 +195,10 @@ class Configuration:
         if options.source:
             opened = OpenedCamera(self._node, given.topic, camera, options, stats, self._is_fast)
             return NodeCamera(camera, stats, None, opened)
+        if options.camera_info_url:
+            log.warning(
+                "Camera %s has no source, so camera_info_url has no effect. Give it to the driver.", camera.name
+            )
         if claim_source(camera.topic, camera):
             return NodeCamera(camera, stats, None)
         return NodeCamera(camera, stats, CameraSubscription(self._node, given.topic, camera, options.qos, stats))

@@ -1,26 +1,35 @@
 """The lifecycle node. Its transitions have a thread of their own, so that it answers while an engine builds."""
 
 import logging
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from threading import Event
+from itertools import pairwise
+from pathlib import Path
+from threading import Event, Thread
 from typing import Any
 
+import rclpy
 import rclpy.task
 from lifecycle_msgs.srv import ChangeState
 from rclpy.callback_groups import ReentrantCallbackGroup
+from rclpy.executors import SingleThreadedExecutor
 from rclpy.lifecycle import LifecycleNode, TransitionCallbackReturn
+from rclpy.signals import SignalHandlerOptions
 from std_srvs.srv import Trigger
 
 from tkdnn_ros.detector import Detector
-from tkdnn_ros.errors import CancelledError, GpuError
+from tkdnn_ros.errors import CancelledError, GpuError, TkdnnError
 from tkdnn_ros.node.configuration import Configuration
+from tkdnn_ros.node.delivery import use_own_profile
 from tkdnn_ros.node.diagnostics import Diagnostics, NodeState
 from tkdnn_ros.node.parameters import Parameters
-from tkdnn_ros.node.process import BAD_INPUT, FAULT, log_failure, release_memory, settle_memory
-from tkdnn_ros.node.rclpy_internals import available_transitions, fast_path_problem, lifecycle_state
+from tkdnn_ros.node.process import BAD_INPUT, FAULT, forward_log, log_failure, release_memory, settle_memory
+from tkdnn_ros.node.rclpy_internals import available_transitions, fast_path_problem, full_name, lifecycle_state
+from tkdnn_ros.options.source_url import without_passwords
 from tkdnn_ros.pipeline.batch import Ids
 from tkdnn_ros.pipeline.outputs import When
+from tkdnn_ros.system.params_file import read_parameters
 from tkdnn_ros.system.processes import named_threads
 
 log = logging.getLogger(__name__)
@@ -269,3 +278,68 @@ class Transitions:
             transition.label == label if transition.label else transition.id == number
             for number, label in available_transitions(self._node)
         )
+
+
+class Runtime:
+    """Brings ROS, the node and its executor up and down. Any thread may call `end_process` with an exit status."""
+
+    def __init__(self, end_process: Callable[[int], None]) -> None:
+        self._end_process = end_process
+        self._node: DetectorNode | None = None
+        self._spinner = Thread(target=self._spin, name="executor", daemon=True)
+        self._closing = False
+
+    def start(self, argv: Sequence[str] | None) -> None:
+        try:
+            rclpy.init(args=argv and list(argv), signal_handler_options=SignalHandlerOptions.NO)
+            profile = use_own_profile()
+            self._node = DetectorNode(self._end_process)
+        except Exception as error:  # rclpy's errors share no base class
+            problem = without_passwords(str(error))
+            log.error("detector: %s. Check the arguments after --ros-args, and the parameter file.", problem)
+            self._end_process(BAD_INPUT)
+            return
+        forward_log(self._node.get_logger())
+        if profile:
+            log.debug("Fast DDS has the node's own profile, %s.", profile)
+        _warn_of_idle_files(argv or sys.argv, full_name(self._node))
+        self._executor = SingleThreadedExecutor()
+        self._executor.add_node(self._node)
+        try:
+            self._node.begin()
+        except Exception as error:
+            log_failure("Cannot start", error)
+            self._end_process(BAD_INPUT)
+            return
+        self._spinner.start()
+
+    def close(self) -> None:
+        if self._node is None:
+            return
+        self._closing = True
+        self._node.cancel()
+        self._executor.create_task(lambda: None)  # a plain wake does not end spin_once
+        if self._spinner.is_alive():
+            self._spinner.join()
+        self._node.close()
+        self._executor.shutdown()
+        self._node.destroy_node()
+        rclpy.shutdown()
+
+    def _spin(self) -> None:
+        assert self._node is not None
+        try:
+            while not self._closing:
+                self._executor.spin_once()
+        except Exception as error:
+            self._node.fail(error)
+
+
+def _warn_of_idle_files(argv: Sequence[str], node_name: str) -> None:
+    """Names each parameter file that has nothing for this node, which ROS passes over in silence."""
+    for flag, path in pairwise(argv):
+        if flag == "--params-file" and Path(path).is_file():
+            try:
+                read_parameters(Path(path), node_name)
+            except TkdnnError as error:  # a robot's one file for all its nodes is no mistake, so the node goes on
+                log.warning("%s", error)

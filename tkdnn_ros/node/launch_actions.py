@@ -39,7 +39,17 @@ _RESPAWN = Option("respawn", False, FLAG, "Whether to start the node again when 
 
 
 def declare_arguments(without: Collection[str] = ()) -> list[DeclareLaunchArgument]:
-    """An option's argument is empty unless it is given, so that it masks neither the parameter nor the model file."""
+    """The detector's launch arguments. An option's is empty unless it is given, so that it masks no file's value.
+
+    Args:
+        without: The names of arguments to leave out.
+
+    Returns:
+        An action for each option, and for `name`, `namespace`, `params_file`, `respawn` and `log_level`.
+
+    Example:
+        description = LaunchDescription([*declare_arguments(), OpaqueFunction(function=start)])
+    """
     arguments = [
         DeclareLaunchArgument(name, default_value="", description=_describe(option))
         for name, option in _PARAMETERS.items()
@@ -87,14 +97,37 @@ def given_arguments(context: LaunchContext) -> dict[str, Any]:
 
 
 def full_name(context: LaunchContext) -> str:
-    """The node's name with its namespace, including any that a parent launch file has pushed."""
+    """The node's name with its namespace, including any that a parent launch file has pushed.
+
+    Args:
+        context: That of an `OpaqueFunction` that follows `declare_arguments`.
+
+    Returns:
+        A name such as `/robot/detector`.
+
+    Example:
+        obstacles = f"{full_name(context)}/obstacles"
+    """
     given = given_arguments(context)
     namespace = make_namespace_absolute(prefix_namespace(given.get("ros_namespace"), given["namespace"] or None))
     return prefix_namespace(namespace or "/", given["name"])
 
 
 def given_parameters(context: LaunchContext) -> dict[str, Any]:
-    """The checked value of each argument that was given, in a type that a ROS parameter can hold."""
+    """The checked value of each argument that was given, in a type that a ROS parameter can hold.
+
+    Args:
+        context: That of an `OpaqueFunction` that follows `declare_arguments`.
+
+    Returns:
+        The values by name. A password in `source` is starred out, and only `detector_node` passes it on.
+
+    Raises:
+        TkdnnError: If a value is bad.
+
+    Example:
+        is_tracking = given_parameters(context).get("track", False)
+    """
     given = given_arguments(context)
     return {name: as_parameter(option.parse(given[name])) for name, option in _PARAMETERS.items() if given.get(name)}
 
@@ -106,9 +139,22 @@ def detector_node(
     other_arguments: Collection[str] = (),
     **node_arguments: Any,
 ) -> Node:
-    """For an `OpaqueFunction` that follows `declare_arguments`. `overrides` beat the arguments.
+    """The action that starts the detector with the given arguments.
 
-    `other_arguments` are those of the launch file itself, which are then not taken for misspelt ones.
+    Args:
+        context: That of an `OpaqueFunction` that follows `declare_arguments`.
+        overrides: Parameters that beat the arguments.
+        other_arguments: The launch file's own, which are then not taken for misspelt ones.
+        **node_arguments: Are passed on to `launch_ros.actions.Node`.
+
+    Returns:
+        The `Node`.
+
+    Raises:
+        TkdnnError: If an argument or the parameter file is bad.
+
+    Example:
+        start = OpaqueFunction(function=lambda context: [detector_node(context, {"track": True})])
     """
     given = given_arguments(context)
     name = full_name(context)

@@ -23,7 +23,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     limit_blas_threads()
     tune_for_frames()
     try:
-        from tkdnn_ros.node.runtime import Runtime
+        from tkdnn_ros.node.detector_node import Runtime
         from tkdnn_ros.pipeline.warm_up import WarmUp
     except ImportError as error:
         print(f"detector: {error} under {sys.executable}. Source ROS 2, and run `tkdnn doctor`.", file=sys.stderr)
