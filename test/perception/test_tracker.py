@@ -9,8 +9,12 @@ import pytest
 from scipy.optimize import linear_sum_assignment
 
 from tkdnn_ros import Detections, TkdnnError, Tracker
+from tkdnn_ros.perception import track_filter
 from tkdnn_ros.perception import tracker as internals
-from tkdnn_ros.perception.tracker import LIFETIME_S, MAX_TRACKS, Travel
+from tkdnn_ros.perception.association import assign
+from tkdnn_ros.perception.camera_motion import Travel
+from tkdnn_ros.perception.track_boxes import BOX, read_boxes
+from tkdnn_ros.perception.tracker import LIFETIME_S, MAX_TRACKS
 
 CAMERA = np.array([[600, 0, 640], [0, 600, 360], [0, 0, 1.0]])
 
@@ -355,21 +359,21 @@ def test_no_kind_of_input_is_compiled_after_the_warm_up():
     for stamp, warp in (1, np.eye(3, dtype=int)), (np.float32(2), np.eye(3).T), (3.0, np.eye(3).tolist()):
         assert tracker.update(other, stamp, warp).track_id.tolist() == [1, 2]
     tracker.update(other, 4, travel=Travel([0, 0, 0], np.float32([[1.7, 0], [0.5, 0]])[:, 0]))
-    assert [len(each.signatures) for each in (internals._read_boxes, internals._advance, internals._match)] == [1] * 3
+    assert [len(each.signatures) for each in (read_boxes, internals._advance, internals._match)] == [1] * 3
 
 
 def test_the_filter_agrees_with_the_textbooks_matrices():
     def sighting(x):
-        boxes = np.zeros(1, internals._BOX)
+        boxes = np.zeros(1, BOX)
         boxes["value"] = x, 50, 100, 100
         boxes["score"] = 1
         return boxes[0]
 
     noise, speed, acceleration = (
-        100 * each[0] for each in (internals._NOISE, internals._FIRST_SPEED, internals._ACCELERATION)
+        100 * each[0] for each in (track_filter.NOISE, track_filter.FIRST_SPEED, track_filter._ACCELERATION)
     )
-    track = np.zeros(1, internals._TRACK)[0]
-    internals._start(track, sighting(0))
+    track = np.zeros(1, track_filter.TRACK)[0]
+    track_filter.start_track(track, sighting(0))
     mean = np.zeros(2)
     covariance = np.diag([noise**2, speed**2])
     for seconds, x in [(0.1, 12), (0.5, 40), (0.03, 47), (1.0, 90)]:
@@ -380,8 +384,8 @@ def test_the_filter_agrees_with_the_textbooks_matrices():
         gain = covariance[0] / (covariance[0, 0] + noise**2)
         mean = mean + gain * (x - mean[0])
         covariance = covariance - np.outer(gain, covariance[0])
-        internals._predict(track, seconds)
-        internals._correct(track, sighting(x))
+        track_filter.predict(track, seconds)
+        track_filter.correct(track, sighting(x))
         assert [track["value"][0], track["rate"][0]] == pytest.approx(mean)
         spreads = [100**2 * track[name][0] for name in ("variance", "covariance", "rate_variance")]
         assert spreads == pytest.approx(covariance.flat[[0, 1, 3]])
@@ -392,7 +396,7 @@ def test_the_assignment_is_as_good_as_scipys():
     for _ in range(300):
         tracks, boxes = random.integers(1, 14, 2)
         table = random.random((tracks, boxes)).round(random.integers(1, 4)) * (random.random((tracks, boxes)) < 0.5)
-        chosen = internals._assign(np.where(table > 0, np.arange(boxes), -1), table, int(boxes))
+        chosen = assign(np.where(table > 0, np.arange(boxes), -1), table, int(boxes))
         paired = np.flatnonzero(chosen >= 0)
         assert len(set(chosen[paired])) == len(paired)
         assert table[paired, chosen[paired]].sum() == pytest.approx(table[linear_sum_assignment(-table)].sum())
