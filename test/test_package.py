@@ -36,7 +36,7 @@ WITH_EXAMPLES = {
 
 def test_the_root_offers_the_everyday_names_and_loads_none_unasked():
     assert [getattr(tkdnn_ros, name).__name__ for name in tkdnn_ros.__all__] == tkdnn_ros.__all__
-    assert len(tkdnn_ros.__all__) == 18 and set(tkdnn_ros.__all__) <= set(dir(tkdnn_ros))
+    assert len(tkdnn_ros.__all__) == 19 and set(tkdnn_ros.__all__) <= set(dir(tkdnn_ros))
     program = "import sys; from tkdnn_ros import TkdnnError, Options; sys.exit('numpy' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
 

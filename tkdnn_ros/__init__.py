@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from tkdnn_ros.frame import Frame
     from tkdnn_ros.models.load import load_model
     from tkdnn_ros.options import Options
+    from tkdnn_ros.perception.appearance import ReidGallery
     from tkdnn_ros.perception.tracker import Tracker
     from tkdnn_ros.pipeline.stream import StreamTracker
     from tkdnn_ros.sources import SourceFrame, read_frames, read_image
@@ -37,6 +38,7 @@ _HOMES = {
     "Frame": "frame",
     "GpuError": "errors",
     "Options": "options",
+    "ReidGallery": "perception.appearance",
     "SourceFrame": "sources",
     "StreamTracker": "pipeline.stream",
     "Timing": "detections",
@@ -57,6 +59,7 @@ __all__ = [
     "Frame",
     "GpuError",
     "Options",
+    "ReidGallery",
     "SourceFrame",
     "StreamTracker",
     "Timing",

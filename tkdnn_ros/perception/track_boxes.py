@@ -49,6 +49,7 @@ def read_boxes(xyxy: Any, score: Any, class_id: Any, is_strong: Any, weak_score:
             value[X] = math.inf
         box["score"] = min(max(float(score[row]), weak_score), 1.0)
         box["class_id"] = class_id[row]
+        box["track"] = -1
         box["is_strong"] = box["is_new"] = is_strong[row] and is_usable
         centres[row] = value[X]
     return centres
@@ -119,7 +120,7 @@ def _cover(value: Floats, better: Floats) -> float:
     is_in_front = foot > better_foot - 0.05 * better[HEIGHT]
     if is_in_front and value[HEIGHT] < 0.6 * better[HEIGHT]:
         return 0.0
-    return _overlap(value, better) / area(value)
+    return overlap(value, better) / area(value)
 
 
 @compiled_helper
@@ -128,7 +129,7 @@ def area(value: Floats) -> float:
 
 
 @compiled_helper
-def _overlap(first: Floats, second: Floats) -> float:
+def overlap(first: Floats, second: Floats) -> float:
     area = 1.0
     for axis in range(2):
         shared = (first[axis + 2] + second[axis + 2]) / 2 - abs(first[axis] - second[axis])
@@ -138,7 +139,7 @@ def _overlap(first: Floats, second: Floats) -> float:
 
 @compiled_helper
 def iou(first: Floats, second: Floats) -> float:
-    shared = _overlap(first, second)
+    shared = overlap(first, second)
     return shared / (area(first) + area(second) - shared)
 
 

@@ -46,9 +46,11 @@ TRACK = np.dtype(
         ("sightings", "f8"),
         ("age_s", "f8"),
         ("unseen_s", "f8"),
+        ("gap_s", "f8"),  # for how long it had been missed before its last box
         ("misses", "i8"),  # frames in a row
         ("class_id", "i8"),
         ("id", "i8"),
+        ("serial", "i8"),  # tells it from its camera's other tracks, from its first box on. 0 until it is numbered
         ("follows_travel", "?"),  # if not, `rate` holds what the camera's travel does to it too
     ],
     align=True,
@@ -73,7 +75,7 @@ def start_track(track: Record, box: Record) -> None:
     track["score"] = box["score"]
     track["evidence"] = track["sightings"] = track["age_s"] = 0.0
     track["id"] = UNCONFIRMED
-    track["misses"] = 0
+    track["misses"] = track["serial"] = 0
     track["follows_travel"] = False
 
 
@@ -127,6 +129,7 @@ def count_sighting(track: Record, box: Record) -> None:
     """Notes that a track has been seen, and confirms it if its boxes have been sure enough, or steady enough."""
     track["class_id"] = box["class_id"]
     track["score"] += _SCORE_GAIN * (box["score"] - track["score"])
+    track["gap_s"] = track["unseen_s"] if track["misses"] else 0.0
     track["unseen_s"] = 0.0
     track["misses"] = 0
     if box["cover"] < _CLEAR_COVER or track["age_s"] == 0:

@@ -12,11 +12,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import MAX_DETECTIONS
+from tkdnn_ros.perception.appearance import EmbeddingRequest, ReidGallery
 from tkdnn_ros.perception.association import assign, candidates, claim
 from tkdnn_ros.perception.camera_motion import (
     Travel,
@@ -27,6 +28,7 @@ from tkdnn_ros.perception.camera_motion import (
     travel_shows,
 )
 from tkdnn_ros.perception.compiled import compiled
+from tkdnn_ros.perception.reidentifier import Reidentifier
 from tkdnn_ros.perception.track_boxes import (
     BOX,
     HEIGHT,
@@ -74,6 +76,8 @@ class _State(NamedTuple):
     """What is known after one frame. It is never changed, so a frame with a stray stamp can be taken back."""
 
     stamp: float
+    clock: float
+    """The stamp, but going on where stamps do not."""
     steps: tuple[float, ...]
     """The seconds between the last few frames."""
     tracks: Records
@@ -84,11 +88,11 @@ class _State(NamedTuple):
         """This state with the next frame's stamp, and the seconds until then."""
         step = stamp - self.stamp
         if not math.isfinite(stamp) or -_JITTER_S <= step <= 0:
-            return self, _ASSUMED_STEP_S
+            return self._replace(clock=self.clock + _ASSUMED_STEP_S), _ASSUMED_STEP_S
         if step > 0:
-            return _State(stamp, (*self.steps[-4:], step), self.tracks, self.view), step
+            return _State(stamp, stamp, (*self.steps[-4:], step), self.tracks, self.view), step
         tracks = self.tracks[:0] if step < 0 else self.tracks
-        return _State(stamp, self.steps, tracks, self.view), _ASSUMED_STEP_S
+        return _State(stamp, stamp, self.steps, tracks, self.view), _ASSUMED_STEP_S
 
     def usual_step(self) -> float | None:
         """The camera's frame interval, once there has been one."""
@@ -103,6 +107,8 @@ class Tracker:
             with a value for each box of the next frame.
         ids: Where ids come from. Trackers that share one counter never give out the same id.
         lifetime_s: How long a track waits for its next box. It always waits for three of the camera's frames.
+        gallery: For re-identification, the `ReidGallery` that it shares with the other cameras' trackers. It then needs
+            embeddings, either with the boxes or as answers to `embedding_request`.
 
     Example:
         >>> tracker = Tracker(threshold=0.3)
@@ -112,16 +118,24 @@ class Tracker:
     """
 
     def __init__(
-        self, threshold: float = 0.3, ids: Iterator[int] | None = None, lifetime_s: float = LIFETIME_S
+        self,
+        threshold: float = 0.3,
+        ids: Iterator[int] | None = None,
+        lifetime_s: float = LIFETIME_S,
+        gallery: ReidGallery | None = None,
     ) -> None:
         if not lifetime_s >= 0:
             raise TkdnnError(f"lifetime_s is {lifetime_s}. Give a number of seconds from 0.")
         self.threshold: float | NDArray[np.floating] = threshold
+        if gallery:
+            ids = gallery.share_ids(ids)
         self._ids = itertools.count(1) if ids is None else ids
         self._lifetime_s = lifetime_s
         view = np.array([[0, 0, 0, 0], [0, 0, math.inf, math.inf]])
-        self._state = _State(math.nan, (), np.empty(0, TRACK), view)
+        self._state = _State(math.nan, 0.0, (), np.empty(0, TRACK), view)
         self._previous = self._state
+        self._reidentifier = Reidentifier(gallery) if gallery else None
+        self._request: EmbeddingRequest | None = None
 
     def update(
         self,
@@ -129,6 +143,7 @@ class Tracker:
         stamp: float,
         warp: NDArray[np.floating] | None = None,
         travel: Travel | None = None,
+        embeddings: ArrayLike | None = None,
     ) -> Detections:
         """Gives a frame's boxes their ids.
 
@@ -137,11 +152,20 @@ class Tracker:
             stamp: The frame's time in seconds. Stamps that start again from an earlier time end all tracks.
             warp: For a camera whose rotation is known, the 3 x 3 homography from the last frame's pixels to these.
             travel: For a camera whose change of place is known too, that change.
+            embeddings: For re-identification, a row for each box, with NaN for a box that has none. A tracker without
+                a `gallery` then makes its own.
 
         Returns:
             The same boxes in their order, with a `track_id` that is -1 while a track is unconfirmed. A box under
-            `threshold` is left out, unless it continues a confirmed track.
+            `threshold` is left out, unless it continues a confirmed track. With re-identification, an id may be
+            corrected from one frame to the next, and is -1 too while someone who was lost has yet to be recognised.
+
+        Example:
+            tracked = tracker.update(found, stamp=12.5)
+            print(tracked.track_id, tracked.class_name)
         """
+        if embeddings is not None:
+            self._expect_embeddings(np.shape(embeddings), len(detections))
         homography = _homography(warp)
         parallax, heights_m = (np.array(each, np.float64) for each in travel or _NO_TRAVEL)
         if parallax.shape != (3,) or heights_m.ndim != 1:
@@ -168,17 +192,44 @@ class Tracker:
             track_id[row] = tracks["id"][boxes["track"][row]] = next(self._ids)
 
         tracks = tracks[:count]
+        if self._reidentifier:
+            # A frame whose stamp jumps may be taken back, and must not give away the identities of the frame before.
+            has_jumped = bool(len(self._previous.tracks)) and not 0 <= state.clock - self._previous.clock <= lifetime_s
+            self._request = self._reidentifier.identify(
+                state.clock, has_jumped, tracks, boxes, xyxy, track_id, embeddings
+            )
         if count > MAX_TRACKS:
             tracks = tracks[tracks["unseen_s"].argsort(kind="stable")[:MAX_TRACKS]]
-        self._state = _State(state.stamp, state.steps, tracks, view)
+        self._state = _State(state.stamp, state.clock, state.steps, tracks, view)
         tracked = replace(detections, track_id=track_id)
         kept = (is_strong | (track_id >= 0)).nonzero()[0]
         return tracked if len(kept) == len(track_id) else tracked[kept]
+
+    def embedding_request(self) -> EmbeddingRequest | None:
+        """Which of the last frame's boxes it would like to have embedded: those that are new, in doubt, or stale.
+
+        Returns:
+            A request, whose `answer` counts from the next frame. None if no box is due, or there is no `gallery`.
+
+        Example:
+            tracked = tracker.update(found, stamp)
+            if request := tracker.embedding_request():
+                request.answer(reid.embed(image, request.xyxy))
+        """
+        return self._request
 
     def stamp_before(self, stamp: float) -> float | None:
         """The stamp of the frame from which the `warp` for `stamp` must start: the last one that was no stray."""
         before = self._state_before(stamp).stamp
         return None if math.isnan(before) else before
+
+    def _expect_embeddings(self, shape: tuple[int, ...], boxes: int) -> None:
+        if shape[:1] != (boxes,) or (boxes and len(shape) != 2):
+            raise TkdnnError(f"The embeddings have the shape {shape}. Give a row for each of the {boxes} boxes.")
+        if self._reidentifier is None:
+            gallery = ReidGallery()
+            gallery.share_ids(self._ids)
+            self._reidentifier = Reidentifier(gallery)
 
     def _state_before(self, stamp: float) -> _State:
         """The state that a frame follows on.
@@ -194,7 +245,7 @@ class Tracker:
 
 def warm_up() -> None:
     """Compiles the tracker, or loads it from the cache, so that no frame waits for that."""
-    Tracker().update(Detections.none(), 0.0)
+    Tracker(gallery=ReidGallery()).update(Detections.none(), 0.0)
 
 
 def _homography(warp: NDArray[np.floating] | None) -> Floats:
@@ -230,6 +281,7 @@ def _advance(
                 tracks[count] = track
                 track["sightings"] = 0.5  # so that it ends with its first miss
                 track = tracks[count]
+                track["serial"] = 0
             track["follows_travel"] = True
         if track["follows_travel"] and nearness > 0:
             follow_travel(track, parallax, nearness, seconds)
@@ -271,5 +323,6 @@ def _match(tracks: Records, count: int, view: Floats, boxes: Records, from_left:
         if boxes[row]["is_new"]:
             start_track(tracks[count], boxes[row])
             count_sighting(tracks[count], boxes[row])
+            boxes[row]["track"] = count
             count += 1
     return count

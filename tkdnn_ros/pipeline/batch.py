@@ -4,12 +4,13 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tkdnn_ros.backends.interface import Upload
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError, GeometryError
+from tkdnn_ros.perception.appearance import EmbeddingRequest
 from tkdnn_ros.perception.objects import LocatedBoxes, Scene
 from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.settings import CameraConfig, PipelineConfig
@@ -62,7 +63,7 @@ class FrameResult:
     """For how long its camera's pixels have stayed the same."""
     all_boxes: Detections | None = None
     """Its boxes with those that `classes` leaves out, where they are needed as obstacles."""
-    embedding_request: Any = None
+    embedding_request: EmbeddingRequest | None = None
     """With `reid_model`: the boxes whose appearance its tracker wants to know."""
     camera_info: bytes | None = None
     """Beside depth in metres: the newest CameraInfo of its camera, as CDR."""

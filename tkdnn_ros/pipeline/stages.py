@@ -104,12 +104,15 @@ def _embeddings(context: StageContext) -> Stage | None:
 def _tracking(context: StageContext) -> Stage | None:
     if context.geometry is None or not context.config.is_tracking:
         return None
+    from tkdnn_ros.perception.appearance import ReidGallery
     from tkdnn_ros.perception.class_sizes import class_sizes
     from tkdnn_ros.pipeline.tracking import Tracking  # Numba is slow to import
 
     options = context.config.pipeline
     sizes = class_sizes(options.class_sizes, context.detector.labels)
-    return Tracking(context.geometry, options.target_frame, context.ids.tracks, options.track_lifetime_s, sizes)
+    gallery = ReidGallery(options.reid_memory_s, context.detector.reid_class_ids) if context.detector.reid else None
+    ids = context.ids.tracks
+    return Tracking(context.geometry, options.target_frame, ids, options.track_lifetime_s, sizes, gallery)
 
 
 def _class_filter(context: StageContext) -> Stage | None:

@@ -9,11 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.perception.appearance import ReidGallery
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.camera_motion import Travel
 from tkdnn_ros.perception.class_sizes import class_sizes
 from tkdnn_ros.perception.track_boxes import Floats
-from tkdnn_ros.perception.tracker import LIFETIME_S, Tracker, warm_up
+from tkdnn_ros.perception.tracker import LIFETIME_S, Tracker
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage
 from tkdnn_ros.pipeline.geometry import Geometry
 from tkdnn_ros.sources import InputFrame
@@ -73,6 +74,7 @@ class Tracking(Stage):
     """A tracker for each camera. Where the geometry is at hand, it takes the camera's own motion out.
 
     `sizes` has each class's length, width and height, as from `class_sizes`. Without it, the shipped ones are used.
+    With a `gallery`, each result gets an `embedding_request` for another stage to answer.
     """
 
     def __init__(
@@ -82,13 +84,13 @@ class Tracking(Stage):
         ids: Iterator[int],
         lifetime_s: float = LIFETIME_S,
         sizes: Floats | None = None,
+        gallery: ReidGallery | None = None,
     ) -> None:
         self._geometry = geometry
         self._fixed_frame = fixed_frame
         self._sizes = sizes
-        self._trackers = {name: Tracker(ids=ids, lifetime_s=lifetime_s) for name in geometry.cameras}
+        self._trackers = {name: Tracker(ids=ids, lifetime_s=lifetime_s, gallery=gallery) for name in geometry.cameras}
         self._odometries = {name: _Odometry() for name in geometry.cameras}
-        warm_up()
 
     def process(self, batch: Batch) -> None:
         for result in batch.results:
@@ -101,6 +103,7 @@ class Tracking(Stage):
         warp, travel = self._motion(result, tracker.stamp_before(stamp))
         tracker.threshold = result.config.inference.thresholds[result.detections.class_id]
         result.detections = tracker.update(result.detections, stamp, warp, travel)
+        result.embedding_request = tracker.embedding_request()
 
     def _motion(self, result: FrameResult, stamp_before: float | None) -> tuple[Floats | None, Travel | None]:
         """How the camera has turned and travelled since the frame at `stamp_before`, as far as the geometry tells."""
