@@ -336,13 +336,13 @@ class Detector:
         return self._jpeg_decoder
 
     def update(self, **changes: Any) -> None:
-        """Changes live options for the images that are submitted from now on, with no rebuild.
+        """Changes options such as `threshold` for the images that are submitted from now on, with no rebuild.
 
         Args:
             **changes: New values of options such as `threshold`, `classes` or `crop`.
 
         Raises:
-            TkdnnError: If an option is not live, or its value is wrong. All options then stay as they were.
+            TkdnnError: If an option cannot change while it runs, or its value is wrong. Then no option changes.
 
         Example:
             detector.update(threshold=0.5, max_detections=10)

@@ -224,7 +224,7 @@ def test_a_backend_that_cannot_be_made_gives_its_memory_back(toy_options):
 
 
 def test_a_missing_nvcc_is_named_before_any_engine_is_built(toy_options, tmp_path, monkeypatch):
-    monkeypatch.setattr("tkdnn_ros.backends.tensorrt.nvcc.find_nvcc", lambda: None)
+    monkeypatch.setattr("tkdnn_ros.backends.tensorrt.kernels.find_nvcc", lambda: None)
     with pytest.raises(TkdnnError, match="nvcc is not on PATH"):
         Detector(**{**toy_options, "engine_dir": tmp_path})
     assert not list(tmp_path.iterdir())

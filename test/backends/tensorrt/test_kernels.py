@@ -1,5 +1,6 @@
 """Each kernel against its numpy twin, on plain tensors. Run these under compute-sanitizer too."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -11,9 +12,9 @@ from support import encodings, heads
 from support.boxes import assert_same_boxes
 from tkdnn_ros.backends.cpu.backend import postprocess, preprocess_frame
 from tkdnn_ros.backends.interface import BatchItem, Upload
-from tkdnn_ros.backends.tensorrt.structs import CROP_PARAMS
+from tkdnn_ros.backends.tensorrt.kernels import CROP_PARAMS
 from tkdnn_ros.backends.tensorrt.upload import crop_params, kind_of, plan_upload
-from tkdnn_ros.frame import ENCODINGS, Frame, Layout
+from tkdnn_ros.frame import ENCODINGS, Frame, Layout, YuvMatrix
 from tkdnn_ros.images.compressed import ShrunkFrame
 from tkdnn_ros.images.view import View
 from tkdnn_ros.models.head import Head, Nms, Vector
@@ -53,6 +54,12 @@ def test_preprocess_is_bit_exact_for_each_encoding(kernels, encoding, mapped):
         noise(416, 320, encoding),
     ]
     check_preprocess(kernels, frames, Preprocess(208, 160), mapped=mapped)
+
+
+def test_preprocess_is_bit_exact_for_each_yuv_matrix(kernels):
+    matrices = [YuvMatrix.of(0.2126, 0.0722, False), YuvMatrix.of(0.299, 0.114, True)]
+    frames = [replace(noise(640, 360, "nv12", padding=6), matrix=matrix) for matrix in matrices]
+    check_preprocess(kernels, [*frames, noise(640, 360, "nv12", padding=6)], Preprocess(208, 160))
 
 
 @pytest.mark.parametrize("encoding", encodings.WIDE)
@@ -121,6 +128,7 @@ def test_crops_are_bit_exact_for_any_box_turn_and_encoding(gpu_options, preproce
 
     frames = [noise(300 + 2 * at, 600, encoding, padding=at) for at, encoding in enumerate(ENCODINGS)]
     frames += [encodings.filling("mono16", 12), ShrunkFrame(noise(81, 61).rows, 322, 241, "bgr8", factor=4)]
+    frames.append(replace(noise(640, 360, "nv12"), matrix=YuvMatrix.of(0.2126, 0.0722, False)))
     crops = [(frame, view) for frame in frames for view in random_views(frame, 8)]
     crops.append((frames[0], View((3, 5, 2 * preprocess.width, 2 * preprocess.height))))  # OpenCV has a way of its own
     inputs = np.full((len(crops), *preprocess.shape), np.nan, dtype)

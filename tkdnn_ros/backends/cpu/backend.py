@@ -22,8 +22,8 @@ from tkdnn_ros.backends.cpu.decode import (
     to_source,
     with_masks,
 )
+from tkdnn_ros.backends.inference_config import OutputMapper
 from tkdnn_ros.backends.interface import BatchItem, Crop, NmsConfig, Runner, Tensors, Upload
-from tkdnn_ros.backends.output_mapper import OutputMapper
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.errors import ClosedError, TkdnnError
 from tkdnn_ros.frame import Frame, Pixels

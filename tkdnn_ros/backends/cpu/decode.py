@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
+from tkdnn_ros.backends.inference_config import OutputMapper
 from tkdnn_ros.backends.interface import NmsConfig, Tensors
-from tkdnn_ros.backends.output_mapper import OutputMapper
 from tkdnn_ros.detections import NO_CLASS, Detections
 from tkdnn_ros.images.masks import Patch
 from tkdnn_ros.models.head import (

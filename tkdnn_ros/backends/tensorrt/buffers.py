@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tkdnn_ros.backends.inference_config import OutputMapper
 from tkdnn_ros.backends.interface import BatchItem, NmsConfig, PinnedPool, Upload
-from tkdnn_ros.backends.output_mapper import OutputMapper
-from tkdnn_ros.backends.tensorrt import structs
+from tkdnn_ros.backends.tensorrt import kernels
 from tkdnn_ros.backends.tensorrt.gpu import DevicePool, Memory, Pins, cuda, mapped_address
 from tkdnn_ros.backends.tensorrt.upload import RowCopier, RowCopy, UploadPlan, kind_of, plan_upload
 from tkdnn_ros.detections import Detections, Timing
@@ -48,10 +48,10 @@ class BatchBuffers:
         self._frame_pool = frame_pool
         self._memory = Memory()
         self._frame_memory = Memory()
-        self._layout = structs.struct(
-            ("frames", (structs.FRAME_PARAMS, (max_batch,))),
-            ("taps", (structs.TAP, (max_batch, model.preprocess.width + model.preprocess.height))),
-            ("nms_config", (structs.SELECTION_PARAMS, (max_batch,))),
+        self._layout = kernels.struct(
+            ("frames", (kernels.FRAME_PARAMS, (max_batch,))),
+            ("taps", (kernels.TAP, (max_batch, model.preprocess.width + model.preprocess.height))),
+            ("nms_config", (kernels.SELECTION_PARAMS, (max_batch,))),
             ("class_ids", ("i4", (max_batch, len(model.head.class_ids)))),
         )
         self._params = self._memory.pinned(1, self._layout)
@@ -76,9 +76,9 @@ class BatchBuffers:
         """With a `frame_pool`, until `detections` is called: where each item's frame has gone."""
         self.to_fetch = 0
         """How many frames the GPU still had to fetch from pinned memory when `upload` returned."""
-        results = self._memory.pinned(max_batch, structs.RESULT)
+        results = self._memory.pinned(max_batch, kernels.RESULT)
         self.results_address = mapped_address(results)
-        self._results = {name: results[name] for name in structs.RESULT.names or ()}
+        self._results = {name: results[name] for name in kernels.RESULT.names or ()}
         self.task_results = None if model.head.task == "detect" else _TaskResults(model.head, max_batch)
         self._upload_started = cuda.Event()
         self.uploaded = cuda.Event()
@@ -223,7 +223,7 @@ class BatchBuffers:
             self._frame_memory.free()
         size = self._max_batch * self._frame_bytes
         if not pinned and self._staging is _NO_STAGING:
-            self._staging = self._frame_memory.pinned(size + -size % structs.WORD_BYTES)
+            self._staging = self._frame_memory.pinned(size + -size % kernels.WORD_BYTES)
         if not (self._is_mapped or self._frame_pool or self._device_address):
             self._device_address = self._frame_memory.device(size)
         return mapped_address(self._staging) if self._is_mapped else self._device_address
@@ -273,7 +273,7 @@ class _TaskResults:
         table = self._memory.pinned(max(1, math.prod(shape)), np.float32)
         self._table = table[: math.prod(shape)].reshape(shape)
         self.table_address = mapped_address(table)
-        self._described = self._memory.pinned(max_batch, structs.CANVAS)
+        self._described = self._memory.pinned(max_batch, kernels.OUTPUT_BUFFER)
         self.outputs_address = self._memory.device(self._described.nbytes)
         self._mappers: Sequence[OutputMapper] = ()
         self._output_block: Pixels = np.empty(0, np.uint8)

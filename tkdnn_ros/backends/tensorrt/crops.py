@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import MAX_CROPS, Crop, Upload
-from tkdnn_ros.backends.tensorrt import structs
+from tkdnn_ros.backends.tensorrt import kernels
 from tkdnn_ros.backends.tensorrt.cache import cache_folders
 from tkdnn_ros.backends.tensorrt.gpu import DevicePool, Gpu, Memory, Producers, cuda, sleeping_event
 from tkdnn_ros.backends.tensorrt.launcher import CropLauncher, compile_kernels
@@ -130,9 +130,9 @@ class TensorRtCropBackend:
         self.frame_pool = DevicePool()
         self._parts.callback(self.frame_pool.close)
         self._output = self.runner.tensors[model.head.vector.output]
-        self._params_address = memory.device(MAX_CROPS * structs.CROP_PARAMS.itemsize)
+        self._params_address = memory.device(MAX_CROPS * kernels.CROP_PARAMS.itemsize)
         for _ in range(_BATCHES_IN_FLIGHT):
-            params = memory.pinned(MAX_CROPS, structs.CROP_PARAMS)
+            params = memory.pinned(MAX_CROPS, kernels.CROP_PARAMS)
             outputs = memory.pinned(MAX_CROPS * model.head.vector.size, self._output.dtype)
             self._buffers.append(_CropBuffers(params, outputs.reshape(MAX_CROPS, -1), sleeping_event()))
 

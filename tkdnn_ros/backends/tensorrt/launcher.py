@@ -9,10 +9,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.tensorrt import structs
+from tkdnn_ros.backends.tensorrt import kernels
 from tkdnn_ros.backends.tensorrt.buffers import BatchBuffers
 from tkdnn_ros.backends.tensorrt.gpu import DeviceTensor, Gpu, Memory, cuda
-from tkdnn_ros.backends.tensorrt.nvcc import cubin
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.head import Map, TensorView
 from tkdnn_ros.models.model import Model, Preprocess
@@ -37,8 +36,8 @@ _AFTER_THE_ENGINE = {
     "semantic": ("semantic", "finish"),
     "depth": ("depth", "finish"),
 }
-_PIXEL_BLOCK = (structs.WARP, 8, 1)
-_STRIPS_BYTES = 2 * _PIXEL_BLOCK[1] * structs.STRIP_BYTES
+_PIXEL_BLOCK = (kernels.WARP, 8, 1)
+_STRIPS_BYTES = 2 * _PIXEL_BLOCK[1] * kernels.STRIP_BYTES
 _ROW_THREADS = 128
 _MAP_THREADS = 256
 _MAP_BLOCKS_PER_MULTIPROCESSOR = 4
@@ -53,7 +52,7 @@ Cubins = Mapping[str, bytes]
 def compile_kernels(gpu: Gpu, model: Model, folders: Sequence[Path]) -> Cubins:
     """A model's kernels, from these folders of the cache or else from nvcc."""
     names = ("crop",) if model.head.vector else ("preprocess", *_AFTER_THE_ENGINE[model.head.task])
-    return {name: cubin(_KERNELS[name][0], gpu.architecture, cuda_major(), folders) for name in names}
+    return {name: kernels.cubin(_KERNELS[name][0], gpu.architecture, cuda_major(), folders) for name in names}
 
 
 def _loaded(cubins: Cubins) -> dict[str, Any]:
@@ -111,17 +110,17 @@ class KernelLauncher:
         head = self._model.head
         described = _HeadStructs(self._model, self._tensors)
         self._input = _NetworkInput(self._model.preprocess, self._tensors[self._model.input_name], memory)
-        self._clock = memory.device_copy(np.zeros(1, structs.STAGE_CLOCK))
+        self._clock = memory.device_copy(np.zeros(1, kernels.STAGE_CLOCK))
         if not head.is_dense:
             self._head = memory.device_copy(described.head(memory))
             self._candidates = (
                 memory.device(max_batch * head.rows * _BOX_BYTES),
                 memory.device(max_batch * head.rows * len(head.class_ids) * _KEY_BYTES),
-                memory.device_copy(np.zeros(max_batch, structs.COUNTS)),
+                memory.device_copy(np.zeros(max_batch, kernels.COUNTS)),
             )
         if head.task != "detect":
             self._task = memory.device_copy(described.task())
-            self._kept = memory.device_copy(np.zeros(max_batch, structs.KEPT))
+            self._kept = memory.device_copy(np.zeros(max_batch, kernels.KEPT))
 
     def preprocess(self, buffers: BatchBuffers, batch: int, stream: Any) -> None:
         """Enqueues the kernel that turns a batch's frames into the engine's input."""
@@ -155,7 +154,7 @@ class KernelLauncher:
             return (math.ceil(self._model.head.rows / _ROW_THREADS), batch), _ROW_THREADS, (*rules, *work)
         more = (self._task, self._kept, buffers.task_results.table_address) if buffers.task_results else ()
         arguments = (*rules, buffers.address("frames"), *work, buffers.results_address, *more)
-        return (batch, 1), structs.NMS_THREADS, arguments
+        return (batch, 1), kernels.NMS_THREADS, arguments
 
 
 @dataclass(frozen=True)
@@ -181,17 +180,17 @@ class _HeadStructs:
             levels.append((*views, first_row, first_row + len(level.priors), level.cells))
             first_row += len(level.priors)
         tables = (
-            np.array(levels, structs.LEVEL),
+            np.array(levels, kernels.LEVEL),
             np.concatenate([level.priors for level in head.levels]).astype(np.float32),
         )
         activations = (head.centre_activation, head.size_activation, head.objectness_activation, head.score_activation)
         codes = map(int, (head.rows, len(head.class_ids), head.corners, *activations, head.nms, head.max_candidates))
-        return np.array((*map(memory.device_copy, tables), *codes, head.size_gain, head.nms_beta), structs.HEAD)
+        return np.array((*map(memory.device_copy, tables), *codes, head.size_gain, head.nms_beta), kernels.HEAD)
 
     def task(self) -> NDArray[Any]:
         """A TASK, in which all that the head lacks is zero."""
         head = self.model.head
-        task = np.zeros(1, structs.TASK)
+        task = np.zeros(1, kernels.TASK)
         task["is_oriented"] = head.task == "obb"
         task["class_count"] = len(head.class_ids)
         if head.extras:

@@ -21,7 +21,7 @@ def driver() -> str:
 
 
 def nvcc() -> str:
-    from tkdnn_ros.backends.tensorrt.nvcc import find_nvcc
+    from tkdnn_ros.backends.tensorrt.kernels import find_nvcc
 
     path = find_nvcc()
     if path is None:
@@ -49,7 +49,7 @@ def device(number: int) -> str:
 def kernels(number: int) -> str:
     """Whether the driver takes what this nvcc makes."""
     from tkdnn_ros.backends.tensorrt.gpu import Gpu, cuda
-    from tkdnn_ros.backends.tensorrt.nvcc import KERNELS, compile_kernel
+    from tkdnn_ros.backends.tensorrt.kernels import KERNELS, compile_kernel
 
     gpu = Gpu(number)
     code = compile_kernel(KERNELS / "preprocess.cu", gpu.architecture)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.interface import Upload
-from tkdnn_ros.backends.tensorrt.structs import FRAME_PARAMS, STRIP_BYTES, TAP, UNIT_WEIGHT, WARP, WORD_BYTES
+from tkdnn_ros.backends.tensorrt.kernels import FRAME_PARAMS, STRIP_BYTES, TAP, UNIT_WEIGHT, WARP, WORD_BYTES
 from tkdnn_ros.frame import ENCODINGS, DeviceFrame, Frame, Layout, Pixels, YuvMatrix
 from tkdnn_ros.images.compressed import ShrunkFrame
 from tkdnn_ros.images.view import WHOLE_FRAME, Axis, View
@@ -150,6 +150,7 @@ def _plan(kind: FrameKind, preprocess: Preprocess, whole: bool, view: View) -> U
     taps[preprocess.width + place.top :][: place.height] = row_taps
     placement = (*size, place.left, place.top, place.scale_x, place.scale_y)
     params = np.array((*kind.params(0, view), *placement), FRAME_PARAMS)
+    # Bayer, planar and sideways frames are read across rows, so a batch with one is copied and not mapped.
     reads_along_rows = encoding.layout in _SELF_CONTAINED_ROWS and not view.is_sideways
     fits_strips = reads_along_rows and _widest_strip(column_taps, encoding.pixel_bytes) <= STRIP_BYTES
     return UploadPlan(rows, len(rows) * step, taps, params, fits_strips)

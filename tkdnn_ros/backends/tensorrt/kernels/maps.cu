@@ -28,9 +28,9 @@ struct Bilinear {
   const Between x, y;
   const Values top_left, top_right, bottom_left, bottom_right;
 
-  __device__ Bilinear(const View& map, const Canvas& canvas, int pixel)
-      : x(cells_around(canvas.across, pixel % canvas.width)),
-        y(cells_around(canvas.down, pixel / canvas.width)),
+  __device__ Bilinear(const View& map, const OutputBuffer& buffer, int pixel)
+      : x(cells_around(buffer.across, pixel % buffer.width)),
+        y(cells_around(buffer.down, pixel / buffer.width)),
         top_left(map, blockIdx.y, y.first, x.first),
         top_right(map, blockIdx.y, y.first, x.second),
         bottom_left(map, blockIdx.y, y.second, x.first),
@@ -90,24 +90,24 @@ __device__ uint32_t make_tile(const Column& column, bool is_inside, const Sampli
 }
 
 // The masks lie one after the other. If they do not fit, the host sees that, makes room, and runs the batch again.
-extern "C" __global__ void masks(const Task* __restrict__ task_params, const Canvas* __restrict__ canvases, const int*,
-                                 Kept* kept_boxes, StageClock*) {
+extern "C" __global__ void masks(const Task* __restrict__ task_params, const OutputBuffer* __restrict__ buffers,
+                                 const int*, Kept* kept_boxes, StageClock*) {
   const Task task = *task_params;
-  const Canvas canvas = canvases[blockIdx.y];
+  const OutputBuffer buffer = buffers[blockIdx.y];
   Kept& kept = kept_boxes[blockIdx.y];
   const int lane = threadIdx.x % 32, count = kept.count;
   int tile = thread_number() / 32, non_finite = 0;
   int64_t first_word = 0;
   for (int box = 0; box < count; ++box) {
     const auto edge = [&](int side, int whole) { return task.extra_count ? int(ceilf(kept.xyxy[box][side])) : whole; };
-    const int left = edge(0, 0), top = edge(1, 0), right = edge(2, canvas.width), bottom = edge(3, canvas.height);
+    const int left = edge(0, 0), top = edge(1, 0), right = edge(2, buffer.width), bottom = edge(3, buffer.height);
     const int height = bottom - top, across = (right - left + 31) / 32, tiles = across * ((height + 31) / 32);
-    if (4 * (first_word + across * height) > canvas.bytes) break;
+    if (4 * (first_word + across * height) > buffer.bytes) break;
     for (; tile < tiles; tile += thread_count() / 32) {
       const int x = left + tile % across * 32 + lane, y = tile / across * 32, rows = min(32, height - y);
-      const Column column = {task, kept.row[box], cells_around(canvas.across, x)};
-      const uint32_t word = make_tile(column, x < right, canvas.down, top + y, rows, non_finite);
-      if (lane < rows) static_cast<uint32_t*>(canvas.data)[first_word + tile % across * height + y + lane] = word;
+      const Column column = {task, kept.row[box], cells_around(buffer.across, x)};
+      const uint32_t word = make_tile(column, x < right, buffer.down, top + y, rows, non_finite);
+      if (lane < rows) static_cast<uint32_t*>(buffer.data)[first_word + tile % across * height + y + lane] = word;
     }
     tile -= tiles;
     first_word += across * height;
@@ -115,7 +115,7 @@ extern "C" __global__ void masks(const Task* __restrict__ task_params, const Can
   if (non_finite) atomicAdd(&kept.non_finite, non_finite);
 }
 
-// The class of each pixel of a view in the first half of its canvas, and how likely that is in the second.
+// The class of each pixel of a view in the first half of its output buffer, and how likely that is in the second.
 
 struct Choice {
   float number;  // NaN if a value is not finite
@@ -123,14 +123,14 @@ struct Choice {
 };
 
 // Class numbers are never interpolated, which would invent classes at each border.
-__device__ inline Choice nearest_class(const Task& task, const Canvas& canvas, int pixel) {
-  const float x = cell_of(canvas.across, pixel % canvas.width), y = cell_of(canvas.down, pixel / canvas.width);
+__device__ inline Choice nearest_class(const Task& task, const OutputBuffer& buffer, int pixel) {
+  const float x = cell_of(buffer.across, pixel % buffer.width), y = cell_of(buffer.down, pixel / buffer.width);
   return {Values(task.map, blockIdx.y, int(y + 0.5f), int(x + 0.5f))[0], 0};
 }
 
 // The softmax's sum is kept relative to the best value so far, so one pass is enough.
-__device__ inline Choice best_class(const Task& task, const Canvas& canvas, int pixel) {
-  const Bilinear values(task.map, canvas, pixel);
+__device__ inline Choice best_class(const Task& task, const OutputBuffer& buffer, int pixel) {
+  const Bilinear values(task.map, buffer, pixel);
   const bool are_logits = task.meaning == MEANING_LOGITS;
   const int backgrounds = task.map_channels == 1;  // a single channel is one class against the background
   float best = !backgrounds ? values[0] : are_logits ? 0 : 1 - values[0];
@@ -148,44 +148,44 @@ __device__ inline Choice best_class(const Task& task, const Canvas& canvas, int 
 }
 
 // A thread takes four pixels at a time, so that a warp sends 128 bytes to the host at once.
-extern "C" __global__ void semantic(const Task* __restrict__ task_params, const Canvas* __restrict__ canvases,
+extern "C" __global__ void semantic(const Task* __restrict__ task_params, const OutputBuffer* __restrict__ buffers,
                                     const int* __restrict__ class_ids, Kept* kept, StageClock* clock) {
   if (thread_number() == 0 && blockIdx.y == 0) clock->inferred = now_ns();
   const Task task = *task_params;
-  const Canvas canvas = canvases[blockIdx.y];
-  const int pixels = canvas.width * canvas.height;
+  const OutputBuffer buffer = buffers[blockIdx.y];
+  const int pixels = buffer.width * buffer.height;
   class_ids += blockIdx.y * task.class_count;
-  uint32_t* words = static_cast<uint32_t*>(canvas.data);
+  uint32_t* words = static_cast<uint32_t*>(buffer.data);
   int non_finite = 0;
   for (int word = thread_number(); 4 * word < pixels; word += thread_count()) {
     uint32_t classes = 0, confidences = 0;
     for (int pixel = 4 * word; pixel < min(4 * word + 4, pixels); ++pixel) {
       const Choice choice =
-          task.meaning == MEANING_CLASSES ? nearest_class(task, canvas, pixel) : best_class(task, canvas, pixel);
+          task.meaning == MEANING_CLASSES ? nearest_class(task, buffer, pixel) : best_class(task, buffer, pixel);
       const int class_id = choice.number >= 0 && choice.number < task.class_count ? class_ids[int(choice.number)] : -1;
       classes |= uint32_t(class_id < 0 ? NO_CLASS : class_id) << pixel % 4 * 8;
       confidences |= uint32_t(class_id < 0 ? 0 : rintf(255 * clamp(choice.likelihood, 0, 1))) << pixel % 4 * 8;
       non_finite += !isfinite(choice.number);
     }
     words[word] = classes;
-    if (task.meaning != MEANING_CLASSES) words[canvas.bytes / 8 + word] = confidences;
+    if (task.meaning != MEANING_CLASSES) words[buffer.bytes / 8 + word] = confidences;
   }
   if (non_finite) atomicAdd(&kept[blockIdx.y].non_finite, non_finite);
 }
 
 // The depth of each pixel of a view, or NaN.
 
-extern "C" __global__ void depth(const Task* __restrict__ task_params, const Canvas* __restrict__ canvases, const int*,
-                                 Kept* kept, StageClock* clock) {
+extern "C" __global__ void depth(const Task* __restrict__ task_params, const OutputBuffer* __restrict__ buffers,
+                                 const int*, Kept* kept, StageClock* clock) {
   if (thread_number() == 0 && blockIdx.y == 0) clock->inferred = now_ns();
   const Task task = *task_params;
-  const Canvas canvas = canvases[blockIdx.y];
+  const OutputBuffer buffer = buffers[blockIdx.y];
   const bool is_inverse = task.meaning == MEANING_INVERSE || task.meaning == MEANING_INVERSE_METRES;
   int non_finite = 0;
-  for (int pixel = thread_number(); pixel < canvas.width * canvas.height; pixel += thread_count()) {
-    const float value = Bilinear(task.map, canvas, pixel)[0] * task.scale + task.offset;
+  for (int pixel = thread_number(); pixel < buffer.width * buffer.height; pixel += thread_count()) {
+    const float value = Bilinear(task.map, buffer, pixel)[0] * task.scale + task.offset;
     const float far = !is_inverse ? value : value > 0 ? 1 / value : INFINITY;
-    static_cast<float*>(canvas.data)[pixel] = isfinite(value) && far > 0 ? far : NAN;
+    static_cast<float*>(buffer.data)[pixel] = isfinite(value) && far > 0 ? far : NAN;
     non_finite += !isfinite(value);
   }
   if (non_finite) atomicAdd(&kept[blockIdx.y].non_finite, non_finite);

@@ -1,5 +1,4 @@
-// What the host and the kernels share. structs.py mirrors these layouts, and nvcc.py defines the
-// upper-case constants from the Python enums.
+// What the host and the kernels share. __init__.py mirrors these layouts, and defines the upper-case constants.
 #pragma once
 
 #include <cuda_fp16.h>
@@ -99,7 +98,7 @@ struct Sampling {
 };
 
 // The host memory for one view's masks or maps.
-struct Canvas {
+struct OutputBuffer {
   void* data;
   int64_t bytes;
   int32_t width, height;
