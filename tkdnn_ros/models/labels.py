@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.models.yaml_entry import YamlEntry
 from tkdnn_ros.system.files import read_text
+from tkdnn_ros.system.yaml_files import YamlEntry
 
 _COCO_SPELLING = {
     "aeroplane": "airplane",

@@ -15,10 +15,10 @@ from tkdnn_ros.models.download import RemoteFile
 from tkdnn_ros.models.head import Meaning, Nms
 from tkdnn_ros.models.labels import listed_labels, read_labels
 from tkdnn_ros.models.model import ALL_TASKS
-from tkdnn_ros.models.yaml_entry import YamlEntry
 from tkdnn_ros.options import Options, declared, format_value
 from tkdnn_ros.options.kinds import PATH
 from tkdnn_ros.system.files import resolve_path, share_dir
+from tkdnn_ros.system.yaml_files import YamlEntry
 
 VERSION = 1
 _KEYS = (

@@ -20,8 +20,8 @@ from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.head import Head
 from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model import Model
-from tkdnn_ros.models.yaml_entry import YamlEntry
 from tkdnn_ros.system.files import read_text
+from tkdnn_ros.system.yaml_files import YamlEntry
 from tkdnn_ros.tools.evaluate.labelled import Annotation, GroundTruth, LabelledImage, bounds, image_files
 from tkdnn_ros.tools.evaluate.metrics import MAP_SUFFIXES
 
