@@ -22,14 +22,12 @@ from tkdnn_ros.models.head import Tensor, read_vectors
 from tkdnn_ros.models.load import load_crop_model
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options, parse_options
+from tkdnn_ros.perception.appearance import CROPS_A_FRAME
 from tkdnn_ros.system.terminal import Throttle
 
 log = logging.getLogger(__name__)
 
 _WARNING_PERIOD_S = 60.0
-
-CROPS_A_FRAME = 8
-"""The most boxes of one tracked frame that go through a second model. The others take their turn in the next."""
 
 ImageLike = Frame | NDArray[Any] | Any
 """A frame, or an array of numpy or of any library that has DLPack or `__cuda_array_interface__`."""

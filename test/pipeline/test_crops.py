@@ -12,9 +12,9 @@ from support import bags, toy, toy_crops
 from support.cli import flags, tkdnn
 from support.ros import NodeProcess, Probe
 from tkdnn_ros import Detections, Detector, Frame, StreamTracker, TkdnnError
-from tkdnn_ros.crop_model import CROPS_A_FRAME
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header
+from tkdnn_ros.perception.appearance import CROPS_A_FRAME
 from tkdnn_ros.pipeline.batch import Batch, FrameResult
 from tkdnn_ros.pipeline.crops import Attributes
 from tkdnn_ros.pipeline.settings import Settings

@@ -13,11 +13,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tkdnn_ros.crop_model import CROPS_A_FRAME, CropModel, FrameBoxes, PendingVectors
+from tkdnn_ros.crop_model import CropModel, FrameBoxes, PendingVectors
 from tkdnn_ros.detections import Attribute
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.models.head import Tensor
 from tkdnn_ros.options import MAX_DETECTIONS
+from tkdnn_ros.perception.appearance import CROPS_A_FRAME
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage
 
 RENEWAL_S = 0.25
@@ -89,9 +90,7 @@ class Embeddings(_CropStage):
 
     def _request(self, result: FrameResult) -> _Request | None:
         request = result.embedding_request
-        if request is None:
-            return None
-        return _Request(request.xyxy[:CROPS_A_FRAME], request.answer)
+        return _Request(request.xyxy, request.answer) if request else None
 
 
 @dataclass(slots=True)

@@ -134,8 +134,11 @@ class Pipeline:
             stage.process(batch)
 
     def after_boxes(self, batch: Batch) -> None:
-        """Lets the early stages finish with a batch whose boxes are out, on the thread that ran them."""
-        for stage in self._early_stages:
+        """Lets the early stages finish with a batch whose boxes are out, on the thread that ran them.
+
+        The last one goes first, so that a stage can serve a later one both before its `process` and after its boxes.
+        """
+        for stage in reversed(self._early_stages):
             stage.after_boxes(batch)
         for result in batch.results:
             result.upload = None
