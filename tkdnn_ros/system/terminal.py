@@ -28,7 +28,10 @@ def print_boxes(boxes: Iterable[dict[str, Any]], remarks: Iterable[str] = ()) ->
     """Takes the result of `Detections.to_json`, and perhaps some words for the end of each line."""
     for box, remark in zip_longest(boxes, remarks):
         corners = " ".join(f"{edge:7.1f}" for edge in box["xyxy"])
-        print(f"  {box['class_name']:<16} {box['score']:.2f} {corners}" + (f"  {remark}" if remark else ""))
+        words = [f"{box['class_name']:<16} {box['score']:.2f} {corners}", remark]
+        if attribute := box.get("attribute"):
+            words.append(f"{attribute['class_name']} {attribute['score']:.2f}")
+        print("", *filter(None, words), sep="  ")
 
 
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]], title: str = "") -> None:
