@@ -34,7 +34,9 @@ GROUPS = {"The model and its boxes": Options, "Cameras": NodeOptions, "Tracks, o
 # What is public beside the names at the package's root.
 METHODS = {
     "Detector": ("detect", "submit", "stream", "update", "pinned_buffer", "jpeg_decoder", "labels", "close"),
+    "CropModel": ("embed", "classify"),
     "Frame": ("from_buffer",),
+    "StreamTracker": ("update",),
     "Tracker": ("update",),
 }
 TOOLS = (
