@@ -1,12 +1,17 @@
 """A second model from Python, on both backends. The oracle is OpenCV's resize and plain arithmetic, or onnxruntime."""
 
+import inspect
+import re
+import textwrap
+
 import cv2
 import numpy as np
 import pytest
 
+import tkdnn_ros
 from support import toy, toy_crops, toy_tasks
 from support.toy_onnx import Graph
-from tkdnn_ros import Attribute, CropModel, Detector, Frame, TkdnnError
+from tkdnn_ros import Attribute, CropModel, Detector, Frame, StreamTracker, TkdnnError
 from tkdnn_ros.errors import ClosedError
 
 NOISE = cv2.resize(np.random.default_rng(0).integers(0, 256, (24, 32, 3), np.uint8), (320, 240))
@@ -172,3 +177,24 @@ def test_a_box_for_which_the_classifier_gives_nan_has_no_attribute_and_a_warning
         (found,) = detector.detect([toy.picture(("red", 1, 1), ("blue", 6, 5))])
     assert {box["class_name"]: bool(box["attribute"]) for box in found.to_json()} == {"red": False, "blue": True}
     assert "fragile gave NaN or infinity" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "public",
+    [Attribute, CropModel, CropModel.embed, CropModel.classify, CropModel.close, StreamTracker, StreamTracker.update],
+    ids=lambda public: public.__qualname__,
+)
+def test_the_example_runs(public, toy_model, files, tmp_path):
+    image = toy.picture(("red", 1, 1))
+    cv2.imwrite(str(tmp_path / "street.png"), image)
+    example = textwrap.dedent(inspect.getdoc(public).split("Example:\n")[1])
+    example = example.replace('"yolox_s"', f'"{toy_model}", reid_classes="red", backend="cpu"')
+    example = example.replace('CropModel("osnet.yaml"', 'CropModel("osnet.yaml", backend="cpu"')
+    example = re.sub(
+        r"street\.\w+", str(tmp_path / "street.png"), example.replace("osnet.yaml", str(files["reid_model"]))
+    )
+    with Detector(toy_model, backend="cpu", reid_classes="red", **files) as detector:
+        names = {name: getattr(tkdnn_ros, name) for name in tkdnn_ros.__all__}
+        names |= {"cv2": cv2, "detector": detector, "reid": detector.reid, "classifier": detector.classifier}
+        names |= {"image": image, "front_bgr": image, "rear_bgr": image, "found": detector.detect([image])[0]}
+        exec(example, names)

@@ -151,13 +151,22 @@ def test_a_track_has_its_attribute_from_the_frame_after_it_has_its_id(from_pytho
         had_ids = {name for name, track, _, _ in boxes if track}
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("tensorrt", marks=pytest.mark.gpu)])
-def test_detect_and_replay_give_what_python_does(toy_model, options, from_python, gpu_options, backend, tmp_path):
+@pytest.fixture(params=["cpu", pytest.param("tensorrt", marks=pytest.mark.gpu)])
+def backend(request, gpu_options):
+    return gpu_options if request.param == "tensorrt" else {"backend": "cpu"}
+
+
+@pytest.fixture
+def expected(from_python, backend):
+    rounding = 0 if backend["backend"] == "cpu" else 0.005
+    return [[pytest.approx(box, abs=rounding) for box in boxes] for boxes in from_python]
+
+
+def test_detect_and_replay_give_what_python_does(toy_model, options, backend, expected, tmp_path):
     images = enumerate(film())
     entries = [(bags.FRONT, stamp_ns(at), bags.image_message(bags.FRONT, image, stamp_ns(at))) for at, image in images]
     bag = bags.write_bag(tmp_path / "bag", entries)
-    given = flags(options | {"max_batch": 2} | (gpu_options if backend == "tensorrt" else {}))
-    expected = [[pytest.approx(box, abs=0 if backend == "cpu" else 0.005) for box in boxes] for boxes in from_python]
+    given = flags(options | {"max_batch": 2} | backend)
     printed = tkdnn("detect", toy_model, bag, "--json", *given).stdout
     assert [of_json(json.loads(line)["detections"]) for line in printed.splitlines()] == expected
     assert tkdnn("replay", toy_model, bag, "-o", tmp_path / "out", *given).returncode == 0
@@ -190,27 +199,28 @@ def test_a_stream_tracker_takes_cameras_that_skip_frames_and_follows_live_option
 
 
 @pytest.mark.ros
-def test_the_node_gives_the_same_and_a_reload_brings_and_takes_second_models(toy_model, options, from_python):
+def test_the_node_gives_the_same_and_a_reload_brings_and_takes_second_models(toy_model, options, backend, expected):
     from std_srvs.srv import Trigger
 
     def reload(**parameters):
         assert all(probe.set_parameter(name, value).successful for name, value in parameters.items())
         return probe.call(Trigger, "/detector/reload", timeout=300)
 
-    parameters = {"model": toy_model, "backend": "cpu", "cameras": bags.FRONT}
-    with Probe() as probe, NodeProcess(**parameters):
-        camera = probe.camera(bags.FRONT, "/detector/front")
-        assert {box[1:] for box in of_message(camera.detect(film()[0]))} == {(None, None, None)}
-        assert reload(**options).success
-        assert [of_message(camera.detect(image, stamp_ns(at))) for at, image in enumerate(film())] == from_python
+    def detect(index):
+        return of_message(camera.detect(film(index + 1)[-1], stamp_ns(index)))
+
+    with Probe() as probe, NodeProcess(model=toy_model, cameras=bags.FRONT, max_batch=2, **backend):
+        camera = probe.camera(bags.FRONT, "/detector/front").connect(timeout=300)
+        assert {box[1:] for box in detect(0)} == {(None, None, None)}
+        assert reload(**{name: value for name, value in options.items() if name != "backend"}).success
+        assert [detect(index) for index in range(12)] == expected
 
         refusal = reload(classifier=options["reid_model"])
         assert not refusal.success and "embed" in refusal.message
-        assert of_message(camera.detect(film()[-1], stamp_ns(12))) == from_python[-1]
+        last = detect(12)
+        assert last == expected[-1]
         assert reload(classifier="").success
-        assert of_message(camera.detect(film()[-1], stamp_ns(13))) == [
-            (*box[:2], None, None) for box in from_python[-1]
-        ]
+        assert detect(13) == [(name, track, None, None) for name, track, _, _ in last]
 
 
 @pytest.mark.gpu
