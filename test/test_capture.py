@@ -206,6 +206,7 @@ def test_a_fault_is_named_with_its_fix(tmp_path, monkeypatch, source, cause, wor
         "file:///absent/${SECRET}",
         "v4l2:///absent/${SECRET}",
         "${SECRET}",
+        "rtsp://me:hunter2/@127.0.0.1/main",
     ],
 )
 def test_no_error_quotes_a_password(monkeypatch, capfd, source):

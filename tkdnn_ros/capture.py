@@ -92,7 +92,7 @@ _EXPLANATIONS = {
 }
 """The cause and the fix, by the kind of a `GstError`."""
 _GENERAL_FIXES = {
-    "v4l2": "Check the camera's cable, and that its USB port has the bandwidth.",
+    "v4l2": "Check the camera's cable, and its USB port's bandwidth. `tkdnn doctor` lists the cameras.",
     "csi": "Check the camera's cable, and run: sudo systemctl restart nvargus-daemon",
     "rtsp": "Check the address and the path, and that the camera is on and can be reached.",
     "file": "Check that it is a whole video file.",
@@ -156,10 +156,10 @@ class CameraSource(FrameSource):
         if self._scheme in ("rtsp", "file") and (self._options.source_size or self._options.source_rate_hz):
             log.warning("%s cannot be asked for a source_size or a source_rate_hz, so they have no effect.", self.url)
         with self._explaining():
-            GstPipeline(*(_probe(self._place) if self._scheme == "v4l2" else self.recipe())).close()
+            GstPipeline(*(_probe(self._place) if self._scheme == "v4l2" else self._recipe())).close()
 
     def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
-        with self._explaining(), closing(GstPipeline(*self.recipe())) as pipeline:
+        with self._explaining(), closing(GstPipeline(*self._recipe())) as pipeline:
             pipeline.play(self._is_paced)
             reader = SampleReader(context.allocate)
             origin = str(self.url)
@@ -183,11 +183,12 @@ class CameraSource(FrameSource):
         heard_at = time.monotonic()
         while not self.interrupted.is_set():
             if sample := pipeline.pull(_POLL_S):
-                lost = gaps.before(sample) if pipeline.is_live else 0
-                while (pipeline.is_live or self._is_paced) and (newer := pipeline.pull()):
-                    sample.release()
-                    sample = newer
-                    lost += 1 + (gaps.before(sample) if pipeline.is_live else 0)
+                samples = [sample, *pipeline.pull_waiting()] if pipeline.is_live or self._is_paced else [sample]
+                missing = sum(map(gaps.before, samples)) if pipeline.is_live else 0  # a file's rate may vary
+                *older, sample = samples
+                for each in older:
+                    each.release()
+                lost = missing + len(older)
                 if lost:
                     self._on_lost(lost)
                 if index < 0:
@@ -206,7 +207,7 @@ class CameraSource(FrameSource):
             if time.monotonic() - heard_at > timeout_s:
                 raise self._error("stalled", f"no frame has come for {timeout_s:.0f} s")
 
-    def recipe(self) -> Recipe:
+    def _recipe(self) -> Recipe:
         """The pipeline for this source. A V4L2 camera is opened for that, to see what it offers."""
         kinds = (_JPEG,) if self._camera.compressed else (_RAW, _BAYER, _JPEG)
         caps = ";".join(kinds)
@@ -233,7 +234,7 @@ class CameraSource(FrameSource):
         decodebin = "decodebin expose-all-streams=false"
         if self._camera.compressed:
             return f'{decodebin} caps="{_JPEG}"'
-        if has_element("nvvidconv"):
+        if has_element("nvvidconv") and has_element("h264parse"):  # that decoder takes only a parsed stream
             return f'{decodebin} caps="{_RAW}(ANY)" ! {_FROM_JETSON_MEMORY}'
         return f'{decodebin} caps="{_RAW}(ANY);{_JPEG}"'
 

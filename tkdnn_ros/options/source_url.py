@@ -65,6 +65,10 @@ class SourceUrl:
         text = SourceUrl(_VARIABLE.sub(value_of, self.text)).text
         if not _FORM.fullmatch(text):
             raise TkdnnError(f"source cannot be what {self} stands for: give {FORMS}.")
+        if re.match(r"rtsps?://[^/]*/.*@", text, re.DOTALL):  # a wrong guess would send the password to another host
+            raise TkdnnError(
+                f"source {self} is ambiguous. Write a / in the password as %2F, and an @ in the path as %40."
+            )
         return text
 
     def scrubbed(self, message: str) -> str:

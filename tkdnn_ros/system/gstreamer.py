@@ -12,6 +12,7 @@ import weakref
 from collections.abc import Callable, Mapping
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
+from itertools import islice
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -270,11 +271,14 @@ class GstPipeline:
         self._set_sink_flag("sync", is_paced and not self.is_live)
         self._set_state(_STATE_PLAYING)
 
-    def pull(self, timeout_s: float = 0.0) -> "Sample | None":
+    def pull(self, timeout_s: float) -> "Sample | None":
         """The next frame, if one comes in time."""
-        calls = self._slow if timeout_s else self._gst
-        address = calls.app_sink_try_pull_sample(self._sink, round(timeout_s * 1e9))
-        return Sample(address, self._gst.element_get_base_time(self._sink)) if address else None
+        return self._sample(self._slow.app_sink_try_pull_sample(self._sink, round(timeout_s * 1e9)))
+
+    def pull_waiting(self) -> list["Sample"]:
+        """The frames that have come already."""
+        pulled = iter(lambda: self._sample(self._gst.app_sink_try_pull_sample(self._sink, 0)), None)
+        return list(islice(pulled, _QUEUED_FRAMES))
 
     @property
     def has_ended(self) -> bool:
@@ -296,6 +300,9 @@ class GstPipeline:
         self._slow.element_set_state(self._pipeline, _STATE_NULL)
         for each in filter(None, (self._source, self._sink, self._bus, self._pipeline)):
             self._slow.object_unref(each)
+
+    def _sample(self, address: int | None) -> "Sample | None":
+        return Sample(address, self._gst.element_get_base_time(self._sink)) if address else None
 
     def _set_sink_flag(self, name: str, value: bool) -> None:
         self._slow.util_set_object_arg(self._sink, name.encode(), b"true" if value else b"false")
