@@ -10,7 +10,7 @@ from tkdnn_ros.bags.results.provenance import Provenance
 from tkdnn_ros.bags.results.reader import ResultsReader
 from tkdnn_ros.errors import TkdnnError, printable
 from tkdnn_ros.options import PipelineOptions, declared, split_name
-from tkdnn_ros.system.params_file import read_known_parameters
+from tkdnn_ros.system.yaml_files import read_known_parameters
 from tkdnn_ros.tools.compare.comparison import Comparison, compare
 from tkdnn_ros.tools.compare.report import write_report
 from tkdnn_ros.tools.compare.tables import headline

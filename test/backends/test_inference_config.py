@@ -13,7 +13,7 @@ from tkdnn_ros import Detections, Detector, TkdnnError
 from tkdnn_ros.images.view import View
 from tkdnn_ros.perception.tiles import merge_tiles
 from tkdnn_ros.system.files import photographs_dir
-from tkdnn_ros.system.params_file import warn_of_unknown
+from tkdnn_ros.system.yaml_files import warn_of_unknown
 
 SQUARES = ("red", 1, 2), ("green", 6, 5), ("blue", 3, 0)
 PICTURE = toy.picture(*SQUARES)

@@ -18,7 +18,7 @@ from tkdnn_ros.pipeline.locator import Synchroniser
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.sources import InputFrame
-from tkdnn_ros.system.params_file import read_parameters
+from tkdnn_ros.system.yaml_files import read_parameters
 
 
 def result(camera, deadline):

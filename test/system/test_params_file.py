@@ -6,7 +6,7 @@ from support.data import REPOSITORY
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import PARAMETERS, NodeOptions, Options, PipelineOptions, declared, parse_options
 from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.system.params_file import read_parameters, warn_of_unknown
+from tkdnn_ros.system.yaml_files import read_parameters, warn_of_unknown
 
 SHIPPED = REPOSITORY / "config" / "detector.yaml"
 OPTIONS = PARAMETERS

@@ -13,8 +13,7 @@ from support.data import REPOSITORY
 from support.ros import NodeProcess
 from tkdnn_ros.errors import LimitError, TkdnnError
 from tkdnn_ros.system.files import replacing
-from tkdnn_ros.system.params_file import read_known_parameters
-from tkdnn_ros.system.yaml_files import parse_yaml
+from tkdnn_ros.system.yaml_files import parse_yaml, read_known_parameters
 
 ALIASES = "[&a0 [x,x,x,x]," + ",".join(f"&a{n} [*a{n - 1},*a{n - 1},*a{n - 1},*a{n - 1}]" for n in range(1, 30)) + "]"
 EXCESSES = {

@@ -11,7 +11,7 @@ from support.bags import decode_with_mcap
 from tkdnn_ros import Detector
 from tkdnn_ros.cli.main import main
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.system.params_file import read_parameters
+from tkdnn_ros.system.yaml_files import read_parameters
 from tkdnn_ros.tools.drive import START_NS, World, truth, write_drive
 
 CAMERAS = ("left", "right")

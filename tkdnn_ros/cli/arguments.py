@@ -79,7 +79,7 @@ def given_options(args: argparse.Namespace) -> dict[str, Any]:
 
 def given_parameters(args: argparse.Namespace) -> dict[str, Any]:
     """The parameters in `--params-file`, and over them what the user typed."""
-    from tkdnn_ros.system.params_file import read_known_parameters
+    from tkdnn_ros.system.yaml_files import read_known_parameters
 
     return (read_known_parameters(args.params_file, args.node) if args.params_file else {}) | given_options(args)
 

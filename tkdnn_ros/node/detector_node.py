@@ -29,8 +29,8 @@ from tkdnn_ros.node.rclpy_internals import available_transitions, fast_path_prob
 from tkdnn_ros.options.source_url import without_passwords
 from tkdnn_ros.pipeline.batch import Ids
 from tkdnn_ros.pipeline.outputs import When
-from tkdnn_ros.system.params_file import read_parameters
 from tkdnn_ros.system.processes import named_threads
+from tkdnn_ros.system.yaml_files import read_parameters
 
 log = logging.getLogger(__name__)
 

@@ -24,8 +24,7 @@ from tkdnn_ros.options import PARAMETERS, Option, format_value
 from tkdnn_ros.options.kinds import FLAG
 from tkdnn_ros.options.source_url import without_passwords
 from tkdnn_ros.system.files import share_dir
-from tkdnn_ros.system.params_file import as_parameter
-from tkdnn_ros.system.yaml_files import NodeLoader, read_yaml
+from tkdnn_ros.system.yaml_files import NodeLoader, as_parameter, read_yaml
 
 _PREFIX = "tkdnn."
 _RESPAWN_DELAY_S = 2.0

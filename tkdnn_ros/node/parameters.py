@@ -26,7 +26,7 @@ from tkdnn_ros.options import (
     split_name,
 )
 from tkdnn_ros.options.kinds import NAMES, SOURCE
-from tkdnn_ros.system.params_file import as_parameter, warn_of_unknown
+from tkdnn_ros.system.yaml_files import as_parameter, warn_of_unknown
 
 log = logging.getLogger(__name__)
 

@@ -47,8 +47,8 @@ from tkdnn_ros.playback.messages import PlaybackMessage
 from tkdnn_ros.playback.publisher import Player
 from tkdnn_ros.sources import SourceFrame
 from tkdnn_ros.system.files import share_dir
-from tkdnn_ros.system.params_file import as_parameter
 from tkdnn_ros.system.processes import child_process, exit_with_parent, keep_to_loopback
+from tkdnn_ros.system.yaml_files import as_parameter
 from tkdnn_ros.tools.drive import CART, COLOUR, DEPTH, LABELS, PEOPLE, START_NS, World, sensor_messages, write_model
 from tkdnn_ros.tools.replay_video import draw_notice, writing_video
 

@@ -27,9 +27,9 @@ from tkdnn_ros.options.kinds import NAMES
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.playback.messages import geometry_topics, playback_messages
 from tkdnn_ros.system.files import Staging, ros_package_dir
-from tkdnn_ros.system.params_file import read_parameters
 from tkdnn_ros.system.processes import interruptible
 from tkdnn_ros.system.terminal import guarded_output
+from tkdnn_ros.system.yaml_files import read_parameters
 
 if TYPE_CHECKING:
     from tkdnn_ros.playback.publisher import Player, SceneCounter

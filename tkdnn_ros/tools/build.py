@@ -14,7 +14,7 @@ from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.pipeline.warm_up import WarmUp
 from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
 from tkdnn_ros.system.jetson import is_jetson
-from tkdnn_ros.system.params_file import read_known_parameters
+from tkdnn_ros.system.yaml_files import read_known_parameters
 
 
 def resolve(given: Mapping[str, Any], params_file: Path | None, node_name: str) -> tuple[Model, Options]:
