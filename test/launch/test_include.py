@@ -124,7 +124,7 @@ def test_views_and_tracks_as_arguments(package, toy_model):
 
 
 def test_the_camera_pages_file_gives_the_same_boxes_in_the_node_and_in_replay(package, toy_model, tmp_path):
-    [text] = manual.blocks(DOCS / "cameras.md", "yaml")
+    text = manual.blocks(DOCS / "cameras.md", "yaml")[0]
     robot, labels = tmp_path / "robot.yaml", tmp_path / "street.names"
     robot.write_text(text)
     labels.write_text("person\ncar\ndog\n")
