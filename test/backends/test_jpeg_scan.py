@@ -18,6 +18,14 @@ def packed(*settings, image=IMAGE):
     return cv2.imencode(".jpg", image, settings)[1].tobytes()
 
 
+def libjpegs_complaint(data):
+    try:
+        simplejpeg.decode_jpeg(data)
+    except (ValueError, KeyError) as complaint:
+        return str(complaint)
+    return ""
+
+
 KINDS = {
     "420": packed(),
     "422": packed(_SAMPLING, 0x211111),
@@ -40,7 +48,7 @@ def test_a_whole_jpeg_passes_and_none_that_libjpeg_finds_damaged(name):
         start = random.integers(whole.index(b"\xff\xda") + 14, len(whole) - 60)
         data = whole[:start] + (whole[start + random.integers(1, 400) :] if turn % 2 else b"") + b"\xff\xd9"
         if is_whole(memoryview(data)):
-            simplejpeg.decode_jpeg(data)  # it raises at any warning
+            assert not libjpegs_complaint(data)
             passed += 1
     assert passed < 30  # a gap of a few bytes can leave the count of blocks as it was
 
@@ -52,4 +60,5 @@ def test_a_progressive_jpeg_or_a_damaged_header_is_left_to_libjpeg():
     for _ in range(200):
         data = np.frombuffer(KINDS["restarts"], np.uint8).copy()
         data[random.integers(2, 630, 2)] = random.integers(0, 256, 2)
-        assert is_whole(data.data) in (True, False)
+        if is_whole(data.data):
+            assert "premature" not in libjpegs_complaint(data)

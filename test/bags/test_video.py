@@ -2,7 +2,8 @@ import pytest
 
 from support import bags, toy
 from support.video import KEY_FRAME_PERIOD, video_entries
-from tkdnn_ros.bags.reader import WHOLE, Window
+from tkdnn_ros.bags.reader import WHOLE, Bag, Window
+from tkdnn_ros.bags.video import image_messages
 from tkdnn_ros.tools.replay import Job, replay
 
 
@@ -41,3 +42,12 @@ def test_what_was_recorded_before_the_first_key_frame_is_counted(stamps_of, code
 
 def test_a_stretch_that_starts_between_key_frames_is_whole(stamps_of):
     assert stamps_of(video_entries("isaac", "h264", 20), Window(0.3, 1)) == (list(range(3, 13)), 0)
+
+
+def test_frames_of_video_keep_their_places_among_the_other_messages(tmp_path):
+    entries = [*video_entries("isaac", "h264", 20, b_frames=2), *bags.toy_drive(range(20), [bags.REAR])]
+    with Bag(bags.write_bag(tmp_path / "drive", sorted(entries, key=lambda entry: entry[1]))) as bag:
+        recorded = [message.topic for message in bag.messages(bag.topics)]
+        messages = list(image_messages(bag, bag.topics))
+    assert [message.topic for message in messages] == recorded
+    assert [message.decode().header.sec for message in messages if message.video_frame] == list(range(20))

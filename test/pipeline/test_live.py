@@ -13,11 +13,14 @@ import pytest
 
 from support import toy
 from support.processes import wait_for
+from support.video import video_entries
 from tkdnn_ros import Detector, Frame
-from tkdnn_ros.messages.cameras import Camera
+from tkdnn_ros.images.bitstream import PacketKind
+from tkdnn_ros.messages.cameras import Camera, CompressedImage
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.pipeline import live
 from tkdnn_ros.pipeline.locator import Synchroniser
+from tkdnn_ros.pipeline.outputs import When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.pipeline.stats import CameraStats
@@ -129,3 +132,45 @@ def test_a_waiting_result_holds_its_pixels_only_for_an_annotated_image(toy_model
         assert not failures
         assert (pixels() is not None) == is_watched
     assert subjects[0].size == size
+
+
+def test_a_decoder_that_falls_behind_skips_to_a_key_frame_with_its_parameter_sets():
+    queue = live.DecodeQueue()
+    frames = [InputFrame(CAMERA, Header.at(number), None) for number in range(1000)]
+    assert sum(queue.offer(frame, PacketKind(True, False)) for frame in frames[:998]) > 900
+    assert "keep up" in queue.take().loss
+    queue.offer(frames[998], PacketKind(False, False))
+    queue.offer(frames[999], PacketKind(True, True))
+    assert [queue.take().frame for _ in range(2)] == frames[998:]
+
+
+@pytest.mark.parametrize(
+    ("parameters", "drop", "kept"),
+    [({"max_rate_hz": 0.25}, "dropped_rate", 5), ({"max_frame_age_ms": 6500.0}, "dropped_age", 6)],
+)
+def test_frames_that_a_limit_drops_do_not_spoil_a_video(toy_model, parameters, drop, kept):
+    results = []
+    failures = []
+
+    def send(topics, subject):
+        if topics and topics[0].output.when is When.FIRST:
+            results.append(subject)
+
+    source = QueueSource()
+    stats = CameraStats(0)
+    with Detector(toy_model, backend="cpu") as detector, ThreadPoolExecutor(1) as gpu_thread:
+        pipeline = Pipeline(detector, Settings(parameters).resolve(detector.model, detector.options, [CAMERA]))
+        sink = SimpleNamespace(is_wanted=lambda _: False, send=send)
+        runner = live.LiveRunner(pipeline, [source], {"front": stats}, sink, lambda: 120 * 10**9)
+        runner.start(gpu_thread, failures.append)
+        try:
+            for number, (_, _, message) in enumerate(video_entries("isaac", "h264", 20)):
+                header = Header(100 + number, 0, "front")
+                source.queue.put(InputFrame(CAMERA, header, CompressedImage(header, "h264", message.data.data), number))
+                wait_for(lambda number=number: failures or stats["processed"] + stats[drop] > number)
+        finally:
+            runner.stop()
+    assert not failures and len(results) == pytest.approx(kept, abs=1)
+    for each in results:
+        number = each.frame.header.sec - 100
+        assert each.detections.xyxy.tolist() == [toy.box(number % 8, number // 8)]
