@@ -78,12 +78,14 @@ def test_a_lost_packet_costs_the_frames_up_to_a_key_frame_and_spoils_none(name, 
         (8, 1),
         (9, 1),
         (14, 4),
+        (14, 5),
+        (21, 6),
         (3, KEY_FRAME_PERIOD),
         (18, KEY_FRAME_PERIOD),
         (11, 16),
     ]:
-        if count >= KEY_FRAME_PERIOD and "bframes=0" not in (STREAMS[name][1] or "bframes=0"):
-            continue  # only steady stamps give away the loss of a whole group
+        if (start, count) == (3, KEY_FRAME_PERIOD) and "bframes=0" not in (STREAMS[name][1] or "bframes=0"):
+            continue  # until two key frames have come, only steady stamps give away the loss of a whole group
         good = good_frames(name, packets[:start] + packets[start + count :], way)
         assert {number for number, _ in packets[:start]} | set(range(42, COUNT)) <= set(good), (start, count)
 
@@ -113,6 +115,12 @@ def test_parameter_sets_may_come_once_and_by_themselves(way):
     parts = [(number, *data.rpartition(b"\0\0\1")) for number, data in packets]
     bare = [(number, start + rest) for number, _, start, rest in parts]
     assert good_frames("h264", [(-1, parts[0][1]), *bare[:3], *bare[4:]], way) == [0, 1, 2, *range(8, COUNT)]
+
+
+@pytest.mark.parametrize("name", ["h264 with B-frames", "vp9"])
+def test_a_packet_that_comes_twice_spoils_no_frame(name):
+    packets = stream(name)[1]
+    assert good_frames(name, packets[:10] + packets[9:], {})[-32:] == list(range(16, COUNT))
 
 
 def test_frames_that_a_camera_skips_before_encoding_are_no_loss():

@@ -5,6 +5,7 @@ FFmpeg notices a lost reference in H.265, but in H.264 it silently takes another
 
 import re
 import statistics
+import zlib
 from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
@@ -29,9 +30,11 @@ _HEVC_LEADING = (8, 9)
 _HEVC_KEYS = range(16, 24)
 _END_OF_SEQUENCE = {"h264": b"\x0a", "hevc": b"\x48\1"}
 
+_INTRA = 2
 _PROFILES_WITH_CHROMA_FORMAT = (44, 83, 86, 100, 110, 118, 122, 128, 134, 135, 138, 139, 244)
 _INTERVALS_REMEMBERED = 15
 _LEAST_KEY_PERIOD = 5
+_MOST_SKIPPED = 3
 
 
 @lru_cache(maxsize=64)  # each compressed message asks
@@ -91,6 +94,7 @@ class PacketInspector:
         self._codec = codec
         self._numbering = _FrameNumbering()
         self._stamps = _StampGaps()
+        self._last_fingerprint = (0, 0)
         self._length_bytes = 0
         if extradata.startswith(b"\1") and codec in _TITLES:  # an avcC or hvcC record
             at = 4 if codec == "h264" else 21
@@ -109,7 +113,10 @@ class PacketInspector:
         # The other codecs' frames have no numbers that we read, so any gap may be a loss.
         cycle = {"h264": self._numbering.cycle, "hevc": 256}.get(self._codec, 1)
         hides_loss = self._stamps.hides_loss(stamp_ns, kind.is_key, cycle)
-        return kind, (skips or hides_loss) and not kind.is_key
+        fingerprint = (stamp_ns, zlib.crc32(data))
+        is_repeated = stamp_ns > 0 and fingerprint == self._last_fingerprint  # it would be applied twice
+        self._last_fingerprint = fingerprint
+        return kind, (skips or hides_loss or is_repeated) and not kind.is_key
 
     def end_of_sequence(self) -> bytes:
         """A packet of H.264 or H.265 that holds no frame, and that FFmpeg takes with no error."""
@@ -159,6 +166,7 @@ class _Bits:
 class _Sps(NamedTuple):
     plane_bits: int
     number_bits: int
+    has_fields: bool
 
 
 class _FrameNumbering:
@@ -168,6 +176,7 @@ class _FrameNumbering:
         self._sps: dict[int, _Sps] = {}
         self._sps_of_pps: dict[int, int] = {}
         self._last_reference: int | None = None
+        self._was_intra = False
         self.cycle = 16
         """After how many frames the numbers repeat."""
 
@@ -202,21 +211,41 @@ class _FrameNumbering:
                 for number in range(12 if is_444 else 8):
                     if bits.fixed(1):
                         bits.skip_scaling_list(16 if number < 6 else 64)
-        self._sps[sps_id] = _Sps(2 * has_planes, bits.golomb() + 4)
+        number_bits = bits.golomb() + 4
+        order_type = bits.golomb()
+        if order_type == 0:
+            bits.golomb()
+        elif order_type == 1:
+            bits.fixed(1)
+            bits.golomb()
+            bits.golomb()
+            for _ in range(bits.golomb()):
+                bits.golomb()
+        bits.golomb()  # the most references
+        bits.fixed(1)  # whether numbers may be skipped, which many cameras allow and never do
+        bits.golomb()  # the width
+        bits.golomb()  # and the height
+        self._sps[sps_id] = _Sps(2 * has_planes, number_bits, has_fields=not bits.fixed(1))
 
     def _slice_skips(self, bits: _Bits, is_reference: bool) -> bool:
-        bits.golomb()  # its first macroblock
-        bits.golomb()  # its type
+        is_first_slice = bits.golomb() == 0
+        is_intra = bits.golomb() % 5 == _INTRA
         sps = self._sps[self._sps_of_pps[bits.golomb()]]
         bits.fixed(sps.plane_bits)
         number = bits.fixed(sps.number_bits)
         self.cycle = 1 << sps.number_bits
         step = 1 if self._last_reference is None else (number - self._last_reference) % self.cycle
+        is_field = sps.has_fields and bool(bits.fixed(1))
+        # An intra frame may reset the numbers, as a key frame does. A small step is more likely a loss.
+        starts_anew = self._was_intra and number == 1 and step > _MOST_SKIPPED
         if is_reference:
             self._last_reference = number
+            self._was_intra = is_intra
         elif step:
             self._last_reference = (number - 1) % self.cycle
-        return step > 1  # the slices and fields of one frame share its number
+        if step == 0:  # the slices and fields of one frame share its number
+            return is_first_slice and not is_field
+        return step > 1 and not starts_anew
 
 
 class _StampGaps:
@@ -230,21 +259,26 @@ class _StampGaps:
         self._intervals_ns: deque[int] = deque(maxlen=_INTERVALS_REMEMBERED)
         self._since_key = 0
         self._key_period = 0
-        self._has_key = False
+        self._key_period_ns = 0
+        self._key_ns = 0
 
     def hides_loss(self, stamp_ns: int, is_key: bool, cycle: int) -> bool:
-        """Whether the frames that fit into the gap before this one would have left its number as it is."""
+        """Whether a key frame is missing, or the frames that fit into a gap would have left its number as it is."""
         missed = self._missed(stamp_ns)
         self._since_key += 1
         position = self._since_key
         if is_key:
-            if self._has_key:
+            if self._key_ns:
                 self._key_period = position + missed
-            self._has_key = True
+                self._key_period_ns = stamp_ns - self._key_ns
+            self._key_ns = stamp_ns
             self._since_key = 0
             return False
         if not self._key_period:  # so the gap may be one whole period
             return missed > 0 and (missed % cycle == 0 or missed >= max(position, _LEAST_KEY_PERIOD))
+        periods = (stamp_ns - self._key_ns) / self._key_period_ns if self._key_period_ns > 0 else 0
+        if periods > 1 and round(periods * self._key_period) > position + _MOST_SKIPPED:
+            return True
         return missed > 0 and ((position + missed) % self._key_period - position) % cycle == 0
 
     def _missed(self, stamp_ns: int) -> int:
@@ -254,7 +288,7 @@ class _StampGaps:
             return 0
         intervals = self._intervals_ns
         # The stamps of a stream with B-frames go back and forth.
-        is_steady = len(intervals) > 1 and min(intervals) > 0
+        is_steady = bool(intervals) and min(intervals) > 0
         missed = round((stamp_ns - last_ns) / statistics.median(intervals)) - 1 if is_steady else 0
         intervals.append(stamp_ns - last_ns)
         return max(missed, 0)

@@ -175,6 +175,11 @@ class VideoDecoder(Generic[T]):
             shown.group.is_shown = True
             shown.group.problem = ""
             self._give_up(before=shown.group.key_number or shown.number)
+        if self._codec == "hevc" and not self._context.has_b_frames:  # FFmpeg skips a bad frame with no error
+            for skipped in self._waiting.values():
+                if skipped.number < shown.number:
+                    skipped.note_damage()
+            self._give_up(before=shown.number)
         if image.is_corrupt:
             shown.note_damage()
         shown.image = image
