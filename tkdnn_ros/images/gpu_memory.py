@@ -43,7 +43,7 @@ class _Block:
             call("cuMemFree_v2", address)
 
 
-class DevicePool:
+class ImagePool:
     """Lends memory on a GPU, and uses it again once nothing refers to it. Any thread may use it."""
 
     def __init__(self, device: int) -> None:

@@ -20,7 +20,7 @@ from av.codec.hwaccel import HWAccel
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import BT601, DEPTH_ENCODINGS, MAX_SIDE, DeviceFrame, Frame, Pixels, YuvMatrix, check_size
 from tkdnn_ros.images.bitstream import CODECS, LOST, PacketInspector, codec_title, video_codec
-from tkdnn_ros.images.gpu_memory import DevicePool, keep_context, sleep_until_done
+from tkdnn_ros.images.gpu_memory import ImagePool, keep_context, sleep_until_done
 from tkdnn_ros.system.cuda_driver import DeviceArray, call, primary_context
 
 log = logging.getLogger(__name__)
@@ -92,9 +92,9 @@ class VideoDecoder(Generic[T]):
         self._codec = codec = video_codec(image_format)
         self._is_live = is_live
         self._is_file = context is not None
-        self._pool: DevicePool | None = None
+        self._pool: ImagePool | None = None
         if device is not None and (context := _gpu_context(codec, device)):
-            self._pool = DevicePool(device)
+            self._pool = ImagePool(device)
         self._context: Any = context or av.CodecContext.create("libdav1d" if codec == "av1" else codec, "r")
         self._context.options = {"max_pixels": str(MAX_SIDE**2), "max_frame_delay": "1"}
         self._threads = 1
@@ -227,7 +227,7 @@ class VideoDecoder(Generic[T]):
             return Frame(_interleaved(image), width, height, encoding, matrix=matrix)
         return _bgr_frame(image)
 
-    def _gathered(self, image: Any, pool: DevicePool) -> DeviceArray:
+    def _gathered(self, image: Any, pool: ImagePool) -> DeviceArray:
         """The planes of an image on the GPU, copied so that the chroma follows the luma with no gap."""
         planes = image.planes[: 1 if _encoding_in_luma(self.image_format) else 2]
         step = planes[0].line_size

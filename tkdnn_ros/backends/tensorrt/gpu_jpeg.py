@@ -18,7 +18,7 @@ import numpy as np
 from tkdnn_ros.errors import GpuError
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.compressed import decode_jpeg_frame, size_if_tidy
-from tkdnn_ros.images.gpu_memory import DevicePool, keep_context, sleep_until_done
+from tkdnn_ros.images.gpu_memory import ImagePool, keep_context, sleep_until_done
 from tkdnn_ros.system.cuda_driver import DeviceArray, call, create, cuda_major, primary_context, widened
 
 _MAJORS = (13, 12)
@@ -159,7 +159,7 @@ class GpuJpeg:
 
         warm_up()
         self._is_whole = is_whole
-        self._pool = DevicePool(device)
+        self._pool = ImagePool(device)
         self._decoders: LifoQueue[_Decoder | None] = LifoQueue()
         self.has_hardware = use_hardware and has_jpeg_hardware(device)
         with primary_context(device), _Parts() as parts:
