@@ -86,7 +86,7 @@ class ReidGallery:
         if not memory_s >= 0:
             raise TkdnnError(f"memory_s is {memory_s}. Give a number of seconds from 0.")
         self.memory_s = memory_s
-        self.class_ids = None if class_ids is None else frozenset(class_ids)
+        self._class_ids = None if class_ids is None else frozenset(class_ids)
         self.cameras = itertools.count()
         self.lock = threading.Lock()
         self.identities: list[Identity] = []
@@ -108,6 +108,10 @@ class ReidGallery:
         self._has_trackers = True
         return self.ids
 
+    def knows_class(self, class_id: int) -> bool:
+        """Whether the embeddings can tell the things of a class apart."""
+        return self._class_ids is None or class_id in self._class_ids
+
     def normalised(self, embeddings: ArrayLike) -> list[Embedding | None]:
         """Each row with the length 1, or None if it has no direction."""
         rows = np.asarray(embeddings, np.float32)
@@ -127,12 +131,15 @@ class ReidGallery:
         """How unlike two embeddings are: 0 for the same, and about 1 for two strangers, whatever the model."""
         return (1 - float(first.dot(second))) / self._stranger_distance
 
-    def nearest(self, embedding: Embedding, limit: float) -> list[tuple[Identity, float]]:
-        """The identities whose templates are within a `distance` of an embedding, with theirs."""
+    def nearest(self, embedding: Embedding, limit: float) -> Iterator[tuple[Identity, float]]:
+        """The identities whose templates are within a `distance` of an embedding, with theirs, the nearest first."""
         # Not with BLAS, whose threads would spin on the host's other cores.
         cosines = np.einsum("ij,j->i", self._templates[: len(self.identities)], embedding)
-        rows = (cosines > 1 - limit * self._stranger_distance).nonzero()[0].tolist()
-        return [(self.identities[row], (1 - cosines.item(row)) / self._stranger_distance) for row in rows]
+        for row in cosines.argsort()[::-1].tolist():
+            distance = (1 - cosines.item(row)) / self._stranger_distance
+            if distance > limit:
+                break
+            yield self.identities[row], distance
 
     def note_strangers(self, embedding: Embedding, others: list[Identity]) -> None:
         """Learns how much people differ, from someone and the others who are in the same image."""

@@ -33,7 +33,9 @@ def pairwise_iou(first: NDArray[np.float32], second: NDArray[np.float32]) -> NDA
     margin = np.array([-1e-3, -1e-3, 1e-3, 1e-3])
     a = (first + margin)[:, None]
     b = (second + margin)[None]
-    overlap = (np.minimum(a[..., 2:], b[..., 2:]) - np.maximum(a[..., :2], b[..., :2])).clip(0).prod(-1)
+    width = (np.minimum(a[..., 2], b[..., 2]) - np.maximum(a[..., 0], b[..., 0])).clip(0)
+    height = (np.minimum(a[..., 3], b[..., 3]) - np.maximum(a[..., 1], b[..., 1])).clip(0)
+    overlap = width * height
     areas = (a[..., 2:] - a[..., :2]).prod(-1) + (b[..., 2:] - b[..., :2]).prod(-1)
     return overlap / (areas - overlap)
 
@@ -54,7 +56,10 @@ def match_boxes(reference: Detections, candidate: Detections, min_iou: float = 0
     names_a = np.array([coco_spelling(name) for name in reference.class_name], dtype=object)
     names_b = np.array([coco_spelling(name) for name in candidate.class_name], dtype=object)
     iou = overlaps(reference, candidate)
-    rows, columns = np.nonzero((names_a[:, None] == names_b[None]) & (iou >= min_iou))
+    rows, columns = np.nonzero(iou >= min_iou)
+    is_same_class = names_a[rows] == names_b[columns]
+    rows = rows[is_same_class]
+    columns = columns[is_same_class]
     missed = set(range(len(reference)))
     extra = set(range(len(candidate)))
     pairs = []

@@ -22,39 +22,70 @@ from tkdnn_ros.perception.appearance import (
     MeanEmbedding,
     ReidGallery,
 )
-from tkdnn_ros.perception.compiled import compiled
-from tkdnn_ros.perception.track_boxes import HEIGHT, Floats, Indices, Records, X, Y, area, iou, overlap
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.track_boxes import (
+    HEIGHT,
+    WIDTH,
+    Floats,
+    Indices,
+    Record,
+    Records,
+    X,
+    Y,
+    area,
+    iou,
+    overlap,
+    stands_behind,
+)
 from tkdnn_ros.perception.track_filter import UNCONFIRMED
 
-# Distances, as `ReidGallery.distance` gives them. These and the rest were fitted to `benchmarks/tracking.py`.
+# Distances, as `ReidGallery.distance` gives them. The constants were fitted to `benchmarks/tracking.py --reid`.
 _SAME = 0.37
 """Within this it is the same person, wherever they were last seen."""
-_UNLIKE = 0.7
-"""Beyond this it is another person, whatever motion says."""
 _SURPRISE = 0.5
 """An embedding this far from its track's recent ones is a cause for doubt."""
+_UNLIKE = 0.7
+"""Beyond this it is another person, whatever motion says."""
 _MARGIN = 0.08
 """By how much the best identity must beat the next."""
-_NEIGHBOUR_PRIOR = 0.18
 _OWN_PRIOR = 0.26
+_NEIGHBOUR_PRIOR = 0.18
+"""How much motion adds to `_SAME`, for a track's own identity and for one that it may have been confused with."""
 
-# Weights. A crop weighs its box's score, times the square of the share that is not hidden.
+# Weights of embeddings. One weighs its box's score, times the square of the share that is not hidden.
+_LEAST_WEIGHT = 0.1
 _HALF_SURE_WEIGHT = 0.2
+_TOUCHING_WEIGHT = 0.3
+"""What is left of a track's recent embeddings when it touches another."""
 _VERDICT_WEIGHT = 1.2
 _RECENT_WEIGHT = 3.0
-_TOUCHING_WEIGHT = 0.3
 _YOUNG_WEIGHT = 4.0
+"""An identity with a lighter template may yet prove to be an older one."""
 _TEMPLATE_WEIGHT = 15.0
-_LEAST_WEIGHT = 0.1
 
 _URGENT_S = 0.1
 _RENEWAL_S = 0.6
+"""The time between a track's embeddings, until its recent ones have their full weight, and from then on."""
+_BLINK_S = 0.3
+"""A track that was lost for longer than this is in doubt."""
 _GAP_S = 1.0
-"""A track that comes back after this long shows no id until it has been recognised, for at most as long again."""
+"""One that was lost for longer than this shows no id until it has been embedded, or as long again has passed."""
 _TOUCHING_IOU = 0.3
 _MOST_HIDDEN = 0.4
 _WANDERING = 0.7
 """How many box heights a second a lost person may stray."""
+_CANDIDATES = 4
+
+
+class TrackedFrame(NamedTuple):
+    """What motion has made of a frame."""
+
+    clock: float
+    has_jumped: bool
+    """Whether its stamp may prove a stray. Nothing is learnt from such a frame, and nothing forgotten."""
+    tracks: Records
+    boxes: Records
+    xyxy: NDArray[np.float32]
 
 
 @dataclass(eq=False, slots=True)
@@ -97,8 +128,10 @@ class _Crop(NamedTuple):
 class _Move(NamedTuple):
     """A track's taking another identity, whose holder in this camera gets `exchange` instead."""
 
-    gain: float
     distance: float
+    worth: float
+    gain: float
+    """The worth, less what the holder loses."""
     identity: Identity
     exchange: Identity | None
 
@@ -114,43 +147,90 @@ class Reidentifier:
         self._now = math.nan
         self._serials = itertools.count(1)
         self._tidied_at = -math.inf
+        self._frame: TrackedFrame | None = None
+        """One whose ids are out, and which has yet to be observed."""
+        self._request: EmbeddingRequest | None = None
 
-    def identify(
-        self,
-        now: float,
-        has_jumped: bool,
-        tracks: Records,
-        boxes: Records,
-        xyxy: NDArray[np.float32],
-        track_id: Indices,
-        embeddings: ArrayLike | None,
-    ) -> EmbeddingRequest | None:
-        """Replaces the `track_id` of a frame's boxes. Without `embeddings`, it asks for those that are due.
-
-        If the stamp `has_jumped`, it learns and forgets nothing.
-        """
-        serials = tracks["serial"]
+    def identify(self, frame: TrackedFrame, track_id: Indices, embeddings: ArrayLike | None) -> None:
+        """Replaces the `track_id` of a frame's boxes. As those wait for this, the rest is left to `request`."""
+        self.request()
+        serials = frame.tracks["serial"]
         for index in (serials == 0).nonzero()[0].tolist():
             serials[index] = next(self._serials)
-        table = _describe(tracks, boxes, _TOUCHING_IOU, _MOST_HIDDEN).tolist()
         with self._gallery.lock:
-            self._now = now
-            visible, crops = self._observe(table)
-            if has_jumped:
-                crops = []
-            elif abs(now - self._tidied_at) > _URGENT_S:
-                self._tidy(serials.tolist())
-            if embeddings is not None:
+            self._request = None
+            if embeddings is None:
+                self._frame = frame
+            else:
                 rows = self._gallery.normalised(embeddings)
-                self._learn([(crop, rows[crop.row]) for crop in crops])
-            motion_ids = track_id.tolist()
-            for row, track in visible.items():
-                if motion_ids[row] != UNCONFIRMED:
-                    track_id[row] = self._id_of(track, motion_ids[row])
-        if embeddings is not None or not crops:
-            return None
-        crops = sorted(crops, reverse=True)[:CROPS_A_FRAME]
-        return EmbeddingRequest(xyxy[[crop.row for crop in crops]], partial(self._receive, crops))
+                self._learn([(crop, rows[crop.row]) for crop in self._observe(frame)])
+            ids = track_id.tolist()
+            of_tracks = list(zip(serials.tolist(), frame.tracks["gap_s"].tolist(), strict=True))
+            for row, index in enumerate(frame.boxes["track"].tolist()):
+                if ids[row] != UNCONFIRMED:
+                    ids[row] = self._id_of(*of_tracks[index], ids[row], frame.clock)
+            track_id[:] = ids
+
+    def request(self) -> EmbeddingRequest | None:
+        """The request for the last frame's most urgent boxes, if any is due."""
+        with self._gallery.lock:
+            if frame := self._frame:
+                self._frame = None
+                if crops := sorted(self._observe(frame), reverse=True)[:CROPS_A_FRAME]:
+                    xyxy = frame.xyxy[[crop.row for crop in crops]]
+                    self._request = EmbeddingRequest(xyxy, partial(self._receive, crops))
+            return self._request
+
+    def _id_of(self, serial: int, gap_s: float, motion_id: int, now: float) -> int:
+        """The id that a confirmed track shows. One that is nobody known becomes a new identity."""
+        track = self._tracks.get(serial)
+        if track is None:
+            return motion_id
+        is_just_back = gap_s > _GAP_S and track.seen_at != now
+        if is_just_back or now < track.withheld_until:
+            return UNCONFIRMED
+        identity = track.identity
+        if identity is None:
+            number = next(self._gallery.ids) if track.has_had_id else motion_id
+            identity = Identity(number, track.class_id, now, MeanEmbedding(_TEMPLATE_WEIGHT))
+            identity.see(self._camera, now)
+            self._hold(track, identity)
+            track.is_in_doubt = False
+            if track.recent.weight:
+                self._teach(identity, track.recent.vector, track.recent.weight)
+        track.has_had_id = True
+        return identity.id
+
+    def _observe(self, frame: TrackedFrame) -> list[_Crop]:
+        """Notes where the tracks are and what puts them in doubt. Returns the boxes that are due to be embedded."""
+        now = self._now = frame.clock
+        crops = []
+        for row, described in enumerate(_describe(frame.tracks, frame.boxes).tolist()):
+            serial, class_id, gap_s, is_touching, weight, x, y, height = described
+            track = self._tracks.get(int(serial))
+            if track is None:
+                if not (serial and self._gallery.knows_class(int(class_id))):
+                    continue
+                track = self._tracks[int(serial)] = _Track(int(class_id))
+            if gap_s > _GAP_S:
+                track.withheld_until = now + _GAP_S
+                track.doubt(0.0)
+            elif is_touching or gap_s > _BLINK_S:
+                track.doubt(_TOUCHING_WEIGHT)
+            if track.identity and now >= track.withheld_until:
+                track.identity.see(self._camera, now)
+            track.seen_at = now
+            track.place = (x, y)
+            track.height = height
+            interval_s = _URGENT_S if track.recent.weight < _RECENT_WEIGHT else _RENEWAL_S
+            urgency = abs(now - track.embedded_at) / interval_s
+            if urgency >= 1 and weight > _LEAST_WEIGHT:
+                crops.append(_Crop(urgency, row, weight, track))
+        if frame.has_jumped:
+            return []
+        if abs(now - self._tidied_at) > _URGENT_S:
+            self._tidy(frame.tracks["serial"].tolist())
+        return crops
 
     def _tidy(self, serials: list[int]) -> None:
         """Drops all tracks but these, and the identities of this camera whose time is up."""
@@ -162,48 +242,6 @@ class Reidentifier:
         for identity in list(self._gallery.identities):
             if self._camera in identity.last_seen and not self._is_remembered(identity):
                 self._gallery.forget(identity)
-
-    def _observe(self, table: list[list[float]]) -> tuple[dict[int, _Track], list[_Crop]]:
-        """The track of each box, and the boxes that are due to be embedded."""
-        now = self._now
-        class_ids = self._gallery.class_ids
-        visible = {}
-        crops = []
-        for row, (serial, class_id, gap_s, is_touching, weight, x, y, height) in enumerate(table):
-            track = self._tracks.get(int(serial))
-            if track is None:
-                if not serial or (class_ids is not None and class_id not in class_ids):
-                    continue
-                track = self._tracks[int(serial)] = _Track(int(class_id))
-            if gap_s > _GAP_S and track.has_had_id:
-                track.withheld_until = now + _GAP_S
-                track.doubt(0.0)
-            elif is_touching:
-                track.doubt(_TOUCHING_WEIGHT)
-            track.seen_at = now
-            track.place = (x, y)
-            track.height = height
-            visible[row] = track
-            urgency = abs(now - track.embedded_at) / (_URGENT_S if track.recent.weight < _RECENT_WEIGHT else _RENEWAL_S)
-            if urgency >= 1 and weight > _LEAST_WEIGHT:
-                crops.append(_Crop(urgency, row, weight, track))
-        return visible, crops
-
-    def _id_of(self, track: _Track, motion_id: int) -> int:
-        """The id that a confirmed track shows. One that is nobody known becomes a new identity."""
-        if self._now < track.withheld_until:
-            return UNCONFIRMED
-        identity = track.identity
-        if identity is None:
-            number = next(self._gallery.ids) if track.has_had_id else motion_id
-            identity = Identity(number, track.class_id, self._now, MeanEmbedding(_TEMPLATE_WEIGHT))
-            self._hold(track, identity)
-            track.is_in_doubt = False
-            if track.recent.weight:
-                self._teach(identity, track.recent.vector, track.recent.weight)
-        track.has_had_id = True
-        identity.see(self._camera, self._now)
-        return identity.id
 
     def _receive(self, crops: list[_Crop], embeddings: ArrayLike) -> None:
         with self._gallery.lock:
@@ -228,82 +266,105 @@ class Reidentifier:
             self._judge(crop.track, embedding, crop.weight)
 
     def _judge(self, track: _Track, embedding: Embedding, weight: float) -> None:
-        """Gives a track another identity, or takes its own away, or confirms that."""
+        """Gives a track another identity, or takes its own away, or confirms that and teaches it the embedding."""
         own = track.identity
-        distances = {
-            identity: distance
-            for identity, distance in self._gallery.nearest(track.recent.vector, _UNLIKE)
-            if identity is not own and identity.class_id == track.class_id and self._is_remembered(identity)
-        }
-        if self._change_identity(track, distances) or own is None:
-            track.withheld_until = -math.inf
+        is_withheld = self._now < track.withheld_until
+        track.withheld_until = -math.inf
+        if own is None:
+            self._change_identity(track, self._candidates(track))
             return
-        own_distance = self._distance(track, own)
+        distance = self._distance(track, own)
+        is_young = own.template.weight < _YOUNG_WEIGHT
+        is_plain = distance < _SAME and not (track.is_in_doubt or is_young)
+        others = {} if is_plain else self._candidates(track)
+        if self._change_identity(track, others):
+            return
         has_verdict = track.recent.weight >= _VERDICT_WEIGHT
-        if track.is_in_doubt and own_distance > _UNLIKE:
+        is_unlike = track.is_in_doubt and distance > _UNLIKE
+        # A young template may show only the part that first came into view, so it gives way to an unbroken track.
+        if is_unlike and (is_withheld or not is_young):
             if has_verdict:
                 self._hold(track, None)
-                track.withheld_until = -math.inf
+            else:
+                track.withheld_until = self._now + _GAP_S
             return
-        track.withheld_until = -math.inf
-        is_nearest = own_distance + _MARGIN / 2 < min(distances.values(), default=math.inf)
-        if has_verdict and is_nearest:
+        is_confirmed = is_unlike or all(distance + _MARGIN / 2 < other for other in others.values())
+        if is_confirmed and has_verdict:
             track.is_in_doubt = False
-            if own.template.weight > _YOUNG_WEIGHT:
+            if not is_young:
                 track.neighbours.clear()
-        if not own.template.weight or (not track.is_in_doubt and (is_nearest or own.template.weight < 2)):
+        if not own.template.weight or (not track.is_in_doubt and (is_confirmed or is_young)):
             self._teach(own, embedding, weight)
 
-    def _change_identity(self, track: _Track, distances: dict[Identity, float]) -> bool:
-        """Gives a track the identity that is clearly best for it, if that is not its own."""
-        limit = _SAME + _NEIGHBOUR_PRIOR + _MARGIN
-        moves = [self._move(track, identity, distance) for identity, distance in distances.items() if distance < limit]
-        if not moves:
-            return False
-        best = max(moves, key=lambda move: move.gain)
-        rivals = [move for move in moves if move is not best and move.identity.overlaps(best.identity)]
-        if any(move.gain > best.gain - _MARGIN for move in rivals):
-            return False
-        if best.identity not in track.neighbours and any(move.distance < best.distance + _MARGIN for move in rivals):
+    def _candidates(self, track: _Track) -> dict[Identity, float]:
+        """The few other identities that a track is most like, with their distances."""
+        candidates = (
+            (identity, distance)
+            for identity, distance in self._gallery.nearest(track.recent.vector, _UNLIKE)
+            if identity is not track.identity and identity.class_id == track.class_id and self._is_remembered(identity)
+        )
+        return dict(itertools.islice(candidates, _CANDIDATES))
+
+    def _change_identity(self, track: _Track, others: dict[Identity, float]) -> bool:
+        """Gives a track the one of some identities, at these distances, that is clearly better than its own, if any."""
+        move = self._clear_move(track, others)
+        if move is None:
             return False
         own = track.identity
-        is_duplicate = (
-            own is not None and own.template.weight < _YOUNG_WEIGHT and own.may_continue(best.identity, self._camera)
-        )
-        if best.gain <= (0 if is_duplicate else self._worth(track, own)) or not self._worth(track, best.identity):
+        # A young identity is made of the track's own embeddings, so their likeness says nothing.
+        is_duplicate = own and own.template.weight < _YOUNG_WEIGHT and own.may_continue(move.identity, self._camera)
+        if move.gain <= (0.0 if is_duplicate else self._worth(track, own)):
             return False
-        holder = self._holders.get(best.identity)
         self._hold(track, None)
-        if holder:
-            self._hold(holder, None if is_duplicate else best.exchange)
-            holder.is_in_doubt = True
-        self._hold(track, best.identity)
+        if holder := self._holders.get(move.identity):
+            self._hold(holder, None if is_duplicate else move.exchange)
+            holder.doubt(_RECENT_WEIGHT if holder.seen_at == self._now else 0.0)
+        self._hold(track, move.identity)
         track.is_in_doubt = True
         if own and is_duplicate:
             self._gallery.forget(own)
         return True
 
+    def _clear_move(self, track: _Track, others: dict[Identity, float]) -> _Move | None:
+        """The best move to one of some identities, unless a track could as well be someone else, or nobody known."""
+        moves = [self._move(track, identity, distance) for identity, distance in others.items()]
+        best = max((move for move in moves if move.worth), key=lambda move: move.gain, default=None)
+        if best is None:
+            return None
+        for rival in moves:
+            if rival is best or not rival.identity.overlaps(best.identity):
+                continue
+            if rival.worth and rival.gain > best.gain - _MARGIN:
+                return None
+            # Even a look-alike who is accounted for shows that looks alone prove little.
+            if best.identity not in track.neighbours and rival.distance < best.distance + _MARGIN:
+                return None
+        return best
+
     def _move(self, track: _Track, identity: Identity, distance: float) -> _Move:
         """What it would gain, for a track and the present holder together, to give it an identity."""
-        gain = self._worth(track, identity)
+        worth = gain = self._worth(track, identity)
         exchange = None
         if holder := self._holders.get(identity):
             if track.identity in holder.neighbours or (identity in track.neighbours and holder.seen_at != self._now):
                 exchange = track.identity
             gain += self._worth(holder, exchange) - self._worth(holder, identity)
-        return _Move(gain, distance, identity, exchange)
+        return _Move(distance, worth, gain, identity, exchange)
 
     def _worth(self, track: _Track, identity: Identity | None) -> float:
-        """How much more speaks for a track in view being an identity than being someone new, or 0."""
-        if identity is None or track.seen_at != self._now:
+        """How much more speaks for a track being an identity than being someone new, or 0."""
+        is_own = identity is track.identity
+        if identity is None:
             return 0.0
-        prior = 0.0
-        if identity is track.identity:
-            prior = _OWN_PRIOR
-        elif identity in track.neighbours:
-            prior = _NEIGHBOUR_PRIOR
+        if track.seen_at != self._now:  # the claim of a lost track fades
+            return _OWN_PRIOR * max(1 - abs(self._now - track.seen_at) / _GAP_S, 0.0) if is_own else 0.0
         sureness = track.recent.weight / (track.recent.weight + _HALF_SURE_WEIGHT) if identity.template.weight else 0.0
-        return max(prior + sureness * (_SAME - self._distance(track, identity)), 0.0)
+        likeness = _SAME - self._distance(track, identity)
+        if is_own:
+            return max(_OWN_PRIOR + sureness * likeness, 0.0)
+        if identity in track.neighbours:
+            likeness += _NEIGHBOUR_PRIOR
+        return max(sureness * likeness, 0.0)
 
     def _distance(self, track: _Track, identity: Identity) -> float:
         if not (track.recent.weight and identity.template.weight):
@@ -330,7 +391,7 @@ class Reidentifier:
 
 
 @compiled
-def _describe(tracks: Records, boxes: Records, touch: float, most: float) -> Floats:
+def _describe(tracks: Records, boxes: Records) -> Floats:
     """For each box: its track's serial or 0, its class, gap, whether it touches another, weight, x, y and height."""
     table = np.zeros((len(boxes), 8))
     for row in range(len(boxes)):
@@ -339,27 +400,40 @@ def _describe(tracks: Records, boxes: Records, touch: float, most: float) -> Flo
             continue
         track = tracks[box["track"]]
         value = box["value"]
-        is_touching = False
-        for index in range(len(tracks)):
-            other = tracks[index]
-            if index != box["track"] and other["id"] != UNCONFIRMED and other["class_id"] == box["class_id"]:
-                is_touching = is_touching or iou(other["value"], value) > touch
-        hidden = 0.0
-        for at in range(len(boxes)):
-            front = boxes[at]["value"]
-            if (
-                at != row
-                and boxes[at]["track"] >= 0
-                and boxes[at]["class_id"] == box["class_id"]
-                and front[Y] + front[HEIGHT] / 2 > value[Y] + 0.45 * value[HEIGHT]
-            ):
-                hidden = max(hidden, overlap(value, front) / area(value))
+        hidden = _hidden_share(boxes, row)
         table[row, 0] = track["serial"]
         table[row, 1] = box["class_id"]
         table[row, 2] = track["gap_s"]
-        table[row, 3] = is_touching
-        table[row, 4] = box["score"] * (1 - hidden) ** 2 if hidden < most else 0.0
+        table[row, 3] = _is_touching(tracks, box)
+        table[row, 4] = box["score"] * (1 - hidden) ** 2 if hidden < _MOST_HIDDEN else 0.0
         table[row, 5] = value[X]
         table[row, 6] = value[Y]
         table[row, 7] = value[HEIGHT]
     return table
+
+
+@compiled_helper
+def _is_touching(tracks: Records, box: Record) -> bool:
+    """Whether a box lies on another confirmed track of its class, be that in view or lost."""
+    for index in range(len(tracks)):
+        other = tracks[index]
+        if abs(other["value"][X] - box["value"][X]) > box["value"][WIDTH] or index == box["track"]:
+            continue
+        is_rival = other["id"] != UNCONFIRMED and other["class_id"] == box["class_id"]
+        if is_rival and iou(other["value"], box["value"]) > _TOUCHING_IOU:
+            return True
+    return False
+
+
+@compiled_helper
+def _hidden_share(boxes: Records, row: int) -> float:
+    """The most that another tracked box of its class covers of a box, without clearly standing behind it."""
+    value = boxes[row]["value"]
+    covered = 0.0
+    for other_row in range(len(boxes)):
+        other = boxes[other_row]
+        if other_row == row or other["track"] < 0 or other["class_id"] != boxes[row]["class_id"]:
+            continue
+        if not stands_behind(other["value"], value):
+            covered = max(covered, overlap(value, other["value"]))
+    return covered / area(value)

@@ -115,12 +115,15 @@ def find_cover(boxes: Records, from_left: Indices) -> None:
 @compiled_helper
 def _cover(value: Floats, better: Floats) -> float:
     """The share of a box that lies on a better one, unless it shows something smaller that stands in front."""
-    foot = value[Y] + value[HEIGHT] / 2
-    better_foot = better[Y] + better[HEIGHT] / 2
-    is_in_front = foot > better_foot - 0.05 * better[HEIGHT]
-    if is_in_front and value[HEIGHT] < 0.6 * better[HEIGHT]:
+    if not stands_behind(value, better) and value[HEIGHT] < 0.6 * better[HEIGHT]:
         return 0.0
     return overlap(value, better) / area(value)
+
+
+@compiled_helper
+def stands_behind(value: Floats, other: Floats) -> bool:
+    """Whether a box's foot is clearly higher in the image than another's."""
+    return bool(value[Y] + value[HEIGHT] / 2 <= other[Y] + other[HEIGHT] / 2 - 0.05 * other[HEIGHT])
 
 
 @compiled_helper

@@ -21,14 +21,14 @@ _SCORE_GAIN = 0.2
 
 # Confirmation.
 _SURE_SCORE = 0.75
-"""Two sightings with this score confirm a track. Fainter ones count for much less, down to `_LEAST_EVIDENCE`."""
+"""Two detections with this score confirm a track. Fainter ones count for much less, down to `_LEAST_EVIDENCE`."""
 _LEAST_EVIDENCE = 0.15
 _STEADY_S = 0.39
-_STEADY_SIGHTINGS = 3
-"""A track of any score is confirmed once it is `_STEADY_S` old, and has this many sightings."""
+_STEADY_DETECTIONS = 3
+"""A track of any score is confirmed once it is `_STEADY_S` old, and has this many detections."""
 _CLEAR_COVER = 0.36
-"""A box that is covered more than this is no sighting, but counts `_COVERED_SIGHTING`."""
-_COVERED_SIGHTING = -0.3
+"""A box that is covered more than this is no detection, but counts `_COVERED_DETECTION`."""
+_COVERED_DETECTION = -0.3
 _UNCONFIRMED_LIFETIME_S = 0.15
 UNCONFIRMED = -1
 NEEDS_ID = -2
@@ -43,7 +43,7 @@ TRACK = np.dtype(
         ("rate_variance", "f8", 4),
         ("score", "f8"),
         ("evidence", "f8"),
-        ("sightings", "f8"),
+        ("detections", "f8"),
         ("age_s", "f8"),
         ("unseen_s", "f8"),
         ("gap_s", "f8"),  # for how long it had been missed before its last box
@@ -73,7 +73,7 @@ def start_track(track: Record, box: Record) -> None:
         track["covariance"][axis] = 0.0
         track["rate_variance"][axis] = FIRST_SPEED[axis] ** 2
     track["score"] = box["score"]
-    track["evidence"] = track["sightings"] = track["age_s"] = 0.0
+    track["evidence"] = track["detections"] = track["age_s"] = 0.0
     track["id"] = UNCONFIRMED
     track["misses"] = track["serial"] = 0
     track["follows_travel"] = False
@@ -125,7 +125,7 @@ def correct(track: Record, box: Record) -> None:
 
 
 @compiled_helper
-def count_sighting(track: Record, box: Record) -> None:
+def count_detection(track: Record, box: Record) -> None:
     """Notes that a track has been seen, and confirms it if its boxes have been sure enough, or steady enough."""
     track["class_id"] = box["class_id"]
     track["score"] += _SCORE_GAIN * (box["score"] - track["score"])
@@ -133,13 +133,13 @@ def count_sighting(track: Record, box: Record) -> None:
     track["unseen_s"] = 0.0
     track["misses"] = 0
     if box["cover"] < _CLEAR_COVER or track["age_s"] == 0:
-        track["sightings"] += 1.0 if box["is_strong"] else 0.5
+        track["detections"] += 1.0 if box["is_strong"] else 0.5
     else:
-        track["sightings"] += _COVERED_SIGHTING
+        track["detections"] += _COVERED_DETECTION
     if track["id"] == UNCONFIRMED and box["is_strong"]:
         evidence = min(max(0.5 * (box["score"] / _SURE_SCORE) ** 4, _LEAST_EVIDENCE), 0.9)
         track["evidence"] += evidence * (1 - box["cover"] * (1 - box["score"]))
-        is_steady = track["age_s"] >= _STEADY_S and track["sightings"] >= _STEADY_SIGHTINGS
+        is_steady = track["age_s"] >= _STEADY_S and track["detections"] >= _STEADY_DETECTIONS
         if track["evidence"] >= 1 or is_steady:
             track["id"] = NEEDS_ID
 
@@ -149,6 +149,6 @@ def is_alive(track: Record, lifetime_s: float) -> bool:
     """Whether a track still waits for a box. An unconfirmed one may miss a frame, but not most frames."""
     if track["id"] == UNCONFIRMED:
         is_lost = track["misses"] > 1 and track["unseen_s"] > _UNCONFIRMED_LIFETIME_S
-        if is_lost or track["sightings"] <= 0:
+        if is_lost or track["detections"] <= 0:
             return False
     return bool(track["unseen_s"] <= lifetime_s)

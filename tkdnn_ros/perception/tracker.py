@@ -28,7 +28,7 @@ from tkdnn_ros.perception.camera_motion import (
     travel_shows,
 )
 from tkdnn_ros.perception.compiled import compiled
-from tkdnn_ros.perception.reidentifier import Reidentifier
+from tkdnn_ros.perception.reidentifier import Reidentifier, TrackedFrame
 from tkdnn_ros.perception.track_boxes import (
     BOX,
     HEIGHT,
@@ -46,7 +46,7 @@ from tkdnn_ros.perception.track_filter import (
     TRACK,
     UNCONFIRMED,
     correct,
-    count_sighting,
+    count_detection,
     is_alive,
     predict,
     start_track,
@@ -135,7 +135,6 @@ class Tracker:
         self._state = _State(math.nan, 0.0, (), np.empty(0, TRACK), view)
         self._previous = self._state
         self._reidentifier = Reidentifier(gallery) if gallery else None
-        self._request: EmbeddingRequest | None = None
 
     def update(
         self,
@@ -193,11 +192,9 @@ class Tracker:
 
         tracks = tracks[:count]
         if self._reidentifier:
-            # A frame whose stamp jumps may be taken back, and must not give away the identities of the frame before.
-            has_jumped = bool(len(self._previous.tracks)) and not 0 <= state.clock - self._previous.clock <= lifetime_s
-            self._request = self._reidentifier.identify(
-                state.clock, has_jumped, tracks, boxes, xyxy, track_id, embeddings
-            )
+            has_jumped = state.stamp < self._previous.stamp or state.stamp > self._previous.stamp + lifetime_s
+            frame = TrackedFrame(state.clock, has_jumped, tracks, boxes, xyxy)
+            self._reidentifier.identify(frame, track_id, embeddings)
         if count > MAX_TRACKS:
             tracks = tracks[tracks["unseen_s"].argsort(kind="stable")[:MAX_TRACKS]]
         self._state = _State(state.stamp, state.clock, state.steps, tracks, view)
@@ -216,7 +213,7 @@ class Tracker:
             if request := tracker.embedding_request():
                 request.answer(reid.embed(image, request.xyxy))
         """
-        return self._request
+        return self._reidentifier.request() if self._reidentifier else None
 
     def stamp_before(self, stamp: float) -> float | None:
         """The stamp of the frame from which the `warp` for `stamp` must start: the last one that was no stray."""
@@ -245,7 +242,9 @@ class Tracker:
 
 def warm_up() -> None:
     """Compiles the tracker, or loads it from the cache, so that no frame waits for that."""
-    Tracker(gallery=ReidGallery()).update(Detections.none(), 0.0)
+    tracker = Tracker(gallery=ReidGallery())
+    tracker.update(Detections.none(), 0.0)
+    tracker.embedding_request()
 
 
 def _homography(warp: NDArray[np.floating] | None) -> Floats:
@@ -279,7 +278,7 @@ def _advance(
                 track["follows_travel"] = False
                 count += 1
                 tracks[count] = track
-                track["sightings"] = 0.5  # so that it ends with its first miss
+                track["detections"] = 0.5  # so that it ends with its first miss
                 track = tracks[count]
                 track["serial"] = 0
             track["follows_travel"] = True
@@ -310,19 +309,19 @@ def _match(tracks: Records, count: int, view: Floats, boxes: Records, from_left:
         row = chosen[index]
         if row < 0:
             track["misses"] += 1
-            track["sightings"] -= 0.5
+            track["detections"] -= 0.5
             continue
         claim(boxes, row, choices[index])
         correct(track, boxes[row])
         if track["follows_travel"] and is_cut(boxes[row]["value"], view[1]):
             stop_following_travel(track)
-        count_sighting(track, boxes[row])
+        count_detection(track, boxes[row])
         boxes[row]["track"] = index
         track_id[row] = track["id"]
     for row in range(len(boxes)):
         if boxes[row]["is_new"]:
             start_track(tracks[count], boxes[row])
-            count_sighting(tracks[count], boxes[row])
+            count_detection(tracks[count], boxes[row])
             boxes[row]["track"] = count
             count += 1
     return count

@@ -96,6 +96,11 @@ class Tracking(Stage):
         for result in batch.results:
             self._track(result)
 
+    def after_boxes(self, batch: Batch) -> None:
+        newest = {result.frame.camera.name: result for result in batch.results}
+        for name, result in newest.items():
+            result.embedding_request = self._trackers[name].embedding_request()
+
     def _track(self, result: FrameResult) -> None:
         """Replaces the result's boxes, which include weak ones, with the tracked ones."""
         tracker = self._trackers[result.frame.camera.name]
@@ -103,7 +108,6 @@ class Tracking(Stage):
         warp, travel = self._motion(result, tracker.stamp_before(stamp))
         tracker.threshold = result.config.inference.thresholds[result.detections.class_id]
         result.detections = tracker.update(result.detections, stamp, warp, travel)
-        result.embedding_request = tracker.embedding_request()
 
     def _motion(self, result: FrameResult, stamp_before: float | None) -> tuple[Floats | None, Travel | None]:
         """How the camera has turned and travelled since the frame at `stamp_before`, as far as the geometry tells."""
