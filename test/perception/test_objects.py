@@ -169,7 +169,6 @@ def test_a_person_on_a_chair_gives_both(kind):
 
 @some_of(
     3,
-    faults={"depth-fewer": "a far leg of the chair is an object of its own for one frame"},
     kind=KINDS,
     order={"same": [0, 1], "reordered": [1, 0], "fewer": [0]},
 )

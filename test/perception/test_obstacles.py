@@ -174,15 +174,48 @@ def test_what_sinks_out_of_view_or_comes_too_near_is_kept(where, thing):
         assert len(step.points_on(within=0.15)) >= 4, step.time
 
 
+def too_near(then=(0, 0), since=math.inf):
+    """A person who walks up to the robot, has no box within 0.6 m, and later goes on at a velocity."""
+
+    def person(time):
+        gone = np.multiply(then, max(time - since, 0))
+        x = max(2.5 - time, 0.35) + gone[0]
+        return Person(x, gone[1], name="person" if math.hypot(x, gone[1]) > 0.6 else None, walked_m=2.5 - x)
+
+    return person
+
+
+def assert_is_in_the_way(steps):
+    for step in steps:
+        points = step.scene.obstacles
+        is_before = (points[:, 0] > 0) & (points[:, 0] < step.bodies[0].x + 0.3)
+        assert ((abs(points[:, 1]) < 0.3) & is_before).sum() >= 4, step.time
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_person_who_comes_too_near_for_the_model_and_the_sensor_is_kept(kind):
-    def person(time):
-        x = max(2.5 - time, 0.35)
-        return Person(x, 0, name="person" if x > 0.6 else None, walked_m=2.5 - x)
+    assert_is_in_the_way(Rig(kind, rate_hz=5).run(6, [too_near(), WALL]))
 
-    for step in Rig(kind, rate_hz=5).run(6, [person, WALL]):
-        points = step.scene.obstacles
-        assert ((abs(points[:, 1]) < 0.3) & (points[:, 0] < step.bodies[0].x + 0.3)).sum() >= 4, step.time
+
+def test_one_camera_keeps_who_is_too_near_through_a_long_wait_a_stall_and_passers_by():
+    rig = Rig("ground", rate_hz=5)
+    rig.boxes_hidden_bodies = True
+    bodies = [too_near(), moving(Person(5, -6), (0, 1), start=18)]
+    assert_is_in_the_way(rig.run(30, bodies))
+    rig.frames += 100
+    assert_is_in_the_way(rig.run(2, bodies))
+
+
+@pytest.mark.parametrize("how", ["walks back", "walks back and aside", "the robot backs off"])
+def test_one_camera_lets_go_of_who_was_too_near(how):
+    rig = Rig("ground", rate_hz=5)
+    person = too_near((1, 0) if how == "walks back" else (0.6, 0.6), since=15)
+    rig.run(15, [person])
+    if how == "the robot backs off":
+        scene = rig.run(5, [], lambda time: pose_of((0.5 * (15 - time), 0, 0)))[-1].scene
+    else:
+        scene = rig.run(5, [person])[-1].scene
+    assert not (np.hypot(*scene.obstacles[:, :2].T) < 1.5).any()
 
 
 @some_of(2, kind=KINDS, behind={"open": [], "wall": [WALL]})

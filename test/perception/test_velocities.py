@@ -56,7 +56,6 @@ WAYS = {"crossing": (0, 1.2), "approaching": (-1.2, 0), "receding": (1.2, 0), "s
         ("lidar64", 20, "driving", 10),
         ("lidar64", 30, "turning", 10),
     ],
-    faults={"strolling-lidar64-30-turning-10": "the motion is noticed one frame late"},
 )
 def test_a_walker_gets_the_true_velocity(way, setup):
     kind, x, robot, rate_hz = setup
@@ -80,7 +79,6 @@ def test_a_walker_is_followed_from_a_car(way):
     3,
     setup=[("depth", 3), ("lidar16", 8), ("lidar64", 20), ("ground", 4)],
     way=["crossing", "receding"],
-    faults={"ground-4-receding": "a second after the stop, 0.4 m/s are left"},
 )
 def test_a_walker_who_starts_and_stops_is_noticed_within_a_second(way, setup):
     kind, x = setup
@@ -107,7 +105,6 @@ def test_each_of_a_group_gets_its_velocity_and_keeps_its_id(way, setup):
     setup=[("depth", 3), ("lidar16", 7), ("lidar64", 15)],
     gap=[-1.0, -0.55, 0.55],
     still={"person": Person(0, 0), "chair": Chair(0, 0), "post": Body(0, 0, (0.3, 0.3, 1.2))},
-    faults={"depth-3-0.55-post": "the box takes the readings of the post before it, and the post takes the walker's"},
 )
 def test_a_walker_lends_no_speed_and_no_id_to_what_is_passed(gap, still, setup):
     kind, x = setup
@@ -121,11 +118,24 @@ def test_a_walker_lends_no_speed_and_no_id_to_what_is_passed(gap, still, setup):
 
 
 @some_of(
+    3,
+    setup=[("depth", 3), ("lidar16", 7), ("lidar64", 15)],
+    screen={"cart": cuboid(0, 0, (0.4, 1.2, 1.1)), "pillar": Body(0, 0, (0.25, 0.25, 2.5))},
+)
+def test_a_walkers_box_does_not_take_the_readings_of_what_hides_it(screen, setup):
+    kind, x = setup
+    rig = Rig(kind)
+    rig.boxes_hidden_bodies = True
+    steps = rig.run(2.6, [walker_through(x + 0.8, 0, (0, 1.0), at=1.4), screen.at(x, 0)])
+    assert len({step.of("id", within=0.3) for step in steps[5:]}) == 1
+    assert_follows(steps, (0, 1.0), tolerance=0.3, within=0.3)
+
+
+@some_of(
     5,
     setup=[("depth", "standing", 30), ("depth", "turning", 10), ("lidar16", "driving", 10)],
     velocity=[(0, 0.3), (-0.3, 0), (0.3, 0), (0, -1.0), (0.7, 0.7)],
     thing={"chair": Chair(0, 0, heading=0.4), "cart": CART},
-    faults={"depth-turning-10-0--1.0-cart": "the velocity is off by 0.27 m/s in some frames"},
 )
 def test_a_pushed_thing_gets_its_true_velocity(thing, velocity, setup):
     kind, robot, rate_hz = setup
@@ -170,7 +180,6 @@ def test_nothing_moves_in_a_still_room(kind, setup):
 @some_of(
     1,
     kind=["lidar16", "lidar64", "ground"],
-    faults={"lidar16": "the box of a hidden car takes the readings of the car before it for 0.5 s"},
 )
 def test_parked_cars_and_waiting_people_stand_still_and_keep_their_ids(kind):
     street = [CAR.at(10 + 5.5 * number, -3) for number in range(5)] + [Person(14 + 6 * n, 3.5) for n in range(3)]

@@ -5,11 +5,11 @@ from itertools import product
 import pytest
 
 
-def some_of(share, faults=None, **axes):
+def some_of(share, **axes):
     """Parametrises a test by all combinations, of which one in `share` is in the default run, and the rest are `slow`.
 
     An axis is a list of values, or a dictionary of them by name. The default ones lie on diagonals, so that each value
-    of each axis takes part where there are enough. `faults` says, by id, what the product still gets wrong in a case.
+    of each axis takes part where there are enough.
     """
     named = [each if isinstance(each, dict) else {_name(value): value for value in each} for each in axes.values()]
     cases = []
@@ -18,8 +18,6 @@ def some_of(share, faults=None, **axes):
         names, values = zip(*items, strict=True)
         name = "-".join(names)
         marks = [pytest.mark.slow] if sum(places) % share else []
-        if faults and name in faults:
-            marks.append(pytest.mark.xfail(reason=faults[name], raises=AssertionError))
         cases.append(pytest.param(*values, id=name, marks=marks))
     return pytest.mark.parametrize(tuple(axes), cases)
 

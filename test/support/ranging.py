@@ -21,7 +21,7 @@ def locate(xyxy, sizes, camera, scan=None, ground=_ORIGIN, view=None, masks=None
     geometry = FrameGeometry(camera.model, camera.pose, ground, scan)
     region = ImageRegion(view or (0, 0, *camera.size))
     sizes = np.array(sizes, float).reshape(-1, 3)
-    found = measure(boxes, sizes, np.full(count, np.nan), view_frame(geometry, region, HeightBand(0.1, 2.0, 0.0)))
+    found = measure(boxes, sizes, np.full((count, 3), np.nan), view_frame(geometry, region, HeightBand(0.1, 2.0, 0.0)))
     return found.bodies[:count].view(np.recarray)
 
 

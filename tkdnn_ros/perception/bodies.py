@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.compiled import compiled_helper
 from tkdnn_ros.perception.footprints import (
     CLOSE_M,
     LARGEST_UNKNOWN_M,
@@ -16,7 +16,9 @@ from tkdnn_ros.perception.footprints import (
     fit_body,
     fit_unknown,
     line_of_sight,
+    spread_out,
 )
+from tkdnn_ros.perception.frame_view import Clusters, ScanInGround
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 
 _STRIPS = 64  # the readings are sorted into columns of the image, so that a box reads only its own
@@ -24,11 +26,17 @@ _VOTERS = 48
 _MEAN_WEIGHT = (8 / 15) ** 2  # over a whole box
 # What is left for a reading that a much larger body has taken, as a table takes a chair's, or a person a bag's.
 _CLAIMED_WEIGHT = 0.5
+_HEAD_SHARE = 0.17  # of a box, at its top, in which a sensor may miss the body
+_SHORT_WEIGHT = 0.25  # for a cluster that ends far below that
 _HIDDEN_SHARE = 0.5  # of a box, which shows readings that are not its body's
 _ODD_SIZE = 0.1  # the likelihood that is left for a body far from its class's size
+_LIKELIEST = 1 + _ODD_SIZE
+_LEAP = 0.03  # and for one that has leapt towards the sensor
+_MOST_LEAD = 2.5  # standard deviations, by which a part of a body may be nearer than its track expects
 _LEAST_SCORE = 0.03  # a few readings are enough where the class's size expects them, and a third of the box elsewhere
 _WHOLE_CLUSTER = 0.75
 _SAME_BOX_IOU = 0.8
+_TOUCHING_IOU = 0.1
 _SINKING_M = 0.09  # how far under the transforms' ground a foot may seem to be: metres, and radians more
 _SINKING_TILT = 0.045
 _DEEP_M = 0.8  # a deeper body may show parts behind a gap
@@ -39,6 +47,10 @@ _SIDE_GAP_M = 0.1
 _SIDE_GAP_ANGLE = 0.05
 
 
+_TALLY = np.dtype([("readings", "i4"), ("top", "f4")])
+"""What one box shows of a cluster: how many readings, and the row of the highest."""
+
+
 class MaskPixels(NamedTuple):
     """The masks of a frame's boxes, end to end."""
 
@@ -47,98 +59,150 @@ class MaskPixels(NamedTuple):
     """For each box: where its pixels start, and their left, top, width and height. The width is 0 for no mask."""
 
 
-@compiled
-def measure_boxes(
-    frustums: Records,
-    order: Indices,
-    seen: ViewPoints,
-    masks: MaskPixels,
-    cells: Records,
-    eye: Floats,
-    sample_area_px: float,
-    noise_m: float,
-    noise_per_m2: float,
-    bodies: Records,
-) -> None:
-    """Measures the body of each box that the sensor shows, and marks its cells. The nearest box must come first.
+class _Votes(NamedTuple):
+    """Some of the readings in one box. Each opens a window of range in its cluster."""
 
-    A body's `heading` is that of an earlier frame, or NaN. `sample_area_px` is 0 where the density is not known.
+    readings: Indices
+    clusters: Indices
+    ranges: NDArray[np.float32]
+    weights: NDArray[np.float32]
+    ends: NDArray[np.float32]
+    shares: NDArray[np.float32]
+    """Where each one's window ends, and the weight of the votes in it."""
+
+
+@compiled_helper
+def measure_boxes(frustums: Records, masks: MaskPixels, scan: ScanInGround, eye: Floats, bodies: Records) -> None:
+    """Measures the body of each box that the sensor shows, and marks its cells. Nearer boxes choose first.
+
+    A body's `heading` is that of an earlier frame, or NaN.
     """
+    seen = scan.points
+    cells = scan.clusters.cells
+    order = _nearest_first(frustums)
     sorted_points, starts, strip_px = _sort_into_strips(seen.columns)
     claims = np.zeros(len(seen.points), np.float32)  # the length of the body that has taken each reading
     inside = np.empty(len(seen.points), np.int32)
-    clusters = 0
-    for cell in cells:
-        clusters = max(clusters, cell.cluster + 1)
-    sizes = np.zeros(clusters)
-    for cell in cells:
-        sizes[cell.cluster] += cell.readings
-    for turn in range(len(order)):
-        row = order[turn]
+    tallies = np.empty(len(scan.clusters.sizes), _TALLY)
+    votes = _Votes(
+        np.empty(_VOTERS, np.int32),
+        np.empty(_VOTERS, np.int32),
+        np.empty(_VOTERS, np.float32),
+        np.empty(_VOTERS, np.float32),
+        np.empty(_VOTERS, np.float32),
+        np.empty(_VOTERS, np.float32),
+    )
+    for turn, row in enumerate(order):
         frustum = frustums[row]
         body = bodies[row]
         if not math.isfinite(frustum.opening[0] + frustum.opening[1]):
             continue
-        for earlier in order[:turn]:
-            if bodies[earlier].is_measured and _iou(frustum.box, frustums[earlier].box) > _SAME_BOX_IOU:
-                bodies[row] = bodies[earlier]  # one body under two classes
-                body.same_as = earlier
-                break
-        if body.is_measured:
-            continue
         first = starts[min(max(int(frustum.box[0] / strip_px), 0), _STRIPS - 1)]
         last = starts[min(max(int(frustum.box[2] / strip_px), 0), _STRIPS - 1) + 1]
-        count = _gather(frustum, sorted_points[first:last], seen, masks.pixels, masks.places[row], inside)
+        near = sorted_points[first:last]
+        count = _gather(frustum, near, seen, masks.pixels, masks.places[row], inside)
+        twin, is_alone = _compare_boxes(frustum, frustums, order, bodies)
+        if twin >= 0:  # one body under two classes
+            bodies[row] = bodies[twin]
+            body.same_as = twin
+            continue
+        if count < 2:
+            continue
         has_mask = masks.places[row, 3] > 0
         expected = float(count)
-        if sample_area_px > 0 and not has_mask:
+        if scan.sample_area_px > 0 and not has_mask:
             area = (frustum.box[2] - frustum.box[0]) * (frustum.box[3] - frustum.box[1])
-            expected = max(area / sample_area_px, expected)
+            expected = max(area / scan.sample_area_px, expected)
         body.is_partial = count > max(_HIDDEN_SHARE * expected, 3)
-        is_alone = True
-        for other in frustums:
-            is_alone &= not 0.1 < _iou(frustum.box, other.box) <= _SAME_BOX_IOU
-        count, doubt_m = _keep_body(
-            frustum,
-            inside[:count],
-            expected,
-            has_mask,
-            is_alone,
-            sizes.copy(),
-            seen,
-            cells,
-            claims,
-            eye,
-            noise_m,
-            noise_per_m2,
-        )
-        if count == 0 or _is_of_nearer_box(frustums, order[: turn + 1], bodies, seen.points[inside[0]], eye):
+        _tally(inside[:count], seen, cells, tallies)
+        _cast_votes(frustum, inside[:count], count / expected, has_mask, seen, cells, tallies, claims, eye, votes)
+        best, doubt_m = _elect(frustum, votes, min(count, _VOTERS), has_mask, eye[2], scan.noise_m, scan.noise_per_m2)
+        if best < 0:
             continue
-        own = inside[:count]
-        fit_body(frustum, own, seen, eye, doubt_m, noise_per_m2, body)
+        noise = scan.noise_m + scan.noise_per_m2 * votes.ranges[best] ** 2
+        # A depth image smears the edge of a body far behind it.
+        may_be_whole = is_alone and scan.noise_per_m2 == 0
+        own = inside[
+            : _keep_body(
+                frustum,
+                inside[:count],
+                votes,
+                best,
+                noise,
+                has_mask,
+                may_be_whole,
+                seen,
+                scan.clusters,
+                tallies,
+                claims,
+                eye,
+            )
+        ]
+        if len(own) == 0 or _is_of_nearer_box(frustums, order[: turn + 1], bodies, own, seen.points, eye):
+            continue
+        fit_body(frustum, own, seen, eye, math.hypot(noise, doubt_m), scan.noise_per_m2, body)
         length = max(body.size[0], body.size[1]) if math.isnan(frustum.class_size[0]) else frustum.class_size[0]
         for index in own:
             claims[index] = length
             if seen.cell_of[index] >= 0:
                 cells[seen.cell_of[index]].body = row
         if length > LONG_M:  # its far parts must not pass for the next car in the row
-            _claim_footprint(body, sorted_points[first:last], seen.points, length, claims)
+            _claim_footprint(body, near, seen.points, length, claims)
+
+
+@compiled_helper
+def _nearest_first(frustums: Records) -> Indices:
+    """The boxes in the order of their ranges, as their tracks or else their sizes tell. Those with none come last."""
+    order = np.empty(len(frustums), np.int32)
+    distances = np.empty(len(frustums))
+    for row, frustum in enumerate(frustums):
+        distance = frustum.distance
+        if not math.isnan(frustum.expected_near) and not frustum.away[2]:
+            distance = frustum.expected_near * (1 + _depth_share(frustum) / 2)
+        distance = np.inf if math.isnan(distance) else distance
+        place = row
+        while place > 0 and distances[place - 1] > distance:
+            distances[place] = distances[place - 1]
+            order[place] = order[place - 1]
+            place -= 1
+        distances[place] = distance
+        order[place] = row
+    return order
+
+
+@compiled_helper
+def _compare_boxes(frustum: Any, frustums: Records, order: Indices, bodies: Records) -> tuple[int, bool]:
+    """The row of a measured box that shows the same body as one, or -1, and whether no other box overlaps it."""
+    is_alone = True
+    for row in order:
+        other = frustums[row].box
+        if (other[0] < frustum.box[2]) & (frustum.box[0] < other[2]):
+            overlap = _iou(frustum.box, other)
+            apart = abs(frustums[row].expected_near - frustum.expected_near)
+            if overlap > _SAME_BOX_IOU and bodies[row].is_measured and not apart > _MOST_LEAD * frustum.expected_spread:
+                return int(row), False
+            is_alone &= not _TOUCHING_IOU < overlap <= _SAME_BOX_IOU
+    return -1, is_alone
 
 
 @compiled_helper
 def _is_of_nearer_box(
-    frustums: Records, rows: Indices, bodies: Records, point: NDArray[np.float32], eye: Floats
+    frustums: Records, rows: Indices, bodies: Records, own: Indices, points: Points, eye: Floats
 ) -> bool:
-    """Whether a reading of the last of some boxes suits an earlier one better, whose own were too few to measure it."""
+    """Whether the readings of the last of some boxes suit an earlier one better, which was left without readings."""
     frustum = frustums[rows[-1]]
     length = frustum.class_size[0]
-    distance = math.hypot(point[0] - eye[0], point[1] - eye[1]) + length / 4
+    if not length > LONG_M:
+        return False
+    distance = np.inf
+    for index in own:
+        distance = min(distance, _range_of(frustum, points, index, eye) + length / 4)
     is_theirs = False
     for row in rows[:-1]:
         other = frustums[row]
-        is_rival = length > LONG_M and other.class_size[0] == length and not bodies[row].is_measured
-        if is_rival and _iou(frustum.box, other.box) > 0.1:
-            is_theirs |= abs(distance - other.distance) < abs(distance - frustum.distance) / 2
+        is_rival = other.class_size[0] == length and not bodies[row].is_measured
+        if is_rival and _iou(frustum.box, other.box) > _TOUCHING_IOU:
+            is_theirs |= abs(distance - other.distance) < abs(distance - frustum.distance)
     return is_theirs
 
 
@@ -209,115 +273,212 @@ def _gather(
 
 
 @compiled_helper
+def _tally(inside: Indices, seen: ViewPoints, cells: Records, tallies: Records) -> None:
+    for tally in tallies:
+        tally.readings = 0
+        tally.top = np.inf
+    for index in inside:
+        if seen.cell_of[index] >= 0:
+            tally = tallies[cells[seen.cell_of[index]].cluster]
+            tally.readings += 1
+            tally.top = min(tally.top, seen.rows[index])
+
+
+@compiled_helper
+def _range_of(frustum: Any, points: Points, index: int, eye: Floats) -> float:
+    away = frustum.away
+    return (
+        (points[index, 0] - eye[0]) * away[0]
+        + (points[index, 1] - eye[1]) * away[1]
+        + (points[index, 2] - eye[2]) * away[2]
+    )
+
+
+@compiled_helper
+def _cast_votes(
+    frustum: Any,
+    inside: Indices,
+    filled: float,
+    has_mask: bool,
+    seen: ViewPoints,
+    cells: Records,
+    tallies: Records,
+    claims: NDArray[np.float32],
+    eye: Floats,
+    votes: _Votes,
+) -> None:
+    """Picks the voters among a box's readings, which fill a share of it. Those in its middle weigh most."""
+    voters = min(len(inside), _VOTERS)
+    left, top, right, bottom = frustum.box
+    highest = np.inf
+    for tally in tallies:
+        highest = min(highest, tally.top)
+    for voter in range(voters):
+        index = inside[spread_out(voter, voters, len(inside))]
+        distance = _range_of(frustum, seen.points, index, eye)
+        across = (seen.columns[index] - left) / (right - left)
+        down = (seen.rows[index] - top) / (bottom - top)
+        weight = 1.0 if has_mask else (16 * across * (1 - across) * down * (1 - down)) ** 2 / _MEAN_WEIGHT
+        if claims[index]:
+            weight *= _CLAIMED_WEIGHT if _may_share(claims[index], frustum, distance) else 0.0
+        cluster = cells[seen.cell_of[index]].cluster if seen.cell_of[index] >= 0 else -1
+        if cluster >= 0:  # a body reaches the top of its box, and what hides it mostly does not
+            shortfall = (tallies[cluster].top - highest) / (bottom - top)
+            weight *= min(max(2 - shortfall / _HEAD_SHARE, _SHORT_WEIGHT), 1.0)
+        votes.readings[voter] = index
+        votes.clusters[voter] = cluster
+        votes.ranges[voter] = distance
+        votes.weights[voter] = weight * filled / voters
+
+
+@compiled_helper
+def _elect(
+    frustum: Any, votes: _Votes, voters: int, has_mask: bool, camera_height: float, noise_m: float, noise_per_m2: float
+) -> tuple[int, float]:
+    """The voter at the body's near side, or -1, and how unsure that range is.
+
+    A box also shows the background and what stands before its body. The window wins that best fills the box at a
+    likely range.
+    """
+    _, clusters, ranges, weights, ends, shares = votes
+    half_depth = _depth_share(frustum) / 2
+    for voter in range(voters):
+        ends[voter] = ranges[voter] * (1 + half_depth) + noise_m + noise_per_m2 * ranges[voter] ** 2
+        shares[voter] = 0
+    for other in range(voters):
+        cluster = clusters[other]
+        distance = ranges[other]
+        weight = weights[other]
+        for voter in range(voters):
+            is_in_window = (cluster == clusters[voter]) & (ranges[voter] <= distance) & (distance <= ends[voter])
+            shares[voter] += weight if is_in_window else np.float32(0)
+    best = 0
+    for voter in range(voters):
+        best = voter if shares[voter] > shares[best] else best
+    largest = shares[best]
+    for voter in range(voters if has_mask else 0):  # a mask's stray pixels must not win for lying at a likely range
+        shares[voter] *= shares[voter] / largest
+    best_score = largest * _likelihood(frustum, ranges[best], camera_height)
+    for voter in range(voters):
+        if shares[voter] * _LIKELIEST > best_score:
+            score = shares[voter] * _likelihood(frustum, ranges[voter], camera_height)
+            if score > best_score:
+                best = voter
+                best_score = score
+    if not best_score > _LEAST_SCORE:
+        return -1, 0.0
+    extent = _extent(frustum, ranges[best])
+    doubt_m = 0.0  # a window elsewhere that scores nearly as well may be the body instead
+    for voter in range(voters):
+        behind = ranges[voter] - ranges[best]
+        at_most = (shares[voter] / best_score) ** 2 * abs(behind) / 2
+        if clusters[voter] != clusters[best] and not 0 < behind < extent and at_most * _LIKELIEST**2 > doubt_m:
+            doubt_m = max(doubt_m, at_most * _likelihood(frustum, ranges[voter], camera_height) ** 2)
+    return best, doubt_m
+
+
+@compiled_helper
+def _depth_share(frustum: Any) -> float:
+    """A box's body's extent along `away`, for each metre of its range."""
+    size = frustum.class_size
+    if math.isnan(size[2]):
+        return min(frustum.opening[0], frustum.opening[1])
+    return (size[2] if frustum.away[2] else (size[0] + size[1]) / 2) / frustum.distance
+
+
+@compiled_helper
+def _likelihood(frustum: Any, near: float, camera_height: float) -> float:
+    """How well a range of its near side suits a box and its track."""
+    likelihood = _by_box(frustum, near, camera_height)
+    # What is nearer than the body can have come hides it, unless the box shows that its track has changed bodies.
+    lead = (frustum.expected_near - near) / frustum.expected_spread
+    if lead > 0 and not frustum.away[2] and 2 * _by_box(frustum, frustum.expected_near, camera_height) > likelihood:
+        likelihood *= _LEAP + (1 - _LEAP) * math.exp(lead * lead / -2)
+    return likelihood
+
+
+@compiled_helper
+def _by_box(frustum: Any, near: float, camera_height: float) -> float:
+    """How well a range of its near side suits a box, by its class's size or by its foot."""
+    away = frustum.away
+    slant = 1 / (away[0] * frustum.centre[0] + away[1] * frustum.centre[1] + away[2] * frustum.centre[2])
+    distance = max(near, 1e-3) * (1 + _depth_share(frustum) / 2) * slant
+    surprise = math.log(distance / frustum.distance) / frustum.spread
+    by_size = 1.0 if math.isnan(surprise) else math.exp(surprise * surprise / -2)
+    likelihood = _ODD_SIZE + max(by_size, _by_foot(frustum, near * slant, camera_height))
+    # Further off than where its foot meets the ground, a body would stand under the ground.
+    if camera_height > 0 and near * (slant * frustum.drop - _SINKING_TILT) > camera_height + _SINKING_M:
+        likelihood *= _ODD_SIZE
+    return likelihood
+
+
+@compiled_helper
+def _extent(frustum: Any, near: float) -> float:
+    """How far a box's body may reach behind its near side."""
+    size = frustum.class_size
+    if math.isnan(size[2]):
+        return 1.5 * _depth_share(frustum) * near
+    extent = math.sqrt(size[0] ** 2 + size[1] ** 2)
+    if frustum.away[2] or frustum.opening[0] * near < size[2] / 2:  # it is seen from above, or it lies
+        return max(extent, size[2])
+    if frustum.opening[0] * near < 0.75 * size[2]:  # it sits
+        return max(extent, size[2] / 2)
+    return extent
+
+
+@compiled_helper
 def _keep_body(
     frustum: Any,
     inside: Indices,
-    expected: float,
+    votes: _Votes,
+    best: int,
+    noise: float,
     has_mask: bool,
-    is_alone: bool,
-    outside: Floats,
+    may_be_whole: bool,
     seen: ViewPoints,
-    cells: Records,
+    clusters: Clusters,
+    tallies: Records,
     claims: NDArray[np.float32],
     eye: Floats,
-    noise_m: float,
-    noise_per_m2: float,
-) -> tuple[int, float]:
-    """Moves the body's own readings to the front of `inside`. Returns their number, and how unsure their range is.
+) -> int:
+    """Moves the readings of the elected window's body to the front of `inside`, and returns their number.
 
-    A box also shows the background and what stands before its body. Each voter opens a window of range in its cluster,
-    and the window wins that best fills the middle of the box at a distance that suits the class.
-    `is_alone` says that no other box overlaps it. `outside` has the readings of each cluster, and is used up.
+    `may_be_whole` lets it have all of a cluster that lies in its box.
     """
-    voters = min(len(inside), _VOTERS)
-    if voters < 2:
-        return 0, 0.0
-    points = seen.points
-    cell_of = seen.cell_of
-    away_x, away_y, away_z = frustum.away
-    offset = eye[0] * away_x + eye[1] * away_y + eye[2] * away_z
-    left, top, right, bottom = frustum.box
-    size = frustum.class_size
-    ranges = np.empty(voters)
-    weights = np.empty(voters)
-    labels = np.empty(voters, np.int32)
-    picks = np.empty(voters, np.int32)
-    for voter in range(voters):
-        index = inside[int((voter + voter * 0.618 % 1) * len(inside) / voters)]
-        picks[voter] = index
-        ranges[voter] = points[index, 0] * away_x + points[index, 1] * away_y + points[index, 2] * away_z - offset
-        labels[voter] = cells[cell_of[index]].cluster if cell_of[index] >= 0 else -1
-        across = (seen.columns[index] - left) / (right - left)
-        down = (seen.rows[index] - top) / (bottom - top)
-        weights[voter] = 1.0 if has_mask else (16 * across * (1 - across) * down * (1 - down)) ** 2 / _MEAN_WEIGHT
-        weights[voter] *= len(inside) / (voters * expected)
-        if claims[index]:
-            weights[voter] *= _CLAIMED_WEIGHT if _may_share(claims[index], frustum, ranges[voter]) else 0.0
-
-    is_known = not math.isnan(size[2])
-    slant = 1 / (away_x * frustum.centre[0] + away_y * frustum.centre[1] + away_z * frustum.centre[2])
-    depth_share = min(frustum.opening[0], frustum.opening[1])  # the body's extent along `away`, for each metre
-    if is_known:
-        depth_share = (size[2] if away_z else (size[0] + size[1]) / 2) / frustum.distance
-    shares = np.zeros(voters)
-    for voter in range(voters):
-        end = ranges[voter] * (1 + depth_share / 2) + noise_m + noise_per_m2 * ranges[voter] ** 2
-        for other in range(voters):
-            is_in_window = (labels[other] == labels[voter]) & (ranges[voter] <= ranges[other]) & (ranges[other] <= end)
-            shares[voter] += weights[other] * is_in_window
-    largest = 1e-9
-    for share in shares:
-        largest = max(largest, share)
-    best = 0
-    for voter in range(voters):  # each share becomes a score
-        if has_mask:  # a mask's stray pixels must not win for lying where the class's size expects the body
-            shares[voter] *= shares[voter] / largest
-        distance = max(ranges[voter], 1e-3) * (1 + depth_share / 2) * slant
-        surprise = math.log(distance / frustum.distance) / frustum.spread
-        by_size = 1.0 if math.isnan(surprise) else math.exp(surprise * surprise / -2)
-        shares[voter] *= _ODD_SIZE + max(by_size, _by_foot(frustum, ranges[voter] * slant, eye[2]))
-        # Further off than where its foot meets the ground, a body would stand under the ground.
-        if eye[2] > 0 and ranges[voter] * (slant * frustum.drop - _SINKING_TILT) > eye[2] + _SINKING_M:
-            shares[voter] *= _ODD_SIZE
-        if shares[voter] > shares[best]:
-            best = voter
-    if not shares[best] > _LEAST_SCORE:
-        return 0, 0.0
-
-    near = ranges[best]
-    extent = 1.5 * depth_share * near
-    if is_known:
-        extent = math.hypot(size[0], size[1])
-        if away_z or frustum.opening[0] * near < size[2] / 2:  # it is seen from above, or it lies
-            extent = max(extent, size[2])
-        elif frustum.opening[0] * near < 0.75 * size[2]:  # it sits
-            extent = max(extent, size[2] / 2)
+    cells, cell_of, sizes = clusters
+    near = votes.ranges[best]
+    elected = votes.clusters[best]
+    height = frustum.class_size[2]
+    extent = _extent(frustum, near)
     ahead = 0.3 * extent
-    for index in inside:
-        if cell_of[index] >= 0:
-            outside[cells[cell_of[index]].cluster] -= 1 / _WHOLE_CLUSTER
-    is_lidar = noise_per_m2 == 0  # a depth image smears the edge of a body far behind it
-    if is_lidar and is_alone and is_known and labels[best] >= 0 and outside[labels[best]] < 0:
-        extent = ahead = max(extent, size[2])  # all of the cluster is this body, be it a rider with a bicycle
-    doubt_m = 0.0  # a window elsewhere that scores nearly as well may be the body instead
-    for voter in range(voters):
-        if labels[voter] != labels[best] and not 0 < ranges[voter] - near < extent:
-            doubt_m = max(doubt_m, (shares[voter] / shares[best]) ** 2 * abs(ranges[voter] - near) / 2)
-    noise = noise_m + noise_per_m2 * near**2
-    takes_claimed = claims[picks[best]] > 0
+    if (
+        may_be_whole
+        and not math.isnan(height)
+        and elected >= 0
+        and tallies[elected].readings > _WHOLE_CLUSTER * sizes[elected]
+    ):
+        extent = ahead = max(extent, height)  # be it a rider with a bicycle
+    leeway = near - frustum.expected_near + _MOST_LEAD * frustum.expected_spread
+    if leeway > 0 and not frustum.away[2]:  # what hides it may be so close that they are one cluster
+        ahead = min(ahead, leeway)
+    takes_claimed = claims[votes.readings[best]] > 0
     count = 0
     for index in inside:
-        behind = points[index, 0] * away_x + points[index, 1] * away_y + points[index, 2] * away_z - offset - near
-        if -ahead <= behind <= extent + noise and (
-            claims[index] == 0 or (takes_claimed and _may_share(claims[index], frustum, near))
-        ):
-            label = cells[cell_of[index]].cluster if cell_of[index] >= 0 else -1
+        behind = _range_of(frustum, seen.points, index, eye) - near
+        is_free = claims[index] == 0 or (takes_claimed and _may_share(claims[index], frustum, near))
+        if -ahead <= behind <= extent + noise and is_free:
+            cluster = cells[cell_of[index]].cluster if cell_of[index] >= 0 else -1
             # A piece of it is such as a roof, behind a windscreen.
-            is_piece = extent > _DEEP_M and label >= 0 and outside[label] < 0 and behind > 0
-            if label == labels[best] or has_mask or is_piece:
+            is_piece = (
+                extent > _DEEP_M
+                and cluster >= 0
+                and behind > 0
+                and tallies[cluster].readings > _WHOLE_CLUSTER * sizes[cluster]
+            )
+            if cluster == elected or has_mask or is_piece:
                 inside[count] = index
                 count += 1
-    return count, math.hypot(noise, doubt_m)
+    return count
 
 
 @compiled_helper
@@ -336,14 +497,15 @@ def _may_share(claimer_m: float, frustum: Any, distance: float) -> bool:
     return claimer_m > 1.5 * length
 
 
-@compiled
-def measure_unknown(
-    seen: ViewPoints, cells: Records, sizes: Indices, eye: Floats, noise_m: float, noise_per_m2: float, bodies: Records
-) -> Points:
+@compiled_helper
+def measure_unknown(scan: ScanInGround, bodies: Records) -> Points:
     """Measures each small cluster, or what the boxes leave of one.
 
     Returns two places for each, just beside its cluster. It stands free if the sensor saw past both.
     """
+    seen = scan.points
+    cells, _, sizes = scan.clusters
+    eye = scan.origin
     totals = np.zeros(len(sizes), np.int32)
     unexplained = np.zeros(len(sizes), np.int32)
     starts = np.zeros(len(sizes) + 2, np.int32)
@@ -381,7 +543,7 @@ def measure_unknown(
             continue
         middle = (near + far) / 2
         distance = middle - (eye[0] * math.cos(sight) + eye[1] * math.sin(sight))
-        noise = noise_m + noise_per_m2 * distance**2
+        noise = scan.noise_m + scan.noise_per_m2 * distance**2
         for axis in range(3):
             body.covariance[axis, axis] = noise**2 + (0.03 + 0.08 * max(body.size[0], body.size[1])) ** 2
         gap = _SIDE_GAP_M + _SIDE_GAP_ANGLE * distance

@@ -353,9 +353,16 @@ def _edge_height(normal: Floats, eye: Floats, body: Any) -> float:
 
 
 @compiled_helper
+def spread_out(number: int, count: int, total: int) -> int:
+    """The place of one of `count` picks among `total` readings. An even stride could stay in one row of a scan."""
+    jitter = number * 0.618
+    return int((number + jitter - int(jitter)) * total / count)
+
+
+@compiled_helper
 def _take_samples(points: Points, own: Indices, body: Any) -> None:
     count = len(body.samples)
     for sample in range(count):
-        index = own[int((sample + sample * 0.618 % 1) * len(own) / count)]
+        index = own[spread_out(sample, count, len(own))]
         for axis in range(3):
             body.samples[sample, axis] = points[index, axis]

@@ -38,8 +38,6 @@ _UPRIGHT = math.cos(math.radians(45))
 _UNCONFIRMED_S = 0.35
 _LEAST_MEMORY_M = 1.5
 _MOST_MEMORY_M = 5.0
-_TOO_NEAR_M = 1.0
-_TOO_NEAR_S = 10.0
 _NO_POINTS = np.zeros((0, 3), np.float32)
 _NO_EVIDENCE = np.zeros(0)
 
@@ -121,13 +119,13 @@ class Fusion:
         last = self._cameras[frame.camera]
         view = frame.view or look(frame.geometry, frame.region, frame.options)
         boxes = frame.boxes
-        track_ids = np.full(len(boxes), -1) if boxes.track_id is None else boxes.track_id.copy()
-        headings = self._filter.headings(last.number, track_ids)
-        measurement = measure(boxes, frame.classes.sizes, headings, view)
-
         if self._start_ns is None:
             self._start_ns = frame.stamp_ns
         time = self._seconds(frame.stamp_ns)
+        track_ids = np.full(len(boxes), -1) if boxes.track_id is None else boxes.track_id.copy()
+        priors = self._filter.priors(last.number, track_ids, self._seconds((view.scan or frame).stamp_ns), view.eye)
+        measurement = measure(boxes, frame.classes.sizes, priors, view)
+
         self._follow_classes(frame.classes.labels)
         self._is_listed[last.number] = True if frame.is_listed is None else frame.is_listed
         self._follow_robot(time, frame.geometry.ground)
@@ -219,7 +217,7 @@ class Fusion:
         speed = self._odometry.speed
         assignment = self._filter.update(last.number, bodies, time, scan_time, lifetimes, speed, is_reidentified)
         if view.scan is None:
-            self._hold_what_is_too_near(measurement, assignment.rows, time)
+            self._filter.hold_too_near(last.number, bodies, measurement.frustums, assignment, view.eye)
             return assignment
         samples = bodies["samples"]
         evidence = _NO_EVIDENCE
@@ -228,17 +226,6 @@ class Fusion:
         self._filter.check_scan(last.number, time, bodies, assignment, evidence, view.scan.ranges, view.eye)
         last.scans.add(scan_time, view, samples, assignment.serials)
         return assignment
-
-    def _hold_what_is_too_near(self, measurement: Measurement, rows: Indices, time: float) -> None:
-        """A model loses a body that fills the view, and one camera alone cannot see that it is still there."""
-        is_cut = measurement.frustums["is_cut"] > 0
-        if is_cut[:, 0].any():
-            bodies = measurement.bodies
-            distance = np.linalg.norm((bodies["position"] - measurement.view.eye)[:, :2], axis=1)
-            is_near = distance - bodies["size"][:, :2].min(axis=1) / 2 < _TOO_NEAR_M
-            is_leaving = is_cut[:, 1] != is_cut[:, 3]
-            is_held = is_near & is_cut[:, 0] & ~is_leaving & (bodies["track_id"] >= 0) & (rows >= 0)
-            self._filter.hold(rows[is_held], time + _TOO_NEAR_S)
 
     def _update_obstacles(
         self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, rows: Indices, time: float

@@ -12,7 +12,7 @@ from tkdnn_ros.perception.bodies import MaskPixels, measure_boxes, measure_unkno
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.frame_view import FrameView, ScanInGround
 from tkdnn_ros.perception.ground import Coordinates
-from tkdnn_ros.perception.objects import Floats, Indices, Records
+from tkdnn_ros.perception.objects import Floats, Records
 from tkdnn_ros.perception.ranging import fit_bodies, frustums_of
 from tkdnn_ros.perception.readings import clearance
 
@@ -53,10 +53,10 @@ class Measurement(NamedTuple):
     view: FrameView
 
 
-def measure(boxes: Detections, class_sizes: Floats, headings: Floats, view: FrameView) -> Measurement:
+def measure(boxes: Detections, class_sizes: Floats, priors: Floats, view: FrameView) -> Measurement:
     """Places a frame's boxes in metres.
 
-    `class_sizes` has a row for each class, and `headings` the earlier heading of each box's body, or NaN.
+    `class_sizes` has a row for each class, and `priors` one for each box, as from `ObjectFilter.priors`.
     """
     camera = view.geometry.camera
     ground = view.geometry.ground
@@ -64,11 +64,10 @@ def measure(boxes: Detections, class_sizes: Floats, headings: Floats, view: Fram
     frustums = frustums_of(boxes.xyxy, class_sizes[boxes.class_id], camera, view.pose_in_ground, eye, view.region.box)
     count = len(frustums)
     bodies = np.zeros(count + _MAX_UNKNOWN * (view.scan is not None), BODY)
-    _start_bodies(bodies, headings, ground)
+    _start_bodies(bodies, frustums, priors, ground)
     if view.scan:
-        order = frustums["distance"].argsort(kind="stable").astype(np.int32)
         masks = _mask_pixels(boxes.mask, count)
-        beside = _measure_on_scan(frustums, order, masks, view.scan.in_ground, eye, bodies)
+        beside = _measure_on_scan(frustums, masks, view.scan.in_ground, eye, bodies)
         bodies = bodies[: count + beside.shape[1] // 2]
         if len(bodies) > count:
             _refuse_unseen_sides(bodies[count:], view.scan.projection.pixels(beside)[0])
@@ -80,15 +79,12 @@ def measure(boxes: Detections, class_sizes: Floats, headings: Floats, view: Fram
 
 @compiled
 def _measure_on_scan(
-    frustums: Records, order: Indices, masks: MaskPixels, scan: ScanInGround, eye: Floats, bodies: Records
+    frustums: Records, masks: MaskPixels, scan: ScanInGround, eye: Floats, bodies: Records
 ) -> Coordinates:
     """Measures the bodies of the boxes, and then those of no box. Returns the two places beside each of the latter."""
-    cells = scan.clusters.cells
-    noise_m = scan.noise_m
-    noise_per_m2 = scan.noise_per_m2
-    measure_boxes(frustums, order, scan.points, masks, cells, eye, scan.sample_area_px, noise_m, noise_per_m2, bodies)
+    measure_boxes(frustums, masks, scan, eye, bodies)
     unknown = bodies[len(frustums) :]
-    beside = measure_unknown(scan.points, cells, scan.clusters.sizes, scan.origin, noise_m, noise_per_m2, unknown)
+    beside = measure_unknown(scan, unknown)
     _judge_standing_free(unknown, clearance(scan.ranges, beside, False), scan.origin, scan.reach_m)
     places = np.empty((3, len(beside)), np.float32)
     for index in range(len(beside)):
@@ -136,11 +132,14 @@ def _refuse_unseen_sides(bodies: Records, columns: NDArray[np.float32]) -> None:
 
 
 @compiled
-def _start_bodies(bodies: Records, headings: Floats, ground: Floats) -> None:
+def _start_bodies(bodies: Records, frustums: Records, priors: Floats, ground: Floats) -> None:
     yaw = math.atan2(ground[1, 0], ground[0, 0])
     for row in range(len(bodies)):
         bodies[row].same_as = -1
-        bodies[row].heading = headings[row] - yaw if row < len(headings) else np.nan
+    for row in range(len(frustums)):
+        bodies[row].heading = priors[row, 0] - yaw
+        frustums[row].expected_near = priors[row, 1]
+        frustums[row].expected_spread = priors[row, 2]
 
 
 @compiled

@@ -34,7 +34,8 @@ from tkdnn_ros.perception.object_state import (
     judge_motion_by_scans,
     judge_motion_by_speed,
     length_of,
-    note_sighting,
+    near_side,
+    note_measurement,
     seat,
     seems_to_move,
     start,
@@ -46,6 +47,9 @@ from tkdnn_ros.perception.readings import RangeImage, clearance
 MAX_OBJECTS = 1000
 
 _MOST_MISSES = 2
+_TOO_NEAR_M = 1.0
+_RELEASE_M = 1.5
+_LONGEST_STRAY_S = 1.0
 _PROBES = np.array(
     [(0, 0, 0), (0, 0, -0.25), (0, 0, 0.2), (0.3, 0, -0.1), (-0.3, 0, -0.1), (0, 0.3, -0.1), (0, -0.3, -0.1)]
 )
@@ -93,9 +97,12 @@ class ObjectFilter:
         """Forgets all objects."""
         self._table.used[0] = 0
 
-    def headings(self, camera: int, track_ids: NDArray[np.int64]) -> Floats:
-        """The heading that a sensor has measured for each track's object, or NaN."""
-        return _headings(self._table, camera, track_ids)
+    def priors(self, camera: int, track_ids: NDArray[np.int64], time: float, eye: Floats) -> Floats:
+        """What a sensor has measured of each track's object, or NaN.
+
+        A row is its heading, how far from `eye` it should begin at a time, and the standard deviation of that.
+        """
+        return _priors(self._table, camera, track_ids, time, eye)
 
     def update(
         self,
@@ -136,10 +143,15 @@ class ObjectFilter:
         """
         _check_scan(self._states, camera, time, bodies, assignment.rows, assignment.suspects, evidence, ranges, eye)
 
-    def hold(self, rows: Indices, until: float) -> None:
-        """Keeps some objects listed for longer."""
-        for name in ("named_until", "listed_until", "kept_until"):
-            self._states[name][rows] = np.maximum(self._states[name][rows], until)
+    def hold_too_near(
+        self, camera: int, bodies: Records, frustums: Records, assignment: Assignment, eye: Floats
+    ) -> None:
+        """Takes the place of `check_scan` for a camera alone, which cannot see that a body is still there.
+
+        A model loses a body that fills the view. So that is kept until it is boxed further off or leaving by the side,
+        or until the camera has drawn back.
+        """
+        _hold_too_near(self._states, camera, bodies, frustums, assignment.rows, eye)
 
     def rename_classes(self, new_ids: NDArray[np.int32]) -> None:
         """Gives each object its class's id in another model, where `UNKNOWN_CLASS` is one that the model lacks."""
@@ -186,13 +198,14 @@ class ObjectFilter:
 
 
 @compiled
-def _headings(table: ObjectTable, camera: int, track_ids: NDArray[np.int64]) -> Floats:
+def _priors(table: ObjectTable, camera: int, track_ids: NDArray[np.int64], time: float, eye: Floats) -> Floats:
     states = table.states
-    headings = np.full(len(track_ids), np.nan)
+    priors = np.full((len(track_ids), 3), np.nan)
     for index, row in enumerate(rows_of_tracks(table, camera, track_ids)):
         if row >= 0 and is_measured(states[row]):
-            headings[index] = states[row].heading
-    return headings
+            priors[index, 0] = states[row].heading
+            priors[index, 1], priors[index, 2] = near_side(states[row], time, eye)
+    return priors
 
 
 @compiled
@@ -234,6 +247,8 @@ def _forget(table: ObjectTable, time: float, room: int) -> None:
     kept = 0
     for row in range(count):
         state = states[row]
+        if state.held_by >= 0:
+            _keep_in_place(state, time)
         if state.kept_until < time or (surplus > row - kept and state.last_seen < time - RECENT_S):
             continue
         if state.named_until < time <= state.listed_until:  # the sensor still shows it, but no box does
@@ -246,6 +261,16 @@ def _forget(table: ObjectTable, time: float, room: int) -> None:
                 seen_at[kept, camera] = seen_at[row, camera]
         kept += 1
     table.used[0] = kept
+
+
+@compiled_helper
+def _keep_in_place(state: Any, time: float) -> None:
+    """Lets an object live on where it was last seen. It grows no vaguer, or any box of its class would carry it off."""
+    state.named_until = max(state.named_until, time + RECENT_S)
+    state.listed_until = max(state.listed_until, time + RECENT_S)
+    state.kept_until = max(state.kept_until, time + RECENT_S)
+    state.is_moving &= time - state.last_seen < RECENT_S
+    state.time = max(state.time, time - _LONGEST_STRAY_S)
 
 
 @compiled_helper
@@ -296,13 +321,13 @@ def _absorb(
             seen_at[row, camera] = time
             if body.track_id >= 0 and tracks[row, camera] != body.track_id:
                 tie(table, row, body.track_id, frame, is_identified[index])
-            note_sighting(states[row], body, frame)
+            note_measurement(states[row], body, frame)
     for index, body in enumerate(bodies):
         if body.same_as >= 0:
             rows[index] = rows[body.same_as]
             elsewhere[index] = elsewhere[body.same_as]
             if rows[index] >= 0 and body.track_id >= 0 and bodies[body.same_as].track_id < 0:
-                note_sighting(states[rows[index]], body, frame)
+                note_measurement(states[rows[index]], body, frame)
 
 
 @compiled_helper
@@ -367,6 +392,30 @@ def _check_scan(
         is_missed = state.camera == camera and state.last_seen < time <= state.listed_until
         if is_missed and not state.is_vacated and is_measured(state):
             state.is_vacated = _is_seen_through(state, time, ranges)
+
+
+@compiled
+def _hold_too_near(
+    states: Records, camera: int, bodies: Records, frustums: Records, rows: Indices, eye: Floats
+) -> None:
+    for state in states:
+        if state.held_by == camera and _gap_m(state.mean, state.size, eye) > _RELEASE_M:
+            state.held_by = -1
+    for index, body in enumerate(bodies):
+        if rows[index] < 0:
+            continue
+        state = states[rows[index]]
+        is_cut = frustums[index].is_cut
+        is_leaving = is_cut[1] != is_cut[3]
+        if state.is_confirmed and is_cut[0] and not is_leaving and _gap_m(body.position, body.size, eye) < _TOO_NEAR_M:
+            state.held_by = camera
+        elif state.held_by == camera:
+            state.held_by = -1
+
+
+@compiled_helper
+def _gap_m(position: Floats, size: Floats, eye: Floats) -> float:
+    return math.hypot(position[0] - eye[0], position[1] - eye[1]) - min(size[0], size[1]) / 2
 
 
 @compiled_helper
@@ -449,7 +498,7 @@ def _describe(state: Any, time: float, line: Floats) -> None:
     line[10] = (heading + math.pi) % (2 * math.pi) - math.pi
     hidden = (state.mean[2] - vx) ** 2 + (state.mean[3] - vy) ** 2
     line[11] = math.sqrt(max(p[2, 2], p[3, 3]) + acceleration(state) * seconds + hidden)
-    # Much of a sighting's error is the same in the next frame, so the filter alone would claim too much.
+    # Much of a measurement's error is the same in the next frame, so the filter alone would claim too much.
     for i in range(3):
         for j in range(3):
             line[13 + 3 * i + j] = state.noise[i, j] * (2 if i == j == 2 else 1)

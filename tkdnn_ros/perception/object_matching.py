@@ -11,9 +11,10 @@ from tkdnn_ros.perception.object_state import (
     COVER_M,
     FIRST_SPEED,
     GATE,
-    LEAST_SIGHTINGS,
+    LEAST_MEASUREMENTS,
     MEASURED_S,
     RECENT_S,
+    WALKING_SPEED,
     FrameTiming,
     ObjectTable,
     expected_place,
@@ -23,7 +24,6 @@ from tkdnn_ros.perception.object_state import (
 )
 from tkdnn_ros.perception.objects import Floats, Indices, Records
 
-_WALKING_SPEED = 1.5  # at which an object that is not seen may have set off
 _MOST_DOUBT_M = 4.0
 _OTHER_CLASS_COST = 4.0
 _CLEARLY_BETTER = 4.0  # between two costs
@@ -92,7 +92,7 @@ def _doubt_m(variance: float) -> float:
 @compiled_helper
 def _stray_m(state: Any, time: float) -> float:
     """How far an object may have got from its expected place, however vague its filter has grown."""
-    speed = _WALKING_SPEED if state.sightings >= LEAST_SIGHTINGS else FIRST_SPEED * max(length_of(state.size), 1.0)
+    speed = WALKING_SPEED if state.measurements >= LEAST_MEASUREMENTS else FIRST_SPEED * max(length_of(state.size), 1.0)
     return speed * abs(time - state.time)
 
 
@@ -239,16 +239,18 @@ def _covers(x: float, y: float, size: Floats, heading: float, other_x: float, ot
 
 @compiled_helper
 def is_explained(states: Records, body: Any, time: float) -> bool:
-    """Whether a body without a box is a part of an object that has one."""
+    """Whether a body without a box is a part of an object that has one, or of a much larger one."""
     # A scrap beside a body is a part that its footprint has missed, such as a knee.
-    reach = max(1 - length_of(body.size) / (3 * COVER_M), 0.0) * COVER_M
+    length = length_of(body.size)
+    reach = max(1 - length / (3 * COVER_M), 0.0) * COVER_M
     is_part = False
     for state in states:
-        if state.class_id >= 0 and state.listed_until >= time:
+        has_box = state.class_id >= 0
+        if state.listed_until >= time and (has_box or length_of(state.size) > 2 * length):
             x, y = expected_place(state, time)
             dx = x - body.position[0]
             dy = y - body.position[1]
-            share = min(reach / (math.sqrt(dx * dx + dy * dy) + 1e-9), 1.0)
+            share = min(reach * has_box / (math.sqrt(dx * dx + dy * dy) + 1e-9), 1.0)
             is_part |= _covers(
                 x, y, state.size, state.heading, body.position[0] + share * dx, body.position[1] + share * dy
             )
@@ -361,7 +363,7 @@ def give_ids(
         elif state.id < 0 and track_id > newest_before:  # an id is never used again
             state.id = track_id
         elif state.id < 0:
-            is_steady = state.sightings >= LEAST_SIGHTINGS and frame.time - state.first_seen > _LEAST_UNKNOWN_S
+            is_steady = state.measurements >= LEAST_MEASUREMENTS and frame.time - state.first_seen > _LEAST_UNKNOWN_S
             state.needs_id |= track_id >= 0 or (state.class_id < 0 and is_steady)
     table.newest_tracks[frame.camera] = newest
 

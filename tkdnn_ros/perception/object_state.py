@@ -18,9 +18,10 @@ STATE = np.dtype(
         ("serial", "i8"),  # rises from one to the next, and is never published
         ("id", "i8"),  # -1 until it is listed
         ("class_id", "i4"),  # of its boxes, for as long as they come
-        ("sightings", "i4"),
+        ("measurements", "i4"),
         ("misses", "i4"),  # how often in a row its track was elsewhere
         ("camera", "i4"),  # that saw it last
+        ("held_by", "i4"),  # the camera to which it has come too near to be boxed, or -1
         ("score", "f8"),
         ("time", "f8"),  # of the mean
         ("first_seen", "f8"),
@@ -32,7 +33,7 @@ STATE = np.dtype(
         ("kept_until", "f8"),  # after its listing, it waits for its track to come back
         ("mean", "f8", 4),  # x, y, vx, vy
         ("covariance", "f8", (4, 4)),
-        ("noise", "f8", (3, 3)),  # the covariance of its last sighting
+        ("noise", "f8", (3, 3)),  # the covariance of its last measurement
         ("way", "f8", 2),  # that it has come lately
         ("from_end", "f8", 2),  # to its centre from the end that is in view, while the border cuts it; or NaN
         ("z", "f8"),
@@ -41,7 +42,7 @@ STATE = np.dtype(
         ("is_confirmed", "?"),  # a confirmed track has named it
         ("is_moving", "?"),
         ("is_vacated", "?"),  # its sensor has seen through the place where it should be
-        ("stands_free", "?"),  # at its last sighting
+        ("stands_free", "?"),  # at its last measurement
         ("needs_id", "?"),
     ],
     align=True,
@@ -49,10 +50,11 @@ STATE = np.dtype(
 
 GATE = 13.8  # 99.9% of squared Mahalanobis distances in two dimensions
 FIRST_SPEED = 2.5  # for each metre of a new object's length: the standard deviation of its velocity
+WALKING_SPEED = 1.5  # at which an object that is not seen may have set off
 RECENT_S = 0.3
 MEASURED_S = 1.0
 COVER_M = 0.2
-LEAST_SIGHTINGS = 3  # before an object gets a velocity, and before one without a box is listed
+LEAST_MEASUREMENTS = 3  # before an object gets a velocity, and before one without a box is listed
 
 _VIEW_SPREAD = 0.12  # of a body's length: how far apart the centres lie that two views of it give
 _ACCELERATION = 0.15  # for each metre of its length: how much its velocity's variance grows in a second
@@ -81,7 +83,7 @@ _DEAD_BAND_SHARE = 0.25
 
 
 class Lifetimes(NamedTuple):
-    """For how many seconds one camera's sightings count."""
+    """For how many seconds one camera's measurements count."""
 
     unconfirmed_s: float
     listed_s: float
@@ -152,14 +154,39 @@ def misfit(state: Any, body: Any, time: float) -> tuple[float, float]:
         behind = _reach(state.size, state.heading, body.sight) - _reach(body.size, body.heading, body.sight)
     dx = body.position[0] + behind * math.cos(body.sight) - x
     dy = body.position[1] + behind * math.sin(body.sight) - y
-    p = state.covariance
-    spread = (_VIEW_SPREAD * max(length_of(state.size), length_of(body.size), 0.4)) ** 2
-    spread += acceleration(state) * abs(seconds) ** 3 / 3
-    xx = p[0, 0] + 2 * seconds * p[0, 2] + seconds**2 * p[2, 2] + body.covariance[0, 0] + spread
-    yy = p[1, 1] + 2 * seconds * p[1, 3] + seconds**2 * p[3, 3] + body.covariance[1, 1] + spread
-    xy = p[0, 1] + seconds * (p[0, 3] + p[2, 1]) + seconds**2 * p[2, 3] + body.covariance[0, 1]
+    xx, xy, yy = _spread(state, seconds, max(length_of(state.size), length_of(body.size)))
+    xx += body.covariance[0, 0]
+    xy += body.covariance[0, 1]
+    yy += body.covariance[1, 1]
     determinant = xx * yy - xy * xy
     return (yy * dx * dx - 2 * xy * dx * dy + xx * dy * dy) / determinant, math.log(determinant)
+
+
+@compiled_helper
+def near_side(state: Any, time: float, eye: Floats) -> tuple[float, float]:
+    """How far from a sensor an object should begin at a time, and the standard deviation of that."""
+    x, y = expected_place(state, time)
+    dx = x - eye[0]
+    dy = y - eye[1]
+    squared = dx * dx + dy * dy
+    cos = math.cos(state.heading)
+    sin = math.sin(state.heading)
+    reach = (abs(dx * cos + dy * sin) * state.size[0] + abs(dy * cos - dx * sin) * state.size[1]) / 2
+    xx, xy, yy = _spread(state, time - state.time, length_of(state.size))
+    variance = (xx * dx * dx + 2 * xy * dx * dy + yy * dy * dy) / squared + _SWAY_M**2
+    variance += (WALKING_SPEED * (state.time - state.measured_at)) ** 2  # boxes alone say little of its range
+    return (squared - reach) / math.sqrt(squared), math.sqrt(variance)
+
+
+@compiled_helper
+def _spread(state: Any, seconds: float, length: float) -> tuple[float, float, float]:
+    """The xx, xy and yy of the covariance of the place where a view of an object will show it after some seconds."""
+    p = state.covariance
+    added = (_VIEW_SPREAD * max(length, 0.4)) ** 2 + acceleration(state) * abs(seconds) ** 3 / 3
+    xx = p[0, 0] + 2 * seconds * p[0, 2] + seconds**2 * p[2, 2]
+    yy = p[1, 1] + 2 * seconds * p[1, 3] + seconds**2 * p[3, 3]
+    xy = p[0, 1] + seconds * (p[0, 3] + p[2, 1]) + seconds**2 * p[2, 3]
+    return xx + added, xy, yy + added
 
 
 @compiled_helper
@@ -175,7 +202,8 @@ def start(state: Any, body: Any, time: float, serial: int) -> None:
     state.serial = serial
     state.id = -1
     state.class_id = -1
-    state.sightings = 0
+    state.held_by = -1
+    state.measurements = 0
     state.first_seen = time
     state.last_seen = state.measured_at = state.named_until = state.listed_until = state.kept_until = -np.inf
     state.is_confirmed = state.needs_id = False
@@ -196,7 +224,7 @@ def seat(state: Any, body: Any, time: float, forgets_velocity: bool) -> None:
     if forgets_velocity:
         state.is_moving = False
         state.suspected_since = np.inf
-        state.sightings = 0
+        state.measurements = 0
     state.time = time
     state.z = body.position[2]
     state.heading = body.heading
@@ -214,9 +242,12 @@ def correct(state: Any, body: Any, time: float) -> None:
     if time > state.time:
         seconds = time - state.time
         mean[0], mean[1] = expected_place(state, time)
+        fading = math.exp(-seconds / _WAY_FADES_S)
+        travelled_s = seconds if seconds < RECENT_S and state.measurements >= LEAST_MEASUREMENTS else 0.0
+        if state.measurements == LEAST_MEASUREMENTS:  # its first velocity also tells the way until now
+            travelled_s *= LEAST_MEASUREMENTS
         for i in range(2):
-            is_known = seconds < RECENT_S and state.sightings >= LEAST_SIGHTINGS
-            state.way[i] = state.way[i] * math.exp(-seconds / _WAY_FADES_S) + mean[2 + i] * seconds * is_known
+            state.way[i] = state.way[i] * fading + mean[2 + i] * travelled_s
         state.time = time
         for i in range(2):
             for j in range(4):
@@ -268,6 +299,12 @@ def correct(state: Any, body: Any, time: float) -> None:
     determinant = xx * yy - xy * xy
     dx = body.position[0] + behind * math.cos(body.sight) - (mean[0] - lag * mean[2])
     dy = body.position[1] + behind * math.sin(body.sight) - (mean[1] - lag * mean[3])
+    if body.class_id < 0 and not body.stands_free:  # a piece says only that the rest must lie around it
+        across = body.sight + math.pi / 2
+        slack = max(_reach(state.size, state.heading, across) - _reach(body.size, body.heading, across), 0.0)
+        aside = min(max(dx * math.cos(across) + dy * math.sin(across), -slack), slack)
+        dx -= aside * math.cos(across)
+        dy -= aside * math.sin(across)
     # A better range is no motion, and without a sensor, a box that is cut seems to move with the robot.
     learns_velocity = body.is_measured == is_measured(state) and (body.is_measured or not body.is_partial)
     is_reshaped = had_turned or body.is_partial == math.isnan(state.from_end[0])
@@ -319,11 +356,11 @@ def _correct_shape(state: Any, body: Any) -> None:
 
 
 @compiled_helper
-def note_sighting(state: Any, body: Any, frame: FrameTiming) -> None:
+def note_measurement(state: Any, body: Any, frame: FrameTiming) -> None:
     """Counts a body for its object, which takes its class and lives on."""
     time = frame.time
     unconfirmed_s, listed_s, track_s = frame.lifetimes
-    state.sightings += 1
+    state.measurements += 1
     # A box that came for a moment only is often of nothing, and so is one that fades before it has been seen for long.
     age_s = time - state.first_seen
     if body.score < _SURE_SCORE or age_s < RECENT_S:
@@ -372,16 +409,16 @@ def _significance(state: Any) -> float:
 def judge_motion_by_speed(state: Any, body: Any, robot_speed: float) -> None:
     """Says whether an object moves that one camera alone shows."""
     least = min(max(_DEAD_BAND_PER_M * length_of(state.size), _LEAST_DEAD_BAND), _MOST_DEAD_BAND)
-    least = (least + _DEAD_BAND_SHARE * robot_speed) * (0.7 if state.is_moving else 1.0)
-    is_fast = math.hypot(state.mean[2], state.mean[3]) > least
-    is_sure = state.is_moving or (_significance(state) > _SIGNIFICANCE and not body.is_partial)
-    state.is_moving = state.sightings >= LEAST_SIGHTINGS and is_fast and is_sure
+    easing = 0.7 if state.is_moving else 1.0
+    is_fast = math.hypot(state.mean[2], state.mean[3]) > easing * (least + _DEAD_BAND_SHARE * robot_speed)
+    is_sure = _significance(state) > easing**2 * _SIGNIFICANCE and (state.is_moving or not body.is_partial)
+    state.is_moving = state.measurements >= LEAST_MEASUREMENTS and is_fast and is_sure
 
 
 @compiled_helper
 def seems_to_move(state: Any) -> bool:
     """Whether a measured object's velocity is worth a look at the scans. If not, it stands still."""
-    if state.sightings >= LEAST_SIGHTINGS and math.hypot(state.mean[2], state.mean[3]) > _LEAST_SPEED:
+    if state.measurements >= LEAST_MEASUREMENTS and math.hypot(state.mean[2], state.mean[3]) > _LEAST_SPEED:
         return True
     state.is_moving = False
     state.suspected_since = np.inf

@@ -1,7 +1,7 @@
 """Places boxes in metres with one camera alone: from their edges, the ground and their class's size.
 
 All is in the ground frame, whose z axis points up and whose x axis is the robot's. A body is an upright cuboid. At a
-given heading each cue is linear in its centre and size, so a few hypotheses are tried and merged by how well they fit.
+given heading each constraint is linear in its centre and size, so a few hypotheses are tried and merged by their fit.
 """
 
 import math
@@ -27,6 +27,8 @@ FRUSTUM = np.dtype(
         ("class_size", "f8", 3),  # or NaN
         ("distance", "f8"),  # a first guess, or NaN
         ("spread", "f8"),  # the standard deviation of that guess's logarithm
+        ("expected_near", "f8"),  # the range at which its track's object should begin, or NaN
+        ("expected_spread", "f8"),  # and the standard deviation of that
     ],
     align=True,
 )
@@ -265,7 +267,7 @@ def _hidden_width(frustums: Records, index: int) -> float:
 
 @compiled_helper
 def _start_hypothesis(frustum: Any, number: int, camera_height: float, mean: Floats, covariance: Floats) -> None:
-    """What is believed before any cue."""
+    """What is believed before any constraint."""
     size = frustum.class_size
     is_known = not math.isnan(size[2])
     distance = frustum.distance
@@ -304,7 +306,7 @@ def _fit_hypothesis(
     covariance: Floats,
     rows: Floats,
 ) -> float:
-    """Takes in each cue, and returns -2 log of their likelihood."""
+    """Takes in each constraint, and returns -2 log of their likelihood."""
     length = mean[3]
     width = mean[4]
     height = mean[5]
@@ -410,7 +412,7 @@ def _merge_hypotheses(
             for j in range(3 if costs[number] > 0 else 0):
                 apart = (means[number, i] - body.position[i]) * (means[number, j] - body.position[j])
                 body.covariance[i, j] += costs[number] / total * (covariances[number, i, j] + apart)
-    # Cues that contradict each other must not put a body behind the camera, or the camera inside it.
+    # Constraints that contradict each other must not put a body behind the camera, or the camera inside it.
     ahead = 0.0
     for axis in range(3):
         body.size[axis] = max(body.size[axis], 0.01)
