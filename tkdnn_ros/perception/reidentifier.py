@@ -165,10 +165,11 @@ class Reidentifier:
                 rows = self._gallery.normalised(embeddings)
                 self._learn([(crop, rows[crop.row]) for crop in self._observe(frame)])
             ids = track_id.tolist()
-            of_tracks = list(zip(serials.tolist(), frame.tracks["gap_s"].tolist(), strict=True))
+            gaps_s = frame.tracks["gap_s"].tolist()
+            numbers = serials.tolist()
             for row, index in enumerate(frame.boxes["track"].tolist()):
                 if ids[row] != UNCONFIRMED:
-                    ids[row] = self._id_of(*of_tracks[index], ids[row], frame.clock)
+                    ids[row] = self._id_of(numbers[index], gaps_s[index], ids[row], frame.clock)
             track_id[:] = ids
 
     def request(self) -> EmbeddingRequest | None:
