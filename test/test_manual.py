@@ -18,8 +18,9 @@ from tkdnn_ros.cli.arguments import given_options
 from tkdnn_ros.cli.main import make_parser
 from tkdnn_ros.frame import ENCODINGS
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.options import PARAMETERS, Options, PipelineOptions, declared, parse_options
+from tkdnn_ros.options import PARAMETERS, Options, PipelineOptions, declared, option_named, parse_options
 from tkdnn_ros.pipeline.stats import DROPS
+from tkdnn_ros.system.params_file import read_parameters
 
 README, DOCS = REPOSITORY / "README.md", REPOSITORY / "docs"
 CPU = 'backend="cpu"'
@@ -118,6 +119,15 @@ def test_launch_arguments_and_parameters_exist(page):
         for name, value in (word.split(":=") for word in words if ":=" in word):
             if name not in others:
                 options[name].parse(value)
+
+
+def test_the_parameter_files_have_only_options_with_good_values(tmp_path):
+    texts = [text for page in manual.PAGES for text in manual.blocks(page, "yaml") if "ros__parameters" in text]
+    assert texts
+    for text in texts:
+        (tmp_path / "robot.yaml").write_text(text)
+        for name, value in read_parameters(tmp_path / "robot.yaml").items():
+            option_named(name).parse(value)
 
 
 @each_page
