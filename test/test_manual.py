@@ -20,7 +20,7 @@ from tkdnn_ros.frame import ENCODINGS
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.options import PARAMETERS, Options, PipelineOptions, declared, option_named, parse_options
 from tkdnn_ros.pipeline.stats import DROPS
-from tkdnn_ros.system.params_file import read_parameters
+from tkdnn_ros.system.yaml_files import read_parameters
 
 README, DOCS = REPOSITORY / "README.md", REPOSITORY / "docs"
 CPU = 'backend="cpu"'
