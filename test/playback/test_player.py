@@ -11,8 +11,7 @@ from support import bags, toy
 from support.ros import NodeProcess, Probe, Process, wait_for
 from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.playback.messages import geometry_topics, playback_messages
-from tkdnn_ros.playback.player import why_not_ros2_bag
+from tkdnn_ros.playback.player import geometry_topics, playback_messages, why_not_ros2_bag
 from tkdnn_ros.tools.compare.comparison import compare
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.compare.verdict import failures

@@ -14,7 +14,7 @@ from support.toy_onnx import scene
 from support.toy_tasks import BOX_TASKS, FAR, NEAR, TASKS, write_task
 from tkdnn_ros.bags.cameras import find_cameras
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.playback.messages import geometry_topics
+from tkdnn_ros.playback.player import geometry_topics
 from tkdnn_ros.testing import assert_no_regression
 from tkdnn_ros.tools.compare.comparison import compare
 from tkdnn_ros.tools.compare.verdict import failures

@@ -43,7 +43,7 @@ from tkdnn_ros.node.main import main
 from tkdnn_ros.node.process import tune_for_frames
 from tkdnn_ros.options.source_url import SourceUrl
 from tkdnn_ros.perception.objects import Objects, Points, Scene
-from tkdnn_ros.playback.messages import PlaybackMessage
+from tkdnn_ros.playback import PlaybackMessage
 from tkdnn_ros.playback.publisher import Player
 from tkdnn_ros.sources import SourceFrame
 from tkdnn_ros.system.files import share_dir

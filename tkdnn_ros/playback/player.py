@@ -9,23 +9,27 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tkdnn_ros.bags.cameras import find_cameras, image_types, legal_name
+from tkdnn_ros.bags.cameras import depth_topics, find_cameras, image_types, legal_name
+from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results.provenance import Provenance
 from tkdnn_ros.bags.results.writer import writing_bag
-from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.messages.cameras import Camera, GeometryTopic
-from tkdnn_ros.messages.topics import COMPRESSED_IMAGE, DEFAULT_NODE
+from tkdnn_ros.bags.storage import Message
+from tkdnn_ros.bags.video import image_messages
+from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S, TF, TF_STATIC, Camera, GeometryTopic
+from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, DEFAULT_NODE, TRANSFORMS
 from tkdnn_ros.node.process import BAD_INPUT, tune_for_frames
 from tkdnn_ros.options import split_name
 from tkdnn_ros.options.kinds import NAMES
+from tkdnn_ros.pipeline.outputs import OUTPUTS
 from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.playback.messages import geometry_topics, playback_messages
+from tkdnn_ros.playback import PlaybackMessage, is_static
 from tkdnn_ros.system.files import Staging, ros_package_dir
 from tkdnn_ros.system.processes import interruptible
 from tkdnn_ros.system.terminal import guarded_output
@@ -44,6 +48,8 @@ _OBJECTS_TIMEOUT_S = 2.0
 _PLUGINS = {".mcap": "rosbag2_storage_mcap", ".db3": "rosbag2_storage_default_plugins"}
 _DISCOVERY_DELAY_S = 3  # its publishers are new, and what they send before the detector finds them is lost
 _FRAMES_AHEAD = 100  # its default of 1000 takes 6 GB at 1080p
+
+_LEAD_NS = 10**9  # the first frames need the geometry just before them
 
 
 @guarded_output()
@@ -225,6 +231,67 @@ def _ros2_bag_command(bag: Bag, topics: Mapping[str, str], rate: float) -> list[
         *("--topics", *topics),
         *(("--remap", *remappings) if remappings else ()),
     ]
+
+
+# What is played of a bag, and in which order: its cameras, and the geometry that places boxes in metres.
+
+
+def geometry_topics(bag: Bag, cameras: Mapping[Camera, Camera], detector: str) -> dict[str, GeometryTopic]:
+    """The bag's transforms, CameraInfo, depth and clouds as they are published, by their recorded topics."""
+    depth = depth_topics(bag)
+    taken = {camera.topic for camera in cameras}
+    found = {
+        name: GeometryTopic("/" + legal_name(name), topic.type)
+        for name, topic in bag.topics.items()
+        if topic.count and (topic.type in (TRANSFORMS, CAMERA_INFO, CLOUD) or name in depth)
+        if name not in taken and not _is_result(bag, name, detector)
+    }
+    for source in (TF, TF_STATIC):  # a robot in a namespace often remaps these into it
+        if source not in found.values() and (remapped := detector.rpartition("/")[0] + source.topic) in found:
+            found[remapped] = source
+    return found
+
+
+def playback_messages(
+    bag: Bag, cameras: Mapping[Camera, Camera], geometry: Mapping[str, GeometryTopic], in_step: bool
+) -> Iterator[PlaybackMessage]:
+    """The good messages, from just before the first frame. Older static transforms and CameraInfo come at the start."""
+    frames = {recorded.topic: camera for recorded, camera in cameras.items()}
+    first = next(bag.messages(frames), None) if geometry else None
+    start_ns = first.time_ns - _LEAD_NS if first else 0
+    lasting = {name for name, source in geometry.items() if is_static(source) or source.type == CAMERA_INFO}
+    # Decoding images at the bag's own pace would take time from the detector that is being watched.
+    messages = _in_step(bag, list(cameras), list(geometry)) if in_step else image_messages(bag, [*frames, *geometry])
+    for message in messages:
+        if message.time_ns >= start_ns or message.topic in frames or message.topic in lasting:
+            with suppress(BadFrameError):
+                message.decode()
+                source = frames.get(message.topic) or geometry[message.topic]
+                yield PlaybackMessage(source, max(message.time_ns, start_ns), bytes(message.cdr()))
+
+
+def _in_step(bag: Bag, cameras: list[Camera], geometry: list[str]) -> Iterator[Message]:
+    """The frames that will get a result, each after all the geometry that a detector would wait for.
+
+    The next frame waits for this one's result, and so would a transform that was left in its place behind it.
+    """
+    with closing(BagFrames(bag, cameras, keep_data=True)) as frames, bag.reopened() as again:
+        others = again.messages(geometry) if geometry else iter(())
+        upcoming = next(others, None)
+        for frame in frames:
+            while upcoming and upcoming.time_ns <= frame.message.time_ns + round(GEOMETRY_TIMEOUT_S * 1e9):
+                yield upcoming
+                upcoming = next(others, None)
+            yield frame.message
+
+
+def _is_result(bag: Bag, topic: str, detector: str) -> bool:
+    """Whether a detector published it, so that it would mix with the new results."""
+    parent, _, name = topic.rpartition("/")
+    if name in ("depth", "camera_info") and not topic.startswith(detector + "/"):
+        return False  # another node's depth model can range this one's objects
+    is_beside_results = any(f"{parent}/{each}" in bag.topics for each in ("objects", "detections", "label_info"))
+    return is_beside_results and any(output.name == name for output in OUTPUTS)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, IMAG
 from tkdnn_ros.node.publishers import LATCHED
 from tkdnn_ros.node.rclpy_internals import advertise, message_class
 from tkdnn_ros.pipeline.outputs import Output, OutputTopic, When, recorded_topics
-from tkdnn_ros.playback.messages import PlaybackMessage, is_static
+from tkdnn_ros.playback import PlaybackMessage, is_static
 
 log = logging.getLogger(__name__)
 
