@@ -20,7 +20,7 @@ import numpy as np
 from tkdnn_ros import Detector
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 from tkdnn_ros.sources import read_frames
-from tkdnn_ros.tools.shared.random_weights import with_random_weights
+from tkdnn_ros.tools.random_weights import with_random_weights
 
 TARGET = 0.85
 FRAMES = 32  # so many take turns that none is in a cache

@@ -25,7 +25,7 @@ from tkdnn_ros.precision.lower import lower, write_calibration
 from tkdnn_ros.sources import read_frames
 from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.tools.calibrate.workflow import scales_only
-from tkdnn_ros.tools.shared.random_weights import with_random_weights
+from tkdnn_ros.tools.random_weights import with_random_weights
 
 TARGET = 1.05
 RUNS = 200

@@ -11,13 +11,12 @@ import cv2
 import numpy as np
 
 from tkdnn_ros import Detector, Frame
-from tkdnn_ros.backends.cpu.backend import preprocess_frame
-from tkdnn_ros.backends.cpu.decode import decode
+from tkdnn_ros.backends.cpu import decode, preprocess_frame
 from tkdnn_ros.backends.interface import NmsConfig
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 from tkdnn_ros.options import Options
 from tkdnn_ros.sources import read_image
-from tkdnn_ros.tools.shared.random_weights import with_random_weights
+from tkdnn_ros.tools.random_weights import with_random_weights
 
 
 def all_scores(detector, frame):

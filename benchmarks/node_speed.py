@@ -28,7 +28,7 @@ from node_cameras import Child, Stream, run_camera, take_and_drop
 from rclpy.serialization import deserialize_message
 
 from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, DETECTIONS, IMAGE, OBJECTS, TIMING
-from tkdnn_ros.node.topic_source import share_out
+from tkdnn_ros.node.subscriptions import share_out
 from tkdnn_ros.options import Options, declared
 
 _MAX_BATCH = 8  # for every case, so that one engine serves them all

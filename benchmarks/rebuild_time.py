@@ -18,7 +18,7 @@ import onnx
 from tkdnn_ros.backends.choose import open_runner
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.tools.shared.random_weights import with_random_weights
+from tkdnn_ros.tools.random_weights import with_random_weights
 
 TARGET = 0.2
 

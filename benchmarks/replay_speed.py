@@ -25,8 +25,8 @@ from rosbags.rosbag2 import Reader
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 
 from support import bags
+from tkdnn_ros.bags.frames import ReaderProcess
 from tkdnn_ros.bags.reader import WHOLE, Bag
-from tkdnn_ros.bags.reader_process import ReaderProcess
 from tkdnn_ros.sources import read_frames
 
 RUNS = 3

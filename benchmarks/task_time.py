@@ -11,7 +11,7 @@ from pathlib import Path
 import cv2
 
 from tkdnn_ros import Detector, Frame
-from tkdnn_ros.backends.cpu.backend import preprocess_frame
+from tkdnn_ros.backends.cpu import preprocess_frame
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 from tkdnn_ros.sources import read_image
 from tkdnn_ros.tools.bench.run import baseline_result

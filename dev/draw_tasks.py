@@ -12,7 +12,7 @@ import numpy as np
 from tkdnn_ros import Detections, Frame
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.images.masks import Masks, Patch
-from tkdnn_ros.perception.oriented import bounds, corners
+from tkdnn_ros.perception.matching import bounds, corners
 
 WIDTH, HEIGHT, HORIZON, FOCAL, EYE_M, HOUSES_M = 400, 280, 110, 330, 1.3, 20.0
 CLASSES = ("background", "road", "grass", "building", "person")

@@ -5,7 +5,7 @@ import numpy as np
 
 from tkdnn_ros import Detections, Frame
 from tkdnn_ros.drawing import Caption, draw, id_colour, write_captions
-from tkdnn_ros.perception.oriented import bounds
+from tkdnn_ros.perception.matching import bounds
 
 GREY = Frame.from_array(np.full((360, 640, 3), 90, np.uint8))
 

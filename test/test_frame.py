@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from support import encodings
-from tkdnn_ros.backends.cpu.backend import preprocess_frame
+from tkdnn_ros.backends.cpu import preprocess_frame
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import ENCODINGS, Frame, YuvMatrix
 from tkdnn_ros.images.compressed import decode_compressed, decode_file

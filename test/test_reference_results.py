@@ -11,7 +11,7 @@ from support.boxes import assert_same_boxes
 from support.cli import flags, tkdnn
 from support.data import coco_ap, coco_images, reference_ap
 from tkdnn_ros import Detections, Detector
-from tkdnn_ros.backends.cpu.backend import preprocess_frame
+from tkdnn_ros.backends.cpu import preprocess_frame
 from tkdnn_ros.backends.tensorrt.builder import BuildSettings, build_engine
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.evaluate import evaluate

@@ -11,7 +11,7 @@ from support.toy_tasks import BOX_TASKS, FAR, NEAR, TASKS, write_task
 from tkdnn_ros import Detections, Detector, TkdnnError, Tracker
 from tkdnn_ros.images.masks import Masks, Patch
 from tkdnn_ros.models.load import load_model
-from tkdnn_ros.perception.oriented import bounds, corners
+from tkdnn_ros.perception.matching import bounds, corners
 from tkdnn_ros.perception.tiles import merge_tiles
 from tkdnn_ros.precision.lower import fp32_share
 

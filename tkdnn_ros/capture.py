@@ -23,7 +23,7 @@ from tkdnn_ros.frame import BT601, ENCODINGS, Frame, Pixels, YuvMatrix, check_si
 from tkdnn_ros.messages.cameras import Camera, CompressedImage
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.options import NodeOptions
-from tkdnn_ros.options.source_url import split_login
+from tkdnn_ros.options.kinds import split_login
 from tkdnn_ros.sources import FrameSource, InputFrame, SourceContext
 from tkdnn_ros.system.gstreamer import (
     INSTALL_GSTREAMER,

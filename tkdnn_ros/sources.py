@@ -11,9 +11,8 @@ from pathlib import Path
 from typing import NamedTuple, Protocol
 
 from tkdnn_ros.bags.cameras import find_cameras
-from tkdnn_ros.bags.frames import BagFrames
+from tkdnn_ros.bags.frames import BagFrames, read_ahead
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.reader_process import read_ahead
 from tkdnn_ros.bags.storage import METADATA, Message, is_storage, storage_files
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame, Pinner, Pixels

@@ -6,8 +6,8 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 from tkdnn_ros.bags.reader import Bag, Window
-from tkdnn_ros.bags.results.provenance import Provenance
-from tkdnn_ros.bags.results.reader import ResultsReader
+from tkdnn_ros.bags.results_reader import ResultsReader
+from tkdnn_ros.bags.results_writer import Provenance
 from tkdnn_ros.errors import TkdnnError, printable
 from tkdnn_ros.options import PipelineOptions, declared, split_name
 from tkdnn_ros.system.yaml_files import read_known_parameters

@@ -15,9 +15,8 @@ from support import bags, toy
 from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
 from tkdnn_ros.bags import storage as plain_chunks
 from tkdnn_ros.bags.cameras import find_cameras
-from tkdnn_ros.bags.frames import BagFrames
+from tkdnn_ros.bags.frames import BagFrames, decode_message
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.reader_process import decode_message
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.messages.topics import IMAGE
 

@@ -14,8 +14,8 @@ import pytest
 
 from support import bags, toy
 from support.bags import FRONT, REAR
+from tkdnn_ros.bags.frames import InOrder, ReaderProcess
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.reader_process import InOrder, ReaderProcess
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 
 

@@ -5,7 +5,7 @@ from threading import Event
 import pytest
 
 from support.bags import FRONT
-from tkdnn_ros.bags.results.writer import writing_bag
+from tkdnn_ros.bags.results_writer import writing_bag
 from tkdnn_ros.messages.topics import IMAGE
 from tkdnn_ros.system.files import Staging
 

@@ -15,7 +15,7 @@ from tkdnn_ros.models.load import load_model
 from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.tools.calibrate import DEFAULT_GOAL
 from tkdnn_ros.tools.calibrate.workflow import calibrate
-from tkdnn_ros.tools.shared.random_weights import with_random_weights
+from tkdnn_ros.tools.random_weights import with_random_weights
 
 
 def write_images(folder, images):

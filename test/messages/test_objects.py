@@ -13,7 +13,7 @@ from scipy.spatial.transform import Rotation
 
 from support.random_objects import random_objects
 from tkdnn_ros import Detections
-from tkdnn_ros.bags.results.writer import writing_bag
+from tkdnn_ros.bags.results_writer import writing_bag
 from tkdnn_ros.messages import topics
 from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.messages.objects import (

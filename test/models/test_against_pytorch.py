@@ -6,7 +6,7 @@ import pytest
 
 from support.boxes import assert_same_boxes
 from tkdnn_ros import Detections, Detector
-from tkdnn_ros.tools.shared.samples import sample_image
+from tkdnn_ros.tools.samples import sample_image
 
 pytestmark = pytest.mark.slow
 IMAGES = [sample_image(seed, 640, 480) for seed in range(4)]

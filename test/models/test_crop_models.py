@@ -10,7 +10,7 @@ import pytest
 from support.toy import LABELS
 from support.toy_crops import CLASSIFIER, PURE, write_classifier, write_colours, write_embedder
 from support.toy_onnx import INPUT, scene, write_export, write_model_file
-from tkdnn_ros.backends.cpu.backend import CpuRunner, preprocess_frame
+from tkdnn_ros.backends.cpu import CpuRunner, preprocess_frame
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.head import read_vectors
@@ -18,10 +18,10 @@ from tkdnn_ros.models.load import load_crop_model, load_model
 from tkdnn_ros.options import Options
 from tkdnn_ros.precision.lower import write_calibration
 from tkdnn_ros.system.files import photographs_dir
+from tkdnn_ros.tools.agreement import vector_agreement
 from tkdnn_ros.tools.calibrate import DEFAULT_GOAL
 from tkdnn_ros.tools.calibrate.workflow import calibrate
-from tkdnn_ros.tools.shared.agreement import vector_agreement
-from tkdnn_ros.tools.shared.samples import cut_boxes, generated_frames
+from tkdnn_ros.tools.samples import cut_boxes, generated_frames
 from tkdnn_ros.tools.verify.matrix import Request, _Subject
 
 NAMED = f"task: classify\nlabels: [red, green, blue]\n{INPUT}"

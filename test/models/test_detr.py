@@ -12,7 +12,7 @@ from support.boxes import assert_same_boxes
 from support.cli import flags, tkdnn
 from support.data import coco_images
 from tkdnn_ros import Detections, Detector
-from tkdnn_ros.backends.cpu.backend import CpuRunner
+from tkdnn_ros.backends.cpu import CpuRunner
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.detr import load_detr
 from tkdnn_ros.models.head import IGNORED

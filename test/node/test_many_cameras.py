@@ -21,7 +21,7 @@ def source_threads(node):
     [("jjjjjjjj", [0]), ("rjrjrjrj", [4]), ("rjrjrjrjrj", [3, 2]), ("r" * 16, [4] * 4), ("r" * 17, [4, 4, 3, 3, 3])],
 )
 def test_raw_cameras_are_shared_out_evenly_and_compressed_ones_need_no_thread(cameras, raw_in_each):
-    from tkdnn_ros.node.topic_source import share_out
+    from tkdnn_ros.node.subscriptions import share_out
 
     groups = share_out(range(len(cameras)), is_raw=lambda number: cameras[number] == "r")
     assert [[cameras[number] for number in group].count("r") for group in groups] == raw_in_each

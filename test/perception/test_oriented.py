@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 import pytest
 
-from tkdnn_ros.perception.oriented import bounds, corners, folded, oriented_iou, pairwise_shared_area
+from tkdnn_ros.perception.matching import bounds, corners, folded, oriented_iou, pairwise_shared_area
 
 
 def random_boxes(seed, count, reach=100):

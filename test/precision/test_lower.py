@@ -19,7 +19,7 @@ from tkdnn_ros.backends.tensorrt.builder import BuildSettings, build_engine
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.precision.half import last_layer_within, multiplications, to_half
 from tkdnn_ros.precision.lower import lower, lowering_digest
-from tkdnn_ros.tools.shared.samples import generated_frames
+from tkdnn_ros.tools.samples import generated_frames
 
 IMAGES = [frame.to_bgr() for frame in generated_frames(1)]
 

@@ -10,7 +10,7 @@ from rosbags.typesys import Stores, get_typestore
 
 from support import toy
 from tkdnn_ros import Detections
-from tkdnn_ros.bags.results.writer import writing_bag
+from tkdnn_ros.bags.results_writer import writing_bag
 from tkdnn_ros.messages.results import Header, encode_detections, encode_label_info, encode_timing
 from tkdnn_ros.messages.topics import DETECTIONS, LABEL_INFO, TIMING
 

@@ -6,8 +6,7 @@ import cv2
 import numpy as np
 import pytest
 
-from tkdnn_ros.backends.cpu.backend import CpuRunner
-from tkdnn_ros.backends.cpu.decode import decode
+from tkdnn_ros.backends.cpu import CpuRunner, decode
 from tkdnn_ros.backends.interface import NmsConfig
 from tkdnn_ros.models.darknet import convolutions, seeded_weights, value_count, write_weights
 from tkdnn_ros.models.load import darknet_architecture, load_model

@@ -14,8 +14,8 @@ from support import bags, toy
 from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
 from support.cli import assert_refused, tkdnn
 from support.ros import wait_for
+from tkdnn_ros.bags import results_writer
 from tkdnn_ros.bags.reader import Bag, Window
-from tkdnn_ros.bags.results import provenance
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.messages.topics import DETECTIONS, LABEL_INFO
@@ -78,14 +78,14 @@ def test_the_embedded_types_are_those_of_vision_msgs_4():
 @pytest.mark.parametrize("name", ["out", "out.mcap"])
 def test_the_output_tells_what_made_it(run, drive, tmp_path, name, monkeypatch):
     run(drive, tmp_path / name, cameras=[REAR], camera_names=["back"], window=Window(0.1, 0.2))
-    made = provenance.read_provenance(Bag(tmp_path / name))
+    made = results_writer.read_provenance(Bag(tmp_path / name))
     assert f"tkdnn {made.package_version}\n" == tkdnn("--version").stdout
     assert (made.source, made.cameras, made.start, made.duration) == (str(drive), {"back": REAR}, 0.1, 0.2)
     assert (made.identity["model"], made.identity["precision"], made.options["threshold"]) == ("toy", "fp32", 0.3)
     assert Bag(tmp_path / name).topics["/detector/back/detections"].count == 2
-    monkeypatch.setattr(provenance, "FORMAT_VERSION", 0)
+    monkeypatch.setattr(results_writer, "FORMAT_VERSION", 0)
     with pytest.raises(TkdnnError, match="Upgrade tkdnn_ros"):
-        provenance.read_provenance(Bag(tmp_path / name))
+        results_writer.read_provenance(Bag(tmp_path / name))
 
 
 def test_humble_can_read_the_metadata(run, drive, tmp_path):
@@ -207,11 +207,11 @@ def test_the_command(toy_model, drive, tmp_path):
     command = ("replay", toy_model, drive, "-o", tmp_path / "out", "--backend=cpu", "--start=0.1", "--duration=0.3")
     summary = json.loads(tkdnn(*command, "--json").stdout)
     assert {name: camera["boxes"] for name, camera in summary["cameras"].items()} == {"front": 3, "rear": 3}
-    assert provenance.read_provenance(Bag(tmp_path / "out")).options["max_batch"] == 2  # the node's engine serves
+    assert results_writer.read_provenance(Bag(tmp_path / "out")).options["max_batch"] == 2  # the node's engine serves
     assert_refused(tkdnn(*command), "--overwrite")
     (tmp_path / "robot.yaml").write_text("detector: {ros__parameters: {model: yolo4, threshold: 0.6, qos: auto}}")
     assert "6 frames" in tkdnn(*command, "--overwrite", "--params-file", tmp_path / "robot.yaml").stdout
-    assert provenance.read_provenance(Bag(tmp_path / "out")).options["threshold"] == 0.6
+    assert results_writer.read_provenance(Bag(tmp_path / "out")).options["threshold"] == 0.6
 
 
 @pytest.mark.parametrize(("name", "frames"), [("tiny-mono8", 3), ("ros1-profile.mcap", 7)])

@@ -31,7 +31,7 @@ def backend_name(options: Options, root: Path = Path("/")) -> str:
 
 def open_runner(network: Network, options: Options, cancel: Event | None = None) -> Runner:
     if backend_name(options) == "cpu":
-        from tkdnn_ros.backends.cpu.backend import CpuRunner
+        from tkdnn_ros.backends.cpu import CpuRunner
 
         return CpuRunner(network, options)
     from tkdnn_ros.backends.tensorrt.runner import TensorRtRunner
@@ -42,7 +42,7 @@ def open_runner(network: Network, options: Options, cancel: Event | None = None)
 def open_backend(model: Model, options: Options, cancel: Event | None = None) -> Backend:
     """Setting `cancel` ends an engine build with `CancelledError`."""
     if backend_name(options) == "cpu":
-        from tkdnn_ros.backends.cpu.backend import CpuBackend, CpuRunner
+        from tkdnn_ros.backends.cpu import CpuBackend, CpuRunner
 
         return CpuBackend(model, CpuRunner(model.network, options))
     from tkdnn_ros.backends.tensorrt.backend import TensorRtBackend
@@ -53,7 +53,7 @@ def open_backend(model: Model, options: Options, cancel: Event | None = None) ->
 def open_crop_backend(model: Model, options: Options, cancel: Event | None = None) -> CropBackend:
     """As `open_backend`, for a second model."""
     if backend_name(options) == "cpu":
-        from tkdnn_ros.backends.cpu.backend import CpuCropBackend, CpuRunner
+        from tkdnn_ros.backends.cpu import CpuCropBackend, CpuRunner
 
         return CpuCropBackend(model, CpuRunner(model.network, options))
     from tkdnn_ros.backends.tensorrt.crops import TensorRtCropBackend

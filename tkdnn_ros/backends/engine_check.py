@@ -18,8 +18,7 @@ import numpy as np
 import onnx
 from numpy.typing import NDArray
 
-from tkdnn_ros.backends.cpu.backend import preprocess_frame
-from tkdnn_ros.backends.cpu.decode import Candidates, decode, read_extras
+from tkdnn_ros.backends.cpu import Candidates, decode, preprocess_frame, read_extras
 from tkdnn_ros.backends.interface import NmsConfig, Tensors
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame

@@ -17,7 +17,7 @@ from tkdnn_ros.images.view import WHOLE_FRAME, IgnoreMask, View
 from tkdnn_ros.models.head import Tensor
 from tkdnn_ros.models.model import Model, Placement
 from tkdnn_ros.options import MAX_DETECTIONS, Options
-from tkdnn_ros.perception import oriented
+from tkdnn_ros.perception.matching import bounds, folded
 from tkdnn_ros.perception.objects import UNKNOWN_NAME
 from tkdnn_ros.perception.tiles import merge_maps, merge_tiles
 from tkdnn_ros.system.files import resolve_path
@@ -245,6 +245,6 @@ class OutputMapper:
         if self.view == WHOLE_FRAME:
             return replace(found, xywhr=xywhr)
         xywhr[:, :2] = self.view.points_to_frame(xywhr[:, :2], self.width, self.height)
-        xywhr[:, 4] = oriented.folded(xywhr[:, 4] - np.radians(self.view.rotate))
+        xywhr[:, 4] = folded(xywhr[:, 4] - np.radians(self.view.rotate))
         limits = np.array([self.width, self.height] * 2, np.float32)  # a box may reach out of a crop
-        return replace(found, xyxy=oriented.bounds(xywhr).clip(0, limits), xywhr=xywhr)
+        return replace(found, xyxy=bounds(xywhr).clip(0, limits), xywhr=xywhr)

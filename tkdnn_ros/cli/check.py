@@ -16,7 +16,7 @@ from tkdnn_ros.system.terminal import print_json, print_table, progress
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 
 if TYPE_CHECKING:
-    from tkdnn_ros.tools.verify.checks import VerifyResult
+    from tkdnn_ros.tools.verify.matrix import VerifyResult
 
 _MAX_FRAMES = 256
 
@@ -54,8 +54,8 @@ def run_verify(args: argparse.Namespace) -> int:
     from tkdnn_ros.frame import Frame
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.system.files import photographs_dir
-    from tkdnn_ros.tools.shared.reports import write_junit
-    from tkdnn_ros.tools.shared.samples import Reservoir, cut_boxes
+    from tkdnn_ros.tools.reports import write_junit
+    from tkdnn_ros.tools.samples import Reservoir, cut_boxes
     from tkdnn_ros.tools.verify.matrix import Request, verify
 
     precisions = listed(args.precision, "precision", "precision")
@@ -89,7 +89,7 @@ def run_verify(args: argparse.Namespace) -> int:
 
 
 def _print_matrix(results: "list[VerifyResult]") -> None:
-    from tkdnn_ros.tools.shared.agreement import spoken
+    from tkdnn_ros.tools.agreement import spoken
 
     def shown(value: float | None, spec: str) -> str:
         return "" if value is None else format(value, spec)
@@ -143,7 +143,7 @@ def run_compare(args: argparse.Namespace) -> int:
     from tkdnn_ros.tools.compare.report import write_report
     from tkdnn_ros.tools.compare.tables import headline, tables, to_json
     from tkdnn_ros.tools.compare.verdict import checks, failures
-    from tkdnn_ros.tools.shared.reports import write_junit
+    from tkdnn_ros.tools.reports import write_junit
 
     _check_paths(args)
     tolerances = Tolerances(**{each.name: getattr(args, each.name) for each in fields(Tolerances)})

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, given_options
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import NodeOptions, Options, declared
-from tkdnn_ros.options.source_url import is_source
+from tkdnn_ros.options.kinds import is_source
 from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.system.processes import interruptible
 from tkdnn_ros.system.terminal import print_boxes, print_json, print_table

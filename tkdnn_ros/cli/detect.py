@@ -17,8 +17,7 @@ from tkdnn_ros.cli.arguments import (
     given_parameters,
 )
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.options.kinds import NAMES
-from tkdnn_ros.options.source_url import FORMS, is_source
+from tkdnn_ros.options.kinds import FORMS, NAMES, is_source
 from tkdnn_ros.system.terminal import print_boxes, print_json, print_table, progress
 
 

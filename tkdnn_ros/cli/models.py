@@ -120,7 +120,7 @@ def run_calibrate(args: argparse.Namespace) -> int:
     from tkdnn_ros.precision.lower import write_calibration
     from tkdnn_ros.sources import read_frames
     from tkdnn_ros.tools.calibrate.workflow import calibrate
-    from tkdnn_ros.tools.shared.samples import cut_boxes
+    from tkdnn_ros.tools.samples import cut_boxes
 
     goal = DEFAULT_GOAL if args.max_loss is None else Goal(args.max_loss, aim=args.max_loss)
     if not 0 < goal.max_loss <= 1:
@@ -169,7 +169,7 @@ def run_calibrate(args: argparse.Namespace) -> int:
 
 
 def _print_calibration(result: "CalibrationResult") -> None:
-    from tkdnn_ros.tools.shared.agreement import spoken
+    from tkdnn_ros.tools.agreement import spoken
 
     agreement = result.agreement
     basis = f"{agreement.expected} boxes" if agreement.is_of_boxes else f"the {agreement.subject}"

@@ -20,8 +20,7 @@ from av.codec.hwaccel import HWAccel
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import BT601, DEPTH_ENCODINGS, MAX_SIDE, DeviceFrame, Frame, Pixels, YuvMatrix, check_size
 from tkdnn_ros.images.bitstream import CODECS, LOST, PacketInspector, codec_title, video_codec
-from tkdnn_ros.images.gpu_memory import ImagePool, keep_context, sleep_until_done
-from tkdnn_ros.system.cuda_driver import DeviceArray, call, primary_context
+from tkdnn_ros.system.cuda_driver import DeviceArray, ImagePool, call, keep_context, primary_context, sleep_until_done
 
 log = logging.getLogger(__name__)
 

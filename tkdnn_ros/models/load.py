@@ -10,11 +10,10 @@ from tkdnn_ros.models.centernet import load_centernet
 from tkdnn_ros.models.darknet import load_darknet
 from tkdnn_ros.models.darknet_cfg import Architecture, read_architecture, read_cfg
 from tkdnn_ros.models.detr import load_detr
-from tkdnn_ros.models.download import RemoteFile, obtain
 from tkdnn_ros.models.head import Nms
 from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model import CROP_TASKS, Model, ModelSpec, check_task
-from tkdnn_ros.models.model_file import ModelFile, read_model_file, zoo_files
+from tkdnn_ros.models.model_file import ModelFile, RemoteFile, obtain, read_model_file, zoo_files
 from tkdnn_ros.models.onnx_export.load import load_onnx
 from tkdnn_ros.models.onnx_export.plausibility import checked
 from tkdnn_ros.models.ssd import load_ssd

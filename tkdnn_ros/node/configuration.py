@@ -2,16 +2,18 @@
 
 import logging
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import closing, suppress
 from dataclasses import asdict
 from functools import partial
+from importlib.util import find_spec
 from threading import Event
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from rclpy.node import Node
+from rclpy.publisher import Publisher
 
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import GpuError, TkdnnError
@@ -22,20 +24,22 @@ from tkdnn_ros.models.model import Model
 from tkdnn_ros.node.diagnostics import NodeCamera
 from tkdnn_ros.node.opened_camera import OpenedCamera, calibration_messages
 from tkdnn_ros.node.parameters import Parameters
-from tkdnn_ros.node.publishers import Publishers
-from tkdnn_ros.node.rclpy_internals import full_name
+from tkdnn_ros.node.rclpy_internals import LATCHED, advertise, full_name, message_class, publish_serialized
 from tkdnn_ros.node.subscriptions import (
     CameraSubscription,
     GeometrySubscription,
+    Receiver,
+    TopicSource,
     check_types,
     geometry_subscriptions,
+    make_receiver,
     resolve_topic,
+    share_out,
 )
-from tkdnn_ros.node.topic_source import Receiver, TopicSource, make_receiver, share_out
 from tkdnn_ros.options import NodeOptions, Options, declared, option_named, parse_options
 from tkdnn_ros.pipeline.batch import Ids
 from tkdnn_ros.pipeline.live import LiveRunner, report_failure
-from tkdnn_ros.pipeline.outputs import ModelState, When
+from tkdnn_ros.pipeline.outputs import ModelState, OutputTopic, When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import PipelineConfig, Settings
 from tkdnn_ros.pipeline.stats import CameraStats
@@ -46,9 +50,58 @@ from tkdnn_ros.system.processes import named_threads, outside_the_heap
 if TYPE_CHECKING:
     from tkdnn_ros.pipeline.geometry import Geometry
 
+_QOS = {When.MODEL: LATCHED, When.PREVIEW: 1}
+_LARGE_BYTES = 1 << 18  # a smaller message is published sooner than the GIL would come back
+
 log = logging.getLogger(__name__)
 
 _OF_DETECTOR = declared(Options)
+
+
+class Publishers:
+    """The node's result topics. With `is_fast`, large messages are published without the GIL."""
+
+    def __init__(self, node: Node, topics: Sequence[OutputTopic], is_fast: bool) -> None:
+        self._node = node
+        self._is_fast = is_fast
+        self._publishers: dict[OutputTopic, Publisher] = {}
+        self.offer(topics)
+
+    def offer(self, topics: Sequence[OutputTopic]) -> None:
+        """Advertises those of the topics that are new, and withdraws all others, which nothing may be sending on."""
+        for topic in self._publishers.keys() - topics:
+            self._node.destroy_publisher(self._publishers.pop(topic))
+        # The latched topics come last, so whoever hears one of them knows that the others are there.
+        for topic in sorted(topics, key=lambda topic: topic.output.when is When.MODEL):
+            when = topic.output.when
+            type_name = topic.output.type
+            # A robot that was set up without visualization_msgs does without the overlay.
+            if topic not in self._publishers and (when is not When.PREVIEW or find_spec(type_name.partition("/")[0])):
+                qos = _QOS.get(when, 10)
+                self._publishers[topic] = advertise(self._node, message_class(type_name), topic.name("~"), qos)
+
+    def name_of(self, topic: OutputTopic) -> str:
+        """The topic's full name, after remapping."""
+        return self._publishers[topic].topic_name
+
+    def is_wanted(self, topic: OutputTopic) -> bool:
+        """Whether anyone subscribes, or may do so later and still get the message."""
+        publisher = self._publishers.get(topic)
+        return publisher is not None and (topic.output.when is When.MODEL or publisher.get_subscription_count() > 0)
+
+    def send(self, topics: Sequence[OutputTopic], subject: object) -> None:
+        """Encodes `subject` for each of the topics that is wanted, and publishes it."""
+        for topic in filter(self.is_wanted, topics):
+            if (data := topic.output.encode(subject)) is None:
+                continue
+            if self._is_fast and len(data) > _LARGE_BYTES:
+                publish_serialized(self._publishers[topic], data)
+            else:
+                self._publishers[topic].publish(data)
+
+    def close(self) -> None:
+        """Withdraws the topics."""
+        self.offer([])
 
 
 class Configuration:

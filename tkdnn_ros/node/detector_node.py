@@ -26,7 +26,7 @@ from tkdnn_ros.node.diagnostics import Diagnostics, NodeState
 from tkdnn_ros.node.parameters import Parameters
 from tkdnn_ros.node.process import BAD_INPUT, FAULT, forward_log, log_failure, release_memory, settle_memory
 from tkdnn_ros.node.rclpy_internals import available_transitions, fast_path_problem, full_name, lifecycle_state
-from tkdnn_ros.options.source_url import without_passwords
+from tkdnn_ros.options.kinds import without_passwords
 from tkdnn_ros.pipeline.batch import Ids
 from tkdnn_ros.pipeline.outputs import When
 from tkdnn_ros.system.processes import named_threads

@@ -21,8 +21,7 @@ from launch_ros.utilities import make_namespace_absolute, prefix_namespace
 
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.options import PARAMETERS, Option, format_value
-from tkdnn_ros.options.kinds import FLAG
-from tkdnn_ros.options.source_url import without_passwords
+from tkdnn_ros.options.kinds import FLAG, without_passwords
 from tkdnn_ros.system.files import share_dir
 from tkdnn_ros.system.yaml_files import NodeLoader, as_parameter, read_yaml
 

@@ -32,6 +32,7 @@ Allocate = Callable[[int], Pixels | None]
 _Address = ctypes.c_void_p
 _Size = ctypes.c_size_t
 
+LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 PLAIN_VARIABLE = "TKDNN_PLAIN_RCLPY"
 """Set this environment variable to keep the node to rclpy's public take and publish."""
 
@@ -264,9 +265,8 @@ def fast_path_problem(node: Node) -> str:
         return f"{PLAIN_VARIABLE} is set"
     sent = PREAMBLE + encode_string("abc")
     topic = f"~/_check_{os.getpid()}"
-    qos = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
-    publisher = advertise(node, String, topic, qos)
-    subscription = subscribe(node, String, topic, qos)
+    publisher = advertise(node, String, topic, LATCHED)
+    subscription = subscribe(node, String, topic, LATCHED)
     try:
         waiting = WaitSet(node, 1)
         deadline = time.monotonic() + _CHECK_TIMEOUT_S

@@ -25,10 +25,11 @@ from tkdnn_ros.options.kinds import (
     TOPIC,
     TURN,
     Kind,
+    SourceUrl,
     choice,
     number_in,
+    without_passwords,
 )
-from tkdnn_ros.options.source_url import SourceUrl, without_passwords
 
 MAX_DETECTIONS = 1000
 MAX_BATCH = 64

@@ -5,8 +5,11 @@ import math
 import numpy as np
 
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
-from tkdnn_ros.perception.track_boxes import (
+from tkdnn_ros.perception.track_filter import (
     HEIGHT,
+    HORIZON_S,
+    NOISE,
+    UNCONFIRMED,
     WIDTH,
     Floats,
     Indices,
@@ -15,11 +18,11 @@ from tkdnn_ros.perception.track_boxes import (
     X,
     Y,
     area,
+    box_variance,
     clip,
     first_from,
     iou,
 )
-from tkdnn_ros.perception.track_filter import HORIZON_S, NOISE, UNCONFIRMED, box_variance
 
 # Worths and costs are in the manner of log likelihoods, and were fitted to `benchmarks/tracking.py`.
 _WORTH = 11.0

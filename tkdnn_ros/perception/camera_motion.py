@@ -4,8 +4,21 @@ import math
 from typing import NamedTuple
 
 from tkdnn_ros.perception.compiled import compiled_helper
-from tkdnn_ros.perception.track_boxes import FAR_OUTSIDE_PX, HEIGHT, WIDTH, Floats, Indices, Record, Records, X, Y
-from tkdnn_ros.perception.track_filter import FIRST_SPEED, NOISE, PERSPECTIVE, box_variance
+from tkdnn_ros.perception.track_filter import (
+    FAR_OUTSIDE_PX,
+    FIRST_SPEED,
+    HEIGHT,
+    NOISE,
+    PERSPECTIVE,
+    WIDTH,
+    Floats,
+    Indices,
+    Record,
+    Records,
+    X,
+    Y,
+    box_variance,
+)
 
 _VOTE_TAILS = 0.66
 _VOTE_DOUBT = 4.0

@@ -23,8 +23,9 @@ from tkdnn_ros.perception.appearance import (
     ReidGallery,
 )
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
-from tkdnn_ros.perception.track_boxes import (
+from tkdnn_ros.perception.track_filter import (
     HEIGHT,
+    UNCONFIRMED,
     WIDTH,
     Floats,
     Indices,
@@ -37,7 +38,6 @@ from tkdnn_ros.perception.track_boxes import (
     overlap,
     stands_behind,
 )
-from tkdnn_ros.perception.track_filter import UNCONFIRMED
 
 # Distances, as `ReidGallery.distance` gives them. The constants were fitted to `benchmarks/tracking.py --reid`.
 _SAME = 0.37

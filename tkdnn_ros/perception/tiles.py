@@ -10,8 +10,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detections import NO_CLASS, Detections
 from tkdnn_ros.images.masks import Masks, Patch
-from tkdnn_ros.perception.matching import overlaps
-from tkdnn_ros.perception.oriented import corners, folded, pairwise_shared_area, shared_area
+from tkdnn_ros.perception.matching import corners, folded, overlaps, pairwise_shared_area, shared_area
 
 _EDGE_SHARE = 0.015
 """A box that comes this near to a tile's inner edge, as a share of the tile's side, may be cut by it."""

@@ -29,26 +29,24 @@ from tkdnn_ros.perception.camera_motion import (
 )
 from tkdnn_ros.perception.compiled import compiled
 from tkdnn_ros.perception.reidentifier import Reidentifier, TrackedFrame
-from tkdnn_ros.perception.track_boxes import (
+from tkdnn_ros.perception.track_filter import (
     BOX,
     HEIGHT,
-    Floats,
-    Indices,
-    Records,
-    find_border,
-    find_cover,
-    is_cut,
-    read_boxes,
-)
-from tkdnn_ros.perception.track_filter import (
     HORIZON_S,
     NEEDS_ID,
     TRACK,
     UNCONFIRMED,
+    Floats,
+    Indices,
+    Records,
     correct,
     count_detection,
+    find_border,
+    find_cover,
     is_alive,
+    is_cut,
     predict,
+    read_boxes,
     start_track,
 )
 

@@ -13,7 +13,7 @@ from tkdnn_ros.perception.appearance import ReidGallery
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.camera_motion import Travel
 from tkdnn_ros.perception.class_sizes import class_sizes
-from tkdnn_ros.perception.track_boxes import Floats
+from tkdnn_ros.perception.track_filter import Floats
 from tkdnn_ros.perception.tracker import LIFETIME_S, Tracker
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage
 from tkdnn_ros.pipeline.geometry import Geometry

@@ -31,7 +31,7 @@ from sensor_msgs.msg import Image, PointCloud2
 from std_msgs.msg import Bool
 from vision_msgs.msg import Detection2DArray
 
-from tkdnn_ros.bags.results.reader import read_boxes
+from tkdnn_ros.bags.results_reader import read_boxes
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Pixels
@@ -41,7 +41,7 @@ from tkdnn_ros.messages.results import Header, encode_bgr_image
 from tkdnn_ros.messages.topics import CAMERA_INFO, IMAGE, detections_topic, timing_topic
 from tkdnn_ros.node.main import main
 from tkdnn_ros.node.process import tune_for_frames
-from tkdnn_ros.options.source_url import SourceUrl
+from tkdnn_ros.options.kinds import SourceUrl
 from tkdnn_ros.perception.objects import Objects, Points, Scene
 from tkdnn_ros.playback import PlaybackMessage
 from tkdnn_ros.playback.publisher import Player

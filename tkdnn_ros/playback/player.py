@@ -17,8 +17,7 @@ from typing import TYPE_CHECKING
 from tkdnn_ros.bags.cameras import depth_topics, find_cameras, image_types, legal_name
 from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.results.provenance import Provenance
-from tkdnn_ros.bags.results.writer import writing_bag
+from tkdnn_ros.bags.results_writer import Provenance, writing_bag
 from tkdnn_ros.bags.storage import Message
 from tkdnn_ros.bags.video import image_messages
 from tkdnn_ros.errors import BadFrameError, TkdnnError

@@ -15,11 +15,10 @@ from rosgraph_msgs.msg import Clock
 from sensor_msgs.msg import CompressedImage, Image
 from vision_msgs.msg import Detection2DArray, Detection3DArray
 
-from tkdnn_ros.bags.results.writer import BagWriter
+from tkdnn_ros.bags.results_writer import BagWriter
 from tkdnn_ros.messages.cameras import Camera, GeometryTopic
 from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, IMAGE, TRANSFORMS, detections_topic
-from tkdnn_ros.node.publishers import LATCHED
-from tkdnn_ros.node.rclpy_internals import advertise, message_class
+from tkdnn_ros.node.rclpy_internals import LATCHED, advertise, message_class
 from tkdnn_ros.pipeline.outputs import Output, OutputTopic, When, recorded_topics
 from tkdnn_ros.playback import PlaybackMessage, is_static
 

@@ -14,7 +14,7 @@ import cv2
 import numpy as np
 import onnx
 
-from tkdnn_ros.backends.cpu.backend import postprocess, preprocess_frame
+from tkdnn_ros.backends.cpu import postprocess, preprocess_frame
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError

@@ -18,7 +18,7 @@ import yaml
 from numpy.typing import ArrayLike, NDArray
 from scipy.spatial.transform import Rotation
 
-from tkdnn_ros.bags.results.writer import writing_bag
+from tkdnn_ros.bags.results_writer import writing_bag
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cdr import typestore
 from tkdnn_ros.models.graph_builder import GraphBuilder

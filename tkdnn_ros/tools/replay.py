@@ -10,8 +10,14 @@ from typing import Any
 
 from tkdnn_ros.bags.cameras import find_cameras, image_types
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.results.provenance import Provenance, read_provenance
-from tkdnn_ros.bags.results.writer import BagWriter, refuse_all_but_one_bag, refuse_input, writing_bag
+from tkdnn_ros.bags.results_writer import (
+    BagWriter,
+    Provenance,
+    read_provenance,
+    refuse_all_but_one_bag,
+    refuse_input,
+    writing_bag,
+)
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.messages.cameras import TF_STATIC, Camera
@@ -25,7 +31,7 @@ from tkdnn_ros.sources import BagSource
 from tkdnn_ros.system.files import Guard, Staging, refuse_to_replace
 from tkdnn_ros.system.terminal import Throttle
 from tkdnn_ros.tools.replay_video import check_video_name, refuse_all_but_our_video, writing_video
-from tkdnn_ros.tools.shared.reports import ProgressCallback
+from tkdnn_ros.tools.reports import ProgressCallback
 
 _BATCHES_AHEAD = 2  # with one, the GPU would wait for an upload that starts only once the results are written
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from support import heads
-from tkdnn_ros.backends.cpu.backend import postprocess
+from tkdnn_ros.backends.cpu import postprocess
 from tkdnn_ros.backends.engine_check import measure_mismatch
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.model import Preprocess

@@ -7,8 +7,7 @@ import numpy as np
 import pytest
 
 from support import heads
-from tkdnn_ros.backends.cpu.backend import postprocess
-from tkdnn_ros.backends.cpu.decode import best_boxes, decode
+from tkdnn_ros.backends.cpu import best_boxes, decode, postprocess
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.head import Activation, Nms
 

@@ -2,7 +2,7 @@ import cv2
 import numpy as np
 import pytest
 
-from tkdnn_ros.backends.cpu.backend import preprocess_frame
+from tkdnn_ros.backends.cpu import preprocess_frame
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.model import Preprocess
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from support import encodings, heads
 from support.boxes import assert_same_boxes
-from tkdnn_ros.backends.cpu.backend import postprocess, preprocess_frame
+from tkdnn_ros.backends.cpu import postprocess, preprocess_frame
 from tkdnn_ros.backends.interface import BatchItem, Upload
 from tkdnn_ros.backends.tensorrt.kernels import CROP_PARAMS
 from tkdnn_ros.backends.tensorrt.upload import crop_params, kind_of, plan_upload

@@ -7,7 +7,7 @@ from support import heads
 from support.toy import BGR
 from support.toy_tasks import write_task
 from tkdnn_ros import Detector
-from tkdnn_ros.backends.cpu.backend import postprocess
+from tkdnn_ros.backends.cpu import postprocess
 from tkdnn_ros.backends.interface import BatchItem
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.images.view import View

@@ -19,7 +19,7 @@ from support.boxes import assert_same_boxes
 from support.data import coco_images
 from support.toy_onnx import LAYOUTS, ULTRALYTICS, Graph, scene, write_export
 from tkdnn_ros import Detector, TkdnnError
-from tkdnn_ros.backends.cpu.backend import CpuRunner
+from tkdnn_ros.backends.cpu import CpuRunner
 from tkdnn_ros.models.onnx_export.load import load_network
 from tkdnn_ros.options import Options
 from tkdnn_ros.perception.matching import match_boxes

@@ -6,11 +6,11 @@ import pytest
 
 from support.data import coco_images
 from tkdnn_ros import Detector, Frame, Options
-from tkdnn_ros.backends.cpu.backend import CpuRunner, preprocess_frame
+from tkdnn_ros.backends.cpu import CpuRunner, preprocess_frame
 from tkdnn_ros.models.head import read_vectors
 from tkdnn_ros.models.load import load_crop_model
-from tkdnn_ros.perception.oriented import oriented_iou
-from tkdnn_ros.tools.shared.samples import as_crop
+from tkdnn_ros.perception.matching import oriented_iou
+from tkdnn_ros.tools.samples import as_crop
 
 pytestmark = pytest.mark.slow
 SIDE = 320

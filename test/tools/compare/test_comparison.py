@@ -4,7 +4,7 @@ import pytest
 
 from support import bags
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.results.writer import writing_bag
+from tkdnn_ros.bags.results_writer import writing_bag
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.tools.compare.comparison import compare
 from tkdnn_ros.tools.compare.tables import headline, to_json

@@ -11,7 +11,7 @@ import pytest
 
 from support import bags
 from support.cli import assert_refused, tkdnn
-from tkdnn_ros.bags.results.writer import writing_bag
+from tkdnn_ros.bags.results_writer import writing_bag
 from tkdnn_ros.detections import Attribute
 from tkdnn_ros.messages.results import Header, encode_detections, encode_image, encode_keypoints, encode_label_info
 from tkdnn_ros.messages.topics import CLOUD, DETECTIONS, IMAGE, LABEL_INFO, MAP_ENCODINGS

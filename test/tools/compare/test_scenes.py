@@ -15,8 +15,7 @@ from scipy.spatial.distance import cdist
 from support import bags
 from support.cli import assert_refused, tkdnn
 from support.random_objects import random_objects
-from tkdnn_ros.bags.results.provenance import Provenance
-from tkdnn_ros.bags.results.writer import writing_bag
+from tkdnn_ros.bags.results_writer import Provenance, writing_bag
 from tkdnn_ros.messages.objects import encode_object_states, encode_objects, encode_obstacles
 from tkdnn_ros.messages.results import Header, encode_cloud, encode_detections
 from tkdnn_ros.messages.topics import CLOUD, DETECTIONS, OBJECTS

@@ -6,7 +6,7 @@ import pytest
 from tkdnn_ros import Detections
 from tkdnn_ros.backends.interface import NmsConfig
 from tkdnn_ros.images.masks import Masks, Patch
-from tkdnn_ros.tools.shared.agreement import measure_agreement
+from tkdnn_ros.tools.agreement import measure_agreement
 
 SELECTION = NmsConfig(0.3, 0.45, 100, np.zeros(1, np.int32))
 

@@ -9,11 +9,11 @@ import pytest
 
 from support.data import coco_images
 from tkdnn_ros import Detector, TkdnnError
-from tkdnn_ros.backends.cpu.backend import preprocess_frame
+from tkdnn_ros.backends.cpu import preprocess_frame
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.sources import read_frames
-from tkdnn_ros.tools.shared.random_weights import with_random_weights
-from tkdnn_ros.tools.shared.samples import sample_image
+from tkdnn_ros.tools.random_weights import with_random_weights
+from tkdnn_ros.tools.samples import sample_image
 
 
 def convolution(filters, size, stride=1, activation="leaky", norm=1):

@@ -18,8 +18,17 @@ import numpy as np
 from tkdnn_ros.errors import GpuError
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.compressed import decode_jpeg_frame, size_if_tidy
-from tkdnn_ros.images.gpu_memory import ImagePool, keep_context, sleep_until_done
-from tkdnn_ros.system.cuda_driver import DeviceArray, call, create, cuda_major, primary_context, widened
+from tkdnn_ros.system.cuda_driver import (
+    DeviceArray,
+    ImagePool,
+    call,
+    create,
+    cuda_major,
+    keep_context,
+    primary_context,
+    sleep_until_done,
+    widened,
+)
 
 _MAJORS = (13, 12)
 _CUDA_KERNELS = 2

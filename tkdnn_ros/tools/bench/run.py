@@ -18,8 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.backends.choose import backend_name
-from tkdnn_ros.backends.cpu.backend import preprocess_frame
-from tkdnn_ros.backends.cpu.decode import Candidates, decode, read_extras, to_source
+from tkdnn_ros.backends.cpu import Candidates, decode, preprocess_frame, read_extras, to_source
 from tkdnn_ros.backends.interface import NmsConfig, Tensors
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.detector import Detector
@@ -32,7 +31,7 @@ from tkdnn_ros.options import Options, format_value, parse_options
 from tkdnn_ros.sources import read_frames
 from tkdnn_ros.system.files import photographs_dir
 from tkdnn_ros.system.jetson import BoardRun, BoardSampler
-from tkdnn_ros.tools.shared.random_weights import with_random_weights
+from tkdnn_ros.tools.random_weights import with_random_weights
 
 if TYPE_CHECKING:
     from tkdnn_ros.backends.tensorrt.runner import TensorRtRunner
@@ -294,7 +293,7 @@ def write_chart(report: BenchReport, path: Path) -> None:
     """Draws the throughput as a bar chart."""
     from matplotlib.figure import Figure
 
-    from tkdnn_ros.tools.shared.reports import literal, save
+    from tkdnn_ros.tools.reports import literal, save
 
     rows = report.rows
     series = {

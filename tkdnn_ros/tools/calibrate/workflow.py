@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx
 
-from tkdnn_ros.backends.cpu.backend import CpuRunner, postprocess, preprocess_frame
+from tkdnn_ros.backends.cpu import CpuRunner, postprocess, preprocess_frame
 from tkdnn_ros.backends.inference_config import InferenceConfig
 from tkdnn_ros.backends.interface import NmsConfig, Tensors
 from tkdnn_ros.detections import Detections
@@ -25,10 +25,10 @@ from tkdnn_ros.perception.matching import match_boxes
 from tkdnn_ros.precision.half import multiplications
 from tkdnn_ros.precision.int8 import Histogram, insert_qdq, place, quantisable_graph, quantisable_layers
 from tkdnn_ros.precision.lower import Calibration
+from tkdnn_ros.tools.agreement import Agreement, measure_agreement, object_likeness, vector_agreement, widened
 from tkdnn_ros.tools.calibrate import Goal
-from tkdnn_ros.tools.shared.agreement import Agreement, measure_agreement, object_likeness, vector_agreement, widened
-from tkdnn_ros.tools.shared.reports import ProgressCallback
-from tkdnn_ros.tools.shared.samples import Reservoir, as_crop
+from tkdnn_ros.tools.reports import ProgressCallback
+from tkdnn_ros.tools.samples import Reservoir, as_crop
 
 _DIGITS = 5
 

@@ -12,7 +12,7 @@ from typing import IO, Any, NamedTuple, TypeVar
 import numpy as np
 import zstandard
 
-from tkdnn_ros.bags.results.reader import FrameKey, RecordedFrame, ResultsReader
+from tkdnn_ros.bags.results_reader import FrameKey, RecordedFrame, ResultsReader
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options
@@ -20,7 +20,7 @@ from tkdnn_ros.perception.matching import box_corners, match_boxes, overlaps
 from tkdnn_ros.tools.compare.details import AttributeMatches, DetailChanges, DetailCounts, compare_details
 from tkdnn_ros.tools.compare.pairing import FrameStamps
 from tkdnn_ros.tools.compare.tolerances import Tolerances
-from tkdnn_ros.tools.shared.reports import ProgressCallback
+from tkdnn_ros.tools.reports import ProgressCallback
 
 _NMS_MARGIN = 0.05
 """Overlaps jitter as scores do, so one this far under `nms_iou` may have been over it in the other run."""

@@ -9,8 +9,8 @@ from typing import IO
 import numpy as np
 
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.results.provenance import Provenance
-from tkdnn_ros.bags.results.reader import SCENE_TYPES, ResultsReader, SceneReader, with_velocities
+from tkdnn_ros.bags.results_reader import SCENE_TYPES, ResultsReader, SceneReader, with_velocities
+from tkdnn_ros.bags.results_writer import Provenance
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options, declared
@@ -20,7 +20,7 @@ from tkdnn_ros.tools.compare.objects import ObjectComparison, compare_objects
 from tkdnn_ros.tools.compare.obstacles import ObstacleComparison, ObstacleMessage, compare_obstacles
 from tkdnn_ros.tools.compare.pairing import TopicPairing, pair_messages
 from tkdnn_ros.tools.compare.tolerances import Tolerances
-from tkdnn_ros.tools.shared.reports import ProgressCallback
+from tkdnn_ros.tools.reports import ProgressCallback
 
 PERCENTILES = (50, 95, 99)
 OPTIONAL_OUTPUTS = {

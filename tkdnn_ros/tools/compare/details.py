@@ -10,7 +10,7 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.bags.results.reader import RecordedFrame
+from tkdnn_ros.bags.results_reader import RecordedFrame
 from tkdnn_ros.detections import NO_CLASS, Attribute, Detections
 from tkdnn_ros.images.masks import Flags, Masks, instances_of
 from tkdnn_ros.models.labels import coco_spelling

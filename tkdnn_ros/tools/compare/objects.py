@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tkdnn_ros.bags.results.reader import Floats, ObjectList
+from tkdnn_ros.bags.results_reader import Floats, ObjectList
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.tools.compare.boxes import LATE_DETECTIONS, IdMatches
 from tkdnn_ros.tools.compare.pairing import MessagePair

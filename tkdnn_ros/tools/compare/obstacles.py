@@ -15,7 +15,7 @@ from scipy.sparse import coo_matrix
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import KDTree
 
-from tkdnn_ros.bags.results.reader import Floats, ObjectList, ObstacleCloud
+from tkdnn_ros.bags.results_reader import Floats, ObjectList, ObstacleCloud
 from tkdnn_ros.images.masks import Flags
 from tkdnn_ros.tools.compare.boxes import TimelinePoint
 from tkdnn_ros.tools.compare.objects import REACH_M, UNKNOWN, match_objects

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tkdnn_ros.bags.results.reader import FrameKey
+from tkdnn_ros.bags.results_reader import FrameKey
 
 _JITTER = 1.5
 """A round may take this many of its usual intervals."""

@@ -15,7 +15,7 @@ import numpy as np
 
 from tkdnn_ros.bags.cameras import find_cameras, image_topics
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.results.reader import FrameKey, RecordedFrame
+from tkdnn_ros.bags.results_reader import FrameKey, RecordedFrame
 from tkdnn_ros.bags.video import image_messages
 from tkdnn_ros.detections import NO_CLASS, Detections
 from tkdnn_ros.drawing import draw_details, free_place, tint_regions, write_captions
@@ -23,7 +23,7 @@ from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import MAX_SIDE, Frame, Pixels
 from tkdnn_ros.messages.cameras import frame_of
 from tkdnn_ros.options import format_value
-from tkdnn_ros.perception.oriented import corners
+from tkdnn_ros.perception.matching import corners
 from tkdnn_ros.system.files import replacing
 from tkdnn_ros.tools.compare.boxes import CHANGES, BoxMatch, FramePair, MatchStatus, TimelinePoint
 from tkdnn_ros.tools.compare.comparison import ComparedBag, Comparison

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, fields
 from typing import Any, NamedTuple
 
-from tkdnn_ros.bags.results.reader import LATENCIES
+from tkdnn_ros.bags.results_reader import LATENCIES
 from tkdnn_ros.tools.compare.boxes import CHANGES, BoxCounts, CameraComparison, IdMatches, MatchStatus
 from tkdnn_ros.tools.compare.comparison import PERCENTILES, ComparedBag, Comparison
 from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES, AttributeMatches

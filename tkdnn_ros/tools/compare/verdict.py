@@ -9,7 +9,7 @@ from tkdnn_ros.tools.compare.objects import UNKNOWN, ObjectComparison
 from tkdnn_ros.tools.compare.obstacles import ObstacleChanges, ObstacleComparison
 from tkdnn_ros.tools.compare.pairing import TopicPairing
 from tkdnn_ros.tools.compare.tolerances import Tolerances
-from tkdnn_ros.tools.shared.reports import Case
+from tkdnn_ros.tools.reports import Case
 
 _MANY_EXCUSED = 10
 _MOST_LISTED = 5

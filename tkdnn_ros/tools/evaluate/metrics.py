@@ -20,7 +20,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.head import Head
 from tkdnn_ros.options import MAX_DETECTIONS
-from tkdnn_ros.perception.oriented import pairwise_shared_area
+from tkdnn_ros.perception.matching import pairwise_shared_area
 from tkdnn_ros.tools.evaluate.labelled import LabelledImage, mask_of, oriented_box_of
 
 COCO_POINTS = 17

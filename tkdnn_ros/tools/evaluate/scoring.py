@@ -322,7 +322,7 @@ def write_plot(path: Path, title: str, classes: Sequence[ClassScore]) -> None:
     """Draws the precision-recall curves: the mean in black, the commonest classes in colour, and the rest in grey."""
     from matplotlib.figure import Figure
 
-    from tkdnn_ros.tools.shared.reports import literal, save
+    from tkdnn_ros.tools.reports import literal, save
 
     figure = Figure(figsize=(8.5, 5.5), layout="constrained")
     axes = figure.subplots()

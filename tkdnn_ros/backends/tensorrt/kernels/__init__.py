@@ -20,7 +20,7 @@ from tkdnn_ros.frame import Layout
 from tkdnn_ros.models.head import Activation, Meaning, Nms
 from tkdnn_ros.models.model import PAD_LEVEL
 from tkdnn_ros.options import MAX_DETECTIONS
-from tkdnn_ros.perception.oriented import LEAST_SHARE
+from tkdnn_ros.perception.matching import LEAST_SHARE
 from tkdnn_ros.system.files import replacing
 
 NMS_THREADS = 512

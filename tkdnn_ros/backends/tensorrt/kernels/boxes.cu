@@ -1,5 +1,5 @@
 // From the engine's outputs to each frame's boxes: `decode`, and then `nms` or `task_nms`.
-// Their twin is backends/cpu/decode.py.
+// Their twin is backends/cpu.py.
 #include "structs.cuh"
 
 // From raw outputs to candidates, as models/head.py describes.
@@ -98,7 +98,7 @@ extern "C" __global__ void decode(const Head* __restrict__ head_params, const Se
   }
 }
 
-// The exact overlap of oriented boxes, and their bounds. Twin of perception/oriented.py, which explains the method.
+// The exact overlap of oriented boxes, and their bounds. Twin of perception/matching.py, which explains the method.
 
 // The integral of x dy along an edge that is pressed into a box around the origin, of half sides `reach`.
 __device__ inline float pressed_integral(float2 from, float2 to, float2 reach) {

@@ -1,7 +1,7 @@
 // From the engine's outputs to a value for each pixel: `masks`, `semantic` or `depth`, and then `finish`.
 #include "structs.cuh"
 
-// The first three read a map at a view's pixels. Their twin is backends/cpu/decode.py.
+// The first three read a map at a view's pixels. Their twin is backends/cpu.py.
 //
 // A graph's grid cannot follow the size of a frame, so each thread takes as many pixels as it must. blockIdx.y is
 // the frame. All three kernels have the same arguments.

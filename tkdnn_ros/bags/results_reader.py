@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.bags.reader import Bag
-from tkdnn_ros.bags.results.provenance import read_provenance
+from tkdnn_ros.bags.results_writer import read_provenance
 from tkdnn_ros.detections import Attribute, Detections
 from tkdnn_ros.errors import BadFrameError, TkdnnError, suggest
 from tkdnn_ros.images.masks import Masks, masks_of
@@ -37,7 +37,7 @@ from tkdnn_ros.messages.topics import (
     timing_topic,
 )
 from tkdnn_ros.models.labels import coco_spelling
-from tkdnn_ros.perception.oriented import bounds
+from tkdnn_ros.perception.matching import bounds
 
 LATENCIES = ("total_ms", "inference_ms", "age_ms")
 DETAIL_TYPES = {**dict.fromkeys(MAP_ENCODINGS, IMAGE), "keypoints": CLOUD}

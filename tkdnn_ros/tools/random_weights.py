@@ -16,7 +16,7 @@ import onnx
 from numpy.typing import NDArray
 from onnx import helper, numpy_helper
 
-from tkdnn_ros.backends.cpu.backend import preprocess_frame
+from tkdnn_ros.backends.cpu import preprocess_frame
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.darknet import (
     INPUT_NAME,
@@ -33,7 +33,7 @@ from tkdnn_ros.models.model import Preprocess
 from tkdnn_ros.options import Options, parse_options
 from tkdnn_ros.system.files import replacing, resolve_path
 from tkdnn_ros.system.onnx_runtime import import_onnxruntime, session_options
-from tkdnn_ros.tools.shared.samples import sample_image
+from tkdnn_ros.tools.samples import sample_image
 
 log = logging.getLogger(__name__)
 
