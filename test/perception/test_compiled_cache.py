@@ -90,3 +90,14 @@ def test_an_edit_in_another_file_renews_only_what_uses_it(tmp_path, monkeypatch)
         del sys.modules["edited_caller"], sys.modules["edited_helpers"]
         assert (result, bool(caller.total.stats.cache_hits)) == (expected, cached), new
         assert len(list(tmp_path.rglob("*.nbc"))) == 1
+
+
+def test_a_helper_that_moves_leaves_no_cache_that_needs_its_old_file(tmp_path):
+    program = tmp_path / "program.py"
+    for name in ("old_home", "new_home"):
+        home = tmp_path / f"{name}.py"
+        home.write_text(HELPERS)
+        caller = CALLER.replace("edited_helpers", name).replace("pair: Pair", "value").replace("pair.first", "value")
+        program.write_text(caller + "print(total(1))")
+        assert subprocess.check_output([sys.executable, program], text=True) == "210\n"
+        home.unlink()

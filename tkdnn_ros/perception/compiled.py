@@ -69,11 +69,11 @@ class _Cache(FunctionCache):
 
 @cache
 def _fingerprint(dispatcher: Dispatcher) -> str:
-    """A hash of a function's code, options and annotations, and of all that it uses. None may call itself."""
+    """A hash of a function's home, code, options and annotations, and of all that it uses. None may call itself."""
     function: FunctionType = dispatcher.py_func
+    own = [function.__module__, function.__code__, function.__defaults__, dispatcher.targetoptions]
     used = [function.__globals__.get(name) for name in _global_names(function.__code__)]
-    parts = [function.__code__, function.__defaults__, dispatcher.targetoptions, *function.__annotations__.values()]
-    return hashlib.sha256(repr(_described([parts, used])).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(_described([*own, *function.__annotations__.values(), *used])).encode()).hexdigest()[:16]
 
 
 def _global_names(code: CodeType) -> list[str]:
