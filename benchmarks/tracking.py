@@ -1,9 +1,10 @@
 """The tracker's HOTA and id switches on recorded boxes, and its time. The exit status is 1 if a target is missed.
 
-TrackEval needs numpy 2, so it gets an environment of its own:
+TrackEval needs numpy 2, so it gets an environment of its own. `--reid` and `--time-only` do without it.
 
-    python3 -m venv /tmp/trackeval && /tmp/trackeval/bin/pip install trackeval==1.3.0
+    python3 -m venv /tmp/trackeval && /tmp/trackeval/bin/pip install trackeval==1.3.0 numba
     /tmp/trackeval/bin/python benchmarks/tracking.py
+    python benchmarks/tracking.py --reid
 
 The data is the folder `tracking` of the test data: GROUP/SEQUENCE/{det.txt.gz, gt.txt.gz, seqinfo.ini, drop30.txt}.
 """
@@ -23,8 +24,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 
 from support.data import ROOT
-from tkdnn_ros import Detections, Tracker
+from tkdnn_ros import Detections, ReidGallery, Tracker
 from tkdnn_ros.options import MAX_DETECTIONS
+from tkdnn_ros.perception.tracker import warm_up
 
 GROUPS = ("kitti", "mot17", "mot15")
 THIRDS = {"every third": 1, "every third, from the second": 2, "every third, from the third": 3}
@@ -32,6 +34,8 @@ THIRDS = {"every third": 1, "every third, from the second": 2, "every third, fro
 LEAST_HOTA = {"all": 56.2, **dict.fromkeys(THIRDS, 54.6), "30% dropped": 54.4}
 MOST_SWITCHES = {"all": 276, **dict.fromkeys(THIRDS, 200), "30% dropped": 279}
 MOST_MS_WITH_30 = 0.15
+MOST_MS_WITH_REID = 0.7
+"""Of the 1 ms that a frame may cost, the crops take the rest."""
 KITTI_CLASSES = {"car": 1, "van": 2, "pedestrian": 4, "person": 5}
 MOT_CLASSES = {"pedestrian": 1, "person_on_vehicle": 2, "static_person": 7, "distractor": 8, "reflection": 12}
 
@@ -114,22 +118,35 @@ def summed(figures):
     return np.mean(hota), np.mean(idf1), int(sum(switches))
 
 
-def milliseconds(count, frames=150):
-    """The median CPU time of an update, while people walk about a 1080p picture at 30 Hz and a tenth go unseen."""
+def milliseconds(count, gallery=None, height_px=None, frames=150):
+    """The median CPU time of an update, while people walk about a 1080p picture at 30 Hz and a tenth go unseen.
+
+    With a gallery, a second figure is the mean time after the boxes are out, to ask for embeddings and take them.
+    """
     random = np.random.default_rng(0)
     place, speed = random.uniform(0, (1920, 1080), (count, 2)), random.normal(0, 1.5, (count, 2))
-    size = random.uniform(0.5, 1.5, (count, 1)) * (1, 2.5) * min(50, 500 / count**0.5)
-    tracker, times = Tracker(), []
+    size = random.uniform(0.5, 1.5, (count, 1)) * (0.4, 1) * (height_px or min(125, 1250 / count**0.5))
+    looks = random.normal(size=512) + random.normal(size=(count, 512))
+    tracker = Tracker(gallery=gallery)
+    before = []
+    after = []
     for frame in range(frames):
         corner = place + frame * speed
-        xyxy = np.hstack([corner, corner + size]) + random.normal(0, 0.03, (count, 4)) * size[:, :1]
+        xyxy = np.float32(np.hstack([corner, corner + size]) + random.normal(0, 0.03, (count, 4)) * size[:, :1])
         scores = np.float32(np.sort(random.uniform(0.2, 1, count))[::-1])
-        found = Detections(np.float32(xyxy), scores, np.zeros(count, np.int32), ("person",))
-        found = found[random.random(count) > 0.1]
-        began = time.process_time()
-        tracker.update(found, frame / 30)
-        times.append(time.process_time() - began)
-    return 1e3 * np.median(times)
+        found = Detections(xyxy, scores, np.zeros(count, np.int32), ("person",))[random.random(count) > 0.1]
+        timed(before, tracker.update, found, frame / 30)
+        if request := timed(after, tracker.embedding_request):
+            people = (request.xyxy[:, None] == xyxy).all(axis=2).argmax(axis=1)
+            timed(after, request.answer, np.float32(random.normal(looks[people], 0.5)))
+    return 1e3 * np.median(before), 1e3 * sum(after) / frames
+
+
+def timed(seconds, function, *arguments):
+    began = time.process_time()
+    result = function(*arguments)
+    seconds.append(time.process_time() - began)
+    return result
 
 
 def judge_accuracy(data):
@@ -145,20 +162,39 @@ def judge_accuracy(data):
 
 
 def judge_time():
-    """Prints the times, and yields the target if it is missed."""
-    times = {count: milliseconds(count) for count in (1, 30, 100, 300, MAX_DETECTIONS)}
-    print("\n| objects | ms a frame |\n|---|---|", *(f"| {n} | {ms:.2f} |" for n, ms in times.items()), sep="\n")
-    if times[30] > MOST_MS_WITH_30:
-        yield f"{times[30]:.2f} ms with 30 objects, against {MOST_MS_WITH_30}"
+    """Prints the times, and yields each missed target. In a crowd, ten times the boxes have no more room."""
+    warm_up()
+    scenes = {f"{count}": (count, None) for count in (1, 20, 30, 100, 300, MAX_DETECTIONS)}
+    scenes |= {f"{count}, in a crowd": (count, 300) for count in (22, 220)}
+    print("\n| objects | ms a frame | with re-identification | and after the boxes are out |\n|---|---|---|---|")
+    plain = {}
+    with_reid = {}
+    for name, (count, height_px) in scenes.items():
+        plain[name], _ = milliseconds(count, None, height_px)
+        before, after = milliseconds(count, ReidGallery(), height_px)
+        with_reid[name] = before + after
+        print(f"| {name} | {plain[name]:.2f} | {before:.2f} | {after:.2f} |")
+    if plain["30"] > MOST_MS_WITH_30:
+        yield f"{plain['30']:.2f} ms with 30 objects, against {MOST_MS_WITH_30}"
+    if with_reid["20"] > MOST_MS_WITH_REID:
+        yield f"{with_reid['20']:.2f} ms with 20 people and re-identification, against {MOST_MS_WITH_REID}"
+    for times in (plain, with_reid):
+        if (ratio := times["220, in a crowd"] / times["22, in a crowd"]) > 10:
+            yield f"ten times the boxes take {ratio:.1f} times the CPU"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, default=ROOT / "tracking")
     parser.add_argument("--time-only", action="store_true", help="needs neither TrackEval nor the data")
+    parser.add_argument("--reid", action="store_true", help="scores reid_model instead, on the images of PETS09")
     args = parser.parse_args()
     missed = []
-    if not args.time_only:
+    if args.reid:
+        from reid import judge_reid  # it needs all of the package's dependencies
+
+        missed += judge_reid()
+    elif not args.time_only:
         if not all((args.data / group).is_dir() for group in GROUPS):
             sys.exit(f"{args.data} lacks one of {', '.join(GROUPS)}. Set TKDNN_TEST_DATA, or pass --data.")
         try:

@@ -42,13 +42,13 @@ from tkdnn_ros.perception.track_filter import (
 # Distances, as `ReidGallery.distance` gives them. The constants were fitted to `benchmarks/tracking.py --reid`.
 _SAME = 0.37
 """Within this it is the same person, wherever they were last seen."""
-_SURPRISE = 0.5
+_SURPRISE = 0.45
 """An embedding this far from its track's recent ones is a cause for doubt."""
 _UNLIKE = 0.7
 """Beyond this it is another person, whatever motion says."""
 _MARGIN = 0.08
 """By how much the best identity must beat the next."""
-_OWN_PRIOR = 0.26
+_OWN_PRIOR = 0.23
 _NEIGHBOUR_PRIOR = 0.18
 """How much motion adds to `_SAME`, for a track's own identity and for one that it may have been confused with."""
 
@@ -59,6 +59,7 @@ _TOUCHING_WEIGHT = 0.3
 """What is left of a track's recent embeddings when it touches another."""
 _VERDICT_WEIGHT = 1.2
 _RECENT_WEIGHT = 3.0
+"""It takes all of this to end a doubt, since the first crops after a meeting often show both people."""
 _YOUNG_WEIGHT = 4.0
 """An identity with a lighter template may yet prove to be an older one."""
 _TEMPLATE_WEIGHT = 15.0
@@ -280,17 +281,16 @@ class Reidentifier:
         others = {} if is_plain else self._candidates(track)
         if self._change_identity(track, others):
             return
-        has_verdict = track.recent.weight >= _VERDICT_WEIGHT
         is_unlike = track.is_in_doubt and distance > _UNLIKE
         # A young template may show only the part that first came into view, so it gives way to an unbroken track.
         if is_unlike and (is_withheld or not is_young):
-            if has_verdict:
+            if track.recent.weight >= _VERDICT_WEIGHT:
                 self._hold(track, None)
             else:
                 track.withheld_until = self._now + _GAP_S
             return
         is_confirmed = is_unlike or all(distance + _MARGIN / 2 < other for other in others.values())
-        if is_confirmed and has_verdict:
+        if is_confirmed and track.recent.weight >= (_VERDICT_WEIGHT if is_young else _RECENT_WEIGHT):
             track.is_in_doubt = False
             if not is_young:
                 track.neighbours.clear()
