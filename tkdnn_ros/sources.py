@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from tkdnn_ros.bags.cameras import find_cameras
+from tkdnn_ros.bags.cameras import find_cameras, image_types
 from tkdnn_ros.bags.frames import BagFrames, read_ahead
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.storage import METADATA, Message, is_storage, storage_files
@@ -216,7 +216,8 @@ class BagSource(FrameSource):
 
     @property
     def has_jpeg(self) -> bool:
-        return any(self.bag.topics[camera.topic].type == COMPRESSED_IMAGE for camera in self.cameras)
+        compressed = [each.topic for each in self.cameras if self.bag.topics[each.topic].type == COMPRESSED_IMAGE]
+        return COMPRESSED_IMAGE in image_types(self.bag, compressed).values()  # those of video come as images
 
     @property
     def damage(self) -> list[str]:

@@ -97,10 +97,11 @@ class OfflineRunner:
         held = (self._ahead + 1) * options.max_batch + 2  # by the backend, with the frame written last and the next
         if batched:
             held += len(source.cameras)
-        source.start(held if self._borrows else 0, leave_jpeg=source.has_jpeg and decoder_name(options) != "cpu")
+        has_jpeg = source.has_jpeg
+        source.start(held if self._borrows else 0, leave_jpeg=has_jpeg and decoder_name(options) != "cpu")
         self._detector = self._detector or Detector.from_model(model, options)
         pipeline = Pipeline(self._detector, config, self._ids)
-        if source.has_jpeg:  # on any topic, and before several threads ask for it
+        if has_jpeg:  # on any topic, and before several threads ask for it
             self._detector.jpeg_decoder()
         geometry = None
         if pipeline.geometry and isinstance(source, BagSource):
