@@ -12,8 +12,7 @@ from tkdnn_ros import Detections, TkdnnError, Tracker
 from tkdnn_ros.perception import track_filter
 from tkdnn_ros.perception import tracker as internals
 from tkdnn_ros.perception.association import assign
-from tkdnn_ros.perception.camera_motion import Travel
-from tkdnn_ros.perception.track_filter import BOX, read_boxes
+from tkdnn_ros.perception.track_filter import BOX, Travel, read_boxes
 from tkdnn_ros.perception.tracker import LIFETIME_S, MAX_TRACKS
 
 CAMERA = np.array([[600, 0, 640], [0, 600, 360], [0, 0, 1.0]])

@@ -19,14 +19,6 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import MAX_DETECTIONS
 from tkdnn_ros.perception.appearance import EmbeddingRequest, ReidGallery
 from tkdnn_ros.perception.association import assign, candidates, claim
-from tkdnn_ros.perception.camera_motion import (
-    Travel,
-    common_step,
-    follow_travel,
-    follow_turn,
-    stop_following_travel,
-    travel_shows,
-)
 from tkdnn_ros.perception.compiled import compiled
 from tkdnn_ros.perception.reidentifier import Reidentifier, TrackedFrame
 from tkdnn_ros.perception.track_filter import (
@@ -39,15 +31,21 @@ from tkdnn_ros.perception.track_filter import (
     Floats,
     Indices,
     Records,
+    Travel,
+    common_step,
     correct,
     count_detection,
     find_border,
     find_cover,
+    follow_travel,
+    follow_turn,
     is_alive,
     is_cut,
     predict,
     read_boxes,
     start_track,
+    stop_following_travel,
+    travel_shows,
 )
 
 WEAK_SCORE = 0.1

@@ -11,9 +11,8 @@ import numpy as np
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.perception.appearance import ReidGallery
 from tkdnn_ros.perception.camera_model import CameraModel
-from tkdnn_ros.perception.camera_motion import Travel
 from tkdnn_ros.perception.class_sizes import class_sizes
-from tkdnn_ros.perception.track_filter import Floats
+from tkdnn_ros.perception.track_filter import Floats, Travel
 from tkdnn_ros.perception.tracker import LIFETIME_S, Tracker
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage
 from tkdnn_ros.pipeline.geometry import Geometry

@@ -16,9 +16,14 @@ from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options, declared
 from tkdnn_ros.tools.compare.boxes import CameraComparison, FrameComparer, FramePair, spill
 from tkdnn_ros.tools.compare.details import NOUNS
-from tkdnn_ros.tools.compare.objects import ObjectComparison, compare_objects
-from tkdnn_ros.tools.compare.obstacles import ObstacleComparison, ObstacleMessage, compare_obstacles
 from tkdnn_ros.tools.compare.pairing import TopicPairing, pair_messages
+from tkdnn_ros.tools.compare.scenes import (
+    ObjectComparison,
+    ObstacleComparison,
+    ObstacleMessage,
+    compare_objects,
+    compare_obstacles,
+)
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.reports import ProgressCallback
 

@@ -28,7 +28,7 @@ from tkdnn_ros.system.files import replacing
 from tkdnn_ros.tools.compare.boxes import CHANGES, BoxMatch, FramePair, MatchStatus, TimelinePoint
 from tkdnn_ros.tools.compare.comparison import ComparedBag, Comparison
 from tkdnn_ros.tools.compare.details import attribute_of
-from tkdnn_ros.tools.compare.obstacles import ObstacleView
+from tkdnn_ros.tools.compare.scenes import ObstacleView
 from tkdnn_ros.tools.compare.tables import headline, tables
 from tkdnn_ros.tools.compare.verdict import failures
 

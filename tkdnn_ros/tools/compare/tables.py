@@ -8,9 +8,8 @@ from tkdnn_ros.bags.results_reader import LATENCIES
 from tkdnn_ros.tools.compare.boxes import CHANGES, BoxCounts, CameraComparison, IdMatches, MatchStatus
 from tkdnn_ros.tools.compare.comparison import PERCENTILES, ComparedBag, Comparison
 from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES, AttributeMatches
-from tkdnn_ros.tools.compare.objects import ObjectComparison, ObjectCounts
-from tkdnn_ros.tools.compare.obstacles import ObstacleComparison
 from tkdnn_ros.tools.compare.pairing import TopicPairing
+from tkdnn_ros.tools.compare.scenes import ObjectComparison, ObjectCounts, ObstacleComparison
 from tkdnn_ros.tools.compare.verdict import failures
 
 _Rows = Iterator[tuple[object, ...]]

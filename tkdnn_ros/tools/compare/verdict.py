@@ -5,9 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from tkdnn_ros.tools.compare.boxes import CHANGES, CameraComparison, IdMatches, MatchStatus
 from tkdnn_ros.tools.compare.comparison import OPTIONAL_OUTPUTS, PERCENTILES, Comparison
 from tkdnn_ros.tools.compare.details import NOUNS, OF_BOXES, AttributeMatches
-from tkdnn_ros.tools.compare.objects import UNKNOWN, ObjectComparison
-from tkdnn_ros.tools.compare.obstacles import ObstacleChanges, ObstacleComparison
 from tkdnn_ros.tools.compare.pairing import TopicPairing
+from tkdnn_ros.tools.compare.scenes import UNKNOWN, ObjectComparison, ObstacleChanges, ObstacleComparison
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.reports import Case
 

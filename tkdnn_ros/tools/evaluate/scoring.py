@@ -20,16 +20,18 @@ from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options
 from tkdnn_ros.sources import read_image
 from tkdnn_ros.tools.evaluate.ground_truth import BACKGROUND, UNLABELLED, read_class_map
-from tkdnn_ros.tools.evaluate.labelled import GroundTruth, LabelledImage, pixels_of
 from tkdnn_ros.tools.evaluate.metrics import (
     COCO_POINTS,
     MILLIMETRE,
     CocoScores,
     Entries,
+    GroundTruth,
+    LabelledImage,
     coco_scores,
     depth_errors,
     found_entries,
     label_entries,
+    pixels_of,
     read_depth_map,
 )
 
