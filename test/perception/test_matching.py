@@ -1,3 +1,5 @@
+"""The matching of boxes, and oriented boxes against OpenCV's polygon clipping."""
+
 import cv2
 import numpy as np
 import pytest
