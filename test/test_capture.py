@@ -217,6 +217,21 @@ def test_no_error_quotes_a_password(monkeypatch, capfd, source):
     assert "hunter2" not in "".join((*traceback.format_exception(type(error), error, None), *capfd.readouterr()))
 
 
+def test_a_device_that_comes_back_under_another_number_is_followed_by_its_port(tmp_path):
+    port = tmp_path / "v4l" / "by-path" / "usb-0:1"
+    port.parent.mkdir(parents=True)
+    camera = opened(f"v4l2://{tmp_path}/video0")
+    for name, opens in (("video0", tmp_path / "video0"), ("video2", port)):
+        (tmp_path / name).touch()
+        port.symlink_to(f"../../{name}")
+        with pytest.raises(SourceError, match=f"'{opens}'"):  # GStreamer finds that a plain file is none
+            frames_of(camera)
+        (tmp_path / name).unlink()
+        port.unlink()
+        with pytest.raises(SourceError, match="no such device"):
+            frames_of(camera)
+
+
 def test_a_camera_s_modes_are_put_into_words():
     def mode(kind, size, rates):
         return f"{kind}, width=(int){size[0]}, height=(int){size[1]}, framerate=(fraction){rates}"

@@ -34,6 +34,7 @@ from tkdnn_ros.system.gstreamer import (
     VideoCopier,
     caps_fields,
     caps_overlap,
+    device_link,
     has_element,
 )
 
@@ -143,6 +144,8 @@ class CameraSource(FrameSource):
         self._scheme = "rtsp" if scheme == "rtsps" else scheme
         if scheme != "gst":
             self._place = self._place.removeprefix("//")
+        self._port: Path | None = None
+        """The link that names the port of a V4L2 camera, once that has been seen."""
         self.frame_id = options.frame_id or f"{camera.name.replace('/', '_')}_optical_frame"
         self.interrupted = Event()
         """While it is set, `frames` returns."""
@@ -215,7 +218,8 @@ class CameraSource(FrameSource):
             description = re.sub(r"!\s*appsink\b[^!]*$", "", self._place)  # as pipelines for OpenCV end
             return Recipe(description, ";".join(kind + self._size() + self._rate() for kind in kinds), {})
         if self._scheme == "v4l2":
-            return Recipe(f"v4l2src name={SOURCE} ! {self._v4l2_mode()}", caps, {"device": self._place})
+            device = self._find_device()
+            return Recipe(f"v4l2src name={SOURCE} ! {self._v4l2_mode(device)}", caps, {"device": device})
         if self._scheme == "csi":
             return Recipe(self._argus(), caps, {})
         if self._scheme == "file":
@@ -246,15 +250,22 @@ class CameraSource(FrameSource):
         mode = f"{_RAW}(memory:NVMM),format=NV12{self._size()},framerate={rate.numerator}/{rate.denominator}"
         return f"nvarguscamerasrc sensor-id={self._place} ! {mode} ! nvvidconv ! {_RAW},format=NV12"
 
-    def _v4l2_mode(self) -> str:
-        """The cheapest format that has the size and the rate. Left to itself, v4l2src takes 4K at 2 Hz over all."""
-        if not Path(self._place).exists():
+    def _find_device(self) -> str:
+        """A camera that loses contact often comes back under another number, so it is followed by its port."""
+        device = self._port if self._port and self._port.exists() else Path(self._place)
+        if not device.exists():
             fix = "Plug the camera in. `tkdnn doctor` lists the cameras, and a container needs --device."
             raise self._error("no_device", "no such device", fix)
-        if not os.access(self._place, os.R_OK | os.W_OK):
+        if not os.access(device, os.R_OK | os.W_OK):
             fix = 'Run `sudo usermod -aG video "$USER"`, and log in again.'
             raise self._error("no_permission", "this user may not open it", fix)
-        offered = _offered_caps(self._place)
+        if not device.is_symlink():
+            self._port = device_link(device, "by-path")
+        return str(device)
+
+    def _v4l2_mode(self, device: str) -> str:
+        """The cheapest format that has the size and the rate. Left to itself, v4l2src takes 4K at 2 Hz over all."""
+        offered = _offered_caps(device)
         rates = [self._rate()] if self._rate() else _USUAL_RATES
         sizes = [self._size()] if self._size() else _USUAL_SIZES
         kinds = [_JPEG] if self._camera.compressed else _CHEAPEST_FIRST

@@ -174,7 +174,7 @@ class NodeOptions:
     """What the node takes beside `Options`."""
 
     cameras: tuple[str, ...] = _option(
-        ("image_raw",), CAMERA_TOPICS, "Image topics. One that ends in /compressed carries CompressedImage."
+        ("image_raw",), CAMERA_TOPICS, "Image or video topics: Image, CompressedImage, FFMPEGPacket or CompressedVideo."
     )
     camera_names: tuple[str, ...] = _option((), NAMES, "A name for each camera's result topics.")
     batch_timeout_ms: float = _option(5.0, number_in(0, 10_000), "How long a frame waits for other cameras.", live=True)

@@ -13,6 +13,7 @@ from collections.abc import Callable, Mapping
 from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from itertools import islice
+from pathlib import Path
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
@@ -186,6 +187,12 @@ def has_element(name: str) -> bool:
     if factory := slow.element_factory_find(name.encode()):
         slow.object_unref(factory)
     return bool(factory)
+
+
+def device_link(device: Path, kind: str) -> Path | None:
+    """udev's name for a V4L2 device, `by-id` or `by-path`. Unlike its number, that outlasts being unplugged."""
+    links = sorted(device.parent.glob(f"v4l/{kind}/*"))
+    return next((link for link in links if link.resolve() == device.resolve()), None)
 
 
 def caps_overlap(first: str, second: str) -> bool:

@@ -16,7 +16,7 @@ from typing import Literal
 
 from tkdnn_ros.options import Options
 from tkdnn_ros.system.files import package_version, resolve_path
-from tkdnn_ros.system.gstreamer import INSTALL_GSTREAMER
+from tkdnn_ros.system.gstreamer import INSTALL_GSTREAMER, device_link
 from tkdnn_ros.system.jetson import BoardState, board_warnings, is_jetson, read_board
 from tkdnn_ros.system.onnx_runtime import onnxruntime_fix, onnxruntime_problem
 from tkdnn_ros.system.processes import child_process
@@ -219,9 +219,7 @@ def check_cameras(root: Path) -> Iterator[Check]:
 
 def _check_camera(device: Path) -> Check | None:
     """None for a device that is no camera, such as the one for a webcam's metadata."""
-    # The number can change when a camera is plugged in again, and these links follow it.
-    links = (link for folder in ("by-id", "by-path") for link in sorted(device.parent.glob(f"v4l/{folder}/*")))
-    name = f"camera v4l2://{next((link for link in links if link.resolve() == device), device)}"
+    name = f"camera v4l2://{device_link(device, 'by-id') or device_link(device, 'by-path') or device}"
     if not os.access(device, os.R_OK | os.W_OK):
         return Check(
             name, "warning", "This user may not open it.", 'sudo usermod -aG video "$USER"  # and log in again'
