@@ -7,6 +7,7 @@ runs it, without ROS.
 """
 
 import argparse
+import math
 import time
 
 import cv2
@@ -20,6 +21,8 @@ from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.sources import InputFrame
 
+COLUMNS = ("submitted", "detected", "boxes out", "their p99", "CPU a frame", "people")
+"""The first three are the median ms from a batch's start."""
 PERIOD_S = 1 / 30
 WARM_UP_FRAMES = 10
 FILM_FRAMES = 30
@@ -39,7 +42,7 @@ def pinned(detector, image):
 
 
 def measure(detector, images, camera_count, frame_count):
-    """The median and p99 of the ms until the boxes are encoded, the CPU's ms a frame, and the boxes a frame."""
+    """The figures of `COLUMNS`."""
     cameras = [Camera(f"/camera{number}/image", f"camera{number}") for number in range(camera_count)]
     pipeline = Pipeline(detector, Settings({"track": True}).resolve(detector.model, detector.options, cameras))
     there_and_back = images + images[::-1]
@@ -53,17 +56,22 @@ def measure(detector, images, camera_count, frame_count):
         started = time.perf_counter()
         cpu_started = time.process_time()
         pending = pipeline.submit(frames)
-        pipeline.before_boxes()
+        submitted_s = time.perf_counter() - started
         batch = Batch(pending.result(), time.monotonic)
+        detected_s = time.perf_counter() - started
         pipeline.run_early_stages(batch)
         for result in batch.results:
             encode_detections(header, result.detections)
         boxes_s = time.perf_counter() - started
         pipeline.after_boxes(batch)
+        while (pause_s := pipeline.work_ahead()) < math.inf:
+            if pause_s:
+                time.sleep(pause_s)
         time.sleep(max(0, started + PERIOD_S - time.perf_counter()))
-        rows.append((boxes_s, time.process_time() - cpu_started, len(batch.results[0].detections)))
-    boxes_s, cpu_s, boxes = np.transpose(rows[WARM_UP_FRAMES:])
-    return *np.percentile(boxes_s * 1e3, [50, 99]), cpu_s.mean() * 1e3 / camera_count, boxes.mean()
+        cpu_s = (time.process_time() - cpu_started) / camera_count
+        rows.append((submitted_s, detected_s, boxes_s, cpu_s))
+    *steps_ms, cpu_ms = np.transpose(rows[WARM_UP_FRAMES:]) * 1e3
+    return *np.median(steps_ms, axis=1), np.percentile(steps_ms[-1], 99), cpu_ms.mean(), len(result.detections)
 
 
 def main():
@@ -78,15 +86,15 @@ def main():
     args = parser.parse_args()
     options = {"max_batch": args.cameras, "classes": "person"} | dict(each.split("=", 1) for each in args.option)
     images = film(args.video)
-    print("second model  memory    boxes p50  p99 (ms)  CPU ms a frame  people")
+    print("second model  memory  ", *(f"{name:>12}" for name in COLUMNS))
     for name in ("none", "reid_model", "classifier"):
         second = {} if name == "none" else {name: getattr(args, name)}
         if None in second.values():
             continue
         with Detector(args.model, **options, **second) as detector:
             for memory, given in (("pinned", [pinned(detector, image) for image in images]), ("ordinary", images)):
-                median, p99, cpu, people = measure(detector, given, args.cameras, args.frames)
-                print(f"{name:12}  {memory:8}  {median:9.2f}  {p99:8.2f}  {cpu:14.2f}  {people:6.1f}", flush=True)
+                figures = measure(detector, given, args.cameras, args.frames)
+                print(f"{name:12}  {memory:8}", *(f"{each:12.2f}" for each in figures), flush=True)
 
 
 if __name__ == "__main__":

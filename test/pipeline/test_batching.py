@@ -181,6 +181,25 @@ def test_a_device_that_speeds_up_is_not_waited_for_in_vain(monkeypatch):
     assert rig.longest_hold_s() < 0.0021
 
 
+def test_idle_time_goes_to_work_ahead_until_a_batch_is_due():
+    dispatcher = batching.Dispatcher(Batcher(1, 1, 0))
+    pauses = iter([0.0, 0.002, 0.0, 0.0])
+    events = []
+
+    def work_ahead():
+        events.append("work")
+        if len(events) == 3:
+            dispatcher.offer(0, "frame")
+        return next(pauses)
+
+    def submit(frames):
+        events.extend(frames)
+        dispatcher.stop()
+
+    assert list(dispatcher.batches(submit, work_ahead)) == []
+    assert events == ["work", "work", "work", "frame"]
+
+
 def admitted(times, rate_hz):
     cap = RateCap()
     return [time for time in times if cap.admits(time, rate_hz)]

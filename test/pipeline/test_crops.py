@@ -239,3 +239,9 @@ def test_on_a_gpu_no_frame_is_uploaded_twice_or_kept(toy_model, options, from_py
             assert of_json(found.to_json()) == [pytest.approx(box, abs=0.005) for box in expected]
         assert [model.backend.frame_pool.blocks for model in detector.second_models.values()] == [0, 0]
         assert detector.backend.frame_pool.blocks <= 4
+
+
+def test_results_that_are_taken_in_idle_time_are_the_same(lights):
+    lights.show(["red", "blue"], 1, CAMERAS)
+    assert [lights.stage.work_ahead() for _ in range(3)] == [0, 0, np.inf]  # one camera at a time
+    assert lights.show(["red", "blue"], 1.01, CAMERAS) == ["stop", "wait"]

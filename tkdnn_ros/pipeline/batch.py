@@ -105,8 +105,12 @@ class Stage:
     def after_boxes(self, batch: Batch) -> None:
         """For an early stage: the work that the boxes need not wait for. It comes before the next batch's `process`."""
 
-    def before_boxes(self) -> None:
-        """For an early stage: a chance to work ahead while the backend runs a batch. It may never come."""
+    def work_ahead(self) -> float:
+        """For an early stage: does a short piece of the next `process` while no batch is due. That may never be.
+
+        Returns the seconds until there can be another piece, or infinity if there is none.
+        """
+        return math.inf
 
     def expect(self, frame: InputFrame, config: CameraConfig) -> None:
         """For a late stage: hears of a live frame that waits for its batch, on any thread. The frame may be dropped."""

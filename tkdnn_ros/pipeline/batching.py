@@ -161,27 +161,37 @@ class Dispatcher:
             self._changed.notify()
             return self._batcher.clear()
 
-    def batches(self, submit: Submit) -> Iterator[tuple[list[FrameResult], float]]:
-        """Each batch's results, and the time at which it left, until `stop`."""
+    def batches(
+        self, submit: Submit, work_ahead: Callable[[], float] = lambda: math.inf
+    ) -> Iterator[tuple[list[FrameResult], float]]:
+        """Each batch's results, and the time at which it left, until `stop`.
+
+        While no batch is due, it calls `work_ahead`, which returns how long to pause before the next call.
+        """
         while not self._stopped:
             if self._interlude:
                 self._interlude()
-            flight = self._launch(self._await_batch(), submit)
+            flight = self._launch(self._await_batch(work_ahead), submit)
             while flight:
                 following = self._launch(self._batch_to_overlap(flight), submit)
                 yield self._land(flight), flight.left
                 flight = following
 
-    def _await_batch(self) -> list[InputFrame]:
-        with self._changed:
-            while not self._stopped and not self._interlude:
+    def _await_batch(self, work_ahead: Callable[[], float]) -> list[InputFrame]:
+        resumes_at = -math.inf
+        while True:
+            with self._changed:
+                if self._stopped or self._interlude:
+                    return []
                 now = self._clock()
                 if frames := self._batcher.take(now):
                     self._wakes_at = -math.inf
                     return frames
-                self._wakes_at = self._batcher.due()
-                self._changed.wait(self._wakes_at - now if self._wakes_at < math.inf else None)
-        return []
+                if now < resumes_at:
+                    self._wakes_at = min(self._batcher.due(), resumes_at)
+                    self._changed.wait(self._wakes_at - now if self._wakes_at < math.inf else None)
+                    continue
+            resumes_at = now + work_ahead()
 
     def _batch_to_overlap(self, flight: _Flight) -> list[InputFrame]:
         """The next batch, taken just in time for its upload to end as `flight` does.

@@ -27,6 +27,7 @@ _LEAST_WEIGHT = 0.25
 """The share of the newest crop in a track's probabilities, once it has had a few."""
 _LEAD = 1.5
 """How many times as likely another class must be to take over."""
+_POLL_S = 0.002
 _TRACKS_KEPT = 2 * MAX_DETECTIONS
 
 
@@ -38,11 +39,12 @@ class _Request(NamedTuple):
 
 
 class _Job(NamedTuple):
-    """The requests of one batch, on the second model."""
+    """One frame's request, among those of its batch on the second model."""
 
+    camera: str
     pending: PendingVectors
-    cameras: set[str]
-    answers: list[Callable[[Tensor], None]]
+    place: int
+    answer: Callable[[Tensor], None]
 
 
 class _CropStage(Stage):
@@ -56,7 +58,7 @@ class _CropStage(Stage):
 
     def process(self, batch: Batch) -> None:
         cameras = {result.frame.camera.name for result in batch.results}
-        while any(job.cameras & cameras for job in self._jobs):
+        while any(job.camera in cameras for job in self._jobs):
             self._finish_oldest()
 
     def after_boxes(self, batch: Batch) -> None:
@@ -64,12 +66,16 @@ class _CropStage(Stage):
         if not requests:
             return
         pending = self._model.submit([_boxes_of(result, request.xyxy) for result, request in requests.items()])
-        cameras = {result.frame.camera.name for result in requests}
-        self._jobs.append(_Job(pending, cameras, [request.answer for request in requests.values()]))
+        for place, (result, request) in enumerate(requests.items()):
+            self._jobs.append(_Job(result.frame.camera.name, pending, place, request.answer))
 
-    def before_boxes(self) -> None:
-        while self._jobs and self._jobs[0].pending.ready():
-            self._finish_oldest()
+    def work_ahead(self) -> float:
+        if not self._jobs:
+            return math.inf
+        if not self._jobs[0].pending.ready():
+            return _POLL_S
+        self._finish_oldest()
+        return 0.0
 
     def _request(self, result: FrameResult) -> _Request | None:
         """At most `CROPS_A_FRAME` boxes."""
@@ -77,8 +83,7 @@ class _CropStage(Stage):
 
     def _finish_oldest(self) -> None:
         job = self._jobs.popleft()
-        for answer, vectors in zip(job.answers, job.pending.result(), strict=True):
-            answer(vectors)
+        job.answer(job.pending.result()[job.place])
 
 
 def _boxes_of(result: FrameResult, xyxy: Tensor) -> FrameBoxes:

@@ -238,7 +238,7 @@ class LiveRunner:
     # The GPU thread
 
     def _run_gpu(self) -> None:
-        for results, left_at in self._dispatcher.batches(self._submit):
+        for results, left_at in self._dispatcher.batches(self._submit, self._pipeline.work_ahead):
             self._publish_boxes(results, left_at)
             del results
 
@@ -247,9 +247,7 @@ class LiveRunner:
         if not fresh:
             return None
         near_misses = [frame.camera.name for frame in fresh if self._near_miss_searches.allows(frame.camera.name)]
-        pending = self._pipeline.submit(fresh, near_misses)
-        self._pipeline.before_boxes()
-        return pending
+        return self._pipeline.submit(fresh, near_misses)
 
     def _publish_boxes(self, results: list[FrameResult], left_at: float) -> None:
         pipeline = self._pipeline

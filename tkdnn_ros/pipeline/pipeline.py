@@ -123,10 +123,9 @@ class Pipeline:
                 result.rejection = BadFrameError(str(error))  # its traceback would hold on to the frames
         return PendingResults(results, self.detector.submit_requests(requests))
 
-    def before_boxes(self) -> None:
-        """Lets the early stages work ahead. A runner may call it while it would else wait for the backend."""
-        for stage in self._early_stages:
-            stage.before_boxes()
+    def work_ahead(self) -> float:
+        """Gives the early stages some of their thread's idle time. Returns the seconds until they can use more."""
+        return min(stage.work_ahead() for stage in self._early_stages)
 
     def run_early_stages(self, batch: Batch) -> None:
         """Takes a batch through the stages that its boxes wait for."""
