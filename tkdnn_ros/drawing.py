@@ -3,7 +3,7 @@
 import colorsys
 import re
 import zlib
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -19,6 +19,8 @@ from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.perception.matching import box_corners
 
 Whole = NDArray[np.int_]
+Region = tuple[slice, slice]
+"""The rows and the columns of a part of an image."""
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
 _SHIFTS = np.array(
@@ -69,24 +71,49 @@ def free_place(corner: tuple[int, int], size: Whole, limits: Whole, taken: Whole
     return None if covers.all() else starts[covers.argmin()]
 
 
+class _PlacedCaption(NamedTuple):
+    caption: Caption
+    patch: Pixels
+    xyxy: tuple[int, int, int, int]
+
+
 def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
     """Draws the captions on the canvas, giving earlier ones the best places.
 
     One that must move is tied to its corner by a line, and one that finds no room is left out.
     """
+    _paint_captions(canvas, _place_captions(canvas, captions))
+
+
+def _place_captions(canvas: Pixels, captions: Iterable[Caption]) -> list[_PlacedCaption]:
     margin = line_width(canvas)
-    limits = np.array(canvas.shape[1::-1])
-    taken = np.empty((0, 4), int)
-    patches = []
+    height, width = canvas.shape[:2]
+    placed: list[_PlacedCaption] = []
     for caption in captions:
         patch = _caption_patch(caption.text, caption.colour, max(canvas.shape), margin)
-        size = np.array(patch.shape[1::-1]) - 1
-        if (start := free_place(caption.corner, size, limits, taken)) is not None:
-            taken = np.vstack([taken, [*start, *(start + size)]])
-            patches.append(patch)
-            nearest = np.clip(caption.corner, start, start + size)
-            cv2.line(canvas, caption.corner, nearest.tolist(), caption.colour, margin)
-    for patch, (left, top, right, bottom) in zip(patches, taken.tolist(), strict=True):
+        across = patch.shape[1] - 1
+        down = len(patch) - 1
+        taken = [each.xyxy for each in placed]
+        x, y = caption.corner
+        y -= down
+        is_inside = 0 <= x <= width - across and 0 <= y <= height - down
+        covers = any(x <= x2 and y <= y2 and x + across >= x1 and y + down >= y1 for x1, y1, x2, y2 in taken)
+        if covers or not is_inside:  # the search is dear, and most captions find their usual place free
+            size = np.array([across, down])
+            start = free_place(caption.corner, size, np.array([width, height]), np.reshape(taken, (-1, 4)))
+            if start is None:
+                continue
+            x, y = start.tolist()
+        placed.append(_PlacedCaption(caption, patch, (x, y, x + across, y + down)))
+    return placed
+
+
+def _paint_captions(canvas: Pixels, placed: list[_PlacedCaption]) -> None:
+    for caption, _, (left, top, right, bottom) in placed:
+        x, y = caption.corner
+        nearest = (min(max(x, left), right), min(max(y, top), bottom))
+        cv2.line(canvas, caption.corner, nearest, caption.colour, line_width(canvas))
+    for _, patch, (left, top, right, bottom) in placed:
         place = canvas[top : bottom + 1, left : right + 1]
         place[:] = patch[: place.shape[0], : place.shape[1]]
 
@@ -144,27 +171,87 @@ def draw_on(canvas: Pixels, frame: Frame, detections: Detections) -> None:
         image = cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
     cv2.resize(image, (width, height), canvas)
     captions = draw_details(canvas, detections, scale)
-    ids = _ids(detections)
-    colours = box_colours(detections)
-    boxes = (box_corners(detections) * scale).round().astype(np.int32)
-    is_crowded = detections.xywhr is not None and len(detections) > _MOST_CAPTIONS
-    for row, (name, box, colour) in enumerate(zip(detections.class_name, boxes, colours, strict=True)):
-        if is_crowded and detections.class_id[row] in detections.class_id[:row]:
-            continue
+    _Boxes(canvas, detections, scale, box_colours(detections), captions).paint()
+
+
+def draw_regions(canvas: Pixels, frame: Frame, detections: Detections) -> list[Region] | None:
+    """As `draw_on`, but it fills only the regions that differ from the frame, and keeps the frame's order of colours.
+
+    Copying a whole frame takes longer than all the drawing. Returns None, and draws nothing, where it cannot be spared.
+    """
+    details = (detections.mask, detections.keypoints, detections.class_map, detections.depth)
+    is_packed = type(frame) is Frame and frame.encoding in ("bgr8", "rgb8") and frame.rows.shape[1] == 3 * frame.width
+    if not is_packed or canvas.shape[1] != frame.width or any(each is not None for each in details):
+        return None
+    colours = [colour[::-1] if frame.encoding == "rgb8" else colour for colour in box_colours(detections)]
+    boxes = _Boxes(canvas, detections, 1.0, colours, [])
+    regions = boxes.regions()
+    if sum(canvas[region].size for region in regions) > canvas.size:
+        return None
+    image = frame.rows.reshape(canvas.shape)
+    for region in regions:
+        canvas[region] = image[region]
+    boxes.paint()
+    return regions
+
+
+class _Boxes:
+    """A frame's boxes and their captions, laid out for a canvas. `captions` are others, which get the best places."""
+
+    def __init__(
+        self,
+        canvas: Pixels,
+        detections: Detections,
+        scale: float,
+        colours: list[tuple[int, ...]],
+        captions: list[Caption],
+    ) -> None:
+        self._canvas = canvas
+        self._colours = colours
+        self._corners = np.ascontiguousarray((box_corners(detections) * scale).round(), np.int32)
+        self._style = cv2.LINE_8 if detections.xywhr is None else cv2.LINE_AA
+        is_crowded = detections.xywhr is not None and len(detections) > _MOST_CAPTIONS
+        own = [
+            Caption(text, colour, min(map(tuple, corners), key=lambda corner: corner[::-1]))
+            for row, (text, colour, corners) in enumerate(
+                zip(_texts(detections), colours, self._corners.tolist(), strict=True)
+            )
+            if not (is_crowded and detections.class_id[row] in detections.class_id[:row])
+        ]
+        self._captions = _place_captions(canvas, captions + own)
+
+    def regions(self) -> list[Region]:
+        """Parts of the canvas, none of them empty, outside which `paint` changes nothing."""
+        margin = line_width(self._canvas) + 1
+        shapes = self._corners.tolist()
+        shapes += [[each.caption.corner, each.xyxy[:2], each.xyxy[2:]] for each in self._captions]
+        regions = []
+        for points in shapes:
+            columns, rows = (
+                slice(max(0, min(values) - margin), max(0, max(values) + margin + 1))
+                for values in zip(*points, strict=True)
+            )
+            regions.append((rows, columns))
+        return [region for region in regions if self._canvas[region].size]
+
+    def paint(self) -> None:
+        width = line_width(self._canvas)
+        # Worst first, so that the best boxes end up on top.
+        for corners, colour in zip(self._corners[::-1], self._colours[::-1], strict=True):
+            cv2.polylines(self._canvas, [corners], True, colour, width, self._style)
+        _paint_captions(self._canvas, self._captions)
+
+
+def _texts(detections: Detections) -> Iterator[str]:
+    for row, (name, number) in enumerate(zip(detections.class_name, _ids(detections), strict=True)):
         text = f"{name} {detections.score[row]:.2f}"
-        if ids[row] >= 0:
-            text = f"#{ids[row]} {text}"
+        if number >= 0:
+            text = f"#{number} {text}"
         if detections.range_m is not None and detections.range_m[row] > 0:
             text += f" {detections.range_m[row]:.1f}m"
         if detections.attribute is not None and (attribute := detections.attribute[row]):
             text += f" {attribute.class_name}"
-        top_left = min(map(tuple, box.tolist()), key=lambda corner: corner[::-1])
-        captions.append(Caption(text, colour, top_left))
-    # Worst first, so that the best boxes end up on top.
-    style = cv2.LINE_8 if detections.xywhr is None else cv2.LINE_AA
-    for box, colour in zip(boxes[::-1], colours[::-1], strict=True):
-        cv2.polylines(canvas, [np.ascontiguousarray(box)], True, colour, line_width(canvas), style)
-    write_captions(canvas, captions)
+        yield text
 
 
 def draw_details(canvas: Pixels, detections: Detections, scale: float) -> list[Caption]:

@@ -1,7 +1,6 @@
 """Each `jpeg_decoder`, against OpenCV's pixels and the toy model's known boxes."""
 
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import cv2
 import numpy as np
@@ -11,8 +10,9 @@ from support import bags, toy
 from support.bags import FRONT, REAR
 from support.ros import NodeProcess, Probe, compressed_message, squares_of
 from tkdnn_ros import Detector, Frame, Options, TkdnnError
-from tkdnn_ros.backends.jpeg import encode_jpeg
+from tkdnn_ros.backends.jpeg import annotated_jpeg
 from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, has_jpeg_hardware, library_names, nvjpeg_library
+from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import DeviceFrame
 from tkdnn_ros.images.compressed import decode_jpeg_frame
@@ -247,12 +247,23 @@ def test_by_default_jpeg_hardware_takes_every_image_of_a_fixed_camera(toy_model,
 
 
 @pytest.mark.parametrize("backend", ["cpu", pytest.param("tensorrt", marks=[pytest.mark.gpu, needs_nvjpeg])])
-def test_an_encoded_image_is_what_was_painted(backend, caplog):
-    for size in [(1920, 1080), (1920, 1080), (1001, 777), (64, 48)]:
-        image = cv2.resize(PICTURE[: size[1] // 3, : size[0] // 3], size)
-        data = encode_jpeg(partial(np.copyto, src=image), *size, Options(backend=backend))
-        assert np.abs(opencv(data) - image.astype(int)).mean() < 3
-    assert not caplog.text
+def test_an_annotated_jpeg_shows_what_draw_does(toy_model, backend, caplog):
+    with Detector(toy_model, backend="cpu") as detector:
+        for width, height, encoding in [
+            (1280, 720, "bgr8"),
+            (1280, 720, "rgb8"),
+            (1001, 777, "bgra8"),
+            (64, 48, "bgr8"),
+        ]:
+            image = toy.picture(("red", 0, 0), ("blue", 7, 7), ("green", 3, 2), width=width, height=height)
+            pixels = {"bgr8": image, "rgb8": image[..., ::-1].copy(), "bgra8": cv2.cvtColor(image, cv2.COLOR_BGR2BGRA)}
+            frame = Frame.from_buffer(pixels[encoding], width, height, pixels[encoding].strides[0], encoding)
+            (found,) = detector.detect([frame])
+            caplog.clear()
+            actual = opencv(annotated_jpeg(frame, found, 0, Options(backend=backend)))
+            expected = opencv(packed(draw(frame, found), cv2.IMWRITE_JPEG_QUALITY, 80))
+            assert len(found) == 3 and not caplog.text
+            assert cv2.blur(cv2.absdiff(actual, expected), (8, 8)).max() < 25
 
 
 def test_the_cpu_decodes_into_the_memory_that_it_is_given():

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import simplejpeg
 
-from tkdnn_ros.backends.jpeg_scan import is_whole
+from tkdnn_ros.backends.jpeg_scan import is_whole, with_sentinel
 
 IMAGE = cv2.resize(np.random.default_rng(0).integers(0, 256, (40, 50, 3), np.uint8), (205, 123))
 IMAGE[-30:] = 0  # a fixed camera's last blocks are often flat, and the same in each frame
@@ -53,6 +53,29 @@ def test_a_whole_jpeg_passes_and_none_that_libjpeg_finds_damaged(name):
     assert passed < 30  # a gap of a few bytes can leave the count of blocks as it was
 
 
+def shows_its_sentinel(data):
+    sentinel = with_sentinel(memoryview(data))
+    pixels = cv2.imdecode(np.frombuffer(sentinel.jpeg, np.uint8), cv2.IMREAD_COLOR) if sentinel else None
+    return pixels is not None and sentinel.is_in(pixels[sentinel.row].ravel()[: sentinel.row_bytes])
+
+
+@pytest.mark.parametrize("name", ["420", "422", "444 at the best quality", "grey", "no tables"])
+def test_the_sentinel_is_in_its_place_only_if_no_block_is_missing(name):
+    whole = KINDS[name]
+    assert all(shows_its_sentinel(whole + bytes(padding)) for padding in range(20))
+    taller = cv2.imdecode(np.frombuffer(with_sentinel(memoryview(whole)).jpeg, np.uint8), cv2.IMREAD_COLOR)
+    np.testing.assert_array_equal(taller[:120], cv2.imdecode(np.frombuffer(whole, np.uint8), cv2.IMREAD_COLOR)[:120])
+    for turn, start in enumerate(range(700, len(whole) - 10, len(whole) // 60)):
+        data = whole[:start] + (whole[start + 7 * turn : -2] if turn % 2 else b"") + b"\xff\xd9"
+        assert not shows_its_sentinel(data) or "premature" not in libjpegs_complaint(data)
+
+
+@pytest.mark.parametrize("colour", [(0, 0, 0), (255, 255, 255), (0, 0, 255), (255, 0, 0)])
+@pytest.mark.parametrize("quality", [10, 90])
+def test_the_sentinel_shows_after_any_last_colour(colour, quality):
+    assert shows_its_sentinel(packed(cv2.IMWRITE_JPEG_QUALITY, quality, image=np.full_like(IMAGE, colour)))
+
+
 def test_a_progressive_jpeg_or_a_damaged_header_is_left_to_libjpeg():
     assert not is_whole(memoryview(packed(cv2.IMWRITE_JPEG_PROGRESSIVE, 1)))
     assert not any(is_whole(memoryview(KINDS["restarts"][:end])) for end in range(700))
@@ -60,5 +83,5 @@ def test_a_progressive_jpeg_or_a_damaged_header_is_left_to_libjpeg():
     for _ in range(200):
         data = np.frombuffer(KINDS["restarts"], np.uint8).copy()
         data[random.integers(2, 630, 2)] = random.integers(0, 256, 2)
-        if is_whole(data.data):
+        if is_whole(data.data) | shows_its_sentinel(data):
             assert "premature" not in libjpegs_complaint(data)

@@ -2,15 +2,15 @@
 
 import logging
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 import cv2
-import numpy as np
 
 from tkdnn_ros.backends.inference_config import InferenceConfig
 from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, GpuJpegEncoder, NvJpegError, has_jpeg_hardware, nvjpeg_library
+from tkdnn_ros.detections import Detections
+from tkdnn_ros.drawing import draw, draw_on, draw_regions, drawn_size
 from tkdnn_ros.errors import GpuError, TkdnnError
 from tkdnn_ros.frame import Allocate, Frame, Pixels
 from tkdnn_ros.images.compressed import decode_jpeg_frame, decode_shrunk
@@ -106,18 +106,20 @@ class _ThreadsEncoder(threading.local):
 _own = _ThreadsEncoder()
 
 
-def encode_jpeg(paint: Callable[[Pixels], object], width: int, height: int, options: Options) -> bytes:
-    """The JPEG of what `paint` puts on a BGR canvas of this size. The model's GPU encodes it, if it can."""
-    if width * height >= _LEAST_PIXELS_FOR_GPU and not _own.has_failed and not _why_no_nvjpeg(options):
+def annotated_jpeg(frame: Frame, detections: Detections, max_width: int, options: Options) -> bytes:
+    """What `draw` gives, as a JPEG. The model's GPU encodes it, if it can."""
+    width, height = drawn_size(frame, max_width)
+    has_gpu = _own.encoder or not (_own.has_failed or _why_no_nvjpeg(options))
+    if has_gpu and width * height >= _LEAST_PIXELS_FOR_GPU:
         try:
             if _own.encoder is None or _own.encoder.canvas.shape != (height, width, 3):
                 _own.encoder = GpuJpegEncoder(options.device, width, height, _QUALITY)
-            paint(_own.encoder.canvas)
+            if (regions := draw_regions(_own.encoder.canvas, frame, detections)) is not None:
+                return _own.encoder.encode(frame, regions)
+            draw_on(_own.encoder.canvas, frame, detections)
             return _own.encoder.encode()
         except (NvJpegError, GpuError) as error:
             log.warning("nvJPEG does not encode (%s): making annotated images on the CPU.", error)
             _own.has_failed = True
             _own.encoder = None
-    canvas = np.empty((height, width, 3), np.uint8)
-    paint(canvas)
-    return cv2.imencode(".jpg", canvas, [cv2.IMWRITE_JPEG_QUALITY, _QUALITY])[1].tobytes()
+    return cv2.imencode(".jpg", draw(frame, detections, max_width), [cv2.IMWRITE_JPEG_QUALITY, _QUALITY])[1].tobytes()

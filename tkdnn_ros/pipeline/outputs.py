@@ -9,10 +9,10 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from tkdnn_ros.backends.jpeg import encode_jpeg
+from tkdnn_ros.backends.jpeg import annotated_jpeg
 from tkdnn_ros.detections import NO_CLASS, Detections, class_shares, depth_span
 from tkdnn_ros.detector import Detector
-from tkdnn_ros.drawing import draw, draw_on, drawn_size
+from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.images.masks import instances_of, painted
 from tkdnn_ros.messages.cameras import Camera
@@ -129,9 +129,8 @@ def _annotated(result: FrameResult) -> bytes:
 
 
 def _annotated_jpeg(result: FrameResult) -> bytes:
-    frame = result.frame.decoded()
-    size = drawn_size(frame, result.config.node.annotated_width)
-    data = encode_jpeg(lambda canvas: draw_on(canvas, frame, result.detections), *size, result.config.detector)
+    config = result.config
+    data = annotated_jpeg(result.frame.decoded(), result.detections, config.node.annotated_width, config.detector)
     return encode_jpeg_image(result.frame.header, data)
 
 

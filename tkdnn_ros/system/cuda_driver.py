@@ -133,6 +133,13 @@ class DeviceArray:
             call("cuMemcpy2DUnaligned_v2", ctypes.byref(task))
         return copy
 
+    def upload(self, part: NDArray[np.uint8], row: int, byte: int, stream: int) -> None:
+        """Starts to copy some rows of bytes to this place in the array. Use it inside `primary_context`."""
+        step = self.strides[0]
+        source = _Place(kind=_IN_HOST, host=part.ctypes.data, step=part.strides[0])
+        target = _Place(kind=_IN_DEVICE, device=self.address, x=byte, y=row, step=step)
+        call("cuMemcpy2DAsync_v2", ctypes.byref(_Copy(source, target, part[0].nbytes, len(part))), stream)
+
 
 class _Place(ctypes.Structure):
     _fields_ = tuple((name, ctypes.c_size_t) for name in ("x", "y", "kind", "host", "device", "array", "step"))

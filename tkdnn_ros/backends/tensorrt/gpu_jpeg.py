@@ -7,7 +7,9 @@ import ctypes
 import math
 import sys
 import weakref
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from queue import LifoQueue
@@ -15,6 +17,7 @@ from typing import Any
 
 import numpy as np
 
+from tkdnn_ros.drawing import Region
 from tkdnn_ros.errors import GpuError
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.compressed import decode_jpeg_frame, size_if_tidy
@@ -35,6 +38,7 @@ _CUDA_KERNELS = 2
 _HARDWARE = 3
 _STRICT = 1 << 2
 _SMOOTH_CHROMA = 1 << 5  # libjpeg interpolates chroma too
+_RGB = 5
 _BGR = 6
 _CHROMA_420 = 2
 _NON_BLOCKING = 1
@@ -164,10 +168,11 @@ class GpuJpeg:
     """A decoder that several threads may use at once. Raises `NvJpegError` if nvJPEG does not start on this GPU."""
 
     def __init__(self, device: int, use_hardware: bool = True) -> None:
-        from tkdnn_ros.backends.jpeg_scan import is_whole, warm_up  # late, since it loads Numba
+        from tkdnn_ros.backends.jpeg_scan import is_whole, warm_up, with_sentinel  # late, since it loads Numba
 
         warm_up()
         self._is_whole = is_whole
+        self._with_sentinel = with_sentinel
         self._pool = ImagePool(device)
         self._decoders: LifoQueue[_Decoder | None] = LifoQueue()
         self.has_hardware = use_hardware and has_jpeg_hardware(device)
@@ -179,8 +184,8 @@ class GpuJpeg:
     def __call__(self, data: memoryview) -> Frame:
         """The image as BGR, as it is stored. Raises `BadFrameError`."""
         size = size_if_tidy(data)
-        frame = self._decode(data, *size) if size and self._is_whole(data) else None
-        return frame or decode_jpeg_frame(data)
+        rows = self._decode_whole(data, *size) if size else None
+        return DeviceFrame(rows, *size, "bgr8") if size and rows else decode_jpeg_frame(data)
 
     def close(self) -> None:
         """Waits for the images that are being decoded. Later ones go to the CPU, and earlier ones stay valid."""
@@ -191,14 +196,22 @@ class GpuJpeg:
         self._pool.close()
         self._parts.close_on(self._pool.device)
 
-    def _decode(self, data: memoryview, width: int, height: int) -> Frame | None:
+    def _decode_whole(self, data: memoryview, width: int, height: int) -> DeviceArray | None:
+        """The image's rows, if its data is shown to hold all of its blocks."""
+        if sentinel := self._with_sentinel(data):
+            rows = self._decode(sentinel.jpeg, width, sentinel.height)
+            if rows and sentinel.is_in(rows.download(range(sentinel.row, sentinel.row + 1), sentinel.row_bytes)[0]):
+                return replace(rows, shape=(height, 3 * width), owner=rows)
+        return self._decode(data, width, height) if self._is_whole(data) else None
+
+    def _decode(self, data: bytes | memoryview, width: int, height: int) -> DeviceArray | None:
         decoder = self._decoders.get()
         try:
             if decoder:
                 with primary_context(self._pool.device):
                     rows = self._pool.lend(height, 3 * width)
                     if decoder.decode(np.frombuffer(data, np.uint8), rows):
-                        return DeviceFrame(rows, width, height, "bgr8")
+                        return rows
             return None
         finally:
             self._decoders.put(decoder)
@@ -219,24 +232,27 @@ class GpuJpegEncoder:
             _call("EncoderParamsSetQuality", self._params, quality, stream)
             _call("EncoderParamsSetSamplingFactors", self._params, _CHROMA_420, stream)
             _call("EncoderParamsSetOptimizedHuffman", self._params, 0, stream)
-            self._address = create("cuMemAlloc_v2", math.prod(shape))
-            parts.callback(call, "cuMemFree_v2", self._address)
+            self._rows = ImagePool(device).lend(height, 3 * width)
             pinned = create("cuMemAllocHost_v2", math.prod(shape))
             parts.callback(call, "cuMemFreeHost", pinned)
             weakref.finalize(self, parts.pop_all().close_on, device).atexit = False
         self.canvas: Pixels = np.ctypeslib.as_array(ctypes.cast(pinned, ctypes.POINTER(ctypes.c_uint8)), shape)
         """The image to encode, in pinned memory that lasts only as long as the encoder."""
 
-    def encode(self) -> bytes:
-        """The canvas as a JPEG."""
+    def encode(self, frame: Frame | None = None, regions: Sequence[Region] = ()) -> bytes:
+        """The canvas as a JPEG. Or a bgr8 or rgb8 frame with no padding, with these regions of the canvas over it."""
         height, width, _ = self.canvas.shape
         handle = self._handle
         stream = self._stream
-        source = ctypes.byref(_NvJpegImage((self._address,), (3 * width,)))
+        source = ctypes.byref(_NvJpegImage((self._rows.address,), (3 * width,)))
+        whole = frame.rows if frame else self.canvas
+        order = _RGB if frame and frame.encoding == "rgb8" else _BGR
         size = ctypes.c_size_t()
         with primary_context(self._device):
-            call("cuMemcpyHtoDAsync_v2", self._address, self.canvas.ctypes.data, self.canvas.size, stream)
-            _call("EncodeImage", handle, self._state, self._params, source, _BGR, width, height, stream)
+            call("cuMemcpyHtoDAsync_v2", self._rows.address, whole.ctypes.data, whole.size, stream)
+            for rows, columns in regions:
+                self._rows.upload(self.canvas[rows, columns], rows.start, 3 * columns.start, stream)
+            _call("EncodeImage", handle, self._state, self._params, source, order, width, height, stream)
             sleep_until_done(stream)
             _call("EncodeRetrieveBitstream", handle, self._state, None, ctypes.byref(size), stream)
             data = np.empty(size.value, np.uint8)
