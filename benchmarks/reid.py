@@ -191,7 +191,7 @@ def judge_replays(truth):
                         *(f"{each:.1f}" for each in scores),
                         wrong,
                     ]
-                    print("", *cells, "", sep=" | ", flush=True)
+                    print("|", " | ".join(map(str, cells)), "|", flush=True)
                     if reid and scores[0] < least:
                         yield f"{name}, 1 frame in {step}: IDF1 {scores[0]:.1f}, against {least}"
                     if reid and wrong > MOST_MISLED:
