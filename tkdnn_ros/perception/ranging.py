@@ -60,6 +60,19 @@ _ANY_POSE = 8
 _ODD_SPREAD = 0.3
 _SIDE_SPREAD = np.array([0.15, 0.15, 0.03])  # how much members of a class differ in each side alone
 
+_HYPOTHESIS = np.dtype(
+    [
+        ("mean", "f8", 6),  # the centre from the camera; length, width and height
+        ("covariance", "f8", (6, 6)),
+        ("heading", "f8"),
+        ("surprise", "f8"),  # the sum of its constraints' squared errors, in standard deviations
+        ("vagueness", "f8"),  # the product of their variances
+        ("weight", "f8"),
+        ("rows", "f8", (5, 6)),  # of the constraints: one for each edge, and one for the ground
+        ("hidden", "f8", 4),  # the share of the body that lies behind the border at each edge
+    ]
+)
+
 
 def frustums_of(
     xyxy: NDArray[Any], class_sizes: Floats, camera: CameraModel, pose: Floats, eye: Floats, region: tuple[int, ...]
@@ -210,33 +223,23 @@ def _class_spread(height: float) -> float:
 @compiled
 def fit_bodies(frustums: Records, eye: Floats, focal_px: float, bodies: Records) -> None:
     """Places those of the bodies that no sensor has measured. The position is NaN where nothing can range one."""
-    count = len(_CHANCES)
-    means = np.empty((count, 6))  # the centre from the camera; length, width and height
-    covariances = np.empty((count, 6, 6))
-    costs = np.empty(count)
-    headings = np.empty(count)
-    rows = np.empty((6, 6))  # one for each edge and one for the ground, and room for `_observe`
-    for index in range(len(frustums)):
-        frustum = frustums[index]
+    hypotheses = np.empty(len(_CHANCES), _HYPOTHESIS)
+    for index, frustum in enumerate(frustums):
         body = bodies[index]
         if body.is_measured:
             continue
         is_known = not math.isnan(frustum.class_size[2])
-        tried = count if is_known else 1
-        for number in range(tried):
-            headings[number] = math.atan2(frustum.centre[0], -frustum.centre[1])  # square to the line of sight
+        square = math.atan2(frustum.centre[0], -frustum.centre[1])  # to the line of sight
+        tried = hypotheses if is_known else hypotheses[:1]
+        for number, hypothesis in enumerate(tried):
+            hypothesis.heading = square
             if is_known and number < _USUAL_HYPOTHESES:
-                headings[number] = math.pi * number / _USUAL_HYPOTHESES
+                hypothesis.heading = math.pi * number / _USUAL_HYPOTHESES
             elif number == _USUAL_HYPOTHESES + 1:
-                headings[number] += math.pi / 2
-            mean = means[number]
-            covariance = covariances[number]
-            _start_hypothesis(frustum, number, eye[2], mean, covariance)
-            costs[number] = -2 * math.log(_CHANCES[number])
-            costs[number] += _fit_hypothesis(
-                frustum, number, headings[number], eye[2], focal_px, mean, covariance, rows
-            )
-        _merge_hypotheses(frustum, tried, means, covariances, costs, headings, eye, body)
+                hypothesis.heading += math.pi / 2
+            _start_hypothesis(frustum, number, eye[2], hypothesis)
+            _fit_hypothesis(frustum, number, eye[2], focal_px, hypothesis)
+        _merge_hypotheses(frustum, tried, eye, body)
         is_cut = frustum.is_cut
         hidden_m = _hidden_width(frustums, index)
         for axis in range(2):
@@ -266,8 +269,12 @@ def _hidden_width(frustums: Records, index: int) -> float:
 
 
 @compiled_helper
-def _start_hypothesis(frustum: Any, number: int, camera_height: float, mean: Floats, covariance: Floats) -> None:
+def _start_hypothesis(frustum: Any, number: int, camera_height: float, hypothesis: Any) -> None:
     """What is believed before any constraint."""
+    mean = hypothesis.mean
+    covariance = hypothesis.covariance
+    hypothesis.surprise = 0
+    hypothesis.vagueness = 1
     size = frustum.class_size
     is_known = not math.isnan(size[2])
     distance = frustum.distance
@@ -296,27 +303,17 @@ def _start_hypothesis(frustum: Any, number: int, camera_height: float, mean: Flo
 
 
 @compiled_helper
-def _fit_hypothesis(
-    frustum: Any,
-    number: int,
-    heading: float,
-    camera_height: float,
-    focal_px: float,
-    mean: Floats,
-    covariance: Floats,
-    rows: Floats,
-) -> float:
-    """Takes in each constraint, and returns -2 log of their likelihood."""
-    length = mean[3]
-    width = mean[4]
-    height = mean[5]
-    distance = math.sqrt(mean[0] ** 2 + mean[1] ** 2 + mean[2] ** 2)
-    cost = 0.0
+def _fit_hypothesis(frustum: Any, number: int, camera_height: float, focal_px: float, hypothesis: Any) -> None:
+    """Takes in each constraint."""
+    x, y, z, length, width, height = hypothesis.mean
+    rows = hypothesis.rows
+    hidden = hypothesis.hidden
+    distance = math.sqrt(x * x + y * y + z * z)
     if number == _ANY_POSE:  # a pose changes which side is the longest, but hardly its length
         longest = max(frustum.class_size[0], frustum.class_size[2])
-        cost += (math.log(max(length, height) / longest) / 0.25) ** 2
-    cos = math.cos(heading)
-    sin = math.sin(heading)
+        hypothesis.surprise += (math.log(max(length, height) / longest) / 0.25) ** 2
+    cos = math.cos(hypothesis.heading)
+    sin = math.sin(hypothesis.heading)
     for edge in range(4):
         normal = frustum.normals[edge]
         for axis in range(3):
@@ -324,94 +321,94 @@ def _fit_hypothesis(
         rows[edge, 3] = -abs(normal[0] * cos + normal[1] * sin) / 2
         rows[edge, 4] = -abs(normal[1] * cos - normal[0] * sin) / 2
         rows[edge, 5] = -abs(normal[2]) / 2
-        # The share of the body that lies behind the border.
-        extent = -2 * (rows[edge, 3] * length + rows[edge, 4] * width + rows[edge, 5] * height)
-        hidden = max(1 - frustum.opening[edge % 2] * distance / extent, _LEAST_HIDDEN)
-        rows[4, edge] = hidden * frustum.is_cut[edge] / (1 + frustum.is_cut[(edge + 2) % 4])
+        hidden[edge] = 0
+        if frustum.is_cut[edge]:
+            extent = -2 * (rows[edge, 3] * length + rows[edge, 4] * width + rows[edge, 5] * height)
+            share = max(1 - frustum.opening[edge % 2] * distance / extent, _LEAST_HIDDEN)
+            hidden[edge] = share / (1 + frustum.is_cut[(edge + 2) % 4])
     steps = _USUAL_HYPOTHESES if number < _USUAL_HYPOTHESES else 2
     has_heading = number != _ANY_POSE and not math.isnan(frustum.class_size[2])
     heading_noise = math.pi / steps / math.sqrt(12) * (length - width) / 2 * has_heading
+    pixel_m = distance / focal_px
     for edge in range(4):  # the body touches each edge's plane, or goes through it by as much as the box lacks
         footprint_reach = -rows[edge, 3] * length - rows[edge, 4] * width
         reach = footprint_reach - rows[edge, 5] * height
         # What would touch an edge may be behind the next edge's border: a corner, or in a sliver even the head.
-        beside = max(rows[4, (edge + 1) % 4], rows[4, (edge + 3) % 4])
-        variance = (_EDGE_NOISE_PX * distance / focal_px + _EDGE_NOISE_SHARE * 2 * reach) ** 2
+        beside = max(hidden[(edge + 1) % 4], hidden[(edge + 3) % 4])
+        variance = (_EDGE_NOISE_PX * pixel_m + _EDGE_NOISE_SHARE * 2 * reach) ** 2
         variance += (_HIDDEN_SPREAD * 2 * reach * frustum.is_cut[edge]) ** 2
         variance += (beside * footprint_reach + beside**4 * reach / 2) ** 2
         variance += heading_noise**2 * (1 - rows[edge, 2] ** 2)
-        cost += _observe(mean, covariance, rows[edge], -rows[4, edge] * 2 * reach, variance, False, rows[5])
+        _observe(hypothesis, edge, -hidden[edge] * 2 * reach, variance, False)
     if camera_height > 0:
         for unknown in range(6):
             rows[4, unknown] = 0
         rows[4, 2] = 1
         rows[4, 5] = -0.5
-        noise = _GROUND_NOISE_M + _GROUND_TILT * distance * math.hypot(frustum.centre[0], frustum.centre[1])
-        cost += _observe(mean, covariance, rows[4], -camera_height, noise**2, number != _ANY_POSE, rows[5])
+        noise = _GROUND_NOISE_M + _GROUND_TILT * math.sqrt(x * x + y * y)
+        _observe(hypothesis, 4, -camera_height, noise**2, number != _ANY_POSE)
     # A body that has to shrink to almost nothing is no member of its class.
-    return cost + (math.log(max(mean[5] / height, 1e-3)) / 0.5) ** 4
+    hypothesis.surprise += (math.log(max(hypothesis.mean[5] / height, 1e-3)) / 0.5) ** 4
 
 
 @compiled_helper
-def _observe(
-    mean: Floats, covariance: Floats, row: Floats, value: float, variance: float, is_lower_bound: bool, spread: Floats
-) -> float:
-    """Learns that `row` times the unknowns is about `value`. A lower bound is met, unless they are clearly above it."""
-    error = value
-    total = variance
-    for i in range(6):
-        spread[i] = 0
-        for j in range(6):
-            spread[i] += covariance[i, j] * row[j]
-        error -= row[i] * mean[i]
-        total += row[i] * spread[i]
-    surprise = error * error / total
-    pull = 1 / total
-    shrink = pull
+def _observe(hypothesis: Any, row: int, value: float, variance: float, is_lower_bound: bool) -> None:
+    """Learns that a row times the unknowns is about `value`. A lower bound is met, unless they are clearly above it."""
+    mean = hypothesis.mean
+    p = hypothesis.covariance
+    factors = hypothesis.rows[row]
+    spread = (
+        _dot(p[0], factors), _dot(p[1], factors), _dot(p[2], factors), _dot(p[3], factors), _dot(p[4], factors), _dot(p[5], factors),
+    )
+    error = value - _dot(mean, factors)
+    total = variance + _dot(spread, factors)
+    pull = shrink = 1 / total
+    surprise = error * error * pull
     if is_lower_bound and error < 0:
-        either = -2 * math.log(math.exp(surprise / -2) + math.exp(_LIFT_GATE**2 / -2))
-        is_met = math.exp((either - surprise) / 2)
+        met = math.exp(surprise / -2)
+        either = met + math.exp(_LIFT_GATE**2 / -2)
+        is_met = met / either
         pull *= is_met
         shrink = pull * (1 - (1 - is_met) * surprise)
-        surprise = either
+        surprise = -2 * math.log(either)
     for i in range(6):
         mean[i] += spread[i] * pull * error
         for j in range(6):
-            covariance[i, j] -= spread[i] * shrink * spread[j]
-    return surprise + math.log(total)
+            p[i, j] -= spread[i] * shrink * spread[j]
+    hypothesis.surprise += surprise
+    hypothesis.vagueness *= total
 
 
 @compiled_helper
-def _merge_hypotheses(
-    frustum: Any,
-    count: int,
-    means: Floats,
-    covariances: Floats,
-    costs: Floats,
-    headings: Floats,
-    eye: Floats,
-    body: Any,
-) -> None:
-    best = 0
-    for number in range(count):
-        if costs[number] < costs[best]:
-            best = number
-    least = costs[best]
+def _dot(a: Any, b: Any) -> float:
+    return (a[0] * b[0] + a[1] * b[1]) + (a[2] * b[2] + a[3] * b[3]) + (a[4] * b[4] + a[5] * b[5])
+
+
+@compiled_helper
+def _merge_hypotheses(frustum: Any, hypotheses: Records, eye: Floats, body: Any) -> None:
+    least = np.inf
+    for hypothesis in hypotheses:
+        least = hypothesis.surprise if hypothesis.surprise < least else least
     total = 0.0
-    for number in range(count):  # each cost becomes a weight
-        costs[number] = 0.0 if math.isnan(costs[number]) else math.exp((least - costs[number]) / 2)
-        total += costs[number]
+    best = hypotheses[0]
+    for number, hypothesis in enumerate(hypotheses):
+        weight = _CHANCES[number] * math.exp((least - hypothesis.surprise) / 2) / math.sqrt(hypothesis.vagueness)
+        hypothesis.weight = 0.0 if math.isnan(weight) else weight
+        total += hypothesis.weight
+        if hypothesis.weight > best.weight:
+            best = hypothesis
     for axis in range(3):
         body.position[axis] = 0 if total > 0 else np.nan
-        for number in range(count):
-            if costs[number] > 0:
-                body.position[axis] += costs[number] / total * means[number, axis]
-                body.size[axis] += costs[number] / total * means[number, 3 + axis]
-    for number in range(count):
-        for i in range(3):
-            for j in range(3 if costs[number] > 0 else 0):
-                apart = (means[number, i] - body.position[i]) * (means[number, j] - body.position[j])
-                body.covariance[i, j] += costs[number] / total * (covariances[number, i, j] + apart)
+    for hypothesis in hypotheses:
+        hypothesis.weight /= total
+        for axis in range(3 if hypothesis.weight > 0 else 0):
+            body.position[axis] += hypothesis.weight * hypothesis.mean[axis]
+            body.size[axis] += hypothesis.weight * hypothesis.mean[3 + axis]
+    for hypothesis in hypotheses:
+        for i in range(3 if hypothesis.weight > 0 else 0):
+            for j in range(3):
+                apart = (hypothesis.mean[i] - body.position[i]) * (hypothesis.mean[j] - body.position[j])
+                body.covariance[i, j] += hypothesis.weight * (hypothesis.covariance[i, j] + apart)
     # Constraints that contradict each other must not put a body behind the camera, or the camera inside it.
     ahead = 0.0
     for axis in range(3):
@@ -420,4 +417,4 @@ def _merge_hypotheses(
     shortfall = max(min(body.size[0], body.size[1], body.size[2]) / 2 - ahead, 0.0)
     for axis in range(3):
         body.position[axis] += eye[axis] + shortfall * frustum.centre[axis]
-    body.heading = headings[best]
+    body.heading = best.heading
