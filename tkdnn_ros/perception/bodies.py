@@ -11,6 +11,7 @@ from tkdnn_ros.perception.footprints import (
     CLOSE_M,
     LARGEST_UNKNOWN_M,
     LONG_M,
+    Picks,
     ViewPoints,
     extents,
     fit_body,
@@ -18,7 +19,7 @@ from tkdnn_ros.perception.footprints import (
     line_of_sight,
     spread_out,
 )
-from tkdnn_ros.perception.frame_view import Clusters, ScanInGround
+from tkdnn_ros.perception.frame_view import ScanInGround
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 
 _STRIPS = 64  # the readings are sorted into columns of the image, so that a box reads only its own
@@ -47,8 +48,8 @@ _SIDE_GAP_M = 0.1
 _SIDE_GAP_ANGLE = 0.05
 
 
-_TALLY = np.dtype([("readings", "i4"), ("top", "f4")])
-"""What one box shows of a cluster: how many readings, and the row of the highest."""
+_TALLY = np.dtype([("readings", "i4"), ("top", "f4"), ("is_whole", "?")], align=True)
+"""What one box shows of a cluster: how many readings, the row of the highest, and whether that is about all of it."""
 
 
 class MaskPixels(NamedTuple):
@@ -57,6 +58,17 @@ class MaskPixels(NamedTuple):
     pixels: NDArray[np.bool_]
     places: NDArray[np.int64]
     """For each box: where its pixels start, and their left, top, width and height. The width is 0 for no mask."""
+
+
+class _Marks(NamedTuple):
+    """What is noted of a frame's readings while its boxes choose."""
+
+    cluster_of: Indices
+    """For each reading, or -1."""
+    claims: NDArray[np.float32]
+    """For each reading: the length of the body that has taken it, or 0."""
+    tallies: Records
+    """For each cluster, and last for the readings in none: its `_TALLY` in the present box."""
 
 
 class _Votes(NamedTuple):
@@ -80,10 +92,9 @@ def measure_boxes(frustums: Records, masks: MaskPixels, scan: ScanInGround, eye:
     seen = scan.points
     cells = scan.clusters.cells
     order = _nearest_first(frustums)
-    sorted_points, starts, strip_px = _sort_into_strips(seen.columns)
-    claims = np.zeros(len(seen.points), np.float32)  # the length of the body that has taken each reading
-    inside = np.empty(len(seen.points), np.int32)
-    tallies = np.empty(len(scan.clusters.sizes), _TALLY)
+    sorted_points, starts, strips_per_px = _sort_into_strips(seen.columns)
+    inside = np.empty(len(seen.points), np.uint32)
+    marks = _start_marks(scan)
     votes = _Votes(
         np.empty(_VOTERS, np.int32),
         np.empty(_VOTERS, np.int32),
@@ -97,15 +108,15 @@ def measure_boxes(frustums: Records, masks: MaskPixels, scan: ScanInGround, eye:
         body = bodies[row]
         if not math.isfinite(frustum.opening[0] + frustum.opening[1]):
             continue
-        first = starts[min(max(int(frustum.box[0] / strip_px), 0), _STRIPS - 1)]
-        last = starts[min(max(int(frustum.box[2] / strip_px), 0), _STRIPS - 1) + 1]
+        first = starts[min(max(int(frustum.box[0] * strips_per_px), 0), _STRIPS - 1)]
+        last = starts[min(max(int(frustum.box[2] * strips_per_px), 0), _STRIPS - 1) + 1]
         near = sorted_points[first:last]
-        count = _gather(frustum, near, seen, masks.pixels, masks.places[row], inside)
         twin, is_alone = _compare_boxes(frustum, frustums, order, bodies)
         if twin >= 0:  # one body under two classes
             bodies[row] = bodies[twin]
             body.same_as = twin
             continue
+        count = _gather(frustum, near, seen, masks.pixels, masks.places[row], inside)
         if count < 2:
             continue
         has_mask = masks.places[row, 3] > 0
@@ -114,40 +125,35 @@ def measure_boxes(frustums: Records, masks: MaskPixels, scan: ScanInGround, eye:
             area = (frustum.box[2] - frustum.box[0]) * (frustum.box[3] - frustum.box[1])
             expected = max(area / scan.sample_area_px, expected)
         body.is_partial = count > max(_HIDDEN_SHARE * expected, 3)
-        _tally(inside[:count], seen, cells, tallies)
-        _cast_votes(frustum, inside[:count], count / expected, has_mask, seen, cells, tallies, claims, eye, votes)
+        _tally(inside[:count], seen.rows, scan.clusters.sizes, marks)
+        _cast_votes(frustum, inside[:count], count / expected, has_mask, seen, marks, eye, votes)
         best, doubt_m = _elect(frustum, votes, min(count, _VOTERS), has_mask, eye[2], scan.noise_m, scan.noise_per_m2)
         if best < 0:
             continue
         noise = scan.noise_m + scan.noise_per_m2 * votes.ranges[best] ** 2
         # A depth image smears the edge of a body far behind it.
         may_be_whole = is_alone and scan.noise_per_m2 == 0
-        own = inside[
-            : _keep_body(
-                frustum,
-                inside[:count],
-                votes,
-                best,
-                noise,
-                has_mask,
-                may_be_whole,
-                seen,
-                scan.clusters,
-                tallies,
-                claims,
-                eye,
-            )
-        ]
-        if len(own) == 0 or _is_of_nearer_box(frustums, order[: turn + 1], bodies, own, seen.points, eye):
+        count = _keep_body(frustum, inside[:count], votes, best, noise, has_mask, may_be_whole, seen.points, marks, eye)
+        own = inside[:count]
+        if count == 0 or _is_of_nearer_box(frustums, order[: turn + 1], bodies, own, seen.points, eye):
             continue
         fit_body(frustum, own, seen, eye, math.hypot(noise, doubt_m), scan.noise_per_m2, body)
         length = max(body.size[0], body.size[1]) if math.isnan(frustum.class_size[0]) else frustum.class_size[0]
         for index in own:
-            claims[index] = length
+            marks.claims[index] = length
             if seen.cell_of[index] >= 0:
                 cells[seen.cell_of[index]].body = row
         if length > LONG_M:  # its far parts must not pass for the next car in the row
-            _claim_footprint(body, near, seen.points, length, claims)
+            _claim_footprint(body, near, seen.points, length, marks.claims)
+
+
+@compiled_helper
+def _start_marks(scan: ScanInGround) -> _Marks:
+    cells, cell_of, sizes = scan.clusters
+    cluster_of = np.empty(len(cell_of), np.int32)
+    for index, cell in enumerate(cell_of):
+        cluster_of[index] = cells[cell].cluster if cell >= 0 else -1
+    return _Marks(cluster_of, np.zeros(len(cell_of), np.float32), np.empty(len(sizes) + 1, _TALLY))
 
 
 @compiled_helper
@@ -187,7 +193,7 @@ def _compare_boxes(frustum: Any, frustums: Records, order: Indices, bodies: Reco
 
 @compiled_helper
 def _is_of_nearer_box(
-    frustums: Records, rows: Indices, bodies: Records, own: Indices, points: Points, eye: Floats
+    frustums: Records, rows: Indices, bodies: Records, own: Picks, points: Points, eye: Floats
 ) -> bool:
     """Whether the readings of the last of some boxes suit an earlier one better, which was left without readings."""
     frustum = frustums[rows[-1]]
@@ -207,7 +213,7 @@ def _is_of_nearer_box(
 
 
 @compiled_helper
-def _claim_footprint(body: Any, near: Indices, points: Points, length: float, claims: NDArray[np.float32]) -> None:
+def _claim_footprint(body: Any, near: Picks, points: Points, length: float, claims: NDArray[np.float32]) -> None:
     cos = math.cos(body.heading)
     sin = math.sin(body.heading)
     x, y, _ = body.position
@@ -221,26 +227,25 @@ def _claim_footprint(body: Any, near: Indices, points: Points, length: float, cl
 
 
 @compiled_helper
-def _sort_into_strips(columns: NDArray[np.float32]) -> tuple[Indices, Indices, float]:
-    """The readings in view by strip, where each strip starts, and a strip's width."""
-    widest = 1.0
+def _sort_into_strips(columns: NDArray[np.float32]) -> tuple[Picks, Picks, float]:
+    """The readings by strip, where each strip starts, and the strips to a pixel. Those out of view come last."""
+    width = np.float32(1)
     for column in columns:
-        if column > widest:
-            widest = column
-    strip_px = (widest + 1) / _STRIPS
-    starts = np.zeros(_STRIPS + 2, np.int32)
-    for column in columns:
-        if column == column:
-            starts[int(max(column, 0) / strip_px) + 2] += 1
-    for strip in range(2, _STRIPS + 2):
-        starts[strip] += starts[strip - 1]
-    ordered = np.empty(starts[_STRIPS + 1], np.int32)
-    for index in range(len(columns)):
-        if columns[index] == columns[index]:
-            strip = int(max(columns[index], 0) / strip_px) + 1
-            ordered[starts[strip]] = index
-            starts[strip] += 1
-    return ordered, starts, strip_px
+        width = column if column > width else width
+    scale = np.float32(_STRIPS / (width + 1))
+    strips = np.empty(len(columns), np.uint8)
+    for index, column in enumerate(columns):
+        strips[index] = max(column * scale, np.float32(0)) if column == column else _STRIPS
+    starts = np.zeros(_STRIPS + 3, np.uint32)
+    for strip in strips:
+        starts[strip + 2] += 1
+    for number in range(2, len(starts)):
+        starts[number] += starts[number - 1]
+    ordered = np.empty(len(columns), np.uint32)
+    for index, strip in enumerate(strips):
+        ordered[starts[strip + 1]] = index
+        starts[strip + 1] += 1
+    return ordered, starts, float(scale)
 
 
 @compiled_helper
@@ -251,37 +256,40 @@ def _iou(a: Floats, b: Floats) -> float:
 
 @compiled_helper
 def _gather(
-    frustum: Any, near: Indices, seen: ViewPoints, pixels: NDArray[np.bool_], mask: NDArray[np.int64], inside: Indices
+    frustum: Any, near: Picks, seen: ViewPoints, pixels: NDArray[np.bool_], mask: NDArray[np.int64], inside: Picks
 ) -> int:
     """Lists the readings in a box, or on its mask, and returns their number."""
     left, top, right, bottom = frustum.box
     columns = seen.columns
     rows = seen.rows
-    has_mask = mask[3] > 0
     count = 0
-    for index in near:
-        if not (top <= rows[index] <= bottom and left <= columns[index] <= right):
-            continue
-        if has_mask:
-            x = int(columns[index] + 0.5) - mask[1]
-            y = int(rows[index] + 0.5) - mask[2]
-            if not (0 <= x < mask[3] and 0 <= y < mask[4] and pixels[mask[0] + y * mask[3] + x]):
-                continue
-        inside[count] = index
-        count += 1
-    return count
+    for index in near:  # with no branch, which would be mispredicted
+        inside[np.uint32(count)] = index
+        count += (top <= rows[index]) & (rows[index] <= bottom) & (left <= columns[index]) & (columns[index] <= right)
+    start, mask_left, mask_top, width, height = mask
+    if width == 0:
+        return count
+    kept = 0
+    for index in inside[:count]:
+        x = int(columns[index] + 0.5) - mask_left
+        y = int(rows[index] + 0.5) - mask_top
+        inside[kept] = index
+        kept += 0 <= x < width and 0 <= y < height and pixels[start + y * width + x]
+    return kept
 
 
 @compiled_helper
-def _tally(inside: Indices, seen: ViewPoints, cells: Records, tallies: Records) -> None:
+def _tally(inside: Picks, rows: NDArray[np.float32], sizes: Indices, marks: _Marks) -> None:
+    cluster_of, _, tallies = marks
     for tally in tallies:
         tally.readings = 0
         tally.top = np.inf
     for index in inside:
-        if seen.cell_of[index] >= 0:
-            tally = tallies[cells[seen.cell_of[index]].cluster]
-            tally.readings += 1
-            tally.top = min(tally.top, seen.rows[index])
+        tally = tallies[cluster_of[index]]
+        tally.readings += 1
+        tally.top = rows[index] if rows[index] < tally.top else tally.top
+    for cluster, tally in enumerate(tallies):
+        tally.is_whole = cluster < len(sizes) and tally.readings > _WHOLE_CLUSTER * sizes[cluster]
 
 
 @compiled_helper
@@ -297,21 +305,20 @@ def _range_of(frustum: Any, points: Points, index: int, eye: Floats) -> float:
 @compiled_helper
 def _cast_votes(
     frustum: Any,
-    inside: Indices,
+    inside: Picks,
     filled: float,
     has_mask: bool,
     seen: ViewPoints,
-    cells: Records,
-    tallies: Records,
-    claims: NDArray[np.float32],
+    marks: _Marks,
     eye: Floats,
     votes: _Votes,
 ) -> None:
     """Picks the voters among a box's readings, which fill a share of it. Those in its middle weigh most."""
+    cluster_of, claims, tallies = marks
     voters = min(len(inside), _VOTERS)
     left, top, right, bottom = frustum.box
     highest = np.inf
-    for tally in tallies:
+    for tally in tallies[:-1]:
         highest = min(highest, tally.top)
     for voter in range(voters):
         index = inside[spread_out(voter, voters, len(inside))]
@@ -320,8 +327,8 @@ def _cast_votes(
         down = (seen.rows[index] - top) / (bottom - top)
         weight = 1.0 if has_mask else (16 * across * (1 - across) * down * (1 - down)) ** 2 / _MEAN_WEIGHT
         if claims[index]:
-            weight *= _CLAIMED_WEIGHT if _may_share(claims[index], frustum, distance) else 0.0
-        cluster = cells[seen.cell_of[index]].cluster if seen.cell_of[index] >= 0 else -1
+            weight *= _CLAIMED_WEIGHT if claims[index] > _largest_rival_m(frustum, distance) else 0.0
+        cluster = cluster_of[index]
         if cluster >= 0:  # a body reaches the top of its box, and what hides it mostly does not
             shortfall = (tallies[cluster].top - highest) / (bottom - top)
             weight *= min(max(2 - shortfall / _HEAD_SHARE, _SHORT_WEIGHT), 1.0)
@@ -358,22 +365,22 @@ def _elect(
     largest = shares[best]
     for voter in range(voters if has_mask else 0):  # a mask's stray pixels must not win for lying at a likely range
         shares[voter] *= shares[voter] / largest
-    best_score = largest * _likelihood(frustum, ranges[best], camera_height)
+    best_score = largest * _likelihood(frustum, np.float64(ranges[best]), camera_height)
     for voter in range(voters):
         if shares[voter] * _LIKELIEST > best_score:
-            score = shares[voter] * _likelihood(frustum, ranges[voter], camera_height)
+            score = shares[voter] * _likelihood(frustum, np.float64(ranges[voter]), camera_height)
             if score > best_score:
                 best = voter
                 best_score = score
     if not best_score > _LEAST_SCORE:
         return -1, 0.0
-    extent = _extent(frustum, ranges[best])
+    extent = _extent(frustum, np.float64(ranges[best]))
     doubt_m = 0.0  # a window elsewhere that scores nearly as well may be the body instead
     for voter in range(voters):
         behind = ranges[voter] - ranges[best]
         at_most = (shares[voter] / best_score) ** 2 * abs(behind) / 2
         if clusters[voter] != clusters[best] and not 0 < behind < extent and at_most * _LIKELIEST**2 > doubt_m:
-            doubt_m = max(doubt_m, at_most * _likelihood(frustum, ranges[voter], camera_height) ** 2)
+            doubt_m = max(doubt_m, at_most * _likelihood(frustum, np.float64(ranges[voter]), camera_height) ** 2)
     return best, doubt_m
 
 
@@ -429,55 +436,43 @@ def _extent(frustum: Any, near: float) -> float:
 @compiled_helper
 def _keep_body(
     frustum: Any,
-    inside: Indices,
+    inside: Picks,
     votes: _Votes,
     best: int,
     noise: float,
     has_mask: bool,
     may_be_whole: bool,
-    seen: ViewPoints,
-    clusters: Clusters,
-    tallies: Records,
-    claims: NDArray[np.float32],
+    points: Points,
+    marks: _Marks,
     eye: Floats,
 ) -> int:
     """Moves the readings of the elected window's body to the front of `inside`, and returns their number.
 
     `may_be_whole` lets it have all of a cluster that lies in its box.
     """
-    cells, cell_of, sizes = clusters
-    near = votes.ranges[best]
+    cluster_of, claims, tallies = marks
+    near = np.float64(votes.ranges[best])
     elected = votes.clusters[best]
     height = frustum.class_size[2]
     extent = _extent(frustum, near)
     ahead = 0.3 * extent
-    if (
-        may_be_whole
-        and not math.isnan(height)
-        and elected >= 0
-        and tallies[elected].readings > _WHOLE_CLUSTER * sizes[elected]
-    ):
+    if may_be_whole and not math.isnan(height) and tallies[elected].is_whole:
         extent = ahead = max(extent, height)  # be it a rider with a bicycle
     leeway = near - frustum.expected_near + _MOST_LEAD * frustum.expected_spread
     if leeway > 0 and not frustum.away[2]:  # what hides it may be so close that they are one cluster
         ahead = min(ahead, leeway)
-    takes_claimed = claims[votes.readings[best]] > 0
+    shares_claimed = claims[votes.readings[best]] > 0
+    largest_refused = _largest_rival_m(frustum, near) if shares_claimed else np.inf
     count = 0
     for index in inside:
-        behind = _range_of(frustum, seen.points, index, eye) - near
-        is_free = claims[index] == 0 or (takes_claimed and _may_share(claims[index], frustum, near))
-        if -ahead <= behind <= extent + noise and is_free:
-            cluster = cells[cell_of[index]].cluster if cell_of[index] >= 0 else -1
-            # A piece of it is such as a roof, behind a windscreen.
-            is_piece = (
-                extent > _DEEP_M
-                and cluster >= 0
-                and behind > 0
-                and tallies[cluster].readings > _WHOLE_CLUSTER * sizes[cluster]
-            )
-            if cluster == elected or has_mask or is_piece:
-                inside[count] = index
-                count += 1
+        behind = _range_of(frustum, points, index, eye) - near
+        cluster = cluster_of[index]
+        is_free = (claims[index] == 0) | (claims[index] > largest_refused)
+        # A piece of it is such as a roof, behind a windscreen.
+        is_piece = (extent > _DEEP_M) & (behind > 0) & tallies[cluster].is_whole
+        is_its = (cluster == elected) | has_mask | is_piece
+        inside[np.uint32(count)] = index
+        count += (-ahead <= behind) & (behind <= extent + noise) & is_free & is_its
     return count
 
 
@@ -492,9 +487,9 @@ def _by_foot(frustum: Any, distance: float, camera_height: float) -> float:
 
 
 @compiled_helper
-def _may_share(claimer_m: float, frustum: Any, distance: float) -> bool:
-    length = frustum.opening[1] * distance if math.isnan(frustum.class_size[0]) else frustum.class_size[0]
-    return claimer_m > 1.5 * length
+def _largest_rival_m(frustum: Any, distance: float) -> float:
+    """The length past which a body may hold a box's readings and still share them with it."""
+    return 1.5 * (frustum.opening[1] * distance if math.isnan(frustum.class_size[0]) else frustum.class_size[0])
 
 
 @compiled_helper
@@ -515,7 +510,7 @@ def measure_unknown(scan: ScanInGround, bodies: Records) -> Points:
         starts[cell.cluster + 2] += cell.readings
     for cluster in range(2, len(starts)):
         starts[cluster] += starts[cluster - 1]
-    members = np.empty(starts[-1], np.int32)
+    members = np.empty(starts[-1], np.uint32)
     for index in range(len(seen.cell_of)):
         if seen.cell_of[index] >= 0:
             cluster = cells[seen.cell_of[index]].cluster + 1

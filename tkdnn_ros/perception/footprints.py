@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 from tkdnn_ros.perception.compiled import compiled_helper
 from tkdnn_ros.perception.objects import Floats, Indices, Points
 
+Picks = NDArray[np.uint32]
+"""Indices of readings. They are unsigned, which spares each use a test for a negative one."""
+
 CLOSE_M = 0.06  # a reading this near to a side lies on it
 LONG_M = 0.9  # a shorter body shows no sides by which to tell its heading
 LARGEST_UNKNOWN_M = 3.0
@@ -42,7 +45,7 @@ class ViewPoints(NamedTuple):
 
 @compiled_helper
 def fit_body(
-    frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, doubt_m: float, noise_per_m2: float, body: Any
+    frustum: Any, own: Picks, seen: ViewPoints, eye: Floats, doubt_m: float, noise_per_m2: float, body: Any
 ) -> None:
     """Gives a box's body the cuboid that holds its own readings, whose range is unsure by `doubt_m`."""
     points = seen.points
@@ -99,7 +102,7 @@ def fit_body(
 
 
 @compiled_helper
-def fit_unknown(own: Indices, seen: ViewPoints, eye: Floats, sight: float, body: Any) -> bool:
+def fit_unknown(own: Picks, seen: ViewPoints, eye: Floats, sight: float, body: Any) -> bool:
     """Fits a footprint to what was seen. Returns whether it is small enough, and stands on the ground."""
     foot = np.inf
     high = -np.inf
@@ -127,7 +130,7 @@ def fit_unknown(own: Indices, seen: ViewPoints, eye: Floats, sight: float, body:
 
 
 @compiled_helper
-def extents(points: Points, own: Indices, stride: int, heading: float) -> tuple[float, float, float, float]:
+def extents(points: Points, own: Picks, stride: int, heading: float) -> tuple[float, float, float, float]:
     """Where the readings start and end along a heading, and across it."""
     cos = math.cos(heading)
     sin = math.sin(heading)
@@ -144,7 +147,7 @@ def extents(points: Points, own: Indices, stride: int, heading: float) -> tuple[
 
 
 @compiled_helper
-def line_of_sight(points: Points, own: Indices, eye: Floats) -> float:
+def line_of_sight(points: Points, own: Picks, eye: Floats) -> float:
     """The heading from the sensor to the middle of some readings."""
     x = 0.0
     y = 0.0
@@ -155,7 +158,7 @@ def line_of_sight(points: Points, own: Indices, eye: Floats) -> float:
 
 
 @compiled_helper
-def _heading_of_sides(points: Points, own: Indices, eye: Floats, expected: float) -> float:
+def _heading_of_sides(points: Points, own: Picks, eye: Floats, expected: float) -> float:
     """The heading at which the readings lie closest to the sides that face the sensor: an L, or a single side."""
     stride = len(own) // _HEADING_VOTERS + 1
     best = expected
@@ -194,7 +197,7 @@ def _facing_side(low: float, high: float, eye: float) -> float:
 
 
 @compiled_helper
-def _undo_noise(points: Points, own: Indices, near: float, side: float, most_m: float, body: Any) -> None:
+def _undo_noise(points: Points, own: Picks, near: float, side: float, most_m: float, body: Any) -> None:
     """Moves a round body's near side back by as much as the nearest of many noisy readings lies before it."""
     cos = math.cos(body.heading)
     sin = math.sin(body.heading)
@@ -210,7 +213,7 @@ def _undo_noise(points: Points, own: Indices, near: float, side: float, most_m: 
 
 
 @compiled_helper
-def _take_end_in_view(normal: Floats, points: Points, own: Indices, body: Any) -> None:
+def _take_end_in_view(normal: Floats, points: Points, own: Picks, body: Any) -> None:
     """Makes the first sample the middle of the body's end at an edge of its box. It moves as the body does."""
     nearest = np.inf
     for index in own:
@@ -229,7 +232,7 @@ def _take_end_in_view(normal: Floats, points: Points, own: Indices, body: Any) -
 
 @compiled_helper
 def _fill_in(
-    frustum: Any, points: Points, own: Indices, eye: Floats, heading: float, length: float, width: float, body: Any
+    frustum: Any, points: Points, own: Picks, eye: Floats, heading: float, length: float, width: float, body: Any
 ) -> float:
     """Gives the body the footprint of this size that holds its readings and best fits its box. Returns the misfit."""
     along_low, along_high, across_low, across_high = extents(points, own, 1, heading)
@@ -311,7 +314,7 @@ def _set_footprint(back: float, front: float, right: float, left: float, heading
 
 
 @compiled_helper
-def _fit_height(frustum: Any, own: Indices, seen: ViewPoints, eye: Floats, body: Any) -> None:
+def _fit_height(frustum: Any, own: Picks, seen: ViewPoints, eye: Floats, body: Any) -> None:
     """The body reaches from its box's foot to its box's head, and holds its readings."""
     low = np.inf
     high = -np.inf
@@ -360,7 +363,7 @@ def spread_out(number: int, count: int, total: int) -> int:
 
 
 @compiled_helper
-def _take_samples(points: Points, own: Indices, body: Any) -> None:
+def _take_samples(points: Points, own: Picks, body: Any) -> None:
     count = len(body.samples)
     for sample in range(count):
         index = own[spread_out(sample, count, len(own))]

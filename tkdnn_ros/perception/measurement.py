@@ -61,9 +61,12 @@ def measure(boxes: Detections, class_sizes: Floats, priors: Floats, view: FrameV
     camera = view.geometry.camera
     ground = view.geometry.ground
     eye = view.eye_in_ground
-    frustums = frustums_of(boxes.xyxy, class_sizes[boxes.class_id], camera, view.pose_in_ground, eye, view.region.box)
+    frustums = frustums_of(
+        boxes.xyxy, class_sizes.take(boxes.class_id, axis=0), camera, view.pose_in_ground, eye, view.region.box
+    )
     count = len(frustums)
-    bodies = np.zeros(count + _MAX_UNKNOWN * (view.scan is not None), BODY)
+    unknown = min(len(view.scan.in_ground.clusters.sizes), _MAX_UNKNOWN) if view.scan else 0
+    bodies = np.zeros(count + unknown, BODY)
     _start_bodies(bodies, frustums, priors, ground)
     if view.scan:
         masks = _mask_pixels(boxes.mask, count)

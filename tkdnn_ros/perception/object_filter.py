@@ -12,8 +12,8 @@ from tkdnn_ros.perception.object_matching import (
     drop_pieces,
     give_ids,
     is_explained,
-    is_placed,
     is_seen_elsewhere,
+    is_usable,
     match,
     merge_twins,
     rows_nearby,
@@ -289,7 +289,7 @@ def _absorb(
     camera = frame.camera
     time = frame.time
     for index, body in enumerate(bodies):
-        if body.same_as >= 0 or not is_placed(body):
+        if not is_usable(body):
             continue
         row = rows[index]
         at = time_of(body, frame)

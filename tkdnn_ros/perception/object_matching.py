@@ -32,12 +32,12 @@ _ABSURD = 1e8  # more than any position on Earth, and small enough for the arith
 
 
 @compiled_helper
-def is_placed(body: Any) -> bool:
-    """Whether a body has a place and a size that can be reckoned with."""
+def is_usable(body: Any) -> bool:
+    """Whether a body has a place and a size that can be reckoned with, and is not that of another box again."""
     total = 0.0
     for axis in range(3):
         total += abs(body.position[axis]) + abs(body.size[axis]) + abs(body.covariance[axis, axis])
-    return total < _ABSURD
+    return total < _ABSURD and body.same_as < 0
 
 
 @compiled_helper
@@ -67,7 +67,7 @@ def rows_nearby(table: ObjectTable, bodies: Records, frame: FrameTiming) -> Indi
     left = bottom = np.inf
     right = top = -np.inf
     for body in bodies:
-        if is_placed(body):
+        if is_usable(body):
             reach = length_of(body.size) + _doubt_m(body.covariance[0, 0] + body.covariance[1, 1])
             left = min(left, body.position[0] - reach)
             right = max(right, body.position[0] + reach)
@@ -114,7 +114,7 @@ def match(
     is_taken = np.zeros(table.used[0], np.bool_)
     for index, body in enumerate(bodies):
         row = tied[index]
-        if row < 0 or body.same_as >= 0 or not is_placed(body):
+        if row < 0 or not is_usable(body):
             continue
         time = time_of(body, frame)
         distance, vagueness = misfit(states[row], body, time)
@@ -123,14 +123,13 @@ def match(
         ):
             rows[index] = row
             is_taken[row] = True
-    _pair_up(table, bodies, nearby, frame, is_identified, tied, rows, is_taken, True)
     elsewhere = np.full(len(bodies), -1, np.int32)
-    for index, body in enumerate(bodies):
-        row = tied[index]
-        if rows[index] < 0 <= row and not is_taken[row] and body.same_as < 0 and is_placed(body):
-            elsewhere[index] = row
-            is_taken[row] = True
-    _pair_up(table, bodies, nearby, frame, is_identified, tied, rows, is_taken, False)
+    for has_box in (True, False):
+        _pair_up(table, bodies, nearby, frame, is_identified, tied, rows, is_taken, has_box)
+        for index, row in enumerate(tied):
+            if rows[index] < 0 <= row and not is_taken[row] and is_usable(bodies[index]):
+                elsewhere[index] = row
+                is_taken[row] = True
     return rows, elsewhere
 
 
@@ -161,7 +160,7 @@ def _pair_up(
     tracks = table.tracks
     is_open = np.empty(len(bodies), np.bool_)
     for index, body in enumerate(bodies):
-        is_open[index] = rows[index] < 0 and (body.class_id >= 0) == has_box and body.same_as < 0 and is_placed(body)
+        is_open[index] = rows[index] < 0 and (body.class_id >= 0) == has_box and is_usable(body)
     is_done = False
     while not is_done:
         is_done = True

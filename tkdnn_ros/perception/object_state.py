@@ -235,55 +235,27 @@ def seat(state: Any, body: Any, time: float, forgets_velocity: bool) -> None:
 @compiled_helper
 def correct(state: Any, body: Any, time: float) -> None:
     """The Kalman filter's step. A body from before the filter's time is compared with where the object was then."""
-    mean = state.mean
-    p = state.covariance
     if time == state.measured_at and body.is_measured:
         return  # a slow sensor's scan serves several frames
     if time > state.time:
-        seconds = time - state.time
-        mean[0], mean[1] = expected_place(state, time)
-        fading = math.exp(-seconds / _WAY_FADES_S)
-        travelled_s = seconds if seconds < RECENT_S and state.measurements >= LEAST_MEASUREMENTS else 0.0
-        if state.measurements == LEAST_MEASUREMENTS:  # its first velocity also tells the way until now
-            travelled_s *= LEAST_MEASUREMENTS
-        for i in range(2):
-            state.way[i] = state.way[i] * fading + mean[2 + i] * travelled_s
-        state.time = time
-        for i in range(2):
-            for j in range(4):
-                p[i, j] += seconds * p[2 + i, j]
-        for i in range(4):
-            for j in range(2):
-                p[i, j] += seconds * p[i, 2 + j]
-        growth = acceleration(state) * seconds
-        for i in range(2):
-            p[i, i] += growth * seconds**2 / 3
-            p[i, 2 + i] += growth * seconds / 2
-            p[2 + i, i] += growth * seconds / 2
-            p[2 + i, 2 + i] += growth
-    had_turned = _has_turned(state, body)
+        _predict(state, time)
+    # Where the border cuts a long body, its centre is a guess, and only its other end tells how it moves.
+    is_long = body.is_measured and length_of(body.size) > 2
+    has_end = is_long and body.is_partial and not math.isnan(state.from_end[0])
+    is_reshaped = _has_turned(state, body) or body.is_partial == math.isnan(state.from_end[0])
     shows_new_side = body.class_id < 0 and body.size[0] * body.size[1] > 2 * state.size[0] * state.size[1] + COVER_M**2
+    # A better range is no motion, and without a sensor, a box that is cut seems to move with the robot.
+    learns_velocity = body.is_measured == is_measured(state) and (body.is_measured or not body.is_partial)
+    learns_velocity &= not shows_new_side and (has_end or not (is_long and is_reshaped))
     if body.class_id < 0 and abs(length_of(body.size) - length_of(state.size)) > 0.4 * length_of(state.size) + COVER_M:
         state.way[0] = state.way[1] = 0  # a piece of a hedge or a kerb changes its shape as it seems to slide
         state.is_moving = False
-    # A footprint that grows or shrinks behind its near side has not moved.
-    before = _reach(state.size, state.heading, body.sight)
-    _correct_shape(state, body)
-    is_anchored = body.is_measured and not body.is_partial
-    after = _reach(state.size, state.heading, body.sight)
-    grown = (after - before) * is_anchored
-    behind = (after - _reach(body.size, body.heading, body.sight)) * is_anchored
-    mean[0] += grown * math.cos(body.sight)
-    mean[1] += grown * math.sin(body.sight)
-    # Where the border cuts a body, its centre is a guess, and only its other end tells how it moves.
-    has_end = body.is_measured and body.is_partial and not math.isnan(state.from_end[0]) and length_of(body.size) > 2
+    x, y = _reshape(state, body)
     for i in range(2 if has_end else 0):
-        mean[i] += body.position[i] - body.samples[0, i] - state.from_end[i]
+        state.mean[i] += body.position[i] - body.samples[0, i] - state.from_end[i]
     lag = state.time - time
-    shared = np.empty((4, 2))
-    for i in range(4):
-        for j in range(2):
-            shared[i, j] = p[i, j] - lag * p[i, 2 + j]
+    dx = x - (state.mean[0] - lag * state.mean[2])
+    dy = y - (state.mean[1] - lag * state.mean[3])
     trusted = 1.0
     added = _SWAY_M**2
     if has_end:
@@ -292,39 +264,101 @@ def correct(state: Any, body: Any, time: float) -> None:
     elif body.is_partial and is_measured(state) and not body.is_measured:
         trusted = _HIDDEN_DISTRUST
     elif body.class_id < 0 and not body.stands_free:  # it may be a piece, such as a sliver at the image's border
-        added = (length_of(state.size) - min(length_of(body.size), length_of(state.size)) + _PIECE_NOISE_M) ** 2
-    xx = shared[0, 0] - lag * shared[2, 0] + trusted * body.covariance[0, 0] + added
-    xy = shared[0, 1] - lag * shared[2, 1] + trusted * body.covariance[0, 1]
-    yy = shared[1, 1] - lag * shared[3, 1] + trusted * body.covariance[1, 1] + added
-    determinant = xx * yy - xy * xy
-    dx = body.position[0] + behind * math.cos(body.sight) - (mean[0] - lag * mean[2])
-    dy = body.position[1] + behind * math.sin(body.sight) - (mean[1] - lag * mean[3])
-    if body.class_id < 0 and not body.stands_free:  # a piece says only that the rest must lie around it
-        across = body.sight + math.pi / 2
-        slack = max(_reach(state.size, state.heading, across) - _reach(body.size, body.heading, across), 0.0)
-        aside = min(max(dx * math.cos(across) + dy * math.sin(across), -slack), slack)
-        dx -= aside * math.cos(across)
-        dy -= aside * math.sin(across)
-    # A better range is no motion, and without a sensor, a box that is cut seems to move with the robot.
-    learns_velocity = body.is_measured == is_measured(state) and (body.is_measured or not body.is_partial)
-    is_reshaped = had_turned or body.is_partial == math.isnan(state.from_end[0])
-    learns_velocity &= not shows_new_side
-    learns_velocity &= has_end or not (body.is_measured and is_reshaped and length_of(body.size) > 2)
+        added = (max(length_of(state.size) - length_of(body.size), 0.0) + _PIECE_NOISE_M) ** 2
+        dx, dy = _past_the_sides(state, body, dx, dy)
+    noise = body.covariance
+    _learn(
+        state,
+        dx,
+        dy,
+        (trusted * noise[0, 0] + added, trusted * noise[0, 1], trusted * noise[1, 1] + added),
+        lag,
+        learns_velocity,
+    )
+    state.is_moving &= is_measured(state) or not body.is_measured or _significance(state) > GATE
+
+
+@compiled_helper
+def _predict(state: Any, time: float) -> None:
+    seconds = time - state.time
+    state.mean[0], state.mean[1] = expected_place(state, time)
+    state.time = time
+    fading = math.exp(-seconds / _WAY_FADES_S)
+    travelled_s = seconds if seconds < RECENT_S and state.measurements >= LEAST_MEASUREMENTS else 0.0
+    if state.measurements == LEAST_MEASUREMENTS:  # its first velocity also tells the way until now
+        travelled_s *= LEAST_MEASUREMENTS
+    p = state.covariance
+    for i in range(2):
+        state.way[i] = state.way[i] * fading + state.mean[2 + i] * travelled_s
+        for j in range(4):
+            p[i, j] += seconds * p[2 + i, j]
     for i in range(4):
-        gain_x = (shared[i, 0] * yy - shared[i, 1] * xy) / determinant
-        gain_y = (shared[i, 1] * xx - shared[i, 0] * xy) / determinant
+        for j in range(2):
+            p[i, j] += seconds * p[i, 2 + j]
+    growth = acceleration(state) * seconds
+    for i in range(2):
+        p[i, i] += growth * seconds**2 / 3
+        p[i, 2 + i] += growth * seconds / 2
+        p[2 + i, i] += growth * seconds / 2
+        p[2 + i, 2 + i] += growth
+
+
+@compiled_helper
+def _reshape(state: Any, body: Any) -> tuple[float, float]:
+    """Corrects an object's shape, and returns the centre that a body gives it.
+
+    A footprint that grows or shrinks behind a measured near side has not moved.
+    """
+    if body.is_partial or not body.is_measured:
+        _correct_shape(state, body)
+        return body.position[0], body.position[1]
+    before = _reach(state.size, state.heading, body.sight)
+    _correct_shape(state, body)
+    after = _reach(state.size, state.heading, body.sight)
+    behind = after - _reach(body.size, body.heading, body.sight)
+    cos = math.cos(body.sight)
+    sin = math.sin(body.sight)
+    state.mean[0] += (after - before) * cos
+    state.mean[1] += (after - before) * sin
+    return body.position[0] + behind * cos, body.position[1] + behind * sin
+
+
+@compiled_helper
+def _past_the_sides(state: Any, piece: Any, dx: float, dy: float) -> tuple[float, float]:
+    """What is left of a piece's offset from its object, as it may lie anywhere between that one's two sides."""
+    across = piece.sight + math.pi / 2
+    slack = max(_reach(state.size, state.heading, across) - _reach(piece.size, piece.heading, across), 0.0)
+    aside = min(max(dx * math.cos(across) + dy * math.sin(across), -slack), slack)
+    return dx - aside * math.cos(across), dy - aside * math.sin(across)
+
+
+@compiled_helper
+def _learn(
+    state: Any, dx: float, dy: float, noise: tuple[float, float, float], lag: float, learns_velocity: bool
+) -> None:
+    """Takes in the error of an object's place `lag` seconds ago, which has the xx, xy and yy of a covariance."""
+    p = state.covariance
+    with_x = (p[0, 0] - lag * p[0, 2], p[1, 0] - lag * p[1, 2], p[2, 0] - lag * p[2, 2], p[3, 0] - lag * p[3, 2])
+    with_y = (p[0, 1] - lag * p[0, 3], p[1, 1] - lag * p[1, 3], p[2, 1] - lag * p[2, 3], p[3, 1] - lag * p[3, 3])
+    xx = with_x[0] - lag * with_x[2] + noise[0]
+    xy = with_y[0] - lag * with_y[2] + noise[1]
+    yy = with_y[1] - lag * with_y[3] + noise[2]
+    determinant = xx * yy - xy * xy
+    for i in range(4):
+        gain_x = (with_x[i] * yy - with_y[i] * xy) / determinant
+        gain_y = (with_y[i] * xx - with_x[i] * xy) / determinant
         if i < 2 or learns_velocity:
-            mean[i] += gain_x * dx + gain_y * dy
+            state.mean[i] += gain_x * dx + gain_y * dy
         for j in range(4):
             if i < 2 or j < 2 or learns_velocity:
-                p[i, j] -= gain_x * shared[j, 0] + gain_y * shared[j, 1]
-    state.is_moving &= is_measured(state) or not body.is_measured or _significance(state) > GATE
+                p[i, j] -= gain_x * with_x[j] + gain_y * with_y[j]
 
 
 @compiled_helper
 def _reach(size: Floats, heading: float, direction: float) -> float:
     """How far a footprint with round corners reaches from its centre in a direction."""
-    return math.hypot(size[0] * math.cos(heading - direction), size[1] * math.sin(heading - direction)) / 2
+    along = math.cos(heading - direction) ** 2
+    return math.sqrt(size[0] ** 2 * along + size[1] ** 2 * (1 - along)) / 2
 
 
 @compiled_helper

@@ -358,7 +358,12 @@ def _observe(hypothesis: Any, row: int, value: float, variance: float, is_lower_
     p = hypothesis.covariance
     factors = hypothesis.rows[row]
     spread = (
-        _dot(p[0], factors), _dot(p[1], factors), _dot(p[2], factors), _dot(p[3], factors), _dot(p[4], factors), _dot(p[5], factors),
+        _dot(p[0], factors),
+        _dot(p[1], factors),
+        _dot(p[2], factors),
+        _dot(p[3], factors),
+        _dot(p[4], factors),
+        _dot(p[5], factors),
     )
     error = value - _dot(mean, factors)
     total = variance + _dot(spread, factors)
