@@ -174,6 +174,15 @@ def test_an_id_passes_to_another_camera_with_or_without_overlap(gap_s):
     assert (ids_of("bob", frames), ids_of("eve", frames)) == ({2}, {3})
 
 
+def test_after_a_pause_more_people_than_one_request_holds_show_no_id_but_their_own():
+    camera = Camera()
+    names = [f"other{number}" for number in range(2 * CROPS_A_FRAME)]
+    before = camera.show(2, **{name: 100 * number for number, name in enumerate(names)})[-1]
+    camera.now += 10
+    frames = camera.show(0.5, **{name: 100 * number for number, name in enumerate(reversed(names))})
+    assert frames[-1] == before and all(ids_of(name, frames) == {before[name]} for name in names)
+
+
 def test_a_camera_on_another_clock_makes_no_one_forgotten():
     gallery = ReidGallery()
     front = Camera(gallery)

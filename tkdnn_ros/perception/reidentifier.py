@@ -104,6 +104,7 @@ class _Track:
     seen_at: float = math.nan
     embedded_at: float = -math.inf
     withheld_until: float = -math.inf
+    """It shows no id until then, or until its next embedding."""
     place: tuple[float, float] = (0.0, 0.0)
     height: float = 1.0
 
@@ -214,6 +215,8 @@ class Reidentifier:
                 if not (serial and self._gallery.knows_class(int(class_id))):
                     continue
                 track = self._tracks[int(serial)] = _Track(int(class_id))
+                if weight > _LEAST_WEIGHT and self._gallery.identities:  # it may be one of them
+                    track.withheld_until = now + _GAP_S
             if gap_s > _GAP_S:
                 track.withheld_until = now + _GAP_S
                 track.doubt(0.0)
@@ -354,9 +357,9 @@ class Reidentifier:
 
     def _worth(self, track: _Track, identity: Identity | None) -> float:
         """How much more speaks for a track being an identity than being someone new, or 0."""
-        is_own = identity is track.identity
         if identity is None:
             return 0.0
+        is_own = identity is track.identity
         if track.seen_at != self._now:  # the claim of a lost track fades
             return _OWN_PRIOR * max(1 - abs(self._now - track.seen_at) / _GAP_S, 0.0) if is_own else 0.0
         sureness = track.recent.weight / (track.recent.weight + _HALF_SURE_WEIGHT) if identity.template.weight else 0.0
