@@ -79,8 +79,8 @@ CASES = {
     "raw-16": Case(16, at_least={"frames_with_result": 0.95}),
     "jpeg-8": Case(8, codec="jpeg", at_most={"cpu_ms": 3.5}),
     "h264-8": Case(8, codec="h264"),
-    "tracks-4": Case(4, is_crowded=True, parameters={"track": True}),
-    _REID_CASE: Case(4, is_crowded=True),
+    "tracks-4": Case(4, is_crowded=True, parameters={"track": True, "max_batch": 4}),
+    _REID_CASE: Case(4, is_crowded=True, parameters={"max_batch": 4}),
 }
 
 
@@ -326,7 +326,7 @@ def main():
     for name in names:
         case = replace(CASES[name], cameras=args.cameras or CASES[name].cameras)
         if name == _REID_CASE:
-            case = replace(case, parameters={"reid_model": args.reid_model})
+            case = replace(case, parameters=case.parameters | {"reid_model": args.reid_model})
         limit_s = args.start_limit + args.warm_up + args.seconds + 30
         figures = {"cameras": case.cameras} | within(limit_s, measure, case, args, prepared["boxes"])
         figures["misses"] = misses(case, figures)

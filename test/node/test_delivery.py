@@ -1,6 +1,8 @@
 """The node's own DDS profile, and its choice between reliable and best-effort delivery."""
 
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -110,3 +112,36 @@ def test_a_lost_transform_cannot_hold_back_later_ones(toy_model):
 
         assert wait_for(lambda: reliabilities("/tf")) == [ReliabilityPolicy.BEST_EFFORT]
         assert wait_for(lambda: reliabilities("/tf_static")) == [ReliabilityPolicy.RELIABLE]
+
+
+RESUBSCRIBING = """
+import glob, rclpy
+from rclpy.qos import DurabilityPolicy, QoSProfile
+from rclpy.serialization import deserialize_message
+from sensor_msgs.msg import Image
+from tkdnn_ros.node import rclpy_internals as internals
+
+rclpy.init(args=["--ros-args", "-r", "given:=sent", "-r", "sent:=elsewhere"])
+node = rclpy.create_node("resubscribing", start_parameter_services=False)
+qos = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+publisher = internals.advertise(node, Image, "given", qos)
+publisher.publish(Image(width=7))
+waiting = internals.WaitSet(node, 1)
+internals._MAX_UNIQUE_FLOWS = 3
+for _ in range(6):
+    before = len(glob.glob("/proc/self/task/*"))
+    subscription = internals.subscribe(node, Image, "given", qos)
+    assert waiting.wait([subscription], 20)
+    width = deserialize_message(bytes(internals.take_serialized(subscription).cdr), Image).width
+    print(width, len(glob.glob("/proc/self/task/*")) > before, internals._has_unique_flows())
+    node.destroy_subscription(subscription)
+"""
+
+
+@pytest.mark.ros
+def test_a_cameras_subscription_gets_a_receiving_thread_until_too_many_have_had_one():
+    run = subprocess.run([sys.executable, "-c", RESUBSCRIBING], capture_output=True, text=True, timeout=60)
+    assert run.returncode == 0, run.stderr
+    if run.stdout.endswith("False\n"):
+        pytest.skip("this middleware gives no subscription a port of its own")
+    assert run.stdout.splitlines() == ["7 True True"] * 3 + ["7 False True"] * 3

@@ -6,11 +6,14 @@ for, takes and publishes large messages through rcl itself, by ctypes. `fast_pat
 
 import ctypes
 import os
+import re
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from importlib import import_module
+from itertools import count
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,6 +46,12 @@ _TAKE_FAILED = 401
 _NO_SEQUENCE_NUMBER = 2**64 - 1
 _CHECK_TIMEOUT_S = 5.0
 
+_LARGE_TYPES = ("Image", "PointCloud2")
+_UNIQUE_FLOW_IF_POSSIBLE = 2
+_FAST_DDS_WITH_SOUND_FLOWS = (2, 14, 5)  # earlier ones may announce a port that another process holds
+_MAX_UNIQUE_FLOWS = 64  # Fast DDS frees none, and a machine has 400
+_unique_flows = count()
+
 
 class _NeverExecuted(CallbackGroup):
     def can_execute(self, entity: Any) -> bool:
@@ -67,9 +76,43 @@ def subscribe(
     """Makes a subscription whose messages the caller takes itself. With a callback, the executor passes their CDR."""
     settings = {"raw": True} if callback else {"callback_group": _NeverExecuted()}
     no_events = SubscriptionEventCallbacks(use_default_callbacks=False)
-    return node.create_subscription(
+    subscription = node.create_subscription(
         message_type, topic, callback or (lambda _: None), qos, event_callbacks=no_events, **settings
     )
+    is_large = message_type.__name__ in _LARGE_TYPES
+    if is_large and not callback and _has_unique_flows() and next(_unique_flows) < _MAX_UNIQUE_FLOWS:
+        _request_unique_flow(node, subscription, topic)
+    return subscription
+
+
+@cache
+def _has_unique_flows() -> bool:
+    found = re.search(rb"libfast(?:rtps|dds)[^/]*\.so\.(\d+)\.(\d+)\.(\d+)", Path("/proc/self/maps").read_bytes())
+    return found is not None and tuple(map(int, found.groups())) >= _FAST_DDS_WITH_SOUND_FLOWS
+
+
+def _request_unique_flow(node: Node, subscription: Subscription, topic: str) -> None:
+    """Makes a new subscription anew with a port, and so a receiving thread, of its own. rclpy has no such option.
+
+    One thread for all cameras falls behind them, and a camera with no DDS profile then overwrites its own frame.
+    """
+    rcl = ctypes.PyDLL(_RCL)  # with the GIL, as rclpy calls these
+    rcl.rcl_subscription_get_options.restype = _Address
+    read_capsule = ctypes.PYFUNCTYPE(_Address, ctypes.py_object, _Address)(("PyCapsule_GetPointer", ctypes.pythonapi))
+    type_support = _Address(read_capsule(type(subscription.msg_type)._TYPE_SUPPORT, None))
+    with node.handle, subscription.handle:
+        node_handle = _Address(node.handle.pointer)
+        handle = _Address(subscription.handle.pointer)
+        current = _SubscriptionOptions.from_address(rcl.rcl_subscription_get_options(handle))
+        options = _SubscriptionOptions.from_buffer_copy(current)
+        if bytes(options.allocator) != bytes(_libraries()[2]):  # this release lays them out otherwise
+            return
+        options.unique_flow = _UNIQUE_FLOW_IF_POSSIBLE
+        rcl.rcl_subscription_fini(handle, node_handle)
+        _Address.from_address(subscription.handle.pointer).value = None
+        status = rcl.rcl_subscription_init(handle, node_handle, type_support, topic.encode(), ctypes.byref(options))
+    if status != _OK:
+        raise RuntimeError(f"rcl cannot subscribe to {topic}: error {status}")
 
 
 def full_name(node: Node) -> str:
@@ -128,6 +171,19 @@ class _Allocator(ctypes.Structure):
     """`rcutils_allocator_t`: four functions and their state."""
 
     _fields_ = (("pointers", ctypes.c_void_p * 5),)
+
+
+class _SubscriptionOptions(ctypes.Structure):
+    """The start of `rcl_subscription_options_t`, and room for the rest."""
+
+    _fields_ = (
+        ("qos", ctypes.c_uint8 * 88),
+        ("allocator", _Allocator),
+        ("payload", ctypes.c_void_p),
+        ("ignores_local", ctypes.c_bool),
+        ("unique_flow", ctypes.c_int),
+        ("rest", ctypes.c_uint8 * 64),
+    )
 
 
 class _MessageInfo(ctypes.Structure):
