@@ -87,8 +87,12 @@ def subscribe(
 
 @cache
 def _has_unique_flows() -> bool:
-    found = re.search(rb"libfast(?:rtps|dds)[^/]*\.so\.(\d+)\.(\d+)\.(\d+)", Path("/proc/self/maps").read_bytes())
-    return found is not None and tuple(map(int, found.groups())) >= _FAST_DDS_WITH_SOUND_FLOWS
+    found = re.search(rb"/\S*/libfast(?:rtps|dds)\.so\S*", Path("/proc/self/maps").read_bytes())
+    if found is None:
+        return False
+    library = Path(os.fsdecode(found[0]))
+    names = library.parent.glob(f"{library.name}*")  # only one of its names has the whole version
+    return max(tuple(map(int, re.findall(r"\.(\d+)", each.name))) for each in names) >= _FAST_DDS_WITH_SOUND_FLOWS
 
 
 def _request_unique_flow(node: Node, subscription: Subscription, topic: str) -> None:

@@ -185,19 +185,19 @@ def _blind_range(edges: Floats, pose: Floats, eye: Floats) -> float:
 def _cluster(readings: Readings, projection: Projection, pose: Floats, shape: tuple[int, int]) -> ScanInGround:
     sensor = readings.sensor
     to_sensor = _axes_at(pose, readings.origin)
-    nearest = nearest_ranges(transformed(readings.points, to_sensor), readings.is_ground, shape)
-    above = (~readings.is_ground).nonzero()[0]
-    points, coordinates, heights, is_in_band = _take(readings.points, readings.heights, readings.is_in_band, above)
+    flags = readings.is_ground, readings.is_in_band
+    nearest, points, coordinates, heights, is_in_band = _sift(
+        readings.points, readings.heights, flags, to_sensor, shape
+    )
     columns, rows = projection.pixels(coordinates)
-    is_in_band &= np.isfinite(columns)
-    clusters = find_clusters(points, heights, is_in_band, readings.origin, sensor.cell_m)
+    clusters = Clusters(*_find_clusters(points, heights, is_in_band, columns, readings.origin, sensor.cell_m))
     matrix = projection.camera.matrix
     return ScanInGround(
         points=ViewPoints(points, heights, columns, rows, clusters.cell_of),
         clusters=clusters,
         ranges=RangeImage(nearest, to_sensor, _RING_GAP if sensor.has_rings else 1),
         origin=readings.origin,
-        reach_m=float(readings.band.reach_m),
+        reach_m=readings.reach_m,
         sample_area_px=float(readings.sample_angle**2 * matrix[0, 0] * matrix[1, 1]),
         noise_m=sensor.noise_m,
         noise_per_m2=sensor.noise_per_m2,
@@ -253,42 +253,58 @@ def _inside_region(
 
 
 @compiled
-def _take(
-    points: Coordinates, heights: NDArray[np.float32], flags: NDArray[np.bool_], indices: NDArray[np.intp]
-) -> tuple[Points, Coordinates, NDArray[np.float32], NDArray[np.bool_]]:
-    """Some of the points, both as N x 3 and as 3 x N, with their heights and flags."""
-    by_point = np.empty((len(indices), 3), np.float32)
-    by_axis = np.empty((3, len(indices)), np.float32)
-    kept_heights = np.empty(len(indices), np.float32)
-    kept_flags = np.empty(len(indices), np.bool_)
-    for number in range(len(indices)):
-        index = np.uint64(indices[number])
-        for axis in range(3):
-            by_point[number, axis] = by_axis[axis, number] = points[axis, index]
-        kept_heights[number] = heights[index]
-        kept_flags[number] = flags[index]
-    return by_point, by_axis, kept_heights, kept_flags
-
-
-# Thins the readings that are obstacles to a grid, and joins the cells that touch into clusters.
-
-
-def find_clusters(
-    points: Points,
+def _sift(
+    points: Coordinates,
     heights: NDArray[np.float32],
-    counts: NDArray[np.bool_],
-    origin: Floats,
-    cell_m: float,
-) -> Clusters:
-    """The clusters of those of N x 3 points for which `counts` is true. The sensor is at `origin`."""
-    cells = np.empty(np.count_nonzero(counts), CELL)
-    table = np.zeros(2 << len(cells).bit_length(), np.uint32)
-    count, cell_of = _fill_cells(points, heights, counts, origin.astype(np.float32), cell_m, table, cells)
-    cells = cells[:count]
-    return Clusters(cells, cell_of, _join_cells(cells, origin, 2 * cell_m))
+    flags: tuple[NDArray[np.bool_], NDArray[np.bool_]],
+    to_sensor: Floats,
+    shape: tuple[int, int],
+) -> tuple[NDArray[np.float32], Points, Coordinates, NDArray[np.float32], NDArray[np.bool_]]:
+    """The range image of all readings, and those above the ground: as N x 3, as 3 x N, their heights and their band."""
+    is_ground, is_in_band = flags
+    count = 0
+    for index in range(len(is_ground)):
+        count += not is_ground[index]
+    by_point = np.empty((count, 3), np.float32)
+    by_axis = np.empty((3, count), np.float32)
+    kept_heights = np.empty(count, np.float32)
+    kept_flags = np.empty(count, np.bool_)
+    number = 0
+    for index in range(len(is_ground)):
+        if not is_ground[index]:
+            for axis in range(3):
+                by_point[number, axis] = by_axis[axis, number] = points[axis, index]
+            kept_heights[number] = heights[index]
+            kept_flags[number] = is_in_band[index]
+            number += 1
+    return nearest_ranges(transformed(points, to_sensor), is_ground, shape), by_point, by_axis, kept_heights, kept_flags
 
 
 @compiled
+def _find_clusters(
+    points: Points,
+    heights: NDArray[np.float32],
+    is_in_band: NDArray[np.bool_],
+    columns: NDArray[np.float32],
+    origin: Floats,
+    cell_m: float,
+) -> tuple[Records, Indices, Indices]:
+    """The `Clusters` of the readings in the band and in view: they are thinned to a grid, whose touching cells join."""
+    counts = np.empty(len(points), np.bool_)
+    total = 0
+    for index in range(len(points)):
+        counts[index] = is_in_band[index] and not math.isnan(columns[index])
+        total += counts[index]
+    slots = 2
+    while slots <= 2 * total:
+        slots *= 2
+    cells = np.empty(total, CELL)
+    table = np.zeros(slots, np.uint32)
+    count, cell_of = _fill_cells(points, heights, counts, origin.astype(np.float32), cell_m, table, cells)
+    return cells[:count], cell_of, _join_cells(cells[:count], origin, 2 * cell_m)
+
+
+@compiled_helper
 def _fill_cells(
     points: Points,
     heights: NDArray[np.float32],
@@ -338,7 +354,7 @@ def _fill_cells(
     return count, cell_of
 
 
-@compiled
+@compiled_helper
 def _join_cells(cells: Records, origin: Floats, block_m: float) -> Indices:
     """Numbers each cell's cluster, by union-find on a coarser grid of blocks. Returns each cluster's readings."""
     left = right = origin[0]

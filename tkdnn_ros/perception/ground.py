@@ -5,12 +5,11 @@ neighbour that a robot could drive up to. A cell with something on it takes its 
 """
 
 import math
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.compiled import compiled_helper
 from tkdnn_ros.perception.objects import Floats, Indices, Records
 
 Coordinates = NDArray[np.float32]
@@ -57,20 +56,13 @@ _CELL = np.dtype(
 )
 
 
-class Ground(NamedTuple):
-    """The ground of one scan."""
-
-    heights: NDArray[np.float32]
-    """Of each point above it."""
-    plane: Floats
-    """a, b and c of z = a x + b y + c, which it follows by and large."""
-
-
+@compiled_helper
 def fit_ground(
     points: Coordinates, origin: Floats, noise: tuple[float, float], cell_m: float, reach_m: float, has_rings: bool
-) -> Ground:
-    """The ground under points of the ground frame, which may be NaN. Beyond `reach_m` of the sensor, it is a plane.
+) -> tuple[NDArray[np.float32], Floats]:
+    """Each point's height above the ground, and a, b and c of the z = a x + b y + c that this follows by and large.
 
+    The points are in the ground frame, and may be NaN. Beyond `reach_m` of the sensor, the ground is that plane.
     A reading's standard deviation is `noise[0]`, and `noise[1]` times the square of its range from `origin`.
     """
     reach = int(min(reach_m / cell_m, _LONGEST_REACH)) + 1
@@ -78,17 +70,48 @@ def fit_ground(
     grid = np.full((side, side), -1, np.int32)
     cell_of = np.empty(points.shape[1], np.int32)
     cells = np.empty(min(len(cell_of), grid.size), _CELL)
-    cells = cells[: _fill_cells(points, origin, *noise, cell_m, grid, cells, cell_of)]
-    level = 0.0
-    if origin[2] < _LOWEST_SENSOR_M and len(cells):  # the ground frame is the sensor's own, as for a camera on a desk
-        level = min(float(np.quantile(cells["low"], 0.2)), 0.0)
+    cells = cells[: _fill_cells(points, origin, noise[0], noise[1], cell_m, grid, cells, cell_of)]
+    # The ground frame may be the sensor's own, as for a camera on a desk.
+    level = _low_level(cells) if origin[2] < _LOWEST_SENSOR_M else 0.0
     plane = _fit_plane(cells, level)
-    order = cells["steps"].argsort(kind="stable")
-    _find_ground(cells, order, grid, plane, level, cell_m, has_rings)
-    return Ground(_heights(points, cell_of, cells, plane.astype(np.float32)), plane)
+    _find_ground(cells, _from_near_to_far(cells), grid, plane, level, cell_m, has_rings)
+    return _heights(points, cell_of, cells, plane), plane
 
 
-@compiled
+@compiled_helper
+def _low_level(cells: Records) -> float:
+    """The z, 0 at most, that a fifth of the cells reach under. A bisection compiles far sooner than a sort."""
+    low = high = 0.0
+    for cell in cells:
+        low = min(low, cell.low)
+    while high - low > _ROUGHNESS_M / 10:
+        middle = (low + high) / 2
+        under = 0
+        for cell in cells:
+            under += cell.low < middle
+        if 5 * under > len(cells):
+            high = middle
+        else:
+            low = middle
+    return high
+
+
+@compiled_helper
+def _from_near_to_far(cells: Records) -> NDArray[np.intp]:
+    """The cells' numbers, by a counting sort of their `steps`."""
+    starts = np.zeros(257, np.intp)
+    for cell in cells:
+        starts[cell.steps + 1] += 1
+    for steps in range(1, len(starts)):
+        starts[steps] += starts[steps - 1]
+    order = np.empty(len(cells), np.intp)
+    for number in range(len(cells)):
+        order[starts[cells[number].steps]] = number
+        starts[cells[number].steps] += 1
+    return order
+
+
+@compiled_helper
 def _fill_cells(
     points: Coordinates,
     origin: Floats,
@@ -154,7 +177,7 @@ def _fill_cells(
     return count
 
 
-@compiled
+@compiled_helper
 def _fit_plane(cells: Records, level: float) -> Floats:
     """By least squares on the flat cells, in a band that narrows with each round. It starts as z = `level`."""
     a = b = c = 0.0
@@ -195,7 +218,7 @@ def _fit_plane(cells: Records, level: float) -> Floats:
     return plane
 
 
-@compiled
+@compiled_helper
 def _find_ground(
     cells: Records, order: NDArray[np.intp], grid: Indices, plane: Floats, level: float, cell_m: float, has_rings: bool
 ) -> None:
@@ -382,11 +405,14 @@ def _fill_in(cells: Records, order: NDArray[np.intp], links: Indices, cell_m: fl
         cell.ground = min(max(cell.low + 2.5 * cell.noise, lowest), highest, limit)
 
 
-@compiled
-def _heights(points: Coordinates, cell_of: Indices, cells: Records, plane: NDArray[np.float32]) -> NDArray[np.float32]:
+@compiled_helper
+def _heights(points: Coordinates, cell_of: Indices, cells: Records, plane: Floats) -> NDArray[np.float32]:
+    a = np.float32(plane[0])
+    b = np.float32(plane[1])
+    c = np.float32(plane[2])
     heights = np.empty(len(cell_of), np.float32)
     for index in range(len(cell_of)):
-        heights[index] = points[2, index] - (plane[0] * points[0, index] + plane[1] * points[1, index] + plane[2])
+        heights[index] = points[2, index] - (a * points[0, index] + b * points[1, index] + c)
     for index in range(len(cell_of)):
         if cell_of[index] >= 0:
             heights[index] -= cells[cell_of[index]].ground

@@ -76,7 +76,7 @@ class Readings(NamedTuple):
     origin: Floats
     sample_angle: float
     """Between neighbouring samples of a depth image. It is 0 for a cloud, whose density is not known."""
-    band: HeightBand
+    reach_m: float
     plane: Floats
     """a, b and c of the ground's z = a x + b y + c."""
     points: Coordinates
@@ -102,11 +102,20 @@ def read_scan(scan: Scan, from_target: Floats, camera_pose: Floats, band: Height
         origin = pose[:3, 3].copy()
         points = _cloud_points(scan, pose, camera_pose, sensor.most_points)
         sample_angle = 0.0
-    band = band._replace(reach_m=band.reach_m or sensor.reach_m)
-    noise = sensor.noise_m, sensor.noise_per_m2
-    heights, plane = fit_ground(points, origin, noise, 5 * sensor.cell_m, band.reach_m, sensor.has_rings)
-    is_ground, is_in_band = _classify(points, heights, origin.astype(np.float32), np.array(noise + band, np.float32))
-    return Readings(sensor, origin, sample_angle, band, plane, points, heights, is_ground, is_in_band)
+    reach_m = band.reach_m or sensor.reach_m
+    limits = np.array([sensor.noise_m, sensor.noise_per_m2, band.lowest_m, band.highest_m, reach_m])
+    plane, heights, is_ground, is_in_band = _stand_on_ground(points, origin, limits, sensor.cell_m, sensor.has_rings)
+    return Readings(sensor, origin, sample_angle, float(reach_m), plane, points, heights, is_ground, is_in_band)
+
+
+@compiled
+def _stand_on_ground(
+    points: Coordinates, origin: Floats, limits: Floats, cell_m: float, has_rings: bool
+) -> tuple[Floats, NDArray[np.float32], NDArray[np.bool_], NDArray[np.bool_]]:
+    """`limits` are the sensor's two terms of noise, and then the `HeightBand`."""
+    heights, plane = fit_ground(points, origin, (limits[0], limits[1]), 5 * cell_m, limits[4], has_rings)
+    is_ground, is_in_band = _classify(points, heights, origin.astype(np.float32), limits.astype(np.float32))
+    return plane, heights, is_ground, is_in_band
 
 
 @compiled
@@ -123,7 +132,7 @@ def transformed(points: Coordinates, matrix: Floats) -> Coordinates:
     return result
 
 
-@compiled
+@compiled_helper
 def _classify(
     points: Coordinates,
     heights: NDArray[np.float32],
@@ -160,7 +169,16 @@ def _depth_points(scan: DepthScan, pose: Floats, origin: Floats) -> tuple[Coordi
     matrix = pose.copy()
     matrix[:3, 3] = origin
     _judge_blindness(depths, lattice, matrix)
-    return transformed(lattice.rays * depths, matrix), lattice.angle
+    return _along_rays(lattice.rays, depths, matrix), lattice.angle
+
+
+@compiled
+def _along_rays(rays: Coordinates, depths: NDArray[np.float32], matrix: Floats) -> Coordinates:
+    points = np.empty(rays.shape, np.float32)
+    for axis in range(3):
+        for index in range(len(depths)):
+            points[axis, index] = rays[axis, index] * depths[index]
+    return transformed(points, matrix)
 
 
 def _read_only(array: NDArray[Any]) -> NDArray[Any]:

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache, partial
 from statistics import median_low
-from threading import Lock
+from threading import Condition, Lock
 from typing import NamedTuple
 
 import numpy as np
@@ -189,8 +189,9 @@ class _Request(NamedTuple):
 class _RangeSensor:
     """One topic of depth images or clouds, which several cameras may share."""
 
-    def __init__(self, source: GeometryTopic) -> None:
+    def __init__(self, source: GeometryTopic, lock: Lock) -> None:
         self.source = source
+        self.has_news = Condition(lock)
         self.kind = "cloud" if source.type == CLOUD else "depth"
         self.history: History | None = None
         self.floor = FloorCheck(source.topic)
@@ -210,7 +211,7 @@ class _RangeSensor:
 class Geometry:
     """Takes the messages of its `inputs`. Each question about them raises `GeometryError` if it has no answer.
 
-    One thread adds messages, one calls `of_frame`, and any may ask the other questions.
+    One thread adds messages, and any may ask.
     """
 
     def __init__(self, cameras: Mapping[str, CameraTopics], with_transforms: bool = True) -> None:
@@ -219,9 +220,12 @@ class Geometry:
         transforms = (TF, TF_STATIC) if with_transforms else ()
         self.inputs = list(dict.fromkeys([*transforms, *(each for one in cameras.values() for each in one.topics)]))
         self._lock = Lock()
+        self._checks_lock = Lock()
+        """For what is learnt from frames and scans. New messages need not wait for it."""
         self._transforms = TransformBuffer()
         self._calibrations: dict[GeometryTopic, _Calibration] = {}
-        self._sensors = {each.ranges: _RangeSensor(each.ranges) for each in cameras.values() if each.ranges}
+        sources = [each.ranges for each in cameras.values() if each.ranges]
+        self._sensors = {source: _RangeSensor(source, self._lock) for source in sources}
         self._frames: dict[str, tuple[int, CameraFrame]] = {}
         """Each with the revision of the tree that it was judged by."""
         self._refusals: dict[GeometryTopic, str] = {}
@@ -243,6 +247,7 @@ class Geometry:
                     sensor = self._sensors[source]
                     sensor.history = sensor.history or History(source.topic)
                     sensor.history.add(message)
+                    sensor.has_news.notify_all()
             except GeometryError as error:
                 self._refusals[source] = str(error)
 
@@ -255,17 +260,26 @@ class Geometry:
         calibration = self._calibrations.get(self.cameras[camera].info)
         return calibration.cdr if calibration else None
 
-    def has_scan(self, camera: str, stamp_ns: int) -> bool:
-        """Whether a camera's sensor has sent the scan that a frame of this stamp would wait for."""
+    def wait_for_scan(self, camera: str, stamp_ns: int, timeout_s: float) -> bool:
+        """Waits until a camera's sensor has sent the scan that a frame of this stamp takes. Returns whether it has."""
         source = self.cameras[camera].ranges
-        with self._lock:
-            history = source and self._sensors[source].history
-            return bool(history and history.has_reached(stamp_ns))
+        assert source is not None
+        sensor = self._sensors[source]
+        with sensor.has_news:
+            return sensor.has_news.wait_for(
+                lambda: bool(sensor.history and sensor.history.has_reached(stamp_ns)), timeout_s
+            )
 
     def of_frame(
         self, camera: str, header: Header, size: tuple[int, int], options: PipelineOptions, may_wait: bool
     ) -> FrameGeometry:
         """The geometry of one camera frame. With `may_wait`, it raises a pending error while a nearer scan is due."""
+        with self._checks_lock:
+            return self._of_frame(camera, header, size, options, may_wait)
+
+    def _of_frame(
+        self, camera: str, header: Header, size: tuple[int, int], options: PipelineOptions, may_wait: bool
+    ) -> FrameGeometry:
         inputs = self.cameras[camera]
         model = self.camera(inputs.info, *size, inputs.is_rectified)
         self._say_if_rectified(camera)

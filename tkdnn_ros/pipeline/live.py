@@ -218,8 +218,6 @@ class LiveRunner:
     def _enqueue(self, frame: InputFrame) -> None:
         name = frame.camera.name
         self._pipeline.expect(frame)
-        if self._pipeline.config.cameras[name].geometry.ranges:  # only a scan can be worked on ahead
-            self._late.wake(even_if_idle=True)
         replaced = self._dispatcher.offer(self._numbers[name], frame)
         if replaced is not None and replaced is not frame:
             self._stats[name].count("dropped_busy")
@@ -498,9 +496,9 @@ class LateQueue:
                 self._tried = offered
                 self._progress.notify()
 
-    def wake(self, even_if_idle: bool = False) -> None:
-        """Has results that are held back tried again. If there are none, the thread sleeps on unless told otherwise."""
-        if even_if_idle or not self._is_idle:
+    def wake(self) -> None:
+        """Has results that are held back tried again."""
+        if not self._is_idle:
             self._changed.set()
 
     def stop(self) -> None:

@@ -1,9 +1,12 @@
 """The stage that places each frame in metres, and gives a scene for each batch."""
 
 import math
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass, replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from threading import Lock
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,10 +26,12 @@ from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.geometry import Geometry
 from tkdnn_ros.pipeline.settings import CameraConfig
 from tkdnn_ros.sources import InputFrame
+from tkdnn_ros.system.processes import named_threads
 
 _MAX_WAITING = 16
-_MAX_COMING = 3
-_OVERLOAD_S = 1.0
+_MAX_COMING = 6
+_MOST_DROPPED = 0.3  # of the frames. Beyond that, the CPU has no time to waste on those that may be dropped
+_SMOOTHING = 0.05
 
 _STILL_S = 0.25
 _STILL_POSE = 0.1  # metres, and about as many radians
@@ -74,85 +79,62 @@ class _ComingFrame:
     size: tuple[int, int]
     config: CameraConfig
     deadline: float
-    is_tried: bool = False
-    is_done: bool = False
+    lock: Lock = field(default_factory=Lock)
+    is_wanted: bool = True
     view: FrameView | None = None
+
+    def claim(self) -> FrameView | None:
+        """Its view, if work on that has begun. None begins after this."""
+        with self.lock:
+            self.is_wanted = False
+            return self.view
 
 
 class Lookahead:
-    """Fits the ground and finds the clusters of live frames while the detector still has them.
+    """Fits the ground and finds the clusters of one camera's live frames, while the detector still has them.
 
-    That changes no result. Any thread may `add`, and the late one does the rest.
+    It has a thread of its own, and changes no result.
     """
 
-    def __init__(self, geometry: Geometry, freshness: Freshness, cameras: Sequence[str]) -> None:
+    def __init__(self, geometry: Geometry) -> None:
         self._geometry = geometry
-        self._freshness = freshness
-        self._added: deque[_ComingFrame] = deque(maxlen=_MAX_COMING * len(cameras))
-        self._coming = {name: deque[_ComingFrame](maxlen=_MAX_COMING) for name in cameras}
-        self._paused_until = -math.inf
+        self._thread = named_threads(1, "scan")
+        self._coming: deque[_ComingFrame] = deque(maxlen=_MAX_COMING)
+        self._lock = Lock()
+        self._dropped_share = 0.0
 
     def add(self, frame: InputFrame, config: CameraConfig) -> None:
         """Takes a decoded frame that waits for its batch."""
-        if config.geometry.ranges and frame.time > self._paused_until:
-            image = frame.decoded()
-            size = image.width, image.height
-            self._added.append(_ComingFrame(frame.header, size, config, frame.time + GEOMETRY_TIMEOUT_S))
-
-    def deadline(self) -> float:
-        """When `work` must be called at the latest. It is worth calling sooner whenever geometry comes."""
-        waiting = self._waiting()
-        if any(not each.is_tried and self._has_scan(each) for each in waiting):
-            return 0.0
-        return min((each.deadline for each in waiting), default=math.inf)
-
-    def work(self, now: float) -> None:
-        """Views one frame whose geometry has come. No more, since boxes may come meanwhile."""
-        for frame in self._waiting():
-            frame.is_done = now >= frame.deadline
-            if not frame.is_done and self._has_scan(frame):
-                self._try_to_view(frame)
-                if frame.is_done:
-                    return
+        image = frame.decoded()
+        deadline = time.monotonic() + GEOMETRY_TIMEOUT_S
+        coming = _ComingFrame(frame.header, (image.width, image.height), config, deadline)
+        with self._lock:
+            self._coming.append(coming)
+        if self._dropped_share < _MOST_DROPPED:
+            self._thread.submit(self._view, coming)
 
     def take(self, result: FrameResult) -> FrameView | None:
-        """The view of a result's frame, if that is ready."""
-        self._sort_added()
-        coming = self._coming[result.frame.camera.name]
-        while coming and coming[0].header.stamp_ns <= result.frame.header.stamp_ns:
-            frame = coming.popleft()
-            if frame.header is result.frame.header:
-                return frame.view if frame.config is result.config else None
-            if frame.view:  # it was dropped, so the CPU has no time to waste
-                self._paused_until = result.frame.time + _OVERLOAD_S
-        return None
+        """The view of a result's frame, if there is one. The frames before it were dropped."""
+        with self._lock:
+            headers = [id(each.header) for each in self._coming]
+            if id(result.frame.header) not in headers:
+                return None
+            *dropped, frame = (self._coming.popleft() for _ in range(headers.index(id(result.frame.header)) + 1))
+        for each in dropped:
+            each.is_wanted = False
+        self._dropped_share += (len(dropped) / (len(dropped) + 1) - self._dropped_share) * _SMOOTHING
+        view = frame.claim()
+        return view if frame.config is result.config else None
 
-    def _sort_added(self) -> None:
-        while self._added:
-            frame = self._added.popleft()
-            name = frame.config.camera.name
-            if self._freshness.is_next(name, frame.header.stamp_ns):
-                self._coming[name].append(frame)
-
-    def _waiting(self) -> list[_ComingFrame]:
-        """The first frame of each camera that is still to be viewed."""
-        self._sort_added()
-        firsts = (next((each for each in coming if not each.is_done), None) for coming in self._coming.values())
-        return [each for each in firsts if each]
-
-    def _has_scan(self, frame: _ComingFrame) -> bool:
-        return self._geometry.has_scan(frame.config.camera.name, frame.header.stamp_ns)
-
-    def _try_to_view(self, frame: _ComingFrame) -> None:
+    def _view(self, frame: _ComingFrame) -> None:
         config = frame.config
-        frame.is_tried = True
-        try:
-            geometry = self._geometry.of_frame(config.camera.name, frame.header, frame.size, config.pipeline, True)
-            frame.view = look(geometry, _region(config, frame.size), config.pipeline)
-        except (BadFrameError, GeometryError) as error:  # the frame's result will meet it again, and say so
-            if isinstance(error, GeometryError) and error.is_pending:
-                return
-        frame.is_done = True
+        name = config.camera.name
+        if not self._geometry.wait_for_scan(name, frame.header.stamp_ns, frame.deadline - time.monotonic()):
+            return
+        with frame.lock, suppress(BadFrameError, GeometryError):  # the frame's result will meet it again, and say so
+            if frame.is_wanted:
+                geometry = self._geometry.of_frame(name, frame.header, frame.size, config.pipeline, may_wait=True)
+                frame.view = look(geometry, _region(config, frame.size), config.pipeline)
 
 
 class Locator(Stage):
@@ -178,7 +160,7 @@ class Locator(Stage):
         self._fusion = Fusion(cameras, options, ids)
         self._classes: dict[tuple[str, ...], Classes] = {}
         self._synchroniser = Synchroniser()
-        self._lookahead = Lookahead(geometry, freshness, cameras)
+        self._lookaheads = {name: Lookahead(geometry) for name in cameras}
         self._checked: dict[str, FrameResult] = {}
         """Each camera's waiting result, whose stamp has been checked."""
         self._unpublished = math.inf
@@ -192,7 +174,9 @@ class Locator(Stage):
         self._classes[labels] = Classes(labels, class_sizes(self._class_sizes, labels), reidentified)
 
     def expect(self, frame: InputFrame, config: CameraConfig) -> None:
-        self._lookahead.add(frame, config)
+        name = frame.camera.name
+        if config.geometry.ranges and self._freshness.is_next(name, frame.header.stamp_ns):
+            self._lookaheads[name].add(frame, config)
 
     def process(self, batch: Batch) -> None:
         for result in batch.results:
@@ -206,11 +190,9 @@ class Locator(Stage):
         if self._unpublished < self._synchroniser.deadline(self._freshness.required):
             self._unpublished = math.inf
             self._add_scene(batch)
-        elif not batch.results:
-            self._lookahead.work(batch.clock())
 
     def deadline(self) -> float:
-        return min(self._synchroniser.deadline(self._cameras), self._lookahead.deadline())
+        return self._synchroniser.deadline(self._cameras)
 
     def _add_scene(self, batch: Batch) -> None:
         now = batch.clock()
@@ -231,7 +213,7 @@ class Locator(Stage):
             is_new = self._checked.pop(name, None) is not result
             if is_new and self._freshness.check_stamp(name, frame.header.stamp_ns, frame.time):
                 self._fusion.restart()
-            self._place(result, self._lookahead.take(result), may_wait)
+            self._place(result, self._lookaheads[name].take(result), may_wait)
         except GeometryError as error:
             if may_wait and error.is_pending:
                 self._checked[name] = result
