@@ -8,6 +8,7 @@ from contextlib import closing
 from itertools import islice
 
 import av
+import cv2
 import numpy as np
 import pytest
 
@@ -63,6 +64,7 @@ def difference(frame, picture):
         ("NV12,colorimetry=bt709", 322, "nv12"),
         ("RGB ! videoconvert ! video/x-raw,format=NV12,colorimetry=bt2020", 322, "nv12"),
         ("RGB ! videoconvert ! video/x-raw,format=NV12,colorimetry=1:4:7:1", 322, "nv12"),
+        ("NV12", 320, "nv12"),
         ("NV21", 322, "nv21"),
         ("YUY2", 322, "yuv422_yuy2"),
         ("UYVY", 322, "yuv422"),
@@ -97,6 +99,13 @@ def test_bayer_stays_bayer(pattern):
     (frame,) = frames_of(opened(f"gst:{ORANGE} ! video/x-bayer,format={pattern},width=322,height=62"))
     assert frame.image.encoding == f"bayer_{pattern}8"
     assert (frame.image.to_bgr() == (0x20, 0x80, 0xE0)).all()
+
+
+def test_the_size_may_change_within_a_stream(tmp_path):
+    for number, width in enumerate((64, 96, 64)):
+        cv2.imwrite(str(tmp_path / f"{number}.jpg"), np.full((48, width, 3), 128, np.uint8))
+    frames = frames_of(opened(f"gst:multifilesrc location={tmp_path}/%d.jpg caps=image/jpeg ! jpegdec"))
+    assert [each.image.to_bgr().shape for each in frames] == [(48, 64, 3), (48, 96, 3), (48, 64, 3)]
 
 
 def test_a_frame_that_is_cut_off_is_bad(tmp_path):
@@ -255,9 +264,9 @@ def test_rtsp_with_a_gap_a_stall_and_a_wrong_password(tmp_path, monkeypatch):
         with closing(camera.frames(SourceContext())) as frames:
             assert max(difference(each, PICTURE) for each in islice(frames, 8)) < 0.5
             lost_before = sum(camera.lost)
-            server.skipped = 4
-            next(each for each in frames if sum(camera.lost) >= lost_before + 4 or each.index > 200)
-            assert sum(camera.lost) >= lost_before + 4
+            server.skipped = 10
+            next(each for each in frames if sum(camera.lost) >= lost_before + 7 or each.index > 200)
+            assert sum(camera.lost) >= lost_before + 7  # it is estimated from times, which a busy machine bends
         monkeypatch.setattr(capture, "STALL_TIMEOUT_S", 0.5)
         with closing(camera.frames(SourceContext())) as frames:
             next(frames)

@@ -411,11 +411,15 @@ class SampleReader:
         step = _padded_row(width, encoding)
         size = int(step * height * ENCODINGS[encoding].plane_ratio)
         copier = VideoCopier(caps, target)
+        is_packed = target == fields["format"] and step == width * ENCODINGS[encoding].pixel_bytes
         matrix = _matrix_of(fields.get("colorimetry", "")) if encoding == "nv12" else BT601
 
         def read(sample: Sample) -> Frame:
             memory = self._memory(size)
-            copier.copy(sample, memory)
+            if is_packed and sample.size == size:  # it has no room for padding, and one long copy is the quickest
+                sample.copy_to(memory)
+            else:
+                copier.copy(sample, memory)
             frame = Frame.from_buffer(memory, width, height, step, encoding)
             return frame if matrix == BT601 else replace(frame, matrix=matrix)
 
@@ -449,6 +453,7 @@ class GapCounter:
     """Counts the frames that are missing from a stream: by their numbers, or else by their times."""
 
     _INTERVALS_KEPT = 15
+    _JITTER = 0.75  # of an interval
 
     def __init__(self) -> None:
         self._number: int | None = None
@@ -476,6 +481,6 @@ class GapCounter:
         if len(self._intervals) < self._INTERVALS_KEPT // 3:
             return 0
         surplus = self._intervals[-1] / statistics.median(self._intervals) - 1
-        missing = int(self._overdue + min(0.0, surplus) + 0.25)
+        missing = self._overdue + min(0.0, surplus)
         self._overdue = max(0.0, surplus)
-        return max(0, missing)
+        return round(missing) if missing > self._JITTER else 0

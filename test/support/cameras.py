@@ -1,12 +1,12 @@
 """Cameras to open: GStreamer's own, and a real RTSP server on loopback that shows one picture."""
 
-import ctypes.util
 import itertools
 import shutil
 import socket
 import subprocess
 import sys
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote
@@ -16,12 +16,22 @@ import pytest
 import yaml
 
 from support.processes import wait_for
+from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.system.gstreamer import INSTALL_GSTREAMER, has_element
 
 MEDIAMTX = shutil.which("mediamtx") or shutil.which("mediamtx", path=Path(sys.executable).parent)
 USER = "viewer"
 PASSWORD = "hunter2@#!&x"
 
-needs_gstreamer = pytest.mark.skipif(not ctypes.util.find_library("gstapp-1.0"), reason="needs GStreamer")
+
+def _has_gstreamer():
+    try:
+        return all(map(has_element, ("videotestsrc", "v4l2src", "avdec_h264")))
+    except TkdnnError:
+        return False
+
+
+needs_gstreamer = pytest.mark.skipif(not _has_gstreamer(), reason=f"needs GStreamer: {INSTALL_GSTREAMER}")
 needs_rtsp = pytest.mark.skipif(MEDIAMTX is None, reason="needs mediamtx, from conda-forge")
 
 CALIBRATION = """\
@@ -103,11 +113,12 @@ class RtspCamera:
             stream = sink.add_stream("libx264", 20, settings)
             stream.height, stream.width = self._picture.shape[:2]
             frame = av.VideoFrame.from_ndarray(self._picture, format="bgr24").reformat(format="yuv420p")
+            started = time.monotonic()
             for frame.pts in itertools.count():
                 if self.skipped:
                     self.skipped -= 1
                 else:
                     sink.mux(stream.encode(frame))
                 is_sending.set()
-                if self._stopped.wait(0.05):
+                if self._stopped.wait(started + (frame.pts + 1) / 20 - time.monotonic()):
                     return

@@ -1,8 +1,8 @@
 """A camera that the node opens itself: it is kept connected, and published as a driver would publish it."""
 
 import time
-from collections.abc import Callable, Generator, Iterable
-from contextlib import closing
+from collections.abc import Generator, Iterable
+from contextlib import closing, suppress
 from threading import Event
 from typing import Any
 from urllib.parse import unquote
@@ -117,32 +117,37 @@ class OpenedCamera(FrameSource):
 
     def _stream(self, context: SourceContext) -> Generator[InputFrame, None, None]:
         """The frames of one connection. Each is published once the runner has it, so that its boxes do not wait."""
-        assert self._images is not None
         with closing(self.source.frames(context)) as frames:
             for frame in frames:
                 if self.fault:
                     self.fault = None
                     self._stats.count("reconnects")
-                encode = self._encoder(frame, context) if self._images.get_subscription_count() else None
+                if isinstance(frame.image, CompressedImage) and not self._camera.compressed and self._is_watched():
+                    with suppress(BadFrameError):  # the runner counts it
+                        frame.decoded(context.jpeg_decoder(frame.camera))
+                image = frame.image  # which the runner lets go of
                 yield frame
-                if self._infos and self.calibration and self._infos.get_subscription_count():
-                    self._infos.publish(encode_camera_info(frame.header, self.calibration))
-                if encode and self._is_fast:
-                    publish_serialized(self._images, encode())
-                elif encode:
-                    self._images.publish(encode())
-                del frame, encode
+                self._publish(frame.header, image)
+                del frame, image
 
-    def _encoder(self, frame: InputFrame, context: SourceContext) -> Callable[[], bytes] | None:
-        """What gives the frame's message, after the runner may have let go of its pixels. None for a bad frame."""
-        image = frame.image
-        if self._camera.compressed:
-            return (lambda: _encode_jpeg(image)) if isinstance(image, CompressedImage) else None
-        try:
-            pixels = frame.decoded(context.jpeg_decoder(frame.camera))
-        except BadFrameError:  # the runner counts it
-            return None
-        return lambda: _encode_frame(frame.header, pixels)
+    def _is_watched(self) -> bool:
+        return self._images is not None and self._images.get_subscription_count() > 0
+
+    def _publish(self, header: Header, image: object) -> None:
+        if self._infos and self.calibration and self._infos.get_subscription_count():
+            self._infos.publish(encode_camera_info(header, self.calibration))
+        if self._images is None or not self._is_watched():
+            return
+        if isinstance(image, Frame):
+            message = _encode_frame(header, image)
+        elif isinstance(image, CompressedImage) and self._camera.compressed:
+            message = _encode_jpeg(image)
+        else:
+            return
+        if self._is_fast:
+            publish_serialized(self._images, message)
+        else:
+            self._images.publish(message)
 
 
 def calibration_messages(cameras: Iterable[OpenedCamera], config: PipelineConfig) -> dict[GeometryTopic, bytes]:

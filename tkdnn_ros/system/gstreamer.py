@@ -64,6 +64,7 @@ _SHORT_CALLS = {
     "gst_caps_from_string": (c_void_p, c_char_p),
     "gst_caps_to_string": (c_void_p, c_void_p),
     "gst_message_parse_error": (None, c_void_p, c_void_p, c_void_p),
+    "gst_mini_object_ref": (c_void_p, c_void_p),
     "gst_mini_object_unref": (None, c_void_p),
     "gst_pad_probe_info_get_query": (c_void_p, c_void_p),
     "gst_query_add_allocation_meta": (None, c_void_p, c_size_t, c_void_p),
@@ -241,6 +242,8 @@ class GstPipeline:
         slow = self._slow
         self.is_live = False
         """Whether its frames come by themselves, as a camera's do and a file's do not. Known after `play`."""
+        self._caps: int | None = None
+        self._caps_text = ""
         whole = f'{description} ! appsink name={_SINK} caps="{caps}" max-buffers={_QUEUED_FRAMES}'
         error = c_void_p()
         self._pipeline = slow.parse_launch_full(os.fsencode(whole), None, _PARSE_FATAL_ERRORS, byref(error))
@@ -305,11 +308,24 @@ class GstPipeline:
     def close(self) -> None:
         """Stops it, and lets go of the device."""
         self._slow.element_set_state(self._pipeline, _STATE_NULL)
+        self._hold_caps(None)
         for each in filter(None, (self._source, self._sink, self._bus, self._pipeline)):
             self._slow.object_unref(each)
 
     def _sample(self, address: int | None) -> "Sample | None":
-        return Sample(address, self._gst.element_get_base_time(self._sink)) if address else None
+        if not address:
+            return None
+        gst = self._gst
+        caps = gst.sample_get_caps(address)
+        if caps != self._caps:  # while it is held here, no other caps can have its address
+            self._hold_caps(caps)
+        return Sample(address, self._caps_text, gst.element_get_base_time(self._sink))
+
+    def _hold_caps(self, caps: int | None) -> None:
+        if self._caps:
+            self._gst.mini_object_unref(self._caps)
+        self._caps = caps and self._gst.mini_object_ref(caps)
+        self._caps_text = _take_text(self._gst.caps_to_string(caps)) if caps else ""
 
     def _set_sink_flag(self, name: str, value: bool) -> None:
         self._slow.util_set_object_arg(self._sink, name.encode(), b"true" if value else b"false")
@@ -325,12 +341,12 @@ class GstPipeline:
 class Sample:
     """One frame, in GStreamer's memory. A camera has few such buffers, so `release` it soon."""
 
-    def __init__(self, address: int, base_ns: int) -> None:
+    def __init__(self, address: int, caps: str, base_ns: int) -> None:
         gst = _calls()[0]
         self._address = address
         self.buffer: int = gst.sample_get_buffer(address)
         buffer = _Buffer.from_address(self.buffer)
-        self.caps = _take_text(gst.caps_to_string(gst.sample_get_caps(address)))
+        self.caps = caps
         self.size: int = gst.buffer_get_size(self.buffer)
         self.is_corrupted = bool(buffer.head.flags & _BUFFER_CORRUPTED)
         self.number: int | None = buffer.offset if buffer.offset_end == buffer.offset + 1 else None
