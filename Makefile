@@ -39,8 +39,8 @@ lint: setup
 
 # They are compiled before the tests, or each of their processes would do that for itself.
 loops: setup
-	$(BIN)/python -c 'from tkdnn_ros.options import PipelineOptions; from tkdnn_ros.pipeline.warm_up import WarmUp; \
-	WarmUp([PipelineOptions(locate="cloud")]).run()'
+	$(BIN)/python -c 'from tkdnn_ros.options import Options, PipelineOptions; from tkdnn_ros.pipeline.warm_up import WarmUp; \
+	WarmUp([PipelineOptions(locate="cloud")], Options()).run()'
 
 # The pytest plugins of a sourced ROS 2 do not load under a current pytest, and no test needs them.
 # OpenBLAS's threads spin as each of the tests' many processes starts.
