@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 
 from support.data import coco_ap, coco_images
 from tkdnn_ros import Detector
-from tkdnn_ros.backends.jpeg import JpegDecoder
+from tkdnn_ros.backends.choose import JpegDecoder
 from tkdnn_ros.backends.tensorrt.gpu_jpeg import DECODERS, GpuJpeg, nvjpeg_library
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
 

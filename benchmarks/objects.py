@@ -41,7 +41,7 @@ from support.ray_cast import Lidar, Person, cuboid, moved, pose_of
 from support.recordings import Recording
 from support.rig import Rig, driving, mount, moving
 from tkdnn_ros import Tracker
-from tkdnn_ros.messages.objects import encode_object_states, encode_objects, encode_obstacles
+from tkdnn_ros.messages.results import encode_object_states, encode_objects, encode_obstacles
 from tkdnn_ros.perception.fusion import Fusion, warm_up
 
 CELL_M = 0.1

@@ -16,7 +16,7 @@ from tkdnn_ros import Detections
 from tkdnn_ros.bags.results_writer import writing_bag
 from tkdnn_ros.messages import topics
 from tkdnn_ros.messages.cdr import typestore
-from tkdnn_ros.messages.objects import (
+from tkdnn_ros.messages.results import (
     encode_located,
     encode_markers,
     encode_object_states,

@@ -9,8 +9,7 @@ from support.drive import entries
 from tkdnn_ros import Detector
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.messages.cameras import read_image_message
-from tkdnn_ros.messages.objects import encode_objects, encode_obstacles
-from tkdnn_ros.messages.results import Header
+from tkdnn_ros.messages.results import Header, encode_objects, encode_obstacles
 from tkdnn_ros.perception import fusion
 from tkdnn_ros.pipeline import locator
 from tkdnn_ros.pipeline.batch import Batch

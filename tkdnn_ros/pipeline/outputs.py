@@ -9,20 +9,13 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from tkdnn_ros.backends.jpeg import annotated_jpeg
+from tkdnn_ros.backends.choose import annotated_jpeg
 from tkdnn_ros.detections import NO_CLASS, Detections, class_shares, depth_span
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.images.masks import instances_of, painted
 from tkdnn_ros.messages.cameras import Camera
-from tkdnn_ros.messages.objects import (
-    encode_located,
-    encode_markers,
-    encode_object_states,
-    encode_objects,
-    encode_obstacles,
-)
 from tkdnn_ros.messages.results import (
     Header,
     encode_bgr_image,
@@ -31,6 +24,11 @@ from tkdnn_ros.messages.results import (
     encode_jpeg_image,
     encode_keypoints,
     encode_label_info,
+    encode_located,
+    encode_markers,
+    encode_object_states,
+    encode_objects,
+    encode_obstacles,
     encode_overlay,
     encode_timing,
 )

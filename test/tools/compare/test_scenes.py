@@ -16,8 +16,14 @@ from support import bags
 from support.cli import assert_refused, tkdnn
 from support.random_objects import random_objects
 from tkdnn_ros.bags.results_writer import Provenance, writing_bag
-from tkdnn_ros.messages.objects import encode_object_states, encode_objects, encode_obstacles
-from tkdnn_ros.messages.results import Header, encode_cloud, encode_detections
+from tkdnn_ros.messages.results import (
+    Header,
+    encode_cloud,
+    encode_detections,
+    encode_object_states,
+    encode_objects,
+    encode_obstacles,
+)
 from tkdnn_ros.messages.topics import CLOUD, DETECTIONS, OBJECTS
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Scene
 from tkdnn_ros.tools.compare.comparison import compare
