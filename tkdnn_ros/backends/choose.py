@@ -24,8 +24,6 @@ from tkdnn_ros.system.jetson import is_jetson, why_no_gpu
 
 log = logging.getLogger(__name__)
 
-log = logging.getLogger(__name__)
-
 _QUALITY = 80
 _LEAST_PIXELS_FOR_GPU = 500_000  # for fewer, the calls cost as much as libjpeg does
 
