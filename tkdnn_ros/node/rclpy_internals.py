@@ -26,11 +26,8 @@ from rclpy.qos import DurabilityPolicy, QoSProfile
 from rclpy.subscription import Subscription
 
 from tkdnn_ros.errors import TkdnnError
-from tkdnn_ros.frame import Pixels
+from tkdnn_ros.frame import Allocate, Pixels
 from tkdnn_ros.messages.cdr import PREAMBLE, encode_string
-
-Allocate = Callable[[int], Pixels | None]
-"""Gives a buffer of this many bytes, or None if it has none to spare."""
 
 _Address = ctypes.c_void_p
 _Size = ctypes.c_size_t
