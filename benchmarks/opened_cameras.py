@@ -13,6 +13,7 @@ import json
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from pathlib import Path
 
 import cv2
@@ -21,12 +22,15 @@ import node_scene as scene
 import numpy as np
 from diagnostic_msgs.msg import DiagnosticArray
 from node_cameras import Child, take_and_drop
+from rclpy.qos import DurabilityPolicy, QoSProfile
 from rclpy.serialization import deserialize_message
+from tf2_msgs.msg import TFMessage
 
-from tkdnn_ros.messages.topics import DETECTIONS, IMAGE, TIMING
+from tkdnn_ros.messages.topics import CLOUD, DETECTIONS, IMAGE, TIMING
 
 _SIZE = (1920, 1080)
 _READER_THREADS = "multifilesrc"
+_OBSTACLES = "/detector/obstacles"
 _LAST_RESULTS_S = 0.2
 
 
@@ -48,12 +52,39 @@ def write_source(folder, images, name, rate_hz):
     return f"gst:multifilesrc location={folder}/%d.raw loop=true caps={caps} ! rawvideoparse use-sink-caps=true"
 
 
-def measure(args, cameras, source):
+def write_calibration(folder, cameras):
+    """Writes a calibration with a view of 90 degrees, and gives the parameters that locate boxes on the ground."""
+    width, height = _SIZE
+    matrix = [width / 2, 0, width / 2, 0, width / 2, height / 2, 0, 0, 1]
+    lens = {"camera_matrix": {"data": matrix}, "distortion_coefficients": {"data": [0] * 5}}
+    (folder / "camera.yaml").write_text(json.dumps({"image_width": width, "image_height": height, **lens}))
+    frames = {f"camera.cam{number}.frame_id": scene.frame_of(number) for number in range(cameras)}
+    return {"locate": "ground", "target_frame": "base_link", "camera_info_url": folder / "camera.yaml", **frames}
+
+
+def publish_mounts(link, cameras):
+    with rig.Probe(large_images=False) as probe:
+        latched = QoSProfile(depth=cameras, durability=DurabilityPolicy.TRANSIENT_LOCAL)
+        publisher = probe.publisher(TFMessage, "/tf_static", latched)
+        for number in range(cameras):
+            publisher.publish(scene.mount_message(number))
+        link.recv()
+
+
+def ages_ms(name, arrivals):
+    median, p99 = np.percentile([(each.at_ns - each.stamp_ns) / 1e6 for each in arrivals], [50, 99])
+    return {f"{name}_age_ms": median, f"{name}_age_p99_ms": p99}
+
+
+def measure(args, cameras, parameters):
+    locates = "locate" in parameters
+    clouds = [(_OBSTACLES, CLOUD)] if locates else []
     boxes = [(f"/detector/cam{number}/detections", DETECTIONS) for number in range(cameras)]
     images = [(f"/cam{number}/image_raw", IMAGE) for number in range(cameras) if args.record]
     with (
-        Child(take_and_drop, [boxes, [("/diagnostics", TIMING), *images]], args.record, 100) as subscriber,
-        rig.start_node({"source": source} | rig.node_parameters(args), cameras) as node,
+        Child(take_and_drop, [boxes + clouds, [("/diagnostics", TIMING), *images]], args.record, 100) as subscriber,
+        Child(publish_mounts, cameras) if locates else nullcontext(),
+        rig.start_node(parameters | rig.node_parameters(args), cameras) as node,
     ):
         subscriber.link.send("start")
         subscriber.link.recv()
@@ -77,13 +108,15 @@ def measure(args, cameras, source):
     frames_timed = len(results) * (end_ns - start_ns) / len(measured)
     # A camera has this many frames in the time, or one more.
     due = int(len(measured) / 1e9 * args.rate)
-    median, p99 = np.percentile([(each.at_ns - each.stamp_ns) / 1e6 for each in results], [50, 99])
+    obstacles = [each for each in arrivals.get(_OBSTACLES, []) if each.stamp_ns in measured]
+    if locates and not obstacles:
+        sys.exit("The node gave no obstacles.")
     statuses = deserialize_message(last["/diagnostics"], DiagnosticArray).status
     return {
         "seconds": len(measured) / 1e9,
         "frames_with_result": sum(min(due, len(camera)) for camera in by_camera) / (due * cameras),
-        "boxes_age_ms": median,
-        "boxes_age_p99_ms": p99,
+        **ages_ms("boxes", results),
+        **({"obstacle_clouds": len(obstacles), **ages_ms("obstacles", obstacles)} if locates else {}),
         "cpu_ms": (used.total() - used[_READER_THREADS]) / frames_timed,
         "cpu_ms_by_thread": {thread: round(ms / frames_timed, 3) for thread, ms in used.most_common(6)},
         "boxes_in_a_frame": sum(each.length for each in results) / len(results),
@@ -95,16 +128,19 @@ def measure(args, cameras, source):
 def verdicts(name, cameras, figures):
     share = figures["frames_with_result"]
     yield share == 1, f"{name}: {share:.2%} of the frames have a result, with {figures['boxes_in_a_frame']:.1f} boxes"
+    if "obstacles_age_ms" in figures:  # the other targets are for boxes alone
+        return
     yield figures["cpu_ms"] <= 2.5, f"{name}: {figures['cpu_ms']:.2f} ms of CPU a frame, at most 2.5"
-    ages = f"{name}: boxes are {figures['boxes_age_ms']:.2f} ms old, and {figures['boxes_age_p99_ms']:.2f} at p99"
-    yield (figures["boxes_age_ms"] <= 3, f"{ages}; the median at most 3") if cameras == 1 else (True, ages)
+    if cameras == 1:
+        yield figures["boxes_age_ms"] <= 3, f"{name}: boxes are {figures['boxes_age_ms']:.2f} ms old, at most 3"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     rig.add_node_arguments(parser)
     add = parser.add_argument
-    add("--case", nargs="+", default=["1:NV12", "24:NV12", "1:BGR"], help=f"CAMERAS:FORMAT, of {', '.join(FORMATS)}.")
+    form = f"CAMERAS:FORMAT, of {', '.join(FORMATS)}. A last :ground also times ~/obstacles."
+    add("--case", nargs="+", default=["1:NV12", "24:NV12", "1:NV12:ground"], help=form)
     add("--rate", type=int, default=30)
     add("--seconds", type=float, default=3.0)
     add("--warm-up", type=float, default=1.5)
@@ -116,9 +152,12 @@ def main():
     figures = {}
     checks = []
     for case in args.case:
-        cameras, name = case.split(":")
+        cameras, name, *locate = case.split(":")
         with tempfile.TemporaryDirectory() as folder:
-            figures[case] = measure(args, int(cameras), write_source(Path(folder), images, name, args.rate))
+            parameters = {"source": write_source(Path(folder), images, name, args.rate)}
+            if locate:
+                parameters |= write_calibration(Path(folder), int(cameras))
+            figures[case] = measure(args, int(cameras), parameters)
         print(case, json.dumps(figures[case]), flush=True)
         checks += verdicts(case, int(cameras), figures[case])
     if args.json:

@@ -18,7 +18,7 @@ from tkdnn_ros.messages.cameras import Camera, CompressedImage, GeometryTopic
 from tkdnn_ros.messages.cdr import CdrWriter
 from tkdnn_ros.messages.geometry import MAX_COEFFICIENTS, encode_camera_info
 from tkdnn_ros.messages.results import Header, encode_image
-from tkdnn_ros.messages.topics import CAMERA_INFO, COMPRESSED_IMAGE, IMAGE
+from tkdnn_ros.messages.topics import CAMERA_INFO
 from tkdnn_ros.node.rclpy_internals import advertise, message_class, publish_serialized
 from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
@@ -42,8 +42,6 @@ class OpenedCamera(FrameSource):
     def __init__(
         self, node: Node, topic: str, camera: Camera, options: NodeOptions, stats: CameraStats, is_fast: bool
     ) -> None:
-        if camera.type not in (IMAGE, COMPRESSED_IMAGE):
-            raise TkdnnError(f"a source is published as images, and {camera.topic} would be video. Rename the topic.")
         clock = node.get_clock()
         self.cameras = [camera]
         self.source = CameraSource(
