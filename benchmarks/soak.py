@@ -3,7 +3,9 @@
     python benchmarks/soak.py MODEL coco/images --seconds 600 -p backend:=cpu
     python benchmarks/soak.py MODEL coco/images --frames 50000 --cycle 8 --side 320
 
-With --every-feature, all cameras have tracks and depth, two send JPEG, two have tiles, and each cycle has a reload.
+With --every-feature, all four have tracks and depth, one sends JPEG, one H.264, and two have tiles. The node opens a
+fifth itself. Each cycle has a reload, and reopens that camera. Add -p reid_model:=FILE and -p classifier:=FILE for the
+second models.
 The first cycle is the warm-up. Device memory is that of the whole GPU, so run nothing else on it.
 """
 
@@ -11,13 +13,15 @@ import argparse
 import multiprocessing
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 from types import SimpleNamespace
 
 import node_rig as rig
 import numpy as np
 from rclpy.serialization import deserialize_message
-from soak_camera import CAMERAS, run_camera, topic_of
+from soak_camera import CAMERAS, OpenedCamera, codec_of, run_camera, topic_of
 from soak_geometry import depth_topic
 from std_srvs.srv import Trigger
 from vision_msgs.msg import Detection2DArray, Detection3DArray, LabelInfo
@@ -27,6 +31,7 @@ from tkdnn_ros.perception.matching import match_boxes
 OVERLOAD = 2.0
 MAX_GROWTH_MB = 20
 MIN_SHARE = 0.85
+MAX_ATTRIBUTE_SPREAD = 0.01
 
 
 def device_mb():
@@ -34,15 +39,16 @@ def device_mb():
     return sum(map(int, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()))
 
 
-def node_parameters(args):
-    parameters = {"cameras": ",".join(topic_of(number, args) for number in range(CAMERAS))}
-    if args.every_feature:
+def node_parameters(args, opened):
+    parameters = {"cameras": ",".join(topic_of(number, args) for number in range(CAMERAS + bool(opened)))}
+    if opened:
+        parameters |= opened.parameters
         parameters |= {"locate": "depth", "camera.cam0.tiles": "2x1", "camera.cam1.tiles": "2x1"}
         parameters |= {f"camera.cam{number}.depth": depth_topic(number) for number in range(CAMERAS)}
     return parameters | rig.node_parameters(args)
 
 
-def drive(args, shared, probe, node, on_gpu):
+def drive(args, shared, probe, node, on_gpu, opened):
     """Holds the cameras' rate above twice the node's. Returns what was sampled after the warm-up."""
     start, history = time.monotonic(), []
     samples = SimpleNamespace(host=[], device=[], results=[], times=[], reloads=[], scenes=0, cycle=args.cycle)
@@ -56,9 +62,12 @@ def drive(args, shared, probe, node, on_gpu):
             taken_hz = (results - history[0][1]) / (now - history[0][0])
             shared.rate_hz.value = max(5.0, 1.35 * OVERLOAD * taken_hz / CAMERAS)
         samples.scenes += sum(bool(scenes.pop().detections) for _ in range(len(scenes)))
-        if args.every_feature and now - start > (len(samples.reloads) + 0.5) * args.cycle:
+        if opened:
+            opened.check_results()
+        if opened and now - start > (len(samples.reloads) + 0.5) * args.cycle:
             # No memory is sampled meanwhile, since two models are loaded.
             samples.reloads.append(probe.call(Trigger, "/detector/reload", timeout=600).success)
+            opened.reopen()
             continue
         if now - start < args.cycle:
             continue
@@ -72,7 +81,7 @@ def drive(args, shared, probe, node, on_gpu):
             return samples
 
 
-def soak(args):
+def soak(args, probe, opened):
     context = multiprocessing.get_context("spawn")
     shared = SimpleNamespace(
         rate_hz=context.RawValue("d", 100.0),
@@ -82,7 +91,7 @@ def soak(args):
         stop=context.Event(),
         records=context.Queue(),
     )
-    with rig.Probe() as probe, rig.start_node(node_parameters(args), CAMERAS) as node:
+    with rig.start_node(node_parameters(args, opened), CAMERAS) as node:
         node.wait_for_log("Active.", timeout=3600)
         for number in range(CAMERAS):
             context.Process(target=run_camera, args=(number, args, shared), daemon=True).start()
@@ -90,11 +99,13 @@ def soak(args):
         labels = [entry.class_name for entry in rig.wait_for(lambda: label_info)[0].class_map]
         engine, threshold = probe.diagnostic("/detector: engine"), probe.get_parameter("threshold")
         shared.ready.wait(300)
-        samples = drive(args, shared, probe, node, engine["backend"] == "tensorrt")
+        samples = drive(args, shared, probe, node, engine["backend"] == "tensorrt", opened)
         shared.stop.set()
         records = dict(shared.records.get(timeout=300) for _ in range(CAMERAS))
         accounts = [probe.diagnostic(f"/detector: camera cam{number}") for number in range(CAMERAS)]
         status = node.stop()[0]
+    if opened:
+        opened.check_results()
 
     def read(data):
         """A result's frame id and boxes, without the weak ones that only continue a track."""
@@ -106,10 +117,10 @@ def soak(args):
 
 
 def count_misplaced(records, read):
-    """Results with another camera's frame id, or whose boxes fit some other picture better than their own."""
+    """Results with another camera's frame id, or whose boxes fit some other image better than their own."""
     references = {key: read(data)[1] for record in records for key, data in record.references.items()}
     if sum(len(boxes) > 0 for boxes in references.values()) < 0.75 * len(references):
-        sys.exit("Too few pictures have boxes to tell them apart. Give other pictures, or -p threshold:=0.1.")
+        sys.exit("Too few images have boxes to tell them apart. Give other images, or -p threshold:=0.1.")
 
     def likeness(reference, boxes):
         pairs = len(match_boxes(reference, boxes, min_iou=0.9).pairs)
@@ -125,13 +136,25 @@ def count_misplaced(records, read):
     return misplaced
 
 
-def judge(engine, read, samples, records, accounts, status):
+def opened_checks(opened, has_classifier):
+    between = np.diff([0, *opened.reopenings, opened.record.answers.total()])
+    yield between.min() > 0, f"the opened camera's results between its reopenings: {between.tolist()}"
+    if has_classifier:
+        spreads = [max(scores) - min(scores) for scores in opened.attribute_scores()]
+        spread = max(spreads, default=np.nan)
+        yield spread <= MAX_ATTRIBUTE_SPREAD, f"the attributes of its {len(spreads)} boxes varied by {spread:.4f}"
+
+
+def judge(args, opened, engine, read, samples, records, accounts, status):
     received, processed, dropped, rejected = (
         sum(int(account[key]) for account in accounts) for key in ("received", "processed", "dropped", "rejected")
     )
     seconds, frames = samples.times[-1] - samples.times[0], samples.results[-1] - samples.results[0]
     rates = [record.answers.total() / record.alive_s for record in records]
-    total_ms, batch_ms = np.array([timing for record in records for timing in record.timings]).T
+    # A video's packets must all be decoded, and so wait for each other.
+    prompt = [record for number, record in enumerate(records) if codec_of(number, args) != "h264"]
+    total_ms, batch_ms = np.array([timing for record in prompt for timing in record.timings]).T
+    records = [*records, opened.record] if opened else records
     bound_ms = 3 * batch_ms.max() + 50  # a frame waits for the batch before its own, and for nothing else
     growth, misplaced = max(samples.host) - samples.host[0], count_misplaced(records, read)
     checked, bad = sum(record.answers.total() for record in records), sum(record.bad for record in records)
@@ -154,10 +177,11 @@ def judge(engine, read, samples, records, accounts, status):
             "total_ms p50 {:.1f}, p99 {:.1f}, max {:.1f}; ".format(*np.percentile(total_ms, [50, 99, 100]))
             + f"the slowest batch took {batch_ms.max():.1f}",
         ),
-        (misplaced == 0, f"{misplaced} of {checked} results on the wrong camera, stamp or picture"),
+        (misplaced == 0, f"{misplaced} of {checked} results on the wrong camera, stamp or image"),
         (status == 0, f"exit status {status} on SIGINT"),
     ]
-    if samples.reloads:
+    if opened:
+        checks += opened_checks(opened, "classifier" in rig.node_parameters(args))
         located = sum(int(account["located"]) for account in accounts)
         checks += [
             (all(samples.reloads), f"{sum(samples.reloads)} of {len(samples.reloads)} reloads succeeded"),
@@ -165,6 +189,7 @@ def judge(engine, read, samples, records, accounts, status):
             (samples.scenes > 0, f"{samples.scenes} messages on ~/objects had objects"),
         ]
     if samples.device:
+        print(f"device memory every 5 s, in MB: {samples.device}")
         growth = max(samples.device) - samples.device[0]
         checks.append((growth == 0, f"device memory peaked {growth} MB above its {samples.device[0]} MB"))
     return rig.print_verdicts(checks)
@@ -177,12 +202,16 @@ def main():
     parser.add_argument("--frames", type=int, default=0, help="Process at least this many after the warm-up.")
     parser.add_argument("--cycle", type=float, default=40, help="Seconds in which each camera dies once.")
     parser.add_argument("--side", type=int, default=640, help="The longer side of the largest frames.")
-    parser.add_argument("--step", type=int, default=1, help="Use every Nth picture, so that a video's differ.")
-    parser.add_argument("--every-feature", action="store_true", help="Add tracks, depth, JPEG, tiles and reloads.")
+    parser.add_argument("--step", type=int, default=1, help="Use every Nth image, so that a video's differ.")
+    parser.add_argument(
+        "--every-feature", action="store_true", help="Add tracks, depth, other sources, tiles, reloads."
+    )
     args = parser.parse_args()
     if not (args.seconds or args.frames):
         parser.error("give --seconds or --frames")
-    return judge(*soak(args))
+    with rig.Probe() as probe, tempfile.TemporaryDirectory() as folder:
+        opened = OpenedCamera(probe, Path(folder), args) if args.every_feature else None
+        return judge(args, opened, *soak(args, probe, opened))
 
 
 if __name__ == "__main__":

@@ -1,15 +1,16 @@
-"""One of the soak's cameras, as a process: it dies, returns, changes size, sends bad frames, and checks its results."""
+"""The soak's cameras, which check their results. Each on a topic dies, returns, changes size and sends bad frames."""
 
 import random
 import struct
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 import cv2
 import node_rig as rig
 import numpy as np
 from diagnostic_msgs.msg import DiagnosticArray
+from node_scene import h264_messages
 from rclpy.qos import QoSProfile, ReliabilityPolicy
 from rclpy.serialization import deserialize_message, serialize_message
 from sensor_msgs.msg import CompressedImage, Image
@@ -19,25 +20,31 @@ from vision_msgs.msg import Detection2DArray
 from support.ros import compressed_message, image_message
 
 CAMERAS = 4
-PICTURES = 3
+OPENED = CAMERAS
+"""The number of one more, which the node opens itself."""
+IMAGES = 3
 BAD_SHARE = 0.01
+_CODECS = ("", "jpeg", "", "h264")
 _SHAPES = ((1, 0.75), (0.75, 1), (0.5, 0.375))
 _FAULTS = ({"height": 4000}, {"width": 0}, {"step": 1}, {"encoding": "nonsense"}, {"encoding": "32FC1"})
 _OUTAGE = 1 / 8
 """Of each cycle."""
 
 
+def codec_of(number, args):
+    return _CODECS[number % CAMERAS] if args.every_feature else ""
+
+
 def topic_of(number, args):
-    """With every feature on, each second camera sends JPEG."""
-    return f"/cam{number}/image_raw" + ("/compressed" if args.every_feature and number % 2 else "")
+    return f"/cam{number}/image_raw" + ("/compressed" if codec_of(number, args) else "")
 
 
 @dataclass
 class Record:
     references: dict = field(default_factory=dict)
-    """For each picture and size, the `Detection2DArray` that it got while the node had nothing else to do."""
+    """For each image and size, the `Detection2DArray` that it got while the node had nothing else to do."""
     answers: Counter = field(default_factory=Counter)
-    """How often each (picture and size, result without its stamps) came."""
+    """How often each (image and size, result without its stamps) came."""
     strays: int = 0
     """Results for a stamp that this camera never gave a good frame, or a second result for one."""
     sent: int = 0
@@ -51,20 +58,22 @@ class SoakCamera:
     def __init__(self, probe, number, args):
         self._probe, self._number, self._cycle_s = probe, number, args.cycle
         self._topic = topic_of(number, args)
-        self._is_jpeg = self._topic.endswith("/compressed")
-        sizes = [(int(args.side * x), int(args.side * y)) for x, y in _SHAPES]
+        self._codec = codec_of(number, args)
+        sizes = [(int(args.side * x) // 2 * 2, int(args.side * y) // 2 * 2) for x, y in _SHAPES]
         self._geometry = SoakGeometry(probe, number) if args.every_feature else None
         self._infos = [self._geometry.info_for(*size) for size in sizes] if self._geometry else []
-        pictures = rig.read_pictures(args.pictures, CAMERAS * PICTURES, args.step)[number::CAMERAS]
+        images = rig.read_pictures(args.pictures, CAMERAS * IMAGES, args.step)[number::CAMERAS]
         self._good = {
-            (number, index, shape): self._serialise(cv2.resize(picture, size))
-            for index, picture in enumerate(pictures)
+            (number, index, shape): self._serialise(cv2.resize(image, size))
+            for index, image in enumerate(images)
             for shape, size in enumerate(sizes)
         }
-        self._bad = [self._serialise(np.zeros((48, 64, 3), np.uint8), **fault) for fault in _FAULTS]
-        if self._is_jpeg:
-            data = compressed_message(pictures[0], "jpeg").data
-            self._bad = [serialize_message(CompressedImage(data=data[:end])) for end in (0, 20, len(data) // 2)]
+        if self._codec:
+            data = self._message(images[0]).data
+            ends = (0, 20, len(data) // 2) if self._codec == "jpeg" else (0, 20)  # NVDEC fills in a slice that is cut
+            self._bad = [serialize_message(CompressedImage(format=self._codec, data=data[:end])) for end in ends]
+        else:
+            self._bad = [self._serialise(np.zeros((48, 64, 3), np.uint8), **fault) for fault in _FAULTS]
         self._results = probe.listen(Detection2DArray, f"/detector/cam{number}/detections", raw=True)
         self._timings = probe.listen(DiagnosticArray, f"/detector/cam{number}/timing", raw=True)
         self._publisher = self._advertise(reliable=True)
@@ -99,7 +108,7 @@ class SoakCamera:
                     self.record.bad += 1
                     self._send(choices.choice(self._bad))
                 else:
-                    key = (self._number, choices.randrange(PICTURES), int(cycles * 7 + self._number) % len(_SHAPES))
+                    key = (self._number, choices.randrange(IMAGES), int(cycles * 7 + self._number) % len(_SHAPES))
                     self._send(self._good[key], key)
             last = now
             shared.results[self._number] += self._check_results()
@@ -144,15 +153,64 @@ class SoakCamera:
         self._publisher.publish(rig.stamped(message, stamp_ns))
         return stamp
 
-    def _serialise(self, picture, **fields):
-        message = compressed_message(picture, "jpeg") if self._is_jpeg else image_message(picture, **fields)
+    def _serialise(self, image, **fields):
+        message = self._message(image, **fields)
         message.header.frame_id = f"cam{self._number}"
         return serialize_message(message)
 
+    def _message(self, image, **fields):
+        if self._codec == "h264":  # key frames only, since the images come in any order
+            return deserialize_message(h264_messages([image] * 2)[0], CompressedImage)
+        return compressed_message(image, "jpeg") if self._codec else image_message(image, **fields)
+
     def _advertise(self, reliable):
         reliability = ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT
-        kind = CompressedImage if self._is_jpeg else Image
+        kind = CompressedImage if self._codec else Image
         return self._probe.publisher(kind, self._topic, QoSProfile(depth=5, reliability=reliability))
+
+
+class OpenedCamera:
+    """One still image through GStreamer. So each of its boxes must keep its attribute, and its stamps must rise."""
+
+    def __init__(self, probe, folder, args):
+        image = rig.read_pictures(args.pictures, CAMERAS * IMAGES + 1, args.step)[-1]
+        cv2.resize(image, (640, 480)).tofile(folder / "0.raw")
+        caps = "video/x-raw,format=BGR,width=640,height=480,framerate=30/1"
+        source = f"gst:multifilesrc location={folder}/%d.raw loop=true caps={caps} ! rawvideoparse use-sink-caps=true"
+        own = {"source": source, "frame_id": f"cam{OPENED}", "locate": '"off"', "frozen_s": 0.0}
+        self.parameters = {f"camera.cam{OPENED}.{name}": value for name, value in own.items()}
+        self._probe = probe
+        self._results = probe.listen(Detection2DArray, f"/detector/cam{OPENED}/detections", raw=True)
+        self._last_ns = 0
+        self.record = Record()
+        self.reopenings = []
+        """For each, how many results it had given before."""
+
+    def reopen(self):
+        for is_enabled in (False, True):
+            assert self._probe.set_parameter(f"camera.cam{OPENED}.enabled", is_enabled).successful
+            time.sleep(0.2)
+        self.check_results()
+        self.reopenings.append(self.record.answers.total())
+
+    def check_results(self):
+        key = (OPENED, 0, 0)
+        for _ in range(len(self._results)):
+            data = self._results.pop(0)
+            self.record.references.setdefault(key, data)
+            self.record.answers[key, data.replace(data[4:12], bytes(8))] += 1
+            self.record.strays += not self._last_ns < rig.stamp_of(data) < time.time_ns()
+            self._last_ns = rig.stamp_of(data)
+
+    def attribute_scores(self):
+        """For each box, all the scores that its attribute has had."""
+        scores = defaultdict(set)
+        for _, data in self.record.answers:
+            for box in deserialize_message(data, Detection2DArray).detections:
+                if len(box.results) > 1:
+                    centre = box.bbox.center.position
+                    scores[round(centre.x), round(centre.y)].add(box.results[1].hypothesis.score)
+        return list(scores.values())
 
 
 def run_camera(number, args, shared):

@@ -36,7 +36,7 @@ class SoakGeometry:
         self._wall, self._wall_info = serialize_message(wall), self.info_for(*_DEPTH_SHAPE[::-1])
 
     def info_for(self, width, height):
-        """The serialised CameraInfo of a picture of this size."""
+        """The serialised CameraInfo of a image of this size."""
         matrix = np.array([[width, 0, width / 2], [0, width, height / 2], [0, 0, 1.0]])
         info = CameraInfo(width=width, height=height, k=matrix.ravel(), r=np.eye(3).ravel())
         info.p, info.header.frame_id = np.pad(matrix, [(0, 0), (0, 1)]).ravel(), self._frame
