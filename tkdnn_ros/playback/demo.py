@@ -258,6 +258,9 @@ class _Inbox:
         self._timing[header_of(message)] = message
 
 
+# The generated drive, in which the example planner decides whether the robot moves.
+
+
 @dataclass
 class Decision:
     """A change of the planner's mind."""
