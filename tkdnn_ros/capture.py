@@ -88,7 +88,7 @@ _EXPLANATIONS = {
     "stream-6": _NO_DECODER,
     "parse-1": ("no_element", f"Check its name, or install its plugin. The usual ones come with: {INSTALL_GSTREAMER}"),
     "parse-3": _BAD_FORMAT,
-    "resource-4": ("busy", "Stop the other program that uses it, such as the camera's ROS driver."),
+    "resource-4": ("in_use", "Stop the other program that uses it, such as the camera's ROS driver."),
     "resource-15": ("unauthorized", "Check the user and the password."),
 }
 """The cause and the fix, by the kind of a `GstError`."""
