@@ -89,6 +89,14 @@ def test_a_walker_who_starts_and_stops_is_noticed_within_a_second(way, setup):
     assert_all_still(steps[40:])
 
 
+@some_of(2, setup=[("depth", 5), ("lidar16", 9)], behind={"open": [], "wall": [cuboid(0.7, 0, (0.2, 12, 2.5))]})
+def test_who_breaks_into_a_run_at_the_robot_is_not_taken_to_be_hidden(behind, setup):
+    kind, x = setup
+    steps = Rig(kind).run(2.2, [moving(Person(x, 0.3), (-3, 0), start=1), *(each.at(x + each.x, 0) for each in behind)])
+    assert len({step.of("id", within=0.8) for step in steps[3:]}) == 1
+    assert_follows(steps, (-3, 0), since=1.8, tolerance=0.5, within=0.3)
+
+
 @some_of(3, setup=[("depth", 3.5), ("lidar16", 8), ("lidar64", 18)], way=["crossing", "approaching"])
 def test_each_of_a_group_gets_its_velocity_and_keeps_its_id(way, setup):
     kind, x = setup

@@ -33,7 +33,8 @@ _HIDDEN_SHARE = 0.5  # of a box, which shows readings that are not its body's
 _ODD_SIZE = 0.1  # the likelihood that is left for a body far from its class's size
 _LIKELIEST = 1 + _ODD_SIZE
 _LEAP = 0.03  # and for one that has leapt towards the sensor
-_MOST_LEAD = 2.5  # standard deviations, by which a part of a body may be nearer than its track expects
+_MOST_LEAD = 2.5  # standard deviations, by which a body may be off the range that its track expects
+_LEAST_SHOWN = 0.03  # of a box's readings: fewer may be strays
 _LEAST_SCORE = 0.03  # a few readings are enough where the class's size expects them, and a third of the box elsewhere
 _WHOLE_CLUSTER = 0.75
 _SAME_BOX_IOU = 0.8
@@ -48,8 +49,8 @@ _SIDE_GAP_M = 0.1
 _SIDE_GAP_ANGLE = 0.05
 
 
-_TALLY = np.dtype([("readings", "i4"), ("top", "f4"), ("is_whole", "?")], align=True)
-"""What one box shows of a cluster: how many readings, the row of the highest, and whether that is about all of it."""
+_TALLY = np.dtype([("readings", "i4"), ("top", "f4"), ("near", "f4"), ("is_whole", "?")], align=True)
+"""What one box shows of a cluster: how many readings, the highest row and least range, and whether that is all of it."""
 
 
 class MaskPixels(NamedTuple):
@@ -125,7 +126,9 @@ def measure_boxes(frustums: Records, masks: MaskPixels, scan: ScanInGround, eye:
             area = (frustum.box[2] - frustum.box[0]) * (frustum.box[3] - frustum.box[1])
             expected = max(area / scan.sample_area_px, expected)
         body.is_partial = count > max(_HIDDEN_SHARE * expected, 3)
-        _tally(inside[:count], seen.rows, scan.clusters.sizes, marks)
+        _tally(frustum, inside[:count], seen, scan.clusters.sizes, marks, eye)
+        if not _shows_expected(frustum, marks.tallies, count):
+            frustum.expected_near = np.nan
         _cast_votes(frustum, inside[:count], count / expected, has_mask, seen, marks, eye, votes)
         best, doubt_m = _elect(frustum, votes, min(count, _VOTERS), has_mask, eye[2], scan.noise_m, scan.noise_per_m2)
         if best < 0:
@@ -279,17 +282,30 @@ def _gather(
 
 
 @compiled_helper
-def _tally(inside: Picks, rows: NDArray[np.float32], sizes: Indices, marks: _Marks) -> None:
+def _tally(frustum: Any, inside: Picks, seen: ViewPoints, sizes: Indices, marks: _Marks, eye: Floats) -> None:
     cluster_of, _, tallies = marks
+    points, _, _, rows, _ = seen
     for tally in tallies:
         tally.readings = 0
-        tally.top = np.inf
+        tally.top = tally.near = np.inf
     for index in inside:
         tally = tallies[cluster_of[index]]
         tally.readings += 1
         tally.top = rows[index] if rows[index] < tally.top else tally.top
+        distance = np.float32(_range_of(frustum, points, index, eye))
+        tally.near = distance if distance < tally.near else tally.near
     for cluster, tally in enumerate(tallies):
         tally.is_whole = cluster < len(sizes) and tally.readings > _WHOLE_CLUSTER * sizes[cluster]
+
+
+@compiled_helper
+def _shows_expected(frustum: Any, tallies: Records, count: int) -> bool:
+    """Whether a cluster in a box begins where its track expects the body. If none does, the body may have leapt."""
+    is_shown = False
+    for tally in tallies[:-1]:
+        is_there = abs(tally.near - frustum.expected_near) < _MOST_LEAD * frustum.expected_spread
+        is_shown |= is_there and tally.readings > _LEAST_SHOWN * count
+    return is_shown and not frustum.away[2]
 
 
 @compiled_helper
@@ -399,7 +415,7 @@ def _likelihood(frustum: Any, near: float, camera_height: float) -> float:
     likelihood = _by_box(frustum, near, camera_height)
     # What is nearer than the body can have come hides it, unless the box shows that its track has changed bodies.
     lead = (frustum.expected_near - near) / frustum.expected_spread
-    if lead > 0 and not frustum.away[2] and 2 * _by_box(frustum, frustum.expected_near, camera_height) > likelihood:
+    if lead > 0 and 2 * _by_box(frustum, frustum.expected_near, camera_height) > likelihood:
         likelihood *= _LEAP + (1 - _LEAP) * math.exp(lead * lead / -2)
     return likelihood
 
@@ -458,9 +474,6 @@ def _keep_body(
     ahead = 0.3 * extent
     if may_be_whole and not math.isnan(height) and tallies[elected].is_whole:
         extent = ahead = max(extent, height)  # be it a rider with a bicycle
-    leeway = near - frustum.expected_near + _MOST_LEAD * frustum.expected_spread
-    if leeway > 0 and not frustum.away[2]:  # what hides it may be so close that they are one cluster
-        ahead = min(ahead, leeway)
     shares_claimed = claims[votes.readings[best]] > 0
     largest_refused = _largest_rival_m(frustum, near) if shares_claimed else np.inf
     count = 0

@@ -40,6 +40,7 @@ from tkdnn_ros.perception.object_state import (
     seems_to_move,
     start,
     time_of,
+    unsettle,
 )
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Objects, Records
 from tkdnn_ros.perception.readings import RangeImage, clearance
@@ -301,6 +302,7 @@ def _absorb(
                 continue  # a moment's wrong range
             if not is_seen_elsewhere(seen_at, elsewhere[index], camera, time):  # the filter had it wrong
                 row = elsewhere[index]
+                unsettle(state, body, at)
                 seat(state, body, at, state.listed_until < time or (is_identified[index] and not is_fresh))
             elsewhere[index] = -1
         elif row >= 0:

@@ -59,6 +59,7 @@ LEAST_MEASUREMENTS = 3  # before an object gets a velocity, and before one witho
 _VIEW_SPREAD = 0.12  # of a body's length: how far apart the centres lie that two views of it give
 _ACCELERATION = 0.15  # for each metre of its length: how much its velocity's variance grows in a second
 _LEAST_ACCELERATION = 0.3
+_RUNNING_SPEED = 5.0
 _SWAY_M = 0.045  # by which limbs and thin parts move a measured centre to and fro
 _END_NOISE_M = 0.2
 _PIECE_NOISE_M = 0.1
@@ -230,6 +231,15 @@ def seat(state: Any, body: Any, time: float, forgets_velocity: bool) -> None:
     state.heading = body.heading
     for axis in range(3):
         state.size[axis] = body.size[axis]
+
+
+@compiled_helper
+def unsettle(state: Any, body: Any, time: float) -> None:
+    """Lets an object learn its velocity anew if it could have run to a body that it has not kept up with."""
+    x, y = expected_place(state, time)
+    speed = math.hypot(body.position[0] - x, body.position[1] - y) / abs(time - state.time)
+    for i in range(2, 4 if body.is_measured and speed < _RUNNING_SPEED else 0):
+        state.covariance[i, i] += speed**2
 
 
 @compiled_helper
