@@ -1,4 +1,4 @@
-"""Finds each box's body among the readings, and the bodies that no box explains. All is in the ground frame."""
+"""Finds each box's body among the readings, apart from the background and from what hides it. All is in the ground frame."""
 
 import math
 from typing import Any, NamedTuple
@@ -7,18 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.perception.compiled import compiled_helper
-from tkdnn_ros.perception.footprints import (
-    CLOSE_M,
-    LARGEST_UNKNOWN_M,
-    LONG_M,
-    Picks,
-    ViewPoints,
-    extents,
-    fit_body,
-    fit_unknown,
-    line_of_sight,
-    spread_out,
-)
+from tkdnn_ros.perception.footprints import CLOSE_M, LONG_M, Picks, ViewPoints, fit_body, spread_out
 from tkdnn_ros.perception.frame_view import ScanInGround
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 
@@ -31,8 +20,8 @@ _HEAD_SHARE = 0.17  # of a box, at its top, in which a sensor may miss the body
 _SHORT_WEIGHT = 0.25  # for a cluster that ends far below that
 _HIDDEN_SHARE = 0.5  # of a box, which shows readings that are not its body's
 _ODD_SIZE = 0.1  # the likelihood that is left for a body far from its class's size
-_LIKELIEST = 1 + _ODD_SIZE
 _LEAP = 0.03  # and for one that has leapt towards the sensor
+_LIKELIEST = 1 + _ODD_SIZE
 _MOST_LEAD = 2.5  # standard deviations, by which a body may be off the range that its track expects
 _LEAST_SHOWN = 0.03  # of a box's readings: fewer may be strays
 _LEAST_SCORE = 0.03  # a few readings are enough where the class's size expects them, and a third of the box elsewhere
@@ -43,14 +32,8 @@ _SINKING_M = 0.09  # how far under the transforms' ground a foot may seem to be:
 _SINKING_TILT = 0.045
 _DEEP_M = 0.8  # a deeper body may show parts behind a gap
 
-_LEAST_UNKNOWN_READINGS = 6
-_LEAST_UNEXPLAINED = 0.3  # of a cluster's cells
-_SIDE_GAP_M = 0.1
-_SIDE_GAP_ANGLE = 0.05
-
-
 _TALLY = np.dtype([("readings", "i4"), ("top", "f4"), ("near", "f4"), ("is_whole", "?")], align=True)
-"""What one box shows of a cluster: how many readings, the highest row and least range, and whether that is all of it."""
+"""What one box shows of a cluster: how many readings, their top row and least range, and whether that is all of it."""
 
 
 class MaskPixels(NamedTuple):
@@ -503,62 +486,3 @@ def _by_foot(frustum: Any, distance: float, camera_height: float) -> float:
 def _largest_rival_m(frustum: Any, distance: float) -> float:
     """The length past which a body may hold a box's readings and still share them with it."""
     return 1.5 * (frustum.opening[1] * distance if math.isnan(frustum.class_size[0]) else frustum.class_size[0])
-
-
-@compiled_helper
-def measure_unknown(scan: ScanInGround, bodies: Records) -> Points:
-    """Measures each small cluster, or what the boxes leave of one.
-
-    Returns two places for each, just beside its cluster. It stands free if the sensor saw past both.
-    """
-    seen = scan.points
-    cells, _, sizes = scan.clusters
-    eye = scan.origin
-    totals = np.zeros(len(sizes), np.int32)
-    unexplained = np.zeros(len(sizes), np.int32)
-    starts = np.zeros(len(sizes) + 2, np.int32)
-    for cell in cells:
-        totals[cell.cluster] += 1
-        unexplained[cell.cluster] += cell.body < 0
-        starts[cell.cluster + 2] += cell.readings
-    for cluster in range(2, len(starts)):
-        starts[cluster] += starts[cluster - 1]
-    members = np.empty(starts[-1], np.uint32)
-    for index in range(len(seen.cell_of)):
-        if seen.cell_of[index] >= 0:
-            cluster = cells[seen.cell_of[index]].cluster + 1
-            members[starts[cluster]] = index
-            starts[cluster] += 1
-
-    beside = np.empty((2 * len(bodies), 3), np.float32)
-    count = 0
-    for cluster in range(len(sizes)):
-        is_explained = unexplained[cluster] < _LEAST_UNEXPLAINED * totals[cluster]
-        if is_explained or sizes[cluster] < _LEAST_UNKNOWN_READINGS or count == len(bodies):
-            continue
-        whole = members[starts[cluster] : starts[cluster + 1]]
-        sight = line_of_sight(seen.points, whole[:: len(whole) // 16 + 1].copy(), eye)
-        near, far, right, left = extents(seen.points, whole, 1, sight)
-        if max(far - near, left - right) > 1.5 * LARGEST_UNKNOWN_M:
-            continue
-        kept = 0
-        for index in whole:
-            if cells[seen.cell_of[index]].body < 0:
-                whole[kept] = index
-                kept += 1
-        body = bodies[count]
-        if kept < _LEAST_UNKNOWN_READINGS or not fit_unknown(whole[:kept], seen, eye, sight, body):
-            continue
-        middle = (near + far) / 2
-        distance = middle - (eye[0] * math.cos(sight) + eye[1] * math.sin(sight))
-        noise = scan.noise_m + scan.noise_per_m2 * distance**2
-        for axis in range(3):
-            body.covariance[axis, axis] = noise**2 + (0.03 + 0.08 * max(body.size[0], body.size[1])) ** 2
-        gap = _SIDE_GAP_M + _SIDE_GAP_ANGLE * distance
-        for side in range(2):
-            across = left + gap if side else right - gap
-            beside[2 * count + side, 0] = middle * math.cos(sight) - across * math.sin(sight)
-            beside[2 * count + side, 1] = middle * math.sin(sight) + across * math.cos(sight)
-            beside[2 * count + side, 2] = body.position[2]
-        count += 1
-    return beside[: 2 * count]

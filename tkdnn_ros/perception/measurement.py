@@ -8,11 +8,12 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.images.masks import Masks
-from tkdnn_ros.perception.bodies import MaskPixels, measure_boxes, measure_unknown
+from tkdnn_ros.perception.bodies import MaskPixels, measure_boxes
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.footprints import LARGEST_UNKNOWN_M, extents, fit_unknown, line_of_sight
 from tkdnn_ros.perception.frame_view import FrameView, ScanInGround
 from tkdnn_ros.perception.ground import Coordinates
-from tkdnn_ros.perception.objects import Floats, Records
+from tkdnn_ros.perception.objects import Floats, Points, Records
 from tkdnn_ros.perception.ranging import fit_bodies, frustums_of
 from tkdnn_ros.perception.readings import clearance
 
@@ -38,6 +39,10 @@ BODY = np.dtype(
 """One thing as one frame shows it: an upright cuboid."""
 
 _MAX_UNKNOWN = 128
+_LEAST_UNKNOWN_READINGS = 6
+_LEAST_UNEXPLAINED = 0.3  # of a cluster's cells
+_SIDE_GAP_M = 0.1
+_SIDE_GAP_ANGLE = 0.05
 _FREE_BESIDE_M = 0.15
 _RANGE_MARGIN_M = 0.5
 _LEAST_ANGLE = 0.015
@@ -87,7 +92,7 @@ def _measure_on_scan(
     """Measures the bodies of the boxes, and then those of no box. Returns the two places beside each of the latter."""
     measure_boxes(frustums, masks, scan, eye, bodies)
     unknown = bodies[len(frustums) :]
-    beside = measure_unknown(scan, unknown)
+    beside = _measure_unknown(scan, unknown)
     _judge_standing_free(unknown, clearance(scan.ranges, beside, False), scan.origin, scan.reach_m)
     places = np.empty((3, len(beside)), np.float32)
     for index in range(len(beside)):
@@ -110,6 +115,65 @@ def _mask_pixels(masks: Masks | None, count: int) -> MaskPixels:
             pieces.append(pixels.ravel())
             start += pixels.size
     return MaskPixels(np.concatenate(pieces), places)
+
+
+@compiled_helper
+def _measure_unknown(scan: ScanInGround, bodies: Records) -> Points:
+    """Measures each small cluster, or what the boxes leave of one.
+
+    Returns two places for each, just beside its cluster. It stands free if the sensor saw past both.
+    """
+    seen = scan.points
+    cells, _, sizes = scan.clusters
+    eye = scan.origin
+    totals = np.zeros(len(sizes), np.int32)
+    unexplained = np.zeros(len(sizes), np.int32)
+    starts = np.zeros(len(sizes) + 2, np.int32)
+    for cell in cells:
+        totals[cell.cluster] += 1
+        unexplained[cell.cluster] += cell.body < 0
+        starts[cell.cluster + 2] += cell.readings
+    for cluster in range(2, len(starts)):
+        starts[cluster] += starts[cluster - 1]
+    members = np.empty(starts[-1], np.uint32)
+    for index in range(len(seen.cell_of)):
+        if seen.cell_of[index] >= 0:
+            cluster = cells[seen.cell_of[index]].cluster + 1
+            members[starts[cluster]] = index
+            starts[cluster] += 1
+
+    beside = np.empty((2 * len(bodies), 3), np.float32)
+    count = 0
+    for cluster in range(len(sizes)):
+        is_explained = unexplained[cluster] < _LEAST_UNEXPLAINED * totals[cluster]
+        if is_explained or sizes[cluster] < _LEAST_UNKNOWN_READINGS or count == len(bodies):
+            continue
+        whole = members[starts[cluster] : starts[cluster + 1]]
+        sight = line_of_sight(seen.points, whole[:: len(whole) // 16 + 1].copy(), eye)
+        near, far, right, left = extents(seen.points, whole, 1, sight)
+        if max(far - near, left - right) > 1.5 * LARGEST_UNKNOWN_M:
+            continue
+        kept = 0
+        for index in whole:
+            if cells[seen.cell_of[index]].body < 0:
+                whole[kept] = index
+                kept += 1
+        body = bodies[count]
+        if kept < _LEAST_UNKNOWN_READINGS or not fit_unknown(whole[:kept], seen, eye, sight, body):
+            continue
+        middle = (near + far) / 2
+        distance = middle - (eye[0] * math.cos(sight) + eye[1] * math.sin(sight))
+        noise = scan.noise_m + scan.noise_per_m2 * distance**2
+        for axis in range(3):
+            body.covariance[axis, axis] = noise**2 + (0.03 + 0.08 * max(body.size[0], body.size[1])) ** 2
+        gap = _SIDE_GAP_M + _SIDE_GAP_ANGLE * distance
+        for side in range(2):
+            across = left + gap if side else right - gap
+            beside[2 * count + side, 0] = middle * math.cos(sight) - across * math.sin(sight)
+            beside[2 * count + side, 1] = middle * math.sin(sight) + across * math.cos(sight)
+            beside[2 * count + side, 2] = body.position[2]
+        count += 1
+    return beside[: 2 * count]
 
 
 @compiled_helper
