@@ -37,7 +37,7 @@ METHODS = {
     "CropModel": ("embed", "classify"),
     "Frame": ("from_buffer",),
     "StreamTracker": ("update",),
-    "Tracker": ("update",),
+    "Tracker": ("update", "embedding_request"),
 }
 TOOLS = (
     "testing.assert_no_regression",
@@ -76,7 +76,7 @@ def summary(thing: Any) -> str:
 def meaning(option: Option) -> str:
     """The help, and the form of the value where neither the help nor the default shows it."""
     expects = option.kind.expects
-    if option.kind.limits or expects.startswith(("a ", "names", "true or")):
+    if option.kind.limits or expects.startswith(("a ", "names", "topics", "true or")):
         return option.help
     if re.fullmatch(r"\w+( or \w+)+", expects):
         *others, last = map(code, expects.split(" or "))
