@@ -1,4 +1,4 @@
-"""Finds each box's body among the readings, apart from the background and from what hides it. All is in the ground frame."""
+"""Tells the readings of each box's body from the background and from what hides it, in the ground frame."""
 
 import math
 from typing import Any, NamedTuple
