@@ -214,8 +214,10 @@ def node_figures(case, args, sent, arrivals, last, used):
         previews = of_cameras(sent, arrivals, "/detector/cam{}/annotated/compressed")
         figures["frames_annotated"] = sum(map(len, previews)) / max(1, len(boxes))
     if "/diagnostics" in last:
-        statuses = deserialize_message(last["/diagnostics"], DiagnosticArray).status[:2]
+        statuses = deserialize_message(last["/diagnostics"], DiagnosticArray).status
         figures["diagnostics"] = {each.name: rig.values_of(each) for each in statuses}
+        for count in ("lost", "dropped"):
+            figures[f"{count}_since_start"] = sum(int(each.get(count, 0)) for each in figures["diagnostics"].values())
     return figures
 
 

@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
+from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from threading import Lock
@@ -30,7 +31,7 @@ from tkdnn_ros.system.processes import named_threads
 
 _MAX_WAITING = 16
 _MAX_COMING = 6
-_MOST_DROPPED = 0.3  # of the frames. Beyond that, the CPU has no time to waste on those that may be dropped
+_MOST_DROPPED = 0.15  # of the frames. Beyond that, the CPU has no time to waste on those that may be dropped
 _SMOOTHING = 0.05
 
 _STILL_S = 0.25
@@ -93,12 +94,12 @@ class _ComingFrame:
 class Lookahead:
     """Fits the ground and finds the clusters of one camera's live frames, while the detector still has them.
 
-    It has a thread of its own, and changes no result.
+    It works on `thread`, and changes no result.
     """
 
-    def __init__(self, geometry: Geometry) -> None:
+    def __init__(self, geometry: Geometry, thread: Executor) -> None:
         self._geometry = geometry
-        self._thread = named_threads(1, "scan")
+        self._thread = thread
         self._coming: deque[_ComingFrame] = deque(maxlen=_MAX_COMING)
         self._lock = Lock()
         self._dropped_share = 0.0
@@ -129,7 +130,8 @@ class Lookahead:
     def _view(self, frame: _ComingFrame) -> None:
         config = frame.config
         name = config.camera.name
-        if not self._geometry.wait_for_scan(name, frame.header.stamp_ns, frame.deadline - time.monotonic()):
+        timeout_s = frame.deadline - time.monotonic()
+        if not (frame.is_wanted and self._geometry.wait_for_scan(name, frame.header.stamp_ns, timeout_s)):
             return
         with frame.lock, suppress(BadFrameError, GeometryError):  # the frame's result will meet it again, and say so
             if frame.is_wanted:
@@ -160,7 +162,8 @@ class Locator(Stage):
         self._fusion = Fusion(cameras, options, ids)
         self._classes: dict[tuple[str, ...], Classes] = {}
         self._synchroniser = Synchroniser()
-        self._lookaheads = {name: Lookahead(geometry) for name in cameras}
+        scan_thread = named_threads(1, "scan")  # more would only take the GIL from the boxes
+        self._lookaheads = {name: Lookahead(geometry, scan_thread) for name in cameras}
         self._checked: dict[str, FrameResult] = {}
         """Each camera's waiting result, whose stamp has been checked."""
         self._unpublished = math.inf
