@@ -9,7 +9,7 @@ import pytest
 
 from support.toy import LABELS
 from support.toy_crops import CLASSIFIER, PURE, write_classifier, write_colours, write_embedder
-from support.toy_onnx import INPUT, scene, write_export, write_model_file
+from support.toy_onnx import INPUT, Graph, scene, write_export, write_model_file
 from tkdnn_ros.backends.cpu import CpuRunner, preprocess_frame
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
@@ -147,6 +147,17 @@ def test_calibration_measures_the_distance_between_vectors_and_verify_holds_to_i
     assert sound.status == "pass" and sound.to_json()["vectors"]["embedding_match"] > 0.98
     clipped = {name: scale / 4 for name, scale in result.calibration.scales.items()}
     assert "vectors: embedding match is" in verified(replace(result.calibration, scales=clipped)).reason
+
+
+@pytest.mark.parametrize(("side", "kept"), [(3, 0), (7, 1)])
+def test_a_wide_first_convolution_stays_in_float(tmp_path, side, kept):
+    g = Graph()
+    stem = g.Conv(g.input("images", [1, 3, 16, 16]), np.ones((3, 3, side, side)))
+    same = np.eye(3)[:, :, None, None]
+    features = g.GlobalAveragePool(g.Conv(g.Conv(stem, same), same))
+    path = write_model_file(g.save(tmp_path / "stem.onnx", {"features": features}), f"task: embed\n{INPUT}")
+    result = calibrate(*load(path, "embed"), generated_frames(2), DEFAULT_GOAL)
+    assert result.calibration.float_layers == (stem,) * kept
 
 
 def test_vectors_cost_half_their_distance(tmp_path):

@@ -25,6 +25,7 @@ _DECODERS = ("Gemm", "MatMul", "Softmax", "TopK", "Shape")
 """What feeds only these, or the outputs, is a head."""
 
 _IMAGE_CHANNELS = 3
+_WIDEST_STEM = 6
 
 INT8_MAX = 127
 _PER_CHANNEL_OPSET = 13
@@ -81,14 +82,21 @@ def unfused_stems(graph: onnx.GraphProto) -> set[str]:
     TensorRT does not fuse the two for so few channels. Left in float, the largest tensor of the network is then
     written in FP32 and copied to another layout, which takes an eighth of YOLOv4-tiny's time.
     """
-    narrow = {tensor.name for tensor in graph.initializer if tensor.dims[1:2] <= [_IMAGE_CHANNELS]}
+    return _stems(graph).keys() & {node.input[0] for node in graph.node if node.op_type == "LeakyRelu"}
+
+
+def wide_stems(graph: onnx.GraphProto) -> list[str]:
+    """The convolutions over the image for which TensorRT 8.6 may have no INT8 kernel, as for OSNet's of 7x7."""
+    return [name for name, side in _stems(graph).items() if side > _WIDEST_STEM]
+
+
+def _stems(graph: onnx.GraphProto) -> dict[str, int]:
+    """The convolutions over the image, each with the side of its kernel."""
+    kernels = {tensor.name: tensor.dims for tensor in graph.initializer}
     features = _feature_maps(graph)
-    stems = {
-        node.output[0]
-        for node in graph.node
-        if node.op_type == "Conv" and node.input[1] in narrow and node.input[0] not in features
-    }
-    return stems & {node.input[0] for node in graph.node if node.op_type == "LeakyRelu"}
+    first = [node for node in graph.node if node.op_type == "Conv" and node.input[0] not in features]
+    shapes = {node.output[0]: kernels[node.input[1]] for node in first if node.input[1] in kernels}
+    return {name: shape[-1] for name, shape in shapes.items() if shape[1] <= _IMAGE_CHANNELS}
 
 
 def place(graph: onnx.GraphProto, layers: Collection[str], unmeasured: Collection[str] = ()) -> QdqPlacement:

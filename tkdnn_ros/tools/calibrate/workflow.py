@@ -23,7 +23,7 @@ from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 from tkdnn_ros.perception.matching import match_boxes
 from tkdnn_ros.precision.half import multiplications
-from tkdnn_ros.precision.int8 import Histogram, insert_qdq, place, quantisable_graph, quantisable_layers
+from tkdnn_ros.precision.int8 import Histogram, insert_qdq, place, quantisable_graph, quantisable_layers, wide_stems
 from tkdnn_ros.precision.lower import Calibration
 from tkdnn_ros.tools.agreement import Agreement, measure_agreement, object_likeness, vector_agreement, widened
 from tkdnn_ros.tools.calibrate import Goal
@@ -238,7 +238,7 @@ def calibrate(
         result = calibrate(model, options, frames, DEFAULT_GOAL)  # from tkdnn_ros.tools.calibrate
         print(result.agreement.loss, result.calibration.float_layers)
     """
-    graph, layers, observer = _prepare(model)
+    graph, layers, stems, observer = _prepare(model)
     held, seen = _observe(observer, _as_seen(frames, model, options), report)
     scales = observer.scales()
     del observer
@@ -271,17 +271,18 @@ def calibrate(
         "int8_share": round(share, 4),
         **{name: round(value, 4) for name, value in agreement.to_json().items()},
     }
-    in_order = tuple(layer for layer in layers if layer in kept)
+    in_order = (*stems, *(layer for layer in layers if layer in kept))
     calibration = Calibration(model.name, model.network.digest, scales, in_order, measured, model.preprocess.recipe())
-    return CalibrationResult(calibration, agreement, before.loss, share, len(layers), seen - len(held), len(held))
+    layer_count = len(stems) + len(layers)
+    return CalibrationResult(calibration, agreement, before.loss, share, layer_count, seen - len(held), len(held))
 
 
 def scales_only(model: Model, frames: Iterable[Frame]) -> Calibration:
-    """Every layer in INT8, with nothing measured: for random weights, whose boxes mean nothing."""
-    _, _, observer = _prepare(model)
+    """Every layer in INT8 that can be, with nothing measured: for random weights, whose boxes mean nothing."""
+    _, _, stems, observer = _prepare(model)
     for frame in frames:
         observer.add(frame)
-    return Calibration(model.name, model.network.digest, observer.scales(), preprocess=model.preprocess.recipe())
+    return Calibration(model.name, model.network.digest, observer.scales(), stems, preprocess=model.preprocess.recipe())
 
 
 def _as_seen(frames: Iterable[Frame], model: Model, options: Options) -> Iterator[Frame]:
@@ -299,17 +300,19 @@ def _as_seen(frames: Iterable[Frame], model: Model, options: Options) -> Iterato
             yield from (Frame.from_array(view.of(pixels)) for view in views)
 
 
-def _prepare(model: Model) -> tuple[onnx.ModelProto, list[str], Observer]:
-    """The FP32 graph, its quantisable layers, and an observer of the tensors that those read."""
+def _prepare(model: Model) -> tuple[onnx.ModelProto, list[str], tuple[str, ...], Observer]:
+    """The FP32 graph, the layers to try in INT8, the wide stems that stay in float, and an observer for the former."""
     graph = quantisable_graph(model.network)
     if any("QuantizeLinear" in node.op_type for node in graph.graph.node):
         raise TkdnnError(f"{model.name} is quantised already. Calibrate its FP32 export.")
     layers = quantisable_layers(graph.graph)
+    stems = tuple(stem for stem in wide_stems(graph.graph) if stem in layers) if model.head.vector else ()
+    layers = [layer for layer in layers if layer not in stems]
     if not layers:
         raise TkdnnError(f"{model.name} has no convolution but its heads, so INT8 has nothing to do. Use fp16.")
     quantised = set().union(*place(graph.graph, layers).groups)
     in_order = [name for node in graph.graph.node for name in node.input if name in quantised]
-    return graph, layers, Observer(model, graph, in_order)
+    return graph, layers, stems, Observer(model, graph, in_order)
 
 
 def _observe(observer: Observer, frames: Iterable[Frame], report: ProgressCallback) -> tuple[list[Frame], int]:
