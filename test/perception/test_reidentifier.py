@@ -205,7 +205,7 @@ def test_a_stray_stamp_costs_no_id_and_no_memory(stray):
 def test_it_asks_for_few_boxes_in_turn_and_for_none_that_is_hidden_or_of_another_class():
     camera = Camera(ReidGallery(class_ids=[0]), rate_hz=30)
     crowd = {f"other{number}": (60 * number, 600) for number in range(20)}
-    frames = camera.show(4, **crowd, dog=700, front=(100, 310), behind=(115, 295))
+    frames = camera.show(8, **crowd, dog=700, front=(100, 310), behind=(115, 295))
     assert min(frames[-1].values()) > 0
     assert max(map(len, camera.asked)) == CROPS_A_FRAME
     assert set().union(*camera.asked[:3]) == set().union(*camera.asked) == {*crowd, "front"}

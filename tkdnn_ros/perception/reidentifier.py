@@ -39,8 +39,8 @@ from tkdnn_ros.perception.track_filter import (
     stands_behind,
 )
 
-# Distances, as `ReidGallery.distance` gives them. The constants were fitted to `benchmarks/tracking.py --reid`.
-_SAME = 0.37
+# Distances, as `ReidGallery.distance` gives them. `benchmarks/tracking.py --reid` judges the constants.
+_SAME = 0.38
 """Within this it is the same person, wherever they were last seen."""
 _SURPRISE = 0.45
 """An embedding this far from its track's recent ones is a cause for doubt."""
@@ -48,8 +48,8 @@ _UNLIKE = 0.7
 """Beyond this it is another person, whatever motion says."""
 _MARGIN = 0.08
 """By how much the best identity must beat the next."""
-_OWN_PRIOR = 0.23
-_NEIGHBOUR_PRIOR = 0.18
+_OWN_PRIOR = 0.22
+_NEIGHBOUR_PRIOR = 0.17
 """How much motion adds to `_SAME`, for a track's own identity and for one that it may have been confused with."""
 
 # Weights of embeddings. One weighs its box's score, times the square of the share that is not hidden.
@@ -65,8 +65,8 @@ _YOUNG_WEIGHT = 4.0
 _TEMPLATE_WEIGHT = 15.0
 
 _URGENT_S = 0.1
+_LEARNING_S = 0.4
 _RENEWAL_S = 0.6
-"""The time between a track's embeddings, until its recent ones have their full weight, and from then on."""
 _BLINK_S = 0.3
 """A track that was lost for longer than this is in doubt."""
 _GAP_S = 1.0
@@ -112,6 +112,12 @@ class _Track:
         """Puts it in doubt, and leaves its recent embeddings at most this weight."""
         self.is_in_doubt = True
         self.recent.weight = min(self.recent.weight, weight)
+
+    def interval_s(self) -> float:
+        """The time between its embeddings, which grows as first the recent ones and then the template fill up."""
+        if self.recent.weight < _RECENT_WEIGHT:
+            return _URGENT_S
+        return _LEARNING_S if self.identity and self.identity.template.weight < _TEMPLATE_WEIGHT else _RENEWAL_S
 
     def is_near(self, other: "_Track") -> bool:
         """Whether motion could have taken the one for the other."""
@@ -227,8 +233,7 @@ class Reidentifier:
             track.seen_at = now
             track.place = (x, y)
             track.height = height
-            interval_s = _URGENT_S if track.recent.weight < _RECENT_WEIGHT else _RENEWAL_S
-            urgency = abs(now - track.embedded_at) / interval_s
+            urgency = abs(now - track.embedded_at) / track.interval_s()
             if urgency >= 1 and weight > _LEAST_WEIGHT:
                 crops.append(_Crop(urgency, row, weight, track))
         if frame.has_jumped:
