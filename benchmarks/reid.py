@@ -18,6 +18,7 @@ from xml.etree import ElementTree
 import numpy as np
 from scipy.optimize import linear_sum_assignment
 from scipy.spatial.transform import Rotation
+from tracking import corners
 
 from support import bags
 from support import geometry_messages as wire
@@ -68,10 +69,6 @@ class Scored(NamedTuple):
             for row, at in zip(rows, columns, strict=True)
             if self.iou[row, at] >= 0.5
         ]
-
-
-def corners(rows):
-    return np.column_stack([rows[:, 2:4], rows[:, 2:4] + rows[:, 4:6]])
 
 
 def person_of(label):
