@@ -11,6 +11,7 @@ The first cycle is the warm-up. Device memory is that of the whole GPU, so run n
 
 import argparse
 import multiprocessing
+import signal
 import subprocess
 import sys
 import tempfile
@@ -20,18 +21,26 @@ from types import SimpleNamespace
 
 import node_rig as rig
 import numpy as np
-from rclpy.serialization import deserialize_message
 from soak_camera import CAMERAS, OpenedCamera, codec_of, run_camera, topic_of
 from soak_geometry import depth_topic
 from std_srvs.srv import Trigger
-from vision_msgs.msg import Detection2DArray, Detection3DArray, LabelInfo
+from vision_msgs.msg import Detection3DArray
 
+from tkdnn_ros.bags.results_reader import read_boxes
 from tkdnn_ros.perception.matching import match_boxes
 
 OVERLOAD = 2.0
 MAX_GROWTH_MB = 20
 MIN_SHARE = 0.85
 MAX_ATTRIBUTE_SPREAD = 0.01
+EMPTY_SCENE_BYTES = 100
+"""A `Detection3DArray` with no object is shorter, and one with any is longer."""
+
+_STARTED = time.monotonic()
+
+
+def say(text):
+    print(f"{time.monotonic() - _STARTED:6.1f} s: {text}", flush=True)
 
 
 def device_mb():
@@ -52,7 +61,8 @@ def drive(args, shared, probe, node, on_gpu, opened):
     """Holds the cameras' rate above twice the node's. Returns what was sampled after the warm-up."""
     start, history = time.monotonic(), []
     samples = SimpleNamespace(host=[], device=[], results=[], times=[], reloads=[], scenes=0, cycle=args.cycle)
-    scenes = probe.listen(Detection3DArray, "/detector/objects")
+    scenes = probe.listen(Detection3DArray, "/detector/objects", raw=True)
+    reload_at = start + args.cycle / 2
     while True:
         time.sleep(0.25)
         now, results = time.monotonic(), sum(shared.results)
@@ -61,13 +71,15 @@ def drive(args, shared, probe, node, on_gpu, opened):
             # The margin covers the camera that is dead, and the frames that a returning one loses.
             taken_hz = (results - history[0][1]) / (now - history[0][0])
             shared.rate_hz.value = max(5.0, 1.35 * OVERLOAD * taken_hz / CAMERAS)
-        samples.scenes += sum(bool(scenes.pop().detections) for _ in range(len(scenes)))
+        samples.scenes += sum(len(scenes.pop()) > EMPTY_SCENE_BYTES for _ in range(len(scenes)))
         if opened:
             opened.check_results()
-        if opened and now - start > (len(samples.reloads) + 0.5) * args.cycle:
+        if opened and now > reload_at:
             # No memory is sampled meanwhile, since two models are loaded.
             samples.reloads.append(probe.call(Trigger, "/detector/reload", timeout=600).success)
             opened.reopen()
+            say(f"reloaded in {time.monotonic() - now:.1f} s, after {results} results")
+            reload_at = max(reload_at + args.cycle, time.monotonic() + args.cycle / 2)  # however slow a reload is
             continue
         if now - start < args.cycle:
             continue
@@ -93,14 +105,15 @@ def soak(args, probe, opened):
     )
     with rig.start_node(node_parameters(args, opened), CAMERAS) as node:
         node.wait_for_log("Active.", timeout=3600)
+        say("the node is active")
         for number in range(CAMERAS):
             context.Process(target=run_camera, args=(number, args, shared), daemon=True).start()
-        label_info = probe.listen(LabelInfo, "/detector/label_info", latched=True)
-        labels = [entry.class_name for entry in rig.wait_for(lambda: label_info)[0].class_map]
         engine, threshold = probe.diagnostic("/detector: engine"), probe.get_parameter("threshold")
         shared.ready.wait(300)
+        say("the cameras know their images' boxes")
         samples = drive(args, shared, probe, node, engine["backend"] == "tensorrt", opened)
         shared.stop.set()
+        say("stopping")
         records = dict(shared.records.get(timeout=300) for _ in range(CAMERAS))
         accounts = [probe.diagnostic(f"/detector: camera cam{number}") for number in range(CAMERAS)]
         status = node.stop()[0]
@@ -109,9 +122,8 @@ def soak(args, probe, opened):
 
     def read(data):
         """A result's frame id and boxes, without the weak ones that only continue a track."""
-        message = deserialize_message(data, Detection2DArray)
-        boxes = rig.boxes_of(message, labels)
-        return message.header.frame_id, boxes[boxes.score >= threshold]
+        header, boxes, _ = read_boxes(memoryview(data))
+        return header.frame_id, boxes[boxes.score >= threshold]
 
     return engine, read, samples, [records[number] for number in range(CAMERAS)], accounts, status
 
@@ -126,12 +138,21 @@ def count_misplaced(records, read):
         pairs = len(match_boxes(reference, boxes, min_iou=0.9).pairs)
         return 2 * pairs / (len(reference) + len(boxes)) if len(reference) + len(boxes) else 1.0
 
+    verdicts = {}
+
+    def fits(key, boxes):
+        """Few results differ in more than their ids, so each set of boxes is judged once."""
+        same = (key, boxes.xyxy.tobytes(), *boxes.class_name)
+        if same not in verdicts:
+            best = max(likeness(reference, boxes) for reference in references.values())
+            verdicts[same] = likeness(references[key], boxes) >= max(best, 0.5)
+        return verdicts[same]
+
     misplaced = sum(record.strays for record in records)
     for record in records:
         for (key, data), times in record.answers.items():
             frame_id, boxes = read(data)
-            best = max(likeness(reference, boxes) for reference in references.values())
-            if frame_id != f"cam{key[0]}" or likeness(references[key], boxes) < max(best, 0.5):
+            if frame_id != f"cam{key[0]}" or not fits(key, boxes):
                 misplaced += times
     return misplaced
 
@@ -209,6 +230,7 @@ def main():
     args = parser.parse_args()
     if not (args.seconds or args.frames):
         parser.error("give --seconds or --frames")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Ended by SIGTERM."))  # the node is stopped on the way out
     with rig.Probe() as probe, tempfile.TemporaryDirectory() as folder:
         opened = OpenedCamera(probe, Path(folder), args) if args.every_feature else None
         return judge(args, opened, *soak(args, probe, opened))

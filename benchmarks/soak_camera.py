@@ -27,6 +27,9 @@ BAD_SHARE = 0.01
 _CODECS = ("", "jpeg", "", "h264")
 _SHAPES = ((1, 0.75), (0.75, 1), (0.5, 0.375))
 _FAULTS = ({"height": 4000}, {"width": 0}, {"step": 1}, {"encoding": "nonsense"}, {"encoding": "32FC1"})
+_TRIES = 8
+_LEAST_SIDE = 48
+"""In a smaller box, a pixel that rounding adds to the crop can change its attribute."""
 _OUTAGE = 1 / 8
 """Of each cycle."""
 
@@ -81,13 +84,8 @@ class SoakCamera:
         self.record = Record()
 
     def learn_references(self):
-        for key in self._good:
-            while key not in self.record.references:
-                stamp, deadline = self._send(self._good[key]), time.monotonic() + 2
-                while time.monotonic() < deadline and key not in self.record.references:
-                    time.sleep(0.002)
-                    if self._results and self._results[-1][4:12] == stamp:
-                        self.record.references[key] = self._results[-1]
+        for key, message in self._good.items():
+            self.record.references[key] = self._result_for(message)
         time.sleep(0.1)
         self._results.clear()
         self._timings.clear()
@@ -122,6 +120,18 @@ class SoakCamera:
                 float(values[f"{stage}_ms"]) for stage in ("upload", "preprocess", "inference", "postprocess")
             )
             self.record.timings.append((float(values["total_ms"]), batch_ms))
+
+    def _result_for(self, message):
+        stamps = []
+        for _ in range(_TRIES):
+            stamps.append(self._send(message))
+            deadline = time.monotonic() + 2
+            while time.monotonic() < deadline:
+                time.sleep(0.002)
+                if self._results and self._results[-1][4:12] == stamps[-1]:
+                    return self._results[-1]
+        answered = sum(data[4:12] in stamps for data in self._results)
+        raise TimeoutError(f"{self._topic}: {_TRIES} frames got no result in time, and {answered} a late one.")
 
     def _die_or_return(self, cycles):
         """The cameras take turns, and each returns with the other reliability."""
@@ -203,11 +213,11 @@ class OpenedCamera:
             self._last_ns = rig.stamp_of(data)
 
     def attribute_scores(self):
-        """For each box, all the scores that its attribute has had."""
+        """For each large box, all the scores that its attribute has had."""
         scores = defaultdict(set)
         for _, data in self.record.answers:
             for box in deserialize_message(data, Detection2DArray).detections:
-                if len(box.results) > 1:
+                if len(box.results) > 1 and min(box.bbox.size_x, box.bbox.size_y) >= _LEAST_SIDE:
                     centre = box.bbox.center.position
                     scores[round(centre.x), round(centre.y)].add(box.results[1].hypothesis.score)
         return list(scores.values())
@@ -215,9 +225,13 @@ class OpenedCamera:
 
 def run_camera(number, args, shared):
     with rig.Probe() as probe:
-        camera = SoakCamera(probe, number, args)
-        with shared.one_at_a_time:
-            camera.learn_references()
+        try:
+            camera = SoakCamera(probe, number, args)
+            with shared.one_at_a_time:
+                camera.learn_references()
+        except Exception:
+            shared.ready.abort()  # or the others would wait for it
+            raise
         shared.ready.wait()
         camera.run(shared)
         camera.read_timings()
