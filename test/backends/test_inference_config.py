@@ -131,7 +131,7 @@ def test_agnostic_nms_keeps_one_box_for_a_cell_of_two_classes(detector):
         ({"tiles": "9x9"}, "up to 7"),
         ({"class_thresholds": "gren=0.2"}, "Did you mean 'green'"),
         ({"class_thresholds": "green=20"}, "NAME=SCORE"),
-        ({"ignore": "missing.png"}, "cannot read the picture"),
+        ({"ignore": "missing.png"}, "cannot read the image"),
     ],
 )
 def test_bad_settings_are_refused(toy_model, options, words):
