@@ -150,8 +150,7 @@ def _run(args: argparse.Namespace, bag: Bag, cameras: dict[Camera, Camera], ros_
         else:
             log.info("Playing %s with the built-in player.", bag.path)
             messages = playback_messages(bag, cameras, geometry, in_step=not args.rate)
-            locates = scenes.is_advertised()
-            player.play(messages, args.rate, clock=True, one_by_one=locates, scenes=scenes if locates else None)
+            player.play(messages, args.rate, clock=True, one_by_one=scenes.is_advertised())
         player.wait_for_results()
         if not player.answered:
             raise TkdnnError(f"{args.detector} gave no result for any frame. Its log says why.")

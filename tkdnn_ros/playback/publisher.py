@@ -30,8 +30,6 @@ _STATE_TIMEOUT_S = 1.0
 _RESULT_TIMEOUT_S = 10.0
 _QUIET_S = 2.0
 _SETTLE_S = 0.5
-_SCENE_TIMEOUT_S = 0.5
-_MOST_MISSED_SCENES = 3
 _BULKY_TYPES = (IMAGE, COMPRESSED_IMAGE, CLOUD)
 _BULKY_GAP_S = 0.005
 
@@ -61,7 +59,6 @@ class Player:
         self._clock: Any = None
         self._waiting: set[Camera] = set()
         self._answered_at = 0.0
-        self._missed_scenes: Counter[Camera] = Counter()
         self.sent: Counter[Camera] = Counter()
         self.answered: Counter[Camera] = Counter()
         for camera in cameras:
@@ -80,17 +77,11 @@ class Player:
         self.spin_until(lambda: False, _SETTLE_S)
 
     def play(
-        self,
-        messages: Iterable[PlaybackMessage],
-        rate: float = 1.0,
-        clock: bool = False,
-        one_by_one: bool = False,
-        scenes: "SceneCounter | None" = None,
+        self, messages: Iterable[PlaybackMessage], rate: float = 1.0, clock: bool = False, one_by_one: bool = False
     ) -> None:
         """At `rate` 0, each camera's next frame waits for its last one's result, so the detector drops none.
 
         With `one_by_one` it waits for the other cameras' too, since objects depend on the order of all frames.
-        With `scenes`, it waits for each frame's objects too, or a late depth image would join two frames' lists.
         With `clock`, the messages' time is published on /clock.
         """
         if clock and self._clock is None:
@@ -114,8 +105,6 @@ class Player:
             self._waiting.add(source)
             self._publishers[source].publish(data)
             self.sent[source] += 1
-            if scenes and not rate:
-                self._await_scene(source, scenes)
         self._await_results(() if rate else self._cameras)
 
     def wait_for_results(self) -> None:
@@ -165,14 +154,6 @@ class Player:
         for camera in self._waiting.intersection(cameras):
             log.warning("No result for a frame of %s in %g s: going on.", camera.topic, _RESULT_TIMEOUT_S)
             self._waiting.discard(camera)
-
-    def _await_scene(self, camera: Camera, scenes: "SceneCounter") -> None:
-        """A camera whose frames keep giving no list is not waited for any more."""
-        before = scenes.count
-        self._await_results([camera])
-        if self._missed_scenes[camera] < _MOST_MISSED_SCENES:
-            has_come = self.spin_until(lambda: scenes.count > before, _SCENE_TIMEOUT_S)
-            self._missed_scenes[camera] = 0 if has_come else self._missed_scenes[camera] + 1
 
     def _run_clock(self, origin: tuple[float, int], rate: float, until_ns: int) -> None:
         began, first_ns = origin
