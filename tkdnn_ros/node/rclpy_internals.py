@@ -325,6 +325,8 @@ def fast_path_problem(node: Node) -> str:
     publisher = advertise(node, String, topic, LATCHED)
     subscription = subscribe(node, String, topic, LATCHED)
     try:
+        if _has_unique_flows():
+            _request_unique_flow(node, subscription, topic)
         waiting = WaitSet(node, 1)
         deadline = time.monotonic() + _CHECK_TIMEOUT_S
         publish_serialized(publisher, sent)
