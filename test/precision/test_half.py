@@ -21,7 +21,7 @@ from tkdnn_ros.models.load import load_model
 from tkdnn_ros.precision.half import sums_of_squares, to_half
 from tkdnn_ros.sources import read_image
 from tkdnn_ros.system.files import photographs_dir
-from tkdnn_ros.tools.verify.matrix import VerifyResult, model_reference, run_checks
+from tkdnn_ros.tools.verify.checks import VerifyResult, model_reference, run_checks
 
 COCO = REPOSITORY / "config" / "models" / "coco.names"
 ATTO = {"family": "deimv2_atto", "labels": COCO}

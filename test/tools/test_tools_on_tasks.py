@@ -19,7 +19,7 @@ from tkdnn_ros.models.load import load_model
 from tkdnn_ros.precision.half import to_half
 from tkdnn_ros.tools.agreement import measure_agreement
 from tkdnn_ros.tools.bench.run import baseline_result
-from tkdnn_ros.tools.verify.matrix import VerifyResult, model_reference, run_batch, run_checks
+from tkdnn_ros.tools.verify.checks import VerifyResult, model_reference, run_batch, run_checks
 
 PICTURES = [scene("yolov8", ("red", n, 0), ("green", 7 - n, 2), ("blue", n + 1, 3))[0] for n in range(6)]
 FRAMES = [Frame.from_array(picture) for picture in PICTURES[:2]]

@@ -16,7 +16,7 @@ from tkdnn_ros.system.terminal import print_json, print_table, progress
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 
 if TYPE_CHECKING:
-    from tkdnn_ros.tools.verify.matrix import VerifyResult
+    from tkdnn_ros.tools.verify.checks import VerifyResult
 
 _MAX_FRAMES = 256
 

@@ -15,14 +15,8 @@ from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.precision.lower import read_calibration, write_calibration
 from tkdnn_ros.sources import read_image
-from tkdnn_ros.tools.verify.matrix import (
-    TOLERANCES,
-    VerifyResult,
-    batches,
-    model_reference,
-    note_int8_speed,
-    run_checks,
-)
+from tkdnn_ros.tools.verify.checks import TOLERANCES, VerifyResult, batches, model_reference, run_checks
+from tkdnn_ros.tools.verify.matrix import note_int8_speed
 
 SENSITIVE_IN_TRAINED = tuple(f"layer{number}/conv" for number in (1, 2, 5, 10, 11, 18, 36))
 each_tolerance = pytest.mark.parametrize("precision", TOLERANCES)
