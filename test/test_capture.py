@@ -17,11 +17,12 @@ from support.cameras import PASSWORD, USER, RtspCamera, needs_gstreamer, needs_r
 from support.cli import assert_refused, tkdnn
 from support.encodings import encode
 from tkdnn_ros import capture
-from tkdnn_ros.capture import CameraSource, GapCounter, SourceError, describe_modes
+from tkdnn_ros.capture import GapCounter, describe_modes
 from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.frame_source import SourceContext, SourceError, SourceRequest
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.options import NodeOptions, parse_options
-from tkdnn_ros.sources import SourceContext
+from tkdnn_ros.sources import claim_source
 
 pytestmark = needs_gstreamer
 
@@ -32,9 +33,8 @@ ORANGE = "videotestsrc pattern=solid-color foreground-color=0xffe08020 num-buffe
 def opened(source, topic="/front/image_raw", now_ns=None, **options):
     lost = []
     options = parse_options(NodeOptions, {"source": source, **options})
-    camera = CameraSource(Camera(topic, "front"), options, lost.append, now_ns)
+    camera = claim_source(SourceRequest(topic, Camera(topic, "front"), options, lost.append, now_ns))
     camera.lost = lost
-    camera.check()
     return camera
 
 
@@ -291,4 +291,5 @@ def test_detect_takes_a_source_with_the_settings_of_its_camera(toy_model, tmp_pa
     first = lines("--params-file", tmp_path / "robot.yaml")[0]
     assert (first["camera"], first["detections"]) == ("b", [])
     assert_refused(tkdnn("detect", toy_model, source, tmp_path / "clip.avi"), "only input")
+    assert_refused(tkdnn("detect", toy_model, "tape://me:hunter2@deck/a.mp4"), "tape://me:***@deck", "give v4l2://")
     assert_refused(tkdnn("detect", toy_model, f"v4l2://{tmp_path}/video0", "--backend", "cpu"), "no such device")

@@ -18,13 +18,12 @@ from urllib.parse import unquote
 
 import numpy as np
 
-from tkdnn_ros.errors import BadFrameError, TkdnnError
-from tkdnn_ros.frame import BT601, ENCODINGS, Frame, Pixels, YuvMatrix, check_size
-from tkdnn_ros.messages.cameras import Camera, CompressedImage
+from tkdnn_ros.errors import BadFrameError
+from tkdnn_ros.frame import BT601, ENCODINGS, Allocate, Frame, Pixels, YuvMatrix, check_size
+from tkdnn_ros.frame_source import FrameSource, InputFrame, SourceContext, SourceError, SourceRequest
+from tkdnn_ros.messages.cameras import CompressedImage
 from tkdnn_ros.messages.results import Header
-from tkdnn_ros.options import NodeOptions
-from tkdnn_ros.options.kinds import split_login
-from tkdnn_ros.sources import FrameSource, InputFrame, SourceContext
+from tkdnn_ros.options.kinds import SourceUrl, split_login
 from tkdnn_ros.system.gstreamer import (
     INSTALL_GSTREAMER,
     SOURCE,
@@ -101,14 +100,6 @@ _GENERAL_FIXES = {
 }
 
 
-class SourceError(TkdnnError):
-    """A source gives no frames. `cause` is a snake_case name for the diagnostics. The message has no password."""
-
-    def __init__(self, cause: str, message: str) -> None:
-        super().__init__(message)
-        self.cause = cause
-
-
 class Recipe(NamedTuple):
     """The arguments of a `GstPipeline`."""
 
@@ -118,27 +109,21 @@ class Recipe(NamedTuple):
 
 
 class CameraSource(FrameSource):
-    """The camera that `options.source` names. Each call of `frames` connects anew, and may raise `SourceError`.
+    """The camera that the option `source` names. Each call of `frames` connects anew.
 
-    With `now_ns`, the clock of the stamps, even a file is a camera: it plays at its own pace, and a frame that is
-    not taken in time is lost. Without it, a file gives every frame. `on_lost` is told how many were lost.
+    With the request's `now_ns`, even a file is a camera: it plays at its own pace, and a frame that is not taken in
+    time is lost. Without it, a file gives every frame.
     """
 
-    def __init__(
-        self,
-        camera: Camera,
-        options: NodeOptions,
-        on_lost: Callable[[int], None],
-        now_ns: Callable[[], int] | None = None,
-    ) -> None:
-        assert options.source is not None
-        self.cameras = [camera]
-        self.url = options.source
-        self._camera = camera
-        self._options = options
-        self._on_lost = on_lost
-        self._is_paced = now_ns is not None
-        self._now_ns = now_ns or time.time_ns
+    def __init__(self, url: SourceUrl, request: SourceRequest) -> None:
+        self.cameras = [request.camera]
+        self.url = url
+        self._camera = request.camera
+        self._options = request.options
+        self._frame_id = request.frame_id
+        self._on_lost = request.on_lost
+        self._is_paced = request.now_ns is not None
+        self._now_ns = request.now_ns or time.time_ns
         self._expanded = self.url.expanded()
         scheme, _, self._place = self._expanded.partition(":")
         self._scheme = "rtsp" if scheme == "rtsps" else scheme
@@ -146,45 +131,50 @@ class CameraSource(FrameSource):
             self._place = self._place.removeprefix("//")
         self._port: Path | None = None
         """The link that names the port of a V4L2 camera, once that has been seen."""
-        self.frame_id = options.frame_id or f"{camera.name.replace('/', '_')}_optical_frame"
-        self.interrupted = Event()
-        """While it is set, `frames` returns."""
+
+    @classmethod
+    def claim(cls, request: SourceRequest) -> FrameSource | None:
+        """The entry in `SOURCES`."""
+        if request.options.source is None:
+            return None
+        source = cls(request.options.source, request)
+        if source._scheme not in _GENERAL_FIXES:
+            return None
+        source._check()
+        return source
 
     @property
     def has_jpeg(self) -> bool:
         return True
-
-    def check(self) -> None:
-        """Refuses what no later try would fix, such as a missing element. It opens no device."""
-        if self._scheme in ("rtsp", "file") and (self._options.source_size or self._options.source_rate_hz):
-            log.warning("%s cannot be asked for a source_size or a source_rate_hz, so they have no effect.", self.url)
-        with self._explaining():
-            GstPipeline(*(_probe(self._place) if self._scheme == "v4l2" else self._recipe())).close()
 
     def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
         with self._explaining(), closing(GstPipeline(*self._recipe())) as pipeline:
             pipeline.play(self._is_paced)
             reader = SampleReader(context.allocate)
             origin = str(self.url)
-            for index, sample in self._samples(pipeline):
+            for index, sample in self._samples(pipeline, context.interrupted):
                 if pipeline.is_live or self._is_paced:
                     arrived_ns = time.monotonic_ns()
                     stamp_ns = max(0, self._now_ns() - (arrived_ns - sample.captured_ns))
                 else:
                     arrived_ns = stamp_ns = sample.position_ns or 0
-                header = Header.at(stamp_ns, self.frame_id)
+                header = Header.at(stamp_ns, self._frame_id)
                 yield InputFrame(self._camera, header, reader.take(sample, header), arrived_ns / 1e9, origin, index)
 
-    def close(self) -> None:
-        self.interrupted.set()
+    def _check(self) -> None:
+        """Refuses what no later try would fix, such as a missing element. It opens no device."""
+        if self._scheme in ("rtsp", "file") and (self._options.source_size or self._options.source_rate_hz):
+            log.warning("%s cannot be asked for a source_size or a source_rate_hz, so they have no effect.", self.url)
+        with self._explaining():
+            GstPipeline(*(_probe(self._place) if self._scheme == "v4l2" else self._recipe())).close()
 
-    def _samples(self, pipeline: GstPipeline) -> Iterator[tuple[int, Sample]]:
+    def _samples(self, pipeline: GstPipeline, interrupted: Event) -> Iterator[tuple[int, Sample]]:
         """Each sample with its number, which counts the lost ones too. The caller releases them."""
         gaps = GapCounter()
         index = -1
         timeout_s = FIRST_FRAME_TIMEOUT_S
         heard_at = time.monotonic()
-        while not self.interrupted.is_set():
+        while not interrupted.is_set():
             if sample := pipeline.pull(_POLL_S):
                 samples = [sample, *pipeline.pull_waiting()] if pipeline.is_live or self._is_paced else [sample]
                 missing = sum(map(gaps.before, samples)) if pipeline.is_live else 0  # a file's rate may vary
@@ -246,8 +236,7 @@ class CameraSource(FrameSource):
         if not has_element("nvarguscamerasrc"):
             fix = "It needs a Jetson, with: sudo apt install nvidia-l4t-gstreamer. Elsewhere, use v4l2://."
             raise self._error("no_element", "GStreamer has no nvarguscamerasrc", fix)
-        rate = Fraction(self._options.source_rate_hz or 30).limit_denominator(1001)
-        mode = f"{_RAW}(memory:NVMM),format=NV12{self._size()},framerate={rate.numerator}/{rate.denominator}"
+        mode = f"{_RAW}(memory:NVMM),format=NV12{self._size()}{_exact_rate(self._options.source_rate_hz or 30)}"
         return f"nvarguscamerasrc sensor-id={self._place} ! {mode} ! nvvidconv ! {_RAW},format=NV12"
 
     def _find_device(self) -> str:
@@ -289,8 +278,7 @@ class CameraSource(FrameSource):
         if not rate_hz:
             return ""
         if self._scheme == "gst":
-            rate = Fraction(rate_hz).limit_denominator(1001)
-            return f",framerate={rate.numerator}/{rate.denominator}"
+            return _exact_rate(rate_hz)
         return f",framerate=[{round(rate_hz * 990)}/1000,{round(rate_hz * 1010)}/1000]"
 
     def _error(self, cause: str, what: str, fix: str = "") -> SourceError:
@@ -314,6 +302,11 @@ class CameraSource(FrameSource):
             said = ": ".join(part.strip(" .\n") for part in (str(error), error.detail) if part)
             said = " ".join(self.url.scrubbed(said).split())
             raise self._error(cause, said, fix) from None  # GStreamer's own words must reach no traceback
+
+
+def _exact_rate(rate_hz: float) -> str:
+    rate = Fraction(rate_hz).limit_denominator(1001)
+    return f",framerate={rate.numerator}/{rate.denominator}"
 
 
 def _stall_timeout_s(caps: str) -> float:
@@ -367,7 +360,7 @@ def describe_modes(caps: str) -> str:
 class SampleReader:
     """Takes each sample's image out of GStreamer in one copy, into pinned memory where `allocate` has some."""
 
-    def __init__(self, allocate: Callable[[int], Pixels | None] | None) -> None:
+    def __init__(self, allocate: Allocate | None) -> None:
         self._allocate = allocate
         self._caps = ""
         self._read: Callable[[Sample], Frame] | None = None

@@ -1,25 +1,28 @@
-"""Where frames come from: the `FrameSource` protocol, and the sources for images, videos and bags.
-
-A new kind of source is an entry in `SOURCES`.
-"""
+"""The sources for images, videos and bags, and `SOURCES`, which finds the source for a file or a camera."""
 
 import logging
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, Protocol
 
 from tkdnn_ros.bags.cameras import find_cameras, image_types
 from tkdnn_ros.bags.frames import BagFrames, read_ahead
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
-from tkdnn_ros.bags.storage import METADATA, Message, is_storage, storage_files
+from tkdnn_ros.bags.storage import METADATA, is_storage, storage_files
+from tkdnn_ros.capture import CameraSource
 from tkdnn_ros.errors import BadFrameError, TkdnnError
-from tkdnn_ros.frame import Frame, Pinner, Pixels
-from tkdnn_ros.images.compressed import JpegDecode, decode_file, decode_jpeg_frame
-from tkdnn_ros.messages.cameras import Camera, ImageMessage, frame_of
+from tkdnn_ros.frame import Frame
+from tkdnn_ros.frame_source import FrameSource as FrameSource
+from tkdnn_ros.frame_source import InputFrame as InputFrame
+from tkdnn_ros.frame_source import SourceContext as SourceContext
+from tkdnn_ros.frame_source import SourceRequest
+from tkdnn_ros.images.compressed import decode_file
+from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import COMPRESSED_IMAGE
+from tkdnn_ros.options import NodeOptions
+from tkdnn_ros.options.kinds import FORMS
 from tkdnn_ros.system.files import is_list, read_list
 
 log = logging.getLogger(__name__)
@@ -75,92 +78,12 @@ class SourceFrame:
     header: Header | None = None
     time: float = 0.0
 
-
-@dataclass(slots=True, eq=False)
-class InputFrame:
-    """What a source gives the pipeline: one image, with its camera and its header."""
-
-    camera: Camera
-    header: Header
-    image: Frame | ImageMessage | BadFrameError | None
-    """Pixels, a message that is not decoded yet, or why it cannot be read. None once nothing needs it any more."""
-    time: float = 0.0
-    """When it came, in seconds: by `time.monotonic` if it is live, and else by its recording."""
-    origin: str = ""
-    """The file; for a bag, `BAG:TOPIC`."""
-    index: int = 0
-    """Its number in its video or on its topic."""
-    dropped: int = 0
-    """How many of its camera's recorded frames before it were bad."""
-    is_still: bool = False
-    message: Message | None = None
-    """From a bag: what was recorded."""
-    follows_gap: bool = False
-    """From a topic: whether the message before it may have been missed, which matters to video."""
-
-    @property
-    def seconds(self) -> float:
-        """Its stamp, or its `time` if the camera leaves the stamp zero."""
-        return self.header.stamp_ns / 1e9 or self.time
-
-    def decoded(self, decode_jpeg: JpegDecode = decode_jpeg_frame) -> Frame:
-        """The pixels, which whichever thread asks first decodes. Raises `BadFrameError`."""
-        if isinstance(self.image, Frame):
-            return self.image
-        if isinstance(self.image, BadFrameError):
-            raise BadFrameError(str(self.image))
-        assert self.image is not None
-        self.image = frame_of(self.image, self.camera.topic, decode_jpeg)
-        return self.image
-
-    def for_user(self) -> SourceFrame:
-        """It as `read_frames` gives it."""
-        if self.message is None:
-            return SourceFrame(self.origin, self.index, self.decoded(), self.is_still, time=self.time)
-        return SourceFrame(self.origin, self.index, self.decoded(), False, self.camera.name, self.header, self.time)
-
-
-class SourceContext(NamedTuple):
-    """What a runner offers a source, so that its frames reach the GPU with few copies."""
-
-    jpeg_decoder: Callable[[Camera], JpegDecode] = lambda _: decode_jpeg_frame
-    """For a source that decodes ahead. Others give their JPEG as a `CompressedImage`."""
-    pinner: Pinner | None = None
-    """Pins memory of the source's own, in which its frames may then stay."""
-    allocate: Callable[[int], Pixels | None] | None = None
-    """Gives so many bytes of pinned memory, or None if there is none to spare."""
-
-
-class FrameSource(Protocol):
-    """The frames of some cameras: topics, a bag, files, or anything else. Derive from it to get the defaults."""
-
-    cameras: list[Camera]
-    """Those that it reads. The offline runner takes the disabled ones out, before `start`."""
-
-    @property
-    def has_jpeg(self) -> bool:
-        """Whether it may need the context's `jpeg_decoder`."""
-        return False
-
-    @property
-    def damage(self) -> list[str]:
-        """Once `frames` has ended: what was lost because a recording is damaged or cut off."""
-        return []
-
-    def start(self, held: int, leave_jpeg: bool) -> None:
-        """Lets a recording be read ahead while the engine loads.
-
-        The runner will hold `held` frames in pinned memory at a time. With `leave_jpeg`, it brings a JPEG decoder.
-        """
-        return
-
-    def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
-        """Each frame, once. A live source waits for the next, on a thread of its own, until `close`."""
-        ...
-
-    def close(self) -> None:
-        """Frees what it holds. For a live source, another thread calls it to end `frames`."""
-        return
+    @classmethod
+    def of(cls, frame: InputFrame) -> "SourceFrame":
+        """A frame of the pipeline's, decoded."""
+        if frame.message is None:
+            return cls(frame.origin, frame.index, frame.decoded(), frame.is_still, time=frame.time)
+        return cls(frame.origin, frame.index, frame.decoded(), False, frame.camera.name, frame.header, frame.time)
 
 
 class ImageSource(FrameSource):
@@ -190,11 +113,11 @@ class VideoSource(FrameSource):
         return self._damage
 
     @classmethod
-    def claim(cls, name: str, camera: Camera) -> FrameSource | None:
+    def claim(cls, request: SourceRequest) -> FrameSource | None:
         """The entry in `SOURCES`."""
-        path = Path(name)
+        path = Path(request.name)
         is_video = path.suffix.lower() in VIDEO_SUFFIXES and not path.is_dir()
-        return cls(path, camera) if is_video else None
+        return cls(path, request.camera) if is_video else None
 
     def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
         from tkdnn_ros.images.video import read_video
@@ -249,26 +172,31 @@ class BagSource(FrameSource):
             self.reader.close()
 
 
-SOURCES: list[Callable[[str, Camera], FrameSource | None]] = [VideoSource.claim]
-"""Each gets an input of `detect` or an entry of the node's `cameras`, and gives a source if it is of its kind.
+SOURCES: list[Callable[[SourceRequest], FrameSource | None]] = [CameraSource.claim, VideoSource.claim]
+"""Each is asked about every input of `detect` and every camera of the node, and gives a source if that is its kind.
 
 What none claims is an image or a bag, or in the node a topic.
 """
 
 
-def claim_source(name: str, camera: Camera) -> FrameSource | None:
-    """The source of the first entry in `SOURCES` that claims this name, for this camera."""
+def claim_source(request: SourceRequest) -> FrameSource | None:
+    """The source of the first entry in `SOURCES` that claims the request. It refuses a `source` that none knows."""
     for claim in SOURCES:
-        if source := claim(name, camera):
+        if source := claim(request):
             return source
+    if request.options.source:
+        raise TkdnnError(f"source cannot be {request.options.source}: give {FORMS}.")
     return None
 
 
-def open_sources(files: Sequence[Path], cameras: Sequence[str] = ()) -> Generator[FrameSource, None, None]:
+def open_sources(
+    files: Sequence[Path], cameras: Sequence[str] = (), options: NodeOptions | None = None
+) -> Generator[FrameSource, None, None]:
     """The sources of these `input_files`. Each is open until the next is asked for."""
+    options = replace(options or NodeOptions(), source=None)  # the files stand in for a robot's own camera
     images: list[Path] = []
     for path in files:
-        claimed = claim_source(str(path), _FILE_CAMERA)
+        claimed = claim_source(SourceRequest(str(path), _FILE_CAMERA, options))
         if claimed is None and not (path.is_dir() or is_storage(path)):
             images.append(path)
             continue
@@ -304,7 +232,7 @@ def read_frames(inputs: Iterable[str | Path], cameras: Sequence[str] = ()) -> It
             print(item.source, len(found))
     """
     sources = open_sources(input_files(inputs), cameras)
-    return (frame.for_user() for source in sources for frame in source.frames(SourceContext()))
+    return (SourceFrame.of(frame) for source in sources for frame in source.frames(SourceContext()))
 
 
 def input_files(inputs: Iterable[str | Path]) -> list[Path]:

@@ -12,7 +12,7 @@ from support.data import REPOSITORY
 from support.ros import NodeProcess, Probe, wait_for
 from tkdnn_ros.pipeline.batch import Stage
 from tkdnn_ros.pipeline.stages import STAGES
-from tkdnn_ros.tools.detect import detect, to_json
+from tkdnn_ros.tools.detect import detect, detect_camera, to_json
 
 PICTURE = toy.picture(("red", 0, 0), ("green", 3, 3), ("blue", 7, 7))
 
@@ -56,17 +56,21 @@ def test_a_late_stage_cannot_change_the_boxes_that_went_out_before_it(toy_model,
 
 
 def test_a_new_source_in_detect(toy_model, drive, tmp_path):
-    with closing(detect([tmp_path / "test.pattern"], {"model": toy_model, "backend": "cpu"})) as frames:
+    with closing(detect([tmp_path / "red.pattern"], {"model": toy_model, "backend": "cpu"})) as frames:
         assert [to_json(next(frames))["names"] for _ in range(2)] == ["red", "red"]
+    with closing(detect_camera("pattern://blue", {"model": toy_model, "backend": "cpu", "frame_id": "eye"})) as frames:
+        first = next(frames)
+        assert (to_json(first)["names"], first.result.frame.header.frame_id) == ("blue", "eye")
 
 
 @pytest.mark.ros
 def test_in_the_node(toy_model):
+    from sensor_msgs.msg import Image
     from std_msgs.msg import String
 
     entry = {"entry": ("-m", "support.extra_output"), "environment": {"PYTHONPATH": f"{REPOSITORY}:{REPOSITORY}/test"}}
-    cameras = f"{bags.FRONT},/rear/pattern"
-    with Probe() as probe, NodeProcess(model=toy_model, backend="cpu", cameras=cameras, **entry) as node:
+    cameras = {"cameras": f"{bags.FRONT},/rear/image_raw", "camera.rear.source": "pattern://red"}
+    with Probe() as probe, NodeProcess(model=toy_model, backend="cpu", **cameras, **entry) as node:
         names = probe.listen(String, "/detector/front/names")
         of_pattern = probe.listen(String, "/detector/rear/names")
         front = probe.camera(bags.FRONT, "/detector/front")
@@ -74,6 +78,8 @@ def test_in_the_node(toy_model):
         with front.streaming(PICTURE):
             wait_for(lambda: "blue red" in [each.data for each in names])
         assert wait_for(lambda: of_pattern)[0].data == "red"
+        images = probe.listen(Image, "/rear/image_raw")
+        assert wait_for(lambda: images)[0].header.frame_id == "rear_optical_frame"
         probe.diagnostic("/detector: camera rear", lambda status: int(status["processed"]) > 0)
         assert probe.transition("deactivate") and probe.transition("activate")
         before = len(of_pattern)

@@ -1,37 +1,38 @@
 """Adds a source, a stage and a topic, as CONTRIBUTING shows. Run as a module, it starts the node with them."""
 
+import re
 import sys
 import time
-from threading import Event
 
 from support import toy
 from tkdnn_ros import Frame
+from tkdnn_ros.frame_source import FrameSource, InputFrame
 from tkdnn_ros.messages.cdr import PREAMBLE, encode_string
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.pipeline.batch import Stage
 from tkdnn_ros.pipeline.outputs import OUTPUTS, Output
 from tkdnn_ros.pipeline.stages import STAGES, boxes_go_out
-from tkdnn_ros.sources import SOURCES, FrameSource, InputFrame
+from tkdnn_ros.sources import SOURCES
 
 
 class PatternSource(FrameSource):
-    """A camera that shows a red square, 20 times a second."""
+    """`source:=pattern://red` is a camera that shows a red square, `source_rate_hz` times a second."""
 
-    def __init__(self, camera):
-        self.cameras = [camera]
-        self._closed = Event()
+    def __init__(self, request, colour):
+        self.cameras = [request.camera]
+        self._request = request
+        self._image = Frame.from_array(toy.picture((colour, 1, 2)))
 
     def frames(self, context):
-        image = Frame.from_array(toy.picture(("red", 1, 2)))
-        while not self._closed.wait(0.05):
-            yield InputFrame(self.cameras[0], Header.at(time.time_ns()), image, time.monotonic())
-
-    def close(self):
-        self._closed.set()
+        while not context.interrupted.wait(1 / (self._request.options.source_rate_hz or 20)):
+            header = Header.at(time.time_ns(), self._request.frame_id)
+            yield InputFrame(self.cameras[0], header, self._image, time.monotonic())
 
 
-def claim_pattern(name, camera):
-    return PatternSource(camera) if name.endswith("pattern") else None
+def claim_pattern(request):
+    """It also takes a file such as `red.pattern`."""
+    found = re.search(r"(?<=^pattern://)\w+|\w+(?=\.pattern$)", str(request.options.source or request.name))
+    return PatternSource(request, found[0]) if found else None
 
 
 class WithoutGreen(Stage):

@@ -43,7 +43,7 @@ def run_detect(args: argparse.Namespace) -> int:
     example: tkdnn detect yolox_s street.jpg drive.mp4 --draw boxes/
     example: tkdnn detect yolox_s v4l2:///dev/video0 --source-size 1280x720
     """
-    from tkdnn_ros.sources import input_files
+    from tkdnn_ros.sources import SourceFrame, input_files
     from tkdnn_ros.system.processes import reuse_freed_pages
     from tkdnn_ros.tools.detect import Gallery, detect, detect_camera, headline, remarks, to_json
 
@@ -70,7 +70,7 @@ def run_detect(args: argparse.Namespace) -> int:
             if is_camera:
                 sys.stdout.flush()
             if gallery:
-                drawn = frame.for_user()
+                drawn = SourceFrame.of(frame)
                 gallery.save(replace(drawn, camera=frame.camera.name) if is_camera else drawn, detections)
     return 0
 

@@ -338,13 +338,13 @@ def encode_keypoints(header: Header, keypoints: NDArray[np.float32]) -> bytes:
     return encode_cloud(header, KEYPOINT, np.insert(keypoints, 2, 0, axis=2).astype("<f4"))
 
 
-def encode_jpeg_image(header: Header, data: bytes) -> bytes:
-    """A `sensor_msgs/CompressedImage` with the JPEG of a BGR image, as image_transport would send it."""
+def encode_jpeg_image(header: Header, data: bytes | memoryview, format: str = "bgr8; jpeg compressed bgr8") -> bytes:
+    """A `sensor_msgs/CompressedImage`. The default `format` is image_transport's for the JPEG of a BGR image."""
     writer = CdrWriter()
     writer.raw(header.encode(), 4)
-    writer.string("bgr8; jpeg compressed bgr8")
+    writer.string(format)
     writer.pack("I", len(data))
-    return writer.finish() + data
+    return b"".join((writer.finish(), data))
 
 
 def encode_overlay(header: Header, detections: Detections) -> bytes:

@@ -17,6 +17,7 @@ from rclpy.publisher import Publisher
 
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import GpuError, TkdnnError
+from tkdnn_ros.frame_source import FrameSource, SourceRequest
 from tkdnn_ros.messages.cameras import Camera, GeometryTopic
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.models.load import load_model
@@ -44,7 +45,7 @@ from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import PipelineConfig, Settings
 from tkdnn_ros.pipeline.stats import CameraStats
 from tkdnn_ros.pipeline.warm_up import WarmUp
-from tkdnn_ros.sources import FrameSource, claim_source
+from tkdnn_ros.sources import claim_source
 from tkdnn_ros.system.processes import named_threads, outside_the_heap
 
 if TYPE_CHECKING:
@@ -238,31 +239,27 @@ class Configuration:
         if self.publishers:
             self.publishers.close()
         for opened in self._opened.values():
-            opened.withdraw()
+            opened.release()
         if self.pipeline:
             self.pipeline.detector.close()
 
     def _add_camera(self, given: Camera, options: NodeOptions) -> NodeCamera:
         camera = Camera(resolve_topic(self._node, given.topic, "cameras"), given.name)
         stats = CameraStats(time.monotonic())
-        if options.source:
-            opened = OpenedCamera(self._node, given.topic, camera, options, stats, self._is_fast)
+        clock = self._node.get_clock()
+        on_lost = partial(stats.count, "lost")
+        request = SourceRequest(camera.topic, camera, options, on_lost, lambda: clock.now().nanoseconds)
+        if source := claim_source(request):
+            opened = OpenedCamera(self._node, given.topic, source, request, stats, self._is_fast)
             return NodeCamera(camera, stats, None, opened)
         if options.camera_info_url:
             log.warning(
                 "Camera %s has no source, so camera_info_url has no effect. Give it to the driver.", camera.name
             )
-        if claim_source(camera.topic, camera):
-            return NodeCamera(camera, stats, None)
         return NodeCamera(camera, stats, CameraSubscription(self._node, given.topic, camera, options.qos, stats))
 
     def _open_sources(self) -> list[FrameSource]:
-        claimed = (
-            each.opened.open() if each.opened else claim_source(each.camera.topic, each.camera)
-            for each in self.cameras
-            if not each.subscription
-        )
-        sources = [source for source in claimed if source]
+        sources = [opened.open() for opened in self._opened.values()]
         subscriptions = [each.subscription for each in self.cameras if each.subscription]
         groups = share_out(subscriptions, is_raw=lambda each: not each.camera.compressed)
         return sources + [TopicSource(self._node, group, self._is_fast) for group in groups if group]

@@ -49,7 +49,7 @@ class NodeCamera:
     subscription: CameraSubscription | None
     """None if its source is no topic."""
     opened: OpenedCamera | None = None
-    """With `source`."""
+    """Else this, such as with `source`."""
     is_enabled: bool = True
 
     @property
@@ -317,7 +317,7 @@ def _camera_values(camera: NodeCamera, report: StatsReport) -> dict[str, str]:
     can_count_losses = camera.opened is not None
     of_source = {}
     if camera.opened:
-        of_source = {"source": str(camera.opened.source.url), "reconnects": str(totals["reconnects"])}
+        of_source = {"source": camera.opened.origin, "reconnects": str(totals["reconnects"])}
     if subscription := camera.subscription:
         qos = "reliable" if subscription.reliable else "best_effort"
         can_count_losses = subscription.can_count_losses

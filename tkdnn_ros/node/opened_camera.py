@@ -11,20 +11,18 @@ import yaml
 from rclpy.node import Node
 from rclpy.publisher import Publisher
 
-from tkdnn_ros.capture import CameraSource, SourceError
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import ENCODINGS, Frame
-from tkdnn_ros.messages.cameras import Camera, CompressedImage, GeometryTopic
+from tkdnn_ros.frame_source import FrameSource, InputFrame, SourceContext, SourceError, SourceRequest
+from tkdnn_ros.messages.cameras import CompressedImage, GeometryTopic
 from tkdnn_ros.messages.cdr import CdrWriter
 from tkdnn_ros.messages.geometry import MAX_COEFFICIENTS, encode_camera_info
-from tkdnn_ros.messages.results import Header, encode_image
+from tkdnn_ros.messages.results import Header, encode_image, encode_jpeg_image
 from tkdnn_ros.messages.topics import CAMERA_INFO
 from tkdnn_ros.node.rclpy_internals import advertise, message_class, publish_serialized
-from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
 from tkdnn_ros.pipeline.settings import PipelineConfig
 from tkdnn_ros.pipeline.stats import CameraStats
-from tkdnn_ros.sources import FrameSource, InputFrame, SourceContext
 from tkdnn_ros.system.files import resolve_path
 from tkdnn_ros.system.yaml_files import read_yaml
 
@@ -34,27 +32,25 @@ _RETRY_LOGIN_S = 30.0  # many cameras lock an account after a few wrong password
 
 
 class OpenedCamera(FrameSource):
-    """One camera with a `source`, from configure to cleanup. `open` it for each activation.
+    """A camera whose source is no topic, from configure to cleanup. `open` it for each activation.
 
     `topic` is its entry in `cameras`, before remapping. With `is_fast`, its images are published through rcl.
     """
 
     def __init__(
-        self, node: Node, topic: str, camera: Camera, options: NodeOptions, stats: CameraStats, is_fast: bool
+        self, node: Node, topic: str, source: FrameSource, request: SourceRequest, stats: CameraStats, is_fast: bool
     ) -> None:
-        clock = node.get_clock()
-        self.cameras = [camera]
-        self.source = CameraSource(
-            camera, options, lambda count: stats.count("lost", count), lambda: clock.now().nanoseconds
-        )
-        self.source.check()
-        url = options.camera_info_url
-        self.calibration = read_calibration(url, self.source.frame_id) if url else None
+        self.cameras = [request.camera]
+        self.origin = str(request.options.source or request.name)
+        """What it reads, with no password."""
+        url = request.options.camera_info_url
+        self.calibration = read_calibration(url, request.frame_id) if url else None
         self.fault: SourceError | None = None
         """Why it gives no frames, until it gives one again."""
         self._node = node
         self._topic = topic
-        self._camera = camera
+        self._source = source
+        self._camera = request.camera
         self._stats = stats
         self._is_fast = is_fast
         self._images: Publisher | None = None
@@ -69,8 +65,9 @@ class OpenedCamera(FrameSource):
         if self.calibration:
             self._infos = advertise(self._node, message_class(CAMERA_INFO), info_topic, _DEPTH)
 
-    def withdraw(self) -> None:
-        """Withdraws its topics."""
+    def release(self) -> None:
+        """Withdraws its topics, and closes its source."""
+        self._source.close()
         for publisher in filter(None, (self._images, self._infos)):
             self._node.destroy_publisher(publisher)
 
@@ -79,7 +76,7 @@ class OpenedCamera(FrameSource):
         if is_enabled != self._is_enabled:
             self._stats.heard_at = time.monotonic()
             self._is_enabled = is_enabled
-            self._interrupt()
+            self._changed.set()
 
     def open(self) -> FrameSource:
         """Lets `frames` run until `close`."""
@@ -88,13 +85,12 @@ class OpenedCamera(FrameSource):
 
     def close(self) -> None:
         self._is_open = False
-        self._interrupt()
+        self._changed.set()
 
     def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
+        context = context._replace(interrupted=self._changed)
         while True:
-            # Cleared before the flags are read, so that no change goes unseen.
-            self._changed.clear()
-            self.source.interrupted.clear()
+            self._changed.clear()  # before the flags are read, so that no change goes unseen
             if not (self._is_open and self._is_enabled):
                 self.fault = None
                 if not self._is_open:
@@ -109,13 +105,9 @@ class OpenedCamera(FrameSource):
                 retry_at = time.monotonic() + (_RETRY_LOGIN_S if error.cause == "unauthorized" else _RETRY_S)
             self._changed.wait(retry_at - time.monotonic())
 
-    def _interrupt(self) -> None:
-        self.source.interrupted.set()
-        self._changed.set()
-
     def _stream(self, context: SourceContext) -> Generator[InputFrame, None, None]:
         """The frames of one connection. Each is published once the runner has it, so that its boxes do not wait."""
-        with closing(self.source.frames(context)) as frames:
+        with closing(self._source.frames(context)) as frames:
             for frame in frames:
                 if self.fault:
                     self.fault = None
@@ -139,7 +131,7 @@ class OpenedCamera(FrameSource):
         if isinstance(image, Frame):
             message = _encode_frame(header, image)
         elif isinstance(image, CompressedImage) and self._camera.compressed:
-            message = _encode_jpeg(image)
+            message = encode_jpeg_image(header, image.data, image.format)
         else:
             return
         if self._is_fast:
@@ -163,14 +155,6 @@ def calibration_messages(cameras: Iterable[OpenedCamera], config: PipelineConfig
             )
         messages[topic] = encode_camera_info(Header.at(0, each.calibration.frame_id), each.calibration)
     return messages
-
-
-def _encode_jpeg(image: CompressedImage) -> bytes:
-    writer = CdrWriter()
-    writer.raw(image.header.encode(), 4)
-    writer.string(image.format)
-    writer.pack("I", len(image.data))
-    return b"".join((writer.finish(), image.data))
 
 
 def _encode_frame(header: Header, frame: Frame) -> bytes:

@@ -14,7 +14,7 @@ from tkdnn_ros.errors import TkdnnError
 FORMS = "v4l2:///dev/video0, csi://0, rtsp://HOST/PATH, file:///PATH, or gst: and a pipeline"
 
 _HIDDEN = "***"
-_FORM = re.compile(r"(v4l2|rtsps?|file)://.+|csi://\d+|gst:.+", re.DOTALL)
+_FORM = re.compile(r"csi://\d+|gst:.+|(?!csi:)\w+://.+", re.DOTALL)  # `SOURCES` says which schemes there are
 _DEVICE = re.compile(r"/dev/(video|v4l/)")
 _VARIABLE = re.compile(r"\$\{(\w+)\}")
 # People leave a password's @, / or space as it is, so it ends only at the last @ of a word.

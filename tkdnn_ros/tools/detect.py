@@ -11,15 +11,15 @@ from typing import Any
 import cv2
 import numpy as np
 
-from tkdnn_ros.capture import CameraSource
 from tkdnn_ros.detections import Detections, class_shares, depth_span
 from tkdnn_ros.drawing import SEEN, draw
 from tkdnn_ros.errors import TkdnnError
+from tkdnn_ros.frame_source import SourceRequest
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.topics import DEFAULT_NODE
 from tkdnn_ros.options import PARAMETERS
 from tkdnn_ros.pipeline.offline import FrameOutputs, OfflineRunner
-from tkdnn_ros.sources import SourceFrame, open_sources
+from tkdnn_ros.sources import SourceFrame, claim_source, open_sources
 from tkdnn_ros.system.files import replacing
 
 log = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def detect(
     """The outputs for each frame of these `input_files`, with the parameters of the node of this name."""
     runner = OfflineRunner(parameters, node, scene_for_each=True)
     damage: list[str] = []
-    with closing(runner), closing(open_sources(files, cameras)) as sources:
+    with closing(runner), closing(open_sources(files, cameras, runner.settings.node_options)) as sources:
         for source in sources:
             with runner.running(source) as run:
                 yield from (each for each in run.frames if not each.result.rejection)
@@ -59,10 +59,11 @@ def detect_camera(
         same = (each for each in settings.listed_cameras if settings.node_options_of(each).source == url)
         camera = next(same, Camera("", "camera"))
         gaps: list[int] = []
-        opened = CameraSource(camera, replace(settings.node_options_of(camera), source=url), gaps.append)
-        opened.check()
+        options = replace(settings.node_options_of(camera), source=url)
+        opened = claim_source(SourceRequest(camera.topic, camera, options, gaps.append))
+        assert opened is not None
         try:
-            with runner.running(opened) as run:
+            with closing(opened), runner.running(opened) as run:
                 yield from (each for each in run.frames if not each.result.rejection)
         finally:
             if gaps:
