@@ -15,6 +15,7 @@ from support import toy
 from support.processes import wait_for
 from support.video import video_entries
 from tkdnn_ros import Detector, Frame
+from tkdnn_ros.frame_source import FrameSource, InputFrame
 from tkdnn_ros.images.bitstream import PacketKind
 from tkdnn_ros.messages.cameras import Camera, CompressedImage
 from tkdnn_ros.messages.results import Header
@@ -24,7 +25,6 @@ from tkdnn_ros.pipeline.outputs import When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.pipeline.stats import CameraStats
-from tkdnn_ros.sources import FrameSource, InputFrame
 
 CAMERAS = ["left", "right"]
 CAMERA = Camera("/front/image_raw", "front")

@@ -8,6 +8,7 @@ import pytest
 from support.drive import entries
 from tkdnn_ros import Detector
 from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.messages.cameras import read_image_message
 from tkdnn_ros.messages.results import Header, encode_objects, encode_obstacles
 from tkdnn_ros.perception import fusion
@@ -17,7 +18,6 @@ from tkdnn_ros.pipeline.geometry import History, Stamped
 from tkdnn_ros.pipeline.locator import Synchroniser
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.sources import InputFrame
 from tkdnn_ros.system.yaml_files import read_parameters
 
 

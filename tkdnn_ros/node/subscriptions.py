@@ -21,6 +21,7 @@ from rclpy.qos import DurabilityPolicy, QoSProfile, ReliabilityPolicy
 from rclpy.subscription import Subscription
 
 from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.frame_source import FrameSource, InputFrame, SourceContext
 from tkdnn_ros.messages.cameras import TF_STATIC, Camera, GeometryTopic, read_image_message
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import CAMERA_TYPES, COMPRESSED_VIDEO, FFMPEG_PACKET, IMAGE, TRANSFORMS
@@ -29,7 +30,6 @@ from tkdnn_ros.node.rclpy_internals import RclAllocator, Taken, WaitSet, message
 from tkdnn_ros.pipeline.outputs import When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.stats import CameraStats
-from tkdnn_ros.sources import FrameSource, InputFrame, SourceContext
 
 if TYPE_CHECKING:
     from tkdnn_ros.pipeline.geometry import Geometry

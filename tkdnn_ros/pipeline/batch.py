@@ -10,11 +10,11 @@ from tkdnn_ros.backends.interface import Upload
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError, GeometryError
+from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.perception.appearance import EmbeddingRequest
 from tkdnn_ros.perception.objects import LocatedBoxes, Scene
 from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.settings import CameraConfig, PipelineConfig
-from tkdnn_ros.sources import InputFrame
 
 if TYPE_CHECKING:  # a plain detector need not wait for Numba
     from tkdnn_ros.pipeline.geometry import Geometry

@@ -9,9 +9,9 @@ from threading import Condition, Event
 from typing import Generic, TypeVar
 
 from tkdnn_ros.errors import CancelledError
+from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.pipeline.batch import FrameResult
 from tkdnn_ros.pipeline.pipeline import PendingResults
-from tkdnn_ros.sources import InputFrame
 
 T = TypeVar("T")
 

@@ -15,6 +15,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Pixels
+from tkdnn_ros.frame_source import FrameSource, InputFrame, SourceContext
 from tkdnn_ros.images.bitstream import LOST, PacketKind, packet_kind, video_codec
 from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S, CompressedImage
 from tkdnn_ros.options import NodeOptions
@@ -23,7 +24,6 @@ from tkdnn_ros.pipeline.batching import Batcher, Dispatcher, RateCap, SharedRate
 from tkdnn_ros.pipeline.outputs import OutputTopic, When
 from tkdnn_ros.pipeline.pipeline import PendingResults, Pipeline
 from tkdnn_ros.pipeline.stats import CameraStats
-from tkdnn_ros.sources import FrameSource, InputFrame, SourceContext
 from tkdnn_ros.system.processes import named_threads
 from tkdnn_ros.system.terminal import Throttle
 

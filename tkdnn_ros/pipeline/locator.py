@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError, GeometryError
+from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.options import PipelineOptions
@@ -26,7 +27,6 @@ from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage
 from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.geometry import Geometry
 from tkdnn_ros.pipeline.settings import CameraConfig
-from tkdnn_ros.sources import InputFrame
 from tkdnn_ros.system.processes import named_threads
 
 _MAX_WAITING = 16

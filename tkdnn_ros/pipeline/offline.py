@@ -14,6 +14,7 @@ from tkdnn_ros.bags.reader import Bag, Window
 from tkdnn_ros.bags.storage import Message
 from tkdnn_ros.detector import Detector, overlapped
 from tkdnn_ros.errors import BadFrameError, TkdnnError
+from tkdnn_ros.frame_source import FrameSource, SourceContext
 from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S, TF_STATIC, GeometryTopic
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import CAMERA_INFO, DEFAULT_NODE, TRANSFORMS
@@ -25,7 +26,7 @@ from tkdnn_ros.pipeline.batch import Batch, FrameResult, Ids
 from tkdnn_ros.pipeline.outputs import ModelState, OutputTopic, When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.sources import BagSource, FrameSource, ImageSource, SourceContext
+from tkdnn_ros.sources import BagSource, ImageSource
 
 if TYPE_CHECKING:
     from tkdnn_ros.pipeline.geometry import Geometry

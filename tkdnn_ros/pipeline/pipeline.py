@@ -11,6 +11,7 @@ from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.images.compressed import JpegDecode
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Ids, Stage, StageContext
@@ -19,7 +20,6 @@ from tkdnn_ros.pipeline.outputs import OutputTopic, When, gives_metres, topics_o
 from tkdnn_ros.pipeline.settings import PipelineConfig
 from tkdnn_ros.pipeline.stages import STAGES, StageFactory, boxes_go_out
 from tkdnn_ros.pipeline.warm_up import WarmUp
-from tkdnn_ros.sources import InputFrame
 
 if TYPE_CHECKING:
     from tkdnn_ros.pipeline.geometry import Geometry
