@@ -38,7 +38,7 @@ def test_only_the_sensitive_layer_stays_in_float_and_the_file_works(images, tmp_
     assert report["loss_before"] == 1 and report["loss"] < 0.001
     assert (report["calibration_frames"], report["held_aside_frames"]) == (8, 4)
     # For each pixel: 12, 12 and 9 products in the three layers, and 24 in the head.
-    assert report["int8_share"] == pytest.approx((12 + 9) / (12 + 12 + 9 + 24), abs=1e-4)
+    assert report["int8_share"] == pytest.approx((12 + 9 + 24) / (12 + 12 + 9 + 24), abs=1e-4)
     found = tkdnn("detect", cfg, images / "000.png", "--precision=int8", "--calibration", output, "--backend=cpu")
     assert "3 found" in found.stdout
 
@@ -47,7 +47,7 @@ def test_only_the_sensitive_layer_stays_in_float_and_the_file_works(images, tmp_
 def test_max_loss_1_keeps_nothing_in_float(images, tmp_path):
     cfg = deep_toy.write_model(tmp_path, loudness=1000)
     result = tkdnn("calibrate", cfg, images, "-o", tmp_path / "scales.json", "--max-loss=1")
-    assert result.returncode == 0 and "0 of 3 other layers" in result.stdout and "57.9%" in result.stdout
+    assert result.returncode == 0 and "0 of the 4 layers" in result.stdout and "100.0%" in result.stdout
 
 
 def test_a_bag_serves_and_every_thins_it(tmp_path):

@@ -69,7 +69,18 @@ def test_qdq_is_symmetric_per_tensor_and_per_channel_for_kernels(tmp_path):
     assert graph.scale("layer2/conv").shape == ()
     np.testing.assert_allclose(graph.scale("layer2/conv", 1) * 127, np.abs(kernel).max(axis=(1, 2, 3)), rtol=1e-6)
     assert graph.scale("layer2/conv", 2) is None
-    assert [graph.scale("layer12/conv", position) for position in range(3)] == [None] * 3
+
+
+def test_a_raw_head_is_in_int8_but_not_for_a_file_of_version_2_and_its_map_is_never_rounded(tmp_path):
+    graph = Quantised(tmp_path)
+    assert [graph.scale("layer12/conv", position).shape for position in range(2)] == [(), (6,)]
+    assert graph.scale("layer13_out") is None
+    network, options = int8_model({"model": write_seeded(BLOCKS, tmp_path)}, tmp_path)
+    before = lowering_digest(network, options)
+    edit(options, version=2)
+    (head,) = [node for node in lower(network, options).graph.node if node.output[0] == "layer12/conv"]
+    assert head.input[:2] == ["layer11/leaky", "layer12/conv/kernel"]
+    assert lowering_digest(network, options) != before
 
 
 def test_one_scale_runs_through_slice_concat_and_pool(tmp_path):
@@ -189,7 +200,7 @@ def test_a_file_for_other_weights_is_refused(calibrated, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "phrase"),
     [
-        ({"version": 3, "scales": "of a new kind"}, "version 3.*Update"),
+        ({"version": 4, "scales": "of a new kind"}, "version 4.*Update"),
         ({"scales": {"images": 0}}, "scale of images"),
         ({"scales": {"images": float("nan")}}, "scale of images"),
         ({"scales": {}}, "has no scale"),

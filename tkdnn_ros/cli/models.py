@@ -183,7 +183,7 @@ def _print_calibration(result: "CalibrationResult") -> None:
     if agreement.measure:
         rows.append((spoken(agreement.measure), f"{agreement.likeness:.3f}"))
     float_count = len(result.calibration.float_layers)
-    rows.append(("kept in float", f"the heads, and {float_count} of {result.layer_count} other layers"))
+    rows.append(("kept in float", f"{float_count} of the {result.layer_count} layers that can be quantised"))
     rows.append(("arithmetic in INT8", f"{result.int8_share:.1%}"))
     print_table((result.calibration.model, "INT8 against FP32"), rows)
 

@@ -18,8 +18,8 @@ if TYPE_CHECKING:
     import onnx
 
 CALIBRATION_FORMAT = "tkdnn_ros calibration"
-_FILE_VERSION = 2
-"""Version 1 lacks `preprocess`."""
+_FILE_VERSION = 3
+"""Before version 3 every head is in float. Version 1 also lacks `preprocess`."""
 _LARGEST_SCALE = 1e30
 
 LOWERING_VERSION = 1
@@ -37,21 +37,29 @@ class Calibration:
     scales: Mapping[str, float]
     """The size of one INT8 step, for each tensor that can be quantised."""
     float_layers: tuple[str, ...] = ()
-    """The layers that are too sensitive for INT8. The heads always stay in float, and are not listed."""
+    """The layers that are too sensitive for INT8. Heads that are never quantised are not listed."""
     measured: Mapping[str, Any] = field(default_factory=dict)
     """For the reader: nothing depends on it."""
     preprocess: Mapping[str, Any] | None = None
     """How the frames were fed to the network, if the file says."""
+    version: int = _FILE_VERSION
+
+    @property
+    def has_heads(self) -> bool:
+        """Whether it was measured with the `raw_heads` in INT8."""
+        return self.version >= 3
 
     @property
     def digest(self) -> str:
         content = [self.scales, sorted(self.float_layers)]
+        if self.has_heads:  # the engines of earlier files stay valid
+            content.append(["heads"])
         return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def write_calibration(path: Path, calibration: Calibration) -> None:
-    fields = ("model", "model_digest", "preprocess", "measured", "float_layers", "scales")
-    content = {"format": CALIBRATION_FORMAT, "version": _FILE_VERSION}
+    fields = ("version", "model", "model_digest", "preprocess", "measured", "float_layers", "scales")
+    content = {"format": CALIBRATION_FORMAT}
     content |= {name: getattr(calibration, name) for name in fields}
     with replacing(path) as scratch:
         scratch.write_text(json.dumps(content, indent=1) + "\n", encoding="utf-8")
@@ -81,6 +89,7 @@ def read_calibration(path: Path | None, network: Network) -> Calibration:
             tuple(map(str, content["float_layers"])),
             content.get("measured", {}),
             content.get("preprocess") and dict(content["preprocess"]),
+            content["version"],
         )
     except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise TkdnnError(
@@ -161,7 +170,14 @@ def lower(network: Network, options: Options, typed: bool = False) -> "onnx.Mode
 
 def _quantised(network: Network, options: Options, typed: bool) -> "onnx.ModelProto":
     from tkdnn_ros.models.onnx_export.rewrite import raise_opset
-    from tkdnn_ros.precision.int8 import insert_qdq, place, quantisable_graph, quantisable_layers, unfused_stems
+    from tkdnn_ros.precision.int8 import (
+        insert_qdq,
+        place,
+        quantisable_graph,
+        quantisable_layers,
+        raw_heads,
+        unfused_stems,
+    )
 
     calibration = read_calibration(options.calibration, network)
     model = quantisable_graph(network)
@@ -172,7 +188,10 @@ def _quantised(network: Network, options: Options, typed: bool) -> "onnx.ModelPr
                 f"{options.calibration}: float_layers: there is no layer {name!r}. {suggest(name, layers)}"
             )
     unmeasured = unfused_stems(model.graph).difference(calibration.scales)  # earlier releases left them in float
-    placement = place(model.graph, set(layers) - set(calibration.float_layers), unmeasured)
+    chosen = set(layers) - set(calibration.float_layers)
+    if not calibration.has_heads:
+        chosen -= raw_heads(model.graph)
+    placement = place(model.graph, chosen, unmeasured)
     try:
         scales = placement.shared(calibration.scales)
     except KeyError as error:

@@ -23,7 +23,15 @@ from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 from tkdnn_ros.perception.matching import match_boxes
 from tkdnn_ros.precision.half import multiplications
-from tkdnn_ros.precision.int8 import Histogram, insert_qdq, place, quantisable_graph, quantisable_layers, wide_stems
+from tkdnn_ros.precision.int8 import (
+    Histogram,
+    insert_qdq,
+    place,
+    quantisable_graph,
+    quantisable_layers,
+    raw_heads,
+    wide_stems,
+)
 from tkdnn_ros.precision.lower import Calibration
 from tkdnn_ros.tools.agreement import Agreement, measure_agreement, object_likeness, vector_agreement, widened
 from tkdnn_ros.tools.calibrate import Goal
@@ -206,7 +214,7 @@ class CalibrationResult:
     calibration: Calibration
     agreement: Agreement
     loss_before: float
-    """With every layer but the heads in INT8."""
+    """With every layer in INT8 that can be."""
     int8_share: float
     layer_count: int
     calibration_frames: int
@@ -257,9 +265,17 @@ def calibrate(
     before = trials.agreement(layers)
     agreement = before
     if agreement.loss > goal.aim:
-        shared = place(graph.graph, layers).shared(scales)
-        ranking = _by_sensitivity(trials, layers, shared, work, report)
-        float_layers, agreement = _fewest_float_layers(trials, ranking, before, goal, share_of, report)
+        # No later layer evens out a head's error. So the heads give way first, and come back only if the aim allows.
+        heads = raw_heads(graph.graph)
+        inner = [layer for layer in layers if layer not in heads]
+        ranking = _by_sensitivity(trials, inner, place(graph.graph, inner).shared(scales), work, report)
+        without_heads = trials.agreement(inner) if heads else before
+        float_layers, agreement = _fewest_float_layers(trials, ranking, without_heads, goal, share_of, report)
+        with_heads = trials.agreement(set(layers).difference(float_layers)) if heads else agreement
+        if with_heads.loss <= goal.aim:
+            agreement = with_heads
+        else:
+            float_layers = [*float_layers, *heads]
 
     kept = set(float_layers)
     share = share_of(set(layers) - kept)
@@ -308,7 +324,7 @@ def _prepare(model: Model) -> tuple[onnx.ModelProto, list[str], tuple[str, ...],
     layers = quantisable_layers(graph.graph)
     stems = tuple(stem for stem in wide_stems(graph.graph) if stem in layers) if model.head.vector else ()
     layers = [layer for layer in layers if layer not in stems]
-    if not layers:
+    if raw_heads(graph.graph).issuperset(layers):
         raise TkdnnError(f"{model.name} has no convolution but its heads, so INT8 has nothing to do. Use fp16.")
     quantised = set().union(*place(graph.graph, layers).groups)
     in_order = [name for node in graph.graph.node for name in node.input if name in quantised]
