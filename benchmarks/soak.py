@@ -6,16 +6,17 @@
 With --every-feature, all four have tracks and depth, one sends JPEG, one H.264, and two have tiles. The node opens a
 fifth itself. Each cycle has a reload, and reopens that camera. Add -p reid_model:=FILE and -p classifier:=FILE for the
 second models.
-The first cycle is the warm-up. Device memory is that of the whole GPU, so run nothing else on it.
+The first cycle is the warm-up. On a GPU at least five more follow. Device memory is that of the whole GPU, so run
+nothing else on it.
 """
 
 import argparse
 import multiprocessing
 import signal
-import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -23,6 +24,7 @@ import node_rig as rig
 import numpy as np
 from soak_camera import CAMERAS, OpenedCamera, codec_of, run_camera, topic_of
 from soak_geometry import depth_topic
+from soak_memory import LEAST_CYCLES, device_check, device_mb
 from std_srvs.srv import Trigger
 from vision_msgs.msg import Detection3DArray
 
@@ -43,11 +45,6 @@ def say(text):
     print(f"{time.monotonic() - _STARTED:6.1f} s: {text}", flush=True)
 
 
-def device_mb():
-    command = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return sum(map(int, subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()))
-
-
 def node_parameters(args, opened):
     parameters = {"cameras": ",".join(topic_of(number, args) for number in range(CAMERAS + bool(opened)))}
     if opened:
@@ -60,7 +57,8 @@ def node_parameters(args, opened):
 def drive(args, shared, probe, node, on_gpu, opened):
     """Holds the cameras' rate above twice the node's. Returns what was sampled after the warm-up."""
     start, history = time.monotonic(), []
-    samples = SimpleNamespace(host=[], device=[], results=[], times=[], reloads=[], scenes=0, cycle=args.cycle)
+    samples = SimpleNamespace(host=[], results=[], times=[], reloads=[], scenes=0, cycle=args.cycle)
+    device = defaultdict(list)
     scenes = probe.listen(Detection3DArray, "/detector/objects", raw=True)
     reload_at = start + args.cycle / 2
     while True:
@@ -83,13 +81,15 @@ def drive(args, shared, probe, node, on_gpu, opened):
             continue
         if now - start < args.cycle:
             continue
-        if on_gpu and len(samples.times) % 20 == 0:
-            samples.device.append(device_mb())
+        cycle = (now - start) // args.cycle
+        if on_gpu and (len(samples.times) % 4 == 0 or cycle not in device):
+            device[cycle].append(device_mb())
         samples.host.append(node.resident_mb())
         samples.results.append(results)
         samples.times.append(now)
-        if now - samples.times[0] >= args.seconds and results - samples.results[0] >= args.frames:
-            samples.device += [device_mb()] if on_gpu else []
+        is_long_enough = now - samples.times[0] >= args.seconds and results - samples.results[0] >= args.frames
+        if is_long_enough and (not on_gpu or len(device) > LEAST_CYCLES):
+            samples.device = list(device.values())[:-1]  # the last cycle is not whole
             return samples
 
 
@@ -210,9 +210,8 @@ def judge(args, opened, engine, read, samples, records, accounts, status):
             (samples.scenes > 0, f"{samples.scenes} messages on ~/objects had objects"),
         ]
     if samples.device:
-        print(f"device memory every 5 s, in MB: {samples.device}")
-        growth = max(samples.device) - samples.device[0]
-        checks.append((growth == 0, f"device memory peaked {growth} MB above its {samples.device[0]} MB"))
+        print(f"device memory's peak in each cycle, in MB: {list(map(max, samples.device))}")
+        checks.append(device_check(samples.device))
     return rig.print_verdicts(checks)
 
 
