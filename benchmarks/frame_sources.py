@@ -13,9 +13,9 @@ from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter, process_time
 
-import cupy
 import cv2
 import numpy as np
+from gpu_only import parse_on_gpu
 
 from tkdnn_ros import Detector
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
@@ -35,7 +35,7 @@ def rate(detector, pictures, seconds, ahead):
     return frames / (perf_counter() - began), (process_time() - cpu_began) / frames * 1e3
 
 
-def bus_rate(pinned, on_gpu):
+def bus_rate(cupy, pinned, on_gpu):
     with cupy.cuda.Stream() as stream:
         began = perf_counter()
         for source, target in list(zip(pinned, on_gpu, strict=True)) * 8:
@@ -52,7 +52,11 @@ def main():
     parser.add_argument("--seconds", type=float, default=1, help="The length of each of three runs.")
     parser.add_argument("--ahead", type=int, default=2, help="As for Detector.stream.")
     add_options(parser)
-    args = parser.parse_args()
+    args = parse_on_gpu(parser)
+    try:
+        import cupy
+    except ImportError as error:
+        sys.exit(f"The frames on the GPU need CuPy ({error}). Install the one for your CUDA, such as cupy-cuda12x.")
     given = given_options(args)
     sources = islice(cycle(islice(read_frames([args.pictures]), FRAMES)), FRAMES)
     ordinary = [cv2.resize(source.frame.to_bgr(), (1920, 1080)) for source in sources]
@@ -62,7 +66,8 @@ def main():
         kinds = {"ordinary": ordinary, "pinned": list(pinned), "on the GPU": list(map(cupy.asarray, ordinary))}
         boxes = [[each.xyxy.tolist() for each in detector.detect(pictures)] for pictures in kinds.values()]
         batch = detector.options.max_batch
-        engine, bus = batch / detector.backend.runner.time_engine(batch) * 1e3, bus_rate(pinned, kinds["on the GPU"])
+        engine = batch / detector.backend.runner.time_engine(batch) * 1e3
+        bus = bus_rate(cupy, pinned, kinds["on the GPU"])
         print(f"{detector.identity}\nbatch {batch}, {np.mean(list(map(len, boxes[0]))):.0f} boxes a frame")
         print(f"engine alone: {engine:.0f} frames a second; bus alone: {bus:.0f}")
         rates = {}

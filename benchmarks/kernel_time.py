@@ -9,6 +9,7 @@ from pathlib import Path
 
 import cv2
 import numpy as np
+from gpu_only import parse_on_gpu
 
 from tkdnn_ros import Detector, Frame
 from tkdnn_ros.backends.cpu import decode, preprocess_frame
@@ -32,7 +33,7 @@ def main():
     parser.add_argument("image", type=Path)
     parser.add_argument("--random-weights", action="store_true")
     add_options(parser)
-    args = parser.parse_args()
+    args = parse_on_gpu(parser)
     given = given_options(args)
     frame = Frame.from_array(cv2.resize(read_image(args.image).to_bgr(), (1920, 1080)))
     with Detector(**(with_random_weights(given) if args.random_weights else given)) as detector:

@@ -14,6 +14,7 @@ from time import perf_counter
 
 import numpy as np
 import onnx
+from gpu_only import parse_on_gpu
 
 from tkdnn_ros.backends.choose import open_runner
 from tkdnn_ros.cli.arguments import add_model, add_options, given_options
@@ -53,7 +54,7 @@ def main():
     parser.add_argument("--random-weights", action="store_true")
     parser.add_argument("--larger-batch", type=int)
     add_options(parser)
-    args = parser.parse_args()
+    args = parse_on_gpu(parser)
     with tempfile.TemporaryDirectory() as scratch:
         given = {"engine_dir": Path(scratch), **given_options(args), "backend": "tensorrt"}
         model, options = load_model(with_random_weights(given) if args.random_weights else given)

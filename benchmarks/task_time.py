@@ -9,6 +9,7 @@ import timeit
 from pathlib import Path
 
 import cv2
+from gpu_only import parse_on_gpu
 
 from tkdnn_ros import Detector, Frame
 from tkdnn_ros.backends.cpu import preprocess_frame
@@ -48,7 +49,7 @@ def main():
     parser.add_argument("image", type=Path)
     parser.add_argument("--repeat", type=int, default=100)
     add_options(parser)
-    args = parser.parse_args()
+    args = parse_on_gpu(parser)
     frame = Frame.from_array(cv2.resize(read_image(args.image).to_bgr(), SIZE))
     with Detector(**given_options(args)) as detector:
         model = detector.model
