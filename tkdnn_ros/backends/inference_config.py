@@ -83,9 +83,15 @@ class InferenceConfig:
     def request(self, frame: Frame, floor: float = 1.0, wants_near_miss: bool = False) -> "FrameRequest":
         """The work for one frame. Boxes from `floor` on are kept too, even if they are under their threshold."""
         lowest = min(floor, _NEAR_MISS_FLOOR) if wants_near_miss else floor
-        nms_config = self._asked if lowest >= self._asked.threshold else replace(self._asked, threshold=lowest)
+        nms_config = self._asked if lowest >= self._asked.threshold else _lowered(self._asked, lowest)
         items = [BatchItem(frame, nms_config, view) for view in self.views(frame)]
         return FrameRequest(self, items, floor, wants_near_miss, self._drops_later or wants_near_miss)
+
+
+@lru_cache(maxsize=256)
+def _lowered(nms_config: NmsConfig, threshold: float) -> NmsConfig:
+    """The same object each time, or the GPU's backend would lay out every batch anew."""
+    return replace(nms_config, threshold=threshold)
 
 
 def _refuse_senseless(model: Model, options: Options) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import lru_cache, reduce
 from pathlib import Path
 from typing import NamedTuple
 
@@ -195,12 +195,12 @@ def sample_pixels(frame: Frame, region: tuple[int, int, int, int]) -> Pixels:
         rows = frame.rows.download(range(top + spacing // 2, top + height, spacing)[:_ROWS], length)
         return sample_pixels(Frame(rows, frame.width, len(rows), frame.encoding), (left, 0, width, len(rows)))
     places = _places(frame.encoding, frame.big_endian, frame.rows.shape[1], region)
-    levels = frame.rows.take(places)
+    data = frame.rows.reshape(-1)
     if unused := frame.unused_bits():
-        low_bytes = frame.rows.take(places + (1 if frame.big_endian else -1))
-        wide = levels.astype(np.int32) << 8 | low_bytes
-        levels = np.minimum(wide >> (8 - unused), 255).astype(np.uint8)
-    return np.maximum.reduce(levels)
+        wide = data[places].astype(np.int32) << 8 | data[places + (1 if frame.big_endian else -1)]
+        return np.minimum(wide.max(axis=0) >> (8 - unused), 255).astype(np.uint8)
+    # A colour at a time, since numpy gives up the GIL for over 500 values, and in any `take`.
+    return reduce(np.maximum, [data[of_colour] for of_colour in places])
 
 
 @lru_cache(maxsize=64)
