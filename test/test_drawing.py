@@ -2,10 +2,9 @@ from dataclasses import replace
 
 import cv2
 import numpy as np
-import pytest
 
 from tkdnn_ros import Detections, Frame
-from tkdnn_ros.drawing import Caption, draw, draw_regions, id_colour, write_captions
+from tkdnn_ros.drawing import Caption, draw, figure_of, id_colour, write_captions
 from tkdnn_ros.perception.matching import bounds
 
 GREY = Frame.from_array(np.full((360, 640, 3), 90, np.uint8))
@@ -61,21 +60,12 @@ def test_a_crowd_of_oriented_boxes_is_not_buried_under_captions():
     assert crowd[:174, :150].any() and not crowd[:174, 150:].any() and few[:174, 150:].any()
 
 
-@pytest.mark.parametrize("encoding", ["bgr8", "rgb8"])
-def test_the_drawn_regions_over_the_frame_are_the_whole_drawing(encoding):
+def test_the_figure_over_the_frame_is_the_whole_drawing_unless_the_frame_is_tinted():
     random = np.random.default_rng(0)
     image = random.integers(0, 256, (720, 1280, 3), np.uint8)
-    frame = Frame.from_buffer(image, 1280, 720, 3840, encoding)
     corners = np.vstack([random.uniform(0, 200, (20, 2)), [[0, 0], [1230, 670]]])
-    found = replace(
-        Detections.none(),
-        xyxy=np.hstack([corners, corners + 50]).astype(np.float32),
-        score=np.ones(22, np.float32),
-        class_id=np.zeros(22, np.int32),
-        labels=("person",),
-    )
-    canvas = np.zeros_like(image)
-    result = image.copy()
-    for region in draw_regions(canvas, frame, found):
-        result[region] = canvas[region]
-    np.testing.assert_array_equal(Frame.from_buffer(result, 1280, 720, 3840, encoding).to_bgr(), draw(frame, found))
+    found = people(*np.hstack([corners, corners + 50]), keypoints=random.uniform(0, 700, (22, 17, 3)))
+    canvas = image.copy()
+    figure_of(np.zeros_like(image), found).paint(canvas)
+    np.testing.assert_array_equal(canvas, draw(Frame.from_array(image), found))
+    assert figure_of(canvas, replace(found, depth=np.ones((720, 1280), np.float32))) is None

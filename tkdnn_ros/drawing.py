@@ -3,9 +3,9 @@
 import colorsys
 import re
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import Any, NamedTuple
 
 import cv2
@@ -18,16 +18,12 @@ from tkdnn_ros.images.masks import instances_of
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.perception.matching import box_corners
 
-Whole = NDArray[np.int_]
-Region = tuple[slice, slice]
-"""The rows and the columns of a part of an image."""
+Pair = tuple[int, int]
 
 _FONT = cv2.FONT_HERSHEY_SIMPLEX
-_SHIFTS = np.array(
-    sorted(
-        ((across / 2, down) for across in range(-2, 3) for down in range(-6, 7)),
-        key=lambda shift: 5 * abs(shift[0]) + abs(shift[1] + 0.1),
-    )
+_SHIFTS = sorted(
+    ((across / 2, down) for across in range(-2, 3) for down in range(-6, 7)),
+    key=lambda shift: 5 * abs(shift[0]) + abs(shift[1] + 0.1),
 )
 """Where a caption may go, in its own widths and heights from its usual place, nearest first."""
 
@@ -41,6 +37,7 @@ SEEN = 0.5
 _COCO_POINTS = 17
 # Chains of COCO's points: ear to ear, wrist to wrist, ankle to ankle, and each side from shoulder to hip.
 _COCO_CHAINS = ((3, 1, 0, 2, 4), (9, 7, 5, 6, 8, 10), (15, 13, 11, 12, 14, 16), (5, 11), (6, 12))
+_COCO_BONES = [bone for chain in _COCO_CHAINS for bone in pairwise(chain)]
 _REGION_OPACITY = 0.5
 _DEPTH_OPACITY = 0.8
 _DEPTH_COLOURS = cv2.applyColorMap(np.linspace(230, 40, 256).astype(np.uint8), cv2.COLORMAP_TURBO)[:, 0]
@@ -62,19 +59,60 @@ def line_width(canvas: Pixels) -> int:
     return max(1, round(max(canvas.shape) / 400))
 
 
-def free_place(corner: tuple[int, int], size: Whole, limits: Whole, taken: Whole) -> Whole | None:
+def free_place(corner: Pair, size: Pair, limits: Pair, taken: Sequence[Sequence[int]]) -> Pair | None:
     """The top left of a caption of this size that is near a corner, inside the limits, and clear of each taken xyxy."""
-    x, y = corner
-    usual = np.array([min(x, limits[0] - size[0]), y - size[1] if y >= size[1] else y])
-    starts = np.minimum(usual + (_SHIFTS * (size + 1)).astype(int), limits - size).clip(0)
-    covers = ((starts[:, None] <= taken[:, 2:]) & (starts[:, None] + size >= taken[:, :2])).all(axis=2).any(axis=1)
-    return None if covers.all() else starts[covers.argmin()]
+    across, down = size
+    rightmost = limits[0] - across
+    lowest = limits[1] - down
+    usual_x = min(corner[0], rightmost)
+    usual_y = corner[1] - down if corner[1] >= down else corner[1]
+    in_column: dict[int, list[tuple[int, int]]] = {}
+    for widths, heights in _SHIFTS:
+        x = max(0, min(usual_x + int(widths * (across + 1)), rightmost))
+        y = max(0, min(usual_y + heights * (down + 1), lowest))
+        if x not in in_column:
+            in_column[x] = [(y1 - down, y2) for x1, y1, x2, y2 in taken if x1 - across <= x <= x2]
+        for first, last in in_column[x]:
+            if first <= y <= last:
+                break
+        else:
+            return x, y
+    return None
 
 
-class _PlacedCaption(NamedTuple):
+class Stroke(NamedTuple):
+    """A line through some points, with round ends."""
+
+    points: list[list[int]]
+    colour: tuple[int, ...]
+    width: int
+    is_smooth: bool = False
+
+
+class PlacedCaption(NamedTuple):
+    """A caption, and where it lies."""
+
     caption: Caption
-    patch: Pixels
+    shades: Pixels
+    """How much of the colour each of its pixels has, out of 255."""
     xyxy: tuple[int, int, int, int]
+
+
+class Figure(NamedTuple):
+    """What is laid over an image, whatever its pixels: the strokes in order, and then the captions."""
+
+    strokes: list[Stroke]
+    captions: list[PlacedCaption]
+
+    def paint(self, canvas: Pixels) -> None:
+        """Draws it. The kernel `annotate` does the same on the GPU."""
+        for points, colour, width, is_smooth in self.strokes:
+            style = cv2.LINE_AA if is_smooth else cv2.LINE_8
+            cv2.polylines(canvas, [np.array(points, np.int32)], False, colour, width, style)
+        for caption, shades, (left, top, right, bottom) in self.captions:
+            place = canvas[top : bottom + 1, left : right + 1]
+            shown = shades[: place.shape[0], : place.shape[1]]
+            place[:] = cv2.LUT(cv2.cvtColor(shown, cv2.COLOR_GRAY2BGR), _shades_of(caption.colour))
 
 
 def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
@@ -82,52 +120,65 @@ def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
 
     One that must move is tied to its corner by a line, and one that finds no room is left out.
     """
-    _paint_captions(canvas, _place_captions(canvas, captions))
+    _captioned(canvas, [], captions).paint(canvas)
 
 
-def _place_captions(canvas: Pixels, captions: Iterable[Caption]) -> list[_PlacedCaption]:
+def _captioned(canvas: Pixels, strokes: list[Stroke], captions: Iterable[Caption]) -> Figure:
+    placed = _place_captions(canvas, captions)
+    width = line_width(canvas)
+    ties = []
+    for caption, _, (left, top, right, bottom) in placed:
+        x, y = caption.corner
+        ties.append(Stroke([[x, y], [min(max(x, left), right), min(max(y, top), bottom)]], caption.colour, width))
+    return Figure(strokes + ties, placed)
+
+
+def _place_captions(canvas: Pixels, captions: Iterable[Caption]) -> list[PlacedCaption]:
     margin = line_width(canvas)
     height, width = canvas.shape[:2]
-    placed: list[_PlacedCaption] = []
+    placed: list[PlacedCaption] = []
+    taken: list[tuple[int, int, int, int]] = []
     for caption in captions:
-        patch = _caption_patch(caption.text, caption.colour, max(canvas.shape), margin)
-        across = patch.shape[1] - 1
-        down = len(patch) - 1
-        taken = [each.xyxy for each in placed]
+        shades = _caption_shades(caption.text, max(canvas.shape), margin)
+        across = shades.shape[1] - 1
+        down = len(shades) - 1
         x, y = caption.corner
         y -= down
         is_inside = 0 <= x <= width - across and 0 <= y <= height - down
         covers = any(x <= x2 and y <= y2 and x + across >= x1 and y + down >= y1 for x1, y1, x2, y2 in taken)
         if covers or not is_inside:  # the search is dear, and most captions find their usual place free
-            size = np.array([across, down])
-            start = free_place(caption.corner, size, np.array([width, height]), np.reshape(taken, (-1, 4)))
+            start = free_place(caption.corner, (across, down), (width, height), taken)
             if start is None:
                 continue
-            x, y = start.tolist()
-        placed.append(_PlacedCaption(caption, patch, (x, y, x + across, y + down)))
+            x, y = start
+        taken.append((x, y, x + across, y + down))
+        placed.append(PlacedCaption(caption, shades, taken[-1]))
     return placed
 
 
-def _paint_captions(canvas: Pixels, placed: list[_PlacedCaption]) -> None:
-    for caption, _, (left, top, right, bottom) in placed:
-        x, y = caption.corner
-        nearest = (min(max(x, left), right), min(max(y, top), bottom))
-        cv2.line(canvas, caption.corner, nearest, caption.colour, line_width(canvas))
-    for _, patch, (left, top, right, bottom) in placed:
-        place = canvas[top : bottom + 1, left : right + 1]
-        place[:] = patch[: place.shape[0], : place.shape[1]]
+@lru_cache(maxsize=512)
+def _caption_shades(text: str, image_side: int, margin: int) -> Pixels:
+    """Smooth text is the dearest part of a drawing. A track's caption keeps changing, but its words come again."""
+    words = [_word_shades(word, image_side, margin) for word in re.findall(r" *[^ ]+| +", text) or [""]]
+    edge = np.full((len(words[0]), margin), 255, np.uint8)
+    return np.hstack([edge, *words, edge])
 
 
-@lru_cache(maxsize=256)  # smooth text is the dearest part of a drawing, and the same captions come again and again
-def _caption_patch(text: str, colour: tuple[int, ...], image_side: int, margin: int) -> Pixels:
+@lru_cache(maxsize=1024)
+def _word_shades(word: str, image_side: int, margin: int) -> Pixels:
     scale = max(0.35, image_side / 1400)
     stroke = max(1, round(image_side / 900))
-    (width, height), descent = cv2.getTextSize(text, _FONT, scale, stroke)
+    (_, height), descent = cv2.getTextSize("Ag", _FONT, scale, stroke)  # the same for all, so that they line up
+    (width, _), _ = cv2.getTextSize(word, _FONT, scale, stroke)
     bottom = height + descent + 2 * margin
-    patch = np.empty((bottom + 1, width + 2 * margin + 1, 3), np.uint8)
-    cv2.rectangle(patch, (0, 0), patch.shape[1::-1], colour, cv2.FILLED)
-    cv2.putText(patch, text, (margin, bottom - descent), _FONT, scale, (0, 0, 0), stroke, cv2.LINE_AA)
-    return patch
+    shades = np.full((bottom + 1, width + 1), 255, np.uint8)
+    cv2.putText(shades, word, (0, bottom - descent), _FONT, scale, (0,), stroke, cv2.LINE_AA)
+    return shades
+
+
+@lru_cache(maxsize=512)
+def _shades_of(colour: tuple[int, ...]) -> Pixels:
+    return ((np.arange(256).reshape(256, 1, 1) * colour + 127) // 255).astype(np.uint8)
 
 
 def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
@@ -171,75 +222,36 @@ def draw_on(canvas: Pixels, frame: Frame, detections: Detections) -> None:
         image = cv2.resize(even, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
     cv2.resize(image, (width, height), canvas)
     captions = draw_details(canvas, detections, scale)
-    _Boxes(canvas, detections, scale, box_colours(detections), captions).paint()
+    _captioned(canvas, *_boxes(canvas, detections, scale, captions)).paint(canvas)
 
 
-def draw_regions(canvas: Pixels, frame: Frame, detections: Detections) -> list[Region] | None:
-    """As `draw_on`, but it fills only the regions that differ from the frame, and keeps the frame's order of colours.
-
-    Copying a whole frame takes longer than all the drawing. Returns None, and draws nothing, where it cannot be spared.
-    """
-    details = (detections.mask, detections.keypoints, detections.class_map, detections.depth)
-    is_packed = type(frame) is Frame and frame.encoding in ("bgr8", "rgb8") and frame.rows.shape[1] == 3 * frame.width
-    if not is_packed or canvas.shape[1] != frame.width or any(each is not None for each in details):
+def figure_of(canvas: Pixels, detections: Detections) -> Figure | None:
+    """What `draw_on` lays over a frame that has the canvas's size. None if masks or a map tint the frame itself."""
+    if any(each is not None for each in (detections.mask, detections.class_map, detections.depth)):
         return None
-    colours = [colour[::-1] if frame.encoding == "rgb8" else colour for colour in box_colours(detections)]
-    boxes = _Boxes(canvas, detections, 1.0, colours, [])
-    regions = boxes.regions()
-    if sum(canvas[region].size for region in regions) > canvas.size:
-        return None
-    image = frame.rows.reshape(canvas.shape)
-    for region in regions:
-        canvas[region] = image[region]
-    boxes.paint()
-    return regions
+    outlines, captions = _boxes(canvas, detections, 1.0, [])
+    return _captioned(canvas, _keypoint_strokes(canvas, detections, 1.0) + outlines, captions)
 
 
-class _Boxes:
-    """A frame's boxes and their captions, laid out for a canvas. `captions` are others, which get the best places."""
-
-    def __init__(
-        self,
-        canvas: Pixels,
-        detections: Detections,
-        scale: float,
-        colours: list[tuple[int, ...]],
-        captions: list[Caption],
-    ) -> None:
-        self._canvas = canvas
-        self._colours = colours
-        self._corners = np.ascontiguousarray((box_corners(detections) * scale).round(), np.int32)
-        self._style = cv2.LINE_8 if detections.xywhr is None else cv2.LINE_AA
-        is_crowded = detections.xywhr is not None and len(detections) > _MOST_CAPTIONS
-        own = [
-            Caption(text, colour, min(map(tuple, corners), key=lambda corner: corner[::-1]))
-            for row, (text, colour, corners) in enumerate(
-                zip(_texts(detections), colours, self._corners.tolist(), strict=True)
-            )
-            if not (is_crowded and detections.class_id[row] in detections.class_id[:row])
-        ]
-        self._captions = _place_captions(canvas, captions + own)
-
-    def regions(self) -> list[Region]:
-        """Parts of the canvas, none of them empty, outside which `paint` changes nothing."""
-        margin = line_width(self._canvas) + 1
-        shapes = self._corners.tolist()
-        shapes += [[each.caption.corner, each.xyxy[:2], each.xyxy[2:]] for each in self._captions]
-        regions = []
-        for points in shapes:
-            columns, rows = (
-                slice(max(0, min(values) - margin), max(0, max(values) + margin + 1))
-                for values in zip(*points, strict=True)
-            )
-            regions.append((rows, columns))
-        return [region for region in regions if self._canvas[region].size]
-
-    def paint(self) -> None:
-        width = line_width(self._canvas)
-        # Worst first, so that the best boxes end up on top.
-        for corners, colour in zip(self._corners[::-1], self._colours[::-1], strict=True):
-            cv2.polylines(self._canvas, [corners], True, colour, width, self._style)
-        _paint_captions(self._canvas, self._captions)
+def _boxes(
+    canvas: Pixels, detections: Detections, scale: float, others: list[Caption]
+) -> tuple[list[Stroke], list[Caption]]:
+    """The boxes' outlines, with the best on top, and their captions. The `others` get the best places."""
+    width = line_width(canvas)
+    is_oriented = detections.xywhr is not None
+    is_crowded = is_oriented and len(detections) > _MOST_CAPTIONS
+    all_corners = (box_corners(detections) * scale).round().astype(np.int32).tolist()
+    rows = zip(all_corners, box_colours(detections), _texts(detections), detections.class_id.tolist(), strict=True)
+    outlines = []
+    captions = list(others)
+    named = set()
+    for corners, colour, text, class_id in rows:
+        outlines.append(Stroke([*corners, corners[0]], colour, width, is_oriented))
+        if not (is_crowded and class_id in named):
+            top, left = min((y, x) for x, y in corners)
+            captions.append(Caption(text, colour, (left, top)))
+        named.add(class_id)
+    return outlines[::-1], captions
 
 
 def _texts(detections: Detections) -> Iterator[str]:
@@ -258,9 +270,7 @@ def draw_details(canvas: Pixels, detections: Detections, scale: float) -> list[C
     """Draws all but the boxes on an image of `scale` times the frame's size. Returns captions that explain a map."""
     if detections.mask is not None:
         tint_regions(canvas, instances_of(detections.mask), dict(enumerate(box_colours(detections), 1)))
-    if detections.keypoints is not None:
-        for points, colour in zip(detections.keypoints, box_colours(detections), strict=True):
-            _draw_keypoints(canvas, points * [scale, scale, 1], colour)
+    Figure(_keypoint_strokes(canvas, detections, scale), []).paint(canvas)
     if detections.class_map is not None:
         names = {number: name for number, name in enumerate(detections.labels) if not _BACKGROUND.fullmatch(name)}
         colours = {number: _class_colour(name) for number, name in names.items()}
@@ -282,11 +292,13 @@ def _ids(detections: Detections) -> list[int]:
     return [-1] * len(detections) if ids is None else ids.tolist()
 
 
+@lru_cache(maxsize=2048)
 def id_colour(number: int) -> tuple[int, ...]:
     """The BGR colour of a track or an object, as its marker has it."""
     return _light_colour(number * _GOLDEN_SECTION % 1)[::-1]
 
 
+@lru_cache(maxsize=2048)
 def _class_colour(name: str) -> tuple[int, ...]:
     """The same for a class under every model."""
     return _light_colour(zlib.crc32(coco_spelling(name).encode()) % 360 / 360)
@@ -339,20 +351,24 @@ def _tint_depth(canvas: Pixels, depth: NDArray[np.float32], unit: str) -> list[C
     return [Caption(text, tuple((128 + colour // 2).tolist()), (0, 0)) for text, colour in ends.items()]
 
 
-def _draw_keypoints(canvas: Pixels, points: NDArray[Any], colour: tuple[int, ...]) -> None:
-    """Draws those of one object's points that are seen. Seventeen are taken for COCO's, and joined to a figure."""
+def _keypoint_strokes(canvas: Pixels, detections: Detections, scale: float) -> list[Stroke]:
+    """A dot for each point that is seen. Seventeen are taken for COCO's, and joined to a figure."""
+    points = detections.keypoints
+    if points is None:
+        return []
     width = line_width(canvas)
-    is_seen = (points[:, 2] >= SEEN) & np.isfinite(points).all(axis=1)
-    places = {
-        row: points[row, :2].clip(-1e5, 1e5).round().astype(int).tolist() for row, seen in enumerate(is_seen) if seen
-    }
-    for chain in _COCO_CHAINS if len(points) == _COCO_POINTS else ():
-        for start, end in pairwise(chain):
-            if start in places and end in places:
-                cv2.line(canvas, places[start], places[end], colour, width, cv2.LINE_AA)
-    for place in places.values():
-        cv2.circle(canvas, place, width + 3, (0, 0, 0), cv2.FILLED, cv2.LINE_AA)
-        cv2.circle(canvas, place, width + 2, colour, cv2.FILLED, cv2.LINE_AA)
+    are_seen = ((points[..., 2] >= SEEN) & np.isfinite(points).all(axis=2)).tolist()
+    all_places = (np.nan_to_num(points[..., :2]).clip(-1e5, 1e5) * scale).round().astype(int).tolist()
+    bones = _COCO_BONES if points.shape[1] == _COCO_POINTS else ()
+    strokes = []
+    for places, is_seen, colour in zip(all_places, are_seen, box_colours(detections), strict=True):
+        for start, end in bones:
+            if is_seen[start] and is_seen[end]:
+                strokes.append(Stroke([places[start], places[end]], colour, width, True))
+        for place in compress(places, is_seen):
+            strokes.append(Stroke([place, place], (0, 0, 0), 2 * (width + 3), True))
+            strokes.append(Stroke([place, place], colour, 2 * (width + 2), True))
+    return strokes
 
 
 def _fitted(values: NDArray[Any], canvas: Pixels) -> NDArray[Any]:

@@ -11,9 +11,10 @@ import cv2
 
 from tkdnn_ros.backends.inference_config import InferenceConfig
 from tkdnn_ros.backends.interface import Backend, CropBackend, Runner
+from tkdnn_ros.backends.tensorrt.cache import cache_folders
 from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, GpuJpegEncoder, NvJpegError, has_jpeg_hardware, nvjpeg_library
 from tkdnn_ros.detections import Detections
-from tkdnn_ros.drawing import draw, draw_on, draw_regions, drawn_size
+from tkdnn_ros.drawing import draw, draw_on, drawn_size, figure_of
 from tkdnn_ros.errors import GpuError, TkdnnError
 from tkdnn_ros.frame import Allocate, Frame, Pixels
 from tkdnn_ros.images.compressed import decode_jpeg_frame, decode_shrunk
@@ -158,17 +159,19 @@ _own = _ThreadsEncoder()
 
 
 def annotated_jpeg(frame: Frame, detections: Detections, max_width: int, options: Options) -> bytes:
-    """What `draw` gives, as a JPEG. The model's GPU encodes it, if it can."""
+    """What `draw` gives, as a JPEG. The model's GPU draws and encodes it, as far as it can."""
     width, height = drawn_size(frame, max_width)
     has_gpu = _own.encoder or not (_own.has_failed or _why_no_nvjpeg(options))
     if has_gpu and width * height >= _LEAST_PIXELS_FOR_GPU:
         try:
             if _own.encoder is None or _own.encoder.canvas.shape != (height, width, 3):
-                _own.encoder = GpuJpegEncoder(options.device, width, height, _QUALITY)
-            if (regions := draw_regions(_own.encoder.canvas, frame, detections)) is not None:
-                return _own.encoder.encode(frame, regions)
-            draw_on(_own.encoder.canvas, frame, detections)
-            return _own.encoder.encode()
+                _own.encoder = GpuJpegEncoder(options.device, width, height, _QUALITY, cache_folders(options))
+            encoder = _own.encoder
+            is_unscaled = width == frame.width and encoder.annotator.takes(frame)
+            if is_unscaled and (figure := figure_of(encoder.canvas, detections)):
+                return encoder.encode((frame, figure))
+            draw_on(encoder.canvas, frame, detections)
+            return encoder.encode()
         except (NvJpegError, GpuError) as error:
             log.warning("nvJPEG does not encode (%s): making annotated images on the CPU.", error)
             _own.has_failed = True

@@ -20,7 +20,7 @@ from av.codec.hwaccel import HWAccel
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import BT601, DEPTH_ENCODINGS, MAX_SIDE, DeviceFrame, Frame, Pixels, YuvMatrix, check_size
 from tkdnn_ros.images.bitstream import CODECS, LOST, PacketInspector, codec_title, video_codec
-from tkdnn_ros.system.cuda_driver import DeviceArray, ImagePool, call, keep_context, primary_context, sleep_until_done
+from tkdnn_ros.system.cuda_driver import DeviceArray, ImagePool, call, primary_context, sleep_until_done
 
 log = logging.getLogger(__name__)
 
@@ -234,7 +234,14 @@ class VideoDecoder(Generic[T]):
             rows = pool.lend(sum(plane.height for plane in planes), step)
             address = rows.address
             for plane in planes:
-                call("cuMemcpyDtoDAsync_v2", address, plane.buffer_ptr, plane.height * step, _DEFAULT_STREAM)
+                call(
+                    "cuMemcpyDtoDAsync_v2",
+                    address,
+                    plane.buffer_ptr,
+                    plane.height * step,
+                    _DEFAULT_STREAM,
+                    is_short=True,
+                )
                 address += plane.height * step
             sleep_until_done(_DEFAULT_STREAM)
         return rows
@@ -265,7 +272,6 @@ def _gpu_context(codec: str, device: int) -> Any:
     """A decoder that uses NVDEC and leaves its images on the GPU, or None. FFmpeg falls back to the CPU by itself."""
     if codec == "av1":  # FFmpeg's decoder for hardware has nothing to fall back to
         return None
-    keep_context(device)
     # Asked for the primary context, FFmpeg would object to its flags.
     options: dict[str, object] = {"primary_ctx": "0", "current_ctx": "1"}
     try:

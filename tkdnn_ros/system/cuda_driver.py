@@ -22,6 +22,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.errors import BadFrameError, GpuError
 
 _POINTER_DEVICE_ORDINAL = 9
+_COMPUTE_CAPABILITY = (75, 76)
 
 _CUDA_ERROR_STUB_LIBRARY = 34
 _CUDA_ERROR_NO_DEVICE = 100
@@ -40,23 +41,26 @@ _SLEEPING_EVENT = 3
 
 
 @cache
-def _driver() -> ctypes.CDLL:
+def _driver(loader: type[ctypes.CDLL] = ctypes.CDLL) -> ctypes.CDLL:
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        return loader("libcuda.so.1")
     except OSError as error:
         raise GpuError(f"the NVIDIA driver does not load ({error}). Run `tkdnn doctor`.") from error
 
 
-def call(name: str, *arguments: Any) -> None:
-    """Calls a function of the driver. Each plain integer goes as 64 bits, so that it can be an address."""
-    if status := getattr(_driver(), name)(*widened(arguments)):
+def call(name: str, *arguments: Any, is_short: bool = False) -> None:
+    """Calls a function of the driver. Each plain integer goes as 64 bits, so that it can be an address.
+
+    One that `is_short` keeps the GIL, since getting that back from another thread can take a hundred times as long.
+    """
+    if status := getattr(_driver(ctypes.PyDLL) if is_short else _driver(), name)(*widened(arguments)):
         raise GpuError(f"the GPU failed ({name} gave CUDA error {status}). Restart the process.")
 
 
-def create(name: str, *arguments: Any) -> int:
+def create(name: str, *arguments: Any, is_short: bool = False) -> int:
     """Calls a function whose first argument receives a handle or an address, and returns that."""
     made = ctypes.c_void_p()
-    call(name, ctypes.byref(made), *arguments)
+    call(name, ctypes.byref(made), *arguments, is_short=is_short)
     return made.value or 0
 
 
@@ -72,6 +76,12 @@ def cuda_major() -> int:
     return version.value // 1000
 
 
+def architecture_of(device: int) -> str:
+    """A GPU's name for nvcc, such as `sm_87`."""
+    major, minor = (create("cuDeviceGetAttribute", attribute, device) for attribute in _COMPUTE_CAPABILITY)
+    return f"sm_{major}{minor}"
+
+
 def device_of(address: int) -> int | None:
     """The number of the GPU whose memory this is, or None if CUDA does not know the address."""
     number = ctypes.c_int()
@@ -79,19 +89,21 @@ def device_of(address: int) -> int | None:
     return None if failed else number.value
 
 
+@cache
+def _kept_context(device: int) -> int:
+    """It is kept until the process ends, since a frame may outlive whatever made it."""
+    call("cuInit", 0)
+    return create("cuDevicePrimaryCtxRetain", device)
+
+
 @contextmanager
 def primary_context(device: int) -> Iterator[None]:
     """Makes the context that all libraries share on this GPU the thread's."""
-    call("cuInit", 0)
-    context = create("cuDevicePrimaryCtxRetain", device)
+    call("cuCtxPushCurrent_v2", _kept_context(device), is_short=True)
     try:
-        call("cuCtxPushCurrent_v2", context)
-        try:
-            yield
-        finally:
-            create("cuCtxPopCurrent_v2")
+        yield
     finally:
-        call("cuDevicePrimaryCtxRelease_v2", device)
+        create("cuCtxPopCurrent_v2", is_short=True)
 
 
 def has_nvidia_gpu() -> bool:
@@ -132,13 +144,6 @@ class DeviceArray:
                 call("cuStreamSynchronize", self.stream)
             call("cuMemcpy2DUnaligned_v2", ctypes.byref(task))
         return copy
-
-    def upload(self, part: NDArray[np.uint8], row: int, byte: int, stream: int) -> None:
-        """Starts to copy some rows of bytes to this place in the array. Use it inside `primary_context`."""
-        step = self.strides[0]
-        source = _Place(kind=_IN_HOST, host=part.ctypes.data, step=part.strides[0])
-        target = _Place(kind=_IN_DEVICE, device=self.address, x=byte, y=row, step=step)
-        call("cuMemcpy2DAsync_v2", ctypes.byref(_Copy(source, target, part[0].nbytes, len(part))), stream)
 
 
 class _Place(ctypes.Structure):
@@ -219,21 +224,14 @@ def _from_dlpack(array: Any) -> Any:
     return np.asarray(SimpleNamespace(__array_interface__=interface, owner=capsule))
 
 
-@cache
-def keep_context(device: int) -> None:
-    """Keeps the GPU's context until the process ends, since a frame may outlive whatever made it."""
-    with primary_context(device):
-        create("cuDevicePrimaryCtxRetain", device)
-
-
 def sleep_until_done(stream: int) -> None:
     """Waits for the work on a stream. CUDA's own wait would spin. Use it inside `primary_context`."""
-    event = create("cuEventCreate", _SLEEPING_EVENT)
+    event = create("cuEventCreate", _SLEEPING_EVENT, is_short=True)
     try:
-        call("cuEventRecord", event, stream)
+        call("cuEventRecord", event, stream, is_short=True)
         call("cuEventSynchronize", event)
     finally:
-        call("cuEventDestroy_v2", event)
+        call("cuEventDestroy_v2", event, is_short=True)
 
 
 class _Block:
@@ -254,7 +252,6 @@ class ImagePool:
     """Lends memory on a GPU, and uses it again once nothing refers to it. Any thread may use it."""
 
     def __init__(self, device: int) -> None:
-        keep_context(device)
         self.device = device
         self._idle: deque[_Block] = deque(maxlen=_IDLE_BLOCKS)
 

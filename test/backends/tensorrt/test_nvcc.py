@@ -8,7 +8,7 @@ from tkdnn_ros.backends.tensorrt import kernels
 pytestmark = pytest.mark.skipif(kernels.find_nvcc() is None, reason="needs nvcc")
 
 STRUCTS = ["Tap", "FrameParams", "SelectionParams", "View", "Level", "Head", "Counts", "StageClock", "Result"]
-STRUCTS += ["Task", "Kept", "Sampling", "OutputBuffer", "CropAxis", "CropParams"]
+STRUCTS += ["Task", "Kept", "Sampling", "OutputBuffer", "CropAxis", "CropParams", "Mark", "Annotation"]
 
 
 @pytest.mark.parametrize("architecture", ["sm_87", "sm_90", "sm_110"])

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.backends.inference_config import OutputMapper
 from tkdnn_ros.backends.interface import BatchItem, NmsConfig, PinnedPool, Upload
 from tkdnn_ros.backends.tensorrt import kernels
-from tkdnn_ros.backends.tensorrt.gpu import DevicePool, Memory, Pins, cuda, mapped_address
+from tkdnn_ros.backends.tensorrt.gpu import DevicePool, Memory, Pins, cuda, mapped_address, send_pinned
 from tkdnn_ros.backends.tensorrt.upload import RowCopier, RowCopy, UploadPlan, kind_of, plan_upload
 from tkdnn_ros.detections import Detections, Timing
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
@@ -59,6 +59,8 @@ class BatchBuffers:
         self._params_address = self._memory.device(self._layout.itemsize)
         self._kinds: tuple[list[Any], bool] = ([], False)
         """All that the parameter block depends on: the kind of each item, and whether the frames are pinned."""
+        self._in_block: dict[int, tuple[UploadPlan, NmsConfig, bool]] = {}
+        """What each place of the parameter block describes."""
         self._uploaded_items: list[int] = []
         """The first item of each frame in host memory."""
         self._device_items: list[int] = []
@@ -113,18 +115,18 @@ class BatchBuffers:
         if changed is None and (self._device_items or self._frame_pool):
             changed = self._frame_params  # they start the block
         if changed is not None:
-            cuda.memcpy_htod_async(self._params_address, changed.view(np.uint8), stream)
+            send_pinned(self._params_address, changed, stream)
         if pinned or self._device_items:
             self._fetching = tuple(frames if pinned else (frames[index] for index in self._device_items))
         if pinned:
             for address, index in zip(self._addresses, self._uploaded_items, strict=True):
-                cuda.memcpy_htod_async(address, frames[index].rows, stream)
+                send_pinned(address, frames[index].rows, stream)
         elif self._pieces:
             copies = [RowCopy(frames[index].rows, rows, to, at) for index, rows, to, at in self._pieces]
             for copy in self._copier.run(copies):
                 if not self._is_mapped:
                     number, offset = divmod(copy.offset, self._frame_bytes)
-                    cuda.memcpy_htod_async(self._addresses[number] + offset, copy.target, stream)
+                    send_pinned(self._addresses[number] + offset, copy.target, stream)
         self.uploaded.record(stream)
 
     def missing_room(self, batch: int) -> int:
@@ -236,8 +238,12 @@ class BatchBuffers:
         nms_configs = params["nms_config"]
         class_ids = params["class_ids"]
         for index, (plan, nms_config, _) in enumerate(described):
+            is_mapped = self._is_mapped and index not in self._device_items
+            if self._in_block.get(index) == (plan, nms_config, is_mapped):  # as when only the batch's size has changed
+                continue
+            self._in_block[index] = (plan, nms_config, is_mapped)
             frames[index] = plan.params
-            frames["is_mapped"][index] = self._is_mapped and index not in self._device_items
+            frames["is_mapped"][index] = is_mapped
             taps[index] = plan.taps.view(np.int16)
             nms_configs[index] = (
                 nms_config.threshold,
@@ -299,7 +305,7 @@ class _TaskResults:
         for index, (output, mapper) in enumerate(zip(self._outputs, mappers, strict=True)):
             self._described[index] = (mapped_address(output), len(output), *mapper.size, *mapper.sampling)
         if not self._head.is_dense:
-            cuda.memcpy_htod_async(self.outputs_address, self._described.view(np.uint8), stream)
+            send_pinned(self.outputs_address, self._described, stream)
 
     def renew_maps(self, stream: Any) -> None:
         """Has each item's next map written to memory that its result can keep, or else to its output buffer."""
@@ -310,7 +316,7 @@ class _TaskResults:
             if lent is not None and (address := self._pins.device_address(lent)):
                 self._lent[index] = lent
             self._described["data"][index] = address or mapped_address(output)
-        cuda.memcpy_htod_async(self.outputs_address, self._described.view(np.uint8), stream)
+        send_pinned(self.outputs_address, self._described, stream)
 
     def missing_room(self, boxes: Sequence[Tensor]) -> int:
         """The bytes that an output buffer needs if the masks of some item's boxes did not fit, or else 0."""

@@ -107,7 +107,7 @@ class Gpu:
             hint = f" {why_no_gpu()}" if is_jetson() else ""
             raise GpuError(f"CUDA does not start ({error}).{hint} Run `tkdnn doctor`, or use backend cpu.") from error
         self.name: str = device.name()
-        self.architecture = "sm_{}{}".format(*device.compute_capability())
+        self.architecture = cuda_driver.architecture_of(number)
         self.integrated = bool(device.get_attribute(cuda.device_attribute.INTEGRATED))
         self.multiprocessors: int = device.get_attribute(cuda.device_attribute.MULTIPROCESSOR_COUNT)
         self.kind = gpu_kind(self.name, self.architecture, self.multiprocessors, device.total_memory())
@@ -200,6 +200,11 @@ class DevicePool:
 def sleeping_event() -> Any:
     """An event on which a waiting thread sleeps, where CUDA's default would spin on a core."""
     return cuda.Event(cuda.event_flags.BLOCKING_SYNC | cuda.event_flags.DISABLE_TIMING)
+
+
+def send_pinned(address: int, pinned: NDArray[Any], stream: Any) -> None:
+    """Enqueues a copy of contiguous pinned memory to the GPU. pycuda's would give up the GIL, and wait for it."""
+    cuda_driver.call("cuMemcpyHtoDAsync_v2", address, pinned.ctypes.data, pinned.nbytes, stream.handle, is_short=True)
 
 
 def mapped_address(pinned: NDArray[Any]) -> int:
@@ -298,10 +303,10 @@ class CudaGraph:
         return bool(self._executable)
 
     def launch(self) -> None:
-        if not self._executable:
+        if self._executable:
+            cuda_driver.call("cuGraphLaunch", self._executable, self._stream, is_short=True)
+        else:
             self._enqueue()
-        elif status := self._driver.cuGraphLaunch(self._executable, self._stream):
-            raise GpuError(f"the GPU failed (cuGraphLaunch gave CUDA error {status}). Restart the process.")
 
     def median_ms(self, seconds: float) -> float:
         """How long it takes by CUDA's events, when it is replayed back to back for this long."""

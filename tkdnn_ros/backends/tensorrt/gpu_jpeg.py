@@ -17,7 +17,8 @@ from typing import Any
 
 import numpy as np
 
-from tkdnn_ros.drawing import Region
+from tkdnn_ros.backends.tensorrt.annotator import Annotator
+from tkdnn_ros.drawing import Figure
 from tkdnn_ros.errors import GpuError
 from tkdnn_ros.frame import DeviceFrame, Frame, Pixels
 from tkdnn_ros.images.compressed import decode_jpeg_frame, size_if_tidy
@@ -27,7 +28,6 @@ from tkdnn_ros.system.cuda_driver import (
     call,
     create,
     cuda_major,
-    keep_context,
     primary_context,
     sleep_until_done,
     widened,
@@ -38,7 +38,6 @@ _CUDA_KERNELS = 2
 _HARDWARE = 3
 _STRICT = 1 << 2
 _SMOOTH_CHROMA = 1 << 5  # libjpeg interpolates chroma too
-_RGB = 5
 _BGR = 6
 _CHROMA_420 = 2
 _NON_BLOCKING = 1
@@ -105,7 +104,6 @@ class _Parts(ExitStack):
 @cache
 def has_jpeg_hardware(device: int) -> bool:
     """Whether nvJPEG finds a JPEG decoder in this GPU."""
-    keep_context(device)
     with suppress(NvJpegError), primary_context(device), _Parts() as parts:
         _Decoder(parts, hardware=True)
         return True
@@ -218,12 +216,14 @@ class GpuJpeg:
 
 
 class GpuJpegEncoder:
-    """Encodes BGR images of one size with CUDA kernels, for one thread. Raises `NvJpegError`."""
+    """Encodes BGR images of one size with CUDA kernels, for one thread. Raises `NvJpegError`.
 
-    def __init__(self, device: int, width: int, height: int, quality: int) -> None:
+    `folders` are those of the engine cache, which has the kernels.
+    """
+
+    def __init__(self, device: int, width: int, height: int, quality: int, folders: Sequence[Path]) -> None:
         self._device = device
         shape = (height, width, 3)
-        keep_context(device)
         with primary_context(device), _Parts() as parts:
             self._stream = stream = parts.stream()
             self._handle = handle = parts.make("CreateSimple", "Destroy")
@@ -233,26 +233,26 @@ class GpuJpegEncoder:
             _call("EncoderParamsSetSamplingFactors", self._params, _CHROMA_420, stream)
             _call("EncoderParamsSetOptimizedHuffman", self._params, 0, stream)
             self._rows = ImagePool(device).lend(height, 3 * width)
+            self.annotator = Annotator(device, folders)
             pinned = create("cuMemAllocHost_v2", math.prod(shape))
             parts.callback(call, "cuMemFreeHost", pinned)
             weakref.finalize(self, parts.pop_all().close_on, device).atexit = False
         self.canvas: Pixels = np.ctypeslib.as_array(ctypes.cast(pinned, ctypes.POINTER(ctypes.c_uint8)), shape)
         """The image to encode, in pinned memory that lasts only as long as the encoder."""
 
-    def encode(self, frame: Frame | None = None, regions: Sequence[Region] = ()) -> bytes:
-        """The canvas as a JPEG. Or a bgr8 or rgb8 frame with no padding, with these regions of the canvas over it."""
+    def encode(self, annotated: tuple[Frame, Figure] | None = None) -> bytes:
+        """The canvas as a JPEG. Or else a frame of its size that the `annotator` takes, with a figure drawn on it."""
         height, width, _ = self.canvas.shape
         handle = self._handle
         stream = self._stream
         source = ctypes.byref(_NvJpegImage((self._rows.address,), (3 * width,)))
-        whole = frame.rows if frame else self.canvas
-        order = _RGB if frame and frame.encoding == "rgb8" else _BGR
         size = ctypes.c_size_t()
         with primary_context(self._device):
-            call("cuMemcpyHtoDAsync_v2", self._rows.address, whole.ctypes.data, whole.size, stream)
-            for rows, columns in regions:
-                self._rows.upload(self.canvas[rows, columns], rows.start, 3 * columns.start, stream)
-            _call("EncodeImage", handle, self._state, self._params, source, order, width, height, stream)
+            if annotated:
+                self.annotator.draw(*annotated, self._rows, stream)
+            else:
+                call("cuMemcpyHtoDAsync_v2", self._rows.address, self.canvas.ctypes.data, self.canvas.size, stream)
+            _call("EncodeImage", handle, self._state, self._params, source, _BGR, width, height, stream)
             sleep_until_done(stream)
             _call("EncodeRetrieveBitstream", handle, self._state, None, ctypes.byref(size), stream)
             data = np.empty(size.value, np.uint8)

@@ -350,21 +350,23 @@ def _outline(detections: Detections, index: int, style: str) -> _BoxOutline:
 def _labels(pair: FramePair, side: str, size: tuple[int, int]) -> Iterator[_BoxLabel]:
     """Names the changed boxes, surest first. No label covers another, and one that finds no room is left out."""
     detections = getattr(pair, side).detections
-    limits = np.array([min(each, MAX_SIDE) for each in size])
-    font_size = float(limits.max()) / 48
-    taken = np.empty((0, 4), int)
+    limits = (min(size[0], MAX_SIDE), min(size[1], MAX_SIDE))
+    font_size = max(limits) / 48
+    taken: list[tuple[int, int, int, int]] = []
     styles = {getattr(match, side): _style(pair, match) for match in pair.matches}
     changed = [index for index, style in styles.items() if index is not None and style in _SERIES]
     for index in sorted(changed, key=lambda index: -detections.score[index]):
         text = _title(detections, index)
-        extent = np.ceil(np.multiply((0.6 * len(text), 1.2), font_size)).astype(int)
+        across = math.ceil(0.6 * len(text) * font_size)
+        down = math.ceil(1.2 * font_size)
         x, y = np.nan_to_num(detections.xyxy[index, :2]).clip(0, MAX_SIDE).astype(int).tolist()
-        start = free_place((x, y), extent, limits, taken)
+        start = free_place((x, y), (across, down), limits, taken)
         if start is None:
             continue
-        taken = np.vstack([taken, [*start, *(start + extent)]])
-        tie = np.clip((x, y), start, start + extent).tolist()
-        yield _BoxLabel(text, styles[index], (x, y), tie, start[0], start[1] + 0.9 * font_size, extent[0], font_size)
+        left, top = start
+        taken.append((left, top, left + across, top + down))
+        tie = np.clip((x, y), start, taken[-1][2:]).tolist()
+        yield _BoxLabel(text, styles[index], (x, y), tie, left, top + 0.9 * font_size, across, font_size)
 
 
 def _title(detections: Detections, index: int) -> str:

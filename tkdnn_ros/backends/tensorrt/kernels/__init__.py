@@ -67,6 +67,8 @@ FRAME_PARAMS = struct(
 )
 CROP_AXIS = struct(("scale", "f8"), ("length first direction start size", "i4"))
 CROP_PARAMS = struct(("frame", FRAME_PARAMS), ("across down", CROP_AXIS))
+MARK = struct(("x0 y0 x1 y1 radius shades blue green red", "i4"))
+ANNOTATION = struct(("frame", FRAME_PARAMS), ("canvas marks", _POINTER), ("count", "i4"))
 SELECTION_PARAMS = struct(("threshold nms_iou", "f4"), ("max_detections is_agnostic", "i4"))
 VIEW = struct(("data", _POINTER), ("is_half frame_stride channel_stride cell_stride anchor_stride", "i4"))
 LEVEL = struct(("boxes scores objectness class_index", VIEW), ("first_row end_row cells", "i4"))

@@ -1,4 +1,5 @@
-// From a frame's bytes to the network's input. Colour conversion and resizing give OpenCV's values, bit for bit.
+// From a frame's bytes to the network's input, or to an annotated image.
+// Colour conversion and resizing give OpenCV's values, bit for bit.
 #include "structs.cuh"
 
 struct Bgr {
@@ -188,4 +189,44 @@ extern "C" __global__ void crop(const CropParams* __restrict__ crops, const floa
   const CropParams own = crops[blockIdx.z];
   write_pixel({levels, tensor, width, height, channels, red_first, is_half}, x, y, own.frame,
               tap_of(own.across, x, false), tap_of(own.down, y, true));
+}
+
+// Whether a mark may cover some of the pixels that one warp has: those from `left` on, in row y.
+__device__ inline bool is_near(const Mark& mark, int left, int y) {
+  return y >= min(mark.y0, mark.y1) - mark.radius && y <= max(mark.y0, mark.y1) + mark.radius &&
+         left + warpSize > min(mark.x0, mark.x1) - mark.radius && left <= max(mark.x0, mark.x1) + mark.radius;
+}
+
+// Twin of `Figure.paint` in drawing.py, but that all slanted edges are smooth.
+__device__ inline Bgr paint(const Bgr& pixel, const Mark& mark, const uint8_t* shades, int x, int y) {
+  if (mark.shades >= 0) {
+    if (x < mark.x0 || x > mark.x1) return pixel;
+    const int shade = shades[mark.shades + (y - mark.y0) * (mark.x1 - mark.x0 + 1) + x - mark.x0];
+    return {(mark.blue * shade + 127) / 255, (mark.green * shade + 127) / 255, (mark.red * shade + 127) / 255};
+  }
+  const float across = mark.x1 - mark.x0, down = mark.y1 - mark.y0, right = x - mark.x0, below = y - mark.y0;
+  const float along = __saturatef((right * across + below * down) / fmaxf(across * across + down * down, 1));
+  const float share = __saturatef(mark.radius + 1 - hypotf(right - along * across, below - along * down));
+  const auto mixed = [&](int under, int over) { return int(rintf(under + share * (over - under))); };
+  return {mixed(pixel.b, mark.blue), mixed(pixel.g, mark.green), mixed(pixel.r, mark.red)};
+}
+
+// One thread for each pixel of the frame, and one warp for each row of a block. A warp's threads share out the marks to
+// find the few that are near, so that hundreds of boxes cost little more than one.
+extern "C" __global__ void annotate(const Annotation task) {
+  const int left = blockIdx.x * blockDim.x, x = left + threadIdx.x, y = blockIdx.y * blockDim.y + threadIdx.y;
+  if (y >= task.frame.height) return;
+  Bgr pixel = read_pixel(task.frame, min(x, task.frame.width - 1), y);
+  for (int first = 0; first < task.count; first += warpSize) {
+    const int own = first + threadIdx.x;
+    uint32_t near = __ballot_sync(ALL_LANES, own < task.count && is_near(task.marks[own], left, y));
+    for (; near; near &= near - 1) {
+      pixel = paint(pixel, task.marks[first + __ffs(near) - 1], reinterpret_cast<const uint8_t*>(task.marks), x, y);
+    }
+  }
+  if (x >= task.frame.width) return;
+  uint8_t* target = task.canvas + 3 * (size_t(y) * task.frame.width + x);
+  target[0] = pixel.b;
+  target[1] = pixel.g;
+  target[2] = pixel.r;
 }

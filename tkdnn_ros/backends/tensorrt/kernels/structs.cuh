@@ -35,6 +35,19 @@ struct CropParams {
   CropAxis across, down;
 };
 
+// A line with round ends. Or, where `shades` is not negative, a caption from corner to corner, whose pixels' shades lie
+// that many bytes after the first mark.
+struct Mark {
+  int32_t x0, y0, x1, y1, radius, shades, blue, green, red;
+};
+
+struct Annotation {
+  FrameParams frame;  // without the view's size and place
+  uint8_t* canvas;    // BGR, of the frame's size
+  const Mark* marks;
+  int32_t count;
+};
+
 struct SelectionParams {
   float threshold, nms_iou;
   int32_t max_detections, is_agnostic;
