@@ -120,7 +120,7 @@ def test_located(count, frame_id, labels):
     boxes = Detections(corners, objects.score.astype(np.float32), objects.class_id, labels)
     ids = np.where(np.arange(count) == 1, -1, objects.id)
     position = np.where(np.arange(count)[:, None] == 2, np.nan, objects.position)
-    located = LocatedBoxes(frame_id, ids, position, objects.covariance, np.zeros(3))
+    located = LocatedBoxes(frame_id, ids, position, objects.covariance, np.zeros(count))
     message = deserialize_message(encode_located(12_500_000_000, boxes, located), Detection2DArray)
     assert_stamped(message.header, Scene(12_500_000_000, frame_id, objects))
     assert [entry.id for entry in message.detections] == ["" if number < 0 else f"{number}" for number in ids]

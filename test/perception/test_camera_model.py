@@ -8,6 +8,7 @@ import pytest
 
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
+from tkdnn_ros.perception.optics import pixel_of
 
 pytestmark = pytest.mark.filterwarnings("error")
 
@@ -27,15 +28,21 @@ def info_of(lens="plumb_bob", **changes):
     return replace(CameraInfo("eye", 1280, 720, lens, LENSES[lens], (*K.flat,), (*R.flat,), (*P.flat,)), **changes)
 
 
+def project(model, points):
+    turned = (np.asarray(points, float) - model.origin) @ model.rotation.T
+    pixels = [pixel_of(model.optics[0], *point) for point in turned.reshape(-1, 3)]
+    return np.reshape(pixels, (*turned.shape[:-1], 2))
+
+
 def opencv_pixels(lens):
-    project = cv2.fisheye.projectPoints if lens == "equidistant" else cv2.projectPoints
-    return project(POINTS[:, None], np.zeros(3), np.zeros(3), K, np.array(LENSES[lens]))[0][:, 0]
+    reference = cv2.fisheye.projectPoints if lens == "equidistant" else cv2.projectPoints
+    return reference(POINTS[:, None], np.zeros(3), np.zeros(3), K, np.array(LENSES[lens]))[0][:, 0]
 
 
 @pytest.mark.parametrize("lens", LENSES)
 def test_a_raw_picture_agrees_with_opencv_both_ways(lens):
     model = CameraModel.of(info_of(lens), 1280, 720, is_rectified=False)
-    assert model.project(POINTS) == pytest.approx(opencv_pixels(lens), abs=1e-6)
+    assert project(model, POINTS) == pytest.approx(opencv_pixels(lens), abs=1e-6)
     assert model.rays(opencv_pixels(lens)) == pytest.approx(POINTS / POINTS[:, 2:], abs=1e-4)
     assert model.matrix == pytest.approx(K)
 
@@ -46,8 +53,8 @@ def test_a_rectified_picture_agrees_with_opencvs_rectification(lens):
     raw_pixels = np.dstack(rectify(K, np.array(LENSES[lens]), R, P, (1280, 720), cv2.CV_32FC1))[::40, ::40]
     pixels = np.dstack(np.meshgrid(range(0, 1280, 40), range(0, 720, 40)))
     raw, rectified = (CameraModel.of(info_of(lens), 1280, 720, is_rectified) for is_rectified in (False, True))
-    assert raw.project(rectified.rays(pixels)) == pytest.approx(raw_pixels, abs=1e-3)
-    assert rectified.project(3 * rectified.rays(pixels)) == pytest.approx(pixels, abs=1e-6)
+    assert project(raw, rectified.rays(pixels)) == pytest.approx(raw_pixels, abs=1e-3)
+    assert project(rectified, 3 * rectified.rays(pixels)) == pytest.approx(pixels, abs=1e-6)
 
 
 @pytest.mark.parametrize("is_rectified", [False, True])
@@ -62,7 +69,7 @@ def test_the_second_camera_of_a_stereo_pair_is_shifted_by_its_baseline():
     second = P - [[0, 0, 0, 560 * 0.12], [0] * 4, [0] * 4]
     model = CameraModel.of(info_of(p=(*second.flat,), r=(*np.eye(3).flat,)), 1280, 720, is_rectified=True)
     projected = np.column_stack([POINTS, np.ones(len(POINTS))]) @ second.T
-    assert model.project(POINTS) == pytest.approx(projected[:, :2] / projected[:, 2:])
+    assert project(model, POINTS) == pytest.approx(projected[:, :2] / projected[:, 2:])
     assert model.origin == pytest.approx([0.12, 0, 0])
 
 
@@ -70,14 +77,14 @@ def test_the_second_camera_of_a_stereo_pair_is_shifted_by_its_baseline():
 def test_binning_and_a_region_of_interest_follow_ros(is_rectified):
     whole = CameraModel.of(info_of(), 1280, 720, is_rectified)
     part = CameraModel.of(info_of(binning=(2, 4), roi=(100, 60, 800, 400)), 400, 100, is_rectified)
-    assert part.project(POINTS) * [2, 4] + [100, 60] == pytest.approx(whole.project(POINTS))
+    assert project(part, POINTS) * [2, 4] + [100, 60] == pytest.approx(project(whole, POINTS))
 
 
 @pytest.mark.parametrize("size", [(640, 360), (848, 480), (1920, 1080)])
 def test_a_scaled_copy_agrees_with_opencvs_resize(size):
     places = cv2.resize(np.dstack(np.meshgrid(np.arange(1280.0), np.arange(720.0))), size)
     whole, scaled = CameraModel.of(info_of(), 1280, 720, False), CameraModel.of(info_of(), *size, False)
-    assert whole.project(scaled.rays([[100, 200]]))[0] == pytest.approx(places[200, 100], abs=0.01)
+    assert project(whole, scaled.rays([[100, 200]]))[0] == pytest.approx(places[200, 100], abs=0.01)
 
 
 @pytest.mark.parametrize("count", [12, 14])
@@ -85,7 +92,7 @@ def test_thin_prism_and_tilt_agree_with_opencv_both_ways(count):
     d = (LENSES["rational_polynomial"] + PRISM_AND_TILT)[:count]
     model = CameraModel.of(info_of("rational_polynomial", d=d), 1280, 720, False)
     pixels = cv2.projectPoints(POINTS, np.zeros(3), np.zeros(3), K, np.array(d))[0][:, 0]
-    assert model.project(POINTS) == pytest.approx(pixels, abs=1e-6)
+    assert project(model, POINTS) == pytest.approx(pixels, abs=1e-6)
     assert model.rays(pixels) == pytest.approx(POINTS / POINTS[:, 2:], abs=1e-5)
 
 
@@ -93,9 +100,9 @@ def test_there_is_no_pixel_behind_the_camera_nor_in_the_picture_from_far_outside
     model = CameraModel.of(info_of(d=(-0.3, 0, 0, 0, 0)), 1280, 720, False)
     folded = cv2.projectPoints(np.array([[1.7, 0, 1]]), np.zeros(3), np.zeros(3), K, np.array([-0.3, 0, 0, 0]))[0]
     assert abs(folded[0, 0, 0] - 645) < 200
-    assert model.project([[1.7, 0, 1]])[0, 0] > 1200
-    assert model.project([[4, 0, 1]])[0, 0] > 1280
-    assert np.isnan(model.project([[0, 0, -1], [1, 1, 0]])).all()
+    assert project(model, [[1.7, 0, 1]])[0, 0] > 1200
+    assert project(model, [[4, 0, 1]])[0, 0] > 1280
+    assert np.isnan(project(model, [[0, 0, -1], [1, 1, 0]])).all()
 
 
 @pytest.mark.parametrize(
@@ -113,13 +120,13 @@ def test_a_polynomial_that_turns_back_still_gives_each_pixel_its_own_direction(l
     model = CameraModel.of(info_of(lens, d=d), 1280, 720, False)
     pixels = np.dstack(np.meshgrid(np.linspace(0, 1279, 81), np.linspace(0, 719, 46)))
     directions = model.directions(pixels)
-    assert model.project(directions) == pytest.approx(pixels, abs=0.02)
+    assert project(model, directions) == pytest.approx(pixels, abs=0.02)
     assert (np.diff(np.arctan2(directions[..., 0], directions[..., 2]), axis=1) > 0).all()
     assert 35 < np.degrees(np.arccos(directions[0, 0, 2])) < 80
-    project = cv2.fisheye.projectPoints if lens == "equidistant" else cv2.projectPoints
+    reference = cv2.fisheye.projectPoints if lens == "equidistant" else cv2.projectPoints
     inner = POINTS * [0.5, 0.5, 1]
-    expected = project(inner[:, None], np.zeros(3), np.zeros(3), K, np.array(d))[0][:, 0]
-    assert model.project(inner) == pytest.approx(expected, abs=1e-6)
+    expected = reference(inner[:, None], np.zeros(3), np.zeros(3), K, np.array(d))[0][:, 0]
+    assert project(model, inner) == pytest.approx(expected, abs=1e-6)
 
 
 def test_a_pole_that_all_but_cancels_a_zero_does_not_end_the_polynomial():
@@ -133,7 +140,7 @@ def test_a_pole_that_all_but_cancels_a_zero_does_not_end_the_polynomial():
 def test_a_fisheye_may_look_backwards():
     model = CameraModel.of(info_of("equidistant", d=(0,) * 4, k=(300, 0, 640, 0, 300, 360, 0, 0, 1)), 1280, 720, False)
     assert model.directions([[640 + 300 * 1.7, 360]])[0] == pytest.approx([np.sin(1.7), 0, np.cos(1.7)])
-    assert model.project([[np.sin(1.7), 0, np.cos(1.7)]])[0] == pytest.approx([640 + 300 * 1.7, 360])
+    assert project(model, [[np.sin(1.7), 0, np.cos(1.7)]])[0] == pytest.approx([640 + 300 * 1.7, 360])
     assert np.isnan(model.rays([[640 + 300 * 1.7, 360]])).all()
 
 

@@ -4,9 +4,8 @@ import numpy as np
 
 from support.ray_cast import cuboid, pose_of
 from tkdnn_ros import Detections
-from tkdnn_ros.perception.frame_view import ImageRegion, view_frame
+from tkdnn_ros.perception.frame_view import HeightBand, ImageRegion, view_frame
 from tkdnn_ros.perception.measurement import measure
-from tkdnn_ros.perception.readings import HeightBand
 from tkdnn_ros.perception.scans import FrameGeometry
 
 FAR_WALL = cuboid(25.5, 0, (1, 400, 200))

@@ -42,6 +42,12 @@ def compiled_helper(function: F) -> F:
     return cast(F, njit(no_cpython_wrapper=True, **_OPTIONS)(function))
 
 
+@compiled_helper
+def lesser(first: Any, second: Any) -> Any:
+    """The lesser of two floats, or the second if either is NaN. It is one instruction, which `min` is not."""
+    return first if first < second else second
+
+
 class _Cache(FunctionCache):
     """Numba's cache, in files that are named after all that goes into the machine code.
 

@@ -10,21 +10,15 @@ from numpy.typing import NDArray
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.images.view import IgnoreMask
 from tkdnn_ros.perception.camera_model import CameraModel
+from tkdnn_ros.perception.clusters import Clusters, find_clusters
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.footprints import ViewPoints
-from tkdnn_ros.perception.ground import Coordinates
-from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
-from tkdnn_ros.perception.ranging import camera_position
-from tkdnn_ros.perception.readings import (
-    HeightBand,
-    RangeImage,
-    Readings,
-    SensorModel,
-    nearest_ranges,
-    read_scan,
-    shape_for,
-    transformed,
-)
+from tkdnn_ros.perception.ground import Coordinates, fit_ground
+from tkdnn_ros.perception.objects import Floats, Points, Records
+from tkdnn_ros.perception.optics import pixel_of
+from tkdnn_ros.perception.poses import inverse_pose, moved_point, placed_at, product
+from tkdnn_ros.perception.range_image import RangeImage, nearest_ranges, shape_for
+from tkdnn_ros.perception.readings import NO_READINGS, Readings, SensorModel, read_scan, transformed
 from tkdnn_ros.perception.scans import FrameGeometry
 
 _STEEPEST_GROUND = math.cos(math.radians(60))
@@ -32,24 +26,8 @@ _VIEW_SAMPLES = 400  # along each side: enough to leave no gap in a range image
 _RING_GAP = 4
 _NOTHING_IGNORED = np.zeros((0, 0), bool)
 _PARALLAX = 0.15  # radians by which what a camera sees may lie further out for its sensor
-
-CELL = np.dtype(
-    [
-        ("x", "f4"),  # of its reading that is nearest to the sensor
-        ("y", "f4"),
-        ("low", "f4"),  # the z of its lowest and highest readings
-        ("high", "f4"),
-        ("ground", "f4"),
-        ("readings", "i4"),
-        ("cluster", "i4"),
-        ("body", "i4"),  # the box that explains it, or -1
-    ]
-)
-"""A column of the grid in which something stands."""
-
-_MAX_BLOCKS_A_SIDE = 600
-_HALF_SIDE = 1 << 15  # in cells: further than any reading lies
-_GAP_PER_M = 0.02  # readings of one surface lie further apart with range
+_GROUND_M = 0.03  # what is lower belongs to the ground, even in a box
+_GROUND_ERROR = 0.004  # what the fitted ground may be off, for each metre of range
 
 
 class ImageRegion(NamedTuple):
@@ -60,35 +38,22 @@ class ImageRegion(NamedTuple):
     ignore: IgnoreMask | None = None
 
 
-class Projection:
-    """From the ground frame to the pixels of a camera's region."""
+class HeightBand(NamedTuple):
+    """Where a reading is an obstacle: between two heights above the ground, and within a range."""
 
-    def __init__(self, camera: CameraModel, pose: Floats, eye: Floats, region: ImageRegion) -> None:
-        self.camera = camera
-        self._box = region.box
-        self._ignored = region.ignore.pixels(camera.width, camera.height) if region.ignore else _NOTHING_IGNORED
-        self._matrix = camera.rotation @ _axes_at(pose, eye)[:3]
-        if camera.lens.is_ideal:
-            self._matrix = camera.matrix @ self._matrix
-
-    def pixels(self, points: Coordinates) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-        """The columns and rows. A column is NaN outside the region, and on its mask."""
-        homogeneous = transformed(points, self._matrix)
-        if not self.camera.lens.is_ideal:
-            with np.errstate(all="ignore"):
-                homogeneous[:2] = self.camera.columns_and_rows(*homogeneous)
-            homogeneous[2] = 1
-        return _inside_region(homogeneous, *self._box, self._ignored)
+    lowest_m: float
+    highest_m: float
+    reach_m: float
+    """0 takes the sensor's."""
 
 
-class Clusters(NamedTuple):
-    """The occupied cells of one scan, in the ground frame."""
+class Viewport(NamedTuple):
+    """A camera's optics and its `ImageRegion`, for compiled loops."""
 
-    cells: Records
-    cell_of: Indices
-    """For each reading, its cell or -1."""
-    sizes: Indices
-    """The number of readings in each cluster."""
+    optics: Records
+    box: tuple[int, int, int, int]
+    ignored: NDArray[np.bool_]
+    """For each pixel, or empty."""
 
 
 class ScanInGround(NamedTuple):
@@ -105,163 +70,171 @@ class ScanInGround(NamedTuple):
     noise_per_m2: float
 
 
-class SensorView(NamedTuple):
-    """What a depth image or a cloud adds to a frame. All but `in_ground` is in the target frame."""
+class GroundView(NamedTuple):
+    """A frame in the ground frame, where its boxes are measured."""
 
-    sensor: SensorModel
-    stamp_ns: int
-    ranges: RangeImage
-    up: Floats
-    """The normal of the fitted ground."""
+    viewport: Viewport
+    pose: Floats
+    """Of the camera's optical frame."""
+    eye: Floats
+    """Where the camera's rays start."""
+    scan: ScanInGround
+    """It serves once, since the boxes mark its clusters."""
+
+
+class Coverage(NamedTuple):
+    """Where a frame looks, and how far its scan saw, in the target frame."""
+
+    pose: Floats
+    """Of the camera's optical frame."""
+    eye: Floats
     origin: Floats
-    in_ground: ScanInGround
-    projection: Projection
+    """Where the sensor's rays start, or else the camera's."""
+    field_of_view: RangeImage
+    """It has a reading in each direction that the camera sees."""
+    ranges: RangeImage
+    up: tuple[float, float, float]
+    """The normal of the fitted ground."""
+    sensor: SensorModel
 
 
 class FrameView(NamedTuple):
-    """All of one frame that does not wait for its boxes. It serves once, since those mark its clusters."""
+    """All of one frame that does not wait for its boxes. Without a scan, it has no readings."""
 
-    geometry: FrameGeometry
-    region: ImageRegion
-    pose_in_ground: Floats
-    """Of the camera's optical frame."""
-    eye_in_ground: Floats
-    eye: Floats
-    """The camera's position in the target frame."""
+    in_ground: GroundView
+    coverage: Coverage
+    ground: Floats
+    """The pose of the ground frame."""
+    has_scan: bool
     blind_m: float
     """How far from the robot the ground comes into view."""
-    field_of_view: RangeImage
-    """It has a reading in each direction that the camera sees."""
-    scan: SensorView | None
 
 
 def view_frame(geometry: FrameGeometry, region: ImageRegion, band: HeightBand) -> FrameView:
     """Fits the ground of a frame's scan, and clusters what stands on it. Raises `GeometryError`."""
-    camera = geometry.camera
     ground = geometry.ground
     if not ground[2, 2] > _STEEPEST_GROUND:
         raise GeometryError(
             "not_upright",
             "the z axes of target_frame and ground_frame are over 60 degrees apart. Name frames whose z points up.",
         )
-    from_target = inverse_pose(ground)
-    pose = from_target @ geometry.pose
-    eye = camera_position(camera, pose)
-    in_view = _field_of_view(camera, region.box)
-    field_of_view = RangeImage(in_view, _axes_at(pose, eye) @ from_target, 1)
-    scan = None
-    if geometry.scan:
-        readings = read_scan(geometry.scan, from_target, pose, band)
-        projection = Projection(camera, pose, eye, region)
-        in_ground = _cluster(readings, projection, pose, in_view.shape)
-        scan = SensorView(
-            sensor=readings.sensor,
-            stamp_ns=geometry.scan.stamp_ns,
-            ranges=in_ground.ranges._replace(from_target=in_ground.ranges.from_target @ from_target),
-            up=ground[:3, :3] @ (-readings.plane[0], -readings.plane[1], 1),
-            origin=ground[:3, :3] @ readings.origin + ground[:3, 3],
-            in_ground=in_ground,
-            projection=projection,
-        )
-    eye_in_target = camera_position(camera, geometry.pose)
-    blind_m = _blind_range(_edge_directions(camera, region.box), pose, eye)
-    return FrameView(geometry, region, pose, eye, eye_in_target, blind_m, field_of_view, scan)
+    readings = read_scan(geometry.scan, ground, geometry.pose) if geometry.scan else NO_READINGS
+    return _view(*_fixed_parts(geometry.camera, region), geometry.pose, ground, readings, band)
 
 
 @lru_cache(maxsize=64)
-def _edge_directions(camera: CameraModel, box: tuple[int, int, int, int]) -> Floats:
-    left, top, right, bottom = box
+def _fixed_parts(camera: CameraModel, region: ImageRegion) -> tuple[Viewport, NDArray[np.float32], Floats]:
+    """A region's viewport, the ranges of its field of view, and the directions of the middles of its edges."""
+    left, top, right, bottom = region.box
+    ignored = region.ignore.pixels(camera.width, camera.height) if region.ignore else _NOTHING_IGNORED
+    columns = np.linspace(left, right - 1, _VIEW_SAMPLES)
+    rows = np.linspace(top, bottom - 1, _VIEW_SAMPLES)
+    directions = camera.directions(np.stack(np.meshgrid(columns, rows), axis=-1).reshape(-1, 2))
+    shape = shape_for(directions, _PARALLAX)
+    in_view = nearest_ranges(np.ascontiguousarray(directions.T, np.float32), np.ones(len(directions), bool), shape)
     x = (left + right) / 2
     y = (top + bottom) / 2
-    return camera.directions([(left, y), (right - 1, y), (x, top), (x, bottom - 1)])
+    edges = camera.directions([(left, y), (right - 1, y), (x, top), (x, bottom - 1)])
+    return Viewport(camera.optics, region.box, ignored), in_view, edges
 
 
-def _blind_range(edges: Floats, pose: Floats, eye: Floats) -> float:
-    x, y, height = eye.tolist()
-    sinking = max(-min((edges @ pose[2, :3]).tolist()), 0.01)
-    return height * math.sqrt(max(1 - sinking**2, 0)) / sinking + math.hypot(x, y)
-
-
-def _cluster(readings: Readings, projection: Projection, pose: Floats, shape: tuple[int, int]) -> ScanInGround:
+@compiled
+def _view(
+    viewport: Viewport,
+    in_view: NDArray[np.float32],
+    edges: Floats,
+    camera_pose: Floats,
+    ground: Floats,
+    readings: Readings,
+    band: HeightBand,
+) -> FrameView:
+    camera = viewport.optics[0]
     sensor = readings.sensor
-    to_sensor = _axes_at(pose, readings.origin)
-    flags = readings.is_ground, readings.is_in_band
-    nearest, points, coordinates, heights, is_in_band = _sift(
-        readings.points, readings.heights, flags, to_sensor, shape
-    )
-    columns, rows = projection.pixels(coordinates)
-    clusters = Clusters(*_find_clusters(points, heights, is_in_band, columns, readings.origin, sensor.cell_m))
-    matrix = projection.camera.matrix
-    return ScanInGround(
+    from_target = inverse_pose(ground)
+    pose = product(from_target, camera_pose)
+    eye = moved_point(pose, camera.origin[0], camera.origin[1], camera.origin[2])
+    has_scan = readings.points.shape[1] > 0
+    origin = readings.origin if has_scan else eye
+    reach_m = (band.reach_m or sensor.reach_m) if has_scan else 0.0
+
+    noise = sensor.noise_m, sensor.noise_per_m2
+    heights, plane = fit_ground(readings.points, origin, noise, 5 * sensor.cell_m, reach_m, sensor.has_rings)
+    is_ground, is_in_band = _classify(readings.points, heights, origin, sensor, band, reach_m)
+    to_sensor = inverse_pose(placed_at(pose, origin))
+    ranges = nearest_ranges(transformed(readings.points, to_sensor), is_ground, in_view.shape)
+    points, coordinates, heights, is_in_band = _above_ground(readings.points, heights, is_ground, is_in_band)
+    columns, rows = pixels_in_view(viewport, pose, eye, coordinates)
+    clusters = find_clusters(points, heights, is_in_band, columns, origin, sensor.cell_m)
+
+    gap = _RING_GAP if sensor.has_rings else 1
+    scan = ScanInGround(
         points=ViewPoints(points, heights, columns, rows, clusters.cell_of),
         clusters=clusters,
-        ranges=RangeImage(nearest, to_sensor, _RING_GAP if sensor.has_rings else 1),
-        origin=readings.origin,
-        reach_m=readings.reach_m,
-        sample_area_px=float(readings.sample_angle**2 * matrix[0, 0] * matrix[1, 1]),
+        ranges=RangeImage(ranges, to_sensor, gap),
+        origin=origin,
+        reach_m=reach_m,
+        sample_area_px=readings.sample_angle**2 * camera.matrix[0, 0] * camera.matrix[1, 1],
         noise_m=sensor.noise_m,
         noise_per_m2=sensor.noise_per_m2,
     )
+    up = moved_point(placed_at(ground, np.zeros(3)), -plane[0], -plane[1], 1.0)
+    coverage = Coverage(
+        pose=camera_pose,
+        eye=moved_point(ground, eye[0], eye[1], eye[2]),
+        origin=moved_point(ground, origin[0], origin[1], origin[2]),
+        field_of_view=RangeImage(in_view, product(inverse_pose(placed_at(pose, eye)), from_target), 1),
+        ranges=RangeImage(ranges, product(to_sensor, from_target), gap),
+        up=(up[0], up[1], up[2]),
+        sensor=sensor,
+    )
+    return FrameView(GroundView(viewport, pose, eye, scan), coverage, ground, has_scan, _blind_range(edges, pose, eye))
 
 
-@compiled
-def inverse_pose(pose: Floats) -> Floats:
-    """The inverse of a rigid motion's 4 x 4 matrix."""
-    inverse = np.zeros((4, 4))
-    inverse[3, 3] = 1
-    for row in range(3):
-        for column in range(3):
-            inverse[row, column] = pose[column, row]
-            inverse[row, 3] -= pose[column, row] * pose[column, 3]
-    return inverse
+@compiled_helper
+def _blind_range(edges: Floats, pose: Floats, eye: Floats) -> float:
+    sinking = 0.01
+    for edge in edges:
+        sinking = max(sinking, -(edge[0] * pose[2, 0] + edge[1] * pose[2, 1] + edge[2] * pose[2, 2]))
+    return eye[2] * math.sqrt(max(1 - sinking**2, 0.0)) / sinking + math.hypot(eye[0], eye[1])
 
 
-@compiled
-def _axes_at(pose: Floats, origin: Floats) -> Floats:
-    """The matrix into a frame that has a pose's axes, and another origin."""
-    moved = pose.copy()
-    for axis in range(3):
-        moved[axis, 3] = origin[axis]
-    return inverse_pose(moved)
-
-
-@lru_cache(maxsize=64)
-def _field_of_view(camera: CameraModel, box: tuple[int, int, int, int]) -> NDArray[np.float32]:
-    columns = np.linspace(box[0], box[2] - 1, _VIEW_SAMPLES)
-    rows = np.linspace(box[1], box[3] - 1, _VIEW_SAMPLES)
-    directions = camera.directions(np.stack(np.meshgrid(columns, rows), axis=-1).reshape(-1, 2))
-    shape = shape_for(directions, _PARALLAX)
-    return nearest_ranges(np.ascontiguousarray(directions.T, np.float32), np.ones(len(directions), bool), shape)
-
-
-@compiled
-def _inside_region(
-    homogeneous: Coordinates, left: int, top: int, right: int, bottom: int, ignored: NDArray[np.bool_]
-) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    columns = np.empty(homogeneous.shape[1], np.float32)
-    rows = np.empty(len(columns), np.float32)
-    for index in range(len(columns)):
-        column = homogeneous[0, index] / homogeneous[2, index]
-        row = homogeneous[1, index] / homogeneous[2, index]
-        is_inside = (column >= left - 0.5) & (column < right - 0.5) & (row >= top - 0.5) & (row < bottom - 0.5)
-        columns[index] = column if is_inside & (homogeneous[2, index] > 0) else np.float32(np.nan)
-        rows[index] = row
-    for index in range(len(columns) if len(ignored) else 0):
-        if not math.isnan(columns[index]) and ignored[int(rows[index] + 0.5), int(columns[index] + 0.5)]:
-            columns[index] = np.nan
-    return columns, rows
-
-
-@compiled
-def _sift(
+@compiled_helper
+def _classify(
     points: Coordinates,
     heights: NDArray[np.float32],
-    flags: tuple[NDArray[np.bool_], NDArray[np.bool_]],
-    to_sensor: Floats,
-    shape: tuple[int, int],
-) -> tuple[NDArray[np.float32], Points, Coordinates, NDArray[np.float32], NDArray[np.bool_]]:
-    """The range image of all readings, and those above the ground: as N x 3, as 3 x N, their heights and their band."""
-    is_ground, is_in_band = flags
+    origin: Floats,
+    sensor: SensorModel,
+    band: HeightBand,
+    reach_m: float,
+) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
+    """Whether each reading is of the ground, as one that is NaN is, and whether it is in the band."""
+    noise_m = np.float32(sensor.noise_m)
+    noise_per_m2 = np.float32(sensor.noise_per_m2)
+    lowest_m = np.float32(band.lowest_m)
+    ground_m = min(np.float32(_GROUND_M), lowest_m)
+    origin_x, origin_y, origin_z = origin
+    is_ground = np.empty(len(heights), np.bool_)
+    is_in_band = np.empty(len(heights), np.bool_)
+    for index in range(len(heights)):
+        x = points[0, index] - np.float32(origin_x)
+        y = points[1, index] - np.float32(origin_y)
+        height = heights[index]
+        below = abs(np.float32(origin_z) - height) + abs(points[2, index] - height)
+        distance = np.sqrt(x * x + y * y)
+        # Noise lies along the ray, so it changes a height by the slope of the ray and that of a ramp.
+        noise = (noise_m + noise_per_m2 * (x * x + y * y + below * below)) * below / (distance + below)
+        doubt = np.float32(_GROUND_ERROR) * distance + np.float32(3) * noise
+        is_high = (height > lowest_m) & (height > np.float32(0.5) * lowest_m + doubt)
+        is_ground[index] = not (is_high | (height >= ground_m + doubt))
+        is_in_band[index] = is_high & (height < np.float32(band.highest_m)) & (distance < np.float32(reach_m))
+    return is_ground, is_in_band
+
+
+@compiled_helper
+def _above_ground(
+    points: Coordinates, heights: NDArray[np.float32], is_ground: NDArray[np.bool_], is_in_band: NDArray[np.bool_]
+) -> tuple[Points, Coordinates, NDArray[np.float32], NDArray[np.bool_]]:
+    """The readings that are not of the ground: as N x 3, as 3 x N, their heights, and whether they are in the band."""
     count = 0
     for index in range(len(is_ground)):
         count += not is_ground[index]
@@ -277,132 +250,31 @@ def _sift(
             kept_heights[number] = heights[index]
             kept_flags[number] = is_in_band[index]
             number += 1
-    return nearest_ranges(transformed(points, to_sensor), is_ground, shape), by_point, by_axis, kept_heights, kept_flags
-
-
-@compiled
-def _find_clusters(
-    points: Points,
-    heights: NDArray[np.float32],
-    is_in_band: NDArray[np.bool_],
-    columns: NDArray[np.float32],
-    origin: Floats,
-    cell_m: float,
-) -> tuple[Records, Indices, Indices]:
-    """The `Clusters` of the readings in the band and in view: they are thinned to a grid, whose touching cells join."""
-    counts = np.empty(len(points), np.bool_)
-    total = 0
-    for index in range(len(points)):
-        counts[index] = is_in_band[index] and not math.isnan(columns[index])
-        total += counts[index]
-    slots = 2
-    while slots <= 2 * total:
-        slots *= 2
-    cells = np.empty(total, CELL)
-    table = np.zeros(slots, np.uint32)
-    count, cell_of = _fill_cells(points, heights, counts, origin.astype(np.float32), cell_m, table, cells)
-    return cells[:count], cell_of, _join_cells(cells[:count], origin, 2 * cell_m)
+    return by_point, by_axis, kept_heights, kept_flags
 
 
 @compiled_helper
-def _fill_cells(
-    points: Points,
-    heights: NDArray[np.float32],
-    counts: NDArray[np.bool_],
-    origin: NDArray[np.float32],
-    cell_m: float,
-    table: NDArray[np.uint32],
-    cells: Records,
-) -> tuple[int, Indices]:
-    """`table` is a hash table of the cells' numbers, from 1, since a whole grid would grow with the range."""
-    scale = 1 / cell_m
-    keys = np.empty(len(cells), np.int64)
-    cell_of = np.empty(len(points), np.int32)
-    count = 0
-    for index in range(len(points)):
-        cell_of[index] = -1
-        if not counts[index]:
-            continue
-        x = points[index, 0]
-        y = points[index, 1]
-        z = points[index, 2]
-        key = int(x * scale + _HALF_SIDE) * 2 * _HALF_SIDE + int(y * scale + _HALF_SIDE)
-        slot = np.uint64(key * 0x61C8864680B583EB >> 40 & len(table) - 1)
-        while table[slot] and keys[table[slot] - 1] != key:
-            slot = np.uint64(int(slot) + 1 & len(table) - 1)
-        if not table[slot]:
-            keys[count] = key
-            cell = cells[count]
-            cell.x = x
-            cell.y = y
-            cell.low = z
-            cell.high = z
-            cell.ground = z - heights[index]
-            cell.readings = 0
-            cell.body = -1
-            count += 1
-            table[slot] = count
-        number = np.uint64(table[slot] - 1)
-        cell = cells[number]
-        is_nearer = (x - cell.x) * (x - origin[0]) + (y - cell.y) * (y - origin[1]) < 0
-        cell.x = x if is_nearer else cell.x
-        cell.y = y if is_nearer else cell.y
-        cell.low = min(cell.low, z)
-        cell.high = max(cell.high, z)
-        cell.readings += 1
-        cell_of[index] = number
-    return count, cell_of
-
-
-@compiled_helper
-def _join_cells(cells: Records, origin: Floats, block_m: float) -> Indices:
-    """Numbers each cell's cluster, by union-find on a coarser grid of blocks. Returns each cluster's readings."""
-    left = right = origin[0]
-    near = far = origin[1]
-    for cell in cells:
-        left = min(left, cell.x)
-        right = max(right, cell.x)
-        near = min(near, cell.y)
-        far = max(far, cell.y)
-    block_m = max(block_m, max(right - left, far - near) / _MAX_BLOCKS_A_SIDE)
-    rows = int((right - left) / block_m) + 1
-    columns = int((far - near) / block_m) + 1
-    first = np.full(rows * columns, -1, np.int32)
-    parent = np.empty(len(cells), np.int32)
-    for index in range(len(cells)):
-        cell = cells[index]
-        row = int((cell.x - left) / block_m)
-        column = int((cell.y - near) / block_m)
-        parent[index] = first[row * columns + column]
-        if parent[index] >= 0:
-            continue
-        parent[index] = index
-        distance = math.sqrt((cell.x - origin[0]) ** 2 + (cell.y - origin[1]) ** 2)
-        reach = int(_GAP_PER_M * distance / block_m) + 1
-        ours = parent[index]
-        for other_row in range(max(row - reach, 0), min(row + reach + 1, rows)):
-            for other_column in range(max(column - reach, 0), min(column + reach + 1, columns)):
-                other = first[other_row * columns + other_column]
-                if other >= 0:
-                    theirs = _root(parent, other)
-                    parent[max(ours, theirs)] = min(ours, theirs)
-                    ours = min(ours, theirs)
-        first[row * columns + column] = index
-    sizes = np.zeros(len(cells), np.int32)
-    count = 0
-    for index in range(len(cells)):
-        root = _root(parent, parent[index])
-        if root == index:
-            cells[index].cluster = count
-            count += 1
-        cells[index].cluster = cells[root].cluster
-        sizes[cells[index].cluster] += cells[index].readings
-    return sizes[:count]
-
-
-@compiled_helper
-def _root(parent: Indices, index: int) -> int:
-    while parent[index] != index:
-        parent[index] = parent[parent[index]]
-        index = parent[index]
-    return index
+def pixels_in_view(
+    viewport: Viewport, pose: Floats, eye: Floats, points: Coordinates
+) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """The columns and rows of points, for a camera at this pose. A column is NaN outside its region or on the mask."""
+    optics, (left, top, right, bottom), ignored = viewport
+    camera = optics[0]
+    to_image = product(camera.rotation, inverse_pose(placed_at(pose, eye)))
+    homogeneous = transformed(points, product(camera.matrix, to_image) if camera.is_ideal else to_image)
+    for index in range(0 if camera.is_ideal else points.shape[1]):
+        x, y, z = homogeneous[:, index]
+        homogeneous[0, index], homogeneous[1, index] = pixel_of(camera, np.float64(x), np.float64(y), np.float64(z))
+        homogeneous[2, index] = 1
+    columns = np.empty(homogeneous.shape[1], np.float32)
+    rows = np.empty(len(columns), np.float32)
+    for index in range(len(columns)):
+        column = homogeneous[0, index] / homogeneous[2, index]
+        row = homogeneous[1, index] / homogeneous[2, index]
+        is_inside = (column >= left - 0.5) & (column < right - 0.5) & (row >= top - 0.5) & (row < bottom - 0.5)
+        columns[index] = column if is_inside & (homogeneous[2, index] > 0) else np.float32(np.nan)
+        rows[index] = row
+    for index in range(len(columns) if len(ignored) else 0):
+        if not math.isnan(columns[index]) and ignored[int(rows[index] + 0.5), int(columns[index] + 0.5)]:
+            columns[index] = np.nan
+    return columns, rows

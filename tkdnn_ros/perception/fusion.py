@@ -13,9 +13,9 @@ from numpy.typing import NDArray
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
-from tkdnn_ros.perception.frame_view import FrameView, ImageRegion, view_frame
-from tkdnn_ros.perception.measurement import Measurement, measure
-from tkdnn_ros.perception.motion import Odometry, ScanHistory
+from tkdnn_ros.perception.frame_view import FrameView, HeightBand, ImageRegion, view_frame
+from tkdnn_ros.perception.measurement import Measurement, measure, track_ids_of
+from tkdnn_ros.perception.motion import Odometry, ScanHistory, Snapshot
 from tkdnn_ros.perception.object_filter import Assignment, ObjectFilter
 from tkdnn_ros.perception.object_state import Lifetimes
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, LocatedBoxes, Points, Records, Scene
@@ -30,7 +30,6 @@ from tkdnn_ros.perception.obstacles import (
     outline_points,
     sight_lines,
 )
-from tkdnn_ros.perception.readings import HeightBand
 from tkdnn_ros.perception.scans import CloudScan, DepthImage, DepthScan, FrameGeometry
 
 _LEAST_INTERVALS = 3  # of its own camera, for which any measurement counts
@@ -39,7 +38,6 @@ _UNCONFIRMED_S = 0.35
 _LEAST_MEMORY_M = 1.5
 _MOST_MEMORY_M = 5.0
 _NO_POINTS = np.zeros((0, 3), np.float32)
-_NO_EVIDENCE = np.zeros(0)
 
 
 class Classes(NamedTuple):
@@ -70,7 +68,10 @@ class CameraFrameInput(NamedTuple):
 
 
 def look(geometry: FrameGeometry, region: ImageRegion, options: PipelineOptions) -> FrameView:
-    """Does the part of a frame's work that needs no boxes. Raises `GeometryError`."""
+    """Does the part of a frame's work that needs no boxes, on any thread. Raises `GeometryError`.
+
+    `geometry` is from `Fusion.upright`.
+    """
     band = HeightBand(options.obstacle_min_height, options.obstacle_max_height, options.obstacle_range_m or 0.0)
     return view_frame(geometry, region, band)
 
@@ -110,26 +111,26 @@ class Fusion:
         self._odometry = Odometry()
         self._start_ns: int | None = None
         self._to_target: Floats | None = None
+        self._knows_up = False
         self._filter.clear()
         self._memory.clear()
 
     def add(self, frame: CameraFrameInput) -> LocatedBoxes:
         """Takes one frame, and gives the places of its boxes. After a `GeometryError`, the scene has not changed."""
-        frame = self._upright(frame)
         last = self._cameras[frame.camera]
-        view = frame.view or look(frame.geometry, frame.region, frame.options)
+        view = frame.view or look(self.upright(frame.geometry), frame.region, frame.options)
         boxes = frame.boxes
         if self._start_ns is None:
             self._start_ns = frame.stamp_ns
         time = self._seconds(frame.stamp_ns)
-        track_ids = np.full(len(boxes), -1) if boxes.track_id is None else boxes.track_id.copy()
-        priors = self._filter.priors(last.number, track_ids, self._seconds((view.scan or frame).stamp_ns), view.eye)
-        measurement = measure(boxes, frame.classes.sizes, priors, view)
-
+        scan_time = self._seconds((frame.geometry.scan or frame).stamp_ns)
         self._follow_classes(frame.classes.labels)
         self._is_listed[last.number] = True if frame.is_listed is None else frame.is_listed
-        self._follow_robot(time, frame.geometry.ground)
-        assignment = self._update_objects(last, frame, measurement, time)
+        self._follow_robot(time, view.ground)
+
+        priors = self._filter.priors(last.number, track_ids_of(boxes), scan_time, view.coverage.eye)
+        measurement = measure(boxes, frame.classes.sizes, priors, view)
+        assignment = self._update_objects(last, frame, measurement, time, scan_time)
         self._update_obstacles(last, frame, measurement, assignment.rows, time)
 
         bodies = measurement.bodies[: len(boxes)]
@@ -138,7 +139,7 @@ class Fusion:
             object_id=assignment.object_ids[: len(boxes)],
             position=bodies["position"],
             covariance=bodies["covariance"],
-            camera_position=view.eye,
+            range_m=bodies["range_m"],
         )
         return located if self._to_target is None else located.turned(self._to_target[:3, :3])
 
@@ -162,19 +163,16 @@ class Fusion:
         scene = Scene(stamp_ns, options.target_frame, objects, poses, np.concatenate(parts))
         return scene if self._to_target is None else scene.turned(self._to_target)
 
-    def _upright(self, frame: CameraFrameInput) -> CameraFrameInput:
-        """The frame with its poses in one whose z axis points up, for a target frame such as an optical one."""
-        geometry = frame.geometry
-        if self._start_ns is None:
-            self._to_target = (
-                None if geometry.ground[2, 2] > _UPRIGHT else geometry.ground * (1, 1, 1, 0) + np.diag([0, 0, 0, 1])
-            )
+    def upright(self, geometry: FrameGeometry) -> FrameGeometry:
+        """A frame's poses in a frame whose z axis points up, for a target frame such as an optical one."""
+        if not self._knows_up and geometry.ground[2, 2] <= _UPRIGHT:
+            self._to_target = geometry.ground * (1, 1, 1, 0) + np.diag([0, 0, 0, 1])
+        self._knows_up = True
         if self._to_target is None:
-            return frame
+            return geometry
         turn = self._to_target.T
         scan = geometry.scan and replace(geometry.scan, pose=turn @ geometry.scan.pose)
-        turned = FrameGeometry(geometry.camera, turn @ geometry.pose, turn @ geometry.ground, scan)
-        return frame._replace(geometry=turned, view=None)
+        return FrameGeometry(geometry.camera, turn @ geometry.pose, turn @ geometry.ground, scan)
 
     def _seconds(self, stamp_ns: int) -> float:
         return (stamp_ns - (self._start_ns or 0)) / 1e9
@@ -204,37 +202,32 @@ class Fusion:
             last.points = (last.points @ motion[:3, :3].T + motion[:3, 3]).astype(np.float32)
 
     def _update_objects(
-        self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, time: float
+        self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, time: float, scan_time: float
     ) -> Assignment:
         least_s = _LEAST_INTERVALS * frame.interval_s
         listed_s = max(frame.options.object_lifetime_s, least_s, 1e-3)
         unconfirmed_s = min(max(_UNCONFIRMED_S, least_s), listed_s)
         lifetimes = Lifetimes(unconfirmed_s, listed_s, max(frame.options.track_lifetime_s, least_s) + least_s)
         bodies = measurement.bodies
-        view = measurement.view
-        scan_time = self._seconds(view.scan.stamp_ns) if view.scan else time
+        coverage = measurement.view.coverage
         is_reidentified = _is_among(self._labels, frame.classes.reidentified)
         speed = self._odometry.speed
         assignment = self._filter.update(last.number, bodies, time, scan_time, lifetimes, speed, is_reidentified)
-        if view.scan is None:
-            self._filter.hold_too_near(last.number, bodies, measurement.frustums, assignment, view.eye)
-            return assignment
-        samples = bodies["samples"]
-        evidence = _NO_EVIDENCE
-        if len(suspects := assignment.suspects):
-            evidence = last.scans.evidence(scan_time, view, samples[suspects], assignment.serials[suspects])
-        self._filter.check_scan(last.number, time, bodies, assignment, evidence, view.scan.ranges, view.eye)
-        last.scans.add(scan_time, view, samples, assignment.serials)
+        if measurement.view.has_scan:
+            now = Snapshot.of(scan_time, coverage, bodies, assignment.serials)
+            self._filter.check_scan(last.number, time, assignment, now, last.scans.earlier(now), coverage)
+            last.scans.add(now)
+        else:
+            self._filter.hold_too_near(last.number, bodies, measurement.frustums, assignment, coverage.eye)
         return assignment
 
     def _update_obstacles(
         self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, rows: Indices, time: float
     ) -> None:
         view = measurement.view
-        geometry = view.geometry
         bodies = measurement.bodies[: len(measurement.frustums)]
-        last.pose = geometry.pose
-        last.ground_z = geometry.ground[2, 3]
+        last.pose = view.coverage.pose
+        last.ground_z = view.ground[2, 3]
         last.memory_m = _memory_radius(view)
         last.points = _NO_POINTS
         is_loose = rows[: len(bodies)] < 0
@@ -243,12 +236,14 @@ class Fusion:
             lines = sight_lines(measurement.frustums[~is_placed], view, frame.options.obstacle_max_height)
             last.points = np.concatenate([outline_points(_footprints(bodies[is_loose & is_placed]), 0.0), lines])
         radius_m = max(each.memory_m for each in self._cameras.values())
-        if view.scan:
+        if view.has_scan:
             seen = last.columns = measured_columns(measurement, self._options.obstacle_source == "objects")
         else:
-            is_near = np.linalg.norm((bodies["position"] - geometry.ground[:3, 3])[:, :2], axis=1) < radius_m
+            is_near = np.linalg.norm((bodies["position"] - view.ground[:3, 3])[:, :2], axis=1) < radius_m
             is_kept = is_near & ~is_loose & (bodies["track_id"] >= 0)
-            seen = in_view(outline_columns(_footprints(bodies[is_kept])), view) if is_kept.any() else last.columns
+            seen = last.columns
+            if is_kept.any():
+                seen = in_view(outline_columns(_footprints(bodies[is_kept])), view.coverage)
         self._memory.update(last.number, time, seen, view, radius_m)
 
 
@@ -263,7 +258,7 @@ def _footprints(bodies: Records) -> Floats:
 
 def _memory_radius(view: FrameView) -> float:
     """How far from the robot what is low can have left a camera's view."""
-    if view.scan and view.scan.sensor.has_rings:  # a lidar may lose it sooner than the camera
+    if view.coverage.sensor.has_rings:  # a lidar may lose it sooner than the camera
         return _MOST_MEMORY_M
     return min(max(view.blind_m + 0.5, _LEAST_MEMORY_M), _MOST_MEMORY_M)
 
@@ -271,8 +266,8 @@ def _memory_radius(view: FrameView) -> float:
 @cache
 def warm_up() -> None:
     """Compiles each loop, or loads it from the cache, so that no frame waits for that."""
-    info = CameraInfo("eye", 64, 48, "", (), (40, 0, 32, 0, 40, 24, 0, 0, 1), (0,) * 9, (0,) * 12)
-    camera = CameraModel.of(info, 64, 48, True)
+    info = CameraInfo("eye", 64, 48, "plumb_bob", (0.01,), (40, 0, 32, 0, 40, 24, 0, 0, 1), (0,) * 9, (0,) * 12)
+    camera = CameraModel.of(info, 64, 48, False)
     pose = np.array([[0, 0, 1, 0], [-1, 0, 0, 0], [0, -1, 0, 0.5], [0, 0, 0, 1]])
     classes = Classes(("thing",), np.ones((1, 3)))
     box = np.array([[20, 10, 40, 40]], np.float32)

@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled_helper
+from tkdnn_ros.perception.compiled import compiled_helper, lesser
 from tkdnn_ros.perception.objects import Floats, Indices, Records
 
 Coordinates = NDArray[np.float32]
@@ -137,9 +137,9 @@ def _fill_cells(
         cell_of[index] = np.int32(x) * side + np.int32(y) if is_inside else -1
     count = 0
     for index in range(len(cell_of)):
-        place = cell_of[index]
-        if place < 0:
+        if cell_of[index] < 0:
             continue
+        place = np.uint32(cell_of[index])  # an unsigned index needs no test for wrapping around
         if places[place] < 0:
             places[place] = count
             cells[count].row = place // side - side // 2
@@ -150,14 +150,14 @@ def _fill_cells(
             cells[count].count = 0
             count += 1
         cell_of[index] = places[place]
-        cell = cells[places[place]]
-        cell.low = min(cell.low, points[2, index])
+        cell = cells[np.uint32(places[place])]
+        cell.low = lesser(points[2, index], cell.low)
     for index in range(len(cell_of)):
         if cell_of[index] >= 0:
-            cell = cells[cell_of[index]]
+            cell = cells[np.uint32(cell_of[index])]
             z = points[2, index]
             if z - cell.low <= np.float32(_CLEARANCE_M):
-                cell.top = max(cell.top, z)
+                cell.top = z if z > cell.top else cell.top
                 cell.mean += z
                 cell.count += 1
     sees_ground = False  # which a level scanner never does
@@ -415,5 +415,5 @@ def _heights(points: Coordinates, cell_of: Indices, cells: Records, plane: Float
         heights[index] = points[2, index] - (a * points[0, index] + b * points[1, index] + c)
     for index in range(len(cell_of)):
         if cell_of[index] >= 0:
-            heights[index] -= cells[cell_of[index]].ground
+            heights[index] -= cells[np.uint32(cell_of[index])].ground
     return heights

@@ -11,12 +11,12 @@ from tkdnn_ros.images.masks import Masks
 from tkdnn_ros.perception.bodies import MaskPixels, measure_boxes
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.footprints import LARGEST_UNKNOWN_M, extents, fit_unknown, line_of_sight
-from tkdnn_ros.perception.frame_view import FrameView, ScanInGround
-from tkdnn_ros.perception.ground import Coordinates
-from tkdnn_ros.perception.objects import Floats, Points, Records
+from tkdnn_ros.perception.frame_view import FrameView, GroundView, ScanInGround, pixels_in_view
+from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
+from tkdnn_ros.perception.range_image import clearance
 from tkdnn_ros.perception.ranging import fit_bodies, frustums_of
-from tkdnn_ros.perception.readings import clearance
 
+SAMPLES = 16
 BODY = np.dtype(
     [
         ("position", "f8", 3),  # of its centre, or NaN
@@ -28,7 +28,8 @@ BODY = np.dtype(
         ("track_id", "i8"),  # -1 while its track is unconfirmed
         ("class_id", "i4"),  # or -1, which is `UNKNOWN_CLASS`
         ("same_as", "i4"),  # the body of another box that shows the same thing, or -1
-        ("samples", "f4", (16, 3)),  # some of its readings
+        ("range_m", "f4"),  # from the camera to its centre
+        ("samples", "f4", (SAMPLES, 3)),  # some of its readings
         ("is_measured", "?"),  # by the sensor, rather than from the ground and its class's size
         ("is_partial", "?"),  # the image's border, or something nearer, hides where it ends
         ("is_moving", "?"),  # its object moves, or did a moment ago. The filter sets it
@@ -58,47 +59,53 @@ class Measurement(NamedTuple):
     view: FrameView
 
 
+class _Boxes(NamedTuple):
+    """A frame's `Detections`, in the types that the loops are compiled for."""
+
+    xyxy: NDArray[np.float32]
+    scores: NDArray[np.float32]
+    class_ids: Indices
+    track_ids: NDArray[np.int64]
+    masks: MaskPixels
+
+
+def track_ids_of(boxes: Detections) -> NDArray[np.int64]:
+    """Each box's track, or -1."""
+    return np.full(len(boxes), -1) if boxes.track_id is None else np.array(boxes.track_id, np.int64)
+
+
 def measure(boxes: Detections, class_sizes: Floats, priors: Floats, view: FrameView) -> Measurement:
     """Places a frame's boxes in metres.
 
     `class_sizes` has a row for each class, and `priors` one for each box, as from `ObjectFilter.priors`.
     """
-    camera = view.geometry.camera
-    ground = view.geometry.ground
-    eye = view.eye_in_ground
-    frustums = frustums_of(
-        boxes.xyxy, class_sizes.take(boxes.class_id, axis=0), camera, view.pose_in_ground, eye, view.region.box
+    plain = _Boxes(
+        xyxy=np.array(boxes.xyxy, np.float32, order="C"),
+        scores=np.array(boxes.score, np.float32),
+        class_ids=np.array(boxes.class_id, np.int32),
+        track_ids=track_ids_of(boxes),
+        masks=_mask_pixels(boxes.mask, len(boxes)),
     )
-    count = len(frustums)
-    unknown = min(len(view.scan.in_ground.clusters.sizes), _MAX_UNKNOWN) if view.scan else 0
-    bodies = np.zeros(count + unknown, BODY)
-    _start_bodies(bodies, frustums, priors, ground)
-    if view.scan:
-        masks = _mask_pixels(boxes.mask, count)
-        beside = _measure_on_scan(frustums, masks, view.scan.in_ground, eye, bodies)
-        bodies = bodies[: count + beside.shape[1] // 2]
-        if len(bodies) > count:
-            _refuse_unseen_sides(bodies[count:], view.scan.projection.pixels(beside)[0])
-    fit_bodies(frustums, eye, camera.matrix[0, 0], bodies)
-    track_ids = np.full(count, -1) if boxes.track_id is None else boxes.track_id.copy()
-    _finish_bodies(bodies, boxes.class_id.astype(np.int64), boxes.score.astype(np.float64), track_ids, ground, eye)
-    return Measurement(bodies, frustums, view)
+    return Measurement(*_measure(plain, class_sizes, priors, view.in_ground, view.ground), view)
 
 
 @compiled
-def _measure_on_scan(
-    frustums: Records, masks: MaskPixels, scan: ScanInGround, eye: Floats, bodies: Records
-) -> Coordinates:
-    """Measures the bodies of the boxes, and then those of no box. Returns the two places beside each of the latter."""
-    measure_boxes(frustums, masks, scan, eye, bodies)
-    unknown = bodies[len(frustums) :]
-    beside = _measure_unknown(scan, unknown)
-    _judge_standing_free(unknown, clearance(scan.ranges, beside, False), scan.origin, scan.reach_m)
-    places = np.empty((3, len(beside)), np.float32)
-    for index in range(len(beside)):
-        for axis in range(3):
-            places[axis, index] = beside[index, axis]
-    return places
+def _measure(
+    boxes: _Boxes, class_sizes: Floats, priors: Floats, view: GroundView, ground: Floats
+) -> tuple[Records, Records]:
+    scan = view.scan
+    frustums = frustums_of(boxes.xyxy, boxes.class_ids, class_sizes, view)
+    count = len(frustums)
+    bodies = np.zeros(count + min(len(scan.clusters.sizes), _MAX_UNKNOWN), BODY)
+    _start_bodies(bodies, frustums, priors, ground)
+    if len(scan.points.heights):
+        measure_boxes(frustums, boxes.masks, scan, view.eye, bodies)
+    beside = _measure_unknown(scan, bodies[count:])
+    bodies = bodies[: count + len(beside) // 2]
+    _judge_standing_free(bodies[count:], beside, view)
+    fit_bodies(frustums, view.eye, view.viewport.optics[0].matrix[0, 0], bodies)
+    _finish_bodies(bodies, boxes, ground, view.eye)
+    return bodies, frustums
 
 
 def _mask_pixels(masks: Masks | None, count: int) -> MaskPixels:
@@ -177,28 +184,25 @@ def _measure_unknown(scan: ScanInGround, bodies: Records) -> Points:
 
 
 @compiled_helper
-def _judge_standing_free(bodies: Records, beside: NDArray[np.float32], origin: Floats, reach_m: float) -> None:
-    """A body stands free if nothing was seen at the two places beside it, or before them. `beside` is their clearance.
+def _judge_standing_free(bodies: Records, beside: Points, view: GroundView) -> None:
+    """A body stands free if the two places beside it are in view, and nothing was seen at them or before them.
 
     One that the end of the range cuts may go on beyond it. One as flat as a far kerb is a piece of a lidar's ring.
     """
-    for row in range(len(beside) // 2):
+    scan = view.scan
+    past = clearance(scan.ranges, beside, False)
+    columns, _ = pixels_in_view(view.viewport, view.pose, view.eye, beside.T.copy())
+    for row in range(len(bodies)):
         body = bodies[row]
-        distance = math.hypot(body.position[0] - origin[0], body.position[1] - origin[1])
-        is_within = distance + body.size[0] / 2 < reach_m - _RANGE_MARGIN_M
-        is_hemmed_in = beside[2 * row] < _FREE_BESIDE_M or beside[2 * row + 1] < _FREE_BESIDE_M
-        body.stands_free = is_within and body.size[2] > _LEAST_ANGLE * distance and not is_hemmed_in
+        distance = math.hypot(body.position[0] - scan.origin[0], body.position[1] - scan.origin[1])
+        is_within = distance + body.size[0] / 2 < scan.reach_m - _RANGE_MARGIN_M
+        body.stands_free = is_within and body.size[2] > _LEAST_ANGLE * distance
+        for side in range(2 * row, 2 * row + 2):
+            if past[side] < _FREE_BESIDE_M or math.isnan(columns[side]):
+                body.stands_free = False
 
 
-@compiled
-def _refuse_unseen_sides(bodies: Records, columns: NDArray[np.float32]) -> None:
-    """No body stands free that has a place beside it outside the view, where that place's column is NaN."""
-    for side in range(len(columns)):
-        if math.isnan(columns[side]):
-            bodies[side // 2].stands_free = False
-
-
-@compiled
+@compiled_helper
 def _start_bodies(bodies: Records, frustums: Records, priors: Floats, ground: Floats) -> None:
     yaw = math.atan2(ground[1, 0], ground[0, 0])
     for row in range(len(bodies)):
@@ -209,27 +213,21 @@ def _start_bodies(bodies: Records, frustums: Records, priors: Floats, ground: Fl
         frustums[row].expected_spread = priors[row, 2]
 
 
-@compiled
-def _finish_bodies(
-    bodies: Records,
-    class_ids: NDArray[np.int64],
-    scores: Floats,
-    track_ids: NDArray[np.int64],
-    pose: Floats,
-    eye: Floats,
-) -> None:
+@compiled_helper
+def _finish_bodies(bodies: Records, boxes: _Boxes, pose: Floats, eye: Floats) -> None:
     """Gives each body what its box says, and brings it from the ground frame to the target frame."""
     yaw = math.atan2(pose[1, 0], pose[0, 0])
     turned = np.empty((3, 3))
     for row in range(len(bodies)):
         body = bodies[row]
-        has_box = row < len(class_ids)
-        body.class_id = class_ids[row] if has_box else -1
-        body.score = scores[row] if has_box else 1.0
-        body.track_id = track_ids[row] if has_box else -1
+        has_box = row < len(boxes.class_ids)
+        body.class_id = boxes.class_ids[row] if has_box else -1
+        body.score = boxes.scores[row] if has_box else 1.0
+        body.track_id = boxes.track_ids[row] if has_box else -1
         body.heading += yaw
         x, y, z = body.position
         body.sight = math.atan2(y - eye[1], x - eye[0]) + yaw
+        body.range_m = math.sqrt((x - eye[0]) ** 2 + (y - eye[1]) ** 2 + (z - eye[2]) ** 2)
         for i in range(3):
             body.position[i] = pose[i, 0] * x + pose[i, 1] * y + pose[i, 2] * z + pose[i, 3]
             for j in range(3):

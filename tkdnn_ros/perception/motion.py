@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled, compiled_helper
-from tkdnn_ros.perception.frame_view import FrameView, inverse_pose
-from tkdnn_ros.perception.objects import Floats
-from tkdnn_ros.perception.readings import RangeImage, clearance
+from tkdnn_ros.perception.compiled import compiled_helper
+from tkdnn_ros.perception.frame_view import Coverage
+from tkdnn_ros.perception.measurement import SAMPLES
+from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
+from tkdnn_ros.perception.poses import inverse_pose
+from tkdnn_ros.perception.range_image import RangeImage, clearance
 
 LEAST_EVIDENCE = 0.25
 """The share of a body's readings that must show motion."""
@@ -27,13 +29,20 @@ _JUMP = 0.1, 0.1, 10.0
 _SLIP = 0.06, 0.02, 5.0
 
 
-class _Snapshot(NamedTuple):
+class Snapshot(NamedTuple):
+    """One scan, with its bodies and the serial number of each one's object."""
+
     time: float
-    up: tuple[float, ...]
+    up: tuple[float, float, float]
     ranges: RangeImage
     field_of_view: RangeImage
-    samples: NDArray[np.float32]
+    bodies: Records
     serials: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, time: float, coverage: Coverage, bodies: Records, serials: NDArray[np.int64]) -> "Snapshot":
+        """That of a frame whose scan has this time."""
+        return cls(time, coverage.up, coverage.ranges, coverage.field_of_view, bodies, serials)
 
 
 class ScanHistory:
@@ -44,95 +53,97 @@ class ScanHistory:
     """
 
     def __init__(self) -> None:
-        self._snapshots: deque[_Snapshot] = deque()
+        self._snapshots: deque[Snapshot] = deque()
 
     def clear(self) -> None:
         """Forgets all scans."""
         self._snapshots.clear()
 
-    def add(self, time: float, view: FrameView, samples: NDArray[np.float32], serials: NDArray[np.int64]) -> None:
-        """Keeps a scan, with the samples of each body and the serial number of its object."""
+    def add(self, now: Snapshot) -> None:
+        """Keeps a scan."""
         snapshots = self._snapshots
-        if not snapshots or time - snapshots[-1].time >= _SPACING_S:
-            snapshots.append(_snapshot(time, view, samples.copy(), serials))
-        while len(snapshots) > 2 and time - snapshots[0].time > _LONG_AGO_S:
+        if not snapshots or now.time - snapshots[-1].time >= _SPACING_S:
+            snapshots.append(now)
+        while len(snapshots) > 2 and now.time - snapshots[0].time > _LONG_AGO_S:
             snapshots.popleft()
 
-    def evidence(
-        self, time: float, view: FrameView, samples: NDArray[np.float32], serials: NDArray[np.int64]
-    ) -> Floats:
-        """The share of each body's readings that show motion, or NaN where no scan tells."""
-        assert view.scan is not None
-        sensor = view.scan.sensor
-        now = _snapshot(time, view, samples, serials)
-        evidence = np.full(len(serials), np.nan)
-        level = [each for each in self._snapshots if each.time < time and math.dist(each.up, now.up) < _MOST_TILT]
-        usable = [each for each in level if time - each.time >= _SHORT_AGO_S] or level[:1]
-        for then in usable[:1] + usable[1:][-1:]:
-            _raise_evidence(evidence, then, now, view.eye, sensor.noise_m, sensor.noise_per_m2)
-        return evidence
-
-
-def _snapshot(time: float, view: FrameView, samples: NDArray[np.float32], serials: NDArray[np.int64]) -> _Snapshot:
-    assert view.scan is not None
-    return _Snapshot(time, tuple(view.scan.up.tolist()), view.scan.ranges, view.field_of_view, samples, serials)
-
-
-@compiled
-def _raise_evidence(
-    evidence: Floats, then: _Snapshot, now: _Snapshot, eye: Floats, noise_m: float, noise_per_m2: float
-) -> None:
-    """Open space gives no reading, and neither does a hole. So that counts only if a body both came and went."""
-    earlier, has_earlier = _earlier_samples(then.samples, then.serials, now.serials)
-    arrived = _shares(then, now.samples, eye, noise_m, noise_per_m2)
-    left = _shares(now, earlier, eye, noise_m, noise_per_m2)
-    for number in range(len(evidence)):
-        has_both = has_earlier[number] and not math.isnan(arrived[number, 1] + left[number, 1])
-        both = min(arrived[number, 1], left[number, 1]) if has_both else np.nan
-        for share in (arrived[number, 0], left[number, 0], both):
-            if share > evidence[number] or math.isnan(evidence[number]):
-                evidence[number] = share
+    def earlier(self, now: Snapshot) -> tuple[Snapshot, Snapshot]:
+        """The two scans to compare one with. They may be the same, and are `now` itself if none will do."""
+        level = [each for each in self._snapshots if each.time < now.time and math.dist(each.up, now.up) < _MOST_TILT]
+        usable = [each for each in level if now.time - each.time >= _SHORT_AGO_S] or level[:1] or [now]
+        return usable[0], usable[-1]
 
 
 @compiled_helper
-def _earlier_samples(
-    samples: NDArray[np.float32], serials: NDArray[np.int64], wanted: NDArray[np.int64]
-) -> tuple[NDArray[np.float32], NDArray[np.bool_]]:
-    found = np.full((len(wanted), samples.shape[1], 3), np.nan, np.float32)
-    is_found = np.zeros(len(wanted), np.bool_)
-    for number in range(len(wanted)):
-        for row in range(len(serials)):
-            if serials[row] == wanted[number]:
-                is_found[number] = True
-                for sample in range(samples.shape[1]):
-                    for axis in range(3):
-                        found[number, sample, axis] = samples[row, sample, axis]
-    return found, is_found
+def evidence_of_motion(
+    suspects: Indices, now: Snapshot, earlier: tuple[Snapshot, Snapshot], coverage: Coverage
+) -> Floats:
+    """The share of the readings of some of a scan's bodies that show motion, or NaN where no scan tells.
+
+    Open space gives no reading, and neither does a hole. So that counts only if a body both came and went.
+    """
+    evidence = np.full(len(suspects), np.nan)
+    samples = _samples_of(now.bodies, suspects)
+    for turn, then in enumerate(earlier):
+        if then.time == now.time or (turn and then.time == earlier[0].time):
+            continue
+        rows = _rows_then(suspects, now.serials, then.serials)
+        arrived = _shares(then, samples, coverage)
+        left = _shares(now, _samples_of(then.bodies, rows), coverage)
+        for number in range(len(suspects)):
+            has_both = rows[number] >= 0 and not math.isnan(arrived[number, 1] + left[number, 1])
+            both = min(arrived[number, 1], left[number, 1]) if has_both else np.nan
+            for share in (arrived[number, 0], left[number, 0], both):
+                if share > evidence[number] or math.isnan(evidence[number]):
+                    evidence[number] = share
+    return evidence
 
 
 @compiled_helper
-def _shares(scan: _Snapshot, samples: NDArray[np.float32], eye: Floats, noise_m: float, noise_per_m2: float) -> Floats:
+def _rows_then(suspects: Indices, serials_now: NDArray[np.int64], serials_then: NDArray[np.int64]) -> Indices:
+    """The body that each suspect's object had in an earlier scan, or -1."""
+    rows = np.full(len(suspects), -1, np.int32)
+    for number, suspect in enumerate(suspects):
+        for row in range(len(serials_then)):
+            rows[number] = row if serials_then[row] == serials_now[suspect] else rows[number]
+    return rows
+
+
+@compiled_helper
+def _samples_of(bodies: Records, rows: Indices) -> Points:
+    """The samples of some bodies, end to end. Those of row -1 are NaN."""
+    points = np.empty((len(rows) * SAMPLES, 3), np.float32)
+    for number, row in enumerate(rows):
+        for sample in range(SAMPLES):
+            for axis in range(3):
+                points[number * SAMPLES + sample, axis] = bodies[row].samples[sample, axis] if row >= 0 else np.nan
+    return points
+
+
+@compiled_helper
+def _shares(scan: Snapshot, points: Points, coverage: Coverage) -> Floats:
     """For each body, the share of its samples that a scan saw free, and that with those in open space. NaN for few."""
-    count = samples.shape[1]
-    shares = np.full((len(samples), 2), np.nan)
-    for number in range(len(samples)):
-        points = samples[number]
-        past = clearance(scan.ranges, points, False)
+    eye_x, eye_y, _ = coverage.eye
+    sensor = coverage.sensor
+    past = clearance(scan.ranges, points, False)
+    shares = np.full((len(points) // SAMPLES, 2), np.nan)
+    for number in range(len(shares)):
+        first = number * SAMPLES
         read = 0
         free = 0
-        for sample in range(count):
-            squared = (points[sample, 0] - eye[0]) ** 2 + (points[sample, 1] - eye[1]) ** 2
-            margin = _MARGIN_M + _MARGIN_SHARE * math.sqrt(squared) + 2 * (noise_m + noise_per_m2 * squared)
+        for sample in range(first, first + SAMPLES):
+            squared = (points[sample, 0] - eye_x) ** 2 + (points[sample, 1] - eye_y) ** 2
+            noise = sensor.noise_m + sensor.noise_per_m2 * squared
             read += not math.isnan(past[sample])
-            free += past[sample] > margin
+            free += past[sample] > _MARGIN_M + _MARGIN_SHARE * math.sqrt(squared) + 2 * noise
         unread = 0
-        if read < count:
-            in_view = clearance(scan.field_of_view, points, False)
-            for sample in range(count):
-                unread += math.isnan(past[sample]) and not math.isnan(in_view[sample])
-        if 3 * read >= count:
+        if read < SAMPLES:
+            in_view = clearance(scan.field_of_view, points[first : first + SAMPLES], False)
+            for sample in range(SAMPLES):
+                unread += math.isnan(past[first + sample]) and not math.isnan(in_view[sample])
+        if 3 * read >= SAMPLES:
             shares[number, 0] = free / read
-        if 3 * (read + unread) >= count:
+        if 3 * (read + unread) >= SAMPLES:
             shares[number, 1] = (free + unread) / (read + unread)
     return shares
 
@@ -144,6 +155,20 @@ class PoseJump(NamedTuple):
     """Takes all that was known along with it. None for a small step, which hard braking may also give."""
     metres: float
     radians: float
+
+
+class _Step(NamedTuple):
+    """A pose of the robot, in an earlier one."""
+
+    x: float
+    y: float
+    z: float
+    yaw: float
+
+
+def _step(before: Floats, now: Floats) -> _Step:
+    (cos, _, _, x), (sin, _, _, y), (*_, z), _ = inverse_pose(before).dot(now).tolist()
+    return _Step(x, y, z, math.atan2(sin, cos))
 
 
 class Odometry:
@@ -162,26 +187,26 @@ class Odometry:
         seconds = time - self._time
         if seconds <= 0:
             return None
-        step = inverse_pose(self._pose) @ pose
+        step = _step(self._pose, pose)
         # A second surprise in a row means that the velocity has changed.
         jump = None if self._has_jumped or seconds > 1 else self._jump(step, seconds, pose)
         if jump is None and seconds < _LEAST_STEP_S:
             return None
         self._has_jumped = jump is not None
         if jump is None and seconds < math.inf:
-            self._rates = step[0, 3] / seconds, step[1, 3] / seconds, math.atan2(step[1, 0], step[0, 0]) / seconds
+            self._rates = step.x / seconds, step.y / seconds, step.yaw / seconds
             self.speed = math.hypot(*self._rates[:2])
         self._time = time
         self._pose = pose
         return jump
 
-    def _jump(self, step: Floats, seconds: float, pose: Floats) -> PoseJump | None:
+    def _jump(self, step: _Step, seconds: float, pose: Floats) -> PoseJump | None:
         if self._rates is None:
             return None
         x, y, yaw = (rate * seconds for rate in self._rates)
         driven = math.hypot(x, y)
-        metres = math.hypot(step[0, 3] - x, step[1, 3] - y, step[2, 3]) - (abs(yaw) + 0.05) * driven
-        radians = abs(math.atan2(step[1, 0], step[0, 0]) - yaw)
+        metres = math.hypot(step.x - x, step.y - y, step.z) - (abs(yaw) + 0.05) * driven
+        radians = abs(step.yaw - yaw)
 
         def exceeds(limit_m: float, limit_rad: float, acceleration: float) -> bool:
             slack = acceleration * seconds**2 / 2

@@ -8,6 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.frame_view import Coverage
+from tkdnn_ros.perception.motion import Snapshot, evidence_of_motion
 from tkdnn_ros.perception.object_matching import (
     drop_pieces,
     give_ids,
@@ -43,7 +45,7 @@ from tkdnn_ros.perception.object_state import (
     unsettle,
 )
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, Objects, Records
-from tkdnn_ros.perception.readings import RangeImage, clearance
+from tkdnn_ros.perception.range_image import RangeImage, clearance
 
 MAX_OBJECTS = 1000
 
@@ -132,17 +134,16 @@ class ObjectFilter:
         self,
         camera: int,
         time: float,
-        bodies: Records,
         assignment: Assignment,
-        evidence: Floats,
-        ranges: RangeImage,
-        eye: Floats,
+        now: Snapshot,
+        earlier: tuple[Snapshot, Snapshot],
+        coverage: Coverage,
     ) -> None:
-        """Takes the share of each suspect's readings that show motion, and looks for the objects that the frame lacks.
+        """Judges by earlier scans whether the suspects move, and looks for the objects that the frame lacks.
 
         One that the scan sees through leaves the obstacles.
         """
-        _check_scan(self._states, camera, time, bodies, assignment.rows, assignment.suspects, evidence, ranges, eye)
+        _check_scan(self._states, camera, time, assignment.rows, assignment.suspects, now, earlier, coverage)
 
     def hold_too_near(
         self, camera: int, bodies: Records, frustums: Records, assignment: Assignment, eye: Floats
@@ -380,20 +381,20 @@ def _check_scan(
     states: Records,
     camera: int,
     time: float,
-    bodies: Records,
     rows: Indices,
     suspects: Indices,
-    evidence: Floats,
-    ranges: RangeImage,
-    eye: Floats,
+    now: Snapshot,
+    earlier: tuple[Snapshot, Snapshot],
+    coverage: Coverage,
 ) -> None:
+    evidence = evidence_of_motion(suspects, now, earlier, coverage)
     for number, index in enumerate(suspects):
-        judge_motion_by_scans(states[rows[index]], evidence[number], eye)
-    _mark_moving(states, bodies, rows)
+        judge_motion_by_scans(states[rows[index]], evidence[number], coverage.eye)
+    _mark_moving(states, now.bodies, rows)
     for state in states:
         is_missed = state.camera == camera and state.last_seen < time <= state.listed_until
         if is_missed and not state.is_vacated and is_measured(state):
-            state.is_vacated = _is_seen_through(state, time, ranges)
+            state.is_vacated = _is_seen_through(state, time, now.ranges)
 
 
 @compiled

@@ -106,23 +106,14 @@ class LocatedBoxes:
     position: Floats
     """N x 3, or NaN for a box that cannot be ranged."""
     covariance: Floats
-    camera_position: Floats
+    range_m: NDArray[np.float32]
+    """How far each body's centre is from the camera."""
 
     def of_rows(self, rows: NDArray[np.intp]) -> "LocatedBoxes":
         """Those of some boxes."""
-        return replace(
-            self, object_id=self.object_id[rows], position=self.position[rows], covariance=self.covariance[rows]
-        )
+        columns = self.object_id, self.position, self.covariance, self.range_m
+        return LocatedBoxes(self.frame_id, *(column[rows] for column in columns))
 
     def turned(self, turn: Floats) -> "LocatedBoxes":
         """The same in a frame that a 3 x 3 rotation leads to."""
-        covariance = turn @ self.covariance @ turn.T
-        return replace(
-            self, position=self.position @ turn.T, covariance=covariance, camera_position=turn @ self.camera_position
-        )
-
-    @property
-    def range_m(self) -> NDArray[np.float32]:
-        """How far each body's centre is from the camera."""
-        offsets = self.position - self.camera_position
-        return np.sqrt((offsets * offsets).sum(axis=1)).astype(np.float32)
+        return replace(self, position=self.position @ turn.T, covariance=turn @ self.covariance @ turn.T)

@@ -7,10 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
-from tkdnn_ros.perception.frame_view import FrameView
+from tkdnn_ros.perception.frame_view import Coverage, FrameView
 from tkdnn_ros.perception.measurement import Measurement
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
-from tkdnn_ros.perception.readings import DEPTH_CAMERA, clearance
+from tkdnn_ros.perception.range_image import clearance
+from tkdnn_ros.perception.readings import SensorModel
 
 SPACING_M = 0.04
 """Along an outline: under Nav2's usual cell of 5 cm, so that its cells touch."""
@@ -60,17 +61,13 @@ _BESIDE_VIEW_S = 1.5
 def measured_columns(measurement: Measurement, only_boxed: bool) -> Records:
     """A `COLUMN` for each cell of a frame's scan."""
     view = measurement.view
-    assert view.scan is not None
-    cells, _, sizes = view.scan.in_ground.clusters
-    columns = np.empty(len(cells), COLUMN)
-    least = view.scan.sensor.least_readings
-    return columns[: _fill_columns(cells, sizes, least, only_boxed, measurement.bodies, view.geometry.ground, columns)]
+    cells, _, sizes = view.in_ground.scan.clusters
+    return _columns_of(cells, sizes, view.coverage.sensor.least_readings, only_boxed, measurement.bodies, view.ground)
 
 
 @compiled
-def _fill_columns(
-    cells: Records, sizes: Indices, least: int, only_boxed: bool, bodies: Records, pose: Floats, columns: Records
-) -> int:
+def _columns_of(cells: Records, sizes: Indices, least: int, only_boxed: bool, bodies: Records, pose: Floats) -> Records:
+    columns = np.empty(len(cells), COLUMN)
     widths = np.zeros(len(sizes), np.int32)
     for cell in cells:
         widths[cell.cluster] += 1
@@ -101,7 +98,7 @@ def _fill_columns(
                 column = columns[number]
                 if (column.x - body.position[0]) ** 2 + (column.y - body.position[1]) ** 2 < reach:
                     column.moved = np.inf
-    return count
+    return columns[:count]
 
 
 def outline_columns(footprints: Floats) -> Records:
@@ -206,9 +203,9 @@ def sight_lines(frustums: Records, view: FrameView, highest_m: float) -> Points:
     corners /= np.linalg.norm(corners, axis=2, keepdims=True)
     corners *= np.sign((corners * frustums["centre"]).sum(axis=2, keepdims=True))
     directions = np.concatenate([*corners, corners.mean(axis=0)])
-    ground = view.geometry.ground
+    ground = view.ground
     distances = np.arange(_NEAREST_SIGHT_M, _FARTHEST_SIGHT_M, SPACING_M)[:, None, None]
-    points = (view.eye + distances * (directions @ ground[:3, :3].T)).reshape(-1, 3)
+    points = (view.coverage.eye + distances * (directions @ ground[:3, :3].T)).reshape(-1, 3)
     heights = (points - ground[:3, 3]) @ ground[:3, 2]
     return points[(heights > 0) & (heights < highest_m)].astype(np.float32)
 
@@ -239,28 +236,46 @@ class ObstacleMemory:
 
     def update(self, camera: int, time: float, seen: Records, view: FrameView, radius_m: float) -> None:
         """Takes the columns of one frame, and keeps all within a radius of the robot."""
-        columns = np.empty(len(self._columns) + len(seen), COLUMN)
-        count, missed = _merge(self._columns, seen, camera, time, view.geometry.ground, radius_m, columns)
         step_s = min(max(time - self._times.get(camera, time), 0.0), _LONGEST_STEP_S)
         self._times[camera] = time
-        if len(missed):
-            scan = view.scan
-            sensor = scan.sensor if scan else DEPTH_CAMERA
-            limits = sensor.noise_m, sensor.noise_per_m2, sensor.blind_m
-            origin = scan.origin if scan else view.eye
-            probes = _probes(columns, missed, origin, view.geometry.pose)
-            in_view = clearance(view.field_of_view, probes, False)
-            # With one camera alone, a place in view that has no box is free.
-            past = clearance(scan.ranges, probes, True) if scan else in_view
-            count = _drop_free(columns[:count], missed, past, in_view, time, step_s, origin, limits)
-        self._columns = columns[:count]
+        self._columns = _remember(
+            self._columns, seen, camera, time, step_s, view.coverage, view.has_scan, view.ground, radius_m
+        )
 
 
-def in_view(columns: Records, view: FrameView) -> Records:
+@compiled
+def _remember(
+    old: Records,
+    seen: Records,
+    camera: int,
+    time: float,
+    step_s: float,
+    coverage: Coverage,
+    has_scan: bool,
+    robot: Floats,
+    radius_m: float,
+) -> Records:
+    columns = np.empty(len(old) + len(seen), COLUMN)
+    count, missed = _merge(old, seen, camera, time, robot, radius_m, columns)
+    probes = _probes(columns, missed, coverage.origin, coverage.pose)
+    in_view = clearance(coverage.field_of_view, probes, False)
+    # With one camera alone, a place in view that has no box is free.
+    past = clearance(coverage.ranges, probes, True) if has_scan else in_view
+    return columns[: _drop_free(columns[:count], missed, past, in_view, time, step_s, coverage.origin, coverage.sensor)]
+
+
+def in_view(columns: Records, coverage: Coverage) -> Records:
     """Those columns that the camera could see free from where it is."""
-    probes = _probes(columns, np.arange(len(columns), dtype=np.int32), view.eye, view.geometry.pose)
-    past = clearance(view.field_of_view, probes, False).reshape(-1, _PROBES)
+    past = _clearance_in_view(columns, coverage).reshape(-1, _PROBES)
     return columns[np.isfinite(past[:, :_AHEAD]).any(axis=1)]
+
+
+@compiled
+def _clearance_in_view(columns: Records, coverage: Coverage) -> NDArray[np.float32]:
+    rows = np.empty(len(columns), np.int32)
+    for row in range(len(rows)):
+        rows[row] = row
+    return clearance(coverage.field_of_view, _probes(columns, rows, coverage.eye, coverage.pose), False)
 
 
 def move_columns(columns: Records, motion: Floats) -> None:
@@ -272,7 +287,7 @@ def move_columns(columns: Records, motion: Floats) -> None:
     columns["y"] = places[:, 1]
 
 
-@compiled
+@compiled_helper
 def _merge(
     old: Records, seen: Records, camera: int, time: float, robot: Floats, radius_m: float, columns: Records
 ) -> tuple[int, Indices]:
@@ -340,7 +355,7 @@ def _absorb(kept: Any, other: Any, is_new: bool, time: float) -> None:
             kept.moved = -np.inf
 
 
-@compiled
+@compiled_helper
 def _probes(columns: Records, rows: Indices, origin: Floats, pose: Floats) -> Points:
     """Places for each column: three by its height, two where a near sensor looks, and `_AHEAD`."""
     probes = np.empty((_PROBES * len(rows), 3), np.float32)
@@ -368,7 +383,7 @@ def _probes(columns: Records, rows: Indices, origin: Floats, pose: Floats) -> Po
     return probes
 
 
-@compiled
+@compiled_helper
 def _drop_free(
     columns: Records,
     missed: Indices,
@@ -377,15 +392,14 @@ def _drop_free(
     time: float,
     step_s: float,
     origin: Floats,
-    limits: tuple[float, float, float],
+    sensor: SensorModel,
 ) -> int:
     """Drops those of the missed columns that were seen free, or have walked off. Returns how many columns are left."""
-    noise_m, noise_per_m2, blind_m = limits
     for number in range(len(missed)):
         column = columns[missed[number]]
         first = _PROBES * number
         squared = (column.x - origin[0]) ** 2 + (column.y - origin[1]) ** 2
-        margin = _FREE_M + 2 * (noise_m + noise_per_m2 * squared)
+        margin = _FREE_M + 2 * (sensor.noise_m + sensor.noise_per_m2 * squared)
         is_there = is_free = is_hidden = False
         for probe in range(first, first + _AHEAD):
             is_there |= abs(past[probe]) <= margin
@@ -394,7 +408,7 @@ def _drop_free(
         is_ahead = not math.isnan(in_view[first + _AHEAD])
         if is_there or is_hidden:
             column.open_s = 0
-        elif not math.isnan(in_view[first + _LEVEL]) and column.high >= origin[2] and squared >= blind_m * blind_m:
+        elif not math.isnan(in_view[first + _LEVEL]) and column.high >= origin[2] and squared >= sensor.blind_m**2:
             column.open_s += step_s  # open space gives no reading. That is believed of a level ray that is long enough
         if is_there or is_ahead:  # a dog that has gone under the view may well be in the way
             column.lapses = time + _BESIDE_VIEW_S

@@ -5,15 +5,15 @@ given heading each constraint is linear in its centre and size, so a few hypothe
 """
 
 import math
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.camera_model import CameraModel
-from tkdnn_ros.perception.compiled import compiled, compiled_helper
-from tkdnn_ros.perception.objects import Floats, Records
+from tkdnn_ros.perception.compiled import compiled_helper
+from tkdnn_ros.perception.frame_view import GroundView
+from tkdnn_ros.perception.objects import Floats, Indices, Records
+from tkdnn_ros.perception.optics import directions_of
 
 FRUSTUM = np.dtype(
     [
@@ -74,36 +74,23 @@ _HYPOTHESIS = np.dtype(
 )
 
 
-def frustums_of(
-    xyxy: NDArray[Any], class_sizes: Floats, camera: CameraModel, pose: Floats, eye: Floats, region: tuple[int, ...]
-) -> Records:
-    """A `FRUSTUM` for each of N x 4 boxes that were found inside `region`, itself a box.
-
-    `pose` takes points from the camera's optical frame to the ground frame, and `eye` is its `camera_position`.
-    """
+@compiled_helper
+def frustums_of(xyxy: NDArray[np.float32], class_ids: Indices, class_sizes: Floats, view: GroundView) -> Records:
+    """A `FRUSTUM` for each of N x 4 boxes. `class_sizes` has a row for each class."""
     frustums = np.zeros(len(xyxy), FRUSTUM)
-    rays = _edge_pixels(np.array(xyxy, np.float64), region, frustums)
-    if not camera.lens.is_ideal:
-        rays = camera.directions(rays[:, :2])
-    _shape_frustums(frustums, rays, _to_optical(camera), pose, class_sizes, eye[2])
+    for row in range(len(frustums)):
+        for axis in range(3):
+            frustums[row].class_size[axis] = class_sizes[class_ids[row], axis]
+    directions = directions_of(view.viewport.optics, _edge_pixels(xyxy, view.viewport.box, frustums))
+    _turn(directions, view.pose)
+    _shape_frustums(frustums, directions, view.eye[2])
     return frustums
 
 
-@lru_cache(maxsize=64)
-def _to_optical(camera: CameraModel) -> Floats:
-    """The matrix into the optical frame: from pixels if the lens is ideal, and else from that frame itself."""
-    return camera.rotation.T @ np.linalg.inv(camera.matrix) if camera.lens.is_ideal else np.eye(3)
-
-
-def camera_position(camera: CameraModel, pose: Floats) -> Floats:
-    """Where the camera's rays start, in the frame into which `pose` leads."""
-    return pose[:3, :3] @ camera.origin + pose[:3, 3]
-
-
-@compiled
-def _edge_pixels(xyxy: Floats, view: tuple[int, ...], frustums: Records) -> Floats:
-    """Notes each box and its cut edges, and gives its `_PLACES` as homogeneous pixels."""
-    pixels = np.ones((len(xyxy) * len(_PLACES), 3))
+@compiled_helper
+def _edge_pixels(xyxy: NDArray[np.float32], view: tuple[int, ...], frustums: Records) -> Floats:
+    """Notes each box and its cut edges, and gives the pixels of its `_PLACES`."""
+    pixels = np.empty((len(xyxy) * len(_PLACES), 2))
     for row in range(len(xyxy)):
         frustum = frustums[row]
         for axis in range(2):
@@ -120,11 +107,18 @@ def _edge_pixels(xyxy: Floats, view: tuple[int, ...], frustums: Records) -> Floa
     return pixels
 
 
-@compiled
-def _shape_frustums(
-    frustums: Records, rays: Floats, to_optical: Floats, pose: Floats, class_sizes: Floats, camera_height: float
-) -> None:
-    directions = _unit_vectors(rays, to_optical, pose)
+@compiled_helper
+def _turn(vectors: Floats, pose: Floats) -> None:
+    for row in range(len(vectors)):
+        x = vectors[row, 0]
+        y = vectors[row, 1]
+        z = vectors[row, 2]
+        for axis in range(3):
+            vectors[row, axis] = pose[axis, 0] * x + pose[axis, 1] * y + pose[axis, 2] * z
+
+
+@compiled_helper
+def _shape_frustums(frustums: Records, directions: Floats, camera_height: float) -> None:
     normals = np.empty((4, 3))
     is_cut = np.empty(4, np.bool_)
     for row in range(len(frustums)):
@@ -155,31 +149,12 @@ def _shape_frustums(
                 frustum.drop = inside * frustum.normals[0, 2] - centre[2]
         for axis in range(3):
             frustum.centre[axis] = centre[axis]
-            frustum.class_size[axis] = class_sizes[row, axis]
         if abs(centre[2]) > _STEEP:
             frustum.away[2] = math.copysign(1.0, centre[2])
         else:
             frustum.away[0] = centre[0] / math.hypot(centre[0], centre[1])
             frustum.away[1] = centre[1] / math.hypot(centre[0], centre[1])
         _guess_distance(frustum, camera_height)
-
-
-@compiled_helper
-def _unit_vectors(rays: Floats, first: Floats, second: Floats) -> Floats:
-    """The directions of N x 3 vectors after two matrices."""
-    both = np.zeros((3, 3))
-    for i in range(3):
-        for j in range(3):
-            for k in range(3):
-                both[i, j] += second[i, k] * first[k, j]
-    vectors = np.empty((len(rays), 3))
-    for row in range(len(rays)):
-        for i in range(3):
-            vectors[row, i] = both[i, 0] * rays[row, 0] + both[i, 1] * rays[row, 1] + both[i, 2] * rays[row, 2]
-        scale = 1 / math.sqrt(vectors[row, 0] ** 2 + vectors[row, 1] ** 2 + vectors[row, 2] ** 2)
-        for i in range(3):
-            vectors[row, i] *= scale
-    return vectors
 
 
 @compiled_helper
@@ -220,7 +195,7 @@ def _class_spread(height: float) -> float:
     return min(0.04 + 0.16 * max(0.0, (1.4 - height) / 0.6, (height - 1.9) / 0.9), 0.2)
 
 
-@compiled
+@compiled_helper
 def fit_bodies(frustums: Records, eye: Floats, focal_px: float, bodies: Records) -> None:
     """Places those of the bodies that no sensor has measured. The position is NaN where nothing can range one."""
     hypotheses = np.empty(len(_CHANCES), _HYPOTHESIS)

@@ -59,16 +59,25 @@ class DepthSamples:
     def __init__(self, image: DepthImage, model: CameraModel) -> None:
         self.image = image
         self.model = model
-        self.depth = image.metres(*_grid(image.width, image.height))
-
-    @cached_property
-    def span(self) -> tuple[float, float] | None:
+        self._grid = _grid(image.width, image.height)
+        self.span = self._span()
         """The depths that a tenth and nine tenths of the readings lie within, if there are enough readings."""
-        ordered = np.sort(self.depth, axis=None)
-        count = int(ordered.searchsorted(np.inf))
+
+    def _span(self) -> tuple[float, float] | None:
+        image = self.image
+        is_millimetres = not (image.is_float or image.inverse)
+        ordered = np.sort(image.pixels[self._grid] if is_millimetres else self.depth, axis=None)
+        first = ordered.size - np.count_nonzero(ordered)
+        count = (ordered.size if is_millimetres else int(ordered.searchsorted(np.inf))) - first
         if count < _MIN_SAMPLES:
             return None
-        return float(ordered[count // 10]), float(ordered[count * 9 // 10])
+        per_m = 1000 if is_millimetres else 1
+        return ordered.item(first + count // 10) / per_m, ordered.item(first + count * 9 // 10) / per_m
+
+    @cached_property
+    def depth(self) -> Floats:
+        """Rows x columns, with NaN where there is no reading."""
+        return self.image.metres(*self._grid)
 
     @cached_property
     def points(self) -> Floats:

@@ -22,6 +22,7 @@ MAX_NAME_LENGTH = 255
 HISTORY_NS = 10_000_000_000
 MAX_LATENESS_NS = 1_000_000_000
 """A transform that is further than this behind the newest is a jump of the clock, and not a late message."""
+_ANSWERS_KEPT = 256
 _FARTHEST_M = 1e8  # more than any position on Earth
 _UNIT_TOLERANCE = 0.01  # tf2's, for a quaternion's squared length
 _IDENTITY: Rigid = (0, 0, 0, 0, 0, 0, 1)
@@ -62,6 +63,8 @@ class TransformBuffer:
         # Both are by child frame, in the order in which they were last heard of.
         self._static: dict[str, Link] = {}
         self._moving: dict[str, MovingEdge] = {}
+        self._answers: dict[tuple[str, str, int], Floats] = {}
+        """Of late, since a frame's tracks, camera and scan ask the same. A newer transform changes none of them."""
         self.revision = 0
         """Rises when a frame is new, or a static transform changes."""
 
@@ -70,6 +73,8 @@ class TransformBuffer:
         child, link = _checked(transform)
         old_link = self._static.pop(child, None)
         edge = self._moving.pop(child, None)
+        if is_static or edge is None or not edge.is_continued_by(transform.stamp_ns):
+            self._answers.clear()
         if is_static:
             self._static[child] = link
             self.revision += link != old_link
@@ -86,6 +91,7 @@ class TransformBuffer:
     def clear(self) -> None:
         """Forgets the moving transforms. The static ones stay, since they are not sent again."""
         self._moving.clear()
+        self._answers.clear()
         self.revision += 1
 
     def lookup(self, target: str, source: str, stamp_ns: int) -> Floats:
@@ -93,6 +99,15 @@ class TransformBuffer:
 
         It never extrapolates, and unlike in tf2, a stamp of zero does not mean "latest".
         """
+        question = target, source, stamp_ns
+        answer = self._answers.get(question)
+        if answer is None:
+            if len(self._answers) >= _ANSWERS_KEPT:
+                self._answers.clear()
+            answer = self._answers[question] = self._look_up(*question)
+        return answer.copy()
+
+    def _look_up(self, target: str, source: str, stamp_ns: int) -> Floats:
         target = target.removeprefix("/")
         source = source.removeprefix("/")
         if not (target and source):
@@ -185,6 +200,10 @@ class MovingEdge:
     def newest(self) -> Link:
         """The link with the latest stamp."""
         return self._links[-1]
+
+    def is_continued_by(self, stamp_ns: int) -> bool:
+        """Whether a link with this stamp would only follow the newest."""
+        return 0 < stamp_ns - self._stamps[-1] <= HISTORY_NS
 
     def add(self, stamp_ns: int, link: Link, max_samples: int) -> None:
         """Stores a link, in place of any with the same stamp, and forgets the oldest."""

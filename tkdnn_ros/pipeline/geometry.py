@@ -20,7 +20,7 @@ from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, TRANSFORMS
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_frame import OPTICAL_IN_BODY, Axes, CameraFrame
-from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel, has_distortion
+from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
 from tkdnn_ros.perception.objects import Floats
 from tkdnn_ros.perception.scan_checks import DepthSamples, FloorCheck, FreezeCheck, Stance, cloud_shows, depth_shows
 from tkdnn_ros.perception.scans import (
@@ -455,7 +455,7 @@ class Geometry:
     def _say_if_rectified(self, camera: str) -> None:
         inputs = self.cameras[camera]
         info = self._calibrations[inputs.info].info
-        if not inputs.is_rectified_stated and has_distortion(info.distortion_model, info.d):
+        if not inputs.is_rectified_stated and not info.lens.is_ideal:
             taken = "rectified" if inputs.is_rectified else "distorted"
             text = f"Camera {camera}: by its topic's name, its images are {taken}. If they are not, set rectified."
             self._say(inputs, logging.INFO, text)
