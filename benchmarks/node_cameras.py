@@ -94,14 +94,17 @@ def take_and_drop(link, groups, has_profile, depth):
     """
 
     def take(group):
-        subscriptions = [
-            subscribe(probe.node, message_class(kind), topic, QoSProfile(depth=depth)) for topic, kind in group
-        ]
-        waiting = WaitSet(probe.node, len(group))
+        qos = QoSProfile(depth=depth)
+        topics = {
+            subscribe(probe.node, message_class(kind), topic, qos, copies_once=True): topic for topic, kind in group
+        }
+        waiting = WaitSet()
+        for subscription in topics:
+            waiting.add(subscription)
         while not is_asked:
-            for number in waiting.wait(subscriptions, 0.2):
-                if taken := take_serialized(subscriptions[number]):
-                    topic = group[number][0]
+            for subscription in waiting.wait(0.2):
+                topic = topics[subscription]
+                while taken := take_serialized(subscription):
                     arrivals[topic].append(Arrival(rig.stamp_of(taken.cdr), time.time_ns(), _length_of(taken.cdr)))
                     last[topic] = taken.cdr
         waiting.close()

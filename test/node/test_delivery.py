@@ -119,21 +119,23 @@ import glob, rclpy
 from rclpy.qos import DurabilityPolicy, QoSProfile
 from rclpy.serialization import deserialize_message
 from sensor_msgs.msg import Image
-from tkdnn_ros.node import rclpy_internals as internals
+from tkdnn_ros.node import fast_dds, rclpy_internals as internals
 
 rclpy.init(args=["--ros-args", "-r", "given:=sent", "-r", "sent:=elsewhere"])
 node = rclpy.create_node("resubscribing", start_parameter_services=False)
 qos = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 publisher = internals.advertise(node, Image, "given", qos)
 publisher.publish(Image(width=7))
-waiting = internals.WaitSet(node, 1)
+waiting = internals.WaitSet()
 internals._MAX_UNIQUE_FLOWS = 3
-for _ in range(6):
+for turn in range(6):
     before = len(glob.glob("/proc/self/task/*"))
-    subscription = internals.subscribe(node, Image, "given", qos)
-    assert waiting.wait([subscription], 20)
+    subscription = internals.subscribe(node, Image, "given", qos, copies_once=turn % 2)
+    waiting.add(subscription)
+    assert waiting.wait(20) == [subscription]
     width = deserialize_message(bytes(internals.take_serialized(subscription).cdr), Image).width
-    print(width, len(glob.glob("/proc/self/task/*")) > before, internals._has_unique_flows())
+    print(width, len(glob.glob("/proc/self/task/*")) > before, fast_dds.has_unique_flows())
+    waiting.remove(subscription)
     node.destroy_subscription(subscription)
 """
 

@@ -1,5 +1,7 @@
 import ctypes
 import re
+from contextlib import closing
+from itertools import islice
 
 import numpy as np
 import pytest
@@ -26,7 +28,8 @@ def allocated_bytes():
     return counts[4] + counts[7]
 
 
-def test_each_message_keeps_its_bytes_for_as_long_as_any_view_lives_and_no_longer():
+@pytest.mark.parametrize("copies_once", [False, True])
+def test_each_message_keeps_its_bytes_for_as_long_as_any_view_lives_and_no_longer(copies_once):
     from rclpy.qos import QoSProfile
     from sensor_msgs.msg import Image
 
@@ -34,7 +37,7 @@ def test_each_message_keeps_its_bytes_for_as_long_as_any_view_lives_and_no_longe
 
     with Probe() as probe:
         publisher = probe.publisher(Image, "/taken", 1)
-        subscription = subscribe(probe.node, Image, "/taken", QoSProfile(depth=1))
+        subscription = subscribe(probe.node, Image, "/taken", QoSProfile(depth=1), copies_once=copies_once)
         wait_for(publisher.get_subscription_count)
         assert take_serialized(subscription) is None
         tails, numbers = [], []
@@ -77,6 +80,56 @@ def test_messages_arrive_in_the_pool_until_it_is_used_up_and_then_in_ordinary_me
                 held.append(np.asarray(wait_for(lambda: take_serialized(subscription, rcl_allocator)).cdr))
             assert [each[: len(sent[0])].tobytes() for each in held] == sent
             assert [each.ctypes.data in blocks for each in held] == [True] * 3 + [False] * 2
+
+
+def test_with_one_copy_a_message_of_any_size_arrives_whole_and_the_next_like_it_in_the_pool():
+    from rclpy.qos import QoSProfile
+    from sensor_msgs.msg import Image
+
+    from tkdnn_ros.node import fast_dds
+    from tkdnn_ros.node.rclpy_internals import RclAllocator, publish_serialized, subscribe, take_serialized
+
+    blocks = []
+
+    def allocate(size):
+        blocks.append(np.zeros(size + 8, np.uint8))
+        return blocks[-1][:size]
+
+    with Probe() as probe:
+        if not fast_dds.can_copy_once():
+            pytest.skip("this middleware has no such way")
+        publisher = probe.publisher(Image, "/once", 1)
+        subscription = subscribe(probe.node, Image, "/once", QoSProfile(depth=1), copies_once=True)
+        rcl_allocator = RclAllocator(allocate)
+        wait_for(publisher.get_subscription_count)
+        random = np.random.default_rng(0)
+        is_lent = []
+        for size in (8, 8, 70_000, 70_000, 12, 2_000_004, 2_000_004):
+            sent = b"\0\1\0\0" + random.bytes(size - 4)  # no image, so no real deserialiser would take it
+            publish_serialized(publisher, sent)
+            taken = np.asarray(wait_for(lambda: take_serialized(subscription, rcl_allocator)).cdr)
+            assert taken.tobytes() == sent
+            is_lent.append(any(np.shares_memory(taken, block) for block in blocks))
+        assert is_lent == [False, True, False, True, True, False, True]
+        assert not any(block[-8:].any() for block in blocks)
+
+
+def test_a_burst_on_one_topic_is_taken_whole_and_starves_no_other():
+    from std_msgs.msg import String
+
+    from tkdnn_ros.node.subscriptions import FastReceiver, TopicSubscription
+
+    with Probe() as probe:
+        publishers = {name: probe.publisher(String, f"/{name}", 50) for name in ("burst", "lone")}
+        topics = [TopicSubscription(probe.node, f"/{name}", "std_msgs/msg/String", "auto", 50) for name in publishers]
+        receiver = FastReceiver(topics)
+        wait_for(lambda: all(each.get_subscription_count() for each in publishers.values()))
+        for name in ["burst"] * 20 + ["lone"]:
+            publishers[name].publish(String(data=name))
+        assert all(each.wait_for_all_acked() for each in publishers.values())
+        with closing(receiver.messages()) as messages:
+            order = [subscription.topic for subscription, _ in islice(messages, 21)]
+        assert order.count("/burst") == 20 and order.index("/lone") < 2
 
 
 @pytest.mark.parametrize("breakage", ["internals._RCL = 'librcl_of_a_later_release.so'", "del internals.WaitSet.wait"])

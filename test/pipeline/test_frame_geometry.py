@@ -16,7 +16,8 @@ from tkdnn_ros.messages.geometry import encode_camera_info
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_model import CameraInfo
-from tkdnn_ros.pipeline.geometry import Geometry, History, Stamped
+from tkdnn_ros.pipeline.geometry import Geometry
+from tkdnn_ros.pipeline.scan_history import History, Stamped
 
 pytestmark = pytest.mark.filterwarnings("error")
 

@@ -19,7 +19,7 @@ from tkdnn_ros.frame_source import FrameSource, InputFrame
 from tkdnn_ros.images.bitstream import PacketKind
 from tkdnn_ros.messages.cameras import Camera, CompressedImage
 from tkdnn_ros.messages.results import Header
-from tkdnn_ros.pipeline import live
+from tkdnn_ros.pipeline import live, queues
 from tkdnn_ros.pipeline.locator import Synchroniser
 from tkdnn_ros.pipeline.outputs import When
 from tkdnn_ros.pipeline.pipeline import Pipeline
@@ -32,7 +32,7 @@ CAMERA = Camera("/front/image_raw", "front")
 
 @pytest.fixture(autouse=True)
 def endless_timeout(monkeypatch):
-    monkeypatch.setattr(live, "GEOMETRY_TIMEOUT_S", 60)
+    monkeypatch.setattr(queues, "GEOMETRY_TIMEOUT_S", 60)
 
 
 def result(camera):
@@ -41,13 +41,13 @@ def result(camera):
 
 @contextmanager
 def late_thread(place):
-    queue = live.LateQueue(len(CAMERAS))
+    queue = queues.LateQueue(len(CAMERAS))
     synchroniser = Synchroniser()
     delivered = []
 
     def run():
-        for results in queue.batches(lambda: synchroniser.deadline(CAMERAS)):
-            delivered.extend(synchroniser.finished(results, time.monotonic(), place))
+        for batch in queue.batches(lambda: synchroniser.deadline(CAMERAS)):
+            delivered.extend(synchroniser.finished(batch.results, time.monotonic(), place))
 
     with ThreadPoolExecutor(2) as threads:
         loop = threads.submit(run)
@@ -84,7 +84,7 @@ def test_results_that_wait_for_their_geometry_hold_nobody_and_leave_when_it_come
 
 
 def test_only_the_newest_item_waits():
-    queue = live.NewestOnly()
+    queue = queues.NewestOnly()
     assert [queue.offer(item) for item in "abc"] == [None, "a", "b"]
     assert queue.take() == "c"
     with ThreadPoolExecutor(1) as thread:
@@ -135,7 +135,7 @@ def test_a_waiting_result_holds_its_pixels_only_for_an_annotated_image(toy_model
 
 
 def test_a_decoder_that_falls_behind_skips_to_a_key_frame_with_its_parameter_sets():
-    queue = live.DecodeQueue()
+    queue = queues.DecodeQueue()
     frames = [InputFrame(CAMERA, Header.at(number), None) for number in range(1000)]
     assert sum(queue.offer(frame, PacketKind(True, False)) for frame in frames[:998]) > 900
     assert "keep up" in queue.take().loss

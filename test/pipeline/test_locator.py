@@ -12,11 +12,10 @@ from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.messages.cameras import read_image_message
 from tkdnn_ros.messages.results import Header, encode_objects, encode_obstacles
 from tkdnn_ros.perception import fusion
-from tkdnn_ros.pipeline import locator
 from tkdnn_ros.pipeline.batch import Batch
-from tkdnn_ros.pipeline.geometry import History, Stamped
 from tkdnn_ros.pipeline.locator import Synchroniser
 from tkdnn_ros.pipeline.pipeline import Pipeline
+from tkdnn_ros.pipeline.scan_history import History, Stamped
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.system.yaml_files import read_parameters
 
@@ -71,17 +70,16 @@ def test_old_messages_are_let_go(count, size):
     assert not raised.value.is_pending
 
 
-def scenes_of(drive, monkeypatch, is_expected, fault):
-    """The scenes of the drive's first 40 frames. Each gets its boxes once the geometry of its stamp has come."""
+def scenes_of(drive, is_announced, fault):
+    """The scenes of the drive's first 40 frames. Each gets its boxes 80 ms after it went to the backend."""
     settings = Settings(read_parameters(drive / "params.yaml"))
     cameras = {camera.topic: camera for camera in settings.node_cameras()}
     scenes = []
-    tasks = []  # of the lookahead's threads, which run here just before their frame's boxes come
-    monkeypatch.setattr(locator, "named_threads", lambda *_: SimpleNamespace(submit=lambda *task: tasks.append(task)))
     with Detector(drive / "model.yaml", backend="cpu") as detector:
         pipeline = Pipeline(detector, settings.resolve(detector.model, detector.options, list(cameras.values())))
         geometry_topics = {each.topic: each for each in pipeline.geometry.inputs}
         coming = []
+        results = []
         count = 0
         for topic, type_name, time_ns, data in entries(drive / "bag"):
             now = time_ns / 1e9
@@ -93,16 +91,13 @@ def scenes_of(drive, monkeypatch, is_expected, fault):
                 header = message.header
                 if fault == "stray" and count == 15:
                     header = Header.at(header.stamp_ns + 10**11, header.frame_id)
-                frame = InputFrame(cameras[topic], header, message, now)
-                if is_expected:
-                    pipeline.expect(frame)
+                results = pipeline.submit([InputFrame(cameras[topic], header, message, now)]).result()
                 if not (fault == "dropped" and count == 35):
-                    coming.append(frame)
-            if coming and now > coming[0].time + 0.08:
-                while tasks and tasks[0][1].header.stamp_ns <= coming[0].header.stamp_ns < time_ns:
-                    work, argument = tasks.pop(0)
-                    work(argument)
-                batch = Batch(pipeline.submit([coming.pop(0)]).result(), lambda now=now: now)
+                    coming += results
+            pipeline.run_late_stages(Batch([], lambda now=now: now, coming=results if is_announced else []))
+            results = []
+            if coming and now > coming[0].frame.time + 0.08:
+                batch = Batch([coming.pop(0)], lambda now=now: now)
                 pipeline.run_early_stages(batch)
                 pipeline.run_late_stages(batch)
                 scenes += [(encode_objects(batch.scene), encode_obstacles(batch.scene))] if batch.scene else []
@@ -114,8 +109,8 @@ def test_a_scan_that_is_viewed_before_the_boxes_come_gives_the_same_scenes(drive
     late_looks = []
     look = fusion.look
     monkeypatch.setattr(fusion, "look", lambda *arguments: late_looks.append(1) or look(*arguments))
-    expected = scenes_of(drive, monkeypatch, False, fault)
+    expected = scenes_of(drive, False, fault)
     assert len(late_looks) >= 39 and len(expected) > 35
     late_looks.clear()
-    assert scenes_of(drive, monkeypatch, True, fault) == expected
+    assert scenes_of(drive, True, fault) == expected
     assert len(late_looks) <= 3

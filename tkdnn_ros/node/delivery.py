@@ -4,6 +4,7 @@ import os
 import shutil
 from pathlib import Path
 
+from tkdnn_ros.node import fast_dds
 from tkdnn_ros.system.files import share_dir
 
 _PROFILE_VARIABLE = "FASTRTPS_DEFAULT_PROFILES_FILE"
@@ -36,15 +37,11 @@ def use_own_profile() -> Path | None:
     profile = share_dir() / "config" / "fastdds_node.xml"
     has_settings = any(map(os.environ.get, _USERS_VARIABLES)) or _USERS_FILE.exists()
     is_confined = os.environ.get("ROS_LOCALHOST_ONLY") == "1"  # which would not bind the profile's UDP transport
-    if has_settings or is_confined or not (profile.is_file() and _is_fast_dds_2() and _has_room()):
+    is_version_2 = fast_dds.version()[:1] == (2,)  # 3 has other names for some of the profile's tags
+    if has_settings or is_confined or not (profile.is_file() and is_version_2 and _has_room()):
         return None
     os.environ[_PROFILE_VARIABLE] = str(profile)
     return profile
-
-
-def _is_fast_dds_2() -> bool:
-    """Version 3 has another name for its library, and for some of the profile's tags."""
-    return b"libfastrtps" in Path("/proc/self/maps").read_bytes()
 
 
 def _has_room() -> bool:

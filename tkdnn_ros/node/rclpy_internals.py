@@ -6,14 +6,15 @@ for, takes and publishes large messages through rcl itself, by ctypes. `fast_pat
 
 import ctypes
 import os
-import re
+import select
 import time
 import weakref
-from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from functools import cache, partial
 from importlib import import_module
 from itertools import count
-from pathlib import Path
+from threading import Lock
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +29,7 @@ from rclpy.subscription import Subscription
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Allocate, Pixels
 from tkdnn_ros.messages.cdr import PREAMBLE, encode_string
+from tkdnn_ros.node import fast_dds
 
 _Address = ctypes.c_void_p
 _Size = ctypes.c_size_t
@@ -45,9 +47,10 @@ _CHECK_TIMEOUT_S = 5.0
 
 _LARGE_TYPES = ("Image", "PointCloud2")
 _UNIQUE_FLOW_IF_POSSIBLE = 2
-_FAST_DDS_WITH_SOUND_FLOWS = (2, 14, 5)  # earlier ones may announce a port that another process holds
 _MAX_UNIQUE_FLOWS = 64  # Fast DDS frees none, and a machine has 400
 _unique_flows = count()
+_copying: weakref.WeakSet[Subscription] = weakref.WeakSet()
+"""The subscriptions that have `fast_dds.copying_type_support`."""
 
 
 class _NeverExecuted(CallbackGroup):
@@ -68,52 +71,60 @@ def advertise(node: Node, message_type: Any, topic: str, qos: QoSProfile | int) 
 
 
 def subscribe(
-    node: Node, message_type: Any, topic: str, qos: QoSProfile, callback: Callable[[bytes], None] | None = None
+    node: Node,
+    message_type: Any,
+    topic: str,
+    qos: QoSProfile,
+    callback: Callable[[bytes], None] | None = None,
+    copies_once: bool = False,
 ) -> Subscription:
-    """Makes a subscription whose messages the caller takes itself. With a callback, the executor passes their CDR."""
+    """Makes a subscription whose messages the caller takes itself. With a callback, the executor passes their CDR.
+
+    `copies_once` spares images and clouds a copy where the middleware allows it, and loads Numba for that.
+    """
     settings = {"raw": True} if callback else {"callback_group": _NeverExecuted()}
     no_events = SubscriptionEventCallbacks(use_default_callbacks=False)
     subscription = node.create_subscription(
         message_type, topic, callback or (lambda _: None), qos, event_callbacks=no_events, **settings
     )
-    is_large = message_type.__name__ in _LARGE_TYPES
-    if is_large and not callback and _has_unique_flows() and next(_unique_flows) < _MAX_UNIQUE_FLOWS:
-        _request_unique_flow(node, subscription, topic)
+    if _is_large(subscription) and not callback and fast_dds.has_unique_flows():
+        has_own_port = next(_unique_flows) < _MAX_UNIQUE_FLOWS
+        _make_anew(node, subscription, topic, has_own_port, copies_once and fast_dds.can_copy_once())
     return subscription
 
 
-@cache
-def _has_unique_flows() -> bool:
-    found = re.search(rb"/\S*/libfast(?:rtps|dds)\.so\S*", Path("/proc/self/maps").read_bytes())
-    if found is None:
-        return False
-    library = Path(os.fsdecode(found[0]))
-    names = library.parent.glob(f"{library.name}*")  # only one of its names has the whole version
-    return max(tuple(map(int, re.findall(r"\.(\d+)", each.name))) for each in names) >= _FAST_DDS_WITH_SOUND_FLOWS
+def _is_large(subscription: Subscription) -> bool:
+    return subscription.msg_type.__name__ in _LARGE_TYPES
 
 
-def _request_unique_flow(node: Node, subscription: Subscription, topic: str) -> None:
-    """Makes a new subscription anew with a port, and so a receiving thread, of its own. rclpy has no such option.
+def _make_anew(node: Node, subscription: Subscription, topic: str, has_own_port: bool, copies_once: bool) -> None:
+    """Makes a new subscription anew, with what rclpy has no options for.
 
-    One thread for all cameras falls behind them, and a camera with no DDS profile then overwrites its own frame.
+    A port of its own brings a receiving thread of its own. One thread for all cameras falls behind them, and a camera
+    with no DDS profile then overwrites its own frame.
     """
-    rcl = ctypes.PyDLL(_RCL)  # with the GIL, as rclpy calls these
-    rcl.rcl_subscription_get_options.restype = _Address
+    _, rcl, _, default_allocator = _libraries()
     read_capsule = ctypes.PYFUNCTYPE(_Address, ctypes.py_object, _Address)(("PyCapsule_GetPointer", ctypes.pythonapi))
-    type_support = _Address(read_capsule(type(subscription.msg_type)._TYPE_SUPPORT, None))
+    type_support = read_capsule(type(subscription.msg_type)._TYPE_SUPPORT, None)
+    if copies_once:
+        type_support = fast_dds.copying_type_support(type_support)
     with node.handle, subscription.handle:
         node_handle = _Address(node.handle.pointer)
         handle = _Address(subscription.handle.pointer)
         current = _SubscriptionOptions.from_address(rcl.rcl_subscription_get_options(handle))
         options = _SubscriptionOptions.from_buffer_copy(current)
-        if bytes(options.allocator) != bytes(_libraries()[2]):  # this release lays them out otherwise
+        if bytes(options.allocator) != bytes(default_allocator):  # this release lays them out otherwise
             return
-        options.unique_flow = _UNIQUE_FLOW_IF_POSSIBLE
+        if has_own_port:
+            options.unique_flow = _UNIQUE_FLOW_IF_POSSIBLE
         rcl.rcl_subscription_fini(handle, node_handle)
         _Address.from_address(subscription.handle.pointer).value = None
-        status = rcl.rcl_subscription_init(handle, node_handle, type_support, topic.encode(), ctypes.byref(options))
+        arguments = _Address(type_support), topic.encode(), ctypes.byref(options)
+        status = rcl.rcl_subscription_init(handle, node_handle, *arguments)
     if status != _OK:
         raise RuntimeError(f"rcl cannot subscribe to {topic}: error {status}")
+    if copies_once:
+        _copying.add(subscription)
 
 
 def full_name(node: Node) -> str:
@@ -130,22 +141,26 @@ class RclAllocator:
     def __init__(self, allocate: Allocate) -> None:
         self._allocate = allocate
         self._lent: dict[int, Pixels] = {}
+        self.last_size = 0
+        """That of the last message, which the next is likely to have."""
         self._functions = (
-            ctypes.CFUNCTYPE(_Address, _Size, _Address)(lambda size, _: self._lend(size)),
+            ctypes.CFUNCTYPE(_Address, _Size, _Address)(lambda size, _: self.lend(size)),
             ctypes.CFUNCTYPE(None, _Address, _Address)(lambda address, _: self._free(address)),
-            ctypes.CFUNCTYPE(_Address, _Address, _Size, _Address)(lambda old, size, _: self._lend(size, old)),
+            ctypes.CFUNCTYPE(_Address, _Address, _Size, _Address)(lambda old, size, _: self.lend(size, old)),
             ctypes.CFUNCTYPE(_Address, _Size, _Size, _Address)(lambda count, size, _: self._lend_zeros(count * size)),
         )
         self.pointers = tuple(ctypes.cast(function, _Address).value for function in self._functions)
         """allocate, deallocate, reallocate and zero_allocate, as in `rcutils_allocator_t`."""
 
-    def hand_over(self, address: int | None) -> Pixels:
-        """The buffer at this address, which lives from now on for as long as an array refers to it."""
-        lent = self._lent
+    def hand_over(self, message: "_SerializedMessage") -> Pixels | None:
+        """A message's bytes if they lie in its memory, which lives from now on for as long as an array refers to it."""
+        buffer = self._lent.get(message.buffer)
         self._lent = {}
-        return lent[address] if address else np.empty(0, np.uint8)
+        self.last_size = message.length or self.last_size
+        return None if buffer is None else buffer[: message.length]
 
-    def _lend(self, size: int, old_address: int | None = None) -> int:
+    def lend(self, size: int, old_address: int | None = None) -> int:
+        """The address of a buffer, which starts with what the old one held."""
         try:
             buffer = self._allocate(size)
         except (TkdnnError, OSError):  # nothing can be raised through C, and the GPU's thread reports a failed GPU
@@ -160,7 +175,7 @@ class RclAllocator:
         return address
 
     def _lend_zeros(self, size: int) -> int:
-        address = self._lend(size)
+        address = self.lend(size)
         self._lent[address][:] = 0
         return address
 
@@ -211,12 +226,21 @@ class _SerializedMessage(ctypes.Structure):
     )
 
 
+class _Libraries(NamedTuple):
+    rcl: Any
+    rcl_with_gil: Any
+    """For a short call, which ends sooner than the GIL would come back."""
+    rcutils: Any
+    allocator: _Allocator
+
+
 @cache
-def _libraries() -> tuple[Any, Any, _Allocator]:
-    """rcl, rcutils and the default allocator. Calls through PyDLL keep the GIL, which is quicker for short ones."""
+def _libraries() -> _Libraries:
+    rcl_with_gil = ctypes.PyDLL(_RCL)
+    rcl_with_gil.rcl_subscription_get_options.restype = _Address
     rcutils = ctypes.PyDLL(_RCUTILS)
     rcutils.rcutils_get_default_allocator.restype = _Allocator
-    return ctypes.CDLL(_RCL), rcutils, rcutils.rcutils_get_default_allocator()
+    return _Libraries(ctypes.CDLL(_RCL), rcl_with_gil, rcutils, rcutils.rcutils_get_default_allocator())
 
 
 class _Owner:
@@ -229,7 +253,10 @@ class _Owner:
             "shape": (message.length,),
             "typestr": "|u1",
         }
-        weakref.finalize(self, _libraries()[1].rcutils_uint8_array_fini, ctypes.byref(message)).atexit = False
+        self._free = partial(_libraries().rcutils.rcutils_uint8_array_fini, ctypes.byref(message))
+
+    def __del__(self) -> None:
+        self._free()
 
 
 class Taken(NamedTuple):
@@ -243,15 +270,23 @@ class Taken(NamedTuple):
 
 def take_serialized(subscription: Subscription, rcl_allocator: RclAllocator | None = None) -> Taken | None:
     """The next message, if there is one: in the allocator's memory, or else in the middleware's."""
-    rcl, _, allocator = _libraries()
-    if rcl_allocator:
-        allocator = _Allocator(rcl_allocator.pointers)
+    rcl, rcl_with_gil, _, allocator = _libraries()
     message = _SerializedMessage(allocator=allocator)
+    if subscription in _copying:
+        take = rcl.rcl_take
+        if rcl_allocator and rcl_allocator.last_size:
+            message.capacity = rcl_allocator.last_size
+            message.buffer = rcl_allocator.lend(message.capacity)
+    else:
+        take = (rcl if _is_large(subscription) else rcl_with_gil).rcl_take_serialized_message
+        if rcl_allocator:
+            message.allocator = _Allocator(rcl_allocator.pointers)
     info = _MessageInfo()
     with subscription.handle:
-        handle = ctypes.c_void_p(subscription.handle.pointer)
-        status = rcl.rcl_take_serialized_message(handle, ctypes.byref(message), ctypes.byref(info), None)
-    buffer = rcl_allocator.hand_over(message.buffer)[: message.length] if rcl_allocator else _Owner(message)
+        status = take(_Address(subscription.handle.pointer), ctypes.byref(message), ctypes.byref(info), None)
+    buffer: Any = rcl_allocator and rcl_allocator.hand_over(message)
+    if buffer is None and message.buffer:
+        buffer = _Owner(message)
     if status == _TAKE_FAILED:
         return None
     if status != _OK:
@@ -262,7 +297,7 @@ def take_serialized(subscription: Subscription, rcl_allocator: RclAllocator | No
 
 def publish_serialized(publisher: Publisher, data: bytes) -> None:
     """Publishes CDR bytes."""
-    rcl, _, allocator = _libraries()
+    rcl, _, _, allocator = _libraries()
     message = _SerializedMessage(ctypes.cast(ctypes.c_char_p(data), ctypes.c_void_p), len(data), len(data), allocator)
     with publisher.handle:
         handle = ctypes.c_void_p(publisher.handle.pointer)
@@ -272,31 +307,63 @@ def publish_serialized(publisher: Publisher, data: bytes) -> None:
 
 
 class WaitSet:
-    """Waits for a fixed number of subscriptions. An executor would wait for every service and timer of the node too."""
+    """Waits for subscriptions' messages. Each has the middleware write to an eventfd, so more of them cost no more.
 
-    def __init__(self, node: Node, size: int) -> None:
-        from rclpy.guard_condition import GuardCondition
-        from rclpy.impl.implementation_singleton import rclpy_implementation
+    rcl's own wait set attaches and asks every subscription anew for each message.
+    """
 
-        self._wake = GuardCondition(None, None, context=node.context)
-        with node.context.handle:
-            self._set = rclpy_implementation.WaitSet(size, 1, 0, 0, 0, 0, node.context.handle)
+    def __init__(self) -> None:
+        self._poll = select.epoll()
+        self._closing = Lock()
+        self._subscriptions: dict[int, Subscription] = {}
+        """By their eventfd."""
+        self._wake = self._new_eventfd()
 
-    def wait(self, subscriptions: Sequence[Subscription], timeout_s: float) -> list[int]:
-        """The numbers of the subscriptions that have a message, once one has, the time is up, or `wake` is called."""
-        self._set.clear_entities()
-        self._set.add_guard_condition(self._wake.handle)
-        for subscription in subscriptions:
-            self._set.add_subscription(subscription.handle)
-        self._set.wait(int(timeout_s * 1e9))
-        return [number for number in range(len(subscriptions)) if self._set.is_ready("subscription", number)]
+    def add(self, subscription: Subscription) -> None:
+        """Waits for it too. Messages that have come already count as new."""
+        eventfd = self._new_eventfd()
+        self._subscriptions[eventfd] = subscription
+        _call_on_message(subscription, ctypes.CDLL(None).eventfd_write, eventfd)
+
+    def remove(self, subscription: Subscription) -> None:
+        """Call it before a subscription is destroyed."""
+        for eventfd in [eventfd for eventfd, each in self._subscriptions.items() if each is subscription]:
+            _call_on_message(self._subscriptions.pop(eventfd), None, None)
+            self._poll.unregister(eventfd)
+            os.close(eventfd)
+
+    def wait(self, timeout_s: float) -> list[Subscription]:
+        """Those with new messages, once one has, the time is up, or `wake` is called. Take all that each one has."""
+        events = self._poll.poll(max(timeout_s, 0))
+        return [self._subscriptions[eventfd] for eventfd, _ in events if eventfd != self._wake]
 
     def wake(self) -> None:
         """Ends a wait, from any thread."""
-        self._wake.trigger()
+        with self._closing:
+            if not self._poll.closed:
+                os.eventfd_write(self._wake, 1)
 
     def close(self) -> None:
-        self._set.destroy_when_not_in_use()
+        """Removes all subscriptions."""
+        for subscription in list(self._subscriptions.values()):
+            self.remove(subscription)
+        with self._closing:
+            self._poll.close()
+            os.close(self._wake)
+
+    def _new_eventfd(self) -> int:
+        eventfd = os.eventfd(0)
+        self._poll.register(eventfd, select.EPOLLIN | select.EPOLLET)  # each write is an edge, so none needs a read
+        return eventfd
+
+
+def _call_on_message(subscription: Subscription, function: Any, argument: int | None) -> None:
+    """Has the middleware's thread call a C function with an argument and the number of new messages."""
+    with subscription.handle:
+        arguments = _Address(subscription.handle.pointer), function, _Address(argument)
+        status = _libraries().rcl_with_gil.rcl_subscription_set_on_new_message_callback(*arguments)
+    if status != _OK:
+        raise RuntimeError(f"rcl cannot listen to {subscription.topic_name}: error {status}")
 
 
 def parameter_overrides(node: Node) -> Mapping[str, Any]:
@@ -325,16 +392,16 @@ def fast_path_problem(node: Node) -> str:
     publisher = advertise(node, String, topic, LATCHED)
     subscription = subscribe(node, String, topic, LATCHED)
     try:
-        if _has_unique_flows():
-            _request_unique_flow(node, subscription, topic)
-        waiting = WaitSet(node, 1)
+        if fast_dds.has_unique_flows():
+            _make_anew(node, subscription, topic, has_own_port=True, copies_once=False)
         deadline = time.monotonic() + _CHECK_TIMEOUT_S
-        publish_serialized(publisher, sent)
         taken = None
         rcl_allocator = RclAllocator(lambda _: None)
-        while taken is None and time.monotonic() < deadline:
-            taken = take_serialized(subscription, rcl_allocator) if waiting.wait([subscription], 0.1) else None
-        waiting.close()
+        with closing(WaitSet()) as waiting:
+            waiting.add(subscription)
+            publish_serialized(publisher, sent)
+            while taken is None and time.monotonic() < deadline:
+                taken = take_serialized(subscription, rcl_allocator) if waiting.wait(0.1) else None
         return (
             "" if taken and taken.cdr[len(PREAMBLE) : len(sent)] == sent[len(PREAMBLE) :] else "a test message was lost"
         )

@@ -48,6 +48,8 @@ _TRANSFORMS_DEPTH = 100  # as tf2's own listener
 
 _FOLLOW_PERIOD_S = 0.25
 """How often each topic's publishers are looked up. The topics take turns, to keep each pause short."""
+_TURNS = 4
+_HEARD_FOLLOW_PERIOD_S = 2.0
 _EXECUTOR_TIMEOUT_S = 0.3
 _RAW_CAMERAS_A_THREAD = 4
 
@@ -79,6 +81,10 @@ class TopicSubscription:
         """Any thread may change it. The next `follow_publishers` acts on it."""
         self.rcl_allocator: RclAllocator | None = None
         """Where its raw images arrive, if not in the middleware's memory."""
+        self.copies_once = False
+        """As for `subscribe`."""
+        self.waiting: WaitSet | None = None
+        """Who waits for its messages, if not the executor."""
         self.subscription: Subscription | None = None
         self.reliable = qos != "best_effort"
         self.publishers: list[Any] = []
@@ -117,7 +123,10 @@ class TopicSubscription:
             reliability=ReliabilityPolicy.RELIABLE if reliable else ReliabilityPolicy.BEST_EFFORT,
             durability=DurabilityPolicy.TRANSIENT_LOCAL if self._latched else DurabilityPolicy.VOLATILE,
         )
-        self.subscription = subscribe(self._node, message_class(self.type_name), self._given_topic, qos, callback)
+        message_type = message_class(self.type_name)
+        self.subscription = subscribe(self._node, message_type, self._given_topic, qos, callback, self.copies_once)
+        if self.waiting:
+            self.waiting.add(self.subscription)
 
     def best_effort_publishers(self) -> list[Any]:
         """The publishers of the right type that a reliable subscription cannot hear."""
@@ -140,6 +149,8 @@ class TopicSubscription:
         subscription = self.subscription
         self.subscription = None
         if subscription is not None:
+            if self.waiting:
+                self.waiting.remove(subscription)
             self._node.destroy_subscription(subscription)
 
     def _choose_type(self) -> None:
@@ -233,6 +244,15 @@ class GeometrySubscription(TopicSubscription):
             super().__init__(node, source.topic, source.type, qos)
         self.geometry = geometry
         self.source = source
+        self.copies_once = True  # the geometry has loaded Numba already
+        self._followed_at = -math.inf
+
+    def follow_publishers(self, callback: Callable[[bytes], None] | None = None) -> None:
+        # Each camera has several such topics, and a look costs as much as some messages.
+        now = time.monotonic()
+        if now - self.heard_at > _FOLLOW_PERIOD_S or now - self._followed_at > _HEARD_FOLLOW_PERIOD_S:
+            self._followed_at = now
+            super().follow_publishers(callback)
 
     def note_mismatch(self, reason: str) -> None:
         self.geometry.refuse(self.source, reason)
@@ -322,44 +342,50 @@ class Receiver(Protocol[S_co]):
 
 def make_receiver(node: Node, subscriptions: Sequence[S], is_fast: bool) -> Receiver[S]:
     """Subscribes. With `is_fast`, messages are taken through rcl."""
-    return FastReceiver(node, subscriptions) if is_fast else PlainReceiver(node, subscriptions)
+    return FastReceiver(subscriptions) if is_fast else PlainReceiver(node, subscriptions)
 
 
 class FastReceiver(Generic[S]):
     """A receiver that waits and takes through rcl, on the caller's thread."""
 
-    def __init__(self, node: Node, subscriptions: Sequence[S]) -> None:
+    def __init__(self, subscriptions: Sequence[S]) -> None:
         self._subscriptions = subscriptions
-        self._waiting = WaitSet(node, len(subscriptions))
+        self._waiting = WaitSet()
+        self._unread: dict[Subscription, None] = {}
+        """Those that may have a message, as an ordered set."""
         self._stopped = False
         for each in subscriptions:
+            each.waiting = self._waiting
             each.follow_publishers()
 
     def messages(self) -> Generator[tuple[S, memoryview], None, None]:
-        turns = itertools.cycle(self._subscriptions)
+        turns = itertools.cycle([self._subscriptions[turn::_TURNS] for turn in range(_TURNS)])
         try:
             while not self._stopped:
-                yield from self._take_until(time.monotonic() + _FOLLOW_PERIOD_S / len(self._subscriptions))
-                next(turns).follow_publishers()
+                yield from self._take_until(time.monotonic() + _FOLLOW_PERIOD_S / _TURNS)
+                for each in next(turns):
+                    each.follow_publishers()
         finally:
-            self._waiting.close()
             for each in self._subscriptions:
                 each.close()
+            self._waiting.close()
 
     def stop(self) -> None:
         self._stopped = True
         self._waiting.wake()
 
     def _take_until(self, deadline: float) -> Generator[tuple[S, memoryview], None, None]:
-        subscribed = [each for each in self._subscriptions if each.subscription]
-        handles = [each.subscription for each in subscribed]
+        owners = {each.subscription: each for each in self._subscriptions}
         while not self._stopped and (left_s := deadline - time.monotonic()) > 0:
-            for number in self._waiting.wait(handles, left_s):
-                subscription = subscribed[number]
-                allocator = subscription.rcl_allocator if subscription.type_name == IMAGE else None
-                if taken := take_serialized(handles[number], allocator):
-                    subscription.note(taken)
-                    yield subscription, taken.cdr
+            self._unread |= dict.fromkeys(self._waiting.wait(0 if self._unread else left_s))
+            for handle in list(self._unread):  # one message of each, so that none can starve the others
+                owner = owners.get(handle)
+                allocator = owner.rcl_allocator if owner and owner.type_name == IMAGE else None
+                if owner and (taken := take_serialized(handle, allocator)):
+                    owner.note(taken)
+                    yield owner, taken.cdr
+                else:
+                    del self._unread[handle]
 
 
 class PlainReceiver(Generic[S]):

@@ -19,16 +19,15 @@ from tkdnn_ros.perception.motion import Odometry, ScanHistory, Snapshot
 from tkdnn_ros.perception.object_filter import Assignment, ObjectFilter
 from tkdnn_ros.perception.object_state import Lifetimes
 from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, LocatedBoxes, Points, Records, Scene
+from tkdnn_ros.perception.obstacle_memory import ObstacleMemory
 from tkdnn_ros.perception.obstacles import (
     COLUMN,
-    ObstacleMemory,
     column_points,
-    in_view,
+    loose_points,
     measured_columns,
     move_columns,
     outline_columns,
     outline_points,
-    sight_lines,
 )
 from tkdnn_ros.perception.scans import CloudScan, DepthImage, DepthScan, FrameGeometry
 
@@ -225,35 +224,21 @@ class Fusion:
         self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, rows: Indices, time: float
     ) -> None:
         view = measurement.view
-        bodies = measurement.bodies[: len(measurement.frustums)]
         last.pose = view.coverage.pose
         last.ground_z = view.ground[2, 3]
         last.memory_m = _memory_radius(view)
-        last.points = _NO_POINTS
-        is_loose = rows[: len(bodies)] < 0
-        if is_loose.any():
-            is_placed = np.abs(np.hstack([bodies["position"], bodies["size"]])).max(axis=1) < 1e8
-            lines = sight_lines(measurement.frustums[~is_placed], view, frame.options.obstacle_max_height)
-            last.points = np.concatenate([outline_points(_footprints(bodies[is_loose & is_placed]), 0.0), lines])
+        last.points = loose_points(measurement, rows, frame.options.obstacle_max_height)
         radius_m = max(each.memory_m for each in self._cameras.values())
         if view.has_scan:
             seen = last.columns = measured_columns(measurement, self._options.obstacle_source == "objects")
         else:
-            is_near = np.linalg.norm((bodies["position"] - view.ground[:3, 3])[:, :2], axis=1) < radius_m
-            is_kept = is_near & ~is_loose & (bodies["track_id"] >= 0)
-            seen = last.columns
-            if is_kept.any():
-                seen = in_view(outline_columns(_footprints(bodies[is_kept])), view.coverage)
+            seen = outline_columns(measurement.bodies, rows, view.ground, radius_m)
         self._memory.update(last.number, time, seen, view, radius_m)
 
 
 @lru_cache(maxsize=8)
 def _is_among(labels: tuple[str, ...], names: tuple[str, ...]) -> NDArray[np.bool_]:
     return np.array([label in names for label in labels], bool)
-
-
-def _footprints(bodies: Records) -> Floats:
-    return np.column_stack([bodies["position"], bodies["size"], bodies["heading"], np.zeros((len(bodies), 3))])
 
 
 def _memory_radius(view: FrameView) -> float:

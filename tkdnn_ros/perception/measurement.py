@@ -86,7 +86,8 @@ def measure(boxes: Detections, class_sizes: Floats, priors: Floats, view: FrameV
         track_ids=track_ids_of(boxes),
         masks=_mask_pixels(boxes.mask, len(boxes)),
     )
-    return Measurement(*_measure(plain, class_sizes, priors, view.in_ground, view.ground), view)
+    bodies, frustums = _measure(plain, np.ascontiguousarray(class_sizes), priors, view.in_ground, view.ground)
+    return Measurement(bodies, frustums, view)
 
 
 @compiled

@@ -167,7 +167,7 @@ class _Step(NamedTuple):
 
 
 def _step(before: Floats, now: Floats) -> _Step:
-    (cos, _, _, x), (sin, _, _, y), (*_, z), _ = inverse_pose(before).dot(now).tolist()
+    (cos, _, _, x), (sin, _, _, y), (*_, z), _ = (inverse_pose(before) @ now).tolist()
     return _Step(x, y, z, math.atan2(sin, cos))
 
 

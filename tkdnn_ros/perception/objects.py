@@ -111,8 +111,9 @@ class LocatedBoxes:
 
     def of_rows(self, rows: NDArray[np.intp]) -> "LocatedBoxes":
         """Those of some boxes."""
-        columns = self.object_id, self.position, self.covariance, self.range_m
-        return LocatedBoxes(self.frame_id, *(column[rows] for column in columns))
+        return LocatedBoxes(
+            self.frame_id, self.object_id[rows], self.position[rows], self.covariance[rows], self.range_m[rows]
+        )
 
     def turned(self, turn: Floats) -> "LocatedBoxes":
         """The same in a frame that a 3 x 3 rotation leads to."""

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -80,6 +80,8 @@ class Batch:
     results: list[FrameResult]
     clock: Callable[[], float]
     """The runner's, which is that of each frame's `time`."""
+    coming: Sequence[FrameResult] = ()
+    """For the late stages: frames that they will get soon, whose boxes may not be known yet. Each is told of once."""
     scene: Scene | None = None
     """What all cameras have found, if each required one has just looked."""
     withheld: GeometryError | None = None
@@ -111,9 +113,6 @@ class Stage:
         Returns the seconds until there can be another piece, or infinity if there is none.
         """
         return math.inf
-
-    def expect(self, frame: InputFrame, config: CameraConfig) -> None:
-        """For a late stage: hears of a live frame that waits for its batch, on any thread. The frame may be dropped."""
 
     def deadline(self) -> float:
         """The earliest deadline of the results that it holds back."""

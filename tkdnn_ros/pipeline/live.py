@@ -6,36 +6,31 @@ a source's thread -> [a compressed camera's decoder thread] -> the GPU thread ->
 import logging
 import math
 import time
-from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Executor, Future, wait
 from contextlib import closing
-from threading import Condition, Event, Lock
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from threading import Lock
+from typing import Protocol
 
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import Pixels
 from tkdnn_ros.frame_source import FrameSource, InputFrame, SourceContext
-from tkdnn_ros.images.bitstream import LOST, PacketKind, packet_kind, video_codec
-from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S, CompressedImage
+from tkdnn_ros.images.bitstream import packet_kind, video_codec
+from tkdnn_ros.messages.cameras import CompressedImage
 from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Latency
 from tkdnn_ros.pipeline.batching import Batcher, Dispatcher, RateCap, SharedRateCap
 from tkdnn_ros.pipeline.outputs import OutputTopic, When
 from tkdnn_ros.pipeline.pipeline import PendingResults, Pipeline
+from tkdnn_ros.pipeline.queues import DecodeQueue, LateQueue, NewestOnly, Queued
 from tkdnn_ros.pipeline.stats import CameraStats
 from tkdnn_ros.system.processes import named_threads
 from tkdnn_ros.system.terminal import Throttle
 
 log = logging.getLogger(__name__)
 
-T = TypeVar("T")
-
 _REJECTION_LOG_PERIOD_S = 5.0
-_QUEUED_BATCHES_A_CAMERA = 16
-_QUEUED_PACKETS = 64
-_QUEUED_BEFORE_KEY = 8
-_KEPT_BEFORE_KEY = 4  # parameter sets may come in packets of their own
 
 
 class Sink(Protocol):
@@ -168,7 +163,7 @@ class LiveRunner:
         elif self._decode(frame) and self._is_wanted(frame):
             self._enqueue(frame)
 
-    def _run_decoder(self, queue: "DecodeQueue") -> None:
+    def _run_decoder(self, queue: DecodeQueue) -> None:
         video: LiveVideo | None = None
         while queued := queue.take():
             if queued.kind:
@@ -178,7 +173,7 @@ class LiveRunner:
                 self._enqueue(queued.frame)
             del queued
 
-    def _decode_packet(self, video: "LiveVideo", queued: "Queued") -> None:
+    def _decode_packet(self, video: "LiveVideo", queued: Queued) -> None:
         frames, stale = video.decode(queued.frame, queued.loss)
         self._stats[queued.frame.camera.name].count("dropped_busy", stale)
         for frame in frames:
@@ -217,7 +212,6 @@ class LiveRunner:
 
     def _enqueue(self, frame: InputFrame) -> None:
         name = frame.camera.name
-        self._pipeline.expect(frame)
         replaced = self._dispatcher.offer(self._numbers[name], frame)
         if replaced is not None and replaced is not frame:
             self._stats[name].count("dropped_busy")
@@ -245,7 +239,10 @@ class LiveRunner:
         if not fresh:
             return None
         near_misses = [frame.camera.name for frame in fresh if self._near_miss_searches.allows(frame.camera.name)]
-        return self._pipeline.submit(fresh, near_misses)
+        pending = self._pipeline.submit(fresh, near_misses)
+        if self._pipeline.has_late_stages:
+            self._late.announce([result for result in pending.results if not result.rejection])
+        return pending
 
     def _publish_boxes(self, results: list[FrameResult], left_at: float) -> None:
         pipeline = self._pipeline
@@ -291,11 +288,10 @@ class LiveRunner:
     # The late thread, and a preview thread
 
     def _run_late_stages(self) -> None:
-        for results in self._late.batches(self._pipeline.deadline):
-            batch = Batch(results, time.monotonic)
+        for batch in self._late.batches(self._pipeline.deadline):
             self._pipeline.run_late_stages(batch)
             self._publish_last(batch)
-            del results, batch
+            del batch
 
     def _publish_last(self, batch: Batch) -> None:
         if batch.scene:
@@ -309,7 +305,7 @@ class LiveRunner:
             else:
                 result.frame.image = None
 
-    def _run_previews(self, queue: "NewestOnly[FrameResult]") -> None:
+    def _run_previews(self, queue: NewestOnly[FrameResult]) -> None:
         while result := queue.take():
             self._sink.send(self._pipeline.due(When.PREVIEW, result.frame.camera), result)
             del result
@@ -331,59 +327,6 @@ def report_failure(loop: Future[None], fail: Callable[[BaseException], None]) ->
             fail(error)
 
     loop.add_done_callback(check)
-
-
-class Queued(NamedTuple):
-    """A compressed image, or a packet of video with its kind and with why the packets before it are missing."""
-
-    frame: InputFrame
-    kind: PacketKind | None
-    loss: str
-
-
-class DecodeQueue:
-    """What waits for a camera's decoder: its newest image, or the packets of its video in order.
-
-    A decoder that falls behind skips to a key frame. Only if none comes in time does that break the stream.
-    """
-
-    def __init__(self) -> None:
-        self._changed = Condition()
-        self._waiting: deque[Queued] = deque()
-        self._stopped = False
-        self.loss = ""
-        """Why packets before the next one are missing. Only the source's thread may set it."""
-
-    def offer(self, frame: InputFrame, kind: PacketKind | None = None) -> int:
-        """Takes an image, or a packet of this kind. Returns how many frames gave way to it."""
-        loss = self.loss or (LOST if frame.follows_gap else "")
-        self.loss = ""
-        limit = 1
-        if kind:
-            limit = _QUEUED_BEFORE_KEY if kind.is_key else _QUEUED_PACKETS
-        dropped = 0
-        with self._changed:
-            if len(self._waiting) >= limit:
-                parameters = [each for each in self._waiting if each.kind and not each.kind.has_frame]
-                dropped = len(self._waiting) - len(parameters)
-                self._waiting = deque(parameters[-_KEPT_BEFORE_KEY:])
-                loss = "decoding did not keep up with the camera"
-            self._waiting.append(Queued(frame, kind, loss))
-            self._changed.notify()
-        return dropped
-
-    def take(self) -> Queued | None:
-        """Waits for the oldest. None after `stop`."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._stopped or self._waiting)
-            return None if self._stopped else self._waiting.popleft()
-
-    def stop(self) -> None:
-        """Ends the waiting."""
-        with self._changed:
-            self._stopped = True
-            self._waiting.clear()
-            self._changed.notify()
 
 
 class LiveVideo:
@@ -410,98 +353,3 @@ class LiveVideo:
                 frame.time = now  # B-frames change the order, and the batcher's time must not go back
                 frames.append(frame)
         return frames, len(decoded) - len(frames)
-
-
-class NewestOnly(Generic[T]):
-    """A queue of one, for slow work on a stream of which only the newest item matters."""
-
-    def __init__(self) -> None:
-        self._changed = Condition()
-        self._item: T | None = None
-        self._stopped = False
-
-    def offer(self, item: T) -> T | None:
-        """Takes an item. Returns the one that will not be worked on: the one that waited, or this one after `stop`."""
-        with self._changed:
-            if self._stopped:
-                return item
-            replaced = self._item
-            self._item = item
-            self._changed.notify()
-        return replaced
-
-    def take(self) -> T | None:
-        """Waits for an item. None after `stop`."""
-        with self._changed:
-            self._changed.wait_for(lambda: self._stopped or self._item is not None)
-            item = self._item
-            self._item = None
-        return item
-
-    def stop(self) -> T | None:
-        """Ends the waiting. Returns the item that was not taken."""
-        with self._changed:
-            self._stopped = True
-            left = self._item
-            self._item = None
-            self._changed.notify()
-        return left
-
-
-class LateQueue:
-    """Carries results from the GPU thread to the late thread. If that falls far behind, the oldest give way."""
-
-    def __init__(self, cameras: int) -> None:
-        self._cameras = cameras
-        self._batches: deque[list[FrameResult]] = deque(maxlen=_QUEUED_BATCHES_A_CAMERA * cameras)
-        self._changed = Event()
-        self._progress = Condition()
-        self._offered = 0
-        self._tried = 0
-        self._is_idle = False
-        self._stopped = False
-
-    def put(self, results: list[FrameResult]) -> None:
-        """Takes a batch whose boxes are out, and gives its results their deadline."""
-        deadline = time.monotonic() + GEOMETRY_TIMEOUT_S
-        for result in results:
-            result.deadline = deadline
-        self._batches.append(results)
-        self._offered += len(results)
-        self._changed.set()
-
-    def wait_until_caught_up(self) -> None:
-        """Waits while the late thread is a round of frames behind. Results that a stage holds back do not count."""
-        with self._progress:
-            self._progress.wait_for(
-                lambda: self._stopped or self._offered - self._tried < self._cameras, GEOMETRY_TIMEOUT_S
-            )
-
-    def batches(self, next_deadline: Callable[[], float]) -> Iterator[list[FrameResult]]:
-        """Each batch that is put, until `stop`. At the deadline or a `wake`, it gives an empty one."""
-        while True:
-            deadline = next_deadline()
-            self._is_idle = deadline == math.inf
-            self._changed.wait(None if self._is_idle else deadline - time.monotonic())
-            self._is_idle = False
-            self._changed.clear()
-            if self._stopped:
-                return
-            offered = self._offered
-            if not self._batches:
-                yield []
-            for _ in range(len(self._batches)):
-                yield self._batches.popleft()
-            with self._progress:
-                self._tried = offered
-                self._progress.notify()
-
-    def wake(self) -> None:
-        """Has results that are held back tried again."""
-        if not self._is_idle:
-            self._changed.set()
-
-    def stop(self) -> None:
-        """Ends `batches`."""
-        self._stopped = True
-        self._changed.set()

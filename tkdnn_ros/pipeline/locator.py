@@ -1,20 +1,16 @@
 """The stage that places each frame in metres, and gives a scene for each batch."""
 
 import math
-import time
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
-from concurrent.futures import Executor
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from threading import Lock
+from concurrent.futures import Future
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from tkdnn_ros.detector import Detector
-from tkdnn_ros.errors import BadFrameError, GeometryError
-from tkdnn_ros.frame_source import InputFrame
+from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.options import PipelineOptions
@@ -30,9 +26,7 @@ from tkdnn_ros.pipeline.settings import CameraConfig
 from tkdnn_ros.system.processes import named_threads
 
 _MAX_WAITING = 16
-_MAX_COMING = 6
-_MOST_DROPPED = 0.15  # of the frames. Beyond that, the CPU has no time to waste on those that may be dropped
-_SMOOTHING = 0.05
+_SCAN_THREADS = 3
 
 _STILL_S = 0.25
 _STILL_POSE = 0.1  # metres, and about as many radians
@@ -74,69 +68,75 @@ class Synchroniser:
 
 @dataclass(slots=True, eq=False)
 class _ComingFrame:
-    """A frame whose boxes are still to come."""
+    """A frame that is still to be placed. It holds no pixels."""
 
     header: Header
     size: tuple[int, int]
     config: CameraConfig
     deadline: float
-    lock: Lock = field(default_factory=Lock)
-    is_wanted: bool = True
-    view: FrameView | None = None
-
-    def claim(self) -> FrameView | None:
-        """Its view, if work on that has begun. None begins after this."""
-        with self.lock:
-            self.is_wanted = False
-            return self.view
+    """Until when its view may be begun. Infinity says that it is no longer wanted."""
+    geometry: FrameGeometry | None = None
+    view: Future[FrameView] | None = None
 
 
 class Lookahead:
-    """Fits the ground and finds the clusters of one camera's live frames, while the detector still has them.
+    """Fits the ground and finds the clusters of several frames at once, while the detector still has them.
 
-    It works on `thread`, and changes no result.
+    It changes no result. A frame that it gives up on meets the same fault again when it is placed, and says so then.
     """
 
-    def __init__(self, geometry: Geometry, thread: Executor) -> None:
+    def __init__(self, geometry: Geometry, fusion: Fusion, cameras: Sequence[str]) -> None:
         self._geometry = geometry
-        self._thread = thread
-        self._coming: deque[_ComingFrame] = deque(maxlen=_MAX_COMING)
-        self._lock = Lock()
-        self._dropped_share = 0.0
+        self._fusion = fusion
+        self._threads = named_threads(min(len(cameras), _SCAN_THREADS), "scan")
+        self._coming: dict[str, deque[_ComingFrame]] = {name: deque(maxlen=_MAX_WAITING) for name in cameras}
+        self._unbegun: list[_ComingFrame] = []
 
-    def add(self, frame: InputFrame, config: CameraConfig) -> None:
-        """Takes a decoded frame that waits for its batch."""
-        image = frame.decoded()
-        deadline = time.monotonic() + GEOMETRY_TIMEOUT_S
-        coming = _ComingFrame(frame.header, (image.width, image.height), config, deadline)
-        with self._lock:
-            self._coming.append(coming)
-        if self._dropped_share < _MOST_DROPPED:
-            self._thread.submit(self._view, coming)
+    def add(self, result: FrameResult, now: float) -> None:
+        """Takes a frame with a range sensor, before it is placed."""
+        frame = _ComingFrame(result.frame.header, result.size, result.config, now + GEOMETRY_TIMEOUT_S)
+        self._coming[result.frame.camera.name].append(frame)
+        self._unbegun.append(frame)
 
-    def take(self, result: FrameResult) -> FrameView | None:
-        """The view of a result's frame, if there is one. The frames before it were dropped."""
-        with self._lock:
-            headers = [id(each.header) for each in self._coming]
-            if id(result.frame.header) not in headers:
-                return None
-            *dropped, frame = (self._coming.popleft() for _ in range(headers.index(id(result.frame.header)) + 1))
-        for each in dropped:
-            each.is_wanted = False
-        self._dropped_share += (len(dropped) / (len(dropped) + 1) - self._dropped_share) * _SMOOTHING
-        view = frame.claim()
-        return view if frame.config is result.config else None
+    def advance(self, now: float) -> None:
+        """Begins the view of each frame whose geometry has come."""
+        self._unbegun = [frame for frame in self._unbegun if now < frame.deadline < math.inf and not self._begin(frame)]
 
-    def _view(self, frame: _ComingFrame) -> None:
-        config = frame.config
-        name = config.camera.name
-        timeout_s = frame.deadline - time.monotonic()
-        if not (frame.is_wanted and self._geometry.wait_for_scan(name, frame.header.stamp_ns, timeout_s)):
-            return
-        with frame.lock, suppress(BadFrameError, GeometryError):  # the frame's result will meet it again, and say so
-            if frame.is_wanted:
-                geometry = self._geometry.of_frame(name, frame.header, frame.size, config.pipeline, may_wait=True)
-                frame.view = look(geometry, _region(config, frame.size), config.pipeline)
+    def deadline(self) -> float:
+        """When the first frame that waits for its geometry is given up. Infinity if none waits."""
+        return min((frame.deadline for frame in self._unbegun), default=math.inf)
+
+    def take(self, result: FrameResult) -> tuple[FrameGeometry, FrameView] | None:
+        """The geometry and the view of a result's frame, if they were begun. None is begun after this."""
+        coming = self._coming[result.frame.camera.name]
+        if not any(frame.header is result.frame.header for frame in coming):
+            return None
+        while (frame := coming.popleft()).header is not result.frame.header:
+            frame.deadline = math.inf
+        frame.deadline = math.inf
+        if frame.geometry is None or frame.view is None or isinstance(frame.view.exception(), GeometryError):
+            return None
+        return frame.geometry, frame.view.result()
+
+    def clear(self) -> None:
+        """Forgets all frames."""
+        self._unbegun.clear()
+        for coming in self._coming.values():
+            coming.clear()
+
+    def _begin(self, frame: _ComingFrame) -> bool:
+        """Returns whether it is done with the frame."""
+        name = frame.config.camera.name
+        options = frame.config.pipeline
+        if not self._geometry.has_scan(name, frame.header.stamp_ns):
+            return False
+        try:
+            frame.geometry = self._geometry.of_frame(name, frame.header, frame.size, options, may_wait=True)
+        except GeometryError as error:
+            return not error.is_pending
+        upright = self._fusion.upright(frame.geometry)
+        frame.view = self._threads.submit(look, upright, _region(frame.config, frame.size), options)
+        return True
 
 
 class Locator(Stage):
@@ -162,8 +162,7 @@ class Locator(Stage):
         self._fusion = Fusion(cameras, options, ids)
         self._classes: dict[tuple[str, ...], Classes] = {}
         self._synchroniser = Synchroniser()
-        scan_thread = named_threads(1, "scan")  # more would only take the GIL from the boxes
-        self._lookaheads = {name: Lookahead(geometry, scan_thread) for name in cameras}
+        self._lookahead = Lookahead(geometry, self._fusion, cameras)
         self._checked: dict[str, FrameResult] = {}
         """Each camera's waiting result, whose stamp has been checked."""
         self._unpublished = math.inf
@@ -176,16 +175,17 @@ class Locator(Stage):
         reidentified = detector.options.reid_classes if detector.options.reid_model else ()
         self._classes[labels] = Classes(labels, class_sizes(self._class_sizes, labels), reidentified)
 
-    def expect(self, frame: InputFrame, config: CameraConfig) -> None:
-        name = frame.camera.name
-        if config.geometry.ranges and self._freshness.is_next(name, frame.header.stamp_ns):
-            self._lookaheads[name].add(frame, config)
-
     def process(self, batch: Batch) -> None:
+        now = batch.clock()
+        for result in batch.coming:
+            name = result.frame.camera.name
+            if result.config.geometry.ranges and self._freshness.is_next(name, result.frame.header.stamp_ns):
+                self._lookahead.add(result, now)
+        self._lookahead.advance(now)
         for result in batch.results:
             if not result.keeps_image:  # it holds pinned or GPU memory, and the wait for geometry can be long
                 result.frame.image = None
-        batch.results = self._synchroniser.finished(batch.results, batch.clock(), self._try_to_place)
+        batch.results = self._synchroniser.finished(batch.results, now, self._try_to_place)
         for result in batch.results:
             if result.located:
                 self._unpublished = min(self._unpublished, result.deadline)
@@ -195,7 +195,7 @@ class Locator(Stage):
             self._add_scene(batch)
 
     def deadline(self) -> float:
-        return self._synchroniser.deadline(self._cameras)
+        return min(self._synchroniser.deadline(self._cameras), self._lookahead.deadline())
 
     def _add_scene(self, batch: Batch) -> None:
         now = batch.clock()
@@ -216,7 +216,8 @@ class Locator(Stage):
             is_new = self._checked.pop(name, None) is not result
             if is_new and self._freshness.check_stamp(name, frame.header.stamp_ns, frame.time):
                 self._fusion.restart()
-            self._place(result, self._lookaheads[name].take(result), may_wait)
+                self._lookahead.clear()
+            self._place(result, may_wait)
         except GeometryError as error:
             if may_wait and error.is_pending:
                 self._checked[name] = result
@@ -225,14 +226,15 @@ class Locator(Stage):
             self._freshness.note_fault(name, result.problem)
         return True
 
-    def _place(self, result: FrameResult, view: FrameView | None, may_wait: bool) -> None:
+    def _place(self, result: FrameResult, may_wait: bool) -> None:
         name = result.frame.camera.name
         header = result.frame.header
         options = result.config.pipeline
         inference = result.config.inference
         has_sensor = options.locate != "ground"
+        ahead = self._lookahead.take(result)
         _refuse_if_blind(result, has_sensor)
-        geometry = view.geometry if view else self._geometry.of_frame(name, header, result.size, options, may_wait)
+        geometry, view = ahead or (self._geometry.of_frame(name, header, result.size, options, may_wait), None)
         if not has_sensor and options.frozen_s:
             self._refuse_if_stuck(result, geometry)
         boxes = result.detections if result.all_boxes is None else result.all_boxes
@@ -243,7 +245,7 @@ class Locator(Stage):
             boxes=boxes,
             classes=self._classes[boxes.labels],
             geometry=geometry,
-            region=view.region if view else _region(result.config, result.size),
+            region=_region(result.config, result.size),
             options=options,
             is_listed=inference.is_listed,
             view=view,

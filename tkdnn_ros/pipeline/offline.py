@@ -151,6 +151,8 @@ def _run_stages(pipeline: Pipeline, results: list[FrameResult], now: float) -> t
         published = copy(result) if pipeline.has_late_stages else result  # as it is when its boxes go out
         topics = pipeline.due(When.FIRST, camera) + pipeline.due(When.AFTER, camera)
         outputs[result] += [(topic, published) for topic in topics]
+    if len(batch.results) > 1:  # so that they are worked on side by side
+        batch.coming = batch.results
     pipeline.run_late_stages(batch)
     for result in batch.results:
         outputs[result] += [(topic, result) for topic in pipeline.due(When.LAST, result.frame.camera)]

@@ -98,11 +98,6 @@ class Pipeline:
 
         return decode
 
-    def expect(self, frame: InputFrame) -> None:
-        """Tells the late stages of a decoded frame that may be submitted soon, so that they can work ahead."""
-        for stage in self._late_stages:
-            stage.expect(frame, self.config.cameras[frame.camera.name])
-
     def submit(self, frames: Sequence[InputFrame], near_misses: Collection[str] = ()) -> PendingResults:
         """Starts frames on the backend, and returns. Take the results in the order of submission.
 
