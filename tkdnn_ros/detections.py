@@ -198,3 +198,10 @@ def depth_span(found: Detections) -> dict[str, float] | None:
     known = found.depth[np.isfinite(found.depth)]
     values = np.percentile(known, [0, 50, 100]).tolist() if known.size else ()
     return {name: float(f"{value:.5g}") for name, value in zip(("min", "median", "max"), values, strict=False)}
+
+
+def with_fields(detections: Detections, **changes: Any) -> Detections:
+    """As `dataclasses.replace`, which takes ten times as long for so many frozen fields."""
+    changed = object.__new__(Detections)
+    vars(changed).update(vars(detections), **changes)
+    return changed

@@ -34,6 +34,9 @@ _SCORE = 0
 _IDENTITY_W = 7
 _BOX = slice(44, 49)
 _ID = 49
+_POSE = slice(1, 8)
+_ORIENTATION = slice(4, 8)
+_BOX_3D = slice(44, 54)  # a pose and a size, in place of `_BOX`
 _PLACE = [1, 2, 3, *(8 + 6 * row + column for row in range(3) for column in range(3))]
 _BLANK_BODY = np.zeros((1, _ID + 1), "<f8")
 _BLANK_BODY[0, _IDENTITY_W] = _BLANK_BODY.view("<u8")[0, _ID] = 1
@@ -171,7 +174,7 @@ def _bodies(detections: Detections) -> NDArray[np.float64]:
     bodies = _BLANK_BODY.repeat(len(detections.score), 0)
     bodies[:, _SCORE] = detections.score
     xywhr = detections.xywhr
-    bodies[:, _BOX] = detections.xyxy.dot(_CORNERS_TO_BOX) if xywhr is None else xywhr[:, [0, 1, 4, 2, 3]]
+    bodies[:, _BOX] = detections.xyxy @ _CORNERS_TO_BOX if xywhr is None else xywhr[:, [0, 1, 4, 2, 3]]
     return bodies
 
 
@@ -372,12 +375,13 @@ def encode_objects(scene: Scene) -> bytes:
     """A `vision_msgs/Detection3DArray`. The one result of each object has the box's pose, and its covariance."""
     objects = scene.objects
     count = len(objects)
-    poses = np.column_stack([objects.position, objects.orientation])
-    covariances = np.zeros((count, 6, 6))
-    covariances[:, :3, :3] = objects.covariance
-    rows = np.column_stack([objects.score, poses, covariances.reshape(count, 36), poses, objects.size]).astype("<f8")
+    rows = np.zeros((count, _BOX_3D.stop), "<f8")
+    rows[:, _SCORE] = objects.score
+    rows[:, _PLACE] = np.column_stack([objects.position, objects.covariance.reshape(count, 9)])
+    rows[:, _ORIENTATION] = objects.orientation
+    rows[:, _BOX_3D] = np.column_stack([rows[:, _POSE], objects.size])
     header = Header.at(scene.stamp_ns, scene.frame_id)
-    return encode_identified(header, objects.class_name, [row.tobytes() for row in rows], objects.id.tolist())
+    return encode_identified(header, objects.class_name, _rows_as_bytes(rows), objects.id.tolist())
 
 
 def encode_object_states(scene: Scene) -> bytes:
