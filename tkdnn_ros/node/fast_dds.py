@@ -11,6 +11,7 @@ import re
 from collections.abc import Callable
 from functools import cache
 from pathlib import Path
+from threading import Lock
 from typing import Any
 
 from tkdnn_ros.messages.cdr import PREAMBLE
@@ -26,6 +27,7 @@ _Pointers = _Size * 16
 _CALLBACKS = 1  # in the first
 _FIND = 2
 _DESERIALISE = 3  # in the second
+_making = Lock()
 
 
 @cache
@@ -54,7 +56,8 @@ def copying_type_support(type_support: int) -> int:
 
     If that has too little room, it gets a buffer from `malloc`. This loads Numba.
     """
-    return ctypes.addressof(_copying_type_support(type_support)[0])
+    with _making:  # of two that were made at once, the cache would let one go
+        return ctypes.addressof(_copying_type_support(type_support)[0])
 
 
 @cache  # Fast DDS keeps pointers to all of it
