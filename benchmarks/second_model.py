@@ -14,12 +14,12 @@ import cv2
 import numpy as np
 
 from tkdnn_ros import Detector, Frame
+from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header, encode_detections
 from tkdnn_ros.pipeline.batch import Batch
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.sources import InputFrame
 
 COLUMNS = ("submitted", "detected", "boxes out", "their p99", "CPU a frame", "people")
 """The first three are the median ms from a batch's start."""

@@ -4,7 +4,6 @@ import logging
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import accumulate, pairwise
 from pathlib import Path
 from threading import Event
@@ -63,10 +62,6 @@ class PendingVectors:
 
     def result(self) -> list[Tensor]:
         """For each frame, its boxes' embeddings or probabilities. A row of zeros stands for NaN or infinity."""
-        return self._vectors
-
-    @cached_property
-    def _vectors(self) -> list[Tensor]:
         vector = self.model.head.vector
         assert vector is not None
         raw = np.concatenate([part.result() for part in self.parts] or [np.empty((0, vector.size), np.float32)])

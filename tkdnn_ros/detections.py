@@ -149,8 +149,25 @@ class Detections:
         return len(self.score)
 
     def __getitem__(self, index: Any) -> "Detections":
-        rows = np.atleast_1d(np.arange(len(self))[index])
-        return replace(self, **{name: column[rows] for name, column in self._columns().items()})
+        return self.with_columns(np.atleast_1d(np.arange(len(self))[index]))
+
+    def with_columns(self, rows: NDArray[np.integer] | None = None, **columns: Any) -> "Detections":
+        """A copy with some columns set.
+
+        Args:
+            rows: The numbers of the boxes to keep, or None for all.
+            **columns: Each has a row for each box that is kept.
+
+        Example:
+            first = found.with_columns(np.array([0]), track_id=np.array([7]))
+        """
+        copy = object.__new__(Detections)  # `replace` takes three times as long, in every frame
+        values = vars(copy)
+        values.update(vars(self))
+        if rows is not None:
+            values.update({name: column[rows] for name, column in self._columns().items()})
+        values.update(columns)
+        return copy
 
     def to_json(self) -> list[dict[str, Any]]:
         """The boxes as `tkdnn detect --json` prints them.
@@ -198,10 +215,3 @@ def depth_span(found: Detections) -> dict[str, float] | None:
     known = found.depth[np.isfinite(found.depth)]
     values = np.percentile(known, [0, 50, 100]).tolist() if known.size else ()
     return {name: float(f"{value:.5g}") for name, value in zip(("min", "median", "max"), values, strict=False)}
-
-
-def with_fields(detections: Detections, **changes: Any) -> Detections:
-    """As `dataclasses.replace`, which takes ten times as long for so many frozen fields."""
-    changed = object.__new__(Detections)
-    vars(changed).update(vars(detections), **changes)
-    return changed

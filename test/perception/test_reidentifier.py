@@ -111,7 +111,7 @@ def test_an_id_comes_back_only_within_the_memory_or_its_tracks_lifetime(memory_s
     camera = Camera(gallery, rate_hz=5)
     camera.show(2, ann=100)
     camera.show(away_s)
-    assert len(gallery.identities) == (expected == 1)
+    assert gallery.templates.any() == (expected == 1)
     assert ids_of("ann", camera.show(1, ann=900)) == {expected}
 
 
@@ -262,7 +262,7 @@ def test_memory_is_bounded_however_many_pass_by():
             held.append(tracemalloc.get_traced_memory()[0])
     finally:
         tracemalloc.stop()
-    assert len(gallery.identities) == MAX_IDENTITIES
+    assert gallery.templates.any(axis=1).sum() == MAX_IDENTITIES
     assert held[59] < held[39] + 40_000  # the 160 people between would take 200 kB
 
 

@@ -12,7 +12,7 @@ from tkdnn_ros import Detections, TkdnnError, Tracker
 from tkdnn_ros.perception import track_filter
 from tkdnn_ros.perception import tracker as internals
 from tkdnn_ros.perception.association import assign
-from tkdnn_ros.perception.track_filter import BOX, Travel, read_boxes
+from tkdnn_ros.perception.track_filter import BOX, Travel
 from tkdnn_ros.perception.tracker import LIFETIME_S, MAX_TRACKS
 
 CAMERA = np.array([[600, 0, 640], [0, 600, 360], [0, 0, 1.0]])
@@ -358,7 +358,7 @@ def test_no_kind_of_input_is_compiled_after_the_warm_up():
     for stamp, warp in (1, np.eye(3, dtype=int)), (np.float32(2), np.eye(3).T), (3.0, np.eye(3).tolist()):
         assert tracker.update(other, stamp, warp).track_id.tolist() == [1, 2]
     tracker.update(other, 4, travel=Travel([0, 0, 0], np.float32([[1.7, 0], [0.5, 0]])[:, 0]))
-    assert [len(each.signatures) for each in (read_boxes, internals._advance, internals._match)] == [1] * 3
+    assert len(internals._step.signatures) == 1
 
 
 def test_the_filter_agrees_with_the_textbooks_matrices():

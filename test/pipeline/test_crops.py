@@ -12,13 +12,13 @@ from support import bags, toy, toy_crops
 from support.cli import flags, tkdnn
 from support.ros import NodeProcess, Probe
 from tkdnn_ros import Detections, Detector, Frame, StreamTracker, TkdnnError
+from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.perception.appearance import CROPS_A_FRAME
 from tkdnn_ros.pipeline.batch import Batch, FrameResult
 from tkdnn_ros.pipeline.crops import Attributes
 from tkdnn_ros.pipeline.settings import Settings
-from tkdnn_ros.sources import InputFrame
 
 SIGNALS = {"red": "stop", "green": "go", "blue": "wait"}
 CAMERAS = [Camera(f"/{name}/image", name) for name in ("front", "rear")]
@@ -243,5 +243,5 @@ def test_on_a_gpu_no_frame_is_uploaded_twice_or_kept(toy_model, options, from_py
 
 def test_results_that_are_taken_in_idle_time_are_the_same(lights):
     lights.show(["red", "blue"], 1, CAMERAS)
-    assert [lights.stage.work_ahead() for _ in range(3)] == [0, 0, np.inf]  # one camera at a time
+    assert [lights.stage.work_ahead() for _ in range(2)] == [0, np.inf]
     assert lights.show(["red", "blue"], 1.01, CAMERAS) == ["stop", "wait"]

@@ -9,6 +9,7 @@ from rosbags.typesys import Stores, get_typestore
 from scipy.spatial.transform import Rotation
 
 from tkdnn_ros import Detections
+from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.messages.cameras import TF, TF_STATIC, Camera, CameraTopics
 from tkdnn_ros.messages.geometry import encode_camera_info
 from tkdnn_ros.messages.results import Header
@@ -17,7 +18,6 @@ from tkdnn_ros.perception.camera_model import CameraInfo
 from tkdnn_ros.pipeline.batch import Batch, FrameResult
 from tkdnn_ros.pipeline.geometry import Geometry
 from tkdnn_ros.pipeline.tracking import Tracking
-from tkdnn_ros.sources import InputFrame
 
 STORE = get_typestore(Stores.ROS2_HUMBLE)
 CAMERA = Camera(topic="/front/image_raw", name="front")

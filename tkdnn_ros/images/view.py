@@ -56,17 +56,14 @@ class View:
     def axes(self, width: int, height: int) -> tuple[Axis, Axis]:
         """The view's x axis and its y axis, in a frame of this size."""
         left, top, across, down = self.region(width, height)
-        right = Axis(across, left, 1)
-        leftward = Axis(across, left + across - 1, -1)
-        downward = Axis(down, top, 1)
-        upward = Axis(down, top + down - 1, -1)
-        by_turn = {0: (right, downward), 90: (upward, right), 180: (leftward, upward), 270: (downward, leftward)}
-        return by_turn[self.rotate]
+        vertical = Axis(down, top, 1) if self.rotate in (0, 270) else Axis(down, top + down - 1, -1)
+        horizontal = Axis(across, left, 1) if self.rotate in (0, 90) else Axis(across, left + across - 1, -1)
+        return (vertical, horizontal) if self.is_sideways else (horizontal, vertical)
 
     def size(self, width: int, height: int) -> tuple[int, int]:
         """The view's width and height, in a frame of this size."""
-        x_axis, y_axis = self.axes(width, height)
-        return x_axis.length, y_axis.length
+        _, _, across, down = self.region(width, height)
+        return (down, across) if self.is_sideways else (across, down)
 
     def tiles(self, width: int, height: int, counts: tuple[int, int], overlap: float) -> list["View"]:
         """The upright view cut into columns and rows, of which each shares `overlap` of itself with the next."""

@@ -73,12 +73,18 @@ TRACK = np.dtype(
         ("detections", "f8"),
         ("age_s", "f8"),
         ("unseen_s", "f8"),
-        ("gap_s", "f8"),  # for how long it had been missed before its last box
         ("misses", "i8"),  # frames in a row
         ("class_id", "i8"),
         ("id", "i8"),
-        ("serial", "i8"),  # tells it from its camera's other tracks, from its first box on. 0 until it is numbered
         ("follows_travel", "?"),  # if not, `rate` holds what the camera's travel does to it too
+        # The rest is the reidentifier's.
+        ("is_withheld", "?"),  # it shows no id until it has been embedded, or until `withheld_until`
+        ("is_in_doubt", "?"),
+        ("withheld_until", "f8"),
+        ("embedded_at", "f8"),
+        ("serial", "i8"),  # tells it from its camera's other tracks. 0 until it is numbered
+        ("recent", "i8"),  # the row with the mean of its embeddings since the last cause for doubt, or -1
+        ("weight", "f8"),  # of that mean
     ],
     align=True,
 )
@@ -89,10 +95,9 @@ _VOTE_DOUBT = 4.0
 _STILL_VOTE = 0.46
 
 
-@compiled
-def read_boxes(xyxy: Any, score: Any, class_id: Any, is_strong: Any, weak_score: float, boxes: Records) -> Floats:
-    """Fills in `boxes`, and returns the x of their centres. That of a box which cannot be tracked is infinite."""
-    centres = np.empty(len(boxes))
+@compiled_helper
+def read_boxes(xyxy: Any, score: Any, class_id: Any, is_strong: Any, weak_score: float, boxes: Records) -> None:
+    """Fills in `boxes`. The x of a box which cannot be tracked is infinite."""
     for row in range(len(boxes)):
         box = boxes[row]
         value = box["value"]
@@ -106,11 +111,27 @@ def read_boxes(xyxy: Any, score: Any, class_id: Any, is_strong: Any, weak_score:
         if not is_usable:
             value[X] = math.inf
         box["score"] = min(max(float(score[row]), weak_score), 1.0)
+        box["cover"] = 0.0
         box["class_id"] = class_id[row]
         box["track"] = -1
         box["is_strong"] = box["is_new"] = is_strong[row] and is_usable
-        centres[row] = value[X]
-    return centres
+
+
+@compiled_helper
+def order_from_left(boxes: Records) -> Indices:
+    """The rows of the boxes by their x. This is Shell's sort, since Numba takes seconds to compile `argsort`."""
+    rows = np.empty(len(boxes), np.int64)
+    for row in range(len(boxes)):
+        rows[row] = row
+    for gap in (121, 40, 13, 4, 1):
+        for start in range(gap, len(boxes)):
+            row = rows[start]
+            place = start
+            while place >= gap and boxes[rows[place - gap]]["value"][X] > boxes[row]["value"][X]:
+                rows[place] = rows[place - gap]
+                place -= gap
+            rows[place] = row
+    return rows
 
 
 @compiled_helper
@@ -237,7 +258,7 @@ def start_track(track: Record, box: Record) -> None:
     track["evidence"] = track["detections"] = track["age_s"] = 0.0
     track["id"] = UNCONFIRMED
     track["misses"] = track["serial"] = 0
-    track["follows_travel"] = False
+    track["follows_travel"] = track["is_withheld"] = False
 
 
 @compiled
@@ -290,7 +311,6 @@ def count_detection(track: Record, box: Record) -> None:
     """Notes that a track has been seen, and confirms it if its boxes have been sure enough, or steady enough."""
     track["class_id"] = box["class_id"]
     track["score"] += _SCORE_GAIN * (box["score"] - track["score"])
-    track["gap_s"] = track["unseen_s"] if track["misses"] else 0.0
     track["unseen_s"] = 0.0
     track["misses"] = 0
     if box["cover"] < _CLEAR_COVER or track["age_s"] == 0:

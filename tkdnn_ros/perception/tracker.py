@@ -1,14 +1,13 @@
 """Gives each object that one camera sees an id that lasts from frame to frame.
 
 Each frame, the tracks are predicted and moved with the camera in `_advance`, and then matched to the boxes and
-corrected in `_match`.
+corrected in `_match`. A `Reidentifier` may change their ids between frames.
 """
 
 import itertools
 import math
-import statistics
+import threading
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -19,7 +18,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.options import MAX_DETECTIONS
 from tkdnn_ros.perception.appearance import EmbeddingRequest, ReidGallery
 from tkdnn_ros.perception.association import assign, candidates, claim
-from tkdnn_ros.perception.compiled import compiled
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.reidentifier import Reidentifier, TrackedFrame
 from tkdnn_ros.perception.track_filter import (
     BOX,
@@ -41,6 +40,7 @@ from tkdnn_ros.perception.track_filter import (
     follow_turn,
     is_alive,
     is_cut,
+    order_from_left,
     predict,
     read_boxes,
     start_track,
@@ -69,7 +69,7 @@ _NO_TRAVEL = Travel(np.zeros(3), np.empty(0))
 
 
 class _State(NamedTuple):
-    """What is known after one frame. It is never changed, so a frame with a stray stamp can be taken back."""
+    """What is known after one frame. The next makes a new one, so a frame with a stray stamp can be taken back."""
 
     stamp: float
     clock: float
@@ -80,19 +80,26 @@ class _State(NamedTuple):
     view: Floats
     """What the boxes have shown of the image's extent: see `find_border`."""
 
-    def at(self, stamp: float) -> tuple["_State", float]:
-        """This state with the next frame's stamp, and the seconds until then."""
+    def timing_at(self, stamp: float) -> tuple[float, float, tuple[float, ...], float]:
+        """The `stamp`, `clock` and `steps` of the next frame, and the seconds until then."""
         step = stamp - self.stamp
         if not math.isfinite(stamp) or -_JITTER_S <= step <= 0:
-            return self._replace(clock=self.clock + _ASSUMED_STEP_S), _ASSUMED_STEP_S
+            return self.stamp, self.clock + _ASSUMED_STEP_S, self.steps, _ASSUMED_STEP_S
         if step > 0:
-            return _State(stamp, stamp, (*self.steps[-4:], step), self.tracks, self.view), step
-        tracks = self.tracks[:0] if step < 0 else self.tracks
-        return _State(stamp, stamp, self.steps, tracks, self.view), _ASSUMED_STEP_S
+            return stamp, stamp, (*self.steps[-4:], step), step
+        return stamp, stamp, self.steps, _ASSUMED_STEP_S
+
+    def tracks_at(self, stamp: float) -> Records:
+        """The tracks that go on to a frame with this stamp."""
+        if stamp < self.stamp:
+            return self.tracks[:0]
+        if len(self.tracks) > MAX_TRACKS:
+            return self.tracks[self.tracks["unseen_s"].argsort(kind="stable")[:MAX_TRACKS]]
+        return self.tracks
 
     def usual_step(self) -> float | None:
-        """The camera's frame interval, once there has been one."""
-        return statistics.median_low(self.steps) if self.steps else None
+        """The camera's median frame interval, once there has been one."""
+        return sorted(self.steps)[(len(self.steps) - 1) // 2] if self.steps else None
 
 
 class Tracker:
@@ -131,6 +138,7 @@ class Tracker:
         self._state = _State(math.nan, 0.0, (), np.empty(0, TRACK), view)
         self._previous = self._state
         self._reidentifier = Reidentifier(gallery) if gallery else None
+        self._lock = gallery.lock if gallery else threading.Lock()
 
     def update(
         self,
@@ -161,12 +169,9 @@ class Tracker:
         """
         if embeddings is not None:
             self._expect_embeddings(np.shape(embeddings), len(detections))
-        homography = _homography(warp)
-        parallax, heights_m = (np.array(each, np.float64) for each in travel or _NO_TRAVEL)
-        if parallax.shape != (3,) or heights_m.ndim != 1:
-            raise TkdnnError("travel has the wrong shape. Give a parallax of 3 numbers, and a height for each class.")
+        motion = _motion(warp, travel)
         self._previous = self._state_before(stamp)
-        state, step = self._previous.at(float(stamp))
+        stamp, clock, steps, step = self._previous.timing_at(float(stamp))
         usual_step = self._previous.usual_step() or step
         lifetime_s = max(self._lifetime_s, _LEAST_LIFETIME_FRAMES * usual_step)
         pace = min(1.0, _LONGEST_USUAL_STEP_S / usual_step)
@@ -176,27 +181,25 @@ class Tracker:
         score = np.array(detections.score, np.float32)
         class_id = np.array(detections.class_id, np.int32)
         is_strong = detections.score >= self.threshold
-        tracks = np.zeros(2 * len(state.tracks) + len(score), TRACK)
-        boxes = np.zeros(len(score), BOX)
-        view = state.view.copy()
-        from_left = read_boxes(xyxy, score, class_id, is_strong, WEAK_SCORE, boxes).argsort()
-        track_id = np.empty(len(score), np.int64)
-        count = _advance(state.tracks, tracks, homography, parallax, heights_m, step * pace, lifetime_s * pace)
-        count = _match(tracks, count, view, boxes, from_left, track_id)
-        for row in (track_id == NEEDS_ID).nonzero()[0].tolist():
-            track_id[row] = tracks["id"][boxes["track"][row]] = next(self._ids)
-
-        tracks = tracks[:count]
-        if self._reidentifier:
-            has_jumped = state.stamp < self._previous.stamp or state.stamp > self._previous.stamp + lifetime_s
-            frame = TrackedFrame(state.clock, has_jumped, tracks, boxes, xyxy)
-            self._reidentifier.identify(frame, track_id, embeddings)
-        if count > MAX_TRACKS:
-            tracks = tracks[tracks["unseen_s"].argsort(kind="stable")[:MAX_TRACKS]]
-        self._state = _State(state.stamp, state.clock, state.steps, tracks, view)
-        tracked = replace(detections, track_id=track_id)
-        kept = (is_strong | (track_id >= 0)).nonzero()[0]
-        return tracked if len(kept) == len(track_id) else tracked[kept]
+        with self._lock:
+            if self._reidentifier:
+                self._reidentifier.catch_up()
+            old = self._previous.tracks_at(stamp)
+            view = self._previous.view.copy()
+            tracks, boxes, shown, needs_ids = _step(
+                old, view, xyxy, score, class_id, is_strong, *motion, step * pace, lifetime_s * pace
+            )
+            if self._reidentifier:
+                has_jumped = stamp < self._previous.stamp or stamp > self._previous.stamp + lifetime_s
+                self._reidentifier.take(TrackedFrame(clock, has_jumped, tracks, boxes, xyxy), embeddings)
+                if embeddings is not None:
+                    shown, needs_ids = _shown(tracks, boxes, is_strong)
+            rows = shown[0]
+            track_id = shown[1]
+            for place in (track_id == NEEDS_ID).nonzero()[0].tolist() if needs_ids else ():
+                track_id[place] = tracks["id"][boxes["track"][rows[place]]] = next(self._ids)
+        self._state = _State(stamp, clock, steps, tracks, view)
+        return detections.with_columns(None if len(rows) == len(score) else rows, track_id=track_id)
 
     def embedding_request(self) -> EmbeddingRequest | None:
         """Which of the last frame's boxes it would like to have embedded: those that are new, in doubt, or stale.
@@ -223,6 +226,7 @@ class Tracker:
             gallery = ReidGallery()
             gallery.share_ids(self._ids)
             self._reidentifier = Reidentifier(gallery)
+            self._lock = gallery.lock
 
     def _state_before(self, stamp: float) -> _State:
         """The state that a frame follows on.
@@ -236,22 +240,50 @@ class Tracker:
         return self._previous if was_stray and stamp >= before - _JITTER_S else self._state
 
 
-def warm_up() -> None:
+def warm_up(with_reid: bool = True) -> None:
     """Compiles the tracker, or loads it from the cache, so that no frame waits for that."""
-    tracker = Tracker(gallery=ReidGallery())
-    tracker.update(Detections.none(), 0.0)
-    tracker.embedding_request()
+    Tracker().update(Detections.none(), 0.0, embeddings=np.ones((0, 1)) if with_reid else None)
 
 
-def _homography(warp: NDArray[np.floating] | None) -> Floats:
-    if warp is None:
-        return _NO_WARP
-    if np.shape(warp) != (3, 3):
-        raise TkdnnError(f"warp has the shape {np.shape(warp)}. Give a 3 x 3 homography, or None.")
-    return np.array(warp, np.float64, order="C")
+def _motion(warp: NDArray[np.floating] | None, travel: Travel | None) -> tuple[Floats, Floats, Floats]:
+    """The warp, parallax and heights, in the one form that is compiled."""
+    homography = _NO_WARP if warp is None else np.array(warp, np.float64, order="C")
+    if warp is not None and homography.shape != (3, 3):
+        raise TkdnnError(f"warp has the shape {homography.shape}. Give a 3 x 3 homography, or None.")
+    if travel is None:
+        return homography, *_NO_TRAVEL
+    parallax = np.array(travel[0], np.float64)
+    heights_m = np.array(travel[1], np.float64)
+    if parallax.shape != (3,) or heights_m.ndim != 1:
+        raise TkdnnError("travel has the wrong shape. Give a parallax of 3 numbers, and a height for each class.")
+    return homography, parallax, heights_m
 
 
 @compiled
+def _step(
+    old: Records,
+    view: Floats,
+    xyxy: NDArray[np.float32],
+    score: NDArray[np.float32],
+    class_id: NDArray[np.int32],
+    is_strong: NDArray[np.bool_],
+    warp: Floats,
+    parallax: Floats,
+    heights_m: Floats,
+    seconds: float,
+    lifetime_s: float,
+) -> tuple[Records, Records, Indices, bool]:
+    """A frame's tracks and boxes, and what `_shown` gives. It is one call, since each hands the GIL over."""
+    boxes = np.empty(len(score), BOX)
+    read_boxes(xyxy, score, class_id, is_strong, WEAK_SCORE, boxes)
+    tracks = np.empty(2 * len(old) + len(boxes), TRACK)
+    count = _advance(old, tracks, warp, parallax, heights_m, seconds, lifetime_s)
+    count = _match(tracks, count, view, boxes)
+    shown, needs_ids = _shown(tracks, boxes, is_strong)
+    return tracks[:count], boxes, shown, needs_ids
+
+
+@compiled_helper
 def _advance(
     old: Records, tracks: Records, warp: Floats, parallax: Floats, heights_m: Floats, seconds: float, lifetime_s: float
 ) -> int:
@@ -275,8 +307,9 @@ def _advance(
                 count += 1
                 tracks[count] = track
                 track["detections"] = 0.5  # so that it ends with its first miss
-                track = tracks[count]
+                track["id"] = UNCONFIRMED  # what appearance has said of it stays with the other guess
                 track["serial"] = 0
+                track = tracks[count]
             track["follows_travel"] = True
         if track["follows_travel"] and nearness > 0:
             follow_travel(track, parallax, nearness, seconds)
@@ -284,9 +317,10 @@ def _advance(
     return count
 
 
-@compiled
-def _match(tracks: Records, count: int, view: Floats, boxes: Records, from_left: Indices, track_id: Indices) -> int:
-    """Gives the first `count` tracks their boxes, starts more, and returns how many there are. Fills in `track_id`."""
+@compiled_helper
+def _match(tracks: Records, count: int, view: Floats, boxes: Records) -> int:
+    """Gives the first `count` tracks their boxes, starts more, and returns how many there are."""
+    from_left = order_from_left(boxes)
     find_border(view, boxes)
     find_cover(boxes, from_left)
     live = tracks[:count]
@@ -298,8 +332,6 @@ def _match(tracks: Records, count: int, view: Floats, boxes: Records, from_left:
             for index in range(count):
                 live[index]["value"][axis] += step
 
-    for row in range(len(boxes)):
-        track_id[row] = UNCONFIRMED
     for index in range(count):
         track = live[index]
         row = chosen[index]
@@ -313,7 +345,6 @@ def _match(tracks: Records, count: int, view: Floats, boxes: Records, from_left:
             stop_following_travel(track)
         count_detection(track, boxes[row])
         boxes[row]["track"] = index
-        track_id[row] = track["id"]
     for row in range(len(boxes)):
         if boxes[row]["is_new"]:
             start_track(tracks[count], boxes[row])
@@ -321,3 +352,20 @@ def _match(tracks: Records, count: int, view: Floats, boxes: Records, from_left:
             boxes[row]["track"] = count
             count += 1
     return count
+
+
+@compiled
+def _shown(tracks: Records, boxes: Records, is_strong: NDArray[np.bool_]) -> tuple[Indices, bool]:
+    """The rows of the boxes that go out, above their ids, and whether any of those is `NEEDS_ID`."""
+    shown = np.empty((2, len(boxes)), np.int64)
+    count = 0
+    needs_ids = False
+    for row in range(len(boxes)):
+        index = boxes[row]["track"]
+        track_id = UNCONFIRMED if index < 0 or tracks[index]["is_withheld"] else tracks[index]["id"]
+        if is_strong[row] or track_id != UNCONFIRMED:
+            shown[0, count] = row
+            shown[1, count] = track_id
+            needs_ids |= track_id == NEEDS_ID
+            count += 1
+    return shown[:, :count], needs_ids

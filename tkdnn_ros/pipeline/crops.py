@@ -7,7 +7,7 @@ So the boxes do not wait for them, and yet no result depends on how fast the mac
 import math
 from collections import OrderedDict, deque
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
@@ -39,12 +39,11 @@ class _Request(NamedTuple):
 
 
 class _Job(NamedTuple):
-    """One frame's request, among those of its batch on the second model."""
+    """One batch's requests, on the second model."""
 
-    camera: str
+    cameras: set[str]
     pending: PendingVectors
-    place: int
-    answer: Callable[[Tensor], None]
+    requests: list[_Request]
 
 
 class _CropStage(Stage):
@@ -57,8 +56,7 @@ class _CropStage(Stage):
         self._jobs: deque[_Job] = deque()
 
     def process(self, batch: Batch) -> None:
-        cameras = {result.frame.camera.name for result in batch.results}
-        while any(job.camera in cameras for job in self._jobs):
+        while any(result.frame.camera.name in job.cameras for job in self._jobs for result in batch.results):
             self._finish_oldest()
 
     def after_boxes(self, batch: Batch) -> None:
@@ -66,8 +64,7 @@ class _CropStage(Stage):
         if not requests:
             return
         pending = self._model.submit([_boxes_of(result, request.xyxy) for result, request in requests.items()])
-        for place, (result, request) in enumerate(requests.items()):
-            self._jobs.append(_Job(result.frame.camera.name, pending, place, request.answer))
+        self._jobs.append(_Job({result.frame.camera.name for result in requests}, pending, list(requests.values())))
 
     def work_ahead(self) -> float:
         if not self._jobs:
@@ -83,7 +80,8 @@ class _CropStage(Stage):
 
     def _finish_oldest(self) -> None:
         job = self._jobs.popleft()
-        job.answer(job.pending.result()[job.place])
+        for request, vectors in zip(job.requests, job.pending.result(), strict=True):
+            request.answer(vectors)
 
 
 def _boxes_of(result: FrameResult, xyxy: Tensor) -> FrameBoxes:
@@ -138,7 +136,7 @@ class Attributes(_CropStage):
             for row, key in self._tracks(result).items():
                 if verdict := self._verdicts.get(key):
                     attributes[row] = verdict.attribute
-            result.detections = replace(result.detections, attribute=attributes)
+            result.detections = result.detections.with_columns(attribute=attributes)
 
     def _tracks(self, result: FrameResult) -> dict[int, tuple[str, int]]:
         """The key of each box that is to have an attribute, by its row."""

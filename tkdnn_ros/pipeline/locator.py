@@ -9,7 +9,6 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.detections import with_fields
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S
@@ -258,7 +257,7 @@ class Locator(Stage):
             listed = np.flatnonzero(inference.is_listed[boxes.class_id])
             located = located.of_rows(listed[: len(result.detections)])
         result.located = located
-        result.detections = with_fields(result.detections, object_id=located.object_id, range_m=located.range_m)
+        result.detections = result.detections.with_columns(object_id=located.object_id, range_m=located.range_m)
         result.problem = _unranged(result.detections.range_m)
 
     def _refuse_if_stuck(self, result: FrameResult, geometry: FrameGeometry) -> None:

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,12 @@ from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector, check_is_list
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.frame import DeviceFrame
+from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.pipeline.batch import Batch
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.settings import PipelineConfig, Settings
-from tkdnn_ros.sources import InputFrame
 
 _OPTIONS = ("track_lifetime_s", "reid_memory_s")
 
@@ -90,7 +89,7 @@ class StreamTracker:
 
     def _no_boxes(self) -> Detections:
         attribute = np.empty(0, object) if self._detector.classifier else None
-        return replace(Detections.none(self._detector.labels), track_id=np.empty(0, np.int64), attribute=attribute)
+        return Detections.none(self._detector.labels).with_columns(track_id=np.empty(0, np.int64), attribute=attribute)
 
     def _config(self) -> PipelineConfig:
         return self._settings.resolve(self._detector.model, self._detector.options, self._cameras)

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from tkdnn_ros.errors import GeometryError
+from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.perception.appearance import ReidGallery
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.class_sizes import class_sizes
@@ -16,7 +17,6 @@ from tkdnn_ros.perception.track_filter import Floats, Travel
 from tkdnn_ros.perception.tracker import LIFETIME_S, Tracker
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage
 from tkdnn_ros.pipeline.geometry import Geometry
-from tkdnn_ros.sources import InputFrame
 
 # Boxes do not wait for the transform that follows their frame. The turn of a moment earlier is the next best.
 _LAGS_NS = (0, 50_000_000)

@@ -136,7 +136,9 @@ def test_crops_are_bit_exact_for_any_box_turn_and_encoding(gpu_options, preproce
     gpu, memory = Gpu(0), Memory()
     with gpu.current():
         uploads = {frame: Upload(DeviceBlock(memory.device_copy(frame.rows)), kind_of(frame)) for frame in frames}
-        params = np.array([crop_params(uploads[frame], view, preprocess) for frame, view in crops], CROP_PARAMS)
+        params = np.frombuffer(
+            b"".join(crop_params(uploads[frame], view, preprocess) for frame, view in crops), CROP_PARAMS
+        )
         tensor = DeviceTensor(memory.device_copy(inputs), preprocess.shape, inputs.dtype)
         launcher = CropLauncher(preprocess, tensor, compile_kernels(gpu, model, [gpu_options["engine_dir"]]))
         launcher.launch(memory.device_copy(params), len(crops), None)

@@ -1,13 +1,18 @@
 """Which rows go to the GPU, and the threads that copy them. These need no GPU."""
 
+from types import SimpleNamespace
+
 import cv2
 import numpy as np
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from tkdnn_ros.backends.tensorrt.upload import RowCopier, RowCopy, plan_upload
+from tkdnn_ros.backends.interface import Upload
+from tkdnn_ros.backends.tensorrt.kernels import CROP_PARAMS
+from tkdnn_ros.backends.tensorrt.upload import RowCopier, RowCopy, crop_params, kind_of, plan_upload
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.view import View
 from tkdnn_ros.models.model import Preprocess
 
 sizes = st.tuples(st.integers(1, 700), st.integers(1, 700))
@@ -56,3 +61,11 @@ def test_a_failed_copy_reaches_the_caller(copier):
     good, bad = (RowCopy(SOURCE, np.arange(5), np.zeros((rows, 3000), np.uint8), 0) for rows in (5, 4))
     with pytest.raises(ValueError, match="output array"):
         list(copier.run([good, bad]))
+
+
+def test_a_crops_packed_parameters_have_the_kernels_layout():
+    upload = Upload(SimpleNamespace(address=1 << 40), kind_of(Frame.from_array(SOURCE)))
+    (params,) = np.frombuffer(crop_params(upload, View((10, 20, 64, 32), 90), Preprocess(16, 128)), CROP_PARAMS)
+    assert params["frame"][["pixels", "width", "height", "is_sideways"]].item() == (1 << 40, 3000, 400, True)
+    assert params["across"].item() == (2.0, 32, 51, -1, 0, 16)
+    assert params["down"].item() == (0.5, 64, 10, 1, 0, 128)

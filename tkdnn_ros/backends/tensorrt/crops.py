@@ -24,6 +24,7 @@ from tkdnn_ros.models.model import Model
 from tkdnn_ros.options import Options
 
 _BATCHES_IN_FLIGHT = 2
+_PARAMS_BYTES = kernels.CROP_PARAMS.itemsize
 # Each batch size costs a context and a graph, so a batch is filled up to the next of these.
 _BATCH_SIZES = (4, 8, 16, 32, 64)
 
@@ -32,7 +33,7 @@ _BATCH_SIZES = (4, 8, 16, 32, 64)
 class _CropBuffers:
     """The host's side of one submission."""
 
-    params: NDArray[Any]
+    params: NDArray[np.uint8]
     outputs: NDArray[Any]
     finished: Any
     running: "_RunningCrops | None" = None
@@ -102,10 +103,10 @@ class TensorRtCropBackend:
                 running.result()
             with self._gpu.current():
                 uploads = self._uploads(crops)
-                rows = [crop_params(uploads[crop.frame], crop.view, self._preprocess) for crop in crops]
-                buffers.params[: len(rows)] = rows
-                self._enqueue(buffers, len(rows))
-            buffers.running = running = _RunningCrops(self._gpu, buffers, len(rows), list(uploads.values()))
+                params = b"".join([crop_params(uploads[crop.frame], crop.view, self._preprocess) for crop in crops])
+                buffers.params.data[: len(params)] = params
+                self._enqueue(buffers, len(crops))
+            buffers.running = running = _RunningCrops(self._gpu, buffers, len(crops), list(uploads.values()))
             self._buffers.rotate()
             return running
 
@@ -130,9 +131,9 @@ class TensorRtCropBackend:
         self.frame_pool = DevicePool()
         self._parts.callback(self.frame_pool.close)
         self._output = self.runner.tensors[model.head.vector.output]
-        self._params_address = memory.device(MAX_CROPS * kernels.CROP_PARAMS.itemsize)
+        self._params_address = memory.device(MAX_CROPS * _PARAMS_BYTES)
         for _ in range(_BATCHES_IN_FLIGHT):
-            params = memory.pinned(MAX_CROPS, kernels.CROP_PARAMS)
+            params = memory.pinned(MAX_CROPS * _PARAMS_BYTES)
             outputs = memory.pinned(MAX_CROPS * model.head.vector.size, self._output.dtype)
             self._buffers.append(_CropBuffers(params, outputs.reshape(MAX_CROPS, -1), sleeping_event()))
 
@@ -151,10 +152,10 @@ class TensorRtCropBackend:
 
     def _enqueue(self, buffers: _CropBuffers, count: int) -> None:
         runner = self.runner
-        cuda.memcpy_htod_async(self._params_address, buffers.params[:count].view(np.uint8), runner.stream)
+        cuda.memcpy_htod_async(self._params_address, buffers.params[: count * _PARAMS_BYTES], runner.stream)
         for start in range(0, count, runner.max_batch):
             batch = min(count - start, runner.max_batch)
-            self._launcher.launch(self._params_address + start * buffers.params.itemsize, batch, runner.stream)
+            self._launcher.launch(self._params_address + start * _PARAMS_BYTES, batch, runner.stream)
             runner.graph(next(size for size in self._sizes if size >= batch)).launch()
             cuda.memcpy_dtoh_async(buffers.outputs[start : start + batch], self._output.address, runner.stream)
         buffers.finished.record(runner.stream)

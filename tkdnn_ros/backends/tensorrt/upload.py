@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from queue import Empty, SimpleQueue
+from struct import Struct
 from threading import Thread
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from tkdnn_ros.models.model import Preprocess
 _SELF_CONTAINED_ROWS = (Layout.PACKED, Layout.YUV422)
 
 _NO_PLACEMENT = (0,) * 6
+_CROP_AXIS = Struct("d5i0d")  # a CROP_AXIS, which numpy is slow to fill
 _MAX_THREADS = 8
 
 
@@ -80,16 +82,22 @@ def plan_upload(frame: Frame, preprocess: Preprocess, whole: bool = False, view:
     return _plan(kind_of(frame), preprocess, whole, view)
 
 
-def crop_params(upload: Upload, view: View, preprocess: Preprocess) -> tuple[Any, ...]:
+def crop_params(upload: Upload, view: View, preprocess: Preprocess) -> bytes:
     """A CROP_PARAMS, for a view of a frame that is on the GPU whole."""
     kind: FrameKind = upload.kind
     place = preprocess.place(*view.size(kind.width, kind.height))
     across, down = kind.axes(view)
     return (
-        (*kind.params(upload.memory.address, view), *_NO_PLACEMENT),
-        (_scale(across.length, place.width), *across, place.left, place.width),
-        (_scale(down.length, place.height), *down, place.top, place.height),
+        _crop_frame(kind, upload.memory.address, view.rotate)
+        + _CROP_AXIS.pack(_scale(across.length, place.width), *across, place.left, place.width)
+        + _CROP_AXIS.pack(_scale(down.length, place.height), *down, place.top, place.height)
     )
+
+
+@lru_cache(maxsize=256)
+def _crop_frame(kind: FrameKind, address: int, rotate: int) -> bytes:
+    """The FRAME_PARAMS that a frame's crops share. A few addresses take turns."""
+    return np.array((*kind.params(address, View(rotate=rotate)), *_NO_PLACEMENT), FRAME_PARAMS).tobytes()
 
 
 def _scale(source: int, target: int) -> float:
