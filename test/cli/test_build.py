@@ -24,6 +24,16 @@ def test_the_cpu_backend_has_nothing_to_build(toy_model):
     assert_refused(tkdnn("build", toy_model, "--backend", "cpu"), "needs no build")
 
 
+def test_without_an_engine_it_compiles_the_loops_of_the_parameter_file(toy_model, tmp_path, monkeypatch):
+    compiled = []
+    monkeypatch.setattr("tkdnn_ros.perception.tracker.warm_up", lambda: compiled.append("tracker"))
+    path = tmp_path / "robot.yaml"
+    path.write_text(json.dumps({"/**": {"ros__parameters": {"model": str(toy_model), "track": True}}}))
+    report = json.loads(tkdnn("build", "--params-file", path, "--no-engine", "--json").stdout)
+    assert (report, compiled) == ({"model": "toy", "engine": None}, ["tracker"])
+    assert_refused(tkdnn("build", toy_model, "--no-engine"), "--params-file")
+
+
 @pytest.mark.gpu
 def test_a_second_build_finds_the_first(params_file, gpu_options, tmp_path):
     options = gpu_options | {"engine_dir": tmp_path / "engines"}  # a shared cache may hold a larger batch, which serves

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tkdnn_ros.cli.arguments import add_cameras, add_model, add_options, add_params_file, given_options
 from tkdnn_ros.errors import TkdnnError
@@ -56,6 +56,11 @@ def run_models(args: argparse.Namespace) -> int:
 def add_build_arguments(parser: argparse.ArgumentParser) -> None:
     add_model(parser, optional=True)
     add_params_file(parser, "Build the engine that a node with these parameters asks for.")
+    parser.add_argument(
+        "--no-engine",
+        action="store_true",
+        help="Only fetch that node's model, and compile its code for tracks and objects. Needs no GPU.",
+    )
     add_options(parser, without=("allow_build",))
 
 
@@ -68,11 +73,16 @@ def run_build(args: argparse.Namespace) -> int:
     from tkdnn_ros.models.model import CROP_TASKS
     from tkdnn_ros.tools.build import build, compile_loops, resolve
 
-    report = build(*resolve(given_options(args), args.params_file, args.node))
+    if args.no_engine and not args.params_file:
+        raise TkdnnError("--no-engine needs the node's parameter file, to know what to compile. Give --params-file.")
+    model, options = resolve(given_options(args), args.params_file, args.node)
+    report: dict[str, Any] = {"model": model.name, "engine": None} if args.no_engine else build(model, options)
     if args.params_file:
-        compile_loops(args.params_file, args.node)
+        compile_loops(args.params_file, args.node, options)
     if args.json:
         print_json(report)
+    elif args.no_engine:
+        print(f"{model.name} and the compiled code are ready. No engine was built.")
     else:
         for each in (report, *(report[name] for name in CROP_TASKS.values() if name in report)):
             print(f"{'Built' if each['built'] else 'Already built'}: {each['engine']}")

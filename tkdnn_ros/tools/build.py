@@ -9,7 +9,7 @@ from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.models.load import load_model
 from tkdnn_ros.models.model import Model
-from tkdnn_ros.options import Options, parse_options
+from tkdnn_ros.options import Options
 from tkdnn_ros.pipeline.settings import Settings
 from tkdnn_ros.pipeline.warm_up import WarmUp
 from tkdnn_ros.system.cuda_driver import has_nvidia_gpu
@@ -25,12 +25,10 @@ def resolve(given: Mapping[str, Any], params_file: Path | None, node_name: str) 
     return load_model(*settings.model_arguments(settings.node_cameras()))
 
 
-def compile_loops(params_file: Path, node_name: str) -> None:
+def compile_loops(params_file: Path, node_name: str, options: Options) -> None:
     """Fills Numba's cache with what a node with these parameters needs for its tracks and objects."""
     settings = Settings(read_known_parameters(params_file, node_name), node_name)
-    cameras = settings.node_cameras()
-    given, _ = settings.model_arguments(cameras)
-    WarmUp(settings.camera_options(cameras), parse_options(Options, given)).run()
+    WarmUp(settings.camera_options(settings.node_cameras()), options).run()
 
 
 def build(model: Model, options: Options) -> dict[str, Any]:
@@ -60,7 +58,8 @@ def build(model: Model, options: Options) -> dict[str, Any]:
         raise TkdnnError(
             "an engine is built on the kind of GPU that will run it, and "
             f"{'backend is cpu' if options.backend == 'cpu' else 'there is no NVIDIA GPU here'}. "
-            "Run this on the robot; the CPU backend needs no build."
+            "Run this on the robot; the CPU backend needs no build. "
+            "--no-engine compiles only the code for tracks and objects."
         )
     with Detector.from_model(model, options) as detector:
         report = _describe(model, detector.backend.runner)
