@@ -4,7 +4,8 @@
 
 Each frame is a mosaic of the video, in a raw bag. Each model gives its best 20 objects, and the first also runs with
 tiles, tracks and 300 boxes. Flags after `--` go to every run.
-The figures are ms a frame, without start-up, which the last line has for `detect`.
+The figures are ms a frame. They leave out the loading of the model, which is in the last line. But `replay` and
+`compare` include their other start-up, so give many `--frames`.
 """
 
 import argparse
@@ -63,8 +64,10 @@ def tkdnn(*words):
 def in_python(model, flags, frames):
     """The boxes in a frame, and the seconds of the backend's own stages, of streaming, and of `draw`."""
     args = cli.make_parser().parse_args(["detect", model, "unused", *flags])
-    with Detector(**given_options(args)) as detector:
-        tracker = StreamTracker(detector) if "--track" in flags else None
+    options = given_options(args)
+    is_tracked = options.pop("track", False)
+    with Detector(**options) as detector:
+        tracker = StreamTracker(detector) if is_tracked else None
         detector.detect(frames[:1])
         began = perf_counter()
         if tracker:

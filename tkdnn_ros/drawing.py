@@ -1,6 +1,7 @@
 """A frame's results drawn on its image: boxes with captions that do not cover each other, masks, keypoints or maps."""
 
 import colorsys
+import math
 import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -29,6 +30,7 @@ _SHIFTS = sorted(
 
 _BACKGROUND = re.compile(r"_*background_*", re.IGNORECASE)
 _MOST_CAPTIONS = 20  # seen from above, things are small and close, and more captions would bury them
+_MOST_VAIN_SEARCHES = 10  # after that, a caption gets its usual place or none
 _GOLDEN_SECTION = 0.618034  # steps of this size round the hues keep consecutive ids far apart
 
 SEEN = 0.5
@@ -41,6 +43,7 @@ _COCO_BONES = [bone for chain in _COCO_CHAINS for bone in pairwise(chain)]
 _REGION_OPACITY = 0.5
 _DEPTH_OPACITY = 0.8
 _DEPTH_COLOURS = cv2.applyColorMap(np.linspace(230, 40, 256).astype(np.uint8), cv2.COLORMAP_TURBO)[:, 0]
+_DEPTH_SAMPLES = 20_000
 _LEAST_NAMED_SHARE = 0.002
 _COARSE_SIDE = 160
 
@@ -112,7 +115,7 @@ class Figure(NamedTuple):
         for caption, shades, (left, top, right, bottom) in self.captions:
             place = canvas[top : bottom + 1, left : right + 1]
             shown = shades[: place.shape[0], : place.shape[1]]
-            place[:] = cv2.LUT(cv2.cvtColor(shown, cv2.COLOR_GRAY2BGR), _shades_of(caption.colour))
+            place[:] = _looked_up(shown, _shades_of(caption.colour))
 
 
 def write_captions(canvas: Pixels, captions: Iterable[Caption]) -> None:
@@ -138,6 +141,7 @@ def _place_captions(canvas: Pixels, captions: Iterable[Caption]) -> list[PlacedC
     height, width = canvas.shape[:2]
     placed: list[PlacedCaption] = []
     taken: list[tuple[int, int, int, int]] = []
+    left_out = 0
     for caption in captions:
         shades = _caption_shades(caption.text, max(canvas.shape), margin)
         across = shades.shape[1] - 1
@@ -147,8 +151,10 @@ def _place_captions(canvas: Pixels, captions: Iterable[Caption]) -> list[PlacedC
         is_inside = 0 <= x <= width - across and 0 <= y <= height - down
         covers = any(x <= x2 and y <= y2 and x + across >= x1 and y + down >= y1 for x1, y1, x2, y2 in taken)
         if covers or not is_inside:  # the search is dear, and most captions find their usual place free
-            start = free_place(caption.corner, (across, down), (width, height), taken)
+            is_full = left_out >= _MOST_VAIN_SEARCHES
+            start = None if is_full else free_place(caption.corner, (across, down), (width, height), taken)
             if start is None:
+                left_out += 1
                 continue
             x, y = start
         taken.append((x, y, x + across, y + down))
@@ -178,7 +184,7 @@ def _word_shades(word: str, image_side: int, margin: int) -> Pixels:
 
 @lru_cache(maxsize=512)
 def _shades_of(colour: tuple[int, ...]) -> Pixels:
-    return ((np.arange(256).reshape(256, 1, 1) * colour + 127) // 255).astype(np.uint8)
+    return ((np.arange(256).reshape(256, 1) * colour + 127) // 255).astype(np.uint8)
 
 
 def draw(frame: Frame, detections: Detections, max_width: int = 0) -> Pixels:
@@ -312,10 +318,13 @@ def _light_colour(hue: float) -> tuple[int, ...]:
 def tint_regions(canvas: Pixels, numbers: NDArray[Any], colours: Mapping[int, tuple[int, ...]]) -> NDArray[Any]:
     """Tints and outlines the pixels of each number that has a colour. Returns the numbers at the canvas's size."""
     numbers = _fitted(numbers, canvas)
-    palette = np.zeros((np.iinfo(numbers.dtype).max + 1, 4), np.uint8)
+    palette = np.zeros((max(256, int(numbers.max()) + 1, max(colours, default=0) + 1), 4), np.uint8)
     for number, colour in colours.items():
         palette[number] = (*colour, 1)
-    paint = palette.view(np.uint32).take(numbers).view(np.uint8).reshape(*numbers.shape, 4)
+    table = palette.view(np.int32).ravel()
+    # OpenCV looks up several times faster than numpy, but only bytes.
+    words = cv2.LUT(numbers.astype(np.uint8, copy=False), table) if len(table) == 256 else table.take(numbers)
+    paint = words.view(np.uint8).reshape(*numbers.shape, 4)
     colour_layer = cv2.cvtColor(paint, cv2.COLOR_BGRA2BGR)
     is_painted = cv2.extractChannel(paint, 3)
     _blend(canvas, colour_layer, is_painted, _REGION_OPACITY)
@@ -344,9 +353,13 @@ def _tint_depth(canvas: Pixels, depth: NDArray[np.float32], unit: str) -> list[C
     is_known = np.isfinite(depth) & (depth > 0)
     if not is_known.any():
         return []
-    near, far = np.percentile(depth[is_known][::7], [1, 99])  # a few stray pixels must not use up the colours
-    levels = np.log(np.where(is_known, depth, near).clip(near, far) / near) * (255 / max(np.log(far / near), 1e-6))
-    _blend(canvas, _DEPTH_COLOURS.take(levels.astype(np.uint8), axis=0), is_known.view(np.uint8), _DEPTH_OPACITY)
+    known = depth[is_known]
+    sample = known[:: known.size // _DEPTH_SAMPLES | 1]
+    near, far = np.percentile(sample, [1, 99]).tolist()  # a few stray pixels must not use up the colours
+    gain = 255 / max(math.log(far / near), 1e-6)
+    logs = np.log(np.fmin(np.fmax(depth, np.float32(near)), np.float32(far)))
+    levels = cv2.convertScaleAbs(logs, alpha=gain, beta=-gain * math.log(near))
+    _blend(canvas, _looked_up(levels, _DEPTH_COLOURS), is_known.view(np.uint8), _DEPTH_OPACITY)
     ends = {f"near {near:.3g}{unit}": _DEPTH_COLOURS[0], f"far {far:.3g}{unit}": _DEPTH_COLOURS[-1]}
     return [Caption(text, tuple((128 + colour // 2).tolist()), (0, 0)) for text, colour in ends.items()]
 
@@ -371,7 +384,14 @@ def _keypoint_strokes(canvas: Pixels, detections: Detections, scale: float) -> l
     return strokes
 
 
+def _looked_up(levels: Pixels, colours: Pixels) -> Pixels:
+    """The image that has each level's row of 256 colours."""
+    return cv2.LUT(cv2.cvtColor(levels, cv2.COLOR_GRAY2BGR), colours[:, None])
+
+
 def _fitted(values: NDArray[Any], canvas: Pixels) -> NDArray[Any]:
+    if values.shape == canvas.shape[:2]:
+        return values
     return cv2.resize(values, canvas.shape[1::-1], interpolation=cv2.INTER_NEAREST)
 
 

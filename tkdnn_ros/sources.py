@@ -1,7 +1,10 @@
 """The sources for images, videos and bags, and `SOURCES`, which finds the source for a file or a camera."""
 
 import logging
+import os
+from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -24,6 +27,7 @@ from tkdnn_ros.messages.topics import COMPRESSED_IMAGE
 from tkdnn_ros.options import NodeOptions
 from tkdnn_ros.options.kinds import FORMS
 from tkdnn_ros.system.files import is_list, read_list
+from tkdnn_ros.system.processes import named_threads
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +54,7 @@ VIDEO_SUFFIXES = (
 )
 _FILE_CAMERA = Camera("", "camera")
 _IMAGES_A_SECOND = 30
+_MOST_DECODERS = 8
 
 
 @dataclass(frozen=True)
@@ -94,10 +99,10 @@ class ImageSource(FrameSource):
         self._paths = paths
 
     def frames(self, context: SourceContext) -> Generator[InputFrame, None, None]:
-        for number, path in enumerate(self._paths):
+        for number, (path, image) in enumerate(zip(self._paths, read_images(self._paths), strict=True)):
             seconds = number / _IMAGES_A_SECOND
             header = Header.at(round(seconds * 1e9))
-            yield InputFrame(_FILE_CAMERA, header, read_image(path), seconds, str(path), is_still=True)
+            yield InputFrame(_FILE_CAMERA, header, image, seconds, str(path), is_still=True)
 
 
 class VideoSource(FrameSource):
@@ -263,6 +268,19 @@ def read_image(path: str | Path) -> Frame:
         raise BadFrameError(f"{path}: {error}") from error
     except OSError as error:
         raise TkdnnError(f"{path}: cannot read the image: {error.strerror}. Check the path.") from error
+
+
+def read_images(paths: Iterable[Path]) -> Iterator[Frame]:
+    """Each file's `read_image`, in order. Threads decode ahead, since one is several times slower than a GPU."""
+    count = min(_MOST_DECODERS, max(1, len(os.sched_getaffinity(0)) // 2))
+    reading: deque[Future[Frame]] = deque()
+    with named_threads(count, "decoder") as threads:
+        for path in paths:
+            reading.append(threads.submit(read_image, path))
+            if len(reading) > count:
+                yield reading.popleft().result()
+        while reading:
+            yield reading.popleft().result()
 
 
 def _files(path: Path) -> list[Path]:

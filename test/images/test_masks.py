@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
 
-from tkdnn_ros.images.masks import Masks, Patch, coco_rle
+from tkdnn_ros.images.masks import Masks, Patch, coco_rles
 
 
 def speckles(height, width, share=0.5):
@@ -18,8 +18,18 @@ def speckles(height, width, share=0.5):
 def test_run_lengths_are_those_of_pycocotools(shape, share):
     mask = speckles(*shape, share)
     expected = coco_mask.encode(np.asfortranarray(mask, np.uint8))
-    assert coco_rle(mask) == {"size": list(shape), "counts": expected["counts"].decode()}
-    np.testing.assert_array_equal(coco_mask.decode(json.loads(json.dumps(coco_rle(mask)))), mask)
+    (actual,) = coco_rles(Masks([Patch.of(mask)], *shape))
+    assert actual == {"size": list(shape), "counts": expected["counts"].decode()}
+    np.testing.assert_array_equal(coco_mask.decode(json.loads(json.dumps(actual))), mask)
+
+
+@pytest.mark.parametrize("rotate", [0, 90])
+def test_run_lengths_count_the_frame_around_a_patch(rotate):
+    places = [(speckles(9, 33), 5, 3), (speckles(40, 40, 1), 40, 0), (speckles(7, 7), 73, 33), (speckles(0, 0), 9, 9)]
+    masks = Masks([Patch.of(*each)._replace(rotate=rotate) for each in places], 40, 80)
+    expected = [coco_mask.encode(np.asfortranarray(mask, np.uint8))["counts"].decode() for mask in masks]
+    assert [each["counts"] for each in coco_rles(masks)] == expected
+    assert coco_rles(masks[:0]) == []
 
 
 def test_masks_read_as_the_array_that_they_stand_for():

@@ -91,12 +91,26 @@ class Masks:
         return f"Masks(shape={self.shape})"
 
 
-def coco_rle(mask: Flags) -> dict[str, Any]:
-    """A mask in COCO's run-length form, with the counts as text, which JSON can hold."""
-    from pycocotools.mask import encode
+def coco_rles(masks: Masks) -> list[dict[str, Any]]:
+    """Each mask in COCO's run-length form, with the counts as text, which JSON can hold."""
+    from pycocotools.mask import frPyObjects
 
-    counts = encode(np.asfortranarray(mask, np.uint8))["counts"]
-    return {"size": list(mask.shape), "counts": counts.decode()}
+    _, height, width = masks.shape
+    runs = [{"size": [height, width], "counts": _run_lengths(patch, height, width)} for patch in masks.patches]
+    packed = frPyObjects(runs, height, width) if runs else []
+    return [{"size": [height, width], "counts": each["counts"].decode()} for each in packed]
+
+
+def _run_lengths(patch: Patch, height: int, width: int) -> list[int]:
+    """The lengths of the false and the true runs in turn, down the frame's columns. It reads only the patch."""
+    pixels = patch.pixels()
+    columns = np.zeros((pixels.shape[1], len(pixels) + 2), bool)
+    columns[:, 1:-1] = pixels.T
+    column, row = np.divmod(np.flatnonzero(columns[:, 1:] != columns[:, :-1]), len(pixels) + 1)
+    # A run that goes on in the next column ends and starts at the same place.
+    edges, times = np.unique((patch.left + column) * height + patch.top + row, return_counts=True)
+    edges = edges[(times == 1) & (edges < height * width)]
+    return np.diff(edges, prepend=0, append=height * width).tolist()
 
 
 def painted(masks: Masks, values: NDArray[Any], elsewhere: int) -> NDArray[Any]:

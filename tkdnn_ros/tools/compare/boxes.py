@@ -383,7 +383,7 @@ class FrameComparer:
 def spill(file: IO[bytes], value: T) -> Callable[[], T]:
     """Appends a value to a private temporary file, and returns a function that reads it back."""
     start = file.seek(0, os.SEEK_END)
-    size = file.write(zstandard.compress(pickle.dumps(value), 1))
+    size = file.write(zstandard.compress(pickle.dumps(value), -1))  # level 1 is slow on depth, for little gain
 
     def load() -> T:
         file.seek(start)

@@ -130,6 +130,8 @@ def _changed_masks(
             continue
         ours = our_numbers[window]
         theirs = their_numbers[window]
+        if np.array_equal(ours == row + 1, theirs == partner + 1):
+            continue
         is_open = ~(_lies_on_top(ours, row, partners, partner) | _lies_on_top(theirs, partner, backwards, row))
         if _masks_differ((ours == row + 1) & is_open, (theirs == partner + 1) & is_open, tolerances.min_mask_iou):
             yield row
@@ -217,15 +219,17 @@ def _in_one_numbering(
             name = coco_spelling(names.get(class_id, str(class_id)))
             if name in chosen or not chosen:
                 table[class_id] = numbers.setdefault(name, len(numbers) + 1)
-        maps.append(table.take(own.maps["classes"]))
+        maps.append(cv2.LUT(own.maps["classes"], table))
     return maps
 
 
 def _largest_lost_class(ours: NDArray[Any], theirs: NDArray[Any], differs: Flags) -> int:
     """The most pixels that changed for any class of which more changed than stayed."""
     changed = np.bincount(np.concatenate([ours[differs], theirs[differs]]), minlength=2 * NO_CLASS + 1)
-    stayed = np.bincount(ours[~differs], minlength=2 * NO_CLASS + 1)
-    return int(changed[1:][changed[1:] > stayed[1:]].max(initial=0))
+    for number in np.argsort(-changed[1:]) + 1:
+        if not changed[number] or changed[number] > np.count_nonzero((ours == int(number)) & ~differs):
+            return int(changed[number])
+    return 0
 
 
 @dataclass

@@ -21,6 +21,7 @@ from pycocotools.cocoeval import COCOeval
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
+from tkdnn_ros.images.masks import coco_rles
 from tkdnn_ros.models.head import Head
 from tkdnn_ros.options import MAX_DETECTIONS
 from tkdnn_ros.perception.matching import pairwise_shared_area
@@ -283,12 +284,13 @@ def label_entries(number: int, image: LabelledImage, frame: Frame, categories: S
 
 def found_entries(number: int, found: Detections, categories: Sequence[int | None]) -> Entries:
     """What the model found in image `number`. `categories` has an entry for each of its classes."""
+    masks = [] if found.mask is None else coco_rles(found.mask)
     entries = []
     for row, (x1, y1, x2, y2) in enumerate(found.xyxy.tolist()):
         entry = _entry(number, categories[found.class_id[row]], [x1, y1, x2 - x1, y2 - y1])
         entry["score"] = float(found.score[row])
-        if found.mask is not None:
-            entry["segmentation"] = coco_mask.encode(np.asfortranarray(found.mask[row], np.uint8))
+        if masks:
+            entry["segmentation"] = masks[row]
             entry["shape_area"] = coco_mask.area(entry["segmentation"])
         if found.keypoints is not None:
             points = found.keypoints[row].astype(float)

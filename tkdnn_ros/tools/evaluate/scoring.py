@@ -18,7 +18,7 @@ from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.frame import Frame
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options
-from tkdnn_ros.sources import read_image
+from tkdnn_ros.sources import read_images
 from tkdnn_ros.tools.evaluate.ground_truth import BACKGROUND, UNLABELLED, read_class_map
 from tkdnn_ros.tools.evaluate.metrics import (
     COCO_POINTS,
@@ -167,7 +167,7 @@ def evaluate(
     """
 
     def results() -> Iterator[_Prediction]:
-        images = ((image, read_image(image.path)) for image in truth.images)
+        images = zip(truth.images, read_images(image.path for image in truth.images), strict=True)
         for done, ((image, frame), found) in enumerate(detector.stream(images, lambda item: item[1]), 1):
             yield image, frame, found
             report(done)
