@@ -16,10 +16,7 @@ from tkdnn_ros.bags.storage import METADATA, is_storage, storage_files
 from tkdnn_ros.capture import CameraSource
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame
-from tkdnn_ros.frame_source import FrameSource as FrameSource
-from tkdnn_ros.frame_source import InputFrame as InputFrame
-from tkdnn_ros.frame_source import SourceContext as SourceContext
-from tkdnn_ros.frame_source import SourceRequest
+from tkdnn_ros.frame_source import FrameSource, InputFrame, SourceContext, SourceRequest
 from tkdnn_ros.images.compressed import decode_file
 from tkdnn_ros.messages.cameras import Camera
 from tkdnn_ros.messages.results import Header

@@ -9,11 +9,10 @@ from pathlib import Path
 import numpy as np
 
 from tkdnn_ros.backends.tensorrt import kernels
-from tkdnn_ros.backends.tensorrt.upload import kind_of
+from tkdnn_ros.backends.tensorrt.upload import kind_of, unplaced_params
 from tkdnn_ros.drawing import Figure
 from tkdnn_ros.frame import DeviceFrame, Frame
 from tkdnn_ros.images.compressed import ShrunkFrame
-from tkdnn_ros.images.view import WHOLE_FRAME
 from tkdnn_ros.system.cuda_driver import DeviceArray, ImagePool, architecture_of, call, create, cuda_major
 
 _BLOCK_ROWS = 8
@@ -69,8 +68,7 @@ class Annotator:
         else:
             pixels = start + room
             call("cuMemcpyHtoDAsync_v2", pixels, frame.rows.ctypes.data, frame.rows.nbytes, stream)
-        params = kind_of(frame).params(pixels, WHOLE_FRAME)
-        params += (0,) * (len(kernels.FRAME_PARAMS.names or ()) - len(params))  # it has no place in a network's input
+        (params,) = np.frombuffer(unplaced_params(kind_of(frame), pixels, 0), kernels.FRAME_PARAMS)
         task = np.array((params, canvas.address, start, count), kernels.ANNOTATION)
         grid = (-(-frame.width // kernels.WARP), -(-frame.height // _BLOCK_ROWS), 1)
         arguments = ctypes.byref(ctypes.c_void_p(task.ctypes.data))

@@ -88,15 +88,15 @@ def crop_params(upload: Upload, view: View, preprocess: Preprocess) -> bytes:
     place = preprocess.place(*view.size(kind.width, kind.height))
     across, down = kind.axes(view)
     return (
-        _crop_frame(kind, upload.memory.address, view.rotate)
+        unplaced_params(kind, upload.memory.address, view.rotate)
         + _CROP_AXIS.pack(_scale(across.length, place.width), *across, place.left, place.width)
         + _CROP_AXIS.pack(_scale(down.length, place.height), *down, place.top, place.height)
     )
 
 
 @lru_cache(maxsize=256)
-def _crop_frame(kind: FrameKind, address: int, rotate: int) -> bytes:
-    """The FRAME_PARAMS that a frame's crops share. A few addresses take turns."""
+def unplaced_params(kind: FrameKind, address: int, rotate: int) -> bytes:
+    """The FRAME_PARAMS of a whole frame on the GPU, with no place in an input. A few addresses take turns."""
     return np.array((*kind.params(address, View(rotate=rotate)), *_NO_PLACEMENT), FRAME_PARAMS).tobytes()
 
 
