@@ -102,9 +102,9 @@ def take_and_drop(link, groups, has_profile, depth):
         for subscription in topics:
             waiting.add(subscription)
         while not is_asked:
-            for subscription in waiting.wait(0.2):
+            for subscription, count in waiting.wait(0.2).items():
                 topic = topics[subscription]
-                while taken := take_serialized(subscription):
+                for taken in filter(None, map(take_serialized, [subscription] * count)):
                     arrivals[topic].append(Arrival(rig.stamp_of(taken.cdr), time.time_ns(), _length_of(taken.cdr)))
                     last[topic] = taken.cdr
         waiting.close()

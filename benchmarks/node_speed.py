@@ -75,7 +75,7 @@ CASES = {
     "raw-1": Case(1),
     "raw-4": Case(4),
     "raw-4-no-profile": Case(4, has_profile=False, at_most={"boxes_age_ms": 35}),
-    "raw-4-watched": Case(4, is_watched=True),
+    "raw-4-watched": Case(4, is_watched=True, at_most={"preview_cpu_ms": 4}),
     "raw-16": Case(16, at_least={"frames_with_result": 0.95}),
     "jpeg-8": Case(8, codec="jpeg", at_most={"cpu_ms": 3.5}),
     "h264-8": Case(8, codec="h264"),
@@ -213,6 +213,7 @@ def node_figures(case, args, sent, arrivals, last, used):
     if case.is_watched:
         previews = of_cameras(sent, arrivals, "/detector/cam{}/annotated/compressed")
         figures["frames_annotated"] = sum(map(len, previews)) / max(1, len(boxes))
+        figures["preview_cpu_ms"] = used["preview"] / max(1, sum(map(len, previews)))
     if "/diagnostics" in last:
         statuses = deserialize_message(last["/diagnostics"], DiagnosticArray).status
         figures["diagnostics"] = {each.name: rig.values_of(each) for each in statuses}

@@ -132,7 +132,7 @@ for turn in range(6):
     before = len(glob.glob("/proc/self/task/*"))
     subscription = internals.subscribe(node, Image, "given", qos, copies_once=turn % 2)
     waiting.add(subscription)
-    assert waiting.wait(20) == [subscription]
+    assert waiting.wait(20) == {subscription: 1}
     width = deserialize_message(bytes(internals.take_serialized(subscription).cdr), Image).width
     print(width, len(glob.glob("/proc/self/task/*")) > before, fast_dds.has_unique_flows())
     waiting.remove(subscription)

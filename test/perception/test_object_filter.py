@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from tkdnn_ros.perception.measurement import BODY
-from tkdnn_ros.perception.object_filter import MAX_OBJECTS, ObjectFilter
-from tkdnn_ros.perception.object_state import Lifetimes
+from tkdnn_ros.perception.object_filter import MAX_OBJECTS, ObjectFilter, update_objects
+from tkdnn_ros.perception.object_state import FrameTiming, Lifetimes
 
 LABELS = ("person", "dog")
 LIFETIMES = Lifetimes(unconfirmed_s=0.35, listed_s=1.0, track_s=3.0)
@@ -36,7 +36,8 @@ class Rig:
         bodies["score"] = 1
         bodies["same_as"] = -1
         time = float(seconds)
-        self.filter.update("ab".index(camera), bodies, time, time, LIFETIMES, 0.0, self._is_reidentified)
+        timing = FrameTiming("ab".index(camera), time, time, LIFETIMES)
+        self.filter.number_objects(update_objects(self.filter.table, bodies, timing, 0.0, self._is_reidentified))
         self._newest = max(self._newest, time)
         objects, self.footprints = self.filter.objects(self._newest, LABELS, np.ones((2, len(LABELS) + 1), bool))
         return objects

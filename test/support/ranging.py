@@ -5,7 +5,7 @@ import numpy as np
 from support.ray_cast import cuboid, pose_of
 from tkdnn_ros import Detections
 from tkdnn_ros.perception.frame_view import HeightBand, ImageRegion, view_frame
-from tkdnn_ros.perception.measurement import measure
+from tkdnn_ros.perception.measurement import Boxes, measure
 from tkdnn_ros.perception.scans import FrameGeometry
 
 FAR_WALL = cuboid(25.5, 0, (1, 400, 200))
@@ -20,8 +20,9 @@ def locate(xyxy, sizes, camera, scan=None, ground=_ORIGIN, view=None, masks=None
     geometry = FrameGeometry(camera.model, camera.pose, ground, scan)
     region = ImageRegion(view or (0, 0, *camera.size))
     sizes = np.array(sizes, float).reshape(-1, 3)
-    found = measure(boxes, sizes, np.full((count, 3), np.nan), view_frame(geometry, region, HeightBand(0.1, 2.0, 0.0)))
-    return found.bodies[:count].view(np.recarray)
+    seen = view_frame(geometry, region, HeightBand(0.1, 2.0, 0.0))
+    bodies, _ = measure(Boxes.of(boxes, sizes), np.full((count, 3), np.nan), seen.in_ground, seen.ground)
+    return bodies[:count].view(np.recarray)
 
 
 def errors(located, bodies):

@@ -193,17 +193,24 @@ def encode_identified(
     """A `Detection2DArray` or a `Detection3DArray`. A body runs from the score up to the id, which is empty for -1."""
     stamp = header.encode()
     start = stamp + struct.pack("<I", len(names))
-    parts = [PREAMBLE, start]
-    offset = len(start) % 8
-    padding = b""
-    seconds = [None] * len(names) if attributes is None else attributes
-    for name, body, number, attribute in zip(names, bodies, ids, seconds, strict=True):
+    if not names:
+        return PREAMBLE + start
+    counts = [_ONE] * len(names)
+    bodies = list(bodies)
+    for row, attribute in enumerate(() if attributes is None else attributes):
         if attribute:
             second = _opening(b"", attribute.class_name, 0) + struct.pack("<d", attribute.score) + _NO_POSE
-            body = body[:_RESULT_BYTES] + second + body[_RESULT_BYTES:]
-        parts += padding, stamp, _opening(_TWO if attribute else _ONE, name, (offset + len(stamp)) % 8), body
-        id_field, padding, offset = _id_field(number)
-        parts.append(id_field)
+            bodies[row] = bodies[row][:_RESULT_BYTES] + second + bodies[row][_RESULT_BYTES:]
+            counts[row] = _TWO
+    id_fields = list(map(_id_field, ids))
+    # A body ends on an eight-byte boundary, so only the id before it tells where a detection starts.
+    offsets = [(len(before) + len(stamp)) % 8 for before in (start, *id_fields[:-1])]
+    parts = [stamp] * (4 * len(names))
+    parts[1::4] = map(_opening, counts, names, offsets)
+    parts[2::4] = bodies
+    parts[3::4] = id_fields
+    parts[0] = PREAMBLE + start + stamp
+    parts[-1] = encode_string(_id_text(ids[-1]))
     return b"".join(parts)
 
 
@@ -214,11 +221,13 @@ def _opening(count: bytes, name: str, offset: int) -> bytes:
 
 
 @lru_cache(maxsize=4096)
-def _id_field(number: int) -> tuple[bytes, bytes, int]:
-    """An id, the padding before the next detection, and how far that starts after an eight-byte boundary."""
-    field = encode_string(str(number) if number >= 0 else "")
-    padding = bytes(-len(field) % 4)
-    return field, padding, (len(field) + len(padding)) % 8
+def _id_field(number: int) -> bytes:
+    """An id, and the padding before the next detection."""
+    return padded(encode_string(_id_text(number)), 4)
+
+
+def _id_text(number: int) -> str:
+    return str(number) if number >= 0 else ""
 
 
 def encode_timing(
@@ -331,9 +340,7 @@ def encode_cloud(header: Header, layout: np.dtype, points: NDArray[np.generic]) 
         writer.pack("I", 1)
     writer.pack("?", False)  # is_bigendian
     writer.pack("I", layout.itemsize, width * layout.itemsize, points.nbytes)  # the two steps, and the data's length
-    writer.raw(points.tobytes(), 1)
-    writer.pack("?", True)  # is_dense
-    return writer.finish()
+    return b"".join((writer.finish(), points.tobytes(), b"\1"))  # last is is_dense
 
 
 def encode_keypoints(header: Header, keypoints: NDArray[np.float32]) -> bytes:

@@ -16,8 +16,9 @@ BAD_INPUT = 2
 
 def tune_for_frames() -> None:
     reuse_freed_pages()
-    # A thread with a result in hand would wait 5 ms for the GIL, at each call that had released it.
-    sys.setswitchinterval(0.0002)
+    # A thread with a result in hand would wait 5 ms for the GIL, at each call that had released it. Under 1 ms,
+    # busy threads spend much of their time on handing it over.
+    sys.setswitchinterval(0.001)
 
 
 def settle_memory() -> None:

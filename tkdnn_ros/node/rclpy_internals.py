@@ -38,6 +38,7 @@ LATCHED = QoSProfile(depth=1, durability=DurabilityPolicy.TRANSIENT_LOCAL)
 PLAIN_VARIABLE = "TKDNN_PLAIN_RCLPY"
 """Set this environment variable to keep the node to rclpy's public take and publish."""
 
+_libc = ctypes.PyDLL(None)  # `os` would give up the GIL for each read
 _RCL = "librcl.so"
 _RCUTILS = "librcutils.so"
 _OK = 0
@@ -317,13 +318,14 @@ class WaitSet:
         self._closing = Lock()
         self._subscriptions: dict[int, Subscription] = {}
         """By their eventfd."""
+        self._count = (ctypes.c_uint64 * 1)()
         self._wake = self._new_eventfd()
 
     def add(self, subscription: Subscription) -> None:
         """Waits for it too. Messages that have come already count as new."""
         eventfd = self._new_eventfd()
         self._subscriptions[eventfd] = subscription
-        _call_on_message(subscription, ctypes.CDLL(None).eventfd_write, eventfd)
+        _call_on_message(subscription, _libc.eventfd_write, eventfd)
 
     def remove(self, subscription: Subscription) -> None:
         """Call it before a subscription is destroyed."""
@@ -332,10 +334,17 @@ class WaitSet:
             self._poll.unregister(eventfd)
             os.close(eventfd)
 
-    def wait(self, timeout_s: float) -> list[Subscription]:
-        """Those with new messages, once one has, the time is up, or `wake` is called. Take all that each one has."""
-        events = self._poll.poll(max(timeout_s, 0))
-        return [self._subscriptions[eventfd] for eventfd, _ in events if eventfd != self._wake]
+    def wait(self, timeout_s: float) -> dict[Subscription, int]:
+        """How many new messages each has had, once one has, the time is up, or `wake` is called.
+
+        Fewer may be left to take, where newer ones have pushed them out.
+        """
+        news = {}
+        for eventfd, _ in self._poll.poll(max(timeout_s, 0)):
+            _libc.eventfd_read(eventfd, self._count)
+            if eventfd != self._wake:
+                news[self._subscriptions[eventfd]] = self._count[0]
+        return news
 
     def wake(self) -> None:
         """Ends a wait, from any thread."""
@@ -353,7 +362,7 @@ class WaitSet:
 
     def _new_eventfd(self) -> int:
         eventfd = os.eventfd(0)
-        self._poll.register(eventfd, select.EPOLLIN | select.EPOLLET)  # each write is an edge, so none needs a read
+        self._poll.register(eventfd, select.EPOLLIN)
         return eventfd
 
 

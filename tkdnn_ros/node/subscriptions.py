@@ -7,6 +7,7 @@ import itertools
 import logging
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Generator, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -351,8 +352,8 @@ class FastReceiver(Generic[S]):
     def __init__(self, subscriptions: Sequence[S]) -> None:
         self._subscriptions = subscriptions
         self._waiting = WaitSet()
-        self._unread: dict[Subscription, None] = {}
-        """Those that may have a message, as an ordered set."""
+        self._unread: Counter[Subscription] = Counter()
+        """How many messages each may have, at most."""
         self._stopped = False
         for each in subscriptions:
             each.waiting = self._waiting
@@ -365,6 +366,8 @@ class FastReceiver(Generic[S]):
                 yield from self._take_until(time.monotonic() + _FOLLOW_PERIOD_S / _TURNS)
                 for each in next(turns):
                     each.follow_publishers()
+                    if each.subscription:  # a message that the middleware miscounted would delay all later ones
+                        self._unread[each.subscription] += 1
         finally:
             for each in self._subscriptions:
                 each.close()
@@ -377,15 +380,16 @@ class FastReceiver(Generic[S]):
     def _take_until(self, deadline: float) -> Generator[tuple[S, memoryview], None, None]:
         owners = {each.subscription: each for each in self._subscriptions}
         while not self._stopped and (left_s := deadline - time.monotonic()) > 0:
-            self._unread |= dict.fromkeys(self._waiting.wait(0 if self._unread else left_s))
+            self._unread.update(self._waiting.wait(0 if self._unread else left_s))
             for handle in list(self._unread):  # one message of each, so that none can starve the others
+                left = self._unread.pop(handle) - 1
                 owner = owners.get(handle)
                 allocator = owner.rcl_allocator if owner and owner.type_name == IMAGE else None
                 if owner and (taken := take_serialized(handle, allocator)):
+                    if left:
+                        self._unread[handle] = left
                     owner.note(taken)
                     yield owner, taken.cdr
-                else:
-                    del self._unread[handle]
 
 
 class PlainReceiver(Generic[S]):

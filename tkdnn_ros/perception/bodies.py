@@ -41,7 +41,10 @@ class MaskPixels(NamedTuple):
 
     pixels: NDArray[np.bool_]
     places: NDArray[np.int64]
-    """For each box: where its pixels start, and their left, top, width and height. The width is 0 for no mask."""
+    """For each box: where its pixels start, and their left, top, width and height. The width is 0 for no mask.
+
+    Where no box has one, a single row serves all.
+    """
 
 
 class _Marks(NamedTuple):
@@ -100,10 +103,11 @@ def measure_boxes(frustums: Records, masks: MaskPixels, scan: ScanInGround, eye:
             bodies[row] = bodies[twin]
             body.same_as = twin
             continue
-        count = _gather(frustum, near, seen, masks.pixels, masks.places[row], inside)
+        mask = masks.places[row if len(masks.pixels) else 0]
+        count = _gather(frustum, near, seen, masks.pixels, mask, inside)
         if count < 2:
             continue
-        has_mask = masks.places[row, 3] > 0
+        has_mask = mask[3] > 0
         expected = float(count)
         if scan.sample_area_px > 0 and not has_mask:
             area = (frustum.box[2] - frustum.box[0]) * (frustum.box[3] - frustum.box[1])

@@ -13,19 +13,25 @@ from numpy.typing import NDArray
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.frame_view import FrameView, HeightBand, ImageRegion, view_frame
-from tkdnn_ros.perception.measurement import Measurement, measure, track_ids_of
+from tkdnn_ros.perception.measurement import Boxes, measure
 from tkdnn_ros.perception.motion import Odometry, ScanHistory, Snapshot
-from tkdnn_ros.perception.object_filter import Assignment, ObjectFilter
-from tkdnn_ros.perception.object_state import Lifetimes
-from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, Indices, LocatedBoxes, Points, Records, Scene
-from tkdnn_ros.perception.obstacle_memory import ObstacleMemory
+from tkdnn_ros.perception.object_filter import (
+    Assignment,
+    ObjectFilter,
+    check_scan,
+    hold_too_near,
+    priors_of,
+    update_objects,
+)
+from tkdnn_ros.perception.object_state import FrameTiming, Lifetimes, ObjectTable
+from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, LocatedBoxes, Points, Records, Scene
+from tkdnn_ros.perception.obstacle_memory import ObstacleMemory, remember
 from tkdnn_ros.perception.obstacles import (
-    COLUMN,
     column_points,
     loose_points,
     measured_columns,
-    move_columns,
     outline_columns,
     outline_points,
 )
@@ -82,9 +88,10 @@ class _LastFrame:
     number: int
     scans: ScanHistory = field(default_factory=ScanHistory)
     pose: Floats | None = None
-    columns: Records = field(default_factory=lambda: np.zeros(0, COLUMN))
     points: Points = field(default_factory=lambda: _NO_POINTS)
-    """Of the boxes that no object stands for."""
+    """Of its scan, and of the boxes that no object stands for."""
+    is_released: bool = True
+    """Whether the memory has taken over what it showed."""
     memory_m: float = _LEAST_MEMORY_M
     ground_z: float = 0.0
 
@@ -118,7 +125,6 @@ class Fusion:
         """Takes one frame, and gives the places of its boxes. After a `GeometryError`, the scene has not changed."""
         last = self._cameras[frame.camera]
         view = frame.view or look(self.upright(frame.geometry), frame.region, frame.options)
-        boxes = frame.boxes
         if self._start_ns is None:
             self._start_ns = frame.stamp_ns
         time = self._seconds(frame.stamp_ns)
@@ -126,28 +132,43 @@ class Fusion:
         self._follow_classes(frame.classes.labels)
         self._is_listed[last.number] = True if frame.is_listed is None else frame.is_listed
         self._follow_robot(time, view.ground)
+        last.pose = view.coverage.pose
+        last.ground_z = view.ground.item(2, 3)
+        last.memory_m = _memory_radius(view)
+        last.is_released = not view.has_scan
 
-        priors = self._filter.priors(last.number, track_ids_of(boxes), scan_time, view.coverage.eye)
-        measurement = measure(boxes, frame.classes.sizes, priors, view)
-        assignment = self._update_objects(last, frame, measurement, time, scan_time)
-        self._update_obstacles(last, frame, measurement, assignment.rows, time)
+        settings = _Settings(
+            timing=FrameTiming(last.number, time, scan_time, _lifetimes(frame)),
+            is_reidentified=_is_among(self._labels, frame.classes.reidentified),
+            robot_speed=self._odometry.speed,
+            step_s=self._memory.advance(last.number, time),
+            memory_m=max([each.memory_m for each in self._cameras.values()]),
+            highest_m=frame.options.obstacle_max_height,
+            only_boxed=self._options.obstacle_source == "objects",
+        )
+        boxes = Boxes.of(frame.boxes, frame.classes.sizes)
+        earlier = last.scans.earlier(scan_time, view.coverage)
+        fused = _fuse(boxes, view, settings, self._filter.table, earlier, self._memory.columns)
+        bodies, assignment, last.points, self._memory.columns = fused
+        if assignment.needs_ids:
+            self._filter.number_objects(assignment)
+        if view.has_scan:
+            last.scans.add(scan_time, view.coverage, bodies, assignment.serials)
 
-        bodies = measurement.bodies[: len(boxes)]
+        boxed = bodies[: len(boxes.scores)]
+        object_ids = assignment.object_ids[: len(boxed)]
         located = LocatedBoxes(
-            frame_id=self._options.target_frame,
-            object_id=assignment.object_ids[: len(boxes)],
-            position=bodies["position"],
-            covariance=bodies["covariance"],
-            range_m=bodies["range_m"],
+            self._options.target_frame, object_ids, boxed["position"], boxed["covariance"], boxed["range_m"]
         )
         return located if self._to_target is None else located.turned(self._to_target[:3, :3])
 
     def scene(self, stamp_ns: int, cameras: Sequence[str]) -> Scene:
         """The scene as of a stamp. Only these cameras' last frames count as what is seen now."""
         for name, last in self._cameras.items():
-            if name not in cameras and len(last.columns):
+            if name not in cameras and not last.is_released:
                 self._memory.release(last.number)
-                last.columns = last.columns[:0]
+                last.is_released = True
+                last.points = _NO_POINTS
         current = [self._cameras[name] for name in cameras]
         objects, footprints = self._filter.objects(self._seconds(stamp_ns), self._labels, self._is_listed)
         options = self._options
@@ -156,8 +177,7 @@ class Fusion:
         sweeps_unknown = options.obstacle_horizon_s > 0 and options.obstacle_source == "all"
         is_drawn = is_low & ((footprints[:, 9] > 0) | sweeps_unknown)
         parts = [outline_points(footprints[is_drawn], options.obstacle_horizon_s), self._memory.points()]
-        for last in current:
-            parts += column_points(last.columns, False), last.points
+        parts += [last.points for last in current]
         poses = {name: last.pose for name, last in self._cameras.items() if last.pose is not None}
         scene = Scene(stamp_ns, options.target_frame, objects, poses, np.concatenate(parts))
         return scene if self._to_target is None else scene.turned(self._to_target)
@@ -197,43 +217,70 @@ class Fusion:
         self._filter.move(motion)
         self._memory.move(motion)
         for last in self._cameras.values():
-            move_columns(last.columns, motion)
             last.points = (last.points @ motion[:3, :3].T + motion[:3, 3]).astype(np.float32)
 
-    def _update_objects(
-        self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, time: float, scan_time: float
-    ) -> Assignment:
-        least_s = _LEAST_INTERVALS * frame.interval_s
-        listed_s = max(frame.options.object_lifetime_s, least_s, 1e-3)
-        unconfirmed_s = min(max(_UNCONFIRMED_S, least_s), listed_s)
-        lifetimes = Lifetimes(unconfirmed_s, listed_s, max(frame.options.track_lifetime_s, least_s) + least_s)
-        bodies = measurement.bodies
-        coverage = measurement.view.coverage
-        is_reidentified = _is_among(self._labels, frame.classes.reidentified)
-        speed = self._odometry.speed
-        assignment = self._filter.update(last.number, bodies, time, scan_time, lifetimes, speed, is_reidentified)
-        if measurement.view.has_scan:
-            now = Snapshot.of(scan_time, coverage, bodies, assignment.serials)
-            self._filter.check_scan(last.number, time, assignment, now, last.scans.earlier(now), coverage)
-            last.scans.add(now)
-        else:
-            self._filter.hold_too_near(last.number, bodies, measurement.frustums, assignment, coverage.eye)
-        return assignment
 
-    def _update_obstacles(
-        self, last: _LastFrame, frame: CameraFrameInput, measurement: Measurement, rows: Indices, time: float
-    ) -> None:
-        view = measurement.view
-        last.pose = view.coverage.pose
-        last.ground_z = view.ground[2, 3]
-        last.memory_m = _memory_radius(view)
-        last.points = loose_points(measurement, rows, frame.options.obstacle_max_height)
-        radius_m = max(each.memory_m for each in self._cameras.values())
-        if view.has_scan:
-            seen = last.columns = measured_columns(measurement, self._options.obstacle_source == "objects")
-        else:
-            seen = outline_columns(measurement.bodies, rows, view.ground, radius_m)
-        self._memory.update(last.number, time, seen, view, radius_m)
+class _Settings(NamedTuple):
+    """What `_fuse` needs to know of a frame, beside its boxes and its view."""
+
+    timing: FrameTiming
+    is_reidentified: NDArray[np.bool_]
+    robot_speed: float
+    step_s: float
+    memory_m: float
+    highest_m: float
+    only_boxed: bool
+
+
+@compiled
+def _fuse(
+    boxes: Boxes,
+    view: FrameView,
+    settings: _Settings,
+    table: ObjectTable,
+    earlier: tuple[Snapshot, Snapshot],
+    remembered: Records,
+) -> tuple[Records, Assignment, Points, Records]:
+    """All that waits for a frame's boxes, in one call, since each call from Python costs as much as a step.
+
+    Returns its bodies, what became of them, its obstacle points, and the columns to remember.
+    """
+    camera, time, scan_time, _ = settings.timing
+    in_ground, coverage, ground, has_scan, _ = view
+    priors = priors_of(table, camera, boxes.track_ids, scan_time, coverage.eye)
+    bodies, frustums = measure(boxes, priors, in_ground, ground)
+    assignment = update_objects(table, bodies, settings.timing, settings.robot_speed, settings.is_reidentified)
+    if has_scan:
+        check_scan(table, bodies, assignment, settings.timing, coverage, earlier)
+        least = coverage.sensor.least_readings
+        seen = measured_columns(in_ground.scan.clusters, least, settings.only_boxed, bodies, ground)
+    else:
+        hold_too_near(table, camera, bodies, frustums, assignment.rows, coverage.eye)
+        seen = outline_columns(bodies, assignment.rows, ground, settings.memory_m)
+    measured = column_points(seen if has_scan else seen[:0], False)
+    outlines, lines = loose_points(bodies, frustums, assignment.rows, in_ground.eye, ground, settings.highest_m)
+    remembered = remember(remembered, seen, camera, time, settings.step_s, view, settings.memory_m)
+    return bodies, assignment, _joined((measured, outlines, lines)), remembered
+
+
+@compiled_helper
+def _joined(parts: tuple[Points, Points, Points]) -> Points:
+    """As `np.concatenate`, which takes Numba seconds to compile."""
+    points = np.empty((len(parts[0]) + len(parts[1]) + len(parts[2]), 3), np.float32)
+    count = 0
+    for part in parts:
+        for row in range(len(part)):
+            for axis in range(3):
+                points[count + row, axis] = part[row, axis]
+        count += len(part)
+    return points
+
+
+def _lifetimes(frame: CameraFrameInput) -> Lifetimes:
+    least_s = _LEAST_INTERVALS * frame.interval_s
+    listed_s = max(frame.options.object_lifetime_s, least_s, 1e-3)
+    unconfirmed_s = min(max(_UNCONFIRMED_S, least_s), listed_s)
+    return Lifetimes(unconfirmed_s, listed_s, max(frame.options.track_lifetime_s, least_s) + least_s)
 
 
 @lru_cache(maxsize=8)
@@ -261,9 +308,9 @@ def warm_up() -> None:
     )
     options = PipelineOptions()
     fusion = Fusion(["eye"], options, count())
-    for step in range(15):
+    for step in range(4):
         stamp_ns = step * 10**8
-        depth = np.full((48, 64), 1.0 + step / 20, np.float32)
+        depth = np.full((48, 64), 1.0, np.float32)
         points = (camera.rays(np.indices((64, 48)).reshape(2, -1).T) * depth[0, 0]).astype(np.float32)
         scans = (
             DepthScan(DepthImage("eye", depth), camera, pose, stamp_ns),
@@ -271,9 +318,7 @@ def warm_up() -> None:
             CloudScan(points, pose, stamp_ns),
             None,
         )
-        geometry = FrameGeometry(camera, pose, np.eye(4), scans[step % 4])
-        if step == 12:  # the body leaves
-            boxes = boxes[:0]
+        geometry = FrameGeometry(camera, pose, np.eye(4), scans[step])
         fusion.add(
             CameraFrameInput("eye", stamp_ns, 0.1, boxes, classes, geometry, ImageRegion((0, 0, 64, 48)), options)
         )

@@ -11,7 +11,7 @@ from tkdnn_ros.images.masks import Masks
 from tkdnn_ros.perception.bodies import MaskPixels, measure_boxes
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.footprints import LARGEST_UNKNOWN_M, extents, fit_unknown, line_of_sight
-from tkdnn_ros.perception.frame_view import FrameView, GroundView, ScanInGround, pixels_in_view
+from tkdnn_ros.perception.frame_view import GroundView, ScanInGround, pixels_in_view
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 from tkdnn_ros.perception.range_image import clearance
 from tkdnn_ros.perception.ranging import fit_bodies, frustums_of
@@ -47,55 +47,41 @@ _SIDE_GAP_ANGLE = 0.05
 _FREE_BESIDE_M = 0.15
 _RANGE_MARGIN_M = 0.5
 _LEAST_ANGLE = 0.015
+_NO_MASKS = MaskPixels(np.zeros(0, bool), np.zeros((1, 5), np.int64))
 
 
-class Measurement(NamedTuple):
-    """One frame in metres."""
-
-    bodies: Records
-    """A `BODY` in the target frame for each box, and then one for each small cluster that no box explains."""
-    frustums: Records
-    """Of the boxes, in the ground frame."""
-    view: FrameView
-
-
-class _Boxes(NamedTuple):
-    """A frame's `Detections`, in the types that the loops are compiled for."""
+class Boxes(NamedTuple):
+    """A frame's `Detections` and the length, width and height of each class, in the types that the loops take."""
 
     xyxy: NDArray[np.float32]
     scores: NDArray[np.float32]
     class_ids: Indices
     track_ids: NDArray[np.int64]
     masks: MaskPixels
+    class_sizes: Floats
 
-
-def track_ids_of(boxes: Detections) -> NDArray[np.int64]:
-    """Each box's track, or -1."""
-    return np.full(len(boxes), -1) if boxes.track_id is None else np.array(boxes.track_id, np.int64)
-
-
-def measure(boxes: Detections, class_sizes: Floats, priors: Floats, view: FrameView) -> Measurement:
-    """Places a frame's boxes in metres.
-
-    `class_sizes` has a row for each class, and `priors` one for each box, as from `ObjectFilter.priors`.
-    """
-    plain = _Boxes(
-        xyxy=np.array(boxes.xyxy, np.float32, order="C"),
-        scores=np.array(boxes.score, np.float32),
-        class_ids=np.array(boxes.class_id, np.int32),
-        track_ids=track_ids_of(boxes),
-        masks=_mask_pixels(boxes.mask, len(boxes)),
-    )
-    bodies, frustums = _measure(plain, np.ascontiguousarray(class_sizes), priors, view.in_ground, view.ground)
-    return Measurement(bodies, frustums, view)
+    @classmethod
+    def of(cls, boxes: Detections, class_sizes: Floats) -> "Boxes":
+        """Copies the columns, since a view or a read-only array would be compiled for anew."""
+        return cls(
+            np.array(boxes.xyxy, np.float32, order="C"),
+            np.array(boxes.score, np.float32),
+            np.array(boxes.class_id, np.int32),
+            np.full(len(boxes), -1) if boxes.track_id is None else np.array(boxes.track_id, np.int64),
+            _mask_pixels(boxes.mask) if boxes.mask else _NO_MASKS,
+            np.ascontiguousarray(class_sizes),
+        )
 
 
 @compiled
-def _measure(
-    boxes: _Boxes, class_sizes: Floats, priors: Floats, view: GroundView, ground: Floats
-) -> tuple[Records, Records]:
+def measure(boxes: Boxes, priors: Floats, view: GroundView, ground: Floats) -> tuple[Records, Records]:
+    """Places a frame's boxes in metres. `priors` are as from `object_filter.priors_of`.
+
+    Returns a `BODY` in the target frame for each box, and then one for each small cluster that no box explains.
+    Beside them come the boxes' frustums, in the ground frame.
+    """
     scan = view.scan
-    frustums = frustums_of(boxes.xyxy, boxes.class_ids, class_sizes, view)
+    frustums = frustums_of(boxes.xyxy, boxes.class_ids, boxes.class_sizes, view)
     count = len(frustums)
     bodies = np.zeros(count + min(len(scan.clusters.sizes), _MAX_UNKNOWN), BODY)
     _start_bodies(bodies, frustums, priors, ground)
@@ -109,11 +95,9 @@ def _measure(
     return bodies, frustums
 
 
-def _mask_pixels(masks: Masks | None, count: int) -> MaskPixels:
+def _mask_pixels(masks: Masks) -> MaskPixels:
     """A box whose mask is empty is left to its box."""
-    places = np.zeros((count, 5), np.int64)
-    if masks is None:
-        return MaskPixels(np.zeros(0, bool), places)
+    places = np.zeros((len(masks), 5), np.int64)
     pieces = [np.zeros(0, bool)]
     start = 0
     for row, patch in enumerate(masks.patches):
@@ -215,7 +199,7 @@ def _start_bodies(bodies: Records, frustums: Records, priors: Floats, ground: Fl
 
 
 @compiled_helper
-def _finish_bodies(bodies: Records, boxes: _Boxes, pose: Floats, eye: Floats) -> None:
+def _finish_bodies(bodies: Records, boxes: Boxes, pose: Floats, eye: Floats) -> None:
     """Gives each body what its box says, and brings it from the ground frame to the target frame."""
     yaw = math.atan2(pose[1, 0], pose[0, 0])
     turned = np.empty((3, 3))

@@ -2,16 +2,17 @@
 
 import math
 from collections import deque
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled_helper
+from tkdnn_ros.perception.compiled import compiled, compiled_helper
 from tkdnn_ros.perception.frame_view import Coverage
-from tkdnn_ros.perception.measurement import SAMPLES
+from tkdnn_ros.perception.measurement import BODY, SAMPLES
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
-from tkdnn_ros.perception.poses import inverse_pose
+from tkdnn_ros.perception.poses import inverse_pose, product
 from tkdnn_ros.perception.range_image import RangeImage, clearance
 
 LEAST_EVIDENCE = 0.25
@@ -39,10 +40,9 @@ class Snapshot(NamedTuple):
     bodies: Records
     serials: NDArray[np.int64]
 
-    @classmethod
-    def of(cls, time: float, coverage: Coverage, bodies: Records, serials: NDArray[np.int64]) -> "Snapshot":
-        """That of a frame whose scan has this time."""
-        return cls(time, coverage.up, coverage.ranges, coverage.field_of_view, bodies, serials)
+
+_NOTHING = RangeImage(np.zeros((0, 0), np.float32), np.eye(4), 1)
+_NO_SNAPSHOT = Snapshot(math.nan, (0.0, 0.0, 1.0), _NOTHING, _NOTHING, np.zeros(0, BODY), np.zeros(0, np.int64))
 
 
 class ScanHistory:
@@ -59,19 +59,20 @@ class ScanHistory:
         """Forgets all scans."""
         self._snapshots.clear()
 
-    def add(self, now: Snapshot) -> None:
+    def add(self, time: float, coverage: Coverage, bodies: Records, serials: NDArray[np.int64]) -> None:
         """Keeps a scan."""
         snapshots = self._snapshots
-        if not snapshots or now.time - snapshots[-1].time >= _SPACING_S:
-            snapshots.append(now)
-        while len(snapshots) > 2 and now.time - snapshots[0].time > _LONG_AGO_S:
+        if not snapshots or time - snapshots[-1].time >= _SPACING_S:
+            snapshots.append(Snapshot(time, coverage.up, coverage.ranges, coverage.field_of_view, bodies, serials))
+        while len(snapshots) > 2 and time - snapshots[0].time > _LONG_AGO_S:
             snapshots.popleft()
 
-    def earlier(self, now: Snapshot) -> tuple[Snapshot, Snapshot]:
-        """The two scans to compare one with. They may be the same, and are `now` itself if none will do."""
-        level = [each for each in self._snapshots if each.time < now.time and math.dist(each.up, now.up) < _MOST_TILT]
-        usable = [each for each in level if now.time - each.time >= _SHORT_AGO_S] or level[:1] or [now]
-        return usable[0], usable[-1]
+    def earlier(self, time: float, coverage: Coverage) -> tuple[Snapshot, Snapshot]:
+        """The two scans to compare one with. Where there are fewer, the others' time is NaN."""
+        up = coverage.up
+        level = [each for each in self._snapshots if each.time < time and math.dist(each.up, up) < _MOST_TILT]
+        usable = [each for each in level if time - each.time >= _SHORT_AGO_S] or level[:1] or [_NO_SNAPSHOT]
+        return usable[0], usable[-1] if len(usable) > 1 else _NO_SNAPSHOT
 
 
 @compiled_helper
@@ -84,8 +85,8 @@ def evidence_of_motion(
     """
     evidence = np.full(len(suspects), np.nan)
     samples = _samples_of(now.bodies, suspects)
-    for turn, then in enumerate(earlier):
-        if then.time == now.time or (turn and then.time == earlier[0].time):
+    for then in earlier:
+        if math.isnan(then.time):
             continue
         rows = _rows_then(suspects, now.serials, then.serials)
         arrived = _shares(then, samples, coverage)
@@ -157,18 +158,11 @@ class PoseJump(NamedTuple):
     radians: float
 
 
-class _Step(NamedTuple):
-    """A pose of the robot, in an earlier one."""
-
-    x: float
-    y: float
-    z: float
-    yaw: float
-
-
-def _step(before: Floats, now: Floats) -> _Step:
-    (cos, _, _, x), (sin, _, _, y), (*_, z), _ = (inverse_pose(before) @ now).tolist()
-    return _Step(x, y, z, math.atan2(sin, cos))
+@compiled
+def _step(before: Floats, now: Floats) -> tuple[float, float, float, float]:
+    """The x, y, z and yaw of a pose in an earlier one."""
+    step = product(inverse_pose(before), now)
+    return step[0, 3], step[1, 3], step[2, 3], math.atan2(step[1, 0], step[0, 0])
 
 
 class Odometry:
@@ -194,19 +188,20 @@ class Odometry:
             return None
         self._has_jumped = jump is not None
         if jump is None and seconds < math.inf:
-            self._rates = step.x / seconds, step.y / seconds, step.yaw / seconds
+            x, y, _, yaw = step
+            self._rates = x / seconds, y / seconds, yaw / seconds
             self.speed = math.hypot(*self._rates[:2])
         self._time = time
         self._pose = pose
         return jump
 
-    def _jump(self, step: _Step, seconds: float, pose: Floats) -> PoseJump | None:
+    def _jump(self, step: Sequence[float], seconds: float, pose: Floats) -> PoseJump | None:
         if self._rates is None:
             return None
         x, y, yaw = (rate * seconds for rate in self._rates)
         driven = math.hypot(x, y)
-        metres = math.hypot(step.x - x, step.y - y, step.z) - (abs(yaw) + 0.05) * driven
-        radians = abs(step.yaw - yaw)
+        metres = math.dist(step[:3], (x, y, 0)) - (abs(yaw) + 0.05) * driven
+        radians = abs(step[3] - yaw)
 
         def exceeds(limit_m: float, limit_rad: float, acceleration: float) -> bool:
             slack = acceleration * seconds**2 / 2

@@ -27,7 +27,6 @@ from tkdnn_ros.perception.object_state import (
     RECENT_S,
     STATE,
     FrameTiming,
-    Lifetimes,
     ObjectTable,
     acceleration,
     correct,
@@ -70,6 +69,8 @@ class Assignment(NamedTuple):
     """The serial number of each measured body's object, or -1."""
     suspects: Indices
     """The measured bodies whose objects seem to move."""
+    needs_ids: bool
+    """Whether `ObjectFilter.number_objects` has anything to do."""
 
 
 class ObjectFilter:
@@ -78,11 +79,13 @@ class ObjectFilter:
     A box's track ties it to its object. Any other body joins the object that is at its place, or else starts one.
     An object takes the id of its first track. One that has none, or whose track has had an object, takes from `ids`.
     Where appearance gives the tracks their ids, an object follows its track's id instead.
+
+    A frame takes its `table` through `priors_of`, `update_objects`, and `check_scan` or `hold_too_near`.
     """
 
     def __init__(self, cameras: int, ids: Iterator[int]) -> None:
         self._ids = ids
-        self._table = ObjectTable(
+        self.table = ObjectTable(
             states=np.zeros(MAX_OBJECTS, STATE),
             tracks=np.full((MAX_OBJECTS, cameras), -1, np.int64),
             seen_at=np.full((MAX_OBJECTS, cameras), -np.inf),
@@ -94,72 +97,24 @@ class ObjectFilter:
 
     @property
     def _states(self) -> Records:
-        return self._table.states[: self._table.used[0]]
+        return self.table.states[: self.table.used[0]]
 
     def clear(self) -> None:
         """Forgets all objects."""
-        self._table.used[0] = 0
+        self.table.used[0] = 0
 
-    def priors(self, camera: int, track_ids: NDArray[np.int64], time: float, eye: Floats) -> Floats:
-        """What a sensor has measured of each track's object, or NaN.
-
-        A row is its heading, how far from `eye` it should begin at a time, and the standard deviation of that.
-        """
-        return _priors(self._table, camera, track_ids, time, eye)
-
-    def update(
-        self,
-        camera: int,
-        bodies: Records,
-        time: float,
-        scan_time: float,
-        lifetimes: Lifetimes,
-        robot_speed: float,
-        is_reidentified: NDArray[np.bool_],
-    ) -> Assignment:
-        """Takes one frame's bodies, and tells each whether its object moves. A frame's scan then goes to `check_scan`.
-
-        `is_reidentified` says for each class whether appearance gives its tracks their ids.
-        """
-        frame = FrameTiming(camera, time, scan_time, lifetimes)
-        assignment, needs_ids = _update(self._table, bodies, frame, robot_speed, is_reidentified)
-        if needs_ids:
-            states = self._states
-            for row in np.flatnonzero(states["needs_id"]):
-                states["id"][row] = assignment.object_ids[assignment.rows == row] = next(self._ids)
-            states["needs_id"] = False
-        return assignment
-
-    def check_scan(
-        self,
-        camera: int,
-        time: float,
-        assignment: Assignment,
-        now: Snapshot,
-        earlier: tuple[Snapshot, Snapshot],
-        coverage: Coverage,
-    ) -> None:
-        """Judges by earlier scans whether the suspects move, and looks for the objects that the frame lacks.
-
-        One that the scan sees through leaves the obstacles.
-        """
-        _check_scan(self._states, camera, time, assignment.rows, assignment.suspects, now, earlier, coverage)
-
-    def hold_too_near(
-        self, camera: int, bodies: Records, frustums: Records, assignment: Assignment, eye: Floats
-    ) -> None:
-        """Takes the place of `check_scan` for a camera alone, which cannot see that a body is still there.
-
-        A model loses a body that fills the view. So that is kept until it is boxed further off or leaving by the side,
-        or until the camera has drawn back.
-        """
-        _hold_too_near(self._states, camera, bodies, frustums, assignment.rows, eye)
+    def number_objects(self, assignment: Assignment) -> None:
+        """Gives an id to each object that `update_objects` has found to need one that is not a track's."""
+        states = self._states
+        for row in np.flatnonzero(states["needs_id"]):
+            states["id"][row] = assignment.object_ids[assignment.rows == row] = next(self._ids)
+        states["needs_id"] = False
 
     def rename_classes(self, new_ids: NDArray[np.int32]) -> None:
         """Gives each object its class's id in another model, where `UNKNOWN_CLASS` is one that the model lacks."""
         class_ids = self._states["class_id"]
         class_ids[:] = np.append(new_ids, UNKNOWN_CLASS)[class_ids]
-        self._table.tracks[:] = -1
+        self.table.tracks[:] = -1
 
     def move(self, motion: Floats) -> None:
         """Moves all objects by a 4 x 4 matrix, as when the robot's pose has jumped."""
@@ -182,7 +137,7 @@ class ObjectFilter:
         `is_listed` says for each camera which classes are wanted, and last whether no class is. A footprint is a row of
         position, size, heading, vx, vy and 1 if it has a box.
         """
-        ids, class_ids, table, footprints = _report(self._states, time, self._table.frame_times, is_listed)
+        ids, class_ids, table, footprints = _report(self._states, time, self.table.frame_times, is_listed)
         objects = Objects(
             id=ids,
             class_id=class_ids,
@@ -199,8 +154,12 @@ class ObjectFilter:
         return objects, footprints
 
 
-@compiled
-def _priors(table: ObjectTable, camera: int, track_ids: NDArray[np.int64], time: float, eye: Floats) -> Floats:
+@compiled_helper
+def priors_of(table: ObjectTable, camera: int, track_ids: NDArray[np.int64], time: float, eye: Floats) -> Floats:
+    """What a sensor has measured of each track's object, or NaN.
+
+    A row is its heading, how far from `eye` it should begin at a time, and the standard deviation of that.
+    """
     states = table.states
     priors = np.full((len(track_ids), 3), np.nan)
     for index, row in enumerate(rows_of_tracks(table, camera, track_ids)):
@@ -211,10 +170,13 @@ def _priors(table: ObjectTable, camera: int, track_ids: NDArray[np.int64], time:
 
 
 @compiled
-def _update(
+def update_objects(
     table: ObjectTable, bodies: Records, frame: FrameTiming, robot_speed: float, is_reidentified: NDArray[np.bool_]
-) -> tuple[Assignment, bool]:
-    """Also returns whether any object needs an id that is not a track's."""
+) -> Assignment:
+    """Takes one frame's bodies, and tells each whether its object moves.
+
+    `is_reidentified` says for each class whether appearance gives its tracks their ids.
+    """
     _forget(table, frame.time, min(len(bodies), MAX_OBJECTS // 2))
     table.frame_times[frame.camera] = frame.time
     is_identified = np.empty(len(bodies), np.bool_)
@@ -235,7 +197,7 @@ def _update(
     needs_ids = False
     for state in states:
         needs_ids |= state.needs_id
-    return Assignment(rows, object_ids, serials, suspects), needs_ids
+    return Assignment(rows, object_ids, serials, suspects, needs_ids)
 
 
 @compiled_helper
@@ -376,31 +338,43 @@ def _mark_moving(states: Records, bodies: Records, rows: Indices) -> None:
         bodies[index].is_moving = row >= 0 and states[row].is_moving
 
 
-@compiled
-def _check_scan(
-    states: Records,
-    camera: int,
-    time: float,
-    rows: Indices,
-    suspects: Indices,
-    now: Snapshot,
-    earlier: tuple[Snapshot, Snapshot],
+@compiled_helper
+def check_scan(
+    table: ObjectTable,
+    bodies: Records,
+    assignment: Assignment,
+    frame: FrameTiming,
     coverage: Coverage,
+    earlier: tuple[Snapshot, Snapshot],
 ) -> None:
-    evidence = evidence_of_motion(suspects, now, earlier, coverage)
-    for number, index in enumerate(suspects):
+    """Judges by earlier scans whether the suspects move, and looks for the objects that the frame lacks.
+
+    One that the scan sees through leaves the obstacles.
+    """
+    states = table.states[: table.used[0]]
+    rows = assignment.rows
+    time = frame.time
+    now = Snapshot(frame.scan_time, coverage.up, coverage.ranges, coverage.field_of_view, bodies, assignment.serials)
+    evidence = evidence_of_motion(assignment.suspects, now, earlier, coverage)
+    for number, index in enumerate(assignment.suspects):
         judge_motion_by_scans(states[rows[index]], evidence[number], coverage.eye)
-    _mark_moving(states, now.bodies, rows)
+    _mark_moving(states, bodies, rows)
     for state in states:
-        is_missed = state.camera == camera and state.last_seen < time <= state.listed_until
+        is_missed = state.camera == frame.camera and state.last_seen < time <= state.listed_until
         if is_missed and not state.is_vacated and is_measured(state):
             state.is_vacated = _is_seen_through(state, time, now.ranges)
 
 
-@compiled
-def _hold_too_near(
-    states: Records, camera: int, bodies: Records, frustums: Records, rows: Indices, eye: Floats
+@compiled_helper
+def hold_too_near(
+    table: ObjectTable, camera: int, bodies: Records, frustums: Records, rows: Indices, eye: Floats
 ) -> None:
+    """Takes the place of `check_scan` for a camera alone, which cannot see that a body is still there.
+
+    A model loses a body that fills the view. So that is kept until it is boxed further off or leaving by the side,
+    or until the camera has drawn back.
+    """
+    states = table.states[: table.used[0]]
     for state in states:
         if state.held_by == camera and _gap_m(state.mean, state.size, eye) > _RELEASE_M:
             state.held_by = -1

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.compiled import compiled_helper
 from tkdnn_ros.perception.frame_view import Coverage, FrameView
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
-from tkdnn_ros.perception.obstacles import COLUMN, FREE_M, column_points, move_columns
+from tkdnn_ros.perception.obstacles import COLUMN, FREE_M, column_points
 from tkdnn_ros.perception.range_image import clearance
 from tkdnn_ros.perception.readings import SensorModel
 
@@ -31,51 +31,49 @@ class ObstacleMemory:
     """Columns near the robot. A place is kept until a sensor sees it free, or the robot leaves it."""
 
     def __init__(self) -> None:
-        self._columns: Records = np.zeros(0, COLUMN)
+        self.columns: Records = np.zeros(0, COLUMN)
         self._times: dict[int, float] = {}
         """Of each camera's last frame."""
 
     def points(self) -> Points:
         """Those that no camera's last frame showed."""
-        return column_points(self._columns, True)
+        return column_points(self.columns, True)
 
     def clear(self) -> None:
         """Forgets all."""
-        self._columns = self._columns[:0]
+        self.columns = self.columns[:0]
 
     def move(self, motion: Floats) -> None:
         """Moves all by a 4 x 4 matrix, as when the robot's pose has jumped."""
-        move_columns(self._columns, motion)
+        columns = self.columns
+        places = np.column_stack([columns["x"], columns["y"], columns["z"]]) @ motion[:3, :3].T + motion[:3, 3]
+        for name in ("low", "high", "z"):
+            columns[name] += places[:, 2] - columns["z"]
+        columns["x"] = places[:, 0]
+        columns["y"] = places[:, 1]
 
     def release(self, camera: int) -> None:
         """Takes over what a camera's last frame showed, since that camera has stopped."""
-        self._columns["camera"][self._columns["camera"] == camera] = -1
+        self.columns["camera"][self.columns["camera"] == camera] = -1
 
-    def update(self, camera: int, time: float, seen: Records, view: FrameView, radius_m: float) -> None:
-        """Takes the columns of one frame, and keeps all within a radius of the robot."""
+    def advance(self, camera: int, time: float) -> float:
+        """Notes the time of a camera's frame, and returns for how many seconds what it shows counts."""
         step_s = min(max(time - self._times.get(camera, time), 0.0), _LONGEST_STEP_S)
         self._times[camera] = time
-        self._columns = _remember(
-            self._columns, seen, camera, time, step_s, view.coverage, view.has_scan, view.ground, radius_m
-        )
+        return step_s
 
 
-@compiled
-def _remember(
-    old: Records,
-    seen: Records,
-    camera: int,
-    time: float,
-    step_s: float,
-    coverage: Coverage,
-    has_scan: bool,
-    robot: Floats,
-    radius_m: float,
+@compiled_helper
+def remember(
+    old: Records, seen: Records, camera: int, time: float, step_s: float, view: FrameView, radius_m: float
 ) -> Records:
+    """An `ObstacleMemory`'s columns after those of one frame. It keeps all within a radius of the robot."""
+    coverage = view.coverage
+    has_scan = view.has_scan
     if not has_scan:
         seen = _in_view(seen, coverage)
     columns = np.empty(len(old) + len(seen), COLUMN)
-    count, missed = _merge(old, seen, camera, time, robot, radius_m, columns)
+    count, missed = _merge(old, seen, camera, time, view.ground, radius_m, columns)
     probes = _probes(columns, missed, coverage.origin, coverage.pose)
     in_view = clearance(coverage.field_of_view, probes, False)
     # With one camera alone, a place in view that has no box is free.

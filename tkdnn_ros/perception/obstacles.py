@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from tkdnn_ros.perception.clusters import Clusters
 from tkdnn_ros.perception.compiled import compiled, compiled_helper
-from tkdnn_ros.perception.measurement import Measurement
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 
 SPACING_M = 0.04
@@ -44,15 +44,10 @@ COLUMN = np.dtype(
 """A place in the target frame where something stands."""
 
 
-def measured_columns(measurement: Measurement, only_boxed: bool) -> Records:
-    """A `COLUMN` for each cell of a frame's scan."""
-    view = measurement.view
-    cells, _, sizes = view.in_ground.scan.clusters
-    return _columns_of(cells, sizes, view.coverage.sensor.least_readings, only_boxed, measurement.bodies, view.ground)
-
-
-@compiled
-def _columns_of(cells: Records, sizes: Indices, least: int, only_boxed: bool, bodies: Records, pose: Floats) -> Records:
+@compiled_helper
+def measured_columns(clusters: Clusters, least: int, only_boxed: bool, bodies: Records, pose: Floats) -> Records:
+    """A `COLUMN` for each cell of the clusters with so many readings. `pose` is that of the ground frame."""
+    cells, _, sizes = clusters
     columns = np.empty(len(cells), COLUMN)
     widths = np.zeros(len(sizes), np.int32)
     for cell in cells:
@@ -87,7 +82,7 @@ def _columns_of(cells: Records, sizes: Indices, least: int, only_boxed: bool, bo
     return columns[:count]
 
 
-@compiled
+@compiled_helper
 def outline_columns(bodies: Records, rows: Indices, robot: Floats, radius_m: float) -> Records:
     """A `COLUMN` from foot to head for each point around the bodies near the robot that have a track and an object."""
     outlines = []
@@ -194,19 +189,14 @@ def _line(points: Points, x: float, y: float, z: float, dx: float, dy: float, sp
     return steps
 
 
-def loose_points(measurement: Measurement, rows: Indices, highest_m: float) -> Points:
-    """The points of the boxes that no object stands for, whose row is -1: an outline, or else a line of sight."""
-    view = measurement.view
-    footprints, lines = _loose(
-        measurement.bodies, measurement.frustums, rows, view.in_ground.eye, view.ground, highest_m
-    )
-    return np.concatenate([outline_points(footprints, 0.0), lines]) if len(footprints) else lines
-
-
-@compiled
-def _loose(
+@compiled_helper
+def loose_points(
     bodies: Records, frustums: Records, rows: Indices, eye: Floats, ground: Floats, highest_m: float
-) -> tuple[Floats, Points]:
+) -> tuple[Points, Points]:
+    """The outlines of the boxes that no object stands for, whose row is -1, and the lines of sight of those unranged.
+
+    `eye` is in the ground frame.
+    """
     footprints = np.zeros((len(frustums), 9))
     unranged = np.empty(len(frustums), np.int32)
     placed = 0
@@ -218,7 +208,7 @@ def _loose(
         elif rows[index] < 0:
             unranged[count] = index
             count += 1
-    return footprints[:placed], _sight_lines(frustums, unranged[:count], eye, ground, highest_m)
+    return outline_points(footprints[:placed], 0.0), _sight_lines(frustums, unranged[:count], eye, ground, highest_m)
 
 
 @compiled_helper
@@ -270,12 +260,3 @@ def _foot_corner(frustum: Any, side: int) -> tuple[float, float, float]:
     ahead = x * frustum.centre[0] + y * frustum.centre[1] + z * frustum.centre[2]
     scale = math.copysign(1 / math.sqrt(x * x + y * y + z * z), ahead)
     return x * scale, y * scale, z * scale
-
-
-def move_columns(columns: Records, motion: Floats) -> None:
-    """Moves columns by a 4 x 4 matrix."""
-    places = np.column_stack([columns["x"], columns["y"], columns["z"]]) @ motion[:3, :3].T + motion[:3, 3]
-    for name in ("low", "high", "z"):
-        columns[name] += places[:, 2] - columns["z"]
-    columns["x"] = places[:, 0]
-    columns["y"] = places[:, 1]

@@ -221,9 +221,13 @@ def _judge_blindness(depths: NDArray[np.float32], lattice: _Lattice, pose: Float
 def _along_rays(rays: Coordinates, depths: NDArray[np.float32], matrix: Floats) -> Coordinates:
     points = np.empty(rays.shape, np.float32)
     for axis in range(3):
+        a = np.float32(matrix[axis, 0])
+        b = np.float32(matrix[axis, 1])
+        c = np.float32(matrix[axis, 2])
+        shift = np.float32(matrix[axis, 3])
         for index in range(len(depths)):
-            points[axis, index] = rays[axis, index] * depths[index]
-    return transformed(points, matrix)
+            points[axis, index] = (a * rays[0, index] + b * rays[1, index] + c * rays[2, index]) * depths[index] + shift
+    return points
 
 
 def _is_from_depth_camera(scan: CloudScan, pose: Floats, camera_pose: Floats) -> bool:

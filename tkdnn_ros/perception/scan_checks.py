@@ -66,7 +66,7 @@ class DepthSamples:
     def _span(self) -> tuple[float, float] | None:
         image = self.image
         is_millimetres = not (image.is_float or image.inverse)
-        ordered = np.sort(image.pixels[self._grid] if is_millimetres else self.depth, axis=None)
+        ordered = np.sort(image.pixels[self._grid], None, "stable") if is_millimetres else np.sort(self.depth, None)
         first = ordered.size - np.count_nonzero(ordered)
         count = (ordered.size if is_millimetres else int(ordered.searchsorted(np.inf))) - first
         if count < _MIN_SAMPLES:

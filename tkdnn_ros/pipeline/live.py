@@ -240,8 +240,11 @@ class LiveRunner:
             return None
         near_misses = [frame.camera.name for frame in fresh if self._near_miss_searches.allows(frame.camera.name)]
         pending = self._pipeline.submit(fresh, near_misses)
+        accepted = [result for result in pending.results if not result.rejection]
         if self._pipeline.has_late_stages:
-            self._late.announce([result for result in pending.results if not result.rejection])
+            self._late.announce(accepted)
+        for result in accepted:  # now, while this thread has nothing else to do
+            result.keeps_image = self._admits_preview(result)
         return pending
 
     def _publish_boxes(self, results: list[FrameResult], left_at: float) -> None:
@@ -262,7 +265,6 @@ class LiveRunner:
         for result in batch.results:
             self._stats[result.frame.camera.name].count_result(result)
             self._sink.send(pipeline.due(When.AFTER, result.frame.camera), result)
-            result.keeps_image = self._admits_preview(result)
         if pipeline.has_late_stages:
             self._late.put(batch.results)
         else:

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from typing import Any
 
 from tkdnn_ros.errors import CancelledError
@@ -82,7 +83,7 @@ def _steps(cameras: Sequence[PipelineOptions], detector: Options) -> list[Callab
         return []
     from tkdnn_ros.perception import tracker
 
-    steps: list[Callable[[], None]] = [tracker.warm_up]
+    steps: list[Callable[[], None]] = [partial(tracker.warm_up, with_reid=bool(detector.reid_model))]
     if ways:
         from tkdnn_ros.perception import fusion
 
