@@ -21,7 +21,7 @@ def locate(xyxy, sizes, camera, scan=None, ground=_ORIGIN, view=None, masks=None
     region = ImageRegion(view or (0, 0, *camera.size))
     sizes = np.array(sizes, float).reshape(-1, 3)
     seen = view_frame(geometry, region, HeightBand(0.1, 2.0, 0.0))
-    bodies, _ = measure(Boxes.of(boxes, sizes), np.full((count, 3), np.nan), seen.in_ground, seen.ground)
+    bodies, _ = measure(Boxes.of(boxes, sizes), np.full((count, 3), np.nan), seen.details)
     return bodies[:count].view(np.recarray)
 
 

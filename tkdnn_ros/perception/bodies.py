@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled_helper
+from tkdnn_ros.perception.compiled import compiled_helper, norm
 from tkdnn_ros.perception.footprints import CLOSE_M, LONG_M, Picks, ViewPoints, fit_body, spread_out
 from tkdnn_ros.perception.frame_view import ScanInGround
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
@@ -127,7 +127,7 @@ def measure_boxes(frustums: Records, masks: MaskPixels, scan: ScanInGround, eye:
         own = inside[:count]
         if count == 0 or _is_of_nearer_box(frustums, order[: turn + 1], bodies, own, seen.points, eye):
             continue
-        fit_body(frustum, own, seen, eye, math.hypot(noise, doubt_m), scan.noise_per_m2, body)
+        fit_body(frustum, own, seen, eye, norm(noise, doubt_m), scan.noise_per_m2, body)
         length = max(body.size[0], body.size[1]) if math.isnan(frustum.class_size[0]) else frustum.class_size[0]
         for index in own:
             marks.claims[index] = length

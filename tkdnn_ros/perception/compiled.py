@@ -5,6 +5,7 @@ A compiled function may use compiled functions, constants and named tuples of an
 
 import dis
 import hashlib
+import math
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,9 +15,10 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any, TypeVar, cast, get_args
 
 import numpy as np
-from numba import njit
+from numba import njit, types
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.dispatcher import Dispatcher
+from numba.experimental import structref
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -40,6 +42,29 @@ def compiled_helper(function: F) -> F:
     That saves much of the time to compile it. It is cached as a part of its callers.
     """
     return cast(F, njit(no_cpython_wrapper=True, **_OPTIONS)(function))
+
+
+class Handle(structref.StructRefProxy):
+    """Carries a `value` from one compiled function to another. Only they can make one, or look inside.
+
+    Python passes it on at once, where it would convert each array of a named tuple, out and in again.
+    """
+
+    value: Any
+
+
+@structref.register
+class _HandleType(types.StructRef):
+    pass
+
+
+structref.define_proxy(Handle, _HandleType, ["value"])
+
+
+@compiled_helper
+def norm(x: float, y: float) -> float:
+    """That of a vector. `math.hypot` takes ten times as long, to spare sizes that no place has an overflow."""
+    return math.sqrt(x * x + y * y)
 
 
 @compiled_helper

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled_helper
+from tkdnn_ros.perception.compiled import compiled_helper, norm
 from tkdnn_ros.perception.objects import Floats, Indices, Points
 
 Picks = NDArray[np.uint32]
@@ -56,7 +56,7 @@ def fit_body(
     distance = near - (eye[0] * math.cos(sight) + eye[1] * math.sin(sight))
     earlier = body.heading
     # A child is smaller all round, and a van that is called a truck is shorter.
-    height = frustum.opening[0] * math.hypot(distance, points[own[0], 2] - eye[2])
+    height = frustum.opening[0] * norm(distance, points[own[0], 2] - eye[2])
     shows_height = not (frustum.is_cut[0] or frustum.is_cut[2] or frustum.away[2])
     scale = min(max(1.1 * height / size[2], 0.5), 1.0) if is_known and shows_height else 1.0
 
@@ -352,7 +352,7 @@ def _edge_height(normal: Floats, eye: Floats, body: Any) -> float:
     along = normal[0] * math.cos(body.heading) + normal[1] * math.sin(body.heading)
     across = normal[1] * math.cos(body.heading) - normal[0] * math.sin(body.heading)
     inside = normal[0] * (body.position[0] - eye[0]) + normal[1] * (body.position[1] - eye[1])
-    return eye[2] - (inside - math.hypot(along * body.size[0], across * body.size[1]) / 2) / normal[2]
+    return eye[2] - (inside - norm(along * body.size[0], across * body.size[1]) / 2) / normal[2]
 
 
 @compiled_helper

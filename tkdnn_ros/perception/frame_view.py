@@ -11,7 +11,7 @@ from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.images.view import IgnoreMask
 from tkdnn_ros.perception.camera_model import CameraModel
 from tkdnn_ros.perception.clusters import Clusters, find_clusters
-from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.compiled import Handle, compiled, compiled_helper, norm
 from tkdnn_ros.perception.footprints import ViewPoints
 from tkdnn_ros.perception.ground import Coordinates, fit_ground
 from tkdnn_ros.perception.objects import Floats, Points, Records
@@ -93,19 +93,28 @@ class Coverage(NamedTuple):
     field_of_view: RangeImage
     """It has a reading in each direction that the camera sees."""
     ranges: RangeImage
-    up: tuple[float, float, float]
-    """The normal of the fitted ground."""
     sensor: SensorModel
 
 
-class FrameView(NamedTuple):
-    """All of one frame that does not wait for its boxes. Without a scan, it has no readings."""
+class ViewDetails(NamedTuple):
+    """What compiled loops know of a frame's view. Without a scan, it has no readings."""
 
     in_ground: GroundView
     coverage: Coverage
     ground: Floats
     """The pose of the ground frame."""
     has_scan: bool
+
+
+class FrameView(NamedTuple):
+    """All of one frame that does not wait for its boxes."""
+
+    geometry: FrameGeometry
+    sensor: SensorModel
+    details: Handle
+    """Its `ViewDetails`."""
+    up: tuple[float, float, float]
+    """The normal of the fitted ground, in the target frame."""
     blind_m: float
     """How far from the robot the ground comes into view."""
 
@@ -119,7 +128,8 @@ def view_frame(geometry: FrameGeometry, region: ImageRegion, band: HeightBand) -
             "the z axes of target_frame and ground_frame are over 60 degrees apart. Name frames whose z points up.",
         )
     readings = read_scan(geometry.scan, ground, geometry.pose) if geometry.scan else NO_READINGS
-    return _view(*_fixed_parts(geometry.camera, region), geometry.pose, ground, readings, band)
+    details, up, blind_m = _view(*_fixed_parts(geometry.camera, region), geometry.pose, ground, readings, band)
+    return FrameView(geometry, readings.sensor, details, up, blind_m)
 
 
 @lru_cache(maxsize=64)
@@ -147,7 +157,7 @@ def _view(
     ground: Floats,
     readings: Readings,
     band: HeightBand,
-) -> FrameView:
+) -> tuple[Handle, tuple[float, float, float], float]:
     camera = viewport.optics[0]
     sensor = readings.sensor
     from_target = inverse_pose(ground)
@@ -184,10 +194,10 @@ def _view(
         origin=moved_point(ground, origin[0], origin[1], origin[2]),
         field_of_view=RangeImage(in_view, product(inverse_pose(placed_at(pose, eye)), from_target), 1),
         ranges=RangeImage(ranges, product(to_sensor, from_target), gap),
-        up=(up[0], up[1], up[2]),
         sensor=sensor,
     )
-    return FrameView(GroundView(viewport, pose, eye, scan), coverage, ground, has_scan, _blind_range(edges, pose, eye))
+    details = ViewDetails(GroundView(viewport, pose, eye, scan), coverage, ground, has_scan)
+    return Handle(details), (up[0], up[1], up[2]), _blind_range(edges, pose, eye)
 
 
 @compiled_helper
@@ -195,7 +205,7 @@ def _blind_range(edges: Floats, pose: Floats, eye: Floats) -> float:
     sinking = 0.01
     for edge in edges:
         sinking = max(sinking, -(edge[0] * pose[2, 0] + edge[1] * pose[2, 1] + edge[2] * pose[2, 2]))
-    return eye[2] * math.sqrt(max(1 - sinking**2, 0.0)) / sinking + math.hypot(eye[0], eye[1])
+    return eye[2] * math.sqrt(max(1 - sinking**2, 0.0)) / sinking + norm(eye[0], eye[1])
 
 
 @compiled_helper

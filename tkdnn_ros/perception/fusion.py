@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.camera_model import CameraInfo, CameraModel
-from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.compiled import Handle, compiled, compiled_helper
 from tkdnn_ros.perception.frame_view import FrameView, HeightBand, ImageRegion, view_frame
 from tkdnn_ros.perception.measurement import Boxes, measure
 from tkdnn_ros.perception.motion import Odometry, ScanHistory, Snapshot
@@ -131,11 +131,11 @@ class Fusion:
         scan_time = self._seconds((frame.geometry.scan or frame).stamp_ns)
         self._follow_classes(frame.classes.labels)
         self._is_listed[last.number] = True if frame.is_listed is None else frame.is_listed
-        self._follow_robot(time, view.ground)
-        last.pose = view.coverage.pose
-        last.ground_z = view.ground.item(2, 3)
+        self._follow_robot(time, view.geometry.ground)
+        last.pose = view.geometry.pose
+        last.ground_z = view.geometry.ground.item(2, 3)
         last.memory_m = _memory_radius(view)
-        last.is_released = not view.has_scan
+        last.is_released = view.geometry.scan is None
 
         settings = _Settings(
             timing=FrameTiming(last.number, time, scan_time, _lifetimes(frame)),
@@ -147,13 +147,13 @@ class Fusion:
             only_boxed=self._options.obstacle_source == "objects",
         )
         boxes = Boxes.of(frame.boxes, frame.classes.sizes)
-        earlier = last.scans.earlier(scan_time, view.coverage)
-        fused = _fuse(boxes, view, settings, self._filter.table, earlier, self._memory.columns)
-        bodies, assignment, last.points, self._memory.columns = fused
+        earlier = last.scans.earlier(scan_time, view.up)
+        fused = _fuse(boxes, view.details, settings, self._filter.table, *earlier, self._memory.columns)
+        bodies, assignment, snapshot, last.points, self._memory.columns = fused
         if assignment.needs_ids:
             self._filter.number_objects(assignment)
-        if view.has_scan:
-            last.scans.add(scan_time, view.coverage, bodies, assignment.serials)
+        if view.geometry.scan:
+            last.scans.add(scan_time, view.up, snapshot)
 
         boxed = bodies[: len(boxes.scores)]
         object_ids = assignment.object_ids[: len(boxed)]
@@ -235,23 +235,26 @@ class _Settings(NamedTuple):
 @compiled
 def _fuse(
     boxes: Boxes,
-    view: FrameView,
+    details: Handle,
     settings: _Settings,
     table: ObjectTable,
-    earlier: tuple[Snapshot, Snapshot],
+    oldest: Handle,
+    newest: Handle,
     remembered: Records,
-) -> tuple[Records, Assignment, Points, Records]:
+) -> tuple[Records, Assignment, Handle, Points, Records]:
     """All that waits for a frame's boxes, in one call, since each call from Python costs as much as a step.
 
-    Returns its bodies, what became of them, its obstacle points, and the columns to remember.
+    `oldest` and `newest` are from `ScanHistory.earlier`.
+    Returns its bodies, what became of them, its `Snapshot`, its obstacle points, and the columns to remember.
     """
     camera, time, scan_time, _ = settings.timing
-    in_ground, coverage, ground, has_scan, _ = view
+    in_ground, coverage, ground, has_scan = details.value
     priors = priors_of(table, camera, boxes.track_ids, scan_time, coverage.eye)
-    bodies, frustums = measure(boxes, priors, in_ground, ground)
+    bodies, frustums = measure(boxes, priors, details)
     assignment = update_objects(table, bodies, settings.timing, settings.robot_speed, settings.is_reidentified)
+    now = Snapshot(coverage.ranges, coverage.field_of_view, bodies, assignment.serials)
     if has_scan:
-        check_scan(table, bodies, assignment, settings.timing, coverage, earlier)
+        check_scan(table, now, assignment, settings.timing, coverage, (oldest.value, newest.value))
         least = coverage.sensor.least_readings
         seen = measured_columns(in_ground.scan.clusters, least, settings.only_boxed, bodies, ground)
     else:
@@ -259,8 +262,8 @@ def _fuse(
         seen = outline_columns(bodies, assignment.rows, ground, settings.memory_m)
     measured = column_points(seen if has_scan else seen[:0], False)
     outlines, lines = loose_points(bodies, frustums, assignment.rows, in_ground.eye, ground, settings.highest_m)
-    remembered = remember(remembered, seen, camera, time, settings.step_s, view, settings.memory_m)
-    return bodies, assignment, _joined((measured, outlines, lines)), remembered
+    remembered = remember(remembered, seen, camera, time, settings.step_s, details.value, settings.memory_m)
+    return bodies, assignment, Handle(now), _joined((measured, outlines, lines)), remembered
 
 
 @compiled_helper
@@ -290,7 +293,7 @@ def _is_among(labels: tuple[str, ...], names: tuple[str, ...]) -> NDArray[np.boo
 
 def _memory_radius(view: FrameView) -> float:
     """How far from the robot what is low can have left a camera's view."""
-    if view.coverage.sensor.has_rings:  # a lidar may lose it sooner than the camera
+    if view.sensor.has_rings:  # a lidar may lose it sooner than the camera
         return _MOST_MEMORY_M
     return min(max(view.blind_m + 0.5, _LEAST_MEMORY_M), _MOST_MEMORY_M)
 

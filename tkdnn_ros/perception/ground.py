@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled_helper, lesser
+from tkdnn_ros.perception.compiled import compiled_helper, lesser, norm
 from tkdnn_ros.perception.objects import Floats, Indices, Records
 
 Coordinates = NDArray[np.float32]
@@ -228,7 +228,7 @@ def _find_ground(
     for number in range(len(cells)):
         cell = cells[number]
         is_first = cell.is_flat and cell.before < 0
-        is_level = is_first and abs(cell.mean - level) < 2 * _ROUGHNESS_M and _length(cell.x, cell.y) < _NEAR_M
+        is_level = is_first and abs(cell.mean - level) < 2 * _ROUGHNESS_M and norm(cell.x, cell.y) < _NEAR_M
         cell.is_start = is_level or (is_first and cell.mean < level - _MOST_BELOW_M / 2)
         cell.patch = -1
         cell.plane = plane[0] * cell.x + plane[1] * cell.y + plane[2]
@@ -270,11 +270,6 @@ def _link_cells(cells: Records, grid: Indices) -> Indices:
 
 
 @compiled_helper
-def _length(rows: float, columns: float) -> float:
-    return math.sqrt(rows * rows + columns * columns)
-
-
-@compiled_helper
 def _spread(cells: Records, links: Indices, cell_m: float, queue: Indices, seed: int) -> None:
     """Spreads the ground from one cell to all that continue it."""
     queue[0] = seed
@@ -307,11 +302,11 @@ def _bridge_rings(
         before = cell.before
         while before >= 0 and math.isnan(cells[before].ground):
             before = cells[before].before
-        run = distance = _length(cell.x, cell.y)
+        run = distance = norm(cell.x, cell.y)
         rise = cell.mean + cell.plane - level
         plane_rise = cell.plane - plane_z
         if before >= 0:
-            run = _length(cell.x - cells[before].x, cell.y - cells[before].y)
+            run = norm(cell.x - cells[before].x, cell.y - cells[before].y)
             plane_rise = cell.plane - cells[before].plane
             rise = cell.mean - cells[before].ground + plane_rise
         most = _ROUGHNESS_M + min(_STEEPEST_UNSEEN * run, _MOST_TILT * distance, _MOST_UNSEEN_RISE_M)
@@ -361,7 +356,7 @@ def _is_top(cells: Records, patch: Indices, links: Indices, cell_m: float, has_r
         front = max(front, cell.x)
         right = min(right, cell.y)
         left = max(left, cell.y)
-        furthest = max(furthest, _length(cell.x, cell.y))
+        furthest = max(furthest, norm(cell.x, cell.y))
         sigmas += max(cell.ground / cell.noise, (cell.top - cell.plane) / cell.noise - 1.5)
         for way in range(9):
             if links[patch[place], way] < 0:
@@ -370,7 +365,7 @@ def _is_top(cells: Records, patch: Indices, links: Indices, cell_m: float, has_r
             if cell.is_start or (other.patch != cell.patch and other.ground > _MOST_ABOVE_M):
                 return False  # it is the robot's own floor, or the foot of a larger patch
             if other.ground < cell.ground - 2 * _ROUGHNESS_M:
-                behind = max(behind, _length(other.x, other.y))
+                behind = max(behind, norm(other.x, other.y))
     is_small = (front - back) ** 2 + (left - right) ** 2 < _LEAST_RAISED_M**2
     return is_small and behind > furthest + cell_m / 4 and sigmas > 1 + _LEAST_SIGMAS * math.sqrt(len(patch))
 
@@ -388,10 +383,10 @@ def _fill_in(cells: Records, order: NDArray[np.intp], links: Indices, cell_m: fl
         if cell.is_flat:
             continue
         highest = 0.0
-        run = _length(cell.x, cell.y)
+        run = norm(cell.x, cell.y)
         if cell.before >= 0:
             highest = cells[cell.before].ground
-            run = _length(cell.x - cells[cell.before].x, cell.y - cells[cell.before].y)
+            run = norm(cell.x - cells[cell.before].x, cell.y - cells[cell.before].y)
         lowest = highest - min(_STEEPEST_UNSEEN * max(run - 1.5 * cell_m, 0.0), _STEEPEST * cell_m)
         limit = highest + _STEEPEST_UNSEEN * run
         for way in range(9):

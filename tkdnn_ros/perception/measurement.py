@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.images.masks import Masks
 from tkdnn_ros.perception.bodies import MaskPixels, measure_boxes
-from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.compiled import Handle, compiled, compiled_helper, norm
 from tkdnn_ros.perception.footprints import LARGEST_UNKNOWN_M, extents, fit_unknown, line_of_sight
 from tkdnn_ros.perception.frame_view import GroundView, ScanInGround, pixels_in_view
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
@@ -74,12 +74,13 @@ class Boxes(NamedTuple):
 
 
 @compiled
-def measure(boxes: Boxes, priors: Floats, view: GroundView, ground: Floats) -> tuple[Records, Records]:
-    """Places a frame's boxes in metres. `priors` are as from `object_filter.priors_of`.
+def measure(boxes: Boxes, priors: Floats, details: Handle) -> tuple[Records, Records]:
+    """Places a frame's boxes in metres. `priors` are from `object_filter.priors_of`, and `details` are its view's.
 
     Returns a `BODY` in the target frame for each box, and then one for each small cluster that no box explains.
     Beside them come the boxes' frustums, in the ground frame.
     """
+    view, _, ground, _ = details.value
     scan = view.scan
     frustums = frustums_of(boxes.xyxy, boxes.class_ids, boxes.class_sizes, view)
     count = len(frustums)
@@ -179,7 +180,7 @@ def _judge_standing_free(bodies: Records, beside: Points, view: GroundView) -> N
     columns, _ = pixels_in_view(view.viewport, view.pose, view.eye, beside.T.copy())
     for row in range(len(bodies)):
         body = bodies[row]
-        distance = math.hypot(body.position[0] - scan.origin[0], body.position[1] - scan.origin[1])
+        distance = norm(body.position[0] - scan.origin[0], body.position[1] - scan.origin[1])
         is_within = distance + body.size[0] / 2 < scan.reach_m - _RANGE_MARGIN_M
         body.stands_free = is_within and body.size[2] > _LEAST_ANGLE * distance
         for side in range(2 * row, 2 * row + 2):

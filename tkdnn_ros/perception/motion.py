@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.compiled import Handle, compiled, compiled_helper
 from tkdnn_ros.perception.frame_view import Coverage
 from tkdnn_ros.perception.measurement import BODY, SAMPLES
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
@@ -33,16 +33,22 @@ _SLIP = 0.06, 0.02, 5.0
 class Snapshot(NamedTuple):
     """One scan, with its bodies and the serial number of each one's object."""
 
-    time: float
-    up: tuple[float, float, float]
     ranges: RangeImage
     field_of_view: RangeImage
     bodies: Records
     serials: NDArray[np.int64]
 
 
-_NOTHING = RangeImage(np.zeros((0, 0), np.float32), np.eye(4), 1)
-_NO_SNAPSHOT = Snapshot(math.nan, (0.0, 0.0, 1.0), _NOTHING, _NOTHING, np.zeros(0, BODY), np.zeros(0, np.int64))
+class _KeptScan(NamedTuple):
+    time: float
+    up: tuple[float, float, float]
+    snapshot: Handle
+
+
+@compiled
+def _empty_snapshot() -> Handle:
+    nothing = RangeImage(np.empty((0, 0), np.float32), np.empty((4, 4)), 1)
+    return Handle(Snapshot(nothing, nothing, np.empty(0, BODY), np.empty(0, np.int64)))
 
 
 class ScanHistory:
@@ -53,26 +59,26 @@ class ScanHistory:
     """
 
     def __init__(self) -> None:
-        self._snapshots: deque[Snapshot] = deque()
+        self._scans: deque[_KeptScan] = deque()
+        self._empty = _empty_snapshot()
 
     def clear(self) -> None:
         """Forgets all scans."""
-        self._snapshots.clear()
+        self._scans.clear()
 
-    def add(self, time: float, coverage: Coverage, bodies: Records, serials: NDArray[np.int64]) -> None:
-        """Keeps a scan."""
-        snapshots = self._snapshots
-        if not snapshots or time - snapshots[-1].time >= _SPACING_S:
-            snapshots.append(Snapshot(time, coverage.up, coverage.ranges, coverage.field_of_view, bodies, serials))
-        while len(snapshots) > 2 and time - snapshots[0].time > _LONG_AGO_S:
-            snapshots.popleft()
+    def add(self, time: float, up: tuple[float, float, float], snapshot: Handle) -> None:
+        """Keeps a scan. `up` is the normal of its ground."""
+        scans = self._scans
+        if not scans or time - scans[-1].time >= _SPACING_S:
+            scans.append(_KeptScan(time, up, snapshot))
+        while len(scans) > 2 and time - scans[0].time > _LONG_AGO_S:
+            scans.popleft()
 
-    def earlier(self, time: float, coverage: Coverage) -> tuple[Snapshot, Snapshot]:
-        """The two scans to compare one with. Where there are fewer, the others' time is NaN."""
-        up = coverage.up
-        level = [each for each in self._snapshots if each.time < time and math.dist(each.up, up) < _MOST_TILT]
-        usable = [each for each in level if time - each.time >= _SHORT_AGO_S] or level[:1] or [_NO_SNAPSHOT]
-        return usable[0], usable[-1] if len(usable) > 1 else _NO_SNAPSHOT
+    def earlier(self, time: float, up: tuple[float, float, float]) -> tuple[Handle, Handle]:
+        """The two snapshots to compare a scan with. Where there are fewer, the others have no ranges."""
+        level = [each for each in self._scans if each.time < time and math.dist(each.up, up) < _MOST_TILT]
+        usable = [each for each in level if time - each.time >= _SHORT_AGO_S] or level[:1]
+        return usable[0].snapshot if usable else self._empty, usable[-1].snapshot if usable[1:] else self._empty
 
 
 @compiled_helper
@@ -86,7 +92,7 @@ def evidence_of_motion(
     evidence = np.full(len(suspects), np.nan)
     samples = _samples_of(now.bodies, suspects)
     for then in earlier:
-        if math.isnan(then.time):
+        if not len(then.ranges.ranges):
             continue
         rows = _rows_then(suspects, now.serials, then.serials)
         arrived = _shares(then, samples, coverage)

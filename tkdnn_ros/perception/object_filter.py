@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.compiled import compiled, compiled_helper, norm
 from tkdnn_ros.perception.frame_view import Coverage
 from tkdnn_ros.perception.motion import Snapshot, evidence_of_motion
 from tkdnn_ros.perception.object_matching import (
@@ -341,7 +341,7 @@ def _mark_moving(states: Records, bodies: Records, rows: Indices) -> None:
 @compiled_helper
 def check_scan(
     table: ObjectTable,
-    bodies: Records,
+    now: Snapshot,
     assignment: Assignment,
     frame: FrameTiming,
     coverage: Coverage,
@@ -354,11 +354,10 @@ def check_scan(
     states = table.states[: table.used[0]]
     rows = assignment.rows
     time = frame.time
-    now = Snapshot(frame.scan_time, coverage.up, coverage.ranges, coverage.field_of_view, bodies, assignment.serials)
     evidence = evidence_of_motion(assignment.suspects, now, earlier, coverage)
     for number, index in enumerate(assignment.suspects):
         judge_motion_by_scans(states[rows[index]], evidence[number], coverage.eye)
-    _mark_moving(states, bodies, rows)
+    _mark_moving(states, now.bodies, rows)
     for state in states:
         is_missed = state.camera == frame.camera and state.last_seen < time <= state.listed_until
         if is_missed and not state.is_vacated and is_measured(state):
@@ -392,7 +391,7 @@ def hold_too_near(
 
 @compiled_helper
 def _gap_m(position: Floats, size: Floats, eye: Floats) -> float:
-    return math.hypot(position[0] - eye[0], position[1] - eye[1]) - min(size[0], size[1]) / 2
+    return norm(position[0] - eye[0], position[1] - eye[1]) - min(size[0], size[1]) / 2
 
 
 @compiled_helper
@@ -464,7 +463,7 @@ def _describe(state: Any, time: float, line: Floats) -> None:
     for axis in range(3):
         line[7 + axis] = state.size[axis]
     heading = state.heading
-    if math.hypot(vx, vy) > _HEADING_SPEED:
+    if norm(vx, vy) > _HEADING_SPEED:
         course = math.atan2(vy, vx)
         is_round = length_of(state.size) < 1.5 * min(state.size[0], state.size[1]) and length_of(state.size) < 1
         quarters = math.floor((course - heading) / (math.pi / 2) + 0.5)

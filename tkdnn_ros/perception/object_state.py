@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled_helper
+from tkdnn_ros.perception.compiled import compiled_helper, norm
 from tkdnn_ros.perception.motion import LEAST_EVIDENCE
 from tkdnn_ros.perception.objects import Floats, Records
 
@@ -237,7 +237,7 @@ def seat(state: Any, body: Any, time: float, forgets_velocity: bool) -> None:
 def unsettle(state: Any, body: Any, time: float) -> None:
     """Lets an object learn its velocity anew if it could have run to a body that it has not kept up with."""
     x, y = expected_place(state, time)
-    speed = math.hypot(body.position[0] - x, body.position[1] - y) / abs(time - state.time)
+    speed = norm(body.position[0] - x, body.position[1] - y) / abs(time - state.time)
     for i in range(2, 4 if body.is_measured and speed < _RUNNING_SPEED else 0):
         state.covariance[i, i] += speed**2
 
@@ -454,7 +454,7 @@ def judge_motion_by_speed(state: Any, body: Any, robot_speed: float) -> None:
     """Says whether an object moves that one camera alone shows."""
     least = min(max(_DEAD_BAND_PER_M * length_of(state.size), _LEAST_DEAD_BAND), _MOST_DEAD_BAND)
     easing = 0.7 if state.is_moving else 1.0
-    is_fast = math.hypot(state.mean[2], state.mean[3]) > easing * (least + _DEAD_BAND_SHARE * robot_speed)
+    is_fast = norm(state.mean[2], state.mean[3]) > easing * (least + _DEAD_BAND_SHARE * robot_speed)
     is_sure = _significance(state) > easing**2 * _SIGNIFICANCE and (state.is_moving or not body.is_partial)
     state.is_moving = state.measurements >= LEAST_MEASUREMENTS and is_fast and is_sure
 
@@ -462,7 +462,7 @@ def judge_motion_by_speed(state: Any, body: Any, robot_speed: float) -> None:
 @compiled_helper
 def seems_to_move(state: Any) -> bool:
     """Whether a measured object's velocity is worth a look at the scans. If not, it stands still."""
-    if state.measurements >= LEAST_MEASUREMENTS and math.hypot(state.mean[2], state.mean[3]) > _LEAST_SPEED:
+    if state.measurements >= LEAST_MEASUREMENTS and norm(state.mean[2], state.mean[3]) > _LEAST_SPEED:
         return True
     state.is_moving = False
     state.suspected_since = np.inf
@@ -472,7 +472,7 @@ def seems_to_move(state: Any) -> bool:
 @compiled_helper
 def judge_motion_by_scans(state: Any, evidence: float, eye: Floats) -> None:
     """Takes the share of an object's readings that show motion, or NaN where no scan tells."""
-    way = math.hypot(state.way[0], state.way[1])
+    way = norm(state.way[0], state.way[1])
     goes_on = state.way[0] * state.mean[2] + state.way[1] * state.mean[3] > _LEAST_SPEED * way
     if evidence <= LEAST_EVIDENCE:
         state.suspected_since = np.inf
@@ -487,7 +487,7 @@ def judge_motion_by_scans(state: Any, evidence: float, eye: Floats) -> None:
             state.class_id >= 0 or (state.stands_free and goes_on and way > _LEAST_WAY_M / 2)
         )
     else:  # far off, the scans are too coarse, and a slow body shows its motion only by the way that it has come
-        distance = math.hypot(state.mean[0] - eye[0], state.mean[1] - eye[1])
-        is_steady = math.hypot(state.mean[2], state.mean[3]) * _WAY_FADES_S < 2 * way
+        distance = norm(state.mean[0] - eye[0], state.mean[1] - eye[1])
+        is_steady = norm(state.mean[2], state.mean[3]) * _WAY_FADES_S < 2 * way
         has_come_far = goes_on and is_steady and way > max(1.5 * _LEAST_WAY_M, 0.5 * length_of(state.size))
         state.is_moving = state.class_id >= 0 and has_come_far and distance > _FAR_M and way < _COARSE * distance

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled_helper
-from tkdnn_ros.perception.frame_view import Coverage, FrameView
+from tkdnn_ros.perception.compiled import compiled_helper, norm
+from tkdnn_ros.perception.frame_view import Coverage, ViewDetails
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 from tkdnn_ros.perception.obstacles import COLUMN, FREE_M, column_points
 from tkdnn_ros.perception.range_image import clearance
@@ -65,7 +65,7 @@ class ObstacleMemory:
 
 @compiled_helper
 def remember(
-    old: Records, seen: Records, camera: int, time: float, step_s: float, view: FrameView, radius_m: float
+    old: Records, seen: Records, camera: int, time: float, step_s: float, view: ViewDetails, radius_m: float
 ) -> Records:
     """An `ObstacleMemory`'s columns after those of one frame. It keeps all within a radius of the robot."""
     coverage = view.coverage
@@ -114,6 +114,7 @@ def _merge(
     missed = np.empty(len(old), np.int32)
     count = 0
     missed_count = 0
+    has_fresh = False
     for number in range(len(columns)):
         is_new = number < len(seen)
         column = seen[number] if is_new else old[number - len(seen)]
@@ -135,14 +136,14 @@ def _merge(
             kept.since = time
             kept.seen = time
             kept.lapses = time + _BESIDE_VIEW_S
-            is_fresh[count] = True
+            is_fresh[count] = has_fresh = True
         else:
             kept.camera = -1 if kept.camera == camera else kept.camera
             missed[missed_count] = count
             missed_count += kept.camera < 0
         count += 1
         grid[place] = count
-    for number in range(len(old)):
+    for number in range(len(old) if has_fresh else 0):
         if places[len(seen) + number] >= 0 and time - old[number].moved < _STILL_AFTER_S:
             for down in range(-_HANDOVER_CELLS, _HANDOVER_CELLS + 1):
                 for across in range(-_HANDOVER_CELLS, _HANDOVER_CELLS + 1):
@@ -171,7 +172,7 @@ def _absorb(kept: Any, other: Any, is_new: bool, time: float) -> None:
 def _probes(columns: Records, rows: Indices, origin: Floats, pose: Floats) -> Points:
     """Places for each column: three by its height, two where a near sensor looks, and `_AHEAD`."""
     probes = np.empty((_PROBES * len(rows), 3), np.float32)
-    level = max(math.hypot(pose[0, 2], pose[1, 2]), 0.1)
+    level = max(norm(pose[0, 2], pose[1, 2]), 0.1)
     ahead_x = pose[0, 2] / level
     ahead_y = pose[1, 2] / level
     slope = pose[2, 2] / level

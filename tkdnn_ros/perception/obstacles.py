@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tkdnn_ros.perception.clusters import Clusters
-from tkdnn_ros.perception.compiled import compiled, compiled_helper
+from tkdnn_ros.perception.compiled import compiled, compiled_helper, norm
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
 
 SPACING_M = 0.04
@@ -88,7 +88,7 @@ def outline_columns(bodies: Records, rows: Indices, robot: Floats, radius_m: flo
     outlines = []
     total = 0
     for index, body in enumerate(bodies):
-        is_near = math.hypot(body.position[0] - robot[0, 3], body.position[1] - robot[1, 3]) < radius_m
+        is_near = norm(body.position[0] - robot[0, 3], body.position[1] - robot[1, 3]) < radius_m
         if is_near and rows[index] >= 0 and body.track_id >= 0:
             footprint = np.zeros((1, 9))
             _write_footprint(body, footprint[0])
@@ -138,7 +138,7 @@ def outline_points(footprints: Floats, horizon_s: float) -> Points:
     for row in range(len(footprints)):
         footprint = footprints[row]
         around = 2 * (footprint[3] + footprint[4])
-        way = math.hypot(footprint[7], footprint[8]) * horizon_s
+        way = norm(footprint[7], footprint[8]) * horizon_s
         way = way if way < np.inf else 0.0
         affordable = (budget - 4 * (way / SPACING_M + 1)) // (around / SPACING_M + 4) - 1
         copies = min(math.ceil(way / _COPY_SPACING_M), max(affordable, 1))
@@ -180,7 +180,7 @@ def _corner(length: float, width: float, heading: float, corner: int) -> tuple[f
 @compiled_helper
 def _line(points: Points, x: float, y: float, z: float, dx: float, dy: float, spacing_m: float) -> int:
     """Writes a line to the start of `points`, and returns their number."""
-    steps = max(math.ceil(math.hypot(dx, dy) / spacing_m), 1)
+    steps = max(math.ceil(norm(dx, dy) / spacing_m), 1)
     share = 1 / steps
     for step in range(steps):
         points[step, 0] = x + dx * share * step

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tkdnn_ros.perception.compiled import compiled, compiled_helper, lesser
 from tkdnn_ros.perception.ground import Coordinates
 from tkdnn_ros.perception.objects import Floats, Indices, Points
+from tkdnn_ros.perception.poses import inverse_pose
 
 _BIN_ANGLE = 0.01  # radians. The bins are those of a stereographic projection about the camera's axis.
 _OPEN = 1e6
@@ -81,12 +82,17 @@ def clearance(image: RangeImage, points: Points, is_strict: bool) -> NDArray[np.
 
 @compiled_helper
 def _bins_of(points: Points, to_sensor: Floats, shape: tuple[int, ...]) -> tuple[Indices, NDArray[np.float32]]:
-    """The `_bins` of N x 3 points. The arithmetic has loops of its own, which take several points at once."""
+    """The `_bins` of N x 3 points. They are turned about the sensor, so that float32 loses nothing far from home."""
+    pose = inverse_pose(to_sensor).astype(np.float32)
+    (xx, xy, xz, x0), (yx, yy, yz, y0), (zx, zy, zz, z0), _ = pose
     turned = np.empty((3, len(points)), np.float32)
-    for axis in range(3):
-        a, b, c, shift = to_sensor[axis]
-        for index in range(len(points)):
-            turned[axis, index] = a * points[index, 0] + b * points[index, 1] + c * points[index, 2] + shift
+    for index in range(len(points)):
+        x = points[index, 0] - x0
+        y = points[index, 1] - y0
+        z = points[index, 2] - z0
+        turned[0, index] = xx * x + yx * y + zx * z
+        turned[1, index] = xy * x + yy * y + zy * z
+        turned[2, index] = xz * x + yz * y + zz * z
     return _bins(turned, shape)
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled_helper
+from tkdnn_ros.perception.compiled import compiled_helper, norm
 from tkdnn_ros.perception.frame_view import GroundView
 from tkdnn_ros.perception.objects import Floats, Indices, Records
 from tkdnn_ros.perception.optics import directions_of
@@ -152,8 +152,8 @@ def _shape_frustums(frustums: Records, directions: Floats, camera_height: float)
         if abs(centre[2]) > _STEEP:
             frustum.away[2] = math.copysign(1.0, centre[2])
         else:
-            frustum.away[0] = centre[0] / math.hypot(centre[0], centre[1])
-            frustum.away[1] = centre[1] / math.hypot(centre[0], centre[1])
+            frustum.away[0] = centre[0] / norm(centre[0], centre[1])
+            frustum.away[1] = centre[1] / norm(centre[0], centre[1])
         _guess_distance(frustum, camera_height)
 
 
@@ -184,7 +184,7 @@ def _distance_by_size(frustum: Any, pair: int) -> float:
     in_view = 1.0
     for edge in range(pair, 4, 2):
         normal = frustum.normals[edge]
-        extent += (size[2] * abs(normal[2]) + (size[0] + size[1]) / 2 * math.hypot(normal[0], normal[1])) / 2
+        extent += (size[2] * abs(normal[2]) + (size[0] + size[1]) / 2 * norm(normal[0], normal[1])) / 2
         in_view *= _SHARE_IN_VIEW if frustum.is_cut[edge] else 1.0
     return extent * in_view / frustum.opening[pair]
 
