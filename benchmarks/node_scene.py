@@ -24,19 +24,22 @@ _NOISE_AT_1_M = 0.002  # as a stereo camera's, it grows with the square of the r
 _SHARE_OF_HOLES = 0.02
 
 
-def read_images(video, size, is_tiled):
-    """The video's first images. Tiled, each shows four moments of it, and so has four times the boxes."""
-    images = rig.read_pictures(video, _IMAGES * (4 if is_tiled else 1))
-    if is_tiled:
-        quarters = [images[first::_IMAGES] for first in range(_IMAGES)]
+def read_images(video, size, moments=0):
+    """The video's first images. With 1 or 4 `moments`, each is a mosaic of four that shows so many of them."""
+    images = rig.read_pictures(video, _IMAGES * max(moments, 1))
+    if moments:
+        quarters = [images[first::_IMAGES] * (4 // moments) for first in range(_IMAGES)]
         images = [np.vstack([np.hstack(four[:2]), np.hstack(four[2:])]) for four in quarters]
     return [cv2.resize(image, size) for image in images]
 
 
 def find_boxes(video, size, options):
-    """The boxes of each tiled image, as shares of its width and height."""
+    """For 1 and 4 moments, the boxes of each mosaic, as shares of its width and height."""
     with Detector(**options) as detector:
-        return [found.xyxy / np.tile(size, 2) for found in detector.detect(read_images(video, size, is_tiled=True))]
+        return {
+            moments: [found.xyxy / np.tile(size, 2) for found in detector.detect(read_images(video, size, moments))]
+            for moments in (1, 4)
+        }
 
 
 def there_and_back(messages):

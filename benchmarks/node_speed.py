@@ -48,8 +48,8 @@ class Case:
     depth_size: tuple | None = None
     codec: str = ""
     """jpeg or h264, or nothing for raw images."""
-    is_crowded: bool = False
-    """Whether each image shows four moments of the video. With depth, it always does."""
+    moments: int = 0
+    """As for `read_images`. A mosaic of one moment of `vtest.avi` has about 22 boxes, and one of four about 30."""
     parameters: dict = field(default_factory=dict)
     has_profile: bool = True
     """Whether the user has set the Fast DDS profile, for the cameras and for the node."""
@@ -62,16 +62,18 @@ class Case:
 _WITH_OBJECTS = _ALL | {"rounds_with_objects": 0.995}
 CASES = {
     "boxes-8": Case(8, _HD),
-    "rgbd-1": Case(1, _HD, (848, 480), at_least=_WITH_OBJECTS, at_most={"objects_after_boxes_ms": 2}),
-    "rgbd-4": Case(4, _HD, (848, 480), at_least=_WITH_OBJECTS),
+    "rgbd-1": Case(1, _HD, (848, 480), moments=1, at_least=_WITH_OBJECTS, at_most={"objects_after_boxes_ms": 2}),
+    "rgbd-4": Case(4, _HD, (848, 480), moments=1, at_least=_WITH_OBJECTS),
     "rgbd-8": Case(
         8,
         _HD,
         (848, 480),
+        moments=1,
         at_least=_WITH_OBJECTS,
         at_most={"cpu_ms": 6, "objects_after_boxes_ms": 5, "objects_after_boxes_p99_ms": 15},
     ),
-    "rgbd-vga-no-profile": Case(1, (640, 480), (640, 480), has_profile=False, at_least=_WITH_OBJECTS),
+    "rgbd-8-crowded": Case(8, _HD, (848, 480), moments=4, at_least=_WITH_OBJECTS),
+    "rgbd-vga-no-profile": Case(1, (640, 480), (640, 480), moments=1, has_profile=False, at_least=_WITH_OBJECTS),
     "raw-1": Case(1),
     "raw-4": Case(4),
     "raw-4-no-profile": Case(4, has_profile=False, at_most={"boxes_age_ms": 35}),
@@ -79,14 +81,14 @@ CASES = {
     "raw-16": Case(16, at_least={"frames_with_result": 0.95}),
     "jpeg-8": Case(8, codec="jpeg", at_most={"cpu_ms": 3.5}),
     "h264-8": Case(8, codec="h264"),
-    "tracks-4": Case(4, is_crowded=True, parameters={"track": True, "max_batch": 4}),
-    _REID_CASE: Case(4, is_crowded=True, parameters={"max_batch": 4}),
+    "tracks-4": Case(4, moments=4, parameters={"track": True, "max_batch": 4}),
+    _REID_CASE: Case(4, moments=4, parameters={"max_batch": 4}),
 }
 
 
 def streams_of(case, video, boxes):
     """What each camera sends. The image comes first."""
-    images = scene.read_images(video, case.size, is_tiled=case.is_crowded or bool(case.depth_size))
+    images = scene.read_images(video, case.size, case.moments)
     if case.codec == "h264":
         return [Stream("image_raw/compressed", COMPRESSED_IMAGE, scene.h264_messages(scene.there_and_back(images)))]
     messages = scene.there_and_back([scene.image_message(image, case.codec == "jpeg") for image in images])
@@ -95,7 +97,7 @@ def streams_of(case, video, boxes):
     streams = [Stream("image_raw", IMAGE, messages)]
     if case.depth_size:
         random = np.random.default_rng(0)
-        depths = [scene.depth_message(each, case.depth_size, random) for each in boxes]
+        depths = [scene.depth_message(each, case.depth_size, random) for each in boxes[case.moments]]
         streams += [
             Stream("camera_info", CAMERA_INFO, [scene.info_message(case.size)]),
             Stream(_DEPTH, IMAGE, scene.there_and_back(depths)),

@@ -39,7 +39,7 @@ from support.data import ROOT
 from support.geometry_messages import fields_of
 from support.ray_cast import Lidar, Person, cuboid, moved, pose_of
 from support.recordings import Recording
-from support.rig import Rig, driving, mount, moving
+from support.rig import Rig, driving, fuse, mount, moving
 from tkdnn_ros import Tracker
 from tkdnn_ros.messages.results import encode_object_states, encode_objects, encode_obstacles
 from tkdnn_ros.perception.fusion import Fusion, warm_up
@@ -297,7 +297,7 @@ def time_batches(batches):
         times = defaultdict(float)
         for frame in batch:
             boxes = timed("tracks", trackers[frame.camera].update, frame.boxes, frame.stamp_ns / 1e9)
-            timed("ground, clusters and objects", fusion.add, frame._replace(boxes=boxes))
+            timed("ground, clusters and objects", fuse, fusion, frame._replace(boxes=boxes))
         scene = timed("the scene", fusion.scene, batch[0].stamp_ns, names)
         for encode in (encode_objects, encode_object_states, encode_obstacles):
             timed("three messages", encode, scene)

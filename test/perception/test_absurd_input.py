@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from support.ray_cast import Chair, Person, cuboid, pose_of
-from support.rig import Rig
+from support.rig import Rig, fuse
 from tkdnn_ros import Detections
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.options import PipelineOptions
@@ -80,7 +80,7 @@ def test_any_frames_give_a_finite_scene_or_a_clear_refusal(kind, options, change
     for change in changes:
         stamp_ns += round(change["step_s"] * 1e9)
         try:
-            fusion.add(changed(FRAMES[kind], change, stamp_ns)._replace(options=options))
+            fuse(fusion, changed(FRAMES[kind], change, stamp_ns)._replace(options=options))
         except GeometryError:
             continue
         scene = fusion.scene(stamp_ns, ["0"])

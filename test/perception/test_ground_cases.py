@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from support.ray_cast import Body, Lidar, Person, StereoCamera, Terrain, cuboid, moved, pose_of
-from support.rig import Mount, Rig, mount, moving
+from support.rig import Mount, Rig, fuse, mount, moving
 from tkdnn_ros.perception.scans import CloudScan
 
 POST = Body(0, 0, (0.07, 0.07, 0.4))
@@ -22,7 +22,7 @@ def in_the_way(points, within_m):
 def obstacles_of(rig, bodies, change):
     """The obstacles of one frame whose scan is changed first."""
     frame = rig.frame("0", 0, bodies, np.eye(4), np.eye(4))
-    rig.fusion.add(frame._replace(geometry=replace(frame.geometry, scan=change(frame.geometry.scan))))
+    fuse(rig.fusion, frame._replace(geometry=replace(frame.geometry, scan=change(frame.geometry.scan))))
     return rig.fusion.scene(frame.stamp_ns, ["0"]).obstacles
 
 

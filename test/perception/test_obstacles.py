@@ -9,7 +9,7 @@ import pytest
 
 from support.cases import some_of
 from support.ray_cast import Body, Person, cuboid, moved, pose_of
-from support.rig import Rig, driving, mount, moving
+from support.rig import Rig, driving, fuse, mount, moving
 from tkdnn_ros.errors import GeometryError
 from tkdnn_ros.images.view import IgnoreMask
 from tkdnn_ros.perception.frame_view import ImageRegion
@@ -131,7 +131,7 @@ def test_classes_never_thin_the_obstacles(kind):
     rig = Rig(kind)
     for time in np.arange(0, 0.5, 0.1):
         frame = rig.frame("0", time, [Person(3, 0)], np.eye(4), np.eye(4))
-        rig.fusion.add(frame._replace(is_listed=np.zeros(len(rig.classes.labels) + 1, bool)))
+        fuse(rig.fusion, frame._replace(is_listed=np.zeros(len(rig.classes.labels) + 1, bool)))
     scene = rig.fusion.scene(frame.stamp_ns, ["0"])
     assert not len(scene.objects) and (Person(3, 0).distance(scene.obstacles) < 0.3).sum() >= 4
 
@@ -156,7 +156,7 @@ def test_a_depth_image_with_no_readings_is_no_usable_frame(blind):
     scan = frame.geometry.scan
     scan = replace(scan, image=replace(scan.image, pixels=np.full(scan.image.pixels.shape, blind, np.float32)))
     with pytest.raises(GeometryError, match="no valid reading"):
-        rig.fusion.add(frame._replace(geometry=replace(frame.geometry, scan=scan)))
+        fuse(rig.fusion, frame._replace(geometry=replace(frame.geometry, scan=scan)))
     assert np.array_equal(rig.fusion.scene(before.stamp_ns, ["0"]).obstacles, before.obstacles)
 
 

@@ -1,6 +1,7 @@
 """Pairing frames with their geometry, on a clock that the test gives."""
 
 import math
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +13,7 @@ from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.messages.cameras import read_image_message
 from tkdnn_ros.messages.results import Header, encode_objects, encode_obstacles
 from tkdnn_ros.perception import fusion
+from tkdnn_ros.pipeline import locator
 from tkdnn_ros.pipeline.batch import Batch
 from tkdnn_ros.pipeline.locator import Synchroniser
 from tkdnn_ros.pipeline.pipeline import Pipeline
@@ -107,8 +109,13 @@ def scenes_of(drive, is_announced, fault):
 @pytest.mark.parametrize("fault", ["", "stray", "dropped"])
 def test_a_scan_that_is_viewed_before_the_boxes_come_gives_the_same_scenes(drive, monkeypatch, fault):
     late_looks = []
-    look = fusion.look
-    monkeypatch.setattr(fusion, "look", lambda *arguments: late_looks.append(1) or look(*arguments))
+
+    def counted_look(*arguments):
+        if threading.current_thread() is threading.main_thread():
+            late_looks.append(1)
+        return fusion.look(*arguments)
+
+    monkeypatch.setattr(locator, "look", counted_look)
     expected = scenes_of(drive, False, fault)
     assert len(late_looks) >= 39 and len(expected) > 35
     late_looks.clear()

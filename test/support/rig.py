@@ -13,7 +13,7 @@ from tkdnn_ros import Detections, Tracker
 from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.class_sizes import class_sizes
 from tkdnn_ros.perception.frame_view import ImageRegion
-from tkdnn_ros.perception.fusion import CameraFrameInput, Classes, Fusion
+from tkdnn_ros.perception.fusion import CameraFrameInput, Classes, Fusion, look
 from tkdnn_ros.perception.objects import Scene
 from tkdnn_ros.perception.scans import FrameGeometry
 
@@ -83,6 +83,26 @@ def moving(body, velocity, start=0.0, stop=math.inf):
     return body_at
 
 
+class RigFrame(NamedTuple):
+    """As `CameraFrameInput`, with what its view is made from, which a test may change."""
+
+    camera: str
+    stamp_ns: int
+    interval_s: float
+    boxes: Detections
+    classes: Classes
+    geometry: FrameGeometry
+    region: ImageRegion
+    options: PipelineOptions
+    is_listed: np.ndarray | None = None
+
+
+def fuse(fusion, frame):
+    """Views a `RigFrame`, and adds it."""
+    view = look(fusion.upright(frame.geometry), frame.region, frame.options)
+    return fusion.add(CameraFrameInput(*frame[:5], view, frame.options, frame.is_listed))
+
+
 class Step(NamedTuple):
     """The truth at one time, and what the planner was told."""
 
@@ -147,7 +167,7 @@ class Rig:
             pose = robot(time)
             for name in self.mounts:
                 frame = self.frame(name, time, now, pose, believed(time) if believed else pose)
-                self.located[name] = self.fusion.add(frame)
+                self.located[name] = fuse(self.fusion, frame)
             steps.append(Step(time, now, self.fusion.scene(frame.stamp_ns, list(self.mounts))))
             self.frames += 1
         return steps
@@ -168,7 +188,7 @@ class Rig:
         boxes = self._trackers[name].update(boxes, 1 + time, warp)
         geometry = FrameGeometry(each.camera.model, pose, believed, scan)
         interval_s = 1 / self.rate_hz
-        return CameraFrameInput(name, stamp_ns, interval_s, boxes, self.classes, geometry, each.region, self.options)
+        return RigFrame(name, stamp_ns, interval_s, boxes, self.classes, geometry, each.region, self.options)
 
     def _detect(self, each, pose, bodies):
         found = [

@@ -11,7 +11,7 @@ import numpy as np
 from numba.core.dispatcher import Dispatcher
 
 from support.ray_cast import Body, Chair, Person, cuboid, pose_of
-from support.rig import CLASSES, Rig, driving, mount, moving
+from support.rig import CLASSES, Rig, driving, fuse, mount, moving
 from tkdnn_ros.images.masks import Masks, Patch
 from tkdnn_ros.images.view import IgnoreMask
 from tkdnn_ros.perception import fusion, tracker
@@ -60,7 +60,7 @@ def run_layouts():
     masks = Masks([Patch.of(np.ones((100, 100), bool), *frame.boxes.xyxy[0, :2].astype(int))], 720, 1280)
     for each in scans:
         boxes = replace(frame.boxes, mask=masks)
-        rig.fusion.add(frame._replace(geometry=replace(frame.geometry, scan=each), boxes=boxes))
+        fuse(rig.fusion, frame._replace(geometry=replace(frame.geometry, scan=each), boxes=boxes))
 
 
 if __name__ == "__main__":

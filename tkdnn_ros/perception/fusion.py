@@ -63,13 +63,11 @@ class CameraFrameInput(NamedTuple):
     """The usual time between its camera's frames."""
     boxes: Detections
     classes: Classes
-    geometry: FrameGeometry
-    region: ImageRegion
+    view: FrameView
+    """From `look`."""
     options: PipelineOptions
     is_listed: NDArray[np.bool_] | None = None
     """Whether objects of each class are listed, and last whether those of no class are. By default all are."""
-    view: FrameView | None = None
-    """From `look`, if that has been done ahead."""
 
 
 def look(geometry: FrameGeometry, region: ImageRegion, options: PipelineOptions) -> FrameView:
@@ -122,13 +120,13 @@ class Fusion:
         self._memory.clear()
 
     def add(self, frame: CameraFrameInput) -> LocatedBoxes:
-        """Takes one frame, and gives the places of its boxes. After a `GeometryError`, the scene has not changed."""
+        """Takes one frame, and gives the places of its boxes."""
         last = self._cameras[frame.camera]
-        view = frame.view or look(self.upright(frame.geometry), frame.region, frame.options)
+        view = frame.view
         if self._start_ns is None:
             self._start_ns = frame.stamp_ns
         time = self._seconds(frame.stamp_ns)
-        scan_time = self._seconds((frame.geometry.scan or frame).stamp_ns)
+        scan_time = self._seconds((view.geometry.scan or frame).stamp_ns)
         self._follow_classes(frame.classes.labels)
         self._is_listed[last.number] = True if frame.is_listed is None else frame.is_listed
         self._follow_robot(time, view.geometry.ground)
@@ -321,8 +319,6 @@ def warm_up() -> None:
             CloudScan(points, pose, stamp_ns),
             None,
         )
-        geometry = FrameGeometry(camera, pose, np.eye(4), scans[step])
-        fusion.add(
-            CameraFrameInput("eye", stamp_ns, 0.1, boxes, classes, geometry, ImageRegion((0, 0, 64, 48)), options)
-        )
+        view = look(FrameGeometry(camera, pose, np.eye(4), scans[step]), ImageRegion((0, 0, 64, 48)), options)
+        fusion.add(CameraFrameInput("eye", stamp_ns, 0.1, boxes, classes, view, options))
         fusion.scene(stamp_ns, ["eye"])

@@ -4,6 +4,7 @@ import math
 from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -75,7 +76,6 @@ class _ComingFrame:
     config: CameraConfig
     deadline: float
     """Until when its view may be begun. Infinity says that it is no longer wanted."""
-    geometry: FrameGeometry | None = None
     view: Future[FrameView] | None = None
 
 
@@ -106,17 +106,17 @@ class Lookahead:
         """When the first frame that waits for its geometry is given up. Infinity if none waits."""
         return min((frame.deadline for frame in self._unbegun), default=math.inf)
 
-    def take(self, result: FrameResult) -> tuple[FrameGeometry, FrameView] | None:
-        """The geometry and the view of a result's frame, if they were begun. None is begun after this."""
+    def take(self, result: FrameResult) -> FrameView | None:
+        """The view of a result's frame, if that was begun. None is begun after this."""
         coming = self._coming[result.frame.camera.name]
         if not any(frame.header is result.frame.header for frame in coming):
             return None
         while (frame := coming.popleft()).header is not result.frame.header:
             frame.deadline = math.inf
         frame.deadline = math.inf
-        if frame.geometry is None or frame.view is None or isinstance(frame.view.exception(), GeometryError):
-            return None
-        return frame.geometry, frame.view.result()
+        with suppress(GeometryError):
+            return frame.view.result() if frame.view else None
+        return None
 
     def clear(self) -> None:
         """Forgets all frames."""
@@ -131,10 +131,10 @@ class Lookahead:
         if not self._geometry.has_scan(name, frame.header.stamp_ns):
             return False
         try:
-            frame.geometry = self._geometry.of_frame(name, frame.header, frame.size, options, may_wait=True)
+            geometry = self._geometry.of_frame(name, frame.header, frame.size, options, may_wait=True)
         except GeometryError as error:
             return not error.is_pending
-        upright = self._fusion.upright(frame.geometry)
+        upright = self._fusion.upright(geometry)
         frame.view = self._threads.submit(look, upright, _region(frame.config, frame.size), options)
         return True
 
@@ -165,6 +165,8 @@ class Locator(Stage):
         self._lookahead = Lookahead(geometry, self._fusion, cameras)
         self._checked: dict[str, FrameResult] = {}
         """Each camera's waiting result, whose stamp has been checked."""
+        self._usable: dict[FrameResult, CameraFrameInput] = {}
+        """Those that are still to be fused. Each step runs faster over a whole batch, with its code in the cache."""
         self._unpublished = math.inf
         """The deadline of the oldest batch that has a usable frame and no scene yet."""
         self._last_changes: dict[str, Floats] = {}
@@ -186,6 +188,7 @@ class Locator(Stage):
             if not result.keeps_image:  # it holds pinned or GPU memory, and the wait for geometry can be long
                 result.frame.image = None
         batch.results = self._synchroniser.finished(batch.results, now, self._try_to_place)
+        self._fuse()
         for result in batch.results:
             if result.located:
                 self._unpublished = min(self._unpublished, result.deadline)
@@ -207,7 +210,7 @@ class Locator(Stage):
         batch.withheld = GeometryError("withheld", f"no objects, since a required camera had not looked. {reasons}")
 
     def _try_to_place(self, result: FrameResult, may_wait: bool) -> bool:
-        """Gives the result its `located` boxes, its `problem`, or both. False while what it needs may still come."""
+        """Takes the result for usable, or gives it its `problem`. False while what it needs may still come."""
         frame = result.frame
         name = frame.camera.name
         if name not in self._cameras:
@@ -215,9 +218,10 @@ class Locator(Stage):
         try:
             is_new = self._checked.pop(name, None) is not result
             if is_new and self._freshness.check_stamp(name, frame.header.stamp_ns, frame.time):
+                self._fuse()
                 self._fusion.restart()
                 self._lookahead.clear()
-            self._place(result, may_wait)
+            self._usable[result] = self._input_of(result, may_wait)
         except GeometryError as error:
             if may_wait and error.is_pending:
                 self._checked[name] = result
@@ -226,39 +230,44 @@ class Locator(Stage):
             self._freshness.note_fault(name, result.problem)
         return True
 
-    def _place(self, result: FrameResult, may_wait: bool) -> None:
+    def _input_of(self, result: FrameResult, may_wait: bool) -> CameraFrameInput:
+        """What a frame brings. Raises `GeometryError` if it is not usable."""
         name = result.frame.camera.name
         header = result.frame.header
         options = result.config.pipeline
-        inference = result.config.inference
         has_sensor = options.locate != "ground"
-        ahead = self._lookahead.take(result)
+        view = self._lookahead.take(result)
         _refuse_if_blind(result, has_sensor)
-        geometry, view = ahead or (self._geometry.of_frame(name, header, result.size, options, may_wait), None)
-        if not has_sensor and options.frozen_s:
-            self._refuse_if_stuck(result, geometry)
+        if view is None:
+            geometry = self._geometry.of_frame(name, header, result.size, options, may_wait)
+            if not has_sensor and options.frozen_s:
+                self._refuse_if_stuck(result, geometry)
+            view = look(self._fusion.upright(geometry), _region(result.config, result.size), options)
+        scan_ns = view.geometry.scan.stamp_ns if view.geometry.scan else None
+        self._freshness.note_look(name, header.stamp_ns, result.frame.time, scan_ns)
         boxes = result.detections if result.all_boxes is None else result.all_boxes
-        frame = CameraFrameInput(
+        return CameraFrameInput(
             camera=name,
             stamp_ns=header.stamp_ns,
             interval_s=self._freshness.interval_s(name),
             boxes=boxes,
             classes=self._classes[boxes.labels],
-            geometry=geometry,
-            region=_region(result.config, result.size),
-            options=options,
-            is_listed=inference.is_listed,
             view=view,
+            options=options,
+            is_listed=result.config.inference.is_listed,
         )
-        located = self._fusion.add(frame)
-        scan_ns = geometry.scan.stamp_ns if geometry.scan else None
-        self._freshness.note_look(name, header.stamp_ns, result.frame.time, scan_ns)
-        if result.all_boxes is not None:
-            listed = np.flatnonzero(inference.is_listed[boxes.class_id])
-            located = located.of_rows(listed[: len(result.detections)])
-        result.located = located
-        result.detections = result.detections.with_columns(object_id=located.object_id, range_m=located.range_m)
-        result.problem = _unranged(result.detections.range_m)
+
+    def _fuse(self) -> None:
+        """Gives each usable result its `located` boxes, and a `problem` if any has no range."""
+        usable = self._usable
+        self._usable = {}
+        for result, located in zip(usable, [*map(self._fusion.add, usable.values())], strict=True):
+            if result.all_boxes is not None:
+                listed = np.flatnonzero(result.config.inference.is_listed[result.all_boxes.class_id])
+                located = located.of_rows(listed[: len(result.detections)])
+            result.located = located
+            result.detections = result.detections.with_columns(object_id=located.object_id, range_m=located.range_m)
+            result.problem = _unranged(located.range_m)
 
     def _refuse_if_stuck(self, result: FrameResult, geometry: FrameGeometry) -> None:
         """An image that stays the same while its camera moves is frozen, long before `frozen_s` says so."""
@@ -282,9 +291,9 @@ def _refuse_if_blind(result: FrameResult, has_sensor: bool) -> None:
         raise GeometryError("non_finite", "the network gave NaN or infinity, so boxes may be missing. Try fp32.")
 
 
-def _unranged(range_m: NDArray[np.float32] | None) -> GeometryError | None:
+def _unranged(range_m: NDArray[np.float32]) -> GeometryError | None:
     """What is amiss with a frame that is usable all the same."""
-    if range_m is None or not np.isnan(range_m).any():
+    if not math.isnan(sum(range_m.tolist())):
         return None
     return GeometryError(
         "unranged",
