@@ -148,7 +148,7 @@ def main():
     add("--start-limit", type=float, default=900.0, help="Seconds for the node to start, with its engine's build.")
     add("--json", type=Path)
     args = parser.parse_args()
-    images = scene.there_and_back(scene.read_images(args.pictures, _SIZE, is_tiled=False)[::4])
+    images = scene.there_and_back(scene.read_images(args.pictures, _SIZE)[::4])
     figures = {}
     checks = []
     for case in args.case:
