@@ -87,32 +87,24 @@ def _find_nearest(
     last = len(rows) - 1
     for slot in range(len(rows)):
         distances[slot] = math.inf
-    right = first_from(boxes, from_left, expected[X])
-    left = right - 1
-    while left >= 0 or right < len(boxes):
-        to_left = expected[X] - boxes[from_left[left]]["value"][X] if left >= 0 else math.inf
-        to_right = boxes[from_left[right]]["value"][X] - expected[X] if right < len(boxes) else math.inf
-        across = min(to_left, to_right) / reach_x
-        if not across * across < min(distances[last], 1.0):
-            break
-        if to_left < to_right:
-            row = from_left[left]
-            left -= 1
-        else:
-            row = from_left[right]
-            right += 1
-        box = boxes[row]
-        down = (box["value"][Y] - expected[Y]) / reach_y
-        distance = across * across + down * down + ((box["value"][HEIGHT] - expected[HEIGHT]) / reach_height) ** 2
-        if abs(down) > 1 or distance >= distances[last] or (only_strong and not box["is_strong"]):
-            continue
-        slot = last
-        while slot and distances[slot - 1] > distance:
-            distances[slot] = distances[slot - 1]
-            rows[slot] = rows[slot - 1]
-            slot -= 1
-        distances[slot] = distance
-        rows[slot] = row
+    middle = first_from(boxes, from_left, expected[X])
+    for start, end, direction in ((middle, len(boxes), 1), (middle - 1, -1, -1)):
+        for place in range(start, end, direction):
+            box = boxes[from_left[place]]
+            across = ((box["value"][X] - expected[X]) / reach_x) ** 2
+            if not across < min(distances[last], 1.0):
+                break
+            down = ((box["value"][Y] - expected[Y]) / reach_y) ** 2
+            distance = across + down + ((box["value"][HEIGHT] - expected[HEIGHT]) / reach_height) ** 2
+            if (down > 1) | (distance >= distances[last]) | (only_strong & (not box["is_strong"])):  # one branch
+                continue
+            slot = last
+            while slot and distances[slot - 1] > distance:
+                distances[slot] = distances[slot - 1]
+                rows[slot] = rows[slot - 1]
+                slot -= 1
+            distances[slot] = distance
+            rows[slot] = from_left[place]
 
 
 @compiled_helper

@@ -25,6 +25,8 @@ _MOST_ACCELERATION = 10.0
 """A change of velocity past these, in metres and seconds, is a jump of the robot's pose unless it lasts."""
 _UPRIGHT = 0.7
 """The cosine of the greatest tilt or roll at which a box's height still shows its object's."""
+_PLACE = np.outer((1.0, 1.0, 1.0, 0.0), (0.0, 0.0, 0.0, 1.0))
+"""Picks the translation out of a pose."""
 
 
 class _Pose(NamedTuple):
@@ -59,7 +61,7 @@ class _Odometry:
 
     def without_jump(self, metres: Floats, seconds: float) -> Floats:
         """A measured change of place, or else the one that the last velocity gives."""
-        velocity = (metres / seconds).tolist()
+        velocity = [each / seconds for each in metres.tolist()]
         limit = _SUDDEN_SPEED + _MOST_ACCELERATION * seconds
         measured = self._measured or velocity
         self._measured = velocity
@@ -87,7 +89,7 @@ class Tracking(Stage):
     ) -> None:
         self._geometry = geometry
         self._fixed_frame = fixed_frame
-        self._sizes = sizes
+        self._heights_m = None if sizes is None else sizes[:, 2]
         self._trackers = {name: Tracker(ids=ids, lifetime_s=lifetime_s, gallery=gallery) for name in geometry.cameras}
         self._odometries = {name: _Odometry() for name in geometry.cameras}
 
@@ -105,7 +107,7 @@ class Tracking(Stage):
         tracker = self._trackers[result.frame.camera.name]
         stamp = result.frame.seconds
         warp, travel = self._motion(result, tracker.stamp_before(stamp))
-        tracker.threshold = result.config.inference.thresholds[result.detections.class_id]
+        tracker.threshold = result.config.inference.thresholds.take(result.detections.class_id)
         result.detections = tracker.update(result.detections, stamp, warp, travel)
 
     def _motion(self, result: FrameResult, stamp_before: float | None) -> tuple[Floats | None, Travel | None]:
@@ -125,20 +127,23 @@ class Tracking(Stage):
         if poses is None:
             return None, None
         before, now = poses
-        to_pixels, from_pixels = _projections(camera)
-        motion = now[:3, :3].T @ before[:3]
-        warp = to_pixels @ motion[:, :3] @ from_pixels
+        to_pixels, from_pixels, to_parallax = _projections(camera)
+        motion = now.T @ (before - now * _PLACE)  # its first three rows take points from that optical frame to this
+        warp = to_pixels @ motion @ from_pixels
         seconds = frame.seconds - stamp_before
-        if seconds <= 0 or abs(now[2, 1]) < _UPRIGHT:
+        if seconds <= 0 or abs(now.item(2, 1)) < _UPRIGHT:
             return warp, None
-        metres = odometry.without_jump(motion[:, 3] - now[:3, 3] @ now[:3, :3], seconds)
-        if self._sizes is None:
-            self._sizes = class_sizes(None, result.detections.labels)
-        return warp, Travel(to_pixels @ metres / camera.matrix[1, 1], self._sizes[:, 2])
+        metres = odometry.without_jump(motion[:3, 3], seconds)
+        if self._heights_m is None:
+            self._heights_m = class_sizes(None, result.detections.labels)[:, 2]
+        return warp, Travel(to_parallax @ metres, self._heights_m)
 
 
 @lru_cache(maxsize=128)
-def _projections(camera: CameraModel) -> tuple[Floats, Floats]:
-    """The matrix from directions in the optical frame to pixels, and its inverse."""
+def _projections(camera: CameraModel) -> tuple[Floats, Floats, Floats]:
+    """The matrix from directions in the optical frame to pixels, its inverse, and that from metres to a parallax.
+
+    The first two are padded to fit a pose, since a slice costs as much as a product.
+    """
     to_pixels = camera.matrix @ camera.rotation
-    return to_pixels, np.linalg.inv(to_pixels).astype(np.float64)
+    return to_pixels @ np.eye(3, 4), np.eye(4, 3) @ np.linalg.inv(to_pixels), to_pixels / camera.matrix[1, 1]
