@@ -9,7 +9,7 @@ back is so an error by the labels as they are. Hence three IDF1s:
 """
 
 from collections import Counter, defaultdict
-from itertools import islice
+from itertools import islice, product
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
@@ -40,6 +40,8 @@ FIRST_LABEL = {5: 9, 14: 15, 18: 15, 8: 15, 1: 19, 3: 11, 4: 12, 2: 13, 6: 10}
 """For each label of a later visit, that of the person's first. Model-labelled, from the crops."""
 ENTERING_FRAMES = 8
 """A detector boxes someone who comes in this much before their label begins."""
+POST = np.float32([[31, 110, 48, 142]])
+"""A post on the lawn, which yolox_nano takes for a person in nearly every frame."""
 LEAST_IDF1 = {1: 84, 3: 82}
 """By the step from one frame to the next."""
 MOST_MISLED = 1
@@ -207,18 +209,49 @@ def embedded_boxes():
     return frames
 
 
-def absence(frames, truth, leaves, labels, changes_camera):
-    """What becomes of the ids of some people whose boxes are left out for `AWAY_S`, from the frame `leaves` on.
+def tracked_frame(tracker, number, given, frames, truth):
+    """Tracks some of a frame's boxes. As in the node, it gets only the embeddings that it asks for, afterwards."""
+    found, embeddings = frames[number]
+    tracked = tracker.update(given, number / RATE_HZ)
+    if request := tracker.embedding_request():
+        request.answer(embeddings[pairwise_iou(request.xyxy, found.xyxy).argmax(axis=1)])
+    return Scored.of(number, tracked.track_id, tracked.xyxy, truth)
 
-    As in the node, the tracker gets only the embeddings that it asks for, after their frame.
-    """
+
+def with_right_ids(frame):
+    """The frame with each box's label for its id, and 0 for a box that shows nobody."""
+    ids = np.zeros_like(frame.ids)
+    for row, _, label in frame.pairs():
+        ids[row] = label
+    return frame._replace(ids=ids)
+
+
+def print_limits(frames, truth):
+    """Prints how much of what IDF1 lacks is the detector's doing, on the recorded boxes."""
+    print(
+        "\n| frames | memory, s | the post | IDF1 by visit | as labelled | with every id right |",
+        "|---" * 6 + "|",
+        sep="\n",
+    )
+    for step, memory_s, has_post in product(LEAST_IDF1, (30, 3), (True, False)):
+        tracker = Tracker(gallery=ReidGallery(memory_s))
+        scored = []
+        for number in range(1, len(frames) + 1, step):
+            found = frames[number][0]
+            given = found if has_post else found[pairwise_iou(found.xyxy, POST)[:, 0] < 0.3]
+            scored.append(tracked_frame(tracker, number, given, frames, truth))
+        scores = [f"{idf1(each):.1f}" for each in (by_visit(scored, truth), scored, list(map(with_right_ids, scored)))]
+        print(f"| 1 in {step} | {memory_s} | {'kept' if has_post else 'left out'} |", " | ".join(scores), "|")
+
+
+def absence(frames, truth, leaves, labels, changes_camera):
+    """What becomes of the ids of some people whose boxes are left out for `AWAY_S`, from the frame `leaves` on."""
     returns = leaves + AWAY_S * RATE_HZ
     gallery = ReidGallery()
     tracker = Tracker(gallery=gallery)
     scored = []
     for number in range(max(leaves - 8 * RATE_HZ, 1), returns + 3 * RATE_HZ):
-        found, embeddings = frames[number]
-        given = found
+        given = found = frames[number][0]
         if leaves <= number < returns:
             if changes_camera:
                 continue
@@ -226,10 +259,7 @@ def absence(frames, truth, leaves, labels, changes_camera):
             given = found[~np.isin(every.labels[every.iou.argmax(axis=1)], labels) | (every.iou.max(axis=1) < 0.05)]
         if changes_camera and number == returns:
             tracker = Tracker(gallery=gallery)
-        tracked = tracker.update(given, number / RATE_HZ)
-        if request := tracker.embedding_request():
-            request.answer(embeddings[pairwise_iou(request.xyxy, found.xyxy).argmax(axis=1)])
-        scored.append(Scored.of(number, tracked.track_id, tracked.xyxy, truth))
+        scored.append(tracked_frame(tracker, number, given, frames, truth))
 
     def usual_id(label, first, last):
         ids = Counter(
@@ -246,14 +276,13 @@ def absence(frames, truth, leaves, labels, changes_camera):
             yield "kept" if after == before else "another's" if is_anothers else "new"
 
 
-def judge_absences(truth):
+def judge_absences(frames, truth):
     """Prints what becomes of people who are away and come back where they have walked meanwhile."""
     print(
         f"\n| away for {AWAY_S} s, and back in | people | their id | a new one | another's |",
         "|---" * 5 + "|",
         sep="\n",
     )
-    frames = embedded_boxes()
     for name, changes_camera in (("the same camera", False), ("another camera", True)):
         outcomes = Counter()
         for trial, leaves in enumerate(range(4 * RATE_HZ, len(frames) - (AWAY_S + 3) * RATE_HZ, 2 * RATE_HZ)):
@@ -272,4 +301,6 @@ def judge_reid():
     """Prints all figures, and yields each missed target."""
     truth = np.loadtxt(SEQUENCE / "gt.txt.gz", delimiter=",")
     yield from judge_replays(truth)
-    yield from judge_absences(truth)
+    frames = embedded_boxes()
+    print_limits(frames, truth)
+    yield from judge_absences(frames, truth)

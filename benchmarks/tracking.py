@@ -34,8 +34,8 @@ THIRDS = {"every third": 1, "every third, from the second": 2, "every third, fro
 LEAST_HOTA = {"all": 56.2, **dict.fromkeys(THIRDS, 54.6), "30% dropped": 54.4}
 MOST_SWITCHES = {"all": 276, **dict.fromkeys(THIRDS, 200), "30% dropped": 279}
 MOST_MS_WITH_30 = 0.15
-MOST_MS_WITH_REID = 0.7
-"""Of the 1 ms that a frame may cost, the crops take the rest."""
+MOST_MS_WITH_REID = 0.25
+"""Of the 1 ms that a frame may cost, the crops and a slower host take the rest."""
 KITTI_CLASSES = {"car": 1, "van": 2, "pedestrian": 4, "person": 5}
 MOT_CLASSES = {"pedestrian": 1, "person_on_vehicle": 2, "static_person": 7, "distractor": 8, "reflection": 12}
 

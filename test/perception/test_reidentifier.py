@@ -10,6 +10,7 @@ import pytest
 
 from tkdnn_ros import Detections, ReidGallery, TkdnnError, Tracker
 from tkdnn_ros.perception.appearance import CROPS_A_FRAME, MAX_IDENTITIES
+from tkdnn_ros.perception.track_filter import Travel
 
 LENGTH = 128
 DOG = "dog"
@@ -36,17 +37,17 @@ class Camera:
         self._random = np.random.default_rng(1)
         self._late = None
 
-    def frame(self, places, stamp=None):
+    def frame(self, places, stamp=None, score=0.9, travel=None):
         """The id of each person. A place is an x, or an x and a y."""
         centres = np.reshape([each if isinstance(each, tuple) else (each, 300) for each in places.values()], (-1, 2))
         xyxy = np.float32(np.hstack([centres - HALF_SIZE, centres + HALF_SIZE]))
         class_ids = np.int32([name == DOG for name in places])
-        found = Detections(xyxy, np.full(len(places), 0.9, np.float32), class_ids, ("person", DOG))
+        found = Detections(xyxy, np.full(len(places), score, np.float32), class_ids, ("person", DOG))
         looks = np.reshape([looks_of(name, self.shared) for name in places], (-1, LENGTH))
         embeddings = 7 * self._random.normal(looks, 0.4 / math.sqrt(LENGTH))
         self.now += 1 / self.rate_hz
         stamp = self.now if stamp is None else stamp
-        tracked = self.tracker.update(found, stamp, embeddings=embeddings if self.way == "with" else None)
+        tracked = self.tracker.update(found, stamp, None, travel, embeddings if self.way == "with" else None)
         self._answer(xyxy, embeddings, list(places))
         shown = tracked.track_id[tracked.track_id >= 0].tolist()
         assert len(set(shown)) == len(shown), "one id is on two boxes"
@@ -140,6 +141,23 @@ def test_someone_who_was_hidden_shows_their_id_again_after_one_frame():
     assert [frame["ann"] for frame in camera.show(0.3, ann=100)] == [-1, 1, 1]
 
 
+def test_someone_known_need_not_wait_for_their_faint_track_to_be_confirmed():
+    camera = Camera()
+    camera.show(2, ann=100)
+    camera.show(6)
+    frames = [camera.frame({"ann": 900, "eve": 500}, score=0.4) for _ in range(2)]
+    assert frames[-1] == {"ann": 1, "eve": -1}
+
+
+def test_of_the_two_guesses_at_how_a_new_track_moves_only_one_has_the_id_that_it_was_recognised_by():
+    camera = Camera()
+    camera.show(2, ann=100)
+    camera.show(6)
+    camera.frame({"ann": 900})
+    sideways = Travel(np.array([2.0, 0, 0]), np.array([1.0]))  # 200 px at her distance
+    assert camera.frame({"eve": 900, "ann": 1100}, travel=sideways) == {"eve": -1, "ann": 1}
+
+
 @pytest.mark.parametrize("stays", [{}, {"ANN": 400}])
 def test_one_of_two_look_alikes_gets_a_new_id_rather_than_a_guess(stays):
     camera = Camera()
@@ -211,6 +229,27 @@ def test_it_asks_for_few_boxes_in_turn_and_for_none_that_is_hidden_or_of_another
     assert set().union(*camera.asked[:3]) == set().union(*camera.asked) == {*crowd, "front"}
     settled = [name for names in camera.asked[-60:] for name in names if name in crowd]
     assert set(settled) == set(crowd) and len(settled) <= 80
+
+
+def test_cameras_ask_in_the_same_few_frames_whenever_their_people_came():
+    gallery = ReidGallery()
+    cameras = [Camera(gallery, rate_hz=30) for _ in range(3)]
+    for number, camera in enumerate(cameras):
+        camera.show(number / 30)
+        camera.show(3 - number / 30, **{f"other{number}{each}": 100 * each for each in range(5)})
+    is_asking = np.array([[bool(names) for names in camera.asked[6:]] for camera in cameras])
+    assert is_asking.any(axis=1).all() and len(set(is_asking.nonzero()[1] % 3)) == 1
+
+
+def test_a_caller_who_asks_only_in_some_frames_misses_no_round():
+    tracker = Tracker(gallery=ReidGallery())
+    found = Detections(np.float32([[0, 0, 40, 100]]), np.float32([0.9]), np.int32([0]), ("person",))
+    for frame in range(9):
+        tracker.update(found, frame / 30)
+        if frame % 3 == 0:
+            request = tracker.embedding_request()
+            assert request
+            request.answer([looks_of("ann")])
 
 
 def test_without_answers_the_ids_are_those_of_motion():

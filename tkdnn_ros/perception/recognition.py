@@ -22,7 +22,7 @@ Vectors = NDArray[np.float32]
 # Distances, as `_distance` gives them. `benchmarks/tracking.py --reid` judges the constants.
 _SAME = 0.38
 """Within this it is the same person, wherever they were last seen."""
-_SURPRISE = 0.55
+_SURPRISE = 0.45
 """An embedding this far from its track's recent ones is a cause for doubt."""
 _UNLIKE = 0.77
 """Beyond this it is another person, whatever motion says."""

@@ -147,7 +147,8 @@ class Reidentifier:
     def _memory(self) -> CameraMemory:
         gallery = self._gallery
         frame = self._frame
-        memory_s = math.inf if frame.has_jumped else gallery.memory_s
+        # However short the memory, an id that a swap has set free must last until its track is judged.
+        memory_s = math.inf if frame.has_jumped else max(gallery.memory_s, WITHHELD_S)
         tables = (gallery.identities, gallery.templates, gallery.strangers, self._sightings, self._recent)
         return CameraMemory(*tables, frame.clock, memory_s)
 
@@ -173,7 +174,8 @@ def _observe(
         track = tracks[index]
         if not track["serial"]:
             _start(track, first_serial + index)
-        if owns[index] >= 0 and track["unseen_s"] > _GAP_S:
+        gap_s = track["unseen_s"] * (1 + 1 / max(track["misses"], 1))  # if it is back in the next frame
+        if owns[index] >= 0 and gap_s > _GAP_S:
             doubt(track, 0.0)
             track["withheld_until"] = now + WITHHELD_S
 

@@ -307,7 +307,8 @@ def _advance(
                 count += 1
                 tracks[count] = track
                 track["detections"] = 0.5  # so that it ends with its first miss
-                track["id"] = UNCONFIRMED  # what appearance has said of it stays with the other guess
+                track["is_withheld"] |= track["id"] != UNCONFIRMED  # an id by appearance stays with the other guess
+                track["id"] = UNCONFIRMED
                 track["serial"] = 0
                 track = tracks[count]
             track["follows_travel"] = True
