@@ -59,7 +59,7 @@ class Case:
     at_most: dict = field(default_factory=dict)
 
 
-_WITH_OBJECTS = _ALL | {"rounds_with_objects": 0.995}
+_WITH_OBJECTS = _ALL | {"rounds_with_objects": 0.995, "rounds_with_obstacles": 0.995}
 CASES = {
     "boxes-8": Case(8, _HD),
     "rgbd-1": Case(1, _HD, (848, 480), moments=1, at_least=_WITH_OBJECTS, at_most={"objects_after_boxes_ms": 2}),
@@ -183,20 +183,18 @@ def frame_figures(sent, by_camera, used, name):
     return figures | percentiles(name, ages_ms(frames))
 
 
-def object_figures(sent, boxes, scenes):
-    """A round is one trigger of all cameras. Its last list of objects is timed from its last boxes."""
+def scene_figures(name, sent, boxes, arrivals):
+    """A round is one trigger of all cameras. Its last objects, or obstacles, are timed from its last boxes."""
     ticks = {stamp: tick for camera in sent for stamp, tick in camera.items()}
-    scenes = [each for each in scenes if each.stamp_ns in ticks]
+    scenes = [each for each in arrivals[f"/detector/{name}"] if each.stamp_ns in ticks]
     last_scene = {ticks[each.stamp_ns]: each.at_ns for each in scenes}
     last_boxes = {ticks[each.stamp_ns]: each.at_ns for each in sorted(boxes, key=lambda each: each.at_ns)}
     delays_ms = [(last_scene[tick] - last_boxes[tick]) / 1e6 for tick in last_scene.keys() & last_boxes.keys()]
-    return {
-        "rounds_with_objects": len(last_scene) / max(1, len(set(ticks.values()))),
-        "object_lists": len(scenes),
-        "objects_in_a_list": sum(each.length for each in scenes) / max(1, len(scenes)),
-        **percentiles("objects_age", ages_ms(scenes)),
-        **percentiles("objects_after_boxes", delays_ms),
-    }
+    figures = {f"rounds_with_{name}": len(last_scene) / max(1, len(set(ticks.values())))}
+    if name == "objects":
+        figures["object_lists"] = len(scenes)
+        figures["objects_in_a_list"] = sum(each.length for each in scenes) / max(1, len(scenes))
+    return figures | percentiles(f"{name}_age", ages_ms(scenes)) | percentiles(f"{name}_after_boxes", delays_ms)
 
 
 def node_figures(case, args, sent, arrivals, last, used):
@@ -208,10 +206,8 @@ def node_figures(case, args, sent, arrivals, last, used):
         "boxes_in_a_frame": sum(each.length for each in boxes) / max(1, len(boxes)),
     }
     if case.depth_size:
-        figures |= object_figures(sent, boxes, arrivals["/detector/objects"])
-        stamps = {stamp for camera in sent for stamp in camera}
-        obstacles = [each for each in arrivals["/detector/obstacles"] if each.stamp_ns in stamps]
-        figures |= percentiles("obstacles_age", ages_ms(obstacles))
+        figures |= scene_figures("objects", sent, boxes, arrivals)
+        figures |= scene_figures("obstacles", sent, boxes, arrivals)
     if case.is_watched:
         previews = of_cameras(sent, arrivals, "/detector/cam{}/annotated/compressed")
         figures["frames_annotated"] = sum(map(len, previews)) / max(1, len(boxes))

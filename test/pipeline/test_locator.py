@@ -102,7 +102,8 @@ def scenes_of(drive, is_announced, fault):
                 batch = Batch([coming.pop(0)], lambda now=now: now)
                 pipeline.run_early_stages(batch)
                 pipeline.run_late_stages(batch)
-                scenes += [(encode_objects(batch.scene), encode_obstacles(batch.scene))] if batch.scene else []
+                pipeline.after_objects(batch)
+                scenes += [(encode_objects(batch.objects), encode_obstacles(batch.scene))] if batch.scene else []
     return scenes
 
 

@@ -28,7 +28,6 @@ from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import CAMERA_TYPES, COMPRESSED_VIDEO, FFMPEG_PACKET, IMAGE, TRANSFORMS
 from tkdnn_ros.node.delivery import ReliabilityTrial
 from tkdnn_ros.node.rclpy_internals import RclAllocator, Taken, WaitSet, message_class, subscribe, take_serialized
-from tkdnn_ros.pipeline.outputs import When
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.stats import CameraStats
 
@@ -76,6 +75,7 @@ class TopicSubscription:
         self._qos = qos
         self._depth = depth
         self._latched = latched
+        self._looked_at = -math.inf
         self.topic: str = node.resolve_topic_name(topic)
         self.type_name = type_name
         self.is_enabled = True
@@ -101,10 +101,7 @@ class TopicSubscription:
             self.heard_at = time.monotonic()
             self.close()
             return
-        publishers = self._node.get_publishers_info_by_topic(self._given_topic)
-        if publishers and not self.publishers:
-            self.advertised_at = time.monotonic()
-        self.publishers = publishers
+        publishers = self._look_up_publishers()
         self._choose_type()
         if publishers and all(each.topic_type != self.type_name for each in publishers):
             self.note_mismatch(f"it carries {publishers[0].topic_type}, not {self.type_name}.")
@@ -153,6 +150,18 @@ class TopicSubscription:
             if self.waiting:
                 self.waiting.remove(subscription)
             self._node.destroy_subscription(subscription)
+
+    def _look_up_publishers(self) -> list[Any]:
+        """Renews `publishers`. That costs as much as several messages, so it is done less often while these come."""
+        now = time.monotonic()
+        is_heard = self.publishers and now - self.heard_at < _FOLLOW_PERIOD_S
+        if not (is_heard and now - self._looked_at < _HEARD_FOLLOW_PERIOD_S):
+            publishers = self._node.get_publishers_info_by_topic(self._given_topic)
+            if publishers and not self.publishers:
+                self.advertised_at = now
+            self.publishers = publishers
+            self._looked_at = now
+        return self.publishers
 
     def _choose_type(self) -> None:
         """May take another type, which the publishers have."""
@@ -246,14 +255,6 @@ class GeometrySubscription(TopicSubscription):
         self.geometry = geometry
         self.source = source
         self.copies_once = True  # the geometry has loaded Numba already
-        self._followed_at = -math.inf
-
-    def follow_publishers(self, callback: Callable[[bytes], None] | None = None) -> None:
-        # Each camera has several such topics, and a look costs as much as some messages.
-        now = time.monotonic()
-        if now - self.heard_at > _FOLLOW_PERIOD_S or now - self._followed_at > _HEARD_FOLLOW_PERIOD_S:
-            self._followed_at = now
-            super().follow_publishers(callback)
 
     def note_mismatch(self, reason: str) -> None:
         self.geometry.refuse(self.source, reason)
@@ -272,7 +273,8 @@ def geometry_subscriptions(node: Node, pipeline: Pipeline) -> list[GeometrySubsc
 def check_types(pipeline: Pipeline) -> None:
     """Refuses a pipeline whose message packages are not installed."""
     inputs = pipeline.geometry.inputs if pipeline.geometry and pipeline.config.locating else []
-    for type_name in {each.type for each in inputs} | {topic.output.type for topic in pipeline.due(When.SCENE)}:
+    outputs = [topic.output for topic in pipeline.topics if topic.output.needs_locate]
+    for type_name in {each.type for each in inputs} | {each.type for each in outputs}:
         if problem := why_missing(type_name):
             raise TkdnnError(problem)
 

@@ -61,6 +61,11 @@ class Objects:
     def __len__(self) -> int:
         return len(self.id)
 
+    def turned(self, turn: Floats) -> "Objects":
+        """The same in a frame that a 3 x 3 rotation leads to. Sizes and headings stay those of the upright frame."""
+        covariance = turn @ self.covariance @ turn.T
+        return replace(self, position=self.position @ turn.T, velocity=self.velocity @ turn.T, covariance=covariance)
+
     def to_json(self) -> list[dict[str, Any]]:
         """The objects as `tkdnn detect --json` prints them."""
         names = ("score", "position", "velocity", "size", "heading", "speed_std", "unseen_s")
@@ -70,30 +75,22 @@ class Objects:
 
 
 @dataclass(frozen=True, eq=False)
-class Scene:
+class ObjectList:
     """The objects of all cameras as of one stamp, in one frame."""
 
     stamp_ns: int
     frame_id: str
     objects: Objects
+
+
+@dataclass(frozen=True, eq=False)
+class Scene(ObjectList):
+    """The objects, with the cameras and the obstacles."""
+
     camera_poses: dict[str, Floats] = field(default_factory=dict)
     """By camera name, the newest 4 x 4 matrix that takes points from its optical frame to `frame_id`."""
     obstacles: NDArray[np.float32] = field(default_factory=lambda: np.empty((0, 3), np.float32))
     """N x 3 points of all that a robot must not touch."""
-
-    def turned(self, motion: Floats) -> "Scene":
-        """The scene in a frame that a 4 x 4 rotation leads to. Sizes and headings stay those of the upright frame."""
-        turn = motion[:3, :3]
-        objects = replace(
-            self.objects,
-            position=self.objects.position @ turn.T,
-            velocity=self.objects.velocity @ turn.T,
-            covariance=turn @ self.objects.covariance @ turn.T,
-        )
-        poses = {name: motion @ pose for name, pose in self.camera_poses.items()}
-        return replace(
-            self, objects=objects, camera_poses=poses, obstacles=(self.obstacles @ turn.T).astype(np.float32)
-        )
 
 
 @dataclass(frozen=True, eq=False)

@@ -39,10 +39,6 @@ class ObstacleMemory:
         """Those that no camera's last frame showed."""
         return column_points(self.columns, True)
 
-    def clear(self) -> None:
-        """Forgets all."""
-        self.columns = self.columns[:0]
-
     def move(self, motion: Floats) -> None:
         """Moves all by a 4 x 4 matrix, as when the robot's pose has jumped."""
         columns = self.columns

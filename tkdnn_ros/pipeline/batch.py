@@ -12,7 +12,7 @@ from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError, GeometryError
 from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.perception.appearance import EmbeddingRequest
-from tkdnn_ros.perception.objects import LocatedBoxes, Scene
+from tkdnn_ros.perception.objects import LocatedBoxes, ObjectList, Scene
 from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.settings import CameraConfig, PipelineConfig
 
@@ -82,8 +82,10 @@ class Batch:
     """The runner's, which is that of each frame's `time`."""
     coming: Sequence[FrameResult] = ()
     """For the late stages: frames that they will get soon, whose boxes may not be known yet. Each is told of once."""
-    scene: Scene | None = None
+    objects: ObjectList | None = None
     """What all cameras have found, if each required one has just looked."""
+    scene: Scene | None = None
+    """The same with the obstacles, from `after_objects` on."""
     withheld: GeometryError | None = None
     """Why a scene that was due is not there."""
 
@@ -106,6 +108,9 @@ class Stage:
 
     def after_boxes(self, batch: Batch) -> None:
         """For an early stage: the work that the boxes need not wait for. It comes before the next batch's `process`."""
+
+    def after_objects(self, batch: Batch) -> None:
+        """For a late stage: the work that the objects need not wait for. It comes before the next batch's `process`."""
 
     def work_ahead(self) -> float:
         """For an early stage: does a short piece of the next `process` while no batch is due. That may never be.

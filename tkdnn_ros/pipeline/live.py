@@ -292,6 +292,9 @@ class LiveRunner:
     def _run_late_stages(self) -> None:
         for batch in self._late.batches(self._pipeline.deadline):
             self._pipeline.run_late_stages(batch)
+            if batch.objects:
+                self._sink.send(self._pipeline.due(When.OBJECTS), batch.objects)
+            self._pipeline.after_objects(batch)
             self._publish_last(batch)
             del batch
 

@@ -169,6 +169,8 @@ class Locator(Stage):
         """Those that are still to be fused. Each step runs faster over a whole batch, with its code in the cache."""
         self._unpublished = math.inf
         """The deadline of the oldest batch that has a usable frame and no scene yet."""
+        self._current: list[str] = []
+        """The cameras that had just looked when the last objects were due."""
         self._last_changes: dict[str, Floats] = {}
         """Each camera's pose when its image last changed."""
 
@@ -195,16 +197,22 @@ class Locator(Stage):
         # A batch's scene waits for its required cameras, and for no other.
         if self._unpublished < self._synchroniser.deadline(self._freshness.required):
             self._unpublished = math.inf
-            self._add_scene(batch)
+            self._add_objects(batch)
+
+    def after_objects(self, batch: Batch) -> None:
+        if batch.objects:
+            batch.scene = self._fusion.scene(batch.objects.stamp_ns, self._current)
+        else:
+            self._fusion.catch_up()
 
     def deadline(self) -> float:
         return min(self._synchroniser.deadline(self._cameras), self._lookahead.deadline())
 
-    def _add_scene(self, batch: Batch) -> None:
+    def _add_objects(self, batch: Batch) -> None:
         now = batch.clock()
-        current = self._freshness.current(now)
-        if current and set(current).issuperset(self._freshness.required):
-            batch.scene = self._fusion.scene(self._freshness.stamp_ns, current)
+        self._current = self._freshness.current(now)
+        if self._current and set(self._current).issuperset(self._freshness.required):
+            batch.objects = self._fusion.objects(self._freshness.stamp_ns)
             return
         reasons = " ".join(f"Camera {name}: {why}" for name, why in self._freshness.missing(now).items())
         batch.withheld = GeometryError("withheld", f"no objects, since a required camera had not looked. {reasons}")

@@ -154,11 +154,12 @@ def _run_stages(pipeline: Pipeline, results: list[FrameResult], now: float) -> t
     if len(batch.results) > 1:  # so that they are worked on side by side
         batch.coming = batch.results
     pipeline.run_late_stages(batch)
+    pipeline.after_objects(batch)
     for result in batch.results:
         outputs[result] += [(topic, result) for topic in pipeline.due(When.LAST, result.frame.camera)]
     last = results[-1]
     if batch.scene:
-        outputs[last] += [(topic, batch.scene) for topic in pipeline.due(When.SCENE)]
+        outputs[last] += [(topic, batch.scene) for topic in pipeline.due(When.OBJECTS) + pipeline.due(When.SCENE)]
     return batch, [FrameOutputs(each, outputs[each], batch.scene if each is last else None) for each in results]
 
 

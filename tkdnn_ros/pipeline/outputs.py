@@ -60,8 +60,10 @@ class When(Enum):
     """Once the late stages are done with a frame."""
     PREVIEW = auto()
     """On a thread that skips frames to keep up. These are for people to look at, and are not recorded."""
+    OBJECTS = auto()
+    """Once for each batch, while each required camera has just looked. It encodes an `ObjectList`."""
     SCENE = auto()
-    """Once for each batch, while each required camera has just looked. It encodes a `Scene`."""
+    """Just after those, once the obstacles are known too. It encodes a `Scene`."""
     MODEL = auto()
     """When the model or its options change. It is latched, and encodes a `ModelState`."""
 
@@ -282,7 +284,7 @@ OUTPUTS = [
         "objects",
         OBJECTS,
         encode_objects,
-        When.SCENE,
+        When.OBJECTS,
         lambda scene: scene.objects.to_json(),
         needs_locate=True,
         help="Each object's id, class, centre, heading, size and covariance.",
@@ -291,7 +293,7 @@ OUTPUTS = [
         "object_states",
         CLOUD,
         encode_object_states,
-        When.SCENE,
+        When.OBJECTS,
         needs_locate=True,
         help="The same objects in the same order, with velocities.",
     ),

@@ -50,8 +50,9 @@ class PendingResults:
 class Pipeline:
     """A detector, with the stages and the output topics that a config asks for.
 
-    A runner calls `submit`, then `run_early_stages`, publishes the boxes, and calls `after_boxes` and
-    `run_late_stages`. It also feeds the `geometry`, where there is one. `ids` numbers the tracks and objects.
+    A runner calls `submit` and `run_early_stages`, publishes the boxes, calls `after_boxes` and `run_late_stages`,
+    publishes the objects, and calls `after_objects`. It also feeds the `geometry`, where there is one.
+    `ids` numbers the tracks and objects.
     """
 
     def __init__(self, detector: Detector, config: PipelineConfig, ids: Ids | None = None) -> None:
@@ -141,6 +142,11 @@ class Pipeline:
         """Takes a batch through the other stages, which may be on another thread. Its results may then be others."""
         for stage in self._late_stages:
             stage.process(batch)
+
+    def after_objects(self, batch: Batch) -> None:
+        """Lets the late stages finish with a batch whose objects are out, on the thread that ran them."""
+        for stage in self._late_stages:
+            stage.after_objects(batch)
 
     @property
     def has_late_stages(self) -> bool:

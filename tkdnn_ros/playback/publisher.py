@@ -235,7 +235,7 @@ class Recorder:
 
     def has_all(self, results: int, scenes: int) -> bool:
         """Whether every output of this many frames and this many scenes is written."""
-        due = {When.FIRST: results, When.AFTER: results, When.SCENE: scenes}
+        due = {When.FIRST: results, When.AFTER: results, When.OBJECTS: scenes, When.SCENE: scenes}
         awaited = (topic.output for topic in self._topics if self._is_certain(topic))
         return all(self._counts[output] >= due.get(output.when, 0) for output in awaited)
 
