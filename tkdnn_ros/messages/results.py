@@ -26,7 +26,7 @@ from tkdnn_ros.messages.cdr import (
 )
 from tkdnn_ros.messages.topics import LABEL_INFO, TIMING
 from tkdnn_ros.perception.matching import box_corners
-from tkdnn_ros.perception.objects import LocatedBoxes, ObjectList, Scene
+from tkdnn_ros.perception.objects import LocatedBoxes, Scene, StampedObjects
 
 # What follows a detection's class name, in doubles: the score, a 3-D pose (the identity, with a zero covariance), the
 # box's centre, angle and size, and an empty id with the padding up to the next detection.
@@ -378,7 +378,7 @@ def encode_overlay(header: Header, detections: Detections) -> bytes:
     return writer.finish()
 
 
-def encode_objects(scene: ObjectList) -> bytes:
+def encode_objects(scene: StampedObjects) -> bytes:
     """A `vision_msgs/Detection3DArray`. The one result of each object has the box's pose, and its covariance."""
     objects = scene.objects
     count = len(objects)
@@ -391,7 +391,7 @@ def encode_objects(scene: ObjectList) -> bytes:
     return encode_identified(header, objects.class_name, _rows_as_bytes(rows), objects.id.tolist())
 
 
-def encode_object_states(scene: ObjectList) -> bytes:
+def encode_object_states(scene: StampedObjects) -> bytes:
     """A `sensor_msgs/PointCloud2` with a point for each object, in the order of `encode_objects`."""
     objects = scene.objects
     columns = objects.position, objects.velocity, objects.size, objects.score, objects.id, objects.class_id
@@ -413,7 +413,7 @@ def encode_obstacles(scene: Scene) -> bytes:
     return _encode_cloud(scene, _POINT, scene.obstacles)
 
 
-def _encode_cloud(scene: ObjectList, layout: np.dtype, points: NDArray[np.generic]) -> bytes:
+def _encode_cloud(scene: StampedObjects, layout: np.dtype, points: NDArray[np.generic]) -> bytes:
     """An unordered cloud, from a row of four-byte values for each point."""
     return encode_cloud(Header.at(scene.stamp_ns, scene.frame_id), layout, points[None])
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from tkdnn_ros.messages.cdr import PREAMBLE
 
-_Size = ctypes.c_size_t
+_Size = ctypes.c_ssize_t
 
 _WITH_SOUND_FLOWS = (2, 14, 5)  # earlier ones may announce a port that another process holds
 _FIRST_UNKNOWN = (3, 3)  # a later rmw may have other callbacks
@@ -77,7 +77,7 @@ def _copying_type_support(type_support: int) -> tuple[Any, ...]:
         found = find(type_support, identifier)
         return ours if found == original else found
 
-    finder = cfunc("uintp(uintp, uintp)")(find_ours)
+    finder = cfunc("intp(intp, intp)")(find_ours)
     outer = _copy_of(type_support)
     outer[_FIND] = finder.address
     return outer, inner, callbacks, finder
@@ -91,10 +91,11 @@ def _copy_of(address: int) -> Any:
 def _deserialiser() -> Any:
     from numba import cfunc
 
+    from tkdnn_ros.system.streaming import stream_copy
+
     start_of = _function(_FAST_CDR, "_ZN8eprosima7fastcdr3Cdr18get_buffer_pointerEv", _Size, _Size)
     jump = _function(_FAST_CDR, "_ZN8eprosima7fastcdr3Cdr4jumpEm", ctypes.c_uint8, _Size, _Size)
     malloc = _function(None, "malloc", _Size, _Size)
-    memcpy = _function(None, "memcpy", _Size, _Size, _Size, _Size)
     read_already = len(PREAMBLE)
 
     def copy(cdr: int, message: Any) -> bool:
@@ -105,7 +106,7 @@ def _deserialiser() -> Any:
             message[0] = malloc(size)
             message[2] = size if message[0] else 0
         message[1] = min(size, message[2])
-        memcpy(message[0], start_of(cdr), message[1])
+        stream_copy(message[0], start_of(cdr), message[1])
         return message[1] == size
 
     return cfunc("boolean(intp, CPointer(intp))")(copy)

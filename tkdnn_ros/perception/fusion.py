@@ -26,7 +26,7 @@ from tkdnn_ros.perception.object_filter import (
     update_objects,
 )
 from tkdnn_ros.perception.object_state import FrameTiming, Lifetimes, ObjectTable
-from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, LocatedBoxes, ObjectList, Objects, Records, Scene
+from tkdnn_ros.perception.objects import UNKNOWN_CLASS, Floats, LocatedBoxes, Objects, Records, Scene, StampedObjects
 from tkdnn_ros.perception.obstacle_field import MeasuredFrame, ObstacleField
 from tkdnn_ros.perception.scans import CloudScan, DepthImage, DepthScan, FrameGeometry
 
@@ -129,9 +129,9 @@ class Fusion:
         located = LocatedBoxes(self._options.target_frame, assignment.object_ids[: len(boxed)], *places)
         return located if self._to_target is None else located.turned(self._to_target[:3, :3])
 
-    def objects(self, stamp_ns: int) -> ObjectList:
+    def objects(self, stamp_ns: int) -> StampedObjects:
         """The objects as of a stamp. They are known sooner than the whole `scene`."""
-        return ObjectList(stamp_ns, self._options.target_frame, self._report(stamp_ns)[0])
+        return StampedObjects(stamp_ns, self._options.target_frame, self._report(stamp_ns)[0])
 
     def scene(self, stamp_ns: int, cameras: Sequence[str]) -> Scene:
         """The scene as of a stamp. Only these cameras' last frames count as what is seen now."""

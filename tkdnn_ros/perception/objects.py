@@ -75,7 +75,7 @@ class Objects:
 
 
 @dataclass(frozen=True, eq=False)
-class ObjectList:
+class StampedObjects:
     """The objects of all cameras as of one stamp, in one frame."""
 
     stamp_ns: int
@@ -84,7 +84,7 @@ class ObjectList:
 
 
 @dataclass(frozen=True, eq=False)
-class Scene(ObjectList):
+class Scene(StampedObjects):
     """The objects, with the cameras and the obstacles."""
 
     camera_poses: dict[str, Floats] = field(default_factory=dict)

@@ -12,7 +12,7 @@ from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError, GeometryError
 from tkdnn_ros.frame_source import InputFrame
 from tkdnn_ros.perception.appearance import EmbeddingRequest
-from tkdnn_ros.perception.objects import LocatedBoxes, ObjectList, Scene
+from tkdnn_ros.perception.objects import LocatedBoxes, Scene, StampedObjects
 from tkdnn_ros.pipeline.freshness import Freshness
 from tkdnn_ros.pipeline.settings import CameraConfig, PipelineConfig
 
@@ -82,7 +82,7 @@ class Batch:
     """The runner's, which is that of each frame's `time`."""
     coming: Sequence[FrameResult] = ()
     """For the late stages: frames that they will get soon, whose boxes may not be known yet. Each is told of once."""
-    objects: ObjectList | None = None
+    objects: StampedObjects | None = None
     """What all cameras have found, if each required one has just looked."""
     scene: Scene | None = None
     """The same with the obstacles, from `after_objects` on."""

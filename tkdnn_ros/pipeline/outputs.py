@@ -61,7 +61,7 @@ class When(Enum):
     PREVIEW = auto()
     """On a thread that skips frames to keep up. These are for people to look at, and are not recorded."""
     OBJECTS = auto()
-    """Once for each batch, while each required camera has just looked. It encodes an `ObjectList`."""
+    """Once for each batch, while each required camera has just looked. It encodes `StampedObjects`."""
     SCENE = auto()
     """Just after those, once the obstacles are known too. It encodes a `Scene`."""
     MODEL = auto()
