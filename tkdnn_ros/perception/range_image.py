@@ -83,13 +83,14 @@ def clearance(image: RangeImage, points: Points, is_strict: bool) -> NDArray[np.
 @compiled_helper
 def _bins_of(points: Points, to_sensor: Floats, shape: tuple[int, ...]) -> tuple[Indices, NDArray[np.float32]]:
     """The `_bins` of N x 3 points. They are turned about the sensor, so that float32 loses nothing far from home."""
-    pose = inverse_pose(to_sensor).astype(np.float32)
-    (xx, xy, xz, x0), (yx, yy, yz, y0), (zx, zy, zz, z0), _ = pose
+    pose = inverse_pose(to_sensor)
+    x0, y0, z0 = pose[:3, 3]
+    (xx, xy, xz, _), (yx, yy, yz, _), (zx, zy, zz, _), _ = pose.astype(np.float32)
     turned = np.empty((3, len(points)), np.float32)
     for index in range(len(points)):
-        x = points[index, 0] - x0
-        y = points[index, 1] - y0
-        z = points[index, 2] - z0
+        x = np.float32(points[index, 0] - x0)
+        y = np.float32(points[index, 1] - y0)
+        z = np.float32(points[index, 2] - z0)
         turned[0, index] = xx * x + yx * y + zx * z
         turned[1, index] = xy * x + yy * y + zy * z
         turned[2, index] = xz * x + yz * y + zz * z
@@ -103,16 +104,19 @@ def _bins(points: Coordinates, shape: tuple[int, ...]) -> tuple[Indices, NDArray
     distances = np.empty(len(places), np.float32)
     middle_row = np.float32(shape[0] / 2)
     middle_column = np.float32(shape[1] / 2)
+    last_row = np.float32(shape[0] - 1)
+    last_column = np.float32(shape[1] - 1)
     for index in range(len(places)):
         x = points[0, index]
         y = points[1, index]
         z = points[2, index]
         distances[index] = np.sqrt(x * x + y * y + z * z)
         scale = np.float32(2 / _BIN_ANGLE) / (distances[index] + z)
-        down = y * scale
-        across = x * scale
-        is_inside = (abs(down) < middle_row - np.float32(1)) & (abs(across) < middle_column - np.float32(1))
-        place = np.int32(down + middle_row) * np.int32(shape[1]) + np.int32(across + middle_column)
+        row = y * scale + middle_row
+        column = x * scale + middle_column
+        # The sums are judged, since they may round up onto the rim, whose neighbours lie outside the array.
+        is_inside = (row >= np.float32(1)) & (row < last_row) & (column >= np.float32(1)) & (column < last_column)
+        place = np.int32(row) * np.int32(shape[1]) + np.int32(column)
         places[index] = place if is_inside else 0
     return places, distances
 
