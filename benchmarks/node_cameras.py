@@ -1,5 +1,6 @@
 """The processes around the node in node_speed.py: the cameras, and those that only take messages."""
 
+import gc
 import multiprocessing
 import struct
 import time
@@ -40,6 +41,7 @@ class Child:
     """A forked process that runs `function(link, *arguments)`, and ends when it gets None. Fork before ROS starts."""
 
     def __init__(self, function, *arguments):
+        gc.disable()  # in the child too, where a full collection would pass for the node's delay
         context = multiprocessing.get_context("fork")
         self.link, far_end = context.Pipe()
         self.process = context.Process(target=function, args=(far_end, *arguments), daemon=True)
