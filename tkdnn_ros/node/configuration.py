@@ -143,6 +143,10 @@ class Configuration:
         try:
             self.warm_up.wait(self._cancel)
             pipeline = Pipeline(detector, config, ids)
+            # Beside inference on the CPU, a copy is not worth the memory of Numba, unless tracks have loaded that.
+            if self._is_fast and (config.is_tracking or detector.identity["backend"] != "cpu"):
+                for subscription in filter(None, (each.subscription for each in self.cameras)):
+                    subscription.copy_once()
         except BaseException:
             detector.close()
             raise
@@ -261,9 +265,6 @@ class Configuration:
     def _open_sources(self) -> list[FrameSource]:
         sources = [opened.open() for opened in self._opened.values()]
         subscriptions = [each.subscription for each in self.cameras if each.subscription]
-        assert self.pipeline is not None
-        for each in subscriptions:  # beside inference on the CPU, a copy is not worth Numba's memory
-            each.copies_once = self.pipeline.config.is_tracking or self.pipeline.detector.identity["backend"] != "cpu"
         groups = share_out(subscriptions, is_raw=lambda each: not each.camera.compressed)
         return sources + [TopicSource(self._node, group, self._is_fast) for group in groups if group]
 

@@ -94,6 +94,15 @@ def subscribe(
     return subscription
 
 
+def type_support_of(message_type: Any, copies_once: bool) -> int:
+    """The address of a type's support for rcl. The first time, one that copies once takes half a second to make."""
+    if type(message_type)._TYPE_SUPPORT is None:
+        type(message_type).__import_type_support__()
+    read_capsule = ctypes.PYFUNCTYPE(_Address, ctypes.py_object, _Address)(("PyCapsule_GetPointer", ctypes.pythonapi))
+    type_support: int = read_capsule(type(message_type)._TYPE_SUPPORT, None)
+    return fast_dds.copying_type_support(type_support) if copies_once else type_support
+
+
 def _is_large(subscription: Subscription) -> bool:
     return subscription.msg_type.__name__ in _LARGE_TYPES
 
@@ -105,10 +114,7 @@ def _make_anew(node: Node, subscription: Subscription, topic: str, has_own_port:
     with no DDS profile then overwrites its own frame.
     """
     _, rcl, _, default_allocator = _libraries()
-    read_capsule = ctypes.PYFUNCTYPE(_Address, ctypes.py_object, _Address)(("PyCapsule_GetPointer", ctypes.pythonapi))
-    type_support = read_capsule(type(subscription.msg_type)._TYPE_SUPPORT, None)
-    if copies_once:
-        type_support = fast_dds.copying_type_support(type_support)
+    type_support = type_support_of(subscription.msg_type, copies_once)
     with node.handle, subscription.handle:
         node_handle = _Address(node.handle.pointer)
         handle = _Address(subscription.handle.pointer)

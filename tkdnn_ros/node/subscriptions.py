@@ -26,8 +26,17 @@ from tkdnn_ros.frame_source import FrameSource, InputFrame, SourceContext
 from tkdnn_ros.messages.cameras import TF_STATIC, Camera, GeometryTopic, read_image_message
 from tkdnn_ros.messages.results import Header
 from tkdnn_ros.messages.topics import CAMERA_TYPES, COMPRESSED_VIDEO, FFMPEG_PACKET, IMAGE, TRANSFORMS
+from tkdnn_ros.node import fast_dds
 from tkdnn_ros.node.delivery import ReliabilityTrial
-from tkdnn_ros.node.rclpy_internals import RclAllocator, Taken, WaitSet, message_class, subscribe, take_serialized
+from tkdnn_ros.node.rclpy_internals import (
+    RclAllocator,
+    Taken,
+    WaitSet,
+    message_class,
+    subscribe,
+    take_serialized,
+    type_support_of,
+)
 from tkdnn_ros.pipeline.pipeline import Pipeline
 from tkdnn_ros.pipeline.stats import CameraStats
 
@@ -198,6 +207,12 @@ class CameraSubscription(TopicSubscription):
             # DDS refuses the new type until a second camera on the same topic has had its turn.
             if not self._has_changed_type:
                 raise
+
+    def copy_once(self) -> None:
+        """Has its raw images spared a copy from the next subscription on, and gets ready for that now."""
+        if self.type_name == IMAGE and fast_dds.can_copy_once():
+            type_support_of(message_class(IMAGE), copies_once=True)
+            self.copies_once = True
 
     def note(self, taken: Taken) -> None:
         super().note(taken)

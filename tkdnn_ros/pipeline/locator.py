@@ -98,9 +98,10 @@ class Lookahead:
         self._coming[result.frame.camera.name].append(frame)
         self._unbegun.append(frame)
 
-    def advance(self, now: float) -> None:
-        """Begins the view of each frame whose geometry has come."""
-        self._unbegun = [frame for frame in self._unbegun if now < frame.deadline < math.inf and not self._begin(frame)]
+    def advance(self, now: float, held_up: Collection[str]) -> None:
+        """Begins the view of each frame whose geometry has come, but for cameras with an earlier one to place first."""
+        wanted = [frame for frame in self._unbegun if now < frame.deadline < math.inf]
+        self._unbegun = [frame for frame in wanted if frame.config.camera.name in held_up or not self._begin(frame)]
 
     def deadline(self) -> float:
         """When the first frame that waits for its geometry is given up. Infinity if none waits."""
@@ -185,7 +186,7 @@ class Locator(Stage):
             name = result.frame.camera.name
             if result.config.geometry.ranges and self._freshness.is_next(name, result.frame.header.stamp_ns):
                 self._lookahead.add(result, now)
-        self._lookahead.advance(now)
+        self._lookahead.advance(now, held_up=self._checked)
         for result in batch.results:
             if not result.keeps_image:  # it holds pinned or GPU memory, and the wait for geometry can be long
                 result.frame.image = None
