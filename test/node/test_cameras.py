@@ -18,6 +18,7 @@ from support.ros import (
     values_of,
     wait_for,
 )
+from tkdnn_ros.node import fast_dds
 
 pytestmark = pytest.mark.ros
 
@@ -175,6 +176,8 @@ def test_max_rate_hz_caps_each_camera_by_itself(rig):
 
 
 def test_frames_that_never_reach_the_node_are_counted_as_lost(rig):
+    if not fast_dds.version():
+        pytest.skip("this middleware may not number its messages")
     small = toy.picture(width=32, height=24)
     before = counts(rig, "rear")
     rig.node.popen.send_signal(signal.SIGSTOP)

@@ -33,6 +33,7 @@ def test_each_message_keeps_its_bytes_for_as_long_as_any_view_lives_and_no_longe
     from rclpy.qos import QoSProfile
     from sensor_msgs.msg import Image
 
+    from tkdnn_ros.node import fast_dds
     from tkdnn_ros.node.rclpy_internals import publish_serialized, subscribe, take_serialized
 
     with Probe() as probe:
@@ -40,17 +41,18 @@ def test_each_message_keeps_its_bytes_for_as_long_as_any_view_lives_and_no_longe
         subscription = subscribe(probe.node, Image, "/taken", QoSProfile(depth=1), copies_once=copies_once)
         wait_for(publisher.get_subscription_count)
         assert take_serialized(subscription) is None
-        tails, numbers = [], []
+        tails, origins = [], []
         for level in range(20):
             sent = encode_bgr_image(Header(0, 0, ""), np.full((500, 700, 3), level, np.uint8))
             publish_serialized(publisher, sent)
             data, sender, number = wait_for(lambda: take_serialized(subscription))
             assert data[: len(sent)] == sent
             tails.append(np.frombuffer(data[1000:2000], np.uint8))
-            numbers.append(number)
-            assert sender == bytes(probe.node.get_publishers_info_by_topic("/taken")[0].endpoint_gid[:16])
+            origins.append((sender, number))
         assert [set(tail) for tail in tails] == [{level} for level in range(20)]
-        assert numbers == list(range(1, 21))
+        if fast_dds.version():  # Cyclone DDS gives no numbers, and another name for the sender
+            gid = bytes(probe.node.get_publishers_info_by_topic("/taken")[0].endpoint_gid[:16])
+            assert origins == [(gid, number) for number in range(1, 21)]
         held = allocated_bytes()
         tails.clear()
         assert held - allocated_bytes() > 18 * len(sent)

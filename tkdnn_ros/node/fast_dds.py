@@ -20,6 +20,7 @@ _Size = ctypes.c_ssize_t
 
 _WITH_SOUND_FLOWS = (2, 14, 5)  # earlier ones may announce a port that another process holds
 _FIRST_UNKNOWN = (3, 3)  # a later rmw may have other callbacks
+_RMW = "rmw_fastrtps_cpp"  # rmw_fastrtps_dynamic_cpp never calls our deserialiser, and would overrun the message
 _FAST_CDR = "libfastcdr.so.2"
 _IDENTIFIER = ctypes.create_string_buffer(b"rosidl_typesupport_fastrtps_c")
 _Pointers = _Size * 16
@@ -46,9 +47,16 @@ def has_unique_flows() -> bool:
     return version() >= _WITH_SOUND_FLOWS
 
 
+def counts_all_messages() -> bool:
+    """Whether each new message is reported, so that no take need fail. Humble's can miss some of two publishers'."""
+    return version() >= _WITH_SOUND_FLOWS
+
+
 def can_copy_once() -> bool:
     """Whether `copying_type_support` serves here."""
-    return _WITH_SOUND_FLOWS <= version() < _FIRST_UNKNOWN
+    from rclpy.utilities import get_rmw_implementation_identifier
+
+    return get_rmw_implementation_identifier() == _RMW and _WITH_SOUND_FLOWS <= version() < _FIRST_UNKNOWN
 
 
 def copying_type_support(type_support: int) -> int:

@@ -370,7 +370,8 @@ class FastReceiver(Generic[S]):
         self._subscriptions = subscriptions
         self._waiting = WaitSet()
         self._unread: Counter[Subscription] = Counter()
-        """How many messages each may have, at most."""
+        """How many messages each is known to have had."""
+        self._trusts_counts = fast_dds.counts_all_messages()
         self._stopped = False
         for each in subscriptions:
             each.waiting = self._waiting
@@ -383,7 +384,7 @@ class FastReceiver(Generic[S]):
                 yield from self._take_until(time.monotonic() + _FOLLOW_PERIOD_S / _TURNS)
                 for each in next(turns):
                     each.follow_publishers()
-                    if each.subscription:  # a message that the middleware miscounted would delay all later ones
+                    if each.subscription:  # one that came just as it subscribed may not have been counted
                         self._unread[each.subscription] += 1
         finally:
             for each in self._subscriptions:
@@ -403,8 +404,8 @@ class FastReceiver(Generic[S]):
                 owner = owners.get(handle)
                 allocator = owner.rcl_allocator if owner and owner.type_name == IMAGE else None
                 if owner and (taken := take_serialized(handle, allocator)):
-                    if left:
-                        self._unread[handle] = left
+                    if left or not self._trusts_counts:
+                        self._unread[handle] = max(left, 1)
                     owner.note(taken)
                     yield owner, taken.cdr
 

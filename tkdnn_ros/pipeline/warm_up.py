@@ -13,7 +13,7 @@ from tkdnn_ros.options import Options, PipelineOptions
 
 log = logging.getLogger(__name__)
 
-COMPILING = "compiling the code for tracks and objects, which takes a minute or two, once"
+COMPILING = "compiling the code for tracks and objects, which takes some minutes, once"
 
 _THREAD = "warm_up"
 _POLL_S = 0.05
