@@ -26,7 +26,7 @@ def test_the_cpu_backend_has_nothing_to_build(toy_model):
 
 def test_without_an_engine_it_compiles_the_loops_of_the_parameter_file(toy_model, tmp_path, monkeypatch):
     compiled = []
-    monkeypatch.setattr("tkdnn_ros.perception.tracker.warm_up", lambda: compiled.append("tracker"))
+    monkeypatch.setattr("tkdnn_ros.perception.tracker.warm_up", lambda **_: compiled.append("tracker"))
     path = tmp_path / "robot.yaml"
     path.write_text(json.dumps({"/**": {"ros__parameters": {"model": str(toy_model), "track": True}}}))
     report = json.loads(tkdnn("build", "--params-file", path, "--no-engine", "--json").stdout)
