@@ -1,7 +1,7 @@
 """Pairing frames with their geometry, on a clock that the test gives."""
 
 import math
-import threading
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import pytest
@@ -72,10 +72,10 @@ def test_old_messages_are_let_go(count, size):
     assert not raised.value.is_pending
 
 
-def scenes_of(drive, is_announced, fault):
+def scenes_of(drive, camera_count, fault, is_announced, on_boxes):
     """The scenes of the drive's first 40 frames. Each gets its boxes 80 ms after it went to the backend."""
     settings = Settings(read_parameters(drive / "params.yaml"))
-    cameras = {camera.topic: camera for camera in settings.node_cameras()}
+    cameras = {camera.topic: camera for camera in settings.node_cameras()[:camera_count]}
     scenes = []
     with Detector(drive / "model.yaml", backend="cpu") as detector:
         pipeline = Pipeline(detector, settings.resolve(detector.model, detector.options, list(cameras.values())))
@@ -101,24 +101,26 @@ def scenes_of(drive, is_announced, fault):
             if coming and now > coming[0].frame.time + 0.08:
                 batch = Batch([coming.pop(0)], lambda now=now: now)
                 pipeline.run_early_stages(batch)
-                pipeline.run_late_stages(batch)
+                with on_boxes():
+                    pipeline.run_late_stages(batch)
                 pipeline.after_objects(batch)
                 scenes += [(encode_objects(batch.objects), encode_obstacles(batch.scene))] if batch.scene else []
     return scenes
 
 
 @pytest.mark.parametrize("fault", ["", "stray", "dropped"])
-def test_a_scan_that_is_viewed_before_the_boxes_come_gives_the_same_scenes(drive, monkeypatch, fault):
+@pytest.mark.parametrize("cameras", [1, 2])
+def test_a_scan_that_is_viewed_before_the_boxes_come_gives_the_same_scenes(drive, monkeypatch, fault, cameras):
     late_looks = []
 
-    def counted_look(*arguments):
-        if threading.current_thread() is threading.main_thread():
-            late_looks.append(1)
-        return fusion.look(*arguments)
+    @contextmanager
+    def counting_looks():
+        with monkeypatch.context() as patch:
+            patch.setattr(locator, "look", lambda *arguments: late_looks.append(1) or fusion.look(*arguments))
+            yield
 
-    monkeypatch.setattr(locator, "look", counted_look)
-    expected = scenes_of(drive, False, fault)
+    expected = scenes_of(drive, cameras, fault, False, counting_looks)
     assert len(late_looks) >= 39 and len(expected) > 35
     late_looks.clear()
-    assert scenes_of(drive, True, fault) == expected
+    assert scenes_of(drive, cameras, fault, True, counting_looks) == expected
     assert len(late_looks) <= 3

@@ -34,9 +34,11 @@ _SCORE = 0
 _IDENTITY_W = 7
 _BOX = slice(44, 49)
 _ID = 49
-_POSE = slice(1, 8)
+_POSITION = slice(1, 4)
 _ORIENTATION = slice(4, 8)
-_BOX_3D = slice(44, 54)  # a pose and a size, in place of `_BOX`
+_COVARIANCE = slice(8, 44)
+_CENTRE_3D = slice(44, 51)  # these two in place of `_BOX`
+_SIZE_3D = slice(51, 54)
 _PLACE = [1, 2, 3, *(8 + 6 * row + column for row in range(3) for column in range(3))]
 _BLANK_BODY = np.zeros((1, _ID + 1), "<f8")
 _BLANK_BODY[0, _IDENTITY_W] = _BLANK_BODY.view("<u8")[0, _ID] = 1
@@ -381,12 +383,13 @@ def encode_overlay(header: Header, detections: Detections) -> bytes:
 def encode_objects(scene: StampedObjects) -> bytes:
     """A `vision_msgs/Detection3DArray`. The one result of each object has the box's pose, and its covariance."""
     objects = scene.objects
-    count = len(objects)
-    rows = np.zeros((count, _BOX_3D.stop), "<f8")
+    rows = np.zeros((len(objects), _SIZE_3D.stop), "<f8")
     rows[:, _SCORE] = objects.score
-    rows[:, _PLACE] = np.column_stack([objects.position, objects.covariance.reshape(count, 9)])
+    rows[:, _POSITION] = objects.position
     rows[:, _ORIENTATION] = objects.orientation
-    rows[:, _BOX_3D] = np.column_stack([rows[:, _POSE], objects.size])
+    rows[:, _COVARIANCE].reshape(-1, 6, 6)[:, :3, :3] = objects.covariance
+    rows[:, _CENTRE_3D] = rows[:, _POSITION.start : _ORIENTATION.stop]
+    rows[:, _SIZE_3D] = objects.size
     header = Header.at(scene.stamp_ns, scene.frame_id)
     return encode_identified(header, objects.class_name, _rows_as_bytes(rows), objects.id.tolist())
 

@@ -56,7 +56,11 @@ class Objects:
     @property
     def orientation(self) -> Floats:
         """N x 4: each heading as a quaternion x, y, z, w."""
-        return np.column_stack([np.zeros((len(self), 2)), np.sin(self.heading / 2), np.cos(self.heading / 2)])
+        half = self.heading / 2
+        quaternions = np.zeros((len(half), 4))
+        quaternions[:, 2] = np.sin(half)
+        quaternions[:, 3] = np.cos(half)
+        return quaternions
 
     def __len__(self) -> int:
         return len(self.id)

@@ -1,11 +1,12 @@
 """The stage that places each frame in metres, and gives a scene for each batch."""
 
 import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +19,7 @@ from tkdnn_ros.options import PipelineOptions
 from tkdnn_ros.perception.class_sizes import class_sizes
 from tkdnn_ros.perception.frame_view import FrameView, ImageRegion
 from tkdnn_ros.perception.fusion import CameraFrameInput, Classes, Fusion, look
-from tkdnn_ros.perception.objects import Floats
+from tkdnn_ros.perception.objects import Floats, LocatedBoxes
 from tkdnn_ros.perception.scans import FrameGeometry
 from tkdnn_ros.pipeline.batch import Batch, FrameResult, Stage
 from tkdnn_ros.pipeline.freshness import Freshness
@@ -47,12 +48,12 @@ class Synchroniser:
     ) -> list[FrameResult]:
         """Those of the new and the waiting results that `place` is done with. It is told whether each may wait."""
         candidates = [*self._waiting, *results]
-        queued = Counter(result.frame.camera.name for result in candidates)
+        names = [result.frame.camera.name for result in candidates]
+        queued = {name: names.count(name) for name in names}
         held_up = set()
         finished = []
         self._waiting = []
-        for result in candidates:
-            name = result.frame.camera.name
+        for result, name in zip(candidates, names, strict=True):
             may_wait = now < result.deadline and queued[name] <= _MAX_WAITING
             if name not in held_up and place(result, may_wait):
                 finished.append(result)
@@ -76,7 +77,7 @@ class _ComingFrame:
     config: CameraConfig
     deadline: float
     """Until when its view may be begun. Infinity says that it is no longer wanted."""
-    view: Future[FrameView] | None = None
+    view: Future[FrameView] | FrameView | None = None
 
 
 class Lookahead:
@@ -88,7 +89,8 @@ class Lookahead:
     def __init__(self, geometry: Geometry, fusion: Fusion, cameras: Sequence[str]) -> None:
         self._geometry = geometry
         self._fusion = fusion
-        self._threads = named_threads(min(len(cameras), _SCAN_THREADS), "scan")
+        # A lone camera's view would wait for the GIL on another thread, and then lie in another core's cache.
+        self._threads = named_threads(min(len(cameras), _SCAN_THREADS), "scan") if len(cameras) > 1 else None
         self._coming: dict[str, deque[_ComingFrame]] = {name: deque(maxlen=_MAX_WAITING) for name in cameras}
         self._unbegun: list[_ComingFrame] = []
 
@@ -116,7 +118,7 @@ class Lookahead:
             frame.deadline = math.inf
         frame.deadline = math.inf
         with suppress(GeometryError):
-            return frame.view.result() if frame.view else None
+            return frame.view.result() if isinstance(frame.view, Future) else frame.view
         return None
 
     def clear(self) -> None:
@@ -133,10 +135,10 @@ class Lookahead:
             return False
         try:
             geometry = self._geometry.of_frame(name, frame.header, frame.size, options, may_wait=True)
+            work = partial(look, self._fusion.upright(geometry), _region(frame.config, frame.size), options)
+            frame.view = self._threads.submit(work) if self._threads else work()
         except GeometryError as error:
             return not error.is_pending
-        upright = self._fusion.upright(geometry)
-        frame.view = self._threads.submit(look, upright, _region(frame.config, frame.size), options)
         return True
 
 
@@ -201,6 +203,9 @@ class Locator(Stage):
             self._add_objects(batch)
 
     def after_objects(self, batch: Batch) -> None:
+        for result in batch.results:
+            if result.located:
+                _describe_boxes(result, result.located)
         if batch.objects:
             batch.scene = self._fusion.scene(batch.objects.stamp_ns, self._current)
         else:
@@ -267,16 +272,9 @@ class Locator(Stage):
         )
 
     def _fuse(self) -> None:
-        """Gives each usable result its `located` boxes, and a `problem` if any has no range."""
-        usable = self._usable
-        self._usable = {}
-        for result, located in zip(usable, [*map(self._fusion.add, usable.values())], strict=True):
-            if result.all_boxes is not None:
-                listed = np.flatnonzero(result.config.inference.is_listed[result.all_boxes.class_id])
-                located = located.of_rows(listed[: len(result.detections)])
-            result.located = located
-            result.detections = result.detections.with_columns(object_id=located.object_id, range_m=located.range_m)
-            result.problem = _unranged(located.range_m)
+        for result, frame in self._usable.items():
+            result.located = self._fusion.add(frame)
+        self._usable.clear()
 
     def _refuse_if_stuck(self, result: FrameResult, geometry: FrameGeometry) -> None:
         """An image that stays the same while its camera moves is frozen, long before `frozen_s` says so."""
@@ -298,6 +296,15 @@ def _refuse_if_blind(result: FrameResult, has_sensor: bool) -> None:
         raise GeometryError(result.condition, f"the image is {result.condition.replace('_', ' ')}.")
     if result.detections.non_finite and not has_sensor:
         raise GeometryError("non_finite", "the network gave NaN or infinity, so boxes may be missing. Try fp32.")
+
+
+def _describe_boxes(result: FrameResult, located: LocatedBoxes) -> None:
+    """Gives the listed boxes their objects and ranges, and the result a `problem` if one has no range."""
+    if result.all_boxes is not None:
+        listed = np.flatnonzero(result.config.inference.is_listed[result.all_boxes.class_id])
+        result.located = located = located.of_rows(listed[: len(result.detections)])
+    result.detections = result.detections.with_columns(object_id=located.object_id, range_m=located.range_m)
+    result.problem = _unranged(located.range_m)
 
 
 def _unranged(range_m: NDArray[np.float32]) -> GeometryError | None:
