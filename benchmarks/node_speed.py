@@ -49,7 +49,7 @@ class Case:
     codec: str = ""
     """jpeg or h264, or nothing for raw images."""
     moments: int = 0
-    """As for `read_images`. A mosaic of one moment of `vtest.avi` has about 22 boxes, and one of four about 30."""
+    """As for `read_images`. A mosaic of one moment of `vtest.avi` has 22 to 25 boxes, and one of four about 30."""
     parameters: dict = field(default_factory=dict)
     has_profile: bool = True
     """Whether the user has set the Fast DDS profile, for the cameras and for the node."""
