@@ -8,6 +8,7 @@ import itertools
 import math
 import threading
 from collections.abc import Iterator
+from statistics import median_low
 from typing import NamedTuple
 
 import numpy as np
@@ -99,7 +100,7 @@ class _State(NamedTuple):
 
     def usual_step(self) -> float | None:
         """The camera's median frame interval, once there has been one."""
-        return sorted(self.steps)[(len(self.steps) - 1) // 2] if self.steps else None
+        return median_low(self.steps) if self.steps else None
 
 
 class Tracker:

@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from tkdnn_ros.errors import GeometryError
 
@@ -53,7 +54,7 @@ class _CameraClock:
 
 
 def _lower_median(values: Collection[float]) -> float:
-    return sorted(values)[(len(values) - 1) // 2] if values else 0.0
+    return median_low(values) if values else 0.0
 
 
 def _timeout(interval_s: float, gaps: int) -> float:
