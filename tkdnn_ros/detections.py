@@ -162,7 +162,7 @@ class Detections:
         Example:
             first = found.with_columns(np.array([0]), track_id=np.array([7]))
         """
-        copy = object.__new__(Detections)  # `replace` takes three times as long, in every frame
+        copy = object.__new__(Detections)  # `replace` is slower, and this runs in every frame
         values = vars(copy)
         values.update(vars(self))
         if rows is not None:

@@ -63,7 +63,7 @@ structref.define_proxy(Handle, _HandleType, ["value"])
 
 @compiled_helper
 def norm(x: float, y: float) -> float:
-    """That of a vector. `math.hypot` takes ten times as long, to spare sizes that no place has an overflow."""
+    """The length of a vector. `math.hypot` is slower, to guard against an overflow that metres never reach."""
     return math.sqrt(x * x + y * y)
 
 
