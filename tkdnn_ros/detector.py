@@ -14,9 +14,10 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from tkdnn_ros.backends.choose import JpegDecoder, open_backend
+from tkdnn_ros.backends.choose import open_backend
 from tkdnn_ros.backends.inference_config import FrameRequest, InferenceConfig
 from tkdnn_ros.backends.interface import MAX_BYTES, Backend, BatchItem, NmsConfig, Pending, PinnedPool, Upload
+from tkdnn_ros.backends.jpeg import JpegDecoder
 from tkdnn_ros.crop_model import CropModel, FrameBoxes, ImageLike, as_frame, load_second_model
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.errors import ClosedError, LimitError, TkdnnError, suggest

@@ -10,7 +10,7 @@ from support import bags, toy
 from support.bags import FRONT, REAR
 from support.ros import NodeProcess, Probe, compressed_message, squares_of
 from tkdnn_ros import Detector, Frame, Options, TkdnnError
-from tkdnn_ros.backends.choose import annotated_jpeg
+from tkdnn_ros.backends.jpeg import annotated_jpeg
 from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, has_jpeg_hardware, library_names, nvjpeg_library
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import BadFrameError

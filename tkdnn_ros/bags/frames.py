@@ -26,9 +26,9 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from tkdnn_ros.bags.cameras import image_messages
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.storage import Message
+from tkdnn_ros.bags.video import image_messages
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.frame import Frame, Pinner, Pixels, YuvMatrix
 from tkdnn_ros.images.compressed import JPEG_START, JpegDecode, decode_jpeg_frame

@@ -9,7 +9,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tkdnn_ros.backends.choose import decoder_name
+from tkdnn_ros.backends.jpeg import decoder_name
 from tkdnn_ros.bags.reader import Bag, Window
 from tkdnn_ros.bags.storage import Message
 from tkdnn_ros.detector import Detector, overlapped

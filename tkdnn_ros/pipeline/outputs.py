@@ -9,7 +9,7 @@ from enum import Enum, auto
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from tkdnn_ros.backends.choose import annotated_jpeg
+from tkdnn_ros.backends.jpeg import annotated_jpeg
 from tkdnn_ros.detections import NO_CLASS, Detections, class_shares, depth_span
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.drawing import draw

@@ -14,11 +14,12 @@ from contextlib import ExitStack, closing, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tkdnn_ros.bags.cameras import depth_topics, find_cameras, image_messages, image_types, legal_name
+from tkdnn_ros.bags.cameras import depth_topics, find_cameras, image_types, legal_name
 from tkdnn_ros.bags.frames import BagFrames
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.results_writer import Provenance, writing_bag
 from tkdnn_ros.bags.storage import Message
+from tkdnn_ros.bags.video import image_messages
 from tkdnn_ros.errors import BadFrameError, TkdnnError
 from tkdnn_ros.messages.cameras import GEOMETRY_TIMEOUT_S, TF, TF_STATIC, Camera, GeometryTopic
 from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, DEFAULT_NODE, TRANSFORMS

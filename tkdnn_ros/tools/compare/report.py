@@ -13,9 +13,10 @@ import cv2
 import jinja2
 import numpy as np
 
-from tkdnn_ros.bags.cameras import find_cameras, image_messages, image_topics
+from tkdnn_ros.bags.cameras import find_cameras, image_topics
 from tkdnn_ros.bags.reader import WHOLE, Bag, Window
 from tkdnn_ros.bags.results_reader import FrameKey, RecordedFrame
+from tkdnn_ros.bags.video import image_messages
 from tkdnn_ros.detections import NO_CLASS, Detections
 from tkdnn_ros.drawing import draw_details, free_place, tint_regions, write_captions
 from tkdnn_ros.errors import BadFrameError

@@ -22,7 +22,7 @@ from tkdnn_ros.models.labels import read_labels
 from tkdnn_ros.models.model import Model
 from tkdnn_ros.system.files import read_text
 from tkdnn_ros.system.yaml_files import YamlEntry
-from tkdnn_ros.tools.evaluate.metrics import MAP_SUFFIXES, Annotation, GroundTruth, LabelledImage, bounds, image_files
+from tkdnn_ros.tools.evaluate.labels import MAP_SUFFIXES, Annotation, GroundTruth, LabelledImage, bounds, image_files
 
 _OR_BOXES = ", or score the boxes alone with --task detect"
 _OUTLINES = {

@@ -20,19 +20,15 @@ from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options
 from tkdnn_ros.sources import read_images
 from tkdnn_ros.tools.evaluate.ground_truth import BACKGROUND, UNLABELLED, read_class_map
+from tkdnn_ros.tools.evaluate.labels import MILLIMETRE, GroundTruth, LabelledImage, pixels_of, read_depth_map
 from tkdnn_ros.tools.evaluate.metrics import (
     COCO_POINTS,
-    MILLIMETRE,
     CocoScores,
     Entries,
-    GroundTruth,
-    LabelledImage,
     coco_scores,
     depth_errors,
     found_entries,
     label_entries,
-    pixels_of,
-    read_depth_map,
 )
 
 _Prediction = tuple[LabelledImage, Frame, Detections]
