@@ -3,8 +3,9 @@
     python benchmarks/features.py vtest.avi yolov8n.onnx yolo11n-seg.onnx -- --max-batch 1
 
 Each frame is a mosaic of the video, in a raw bag. Each model gives its best 20 objects, and the first also runs with
-tiles, tracks and 300 boxes. Flags after `--` go to every run.
-The figures are ms a frame. They leave out the loading of the model, which is in the last line. But `replay` and
+tiles, tracks and 300 boxes, and replays the test data's real recordings with depth and with a lidar.
+Flags after `--` go to every run.
+The figures are ms a frame. They leave out the loading of the model, which is in the last lines. But `replay` and
 `compare` include their other start-up, so give many `--frames`.
 """
 
@@ -26,6 +27,7 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "test"))
 
 from support import bags
+from support.recordings import Recording
 from tkdnn_ros import Detector, Frame, StreamTracker, draw, read_frames
 from tkdnn_ros.cli import main as cli
 from tkdnn_ros.cli.arguments import given_options
@@ -36,6 +38,7 @@ FEATURES = {
     "300 boxes": ["--threshold=0.001", "--max-detections=300"],
 }
 BEST_FEW = ["--threshold=0.001", "--max-detections=20"]
+RECORDINGS = {"depth": "depth_kitchen", "a lidar": "lidar_queue"}
 DISTINCT_FRAMES = 4
 COLUMNS = ("boxes", "backend", "Python", "draw", "detect", "--json", "replay", "compare")
 
@@ -100,11 +103,24 @@ def measure(model, flags, frames, bag):
     return [str(boxes), *(f"{each / len(frames) * 1e3:.2f}" for each in seconds)]
 
 
+def time_recording(model, flags, recording, folder):
+    """The ms that `replay` takes for a frame with its objects and obstacles, and its seconds of start-up and ending."""
+    bag = bags.write_bag(folder / recording.locate, recording.entries())
+    sensor = f"--{recording.locate}={recording.options(folder)[recording.locate]}"
+    words = ["replay", model, bag, "-o", folder / "objects", "--overwrite", f"--locate={recording.locate}", sensor]
+    began = perf_counter()
+    summary = json.loads(new_process(*words, "--json", *flags))
+    return 1e3 / summary["fps"], perf_counter() - began - summary["seconds"]
+
+
+def new_process(*words):
+    command = [sys.executable, "-m", "tkdnn_ros.cli", *map(str, words)]
+    return subprocess.run(command, capture_output=True, check=True).stdout
+
+
 def cold_start_s(model, flags, image):
     began = perf_counter()
-    subprocess.run(
-        [sys.executable, "-m", "tkdnn_ros.cli", "detect", model, image, *flags], capture_output=True, check=True
-    )
+    new_process("detect", model, image, *flags)
     return perf_counter() - began
 
 
@@ -131,6 +147,9 @@ def main():
         print(f"{'':22}", *(f"{name:>8}" for name in COLUMNS))
         for name, case in cases.items():
             print(f"{name:22}", *(f"{cell:>8}" for cell in measure(*case, frames, bag)), flush=True)
+        for name, recording in RECORDINGS.items():
+            ms, rest_s = time_recording(args.models[0], flags, Recording(recording), Path(folder))
+            print(f"`replay` with {name} takes {ms:.2f} ms a frame, and {rest_s:.2f} s to start and to end.")
         cv2.imwrite(f"{folder}/one.jpg", images[0])
         print(f"`detect` on one image takes {cold_start_s(args.models[0], flags, f'{folder}/one.jpg'):.2f} s in all.")
 

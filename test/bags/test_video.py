@@ -14,6 +14,7 @@ def stamps_of(toy_model, tmp_path):
     def run(entries, window=WHOLE):
         job = Job(bags.write_bag(tmp_path / "drive", entries), tmp_path / "out", window=window, with_images=True)
         summary = replay(job, {"model": toy_model, "backend": "cpu"})
+        assert "jpeg_decoder" not in summary.identity, "nvJPEG would have cost a second of start-up"
         topics, stamps = bags.decode_with_mcap(job.output), []
         for _, array in topics["/detector/front/detections"]:
             (found,), index = array.detections, array.header.stamp.sec

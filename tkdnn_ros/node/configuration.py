@@ -143,6 +143,8 @@ class Configuration:
         try:
             self.warm_up.wait(self._cancel)
             pipeline = Pipeline(detector, config, ids)
+            if any(camera.compressed for camera in self._cameras):
+                pipeline.open_jpeg_decoder()
             # Beside inference on the CPU, a copy is not worth the memory of Numba, unless tracks have loaded that.
             if self._is_fast and (config.is_tracking or detector.identity["backend"] != "cpu"):
                 for subscription in filter(None, (each.subscription for each in self.cameras)):

@@ -141,8 +141,6 @@ class DetectorNode(LifecycleNode):
         assert self._configured is not None
         self._configured.reload()
         release_memory()
-        if self._configured.activity:
-            settle_memory()
         log.info("Reloaded: %s.", self._identity())
 
     def _configure(self) -> None:
@@ -179,7 +177,7 @@ class DetectorNode(LifecycleNode):
     def _cleanup(self) -> None:
         self._deactivate()
         self._unload()
-        release_memory()
+        settle_memory()
 
     def _unload(self) -> None:
         with self._settings.lock:

@@ -22,14 +22,17 @@ def tune_for_frames() -> None:
 
 
 def settle_memory() -> None:
-    """Keeps the garbage collector off all that exists now: a full pass over it would stall several frames."""
-    gc.collect()
+    """Frees all garbage, and keeps the collector off what is left. Call it only while no frames come.
+
+    A pass over all objects holds the GIL for as long as several frames last.
+    """
+    gc.unfreeze()
+    release_memory()
     gc.freeze()
-    release_freed_pages()  # what loading the model left behind
 
 
 def release_memory() -> None:
-    gc.unfreeze()
+    """Frees the garbage that has been made since `settle_memory`, such as a model that a reload has replaced."""
     gc.collect()
     release_freed_pages()
 

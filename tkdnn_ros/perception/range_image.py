@@ -29,7 +29,8 @@ class RangeImage(NamedTuple):
 
 def shape_for(directions: Floats, margin: float) -> tuple[int, int]:
     """The rows and columns that hold N x 3 unit vectors of the optical frame, and a margin in radians."""
-    across, down = np.nanmax(np.abs(2 * directions[:, :2] / (1 + directions[:, 2:].clip(0))), axis=0) + margin
+    ahead = 1 + directions[:, 2].clip(0)
+    across, down = (np.nanmax(np.abs(2 * directions[:, axis] / ahead)) + margin for axis in (0, 1))
     return 2 * math.ceil(down / _BIN_ANGLE) + 4, 2 * math.ceil(across / _BIN_ANGLE) + 4
 
 

@@ -164,13 +164,16 @@ class Attributes(_CropStage):
         while len(self._verdicts) > _TRACKS_KEPT:
             self._verdicts.popitem(last=False)
         rows = [row for _, row, *_ in chosen]
-        return _Request(result.detections.xyxy[rows], partial(self._note, [verdict for *_, verdict in chosen]))
+        verdicts = [verdict for *_, verdict in chosen]
+        return _Request(result.detections.xyxy[rows], partial(_note, self._model, verdicts))
 
-    def _note(self, verdicts: list[_Verdict], probabilities: Tensor) -> None:
-        for verdict, row in zip(verdicts, probabilities, strict=True):
-            if row.any():
-                mean = verdict.add(row)
-                verdict.attribute = self._model.attribute(mean, verdict.class_id)
+
+def _note(model: CropModel, verdicts: list[_Verdict], probabilities: Tensor) -> None:
+    """Takes the classifier's answer. As a method it would tie its stage into a cycle, which a reload cannot free."""
+    for verdict, row in zip(verdicts, probabilities, strict=True):
+        if row.any():
+            mean = verdict.add(row)
+            verdict.attribute = model.attribute(mean, verdict.class_id)
 
 
 class StillAttributes(Stage):

@@ -102,8 +102,8 @@ class OfflineRunner:
         source.start(held if self._borrows else 0, leave_jpeg=has_jpeg and decoder_name(options) != "cpu")
         self._detector = self._detector or Detector.from_model(model, options)
         pipeline = Pipeline(self._detector, config, self._ids)
-        if has_jpeg:  # on any topic, and before several threads ask for it
-            self._detector.jpeg_decoder()
+        if has_jpeg:
+            pipeline.open_jpeg_decoder()
         geometry = None
         if pipeline.geometry and isinstance(source, BagSource):
             geometry = RecordedGeometry(pipeline.geometry, source.bag, settings.full_topic, source.window)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from tkdnn_ros.backends.interface import Pending
+from tkdnn_ros.backends.jpeg import JpegDecoder
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.detector import Detector
 from tkdnn_ros.errors import BadFrameError
@@ -60,9 +61,9 @@ class Pipeline:
         self.freshness = Freshness(config.locating) if config.locating else None
         """With `locate`: which cameras have just looked."""
         self._ids = ids or Ids()
-        self._has_jpeg = any(camera.compressed for camera in self.cameras)
+        self._has_jpeg = False
         context = StageContext(config, detector, self._ids, _make_geometry(config, detector), self.freshness)
-        self._install(context, _prepared_stages(context, {}))
+        self._install(context, _prepared_stages(context, {}), None)
 
     def update(self, config: PipelineConfig) -> None:
         """Takes new values of the live options, for the next batch."""
@@ -86,15 +87,19 @@ class Pipeline:
         }
         context = StageContext(config, detector, self._ids, geometry, self.freshness)
         stages = _prepared_stages(context, kept)
-        if self._has_jpeg:
-            detector.jpeg_decoder()  # it may refuse, and the swap must not
-        return lambda: self._install(context, stages)
+        jpeg = detector.jpeg_decoder() if self._has_jpeg else None  # it is slow to open, and it may refuse
+        return lambda: self._install(context, stages, jpeg)
+
+    def open_jpeg_decoder(self) -> JpegDecoder:
+        """The detector's decoder. Call it at start-up if JPEG may come, or else the first such frame waits for it."""
+        self._has_jpeg = True
+        return self.detector.jpeg_decoder()
 
     def jpeg_decoder(self, camera: Camera) -> JpegDecode:
         """What decodes a camera's JPEG, with enough pixels for its crop and its tiles."""
 
         def decode(data: bytes | memoryview) -> Frame:
-            decoder = self._jpeg or self.detector.jpeg_decoder()  # a reload may close the detector at any time
+            decoder = self._jpeg or self.open_jpeg_decoder()  # a reload may close the detector at any time
             return decoder(data, self.config.cameras[camera.name].inference)
 
         return decode
@@ -161,8 +166,8 @@ class Pipeline:
         """The topics that are made at this moment: a camera's, or those that all cameras share."""
         return self._due[when, camera.name if camera else ""]
 
-    def _install(self, context: StageContext, stages: dict[StageFactory, Stage]) -> None:
-        self._jpeg = context.detector.jpeg_decoder() if self._has_jpeg else None
+    def _install(self, context: StageContext, stages: dict[StageFactory, Stage], jpeg: JpegDecoder | None) -> None:
+        self._jpeg = jpeg
         self._floor = _weak_score() if context.config.is_tracking else 1.0  # a weak box may continue a track
         self.detector = context.detector
         self.geometry = context.geometry

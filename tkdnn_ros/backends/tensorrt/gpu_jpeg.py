@@ -102,10 +102,20 @@ class _Parts(ExitStack):
 
 
 @cache
+def _library_handle(device: int, hardware: bool) -> int:
+    """nvJPEG's handle, which all decoders share. It is slow to make, so it is kept until the process ends."""
+    handle = ctypes.c_void_p()
+    backend = _HARDWARE if hardware else _CUDA_KERNELS
+    with primary_context(device):
+        _call("CreateEx", backend, None, None, _STRICT | _SMOOTH_CHROMA, ctypes.byref(handle))
+    return handle.value or 0
+
+
+@cache
 def has_jpeg_hardware(device: int) -> bool:
     """Whether nvJPEG finds a JPEG decoder in this GPU."""
-    with suppress(NvJpegError), primary_context(device), _Parts() as parts:
-        _Decoder(parts, hardware=True)
+    with suppress(NvJpegError):
+        _library_handle(device, True)
         return True
     return False
 
@@ -113,11 +123,10 @@ def has_jpeg_hardware(device: int) -> bool:
 class _Decoder:
     """Decodes one image at a time: with the GPU's JPEG hardware, or else with CUDA kernels."""
 
-    def __init__(self, parts: _Parts, hardware: bool) -> None:
+    def __init__(self, parts: _Parts, device: int, hardware: bool) -> None:
         self._hardware = hardware
         self._stream = parts.stream()
-        backend = _HARDWARE if hardware else _CUDA_KERNELS
-        self._handle = handle = parts.make("CreateEx", "Destroy", backend, None, None, _STRICT | _SMOOTH_CHROMA)
+        self._handle = handle = _library_handle(device, hardware)
         self._parsed = parts.make("JpegStreamCreate", "JpegStreamDestroy", handle)
         if hardware:
             self._state = parts.make("JpegStateCreate", "JpegStateDestroy", handle)
@@ -176,7 +185,7 @@ class GpuJpeg:
         self.has_hardware = use_hardware and has_jpeg_hardware(device)
         with primary_context(device), _Parts() as parts:
             for _ in range(DECODERS):
-                self._decoders.put(_Decoder(parts, self.has_hardware))
+                self._decoders.put(_Decoder(parts, device, self.has_hardware))
             self._parts = parts.pop_all()
 
     def __call__(self, data: memoryview) -> Frame:

@@ -209,7 +209,8 @@ class TensorRtRunner:
             graph.close()
         self._graphs.clear()
         self._host.clear()
-        self._contexts.clear()
+        while self._contexts:  # one at a time, since each holds the GIL, and a reload's new model is at work
+            self._contexts.popitem()
         self.tensors.clear()
         self._engine = None
         self._memory.free()
