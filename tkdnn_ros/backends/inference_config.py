@@ -122,15 +122,19 @@ class FrameRequest(NamedTuple):
         if config.is_dense or (len(parts) == 1 and not self.needs_sifting):
             return parts[0]
         nms = config.nms_config
-        wanted = [part[part.score >= np.minimum(config.thresholds[part.class_id], self.floor)] for part in parts]
+        wanted = list(map(self._sifted, parts)) if self.needs_sifting else parts
         boxes = wanted[0]
         if len(parts) > 1:
-            limited = [part[: _MOST_TO_MERGE // len(parts)] for part in wanted]
+            most = _MOST_TO_MERGE // len(parts)
+            limited = [part[:most] if len(part) > most else part for part in wanted]
             boxes = merge_tiles(limited, self._regions(size), nms.nms_iou, nms.is_agnostic, config.thresholds)
         if config.mask:
             boxes = boxes[~config.mask.covers(boxes.xyxy, *size)]
         boxes = boxes[: nms.max_detections]
         return replace(boxes, near_miss=self._near_miss(parts)) if self.wants_near_miss else boxes
+
+    def _sifted(self, part: Detections) -> Detections:
+        return part[part.score >= np.minimum(self.inference_config.thresholds[part.class_id], self.floor)]
 
     def _regions(self, size: tuple[int, int]) -> NDArray[np.float32]:
         regions = np.array([item.view.region(*size) for item in self.items], np.float32)

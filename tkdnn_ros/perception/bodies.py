@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled_helper, norm
+from tkdnn_ros.perception.compiled import compiled_helper, counting_sort, norm
 from tkdnn_ros.perception.footprints import CLOSE_M, LONG_M, Picks, ViewPoints, fit_body, spread_out
 from tkdnn_ros.perception.frame_view import ScanInGround
 from tkdnn_ros.perception.objects import Floats, Indices, Points, Records
@@ -226,15 +226,7 @@ def _sort_into_strips(columns: NDArray[np.float32]) -> tuple[Picks, Picks, float
     strips = np.empty(len(columns), np.uint8)
     for index, column in enumerate(columns):
         strips[index] = max(column * scale, np.float32(0)) if column == column else _STRIPS
-    starts = np.zeros(_STRIPS + 3, np.uint32)
-    for strip in strips:
-        starts[strip + 2] += 1
-    for number in range(2, len(starts)):
-        starts[number] += starts[number - 1]
-    ordered = np.empty(len(columns), np.uint32)
-    for index, strip in enumerate(strips):
-        ordered[starts[strip + 1]] = index
-        starts[strip + 1] += 1
+    ordered, starts = counting_sort(strips)
     return ordered, starts, float(scale)
 
 

@@ -19,6 +19,7 @@ from numba import njit, types
 from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.core.dispatcher import Dispatcher
 from numba.experimental import structref
+from numpy.typing import NDArray
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -71,6 +72,21 @@ def norm(x: float, y: float) -> float:
 def lesser(first: Any, second: Any) -> Any:
     """The lesser of two floats, or the second if either is NaN. It is one instruction, which `min` is not."""
     return first if first < second else second
+
+
+@compiled_helper
+def counting_sort(keys: NDArray[np.uint8]) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+    """The indices of the keys in stable order, and where each of the 256 values starts among them."""
+    starts = np.zeros(258, np.uint32)
+    for key in keys:
+        starts[key + 2] += 1
+    for place in range(2, len(starts)):
+        starts[place] += starts[place - 1]
+    order = np.empty(len(keys), np.uint32)
+    for index, key in enumerate(keys):
+        order[starts[key + 1]] = index
+        starts[key + 1] += 1
+    return order, starts
 
 
 class _Cache(FunctionCache):

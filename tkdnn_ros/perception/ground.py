@@ -9,7 +9,7 @@ import math
 import numpy as np
 from numpy.typing import NDArray
 
-from tkdnn_ros.perception.compiled import compiled_helper, lesser, norm
+from tkdnn_ros.perception.compiled import compiled_helper, counting_sort, lesser, norm
 from tkdnn_ros.perception.objects import Floats, Indices, Records
 
 Coordinates = NDArray[np.float32]
@@ -74,7 +74,8 @@ def fit_ground(
     # The ground frame may be the sensor's own, as for a camera on a desk.
     level = _low_level(cells) if origin[2] < _LOWEST_SENSOR_M else 0.0
     plane = _fit_plane(cells, level)
-    _find_ground(cells, _from_near_to_far(cells), grid, plane, level, cell_m, has_rings)
+    near_to_far, _ = counting_sort(cells["steps"])
+    _find_ground(cells, near_to_far, grid, plane, level, cell_m, has_rings)
     return _heights(points, cell_of, cells, plane), plane
 
 
@@ -94,21 +95,6 @@ def _low_level(cells: Records) -> float:
         else:
             low = middle
     return high
-
-
-@compiled_helper
-def _from_near_to_far(cells: Records) -> NDArray[np.intp]:
-    """The cells' numbers, by a counting sort of their `steps`."""
-    starts = np.zeros(257, np.intp)
-    for cell in cells:
-        starts[cell.steps + 1] += 1
-    for steps in range(1, len(starts)):
-        starts[steps] += starts[steps - 1]
-    order = np.empty(len(cells), np.intp)
-    for number in range(len(cells)):
-        order[starts[cells[number].steps]] = number
-        starts[cells[number].steps] += 1
-    return order
 
 
 @compiled_helper
@@ -220,7 +206,13 @@ def _fit_plane(cells: Records, level: float) -> Floats:
 
 @compiled_helper
 def _find_ground(
-    cells: Records, order: NDArray[np.intp], grid: Indices, plane: Floats, level: float, cell_m: float, has_rings: bool
+    cells: Records,
+    order: NDArray[np.uint32],
+    grid: Indices,
+    plane: Floats,
+    level: float,
+    cell_m: float,
+    has_rings: bool,
 ) -> None:
     """Gives each cell its ground. `order` lists them from near to far. Their heights become those above the plane."""
     links = _link_cells(cells, grid)
@@ -292,7 +284,13 @@ def _spread(cells: Records, links: Indices, cell_m: float, queue: Indices, seed:
 
 @compiled_helper
 def _bridge_rings(
-    cells: Records, order: NDArray[np.intp], links: Indices, level: float, plane_z: float, cell_m: float, queue: Indices
+    cells: Records,
+    order: NDArray[np.uint32],
+    links: Indices,
+    level: float,
+    plane_z: float,
+    cell_m: float,
+    queue: Indices,
 ) -> None:
     """From near to far, takes each flat cell for ground that a gentle slope joins to the last ground before it."""
     for number in order:
@@ -371,7 +369,7 @@ def _is_top(cells: Records, patch: Indices, links: Indices, cell_m: float, has_r
 
 
 @compiled_helper
-def _fill_in(cells: Records, order: NDArray[np.intp], links: Indices, cell_m: float) -> None:
+def _fill_in(cells: Records, order: NDArray[np.uint32], links: Indices, cell_m: float) -> None:
     """Gives each cell that is left its own foot as its ground, as far as the ground before and beside it allows.
 
     So the edge of a step stands on the lower side, and a reflection under a shiny floor does not lower that.

@@ -69,6 +69,8 @@ def merge_tiles(
 
 def _objects_in_pieces(boxes: Detections, pieces: Rows, region: Boxes, margin: Boxes, rivals: Flags) -> list[Rows]:
     """The rows of each object that is in several pieces. Pieces belong together if they agree where both tiles see."""
+    if len(pieces) < 2:
+        return []
     # The margin gives tiles that only touch something in common.
     outwards = margin[pieces] * _OUTWARDS
     grown = boxes.xyxy[pieces] + 2 * outwards
@@ -113,7 +115,8 @@ def _common(first: Boxes, second: Boxes) -> Boxes:
 
 
 def _area(xyxy: Boxes) -> Boxes:
-    return (xyxy[..., 2:] - xyxy[..., :2]).clip(0).prod(axis=-1)
+    sides = np.maximum(xyxy[..., 2:] - xyxy[..., :2], 0)
+    return sides[..., 0] * sides[..., 1]
 
 
 def merge_maps(
