@@ -42,6 +42,7 @@ def test_auto_follows_a_publisher_that_appears_late_and_restarts_with_another_re
         assert squares_of(camera.detect(toy.picture(("red", 2, 2)))) == [("red", 2, 2)]
         camera.close()
     assert "it stopped" in explained(rig, "late", "no_publisher")
+    assert rig.probe.diagnostic("/detector: camera late")["qos"] == "best_effort", "it subscribed anew for nobody"
 
 
 def test_no_publisher_is_named_with_the_similar_topics(rig):

@@ -177,7 +177,10 @@ class TopicSubscription:
 
     def _choose_reliability(self) -> tuple[bool, str]:
         """For `auto`: whether to be reliable, and why."""
-        # With no publisher it is reliable, the default of most drivers, so that their first messages arrive.
+        # It starts reliable, as most drivers are. One that has gone is likely to return as it was, and each new
+        # subscription costs a port and two threads that Fast DDS never frees.
+        if not self.publishers:
+            return self.reliable, ""
         return not self.best_effort_publishers(), "as its publisher is"
 
 
