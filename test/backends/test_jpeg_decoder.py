@@ -1,5 +1,7 @@
 """Each `jpeg_decoder`, against OpenCV's pixels and the toy model's known boxes."""
 
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
@@ -11,7 +13,13 @@ from support.bags import FRONT, REAR
 from support.ros import NodeProcess, Probe, compressed_message, squares_of
 from tkdnn_ros import Detector, Frame, Options, TkdnnError
 from tkdnn_ros.backends.jpeg import annotated_jpeg
-from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, has_jpeg_hardware, library_names, nvjpeg_library
+from tkdnn_ros.backends.tensorrt.gpu_jpeg import (
+    GpuJpeg,
+    has_jpeg_hardware,
+    library_names,
+    nvjpeg_library,
+    shared_decoder,
+)
 from tkdnn_ros.drawing import draw
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import DeviceFrame
@@ -60,8 +68,7 @@ def gpu_jpeg(request):
     if nvjpeg_library() is None:
         pytest.skip("needs CUDA's nvJPEG")
     decoder = GpuJpeg(0, use_hardware=request.param)
-    yield lambda data: decoder(memoryview(data))
-    decoder.close()
+    return lambda data: decoder(memoryview(data))
 
 
 @pytest.mark.parametrize(("width", "height"), [(1280, 720), (645, 483), (100, 80)])
@@ -231,6 +238,23 @@ def test_frames_of_many_threads_keep_their_own_pixels(gpu_jpeg):
     with ThreadPoolExecutor(8) as threads:
         for frame, data in zip(threads.map(gpu_jpeg, pictures), pictures, strict=True):
             assert np.abs(frame.to_bgr().astype(int) - opencv(data)).mean() < 1.5
+
+
+@pytest.mark.gpu
+@needs_nvjpeg
+def test_detectors_share_the_gpus_decoder_until_the_last_is_closed(toy_model, gpu_options):
+    options = {"max_batch": 4, "jpeg_decoder": "gpu", **gpu_options}
+    with Detector(toy_model, **options) as new:
+        with Detector(toy_model, **options) as old:
+            earlier = old.jpeg_decoder()(JPEG)
+            shared = weakref.ref(shared_decoder(0))
+            decode = new.jpeg_decoder()
+        assert shared() is not None
+        later = decode(JPEG)
+    gc.collect()  # an earlier test's traceback may refer to it
+    assert shared() is None
+    assert isinstance(earlier, DeviceFrame) and isinstance(later, DeviceFrame)
+    np.testing.assert_array_equal(earlier.to_bgr(), later.to_bgr())
 
 
 @pytest.mark.parametrize(("driver", "majors"), [(11, []), (12, ["12"]), (13, ["13", "12"])])

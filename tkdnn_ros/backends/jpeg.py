@@ -9,7 +9,14 @@ import cv2
 
 from tkdnn_ros.backends.inference_config import InferenceConfig
 from tkdnn_ros.backends.tensorrt.cache import cache_folders
-from tkdnn_ros.backends.tensorrt.gpu_jpeg import GpuJpeg, GpuJpegEncoder, NvJpegError, has_jpeg_hardware, nvjpeg_library
+from tkdnn_ros.backends.tensorrt.gpu_jpeg import (
+    GpuJpeg,
+    GpuJpegEncoder,
+    NvJpegError,
+    has_jpeg_hardware,
+    nvjpeg_library,
+    shared_decoder,
+)
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.drawing import draw, draw_on, drawn_size, figure_of
 from tkdnn_ros.errors import GpuError, TkdnnError
@@ -65,7 +72,7 @@ class JpegDecoder:
         self._gpu: GpuJpeg | None = None
         if self.name == "gpu":
             try:
-                self._gpu = GpuJpeg(options.device)
+                self._gpu = shared_decoder(options.device)
             except NvJpegError as error:
                 if options.jpeg_decoder == "gpu":
                     raise TkdnnError(f"nvJPEG does not start ({error}). Use jpeg_decoder cpu.") from error
@@ -75,15 +82,15 @@ class JpegDecoder:
     def __call__(self, data: bytes | memoryview, inference_config: InferenceConfig | None = None) -> Frame:
         """The image, with enough pixels for each view of this config or the detector's. Raises `BadFrameError`."""
         data = memoryview(data).cast("B")
-        if self._gpu:
-            return self._gpu(data)
+        if gpu := self._gpu:
+            return gpu(data)
         if self.name == "cpu_scaled":
             return decode_shrunk(data, partial(self._largest_shrink, inference_config or self.inference_config))
         return decode_jpeg_frame(data, self._pinned)
 
     def close(self) -> None:
-        if self._gpu:
-            self._gpu.close()
+        """Lets go of the GPU's decoder. Later images go to the CPU."""
+        self._gpu = None
 
     def _pinned(self, size: int) -> Pixels | None:
         with suppress(TkdnnError):  # a reload has just closed the backend

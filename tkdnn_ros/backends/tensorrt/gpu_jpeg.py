@@ -172,7 +172,10 @@ class _Decoder:
 
 
 class GpuJpeg:
-    """A decoder that several threads may use at once. Raises `NvJpegError` if nvJPEG does not start on this GPU."""
+    """A decoder that several threads may use at once. Raises `NvJpegError` if nvJPEG does not start on this GPU.
+
+    It is freed once nothing refers to it. Its frames stay valid.
+    """
 
     def __init__(self, device: int, use_hardware: bool = True) -> None:
         from tkdnn_ros.backends.jpeg_scan import is_whole, warm_up, with_sentinel  # late, since it loads Numba
@@ -181,27 +184,19 @@ class GpuJpeg:
         self._is_whole = is_whole
         self._with_sentinel = with_sentinel
         self._pool = ImagePool(device)
-        self._decoders: LifoQueue[_Decoder | None] = LifoQueue()
+        self._decoders: LifoQueue[_Decoder] = LifoQueue()
         self.has_hardware = use_hardware and has_jpeg_hardware(device)
         with primary_context(device), _Parts() as parts:
             for _ in range(DECODERS):
                 self._decoders.put(_Decoder(parts, device, self.has_hardware))
-            self._parts = parts.pop_all()
+            parts.callback(self._pool.close)
+            weakref.finalize(self, parts.pop_all().close_on, device).atexit = False
 
     def __call__(self, data: memoryview) -> Frame:
         """The image as BGR, as it is stored. Raises `BadFrameError`."""
         size = size_if_tidy(data)
         rows = self._decode_whole(data, *size) if size else None
         return DeviceFrame(rows, *size, "bgr8") if size and rows else decode_jpeg_frame(data)
-
-    def close(self) -> None:
-        """Waits for the images that are being decoded. Later ones go to the CPU, and earlier ones stay valid."""
-        for _ in range(DECODERS):
-            self._decoders.get()
-        for _ in range(DECODERS):
-            self._decoders.put(None)
-        self._pool.close()
-        self._parts.close_on(self._pool.device)
 
     def _decode_whole(self, data: memoryview, width: int, height: int) -> DeviceArray | None:
         """The image's rows, if its data is shown to hold all of its blocks."""
@@ -214,14 +209,21 @@ class GpuJpeg:
     def _decode(self, data: bytes | memoryview, width: int, height: int) -> DeviceArray | None:
         decoder = self._decoders.get()
         try:
-            if decoder:
-                with primary_context(self._pool.device):
-                    rows = self._pool.lend(height, 3 * width)
-                    if decoder.decode(np.frombuffer(data, np.uint8), rows):
-                        return rows
-            return None
+            with primary_context(self._pool.device):
+                rows = self._pool.lend(height, 3 * width)
+                return rows if decoder.decode(np.frombuffer(data, np.uint8), rows) else None
         finally:
             self._decoders.put(decoder)
+
+
+_in_use: weakref.WeakValueDictionary[int, GpuJpeg] = weakref.WeakValueDictionary()
+
+
+def shared_decoder(device: int) -> GpuJpeg:
+    """The decoder that is in use on this GPU, or else a new one. So a reload is spared the second that it takes."""
+    decoder = _in_use.get(device) or GpuJpeg(device)
+    _in_use[device] = decoder
+    return decoder
 
 
 class GpuJpegEncoder:
