@@ -29,7 +29,9 @@ TOPICS = {"front": "/front/image_raw", "rear": "/rear/image_raw", "side": "/side
 
 @pytest.fixture(scope="module")
 def rig(toy_model):
-    with Probe() as probe, NodeProcess(model=toy_model, backend="cpu", cameras=",".join(TOPICS.values())) as node:
+    """With `qos:=auto`, one test's flood could leave the node on best effort for the next."""
+    parameters = {"model": toy_model, "backend": "cpu", "cameras": ",".join(TOPICS.values()), "qos": "reliable"}
+    with Probe() as probe, NodeProcess(**parameters) as node:
         cameras = {name: probe.camera(topic, f"/detector/{name}").connect() for name, topic in TOPICS.items()}
         yield SimpleNamespace(probe=probe, node=node, **cameras)
         assert node.stop()[0] == 0 and "Traceback" not in node.log
