@@ -155,7 +155,6 @@ class Detector:
         self.reid = self.second_models.get("reid_model")
         self.classifier = self.second_models.get("classifier")
         self._jpeg_decoder: JpegDecoder | None = None
-        self._opening_jpeg = Lock()
         self._close = weakref.finalize(self, self._parts.close)  # also at exit, while CUDA is still there
         self.pinned_pool = PinnedPool(self._backend)
         """Where `pinned_buffer` takes its memory from."""
@@ -326,16 +325,15 @@ class Detector:
             decode = detector.jpeg_decoder()
             (found,) = detector.detect([decode(Path("street.jpg").read_bytes())])
         """
-        with self._opening_jpeg:
-            if not self._close.alive:
-                raise ClosedError
-            if self._jpeg_decoder is None:
-                allocate = self.pinned_pool.take if self.identity["backend"] == "tensorrt" else None
-                decoder = JpegDecoder(self.options, self.model.preprocess, self.inference_config, allocate)
-                self._jpeg_decoder = decoder
-                self._parts.callback(decoder.close)
-                self.identity["jpeg_decoder"] = decoder.name
-            return self._jpeg_decoder
+        if not self._close.alive:
+            raise ClosedError
+        if self._jpeg_decoder is None:
+            allocate = self.pinned_pool.take if self.identity["backend"] == "tensorrt" else None
+            decoder = JpegDecoder(self.options, self.model.preprocess, self.inference_config, allocate)
+            self._jpeg_decoder = decoder
+            self._parts.callback(decoder.close)
+            self.identity["jpeg_decoder"] = decoder.name
+        return self._jpeg_decoder
 
     def update(self, **changes: Any) -> None:
         """Changes options such as `threshold` for the images that are submitted from now on, with no rebuild.

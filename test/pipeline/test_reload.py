@@ -53,6 +53,18 @@ def test_the_new_jpeg_decoder_is_open_before_the_swap_if_the_camera_sends_jpeg(t
         assert names_in_a_jpeg(pipeline, 2) == ["red"]
 
 
+@pytest.mark.parametrize("is_opened_ahead", [False, True])
+def test_a_decoder_thread_that_a_reload_overtakes_still_gets_its_frame(toy_model, is_opened_ahead):
+    with Detector(toy_model, backend="cpu") as old:
+        pipeline = Pipeline(old, config_of(old))
+        decode = pipeline.jpeg_decoder(CAMERA)
+        if is_opened_ahead:
+            pipeline.open_jpeg_decoder()
+        else:
+            decode(JPEG)
+    assert decode(JPEG).width == 320
+
+
 def test_garbage_is_freed_with_no_pass_over_what_was_there_before_the_frames(settles):
     class Cycle:
         def __init__(self):

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
+from threading import Lock
 from typing import TYPE_CHECKING
 
 from tkdnn_ros.backends.interface import Pending
@@ -61,7 +62,8 @@ class Pipeline:
         self.freshness = Freshness(config.locating) if config.locating else None
         """With `locate`: which cameras have just looked."""
         self._ids = ids or Ids()
-        self._has_jpeg = False
+        self._jpeg: JpegDecoder | None = None
+        self._swapping = Lock()
         context = StageContext(config, detector, self._ids, _make_geometry(config, detector), self.freshness)
         self._install(context, _prepared_stages(context, {}), None)
 
@@ -87,19 +89,20 @@ class Pipeline:
         }
         context = StageContext(config, detector, self._ids, geometry, self.freshness)
         stages = _prepared_stages(context, kept)
-        jpeg = detector.jpeg_decoder() if self._has_jpeg else None  # it is slow to open, and it may refuse
+        jpeg = detector.jpeg_decoder() if self._jpeg else None  # it is slow to open, and it may refuse
         return lambda: self._install(context, stages, jpeg)
 
     def open_jpeg_decoder(self) -> JpegDecoder:
         """The detector's decoder. Call it at start-up if JPEG may come, or else the first such frame waits for it."""
-        self._has_jpeg = True
-        return self.detector.jpeg_decoder()
+        with self._swapping:  # or it could ask a detector that a reload has just closed
+            self._jpeg = self.detector.jpeg_decoder()
+            return self._jpeg
 
     def jpeg_decoder(self, camera: Camera) -> JpegDecode:
         """What decodes a camera's JPEG, with enough pixels for its crop and its tiles."""
 
         def decode(data: bytes | memoryview) -> Frame:
-            decoder = self._jpeg or self.open_jpeg_decoder()  # a reload may close the detector at any time
+            decoder = self._jpeg or self.open_jpeg_decoder()  # it still decodes once its detector is closed
             return decoder(data, self.config.cameras[camera.name].inference)
 
         return decode
@@ -167,9 +170,10 @@ class Pipeline:
         return self._due[when, camera.name if camera else ""]
 
     def _install(self, context: StageContext, stages: dict[StageFactory, Stage], jpeg: JpegDecoder | None) -> None:
-        self._jpeg = jpeg
+        with self._swapping:
+            self._jpeg = jpeg
+            self.detector: Detector = context.detector
         self._floor = _weak_score() if context.config.is_tracking else 1.0  # a weak box may continue a track
-        self.detector = context.detector
         self.geometry = context.geometry
         self.update(context.config)
         boundary = STAGES.index(boxes_go_out)
