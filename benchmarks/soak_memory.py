@@ -1,7 +1,7 @@
 """The GPU's memory in a soak, and whether it leaks.
 
 It is not flat even without a leak. The driver hands it out in pages of 2 MB. The pools of frames and the batches'
-buffers grow with the frames in flight and with the largest one so far, and each reload starts them empty again.
+buffers grow with the frames in flight and with the largest one so far, and a reload starts most of them empty.
 So a cycle counts by its least reading, and a leak shows as a trend in those.
 """
 
