@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tkdnn_ros.images.maps import median, runs_of
 from tkdnn_ros.images.masks import Masks, coco_rles
 
 NO_CLASS = 255
@@ -203,8 +204,9 @@ def class_shares(found: Detections) -> dict[str, float] | None:
     """The share of the frame that each class covers, the largest first. None if there is no class map."""
     if found.class_map is None:
         return None
+    _, lengths, (class_ids,) = runs_of(found.class_map)
     pixels: Counter[str] = Counter()
-    for name, count in zip(found.labels, np.bincount(found.class_map.ravel()).tolist(), strict=False):
+    for name, count in zip(found.labels, np.bincount(class_ids, lengths).tolist(), strict=False):
         pixels[name] += count
     return {name: round(count / found.class_map.size, 7) for name, count in pixels.most_common() if count}
 
@@ -213,11 +215,9 @@ def depth_span(found: Detections) -> dict[str, float] | None:
     """The least, median and greatest depth, or nothing if no pixel has one. None if there is no depth map."""
     if found.depth is None:
         return None
-    known = found.depth[np.isfinite(found.depth)]
+    is_known = np.isfinite(found.depth)
+    known = found.depth.ravel() if is_known.all() else found.depth[is_known]
     if not known.size:
         return {}
-    middle = known.size // 2
-    known.partition(middle)  # about one place, which takes a third of the time of numpy's median
-    below = known[: (known.size + 1) // 2].max()
-    span = {"min": known.min(), "median": (float(below) + float(known[middle])) / 2, "max": known.max()}
+    span = {"min": known.min(), "median": median(known), "max": known.max()}
     return {name: float(f"{value:.5g}") for name, value in span.items()}

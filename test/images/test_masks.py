@@ -5,8 +5,9 @@ import json
 import numpy as np
 import pytest
 from pycocotools import mask as coco_mask
+from scipy.ndimage import find_objects
 
-from tkdnn_ros.images.masks import Masks, Patch, coco_rles
+from tkdnn_ros.images.masks import Masks, Patch, coco_rles, masks_of
 
 
 def speckles(height, width, share=0.5):
@@ -43,3 +44,13 @@ def test_masks_read_as_the_array_that_they_stand_for():
     np.testing.assert_array_equal(list(masks), expected)
     np.testing.assert_array_equal(Masks([Patch.union(patches)], 40, 80)[0], expected.any(axis=0))
     assert np.asarray(masks[:0]).shape == (0, 40, 80)
+
+
+@pytest.mark.parametrize("share", [0, 0.002, 0.5, 1])
+@pytest.mark.parametrize("shape", [(1, 1), (9, 1), (3, 70), (60, 45)])
+def test_masks_from_an_image_of_instances_are_as_small_as_they_can_be(shape, share):
+    instances = (np.random.default_rng(1).choice([1, 2, 5, 300], shape) * speckles(*shape, share)).astype(np.uint16)
+    masks = masks_of(instances, 301)
+    np.testing.assert_array_equal(masks, instances == np.arange(1, 302)[:, None, None])
+    places = [place or np.s_[0:0, 0:0] for place in find_objects(instances, 301)]
+    assert [patch.place for patch in masks.patches] == places

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
+from tkdnn_ros.images.maps import runs_of
+
 WORD_BITS = 32
 Flags = NDArray[np.bool_]
 
@@ -127,9 +129,19 @@ def instances_of(masks: Masks) -> NDArray[np.uint16]:
 
 
 def masks_of(instances: NDArray[np.uint16], count: int) -> Masks:
-    """What such an image shows of each of its masks. One that is wholly covered is empty."""
-    from scipy.ndimage import find_objects  # scipy is slow to import
-
-    places = [place or np.s_[0:0, 0:0] for place in find_objects(instances, count)] if count else []
-    patches = (Patch.of(instances[at] == number, at[1].start, at[0].start) for number, at in enumerate(places, 1))
+    """What such an image shows of each of its `count` masks. One that is wholly covered is empty."""
+    starts, lengths, (numbers,) = runs_of(instances)
+    rows, lefts = np.divmod(starts, instances.shape[1])
+    order = np.argsort(numbers, kind="stable")  # a mask's first run is then in its top row
+    present, firsts = np.unique(numbers[order], return_index=True)
+    edges = (
+        np.minimum.reduceat(lefts[order], firsts),
+        rows[order[firsts]],
+        np.maximum.reduceat((lefts + lengths)[order], firsts),
+        np.maximum.reduceat(rows[order], firsts) + 1,
+    )
+    patches = [Patch.of(np.zeros((0, 0), bool))] * count
+    for number, left, top, right, bottom in np.column_stack([present, *edges]).tolist():
+        if number:
+            patches[number - 1] = Patch.of(instances[top:bottom, left:right] == number, left, top)
     return Masks(patches, *instances.shape)
