@@ -4,11 +4,15 @@ The record is JSON under one key of the bag's `custom_data`.
 """
 
 import json
+from collections import deque
 from collections.abc import Iterator
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, Final
+
+import zstandard
 
 from tkdnn_ros.bags.reader import Bag
 from tkdnn_ros.bags.storage import DAMAGE_ERRORS, METADATA, Metadata, read_metadata
@@ -22,6 +26,10 @@ FORMAT_VERSION = 1
 """Raise it when a field changes its meaning. Readers ignore fields that they do not know."""
 
 _METADATA_VERSION: Final = 8  # Humble cannot read the QoS profiles of version 9
+
+_LARGE_BYTES = 1 << 19
+_MOST_WAITING = 16
+_COMPRESSING_THREADS = 4
 
 
 @dataclass(frozen=True)
@@ -83,21 +91,39 @@ def read_embedded_record(file: Path) -> str | None:
 
 
 class BagWriter:
-    """An open bag, to which topics and their messages are added."""
+    """An open bag, to which topics and their messages are added.
 
-    def __init__(self, writer: Any) -> None:
+    A large message is compressed and written on `thread`, while the caller goes on. So its error comes with a later
+    call. Small ones go there only to keep their order, since passing the GIL takes longer than writing them.
+    """
+
+    def __init__(self, writer: Any, thread: Executor) -> None:
         self._writer = writer
+        self._thread = thread
+        self._waiting: deque[Future[None]] = deque()
         self._connections: dict[str, Any] = {}
 
     def add_topic(self, topic: str, message_type: str, latched: bool = False) -> None:
         """Declares a topic. Without a QoS profile, `ros2 bag play` publishes as the node does."""
+        self.wait()
         self._connections[topic] = self._writer.add_connection(
             topic, message_type, typestore=typestore(), offered_qos_profiles=[_latched_qos()] if latched else []
         )
 
     def write(self, topic: str, time_ns: int, data: bytes | memoryview) -> None:
         """Adds a message, as CDR, to a topic that has been declared."""
-        self._writer.write(self._connections[topic], time_ns, data)
+        connection = self._connections[topic]
+        self.wait(leaving=_MOST_WAITING)
+        if self._waiting or len(data) >= _LARGE_BYTES:
+            # A view's memory may be lent, and be used again by then.
+            self._waiting.append(self._thread.submit(self._writer.write, connection, time_ns, bytes(data)))
+        else:
+            self._writer.write(connection, time_ns, data)
+
+    def wait(self, leaving: int = 0) -> None:
+        """Waits until all but so many messages are written, and raises the error of any that could not be."""
+        while self._waiting and (len(self._waiting) > leaving or self._waiting[0].done()):
+            self._waiting.popleft().result()
 
     def describe(self, provenance: Provenance) -> None:
         """Notes in the bag's metadata what made it."""
@@ -111,13 +137,20 @@ def writing_bag(path: Path, compressed: bool = False) -> Iterator[BagWriter]:
     from rosbags.rosbag2 import CompressionFormat, CompressionMode, StoragePlugin, Writer
 
     folder = path.with_suffix(".parts") if path.suffix == ".mcap" else path
-    writer = Writer(folder, version=_METADATA_VERSION, storage_plugin=StoragePlugin.MCAP)
+    writer: Any = Writer(folder, version=_METADATA_VERSION, storage_plugin=StoragePlugin.MCAP)
     if compressed:  # MCAP's own chunks, which all of its readers unpack
         writer.set_compression(CompressionMode.STORAGE, CompressionFormat.ZSTD)
     with writer:
         file = next(folder.glob("*.mcap"))
-        with syncing(file):
-            yield BagWriter(writer)
+        if compressed:  # rosbags has no setting for this, and would take one thread
+            parameters = zstandard.ZstdCompressionParameters.from_level(
+                1, threads=_COMPRESSING_THREADS, job_size=_LARGE_BYTES
+            )
+            writer.storage.compressor = zstandard.ZstdCompressor(compression_params=parameters).compress
+        with syncing(file), ThreadPoolExecutor(1, "bag-writer") as thread:
+            bag = BagWriter(writer, thread)
+            yield bag
+            bag.wait()
     if folder != path:
         file.rename(path)
 
