@@ -43,7 +43,7 @@ LATENCIES = ("total_ms", "inference_ms", "age_ms")
 DETAIL_TYPES = {**dict.fromkeys(MAP_ENCODINGS, IMAGE), "keypoints": CLOUD}
 """The type of each topic that other tasks add to a frame's boxes, by the last part of its name."""
 _PIXEL_TYPES = {"mono8": "u1", "mono16": "u2", "32FC1": "f4"}
-_SCORE_AND_POSE = 1 + 7 + 36
+_POSE_DOUBLES = 7 + 36
 _NO_HYPOTHESIS = ("", 1.0)
 _MOST_UNFINISHED = 100  # a message that is so many frames late is taken as lost
 
@@ -111,6 +111,8 @@ class ResultsReader:
         """By camera and key of `LATENCIES`."""
         self.has_ids = self.provenance.options.get("track") is True
         self._details = {camera: _detail_topics(bag, f"{self.node}/{camera}") for camera in self.cameras.values()}
+        self.has_images = any(bag.topics[topic].type == IMAGE for topics in self._details.values() for topic in topics)
+        """Whether it has masks or maps."""
 
     def __iter__(self) -> Iterator[RecordedFrame]:
         """Each frame, once all its messages are there. A recorder takes them in any order, and can lose some."""
@@ -215,10 +217,14 @@ def read_boxes(cdr: memoryview) -> RecordedBoxes:
     attributes = []
     try:
         reader = CdrReader(cdr)
-        header = _read_header(reader)
+        header = Header(reader.number("i"), reader.number("I"), reader.string())
         for _ in range(reader.number("I")):
-            _read_header(reader)
-            results = [(reader.string(), reader.doubles(_SCORE_AND_POSE)[0]) for _ in range(reader.number("I"))]
+            reader.skip(2, 4)  # the stamp and the frame id, which repeat the array's
+            reader.octets()
+            results = []
+            for _ in range(reader.number("I")):
+                results.append((reader.string(), reader.doubles(1)[0]))
+                reader.skip(_POSE_DOUBLES, 8)
             x, y, angle, width, height = reader.doubles(5)
             track = reader.string()
             # A track's class comes before its attribute, which may be surer.
@@ -232,10 +238,6 @@ def read_boxes(cdr: memoryview) -> RecordedBoxes:
     except struct.error as error:
         raise BadFrameError(f"the message is no valid {DETECTIONS}. Check what recorded it.") from error
     return RecordedBoxes(header, _detections(rows, names, attributes), tuple(ids))
-
-
-def _read_header(reader: CdrReader) -> Header:
-    return Header(reader.number("i"), reader.number("I"), reader.string())
 
 
 def _detections(rows: Sequence[tuple[float, ...]], names: list[str], attributes: list[Attribute | None]) -> Detections:
@@ -318,7 +320,7 @@ def _pixels(image: Image, encoding: str) -> NDArray[Any]:
     if image.encoding != encoding or not is_whole:
         raise BadFrameError(f"it is no whole {encoding} image with unpadded rows.")
     stored = np.frombuffer(image.data, kind.newbyteorder(">" if image.is_bigendian else "<"))
-    return stored.astype(kind).reshape(image.height, image.width)
+    return np.require(stored, kind, ["ALIGNED"]).reshape(image.height, image.width)
 
 
 def _keypoints(cloud: Any, boxes: int) -> NDArray[np.float32]:

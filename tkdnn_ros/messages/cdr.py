@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from typing import Any
 
 PREAMBLE = b"\x00\x01\x00\x00"  # little-endian CDR
+_LENGTHS = {order: struct.Struct(f"{order}I") for order in "<>"}
 
 # The wire layout of vision_msgs 4, which rosbags does not ship.
 _VISION_MSGS = {
@@ -50,6 +51,7 @@ class CdrReader:
     def __init__(self, data: memoryview) -> None:
         (is_little_endian,) = struct.unpack_from("xB", data)
         self._order = "<" if is_little_endian & 1 else ">"
+        self._length = _LENGTHS[self._order]
         self._body = data[len(PREAMBLE) :]
         self._position = 0
 
@@ -68,15 +70,18 @@ class CdrReader:
 
     def octets(self) -> memoryview:
         """A `uint8[]`, without a copy."""
-        size = self.number("I")
-        start = self._position
-        self._position += size
+        start = self._position + -self._position % 4 + 4
+        self._position = start + self._length.unpack_from(self._body, start - 4)[0]
         if self._position > len(self._body):
             raise struct.error
         return self._body[start : self._position]
 
     def string(self) -> str:
         return str(self.octets()[:-1], "utf-8", "replace")
+
+    def skip(self, count: int, size: int) -> None:
+        """Passes over so many numbers of this size."""
+        self._position += -self._position % size + count * size
 
     def finish(self) -> None:
         """Raises `struct.error` if more than padding is left, as in a message of another type."""

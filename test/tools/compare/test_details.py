@@ -59,11 +59,11 @@ PERSON, DOG = (1, np.s_[10:90, 10:70]), (2, np.s_[10:90, 40:100])
 SWAPPED = bags.detections_of([("dog", 0.9, BOXES[1][2]), ("person", 0.89, BOXES[0][2])])
 
 
-def write(path, *frames, names=NAMES, backwards=False):
+def write(path, *frames, names=NAMES, backwards=False, stamps=None):
     """A recording of one camera. `backwards` puts each topic's messages before all boxes."""
     messages = [("label_info", LABEL_INFO, encode_label_info(Header(0, 0, ""), names, 0.3))]
-    for number, frame in enumerate(frames):
-        header = Header(number + 1, 0, "")
+    for second, frame in zip(stamps or range(1, len(frames) + 1), frames, strict=True):
+        header = Header(second, 0, "")
         for name, value in {"detections": NONE, **frame}.items():
             if name in MAP_ENCODINGS:
                 messages.append((f"front/{name}", IMAGE, encode_image(header, value, MAP_ENCODINGS[name])))
@@ -150,6 +150,37 @@ def test_a_recorder_may_take_topics_in_any_order_but_a_lost_message_counts(tmp_p
 
 
 @pytest.mark.parametrize(
+    "stamps",
+    [range(30, 0, -1), [*range(1, 5), *range(25, 31)], [99, *range(1, 31)], range(1, 4)],
+    ids=["backwards", "with a gap", "after a frame of its own", "cut short"],
+)
+def test_maps_meet_their_partners_however_long_they_must_wait(tmp_path, stamps):
+    reference = write(tmp_path / "a", *(depth((2.0**second, np.s_[:])) for second in range(1, 31)))
+    frames = [depth((2.0**second + (second == 3), np.s_[:])) for second in stamps]
+    camera = compare(reference, write(tmp_path / "b", *frames, stamps=stamps)).cameras["front"]
+    paired = len(set(stamps) - {99})
+    assert (camera.details["depth"].compared, camera.details["depth"].changed) == (paired, 1)
+    assert (camera.missing_frames, camera.added_frames) == (30 - paired, 99 in stamps)
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (4, 1), (3, 70_000), (700, 211)])
+def test_the_share_of_pixels_that_differ_is_counted_in_maps_of_any_shape(tmp_path, shape):
+    rng = np.random.default_rng(3)
+    ours, theirs = rng.integers(3, size=(2, *shape))  # 0 is no value
+    ours[-1, -1] = 1
+    theirs[-1, -1] = 2
+    values = {
+        "classes": np.uint8([255, 0, 1]),
+        "confidence": np.uint8([0, 90, 200]),
+        "depth": np.float32([np.nan, 2, 3]),
+    }
+    frames = [{name: each[side] for name, each in values.items()} for side in (ours, theirs)]
+    details = compare(*map(write, (tmp_path / "a", tmp_path / "b"), frames)).cameras["front"].details
+    share = (ours != theirs).sum() / (ours + theirs > 0).sum()
+    assert {name: counts.worst_share for name, counts in details.items()} == dict.fromkeys(values, share)
+
+
+@pytest.mark.parametrize(
     "frame",
     [masks((3, DOG[1])), {**points(), "detections": TWO[:1]}, {"depth": picture("u1", 0)}],
     ids=["a third mask", "a second row", "too few bytes"],
@@ -189,6 +220,7 @@ STOP, GO = ("stop", 0.9), ("go", 0.95)
         ([lights(STOP)] * 20, [lights(None)] * 3 + [lights(STOP)] * 17, []),
         ([lights(STOP)] * 20 + [lights(GO)] * 20, [lights(STOP)] * 22 + [lights(GO)] * 18, []),
         ([lights(None)] * 20, [lights(STOP)] * 20, []),
+        ([lights(None)] * 15 + [lights(STOP)] * 5, [lights(STOP)] * 20, ["has none as stop (12)"]),
         ([lights(STOP)] * 20, [lights(("stop", 0.5))] * 20, ["has stop re-scored (20)"]),
         ([lights(STOP)] * 20, [lights(GO)] * 20, ["has stop as go (20)", "1 of 1 tracks"]),
         ([lights(STOP, GO)] * 20, [lights(STOP, None)] * 20, ["has go as none (17)"]),
@@ -202,6 +234,7 @@ STOP, GO = ("stop", 0.9), ("go", 0.95)
         "late_start",
         "late_change",
         "new",
+        "far_too_early",
         "rescored",
         "other",
         "lost",

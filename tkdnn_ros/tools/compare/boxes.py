@@ -1,24 +1,25 @@
 """Pairs the frames of two bags, matches their boxes and their tracks, and adds up what changed for each camera."""
 
 import heapq
-import os
-import pickle
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import IO, Any, NamedTuple, TypeVar
+from functools import partial
+from typing import IO, NamedTuple
 
 import numpy as np
-import zstandard
 
-from tkdnn_ros.bags.results_reader import FrameKey, RecordedFrame, ResultsReader
+from tkdnn_ros.bags.frames import read_ahead
+from tkdnn_ros.bags.results_reader import RecordedFrame, ResultsReader
 from tkdnn_ros.detections import Detections
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options
 from tkdnn_ros.perception.matching import box_corners, match_boxes, overlaps
 from tkdnn_ros.tools.compare.details import AttributeMatches, DetailChanges, DetailCounts, compare_details
 from tkdnn_ros.tools.compare.pairing import FrameStamps
+from tkdnn_ros.tools.compare.spill import WaitingFrames
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.reports import ProgressCallback
 
@@ -28,6 +29,8 @@ _SURE = 0.7
 """A box with this score is never excused as the last one of a full frame."""
 _PIXEL = 1.0
 """Edges that stay this close have not moved, however little a tiny box then overlaps its partner."""
+_TURNS = (np.arange(4) + np.arange(4)[:, None]) % 4
+"""A box's corners in order, from each of them on."""
 
 LATE_DETECTIONS = 2
 """Rounding can confirm a track, or its motion, this many detections later in one run than in the other."""
@@ -54,8 +57,6 @@ CHANGES = {
 """The statuses that count against the candidate, each with its word."""
 WORST_FRAMES = 12
 _WEIGHTS = {MatchStatus.RESCORED: 0.5, MatchStatus.MOVED: 0.25}
-
-T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -160,9 +161,8 @@ def _oriented(boxes: Detections) -> Detections:
 
 def _shift(first: Detections, second: Detections) -> float:
     """How far any corner of one box has moved along x or y. An oriented box may start at any of its corners."""
-    ours = box_corners(first)[0]
-    theirs = box_corners(second)[0]
-    return min(float(np.abs(np.roll(ours, turn, axis=0) - theirs).max()) for turn in range(4))
+    shifts = np.abs(box_corners(first)[0, _TURNS] - box_corners(second))
+    return float(shifts.max(axis=(1, 2)).min())
 
 
 def _excuse(own: Detections, index: int, other: Detections, shared: BoxFilter, tolerance: float) -> MatchStatus | None:
@@ -178,8 +178,8 @@ def _excuse(own: Detections, index: int, other: Detections, shared: BoxFilter, t
 
 def _has_rival(own: Detections, index: int, other: Detections, shared: BoxFilter, tolerance: float) -> bool:
     """Whether the other run has a box for which NMS could have dropped this one: of two near-equal, it keeps either."""
-    name = coco_spelling(own.class_name[index])
-    rivals = np.array([coco_spelling(each) == name for each in other.class_name], bool)
+    name = coco_spelling(own.labels[own.class_id[index]])
+    rivals = np.array([coco_spelling(each) == name for each in other.labels], bool)[other.class_id]
     rivals &= other.score >= own.score[index] - tolerance
     overlap = overlaps(own[index], other[rivals])
     return bool((overlap >= max(shared.nms_iou - _NMS_MARGIN, _NMS_MARGIN)).any())
@@ -314,25 +314,31 @@ class FrameComparer:
         return [pair for *_, pair in sorted(self._worst, reverse=True)]
 
     def run(self, spill_file: IO[bytes], progress: ProgressCallback) -> None:
-        """Reads both bags. The reference's frames wait for the candidate's, and their maps do so in the file."""
+        """Reads both bags side by side. The reference's frames wait for the candidate's."""
         reference, candidate = self._readers
-        waiting: dict[FrameKey, RecordedFrame] = {}
-        maps: dict[FrameKey, Callable[[], dict[str, Any]]] = {}
-        for done, frame in enumerate(reference, 1):
-            waiting[frame.key] = replace(frame, maps={})
-            maps[frame.key] = spill(spill_file, frame.maps) if frame.maps else dict
-            self.stamps.add(frame.key, frame.seconds)
-            self.has_attributes[0] |= frame.detections.attribute is not None
-            progress("reference", done, reference.total)
-        for done, frame in enumerate(candidate, 1):
-            self.has_attributes[1] |= frame.detections.attribute is not None
-            if frame.key in waiting:
-                self._add_pair(replace(waiting.pop(frame.key), maps=maps.pop(frame.key)()), frame)
-            else:
-                self.cameras[frame.key.camera].added_frames += 1
-                self.stamps.add(frame.key, None)
-            progress("candidate", done, candidate.total)
-        for frame in waiting.values():
+        waiting = WaitingFrames(spill_file)
+        with closing(_frames_of(reference)) as references, closing(_frames_of(candidate)) as candidates:
+
+            def read_reference_until(is_enough: Callable[[], bool]) -> None:
+                while not is_enough() and (frame := next(references, None)):
+                    waiting.add(frame)
+                    self.stamps.add(frame.key, frame.seconds)
+                    self.has_attributes[0] |= frame.detections.attribute is not None
+                    progress("reference", waiting.added, reference.total)
+
+            for done, frame in enumerate(candidates, 1):
+                read_reference_until(partial(waiting.has, frame.key))
+                if frame.detections.attribute is not None:  # they count only if the reference has any, even later
+                    self.has_attributes[1] = True
+                    read_reference_until(lambda: self.has_attributes[0])
+                if waiting.has(frame.key):
+                    self._add_pair(waiting.take(frame.key), frame)
+                else:
+                    self.cameras[frame.key.camera].added_frames += 1
+                    self.stamps.add(frame.key, None)
+                progress("candidate", done, candidate.total)
+            read_reference_until(lambda: False)
+        for frame in waiting.frames.values():
             camera = self.cameras[frame.key.camera]
             camera.missing_frames += 1
             camera.timeline.append(TimelinePoint(frame.seconds, None))
@@ -380,13 +386,6 @@ class FrameComparer:
         )
 
 
-def spill(file: IO[bytes], value: T) -> Callable[[], T]:
-    """Appends a value to a private temporary file, and returns a function that reads it back."""
-    start = file.seek(0, os.SEEK_END)
-    size = file.write(zstandard.compress(pickle.dumps(value), -1))  # level 1 is slow on depth, for little gain
-
-    def load() -> T:
-        file.seek(start)
-        return pickle.loads(zstandard.decompress(file.read(size)))
-
-    return load
+def _frames_of(reader: ResultsReader) -> Generator[RecordedFrame, None, None]:
+    """Images are unpacked on a thread, beside the other bag's. For boxes alone, it would only fight for the GIL."""
+    yield from read_ahead(iter(reader)) if reader.has_images else reader

@@ -14,7 +14,7 @@ from tkdnn_ros.bags.results_writer import Provenance
 from tkdnn_ros.errors import TkdnnError, suggest
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.options import Options, declared
-from tkdnn_ros.tools.compare.boxes import CameraComparison, FrameComparer, FramePair, spill
+from tkdnn_ros.tools.compare.boxes import CameraComparison, FrameComparer, FramePair
 from tkdnn_ros.tools.compare.details import NOUNS
 from tkdnn_ros.tools.compare.pairing import TopicPairing, pair_messages
 from tkdnn_ros.tools.compare.scenes import (
@@ -24,6 +24,7 @@ from tkdnn_ros.tools.compare.scenes import (
     compare_objects,
     compare_obstacles,
 )
+from tkdnn_ros.tools.compare.spill import spill
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 from tkdnn_ros.tools.reports import ProgressCallback
 

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from tkdnn_ros.bags.results_reader import RecordedFrame
 from tkdnn_ros.detections import NO_CLASS, Attribute, Detections
-from tkdnn_ros.images.masks import Flags, Masks, instances_of
+from tkdnn_ros.images.maps import runs_of
+from tkdnn_ros.images.masks import Flags, Masks, Patch, instances_of
 from tkdnn_ros.models.labels import coco_spelling
 from tkdnn_ros.tools.compare.tolerances import Tolerances
 
@@ -35,6 +36,8 @@ _TIED_ATTRIBUTE = 0.6
 """A track keeps its attribute until another leads clearly, so rounding can decide between two up to this score."""
 _SURE_ATTRIBUTE = 0.7
 """Two runs that are each this sure of another class contradict each other."""
+_STRIP_PIXELS = 1 << 16
+"""What is worked out for so many pixels stays in the CPU's cache."""
 _NEIGHBOURS = np.ones((3, 3), np.uint8)
 
 
@@ -67,7 +70,8 @@ class DetailChanges:
     @property
     def weight(self) -> float:
         """On the scale on which a box that comes or goes weighs from 1 to 2."""
-        return 0.5 * len(self.rows) + sum(1 + float(where.mean()) for where in self.maps.values())
+        shares = [np.count_nonzero(where) / where.size for where in self.maps.values()]
+        return 0.5 * len(self.rows) + len(shares) + float(sum(shares))
 
 
 class _MapDifference(NamedTuple):
@@ -121,24 +125,29 @@ def _changed_masks(
     if reference.mask.shape[1:] != candidate.mask.shape[1:]:
         yield from partners
         return
+    patches = (reference.mask.patches, candidate.mask.patches)
+    unequal = {row: other for row, other in partners.items() if not _are_equal(patches[0][row], patches[1][other])}
+    if not unequal:
+        return
     our_numbers = instances_of(reference.mask)
     their_numbers = instances_of(candidate.mask)
     backwards = {partner: row for row, partner in partners.items()}
-    for row, partner in partners.items():
+    for row, partner in unequal.items():
         window = _window(reference.mask, row, candidate.mask, partner)
-        if not window:
-            continue
         ours = our_numbers[window]
         theirs = their_numbers[window]
-        if np.array_equal(ours == row + 1, theirs == partner + 1):
-            continue
         is_open = ~(_lies_on_top(ours, row, partners, partner) | _lies_on_top(theirs, partner, backwards, row))
         if _masks_differ((ours == row + 1) & is_open, (theirs == partner + 1) & is_open, tolerances.min_mask_iou):
             yield row
 
 
+def _are_equal(first: Patch, second: Patch) -> bool:
+    """For patches from a bag, which are upright and as small as they can be."""
+    return first.place == second.place and np.array_equal(first.words, second.words)
+
+
 def _window(ours: Masks, row: int, theirs: Masks, partner: int) -> tuple[slice, ...]:
-    """The rows and columns that hold both masks. Empty if both are."""
+    """The rows and columns that hold both masks, of which one may be empty."""
     places = [patch.place for patch in (ours.patches[row], theirs.patches[partner]) if patch.columns]
     axes = zip(*places, strict=True)
     return tuple(slice(min(at.start for at in axis), max(at.stop for at in axis)) for axis in axes)
@@ -146,7 +155,8 @@ def _window(ours: Masks, row: int, theirs: Masks, partner: int) -> tuple[slice, 
 
 def _lies_on_top(numbers: NDArray[np.uint16], row: int, partners: Mapping[int, int], partner: int) -> Flags:
     """The pixels of masks that cover this row's in this run alone, as when two near-equal scores swap places."""
-    return np.isin(numbers, [other + 1 for other in range(row) if partners.get(other, partner) >= partner])
+    covers = [False, *(partners.get(other, partner) >= partner for other in range(row)), False]
+    return np.take(covers, numbers, mode="clip")
 
 
 def _masks_differ(first: Flags, second: Flags, min_iou: float) -> bool:
@@ -186,32 +196,45 @@ def _map_difference(
     theirs = candidate.maps[name]
     if ours.shape != theirs.shape:
         return _MapDifference(np.ones(ours.shape, bool), 1.0, True)
-    lost_pixels = 0
     if name == "classes":
-        ours, theirs = _in_one_numbering(reference, candidate, classes)
-        is_known = (ours > 0) | (theirs > 0)
-        differs = ours != theirs
-        lost_pixels = _largest_lost_class(ours, theirs, differs)
+        differs, known, lost_pixels = _compare_classes(ours, theirs, *_one_numbering(reference, candidate, classes))
     elif name == "confidence":
-        is_known = (ours > 0) | (theirs > 0)
-        differs = abs(ours.astype(np.int16) - theirs) > tolerances.score_tolerance * 255
+        differs = cv2.absdiff(ours, theirs) > math.floor(tolerances.score_tolerance * 255)
+        known = cv2.countNonZero(ours | theirs)
+        lost_pixels = 0
     else:
-        is_known = np.isfinite(ours) | np.isfinite(theirs)
-        with np.errstate(invalid="ignore"):
-            differs = is_known & ~(abs(ours - theirs) <= tolerances.depth_tolerance * np.minimum(ours, theirs))
+        differs, known = _compare_depths(ours, theirs, tolerances.depth_tolerance)
+        lost_pixels = 0
     count = np.count_nonzero(differs)
-    known = np.count_nonzero(is_known)
     is_change = max(float(count), lost_pixels / _SMALL_CLASS) > tolerances.pixel_tolerance * known
     return _MapDifference(differs, count / known if known else np.nan, bool(is_change))
 
 
-def _in_one_numbering(
+def _compare_depths(ours: NDArray[np.float32], theirs: NDArray[np.float32], tolerance: float) -> tuple[Flags, int]:
+    """The pixels that differ, and how many have a depth in either map."""
+    differs = np.empty(ours.shape, bool)
+    known = 0
+    step = max(1, _STRIP_PIXELS // ours.shape[1])
+    for top in range(0, len(ours), step):
+        first = ours[top : top + step]
+        second = theirs[top : top + step]
+        is_known = np.isfinite(first) | np.isfinite(second)
+        with np.errstate(invalid="ignore"):
+            differs[top : top + step] = is_known & ~(abs(first - second) <= tolerance * np.minimum(first, second))
+        known += int(np.count_nonzero(is_known))
+    return differs, known
+
+
+def _one_numbering(
     reference: RecordedFrame, candidate: RecordedFrame, classes: Collection[str]
 ) -> list[NDArray[np.int16]]:
-    """Both class maps, numbered by name, with 0 for no class. Where a bag lacks the names, the other's serve."""
+    """For each side, a table from class ids to numbers that go by name, with 0 for no class.
+
+    Where a bag lacks the names, the other's serve.
+    """
     numbers: dict[str, int] = {}
     chosen = set(map(coco_spelling, classes))
-    maps = []
+    tables = []
     for own, other in ((reference, candidate), (candidate, reference)):
         names = own.class_names or other.class_names
         table = np.zeros(NO_CLASS + 1, np.int16)
@@ -219,17 +242,29 @@ def _in_one_numbering(
             name = coco_spelling(names.get(class_id, str(class_id)))
             if name in chosen or not chosen:
                 table[class_id] = numbers.setdefault(name, len(numbers) + 1)
-        maps.append(cv2.LUT(own.maps["classes"], table))
-    return maps
+        tables.append(table)
+    return tables
 
 
-def _largest_lost_class(ours: NDArray[Any], theirs: NDArray[Any], differs: Flags) -> int:
-    """The most pixels that changed for any class of which more changed than stayed."""
-    changed = np.bincount(np.concatenate([ours[differs], theirs[differs]]), minlength=2 * NO_CLASS + 1)
-    for number in np.argsort(-changed[1:]) + 1:
-        if not changed[number] or changed[number] > np.count_nonzero((ours == int(number)) & ~differs):
-            return int(changed[number])
-    return 0
+def _compare_classes(
+    ours: NDArray[np.uint8], theirs: NDArray[np.uint8], our_table: NDArray[np.int16], their_table: NDArray[np.int16]
+) -> tuple[Flags, int, int]:
+    """The pixels that differ, how many have a class in either map, and how many the largest lost class changed.
+
+    A class is lost if more of its pixels changed than stayed.
+    """
+    _, lengths, (our_ids, their_ids) = runs_of(ours, theirs)
+    first = our_table[our_ids]
+    second = their_table[their_ids]
+    differs = first != second
+
+    def pixels(numbers: NDArray[np.int16], where: Flags) -> NDArray[Any]:
+        return np.bincount(numbers[where], lengths[where], 2 * NO_CLASS + 1)[1:]
+
+    changed = pixels(first, differs) + pixels(second, differs)
+    lost_pixels = changed.max(where=changed > pixels(first, ~differs), initial=0)
+    known = lengths[(first > 0) | (second > 0)].sum()
+    return differs.repeat(lengths).reshape(ours.shape), int(known), int(lost_pixels)
 
 
 @dataclass
