@@ -357,7 +357,7 @@ def _tint_depth(canvas: Pixels, depth: NDArray[np.float32], unit: str) -> list[C
     sample = known[:: known.size // _DEPTH_SAMPLES | 1]
     near, far = np.percentile(sample, [1, 99]).tolist()  # a few stray pixels must not use up the colours
     gain = 255 / max(math.log(far / near), 1e-6)
-    logs = np.log(np.fmin(np.fmax(depth, np.float32(near)), np.float32(far)))
+    logs = cv2.log(np.maximum(depth, np.float32(near)))  # what is beyond `far` saturates
     levels = cv2.convertScaleAbs(logs, alpha=gain, beta=-gain * math.log(near))
     _blend(canvas, _looked_up(levels, _DEPTH_COLOURS), is_known.view(np.uint8), _DEPTH_OPACITY)
     ends = {f"near {near:.3g}{unit}": _DEPTH_COLOURS[0], f"far {far:.3g}{unit}": _DEPTH_COLOURS[-1]}
@@ -386,7 +386,7 @@ def _keypoint_strokes(canvas: Pixels, detections: Detections, scale: float) -> l
 
 def _looked_up(levels: Pixels, colours: Pixels) -> Pixels:
     """The image that has each level's row of 256 colours."""
-    return cv2.LUT(cv2.cvtColor(levels, cv2.COLOR_GRAY2BGR), colours[:, None])
+    return cv2.applyColorMap(levels, colours[:, None])
 
 
 def _fitted(values: NDArray[Any], canvas: Pixels) -> NDArray[Any]:
