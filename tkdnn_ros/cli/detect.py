@@ -56,7 +56,7 @@ def run_detect(args: argparse.Namespace) -> int:
     if is_camera:
         frames = detect_camera(args.inputs[0], given_parameters(args), args.node)
     else:
-        frames = detect(files, given_parameters(args), args.cameras, args.node)
+        frames = detect(files, given_parameters(args), args.cameras, args.node, borrows=True)
     with closing(frames):
         for outputs in frames:
             frame = outputs.result.frame

@@ -29,10 +29,18 @@ _JFIF_HEADER_BYTES = 20
 
 
 def detect(
-    files: Sequence[Path], parameters: Mapping[str, Any], cameras: Sequence[str] = (), node: str = DEFAULT_NODE
+    files: Sequence[Path],
+    parameters: Mapping[str, Any],
+    cameras: Sequence[str] = (),
+    node: str = DEFAULT_NODE,
+    borrows: bool = False,
 ) -> Generator[FrameOutputs, None, None]:
-    """The outputs for each frame of these `input_files`, with the parameters of the node of this name."""
-    runner = OfflineRunner(parameters, node, scene_for_each=True)
+    """The outputs for each frame of these `input_files`, with the parameters of the node of this name.
+
+    With `borrows`, the caller holds one frame at a time, and so a bag's frames need no copy.
+    """
+    # Each bag's memory would stay pinned to the end.
+    runner = OfflineRunner(parameters, node, borrows=borrows and len(files) == 1, scene_for_each=True)
     damage: list[str] = []
     with closing(runner), closing(open_sources(files, cameras, runner.settings.node_options)) as sources:
         for source in sources:
