@@ -357,7 +357,7 @@ def _tint_depth(canvas: Pixels, depth: NDArray[np.float32], unit: str) -> list[C
     sample = known[:: known.size // _DEPTH_SAMPLES | 1]
     near, far = np.percentile(sample, [1, 99]).tolist()  # a few stray pixels must not use up the colours
     gain = 255 / max(math.log(far / near), 1e-6)
-    logs = cv2.log(np.maximum(depth, np.float32(near)))  # what is beyond `far` saturates
+    logs = cv2.log(np.minimum(np.maximum(depth, np.float32(near)), np.float32(far)))
     levels = cv2.convertScaleAbs(logs, alpha=gain, beta=-gain * math.log(near))
     _blend(canvas, _looked_up(levels, _DEPTH_COLOURS), is_known.view(np.uint8), _DEPTH_OPACITY)
     ends = {f"near {near:.3g}{unit}": _DEPTH_COLOURS[0], f"far {far:.3g}{unit}": _DEPTH_COLOURS[-1]}
