@@ -4,6 +4,7 @@
 
 Each frame is a mosaic of the video, in a raw bag. Each model gives its best 20 objects, and the first also runs with
 tiles, tracks and 300 boxes, and replays the test data's real recordings with depth and with a lidar.
+`compare` gets the results of these frames and of slightly brighter ones, since equal results are quicker to compare.
 Flags after `--` go to every run.
 The figures are ms a frame. They leave out the loading of the model, which is in the last lines. But `replay` and
 `compare` include their other start-up, so give many `--frames`.
@@ -56,10 +57,10 @@ class Sink(io.TextIOBase):
         return len(text)
 
 
-def tkdnn(*words):
+def tkdnn(*words, statuses=(0,)):
     """Runs a verb in this process, and gives its output."""
     with redirect_stdout(Sink()) as output, redirect_stderr(io.StringIO()) as errors:
-        if cli.main(list(map(str, words))):
+        if cli.main(list(map(str, words))) not in statuses:
             sys.exit(f"tkdnn {words[0]} failed: {errors.getvalue()}")
     return output
 
@@ -88,18 +89,29 @@ def in_python(model, flags, frames):
     return len(found), [backend_s, streaming_s, drawing_s]
 
 
-def measure(model, flags, frames, bag):
+def write_drive(path, images):
+    times = range(bags.EPOCH_NS, bags.EPOCH_NS + len(images) * bags.PERIOD_NS, bags.PERIOD_NS)
+    pairs = zip(times, images, strict=True)
+    return bags.write_bag(path, ((bags.FRONT, at, bags.image_message(bags.FRONT, image, at)) for at, image in pairs))
+
+
+def replay_s(model, flags, bag, output):
+    return json.loads(tkdnn("replay", model, bag, "-o", output, "--overwrite", "--json", *flags).last)["seconds"]
+
+
+def measure(model, flags, frames, bag, brighter_bag):
     boxes, seconds = in_python(model, flags, frames)
     for form in ([], ["--json"]):
         began = tkdnn("detect", model, bag, *flags, *form).began
         seconds.append(perf_counter() - began)
-    output = bag.with_name("results")
-    seconds.append(
-        json.loads(tkdnn("replay", model, bag, "-o", output, "--overwrite", "--json", *flags).last)["seconds"]
-    )
+    reference = bag.with_name("reference")
+    candidate = bag.with_name("candidate")
+    seconds.append(replay_s(model, flags, bag, reference))
+    replay_s(model, flags, brighter_bag, candidate)
     began = perf_counter()
-    tkdnn("compare", output, output)
+    verdict = json.loads(tkdnn("compare", reference, candidate, "--json", statuses=(0, 1)).last)
     seconds.append(perf_counter() - began)
+    assert verdict["cameras"]["front"]["frames"]["compared"] == len(frames)
     return [str(boxes), *(f"{each / len(frames) * 1e3:.2f}" for each in seconds)]
 
 
@@ -134,19 +146,16 @@ def main():
     flags = sys.argv[split + 1 :]
     scenes = islice(read_frames([args.video]), 0, 2 * DISTINCT_FRAMES, 2)
     images = [np.tile(cv2.resize(each.frame.to_bgr(), (960, 540)), (2, 2, 1)) for each in scenes]
+    brighter = list(islice(cycle(cv2.convertScaleAbs(image, beta=2) for image in images), args.frames))
     images = list(islice(cycle(images), args.frames))
     cases = {Path(model).stem: (model, flags + BEST_FEW) for model in args.models}
     cases |= {f"with {name}": (args.models[0], flags + own) for name, own in FEATURES.items()}
     with tempfile.TemporaryDirectory() as folder:
-        times = range(bags.EPOCH_NS, bags.EPOCH_NS + args.frames * bags.PERIOD_NS, bags.PERIOD_NS)
-        entries = (
-            (bags.FRONT, at, bags.image_message(bags.FRONT, image, at)) for at, image in zip(times, images, strict=True)
-        )
-        bag = bags.write_bag(Path(folder, "drive"), entries)
+        drives = write_drive(Path(folder, "drive"), images), write_drive(Path(folder, "brighter"), brighter)
         frames = list(map(Frame.from_array, images))
         print(f"{'':22}", *(f"{name:>8}" for name in COLUMNS))
         for name, case in cases.items():
-            print(f"{name:22}", *(f"{cell:>8}" for cell in measure(*case, frames, bag)), flush=True)
+            print(f"{name:22}", *(f"{cell:>8}" for cell in measure(*case, frames, *drives)), flush=True)
         for name, recording in RECORDINGS.items():
             ms, rest_s = time_recording(args.models[0], flags, Recording(recording), Path(folder))
             print(f"`replay` with {name} takes {ms:.2f} ms a frame, and {rest_s:.2f} s to start and to end.")
