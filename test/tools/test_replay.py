@@ -12,7 +12,7 @@ import yaml
 
 from support import bags, toy
 from support.bags import EPOCH_NS, FRONT, PERIOD_NS, REAR
-from support.cli import assert_refused, tkdnn
+from support.cli import assert_refused, flags, tkdnn
 from support.ros import wait_for
 from tkdnn_ros.bags import results_writer
 from tkdnn_ros.bags.reader import Bag, Window
@@ -130,6 +130,9 @@ def test_in_a_long_bag_of_changing_sizes_each_picture_keeps_its_box(toy_model, g
         (found,) = topics[f"/detector/{message.header.frame_id}/detections"][number // 2][1].detections
         (x1, y1, x2, y2), box = expected[number], found.bbox
         assert (box.center.position.x, box.center.position.y) == pytest.approx(((x1 + x2) / 2, (y1 + y2) / 2), abs=0.5)
+    printed = tkdnn("detect", toy_model, job.bag, "--json", *flags({**gpu_options, **options, "max_batch": 4})).stdout
+    boxes = [box["xyxy"] for line in printed.splitlines() for box in json.loads(line)["detections"]]
+    np.testing.assert_allclose(boxes, expected, atol=0.5)
 
 
 def test_a_bad_frame_is_counted_and_skipped(run, tmp_path):
