@@ -174,9 +174,9 @@ def test_nothing_is_overwritten_unasked_and_never_what_is_no_output(run, drive, 
         ({"output": tmp_path.parent, "overwrite": True}, "more than a bag"),
         ({"output": tmp_path / "out", "overwrite": True, "window": Window(99)}, "no frames"),
     ]
-    for flags, message in refused:
+    for job, message in refused:
         with pytest.raises(TkdnnError, match=message):
-            run(drive, **flags)
+            run(drive, **job)
         assert contents(tmp_path) == before
     run(drive, tmp_path / "out", cameras=[FRONT], overwrite=True)
     assert "/detector/rear/detections" not in Bag(tmp_path / "out").topics
