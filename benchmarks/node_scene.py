@@ -13,7 +13,7 @@ from sensor_msgs.msg import CameraInfo, CompressedImage
 from tf2_msgs.msg import TFMessage
 
 from tkdnn_ros import Detector
-from tkdnn_ros.messages.results import Header, encode_bgr_image, encode_image
+from tkdnn_ros.messages.results import Header, encode_bgr_image, encode_cloud, encode_image
 
 _IMAGES = 32
 _JPEG_QUALITY = 90
@@ -22,6 +22,7 @@ _PITCH = math.radians(45)  # so that every box stands on floor that is within th
 _SPACING_M = 15.0  # the cameras show different moments, so their views must not overlap
 _NOISE_AT_1_M = 0.002  # as a stereo camera's, it grows with the square of the range
 _SHARE_OF_HOLES = 0.02
+_POINT = np.dtype([(axis, "<f4") for axis in "xyz"])
 
 
 def read_images(video, size, moments=0):
@@ -94,8 +95,8 @@ def info_message(size):
     return serialize_message(info)
 
 
-def depth_message(boxes, size, random):
-    """A floor with an upright, rounded body in each box, with noise and holes."""
+def render_depth(boxes, size, random):
+    """A floor with an upright, rounded body in each box, in metres, with noise and holes."""
     width, height = size
     slope = (np.arange(height) - height / 2) / (width / 2)
     down = math.sin(_PITCH) + slope * math.cos(_PITCH)  # for each row, and each metre of depth
@@ -110,7 +111,20 @@ def depth_message(boxes, size, random):
         depth[top:bottom, left:right] = np.minimum(depth[top:bottom, left:right], body)
     depth += random.standard_normal(depth.shape) * _NOISE_AT_1_M * depth**2
     depth[random.random(depth.shape) < _SHARE_OF_HOLES] = 0
+    return depth
+
+
+def depth_message(depth):
     return encode_image(Header.at(0, frame_of(0)), (depth * 1000).clip(0, 65535).astype("<u2"), "16UC1")
+
+
+def cloud_message(depth):
+    """The same readings as an unordered cloud, from a sensor at the camera's place."""
+    height, width = depth.shape
+    rows, columns = np.nonzero(depth)
+    rays = np.column_stack([columns - width / 2, rows - height / 2, np.full(len(rows), width / 2)]) / (width / 2)
+    points = rays * depth[rows, columns, None]
+    return encode_cloud(Header.at(0, frame_of(0)), _POINT, points.astype("<f4")[None])
 
 
 def mount_message(number):

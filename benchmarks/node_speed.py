@@ -2,6 +2,7 @@
 
     python benchmarks/node_speed.py yolov8n.onnx video.avi --json speed.json
     python benchmarks/node_speed.py yolov8n.onnx video.avi --case rgbd-8 jpeg-8 -p jpeg_decoder:=gpu
+    python benchmarks/node_speed.py yolo11n-seg.onnx video.avi --case raw-1 --topics instances classes
 
 The cameras are triggered together, and each has a process of its own. They run once for the node, and once for the
 floor: a process that only takes the same messages. Each case has a time limit. The exit status is 1 if a case fails
@@ -30,15 +31,18 @@ from rclpy.serialization import deserialize_message
 from tkdnn_ros.messages.topics import CAMERA_INFO, CLOUD, COMPRESSED_IMAGE, DETECTIONS, IMAGE, OBJECTS, TIMING
 from tkdnn_ros.node.subscriptions import share_out
 from tkdnn_ros.options import Options, declared
+from tkdnn_ros.pipeline.outputs import OUTPUTS, When
 
 _MAX_BATCH = 8  # for every case, so that one engine serves them all
 _FLOOR_WARM_UP_S = 1.0
 _LAST_RESULTS_S = 0.4
 _LEAST_SHARE_SENT = 0.99
-_DEPTH = "depth/image_rect_raw"
+_RANGE_TOPICS = {"depth": "depth/image_rect_raw", "cloud": "points"}
 _REID_CASE = "reid-4"
+_TYPES = {output.name: output.type for output in OUTPUTS if output.when is When.AFTER}
 _HD = (1280, 720)
-_ALL = {"frames_with_result": 0.995}
+_ALL_FRAMES = 0.995
+_ALL = {"frames_with_result": _ALL_FRAMES}
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,8 @@ class Case:
     cameras: int
     size: tuple = (1920, 1080)
     depth_size: tuple | None = None
+    locate: str = "depth"
+    """With a `depth_size`: whether the readings come as a depth image or as a cloud."""
     codec: str = ""
     """jpeg or h264, or nothing for raw images."""
     moments: int = 0
@@ -59,7 +65,7 @@ class Case:
     at_most: dict = field(default_factory=dict)
 
 
-_WITH_OBJECTS = _ALL | {"rounds_with_objects": 0.995, "rounds_with_obstacles": 0.995}
+_WITH_OBJECTS = _ALL | {"rounds_with_objects": _ALL_FRAMES, "rounds_with_obstacles": _ALL_FRAMES}
 CASES = {
     "boxes-8": Case(8, _HD),
     "rgbd-1": Case(1, _HD, (848, 480), moments=1, at_least=_WITH_OBJECTS, at_most={"objects_after_boxes_ms": 2}),
@@ -74,6 +80,7 @@ CASES = {
     ),
     "rgbd-8-crowded": Case(8, _HD, (848, 480), moments=4, at_least=_WITH_OBJECTS),
     "rgbd-vga-no-profile": Case(1, (640, 480), (640, 480), moments=1, has_profile=False, at_least=_WITH_OBJECTS),
+    "cloud-1": Case(1, _HD, (480, 270), "cloud", moments=1, at_least=_WITH_OBJECTS),
     "raw-1": Case(1),
     "raw-4": Case(4),
     "raw-4-no-profile": Case(4, has_profile=False, at_most={"boxes_age_ms": 35}),
@@ -97,30 +104,34 @@ def streams_of(case, video, boxes):
     streams = [Stream("image_raw", IMAGE, messages)]
     if case.depth_size:
         random = np.random.default_rng(0)
-        depths = [scene.depth_message(each, case.depth_size, random) for each in boxes[case.moments]]
+        depths = [scene.render_depth(each, case.depth_size, random) for each in boxes[case.moments]]
+        kind, encode = (IMAGE, scene.depth_message) if case.locate == "depth" else (CLOUD, scene.cloud_message)
         streams += [
             Stream("camera_info", CAMERA_INFO, [scene.info_message(case.size)]),
-            Stream(_DEPTH, IMAGE, scene.there_and_back(depths)),
-            Stream("depth/camera_info", CAMERA_INFO, [scene.info_message(case.depth_size)]),
+            Stream(_RANGE_TOPICS[case.locate], kind, scene.there_and_back(list(map(encode, depths)))),
         ]
+        if case.locate == "depth":
+            streams.append(Stream("depth/camera_info", CAMERA_INFO, [scene.info_message(case.depth_size)]))
     return streams
 
 
 def parameters_of(case, args):
     parameters = {"max_batch": _MAX_BATCH} | case.parameters
     if case.depth_size:
-        parameters["locate"] = "depth"
-        parameters |= {f"camera.cam{number}.depth": f"/cam{number}/{_DEPTH}" for number in range(case.cameras)}
+        parameters["locate"] = case.locate
+        for number in range(case.cameras):
+            parameters[f"camera.cam{number}.{case.locate}"] = f"/cam{number}/{_RANGE_TOPICS[case.locate]}"
     return parameters | rig.node_parameters(args)
 
 
-def results_of(case):
+def results_of(case, args):
     """The subscriber's topics, in a group for each of its threads."""
     names = [f"/detector/cam{number}" for number in range(case.cameras)]
     results = [(f"{name}/detections", DETECTIONS) for name in names]
     others = [("/diagnostics", TIMING)]
     if case.depth_size:
         results += [("/detector/objects", OBJECTS), ("/detector/obstacles", CLOUD)]
+    others += [(f"{name}/{topic}", _TYPES[topic]) for name in names for topic in args.topics]
     if case.is_watched:
         others += [(f"{name}/annotated/compressed", COMPRESSED_IMAGE) for name in names]
     return [results, others]
@@ -208,6 +219,10 @@ def node_figures(case, args, sent, arrivals, last, used):
     if case.depth_size:
         figures |= scene_figures("objects", sent, boxes, arrivals)
         figures |= scene_figures("obstacles", sent, boxes, arrivals)
+    for topic in args.topics:
+        messages = [each for camera in of_cameras(sent, arrivals, "/detector/cam{}/" + topic) for each in camera]
+        figures[f"frames_with_{topic}"] = len(messages) / max(1, sum(map(len, sent)))
+        figures |= percentiles(f"{topic}_age", ages_ms(messages))
     if case.is_watched:
         previews = of_cameras(sent, arrivals, "/detector/cam{}/annotated/compressed")
         figures["frames_annotated"] = sum(map(len, previews)) / max(1, len(boxes))
@@ -226,7 +241,7 @@ def measure(report, case, args, boxes):
     with ExitStack() as stack:
         settings = (streams, case.has_profile, bool(case.depth_size), args.rate)
         cameras = [stack.enter_context(Child(run_camera, number, *settings)) for number in range(case.cameras)]
-        subscriber = stack.enter_context(Child(take_and_drop, results_of(case), case.has_profile, 100))
+        subscriber = stack.enter_context(Child(take_and_drop, results_of(case, args), case.has_profile, 100))
         floor = stack.enter_context(Child(take_and_drop, inputs_of(case, streams), case.has_profile, 4))
         started = time.monotonic()
         with rig.start_node(parameters_of(case, args), case.cameras, streams[0].name, case.has_profile) as node:
@@ -307,6 +322,9 @@ def main():
     rig.add_node_arguments(parser)
     parser.add_argument("--case", nargs="+", choices=CASES, metavar="NAME", help=", ".join(CASES))
     parser.add_argument("--reid-model", help=f"The model for {_REID_CASE}, which is left out without it.")
+    parser.add_argument(
+        "--topics", nargs="+", choices=_TYPES, default=[], help="Further topics of each camera to take."
+    )
     parser.add_argument("--cameras", type=int, help="In place of each case's own number.")
     parser.add_argument("--rate", type=float, default=30)
     parser.add_argument("--seconds", type=float, default=5, help="How long each case is measured.")
@@ -326,6 +344,7 @@ def main():
     verdicts = []
     for name in names:
         case = replace(CASES[name], cameras=args.cameras or CASES[name].cameras)
+        case = replace(case, at_least=case.at_least | {f"frames_with_{topic}": _ALL_FRAMES for topic in args.topics})
         if name == _REID_CASE:
             case = replace(case, parameters=case.parameters | {"reid_model": args.reid_model})
         limit_s = args.start_limit + args.warm_up + args.seconds + 30
