@@ -6,8 +6,9 @@
 With --every-feature, all four have tracks and depth, one sends JPEG, one H.264, and two have tiles. The node opens a
 fifth itself. Each cycle has a reload, and reopens that camera. Add -p reid_model:=FILE and -p classifier:=FILE for the
 second models.
-The first cycle is the warm-up. On a GPU at least five more follow. Device memory is that of the whole GPU, so run
-nothing else on it.
+After the warm-up, at least five more cycles follow on a GPU. Device memory is that of the whole GPU, so run nothing
+else on it. Host memory rises while the node's subscriptions get ports of their own, which with every feature takes 30
+cycles. So give a long run --warm-up 32.
 """
 
 import argparse
@@ -24,7 +25,7 @@ import node_rig as rig
 import numpy as np
 from soak_camera import CAMERAS, OpenedCamera, codec_of, run_camera, topic_of
 from soak_geometry import depth_topic
-from soak_memory import LEAST_CYCLES, device_check, device_mb
+from soak_memory import LEAST_CYCLES, LEAST_HOST_CYCLES, device_mb, trend_check
 from std_srvs.srv import Trigger
 from vision_msgs.msg import Detection3DArray
 
@@ -57,8 +58,9 @@ def node_parameters(args, opened):
 def drive(args, shared, probe, node, on_gpu, opened):
     """Holds the cameras' rate above twice the node's. Returns what was sampled after the warm-up."""
     start, history = time.monotonic(), []
-    samples = SimpleNamespace(host=[], results=[], times=[], reloads=[], scenes=0, cycle=args.cycle)
+    samples = SimpleNamespace(host=[], results=[], times=[], reloads=[], scenes=0)
     device = defaultdict(list)
+    host = defaultdict(list)
     scenes = probe.listen(Detection3DArray, "/detector/objects", raw=True)
     reload_at = start + args.cycle / 2
     while True:
@@ -79,17 +81,19 @@ def drive(args, shared, probe, node, on_gpu, opened):
             say(f"reloaded in {time.monotonic() - now:.1f} s, after {results} results")
             reload_at = max(reload_at + args.cycle, time.monotonic() + args.cycle / 2)  # however slow a reload is
             continue
-        if now - start < args.cycle:
-            continue
         cycle = (now - start) // args.cycle
+        host[cycle].append(node.resident_mb())
+        if cycle < args.warm_up:
+            continue
         if on_gpu and (len(samples.times) % 4 == 0 or cycle not in device):
             device[cycle].append(device_mb())
-        samples.host.append(node.resident_mb())
+        samples.host.append(host[cycle][-1])
         samples.results.append(results)
         samples.times.append(now)
         is_long_enough = now - samples.times[0] >= args.seconds and results - samples.results[0] >= args.frames
         if is_long_enough and (not on_gpu or len(device) > LEAST_CYCLES):
             samples.device = list(device.values())[:-1]  # the last cycle is not whole
+            samples.host_by_cycle = list(host.values())[:-1]
             return samples
 
 
@@ -182,9 +186,8 @@ def judge(args, opened, engine, read, samples, records, accounts, status):
     print(", ".join(f"{key} {engine[key]}" for key in ("model", "backend", "device", "precision", "runtime")))
     print(f"{frames} frames processed in {seconds:.0f} s after the warm-up: {frames / seconds:.0f} a second")
     print(f"{sum(record.sent for record in records)} sent in all, {bad} of them bad")
-    cycles = (np.array(samples.times) - samples.times[0]) // samples.cycle
-    peaks = [round(np.max(samples.host, where=cycles == each, initial=0)) for each in np.unique(cycles)]
-    print(f"host memory's peak in each cycle, in MB: {peaks}")
+    peaks = [round(max(cycle)) for cycle in samples.host_by_cycle]
+    print(f"host memory's peak in each cycle, in MB: {peaks[: args.warm_up]}, and then {peaks[args.warm_up :]}")
     checks = [
         (received >= OVERLOAD * processed, f"the node received {received / processed:.2f} times what it processed"),
         (
@@ -211,7 +214,9 @@ def judge(args, opened, engine, read, samples, records, accounts, status):
         ]
     if samples.device:
         print(f"device memory's peak in each cycle, in MB: {list(map(max, samples.device))}")
-        checks.append(device_check(samples.device))
+        checks.append(trend_check("device", samples.device))
+    if len(peaks) >= args.warm_up + LEAST_HOST_CYCLES:
+        checks.append(trend_check("host", samples.host_by_cycle[args.warm_up :]))
     return rig.print_verdicts(checks)
 
 
@@ -221,6 +226,7 @@ def main():
     parser.add_argument("--seconds", type=float, default=0, help="Run at least this long after the warm-up.")
     parser.add_argument("--frames", type=int, default=0, help="Process at least this many after the warm-up.")
     parser.add_argument("--cycle", type=float, default=40, help="Seconds in which each camera dies once.")
+    parser.add_argument("--warm-up", type=int, default=1, help="Cycles before the memory is judged.")
     parser.add_argument("--side", type=int, default=640, help="The longer side of the largest frames.")
     parser.add_argument("--step", type=int, default=1, help="Use every Nth image, so that a video's differ.")
     parser.add_argument(

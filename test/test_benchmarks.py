@@ -6,7 +6,7 @@ import pytest
 
 from support.data import REPOSITORY
 
-device_check = runpy.run_path(str(REPOSITORY / "benchmarks" / "soak_memory.py"))["device_check"]
+trend_check = runpy.run_path(str(REPOSITORY / "benchmarks" / "soak_memory.py"))["trend_check"]
 
 WANDERING = [884, 886, 888, 886, 886, 884]
 
@@ -25,4 +25,4 @@ WANDERING = [884, 886, 888, 886, 886, 884]
 )
 def test_the_soak_tells_a_leak_of_one_page_a_cycle_from_pools_that_come_and_go(floors, is_flat):
     readings = [[mb + 4, mb, mb + 2 * (cycle % 3)] for cycle, mb in enumerate(floors)]
-    assert device_check(readings)[0] == is_flat
+    assert trend_check("device", readings)[0] == is_flat
