@@ -252,3 +252,13 @@ def test_without_a_capture_as_on_a_dla_each_batch_is_enqueued(toy_options, monke
         for number in range(4):
             assert_numbered(number, detector.detect([numbered(9)[0], numbered(number)[0]])[1])
     assert "cannot be captured" not in caplog.text
+
+
+def test_a_detector_goes_on_when_one_that_it_shares_with_is_closed(toy_options):
+    with Detector(**toy_options) as first:
+        second = Detector(**toy_options)
+        assert second.backend.runner._engine is first.backend.runner._engine
+        assert_numbered(1, first.detect([numbered(1)[0]])[0])
+    del first
+    with second:
+        assert_numbered(2, second.detect([numbered(2)[0]])[0])

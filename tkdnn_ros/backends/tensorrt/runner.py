@@ -1,5 +1,6 @@
 """An engine, from the cache or newly built, with its memory and an execution context for each batch size."""
 
+import hashlib
 import logging
 import math
 import statistics
@@ -10,6 +11,7 @@ from itertools import cycle, islice
 from threading import Event
 from time import perf_counter
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,6 +41,11 @@ NON_BLOCKING_STREAM = 1
 
 _REPEATS = 100
 
+_runtimes: WeakValueDictionary[tuple[int, int | None], Any] = WeakValueDictionary()
+"""Those in use, by GPU and DLA core. Each must outlive its engines, so whoever shares an engine shares that too."""
+_engines: WeakValueDictionary[tuple[int, bytes], Any] = WeakValueDictionary()
+"""Those in use, by runtime and plan. So a reload keeps an unchanged one, of which TensorRT would not free all."""
+
 
 class TensorRtRunner:
     """Runs the network alone, on tensors that stay on the GPU."""
@@ -58,7 +65,7 @@ class TensorRtRunner:
         self._engine: Any = None
         try:
             with self.gpu.current():
-                self._runtime = trt.Runtime(compat.logger(trt))
+                self._runtime = _shared_runtime(trt, options)
                 self.stream = cuda.Stream(NON_BLOCKING_STREAM)
                 self._obtain_engine(cancel or Event())
         except BaseException:
@@ -158,9 +165,13 @@ class TensorRtRunner:
 
     def _deserialize(self, plan: bytes) -> Any:
         compat.load_plugins(self._trt)
-        engine = self._runtime.deserialize_cuda_engine(plan)
+        key = (id(self._runtime), hashlib.sha256(plan).digest())
+        engine = _engines.get(key)
+        if engine is None:
+            engine = self._runtime.deserialize_cuda_engine(plan)
         if engine is None:
             raise UnusableEngineError(f"is refused by TensorRT ({compat.logger(self._trt).take_errors()})")
+        _engines[key] = engine
         return engine
 
     def _build(self, key: EngineKey, cancel: Event) -> BuiltEngine:
@@ -251,6 +262,11 @@ class TensorRtRunner:
         if not succeeded:
             cause = compat.logger(self._trt).take_errors()
             raise GpuError(f"TensorRT cannot {action} ({cause}). Free some GPU memory, and restart the process.")
+
+
+def _shared_runtime(trt: Any, options: Options) -> Any:
+    key = (options.device, options.dla_core)
+    return _runtimes.setdefault(key, _runtimes.get(key) or trt.Runtime(compat.logger(trt)))
 
 
 def _engine_batch(network: Network, options: Options) -> int:
