@@ -32,7 +32,9 @@ setup(
     ],
     # OpenCV, TensorRT and rclpy are not listed: a robot has its own, which pip must not shadow.
     install_requires=[
-        "av>=17",  # its FFmpeg notices lost H.265 frames, and can leave frames on the GPU
+        # From 17, its FFmpeg notices lost H.265 frames, and can leave frames on the GPU.
+        # 19 refuses `metadata_errors`, without which the earlier ones fail on tags that are not UTF-8.
+        "av>=17,<19",
         "filelock",
         "huggingface_hub",
         "jinja2",

@@ -7,7 +7,7 @@ import cv2
 import numpy as np
 import pytest
 
-from support.video import KEY_FRAME_PERIOD, encode
+from support.video import KEY_FRAME_PERIOD, encode, picture, write_latin_1_video
 from tkdnn_ros.errors import BadFrameError
 from tkdnn_ros.frame import DeviceFrame, Frame
 from tkdnn_ros.images.bitstream import video_codec
@@ -186,3 +186,12 @@ def test_a_file_that_lacks_a_packet_gives_no_spoilt_frame(tmp_path, caplog, name
     for frame, number in zip(frames, [0, 1, 2, *range(8, 16)], strict=True):
         assert np.abs(frame - SCENE[:, 3 * number : 3 * number + 200].astype(int)).mean() < 5
     assert "4 of its 15 frames" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["drive.mp4", "drive.mkv", "drive.avi"])
+def test_a_file_whose_title_is_not_utf_8_gives_every_frame(tmp_path, name):
+    damage = []
+    frames = [frame.to_bgr() for _, _, frame in read_video(write_latin_1_video(tmp_path / name, 4), damage)]
+    assert len(frames) == 4 and not damage
+    for number, frame in enumerate(frames):
+        assert np.abs(frame - picture(number).astype(int)).mean() < 3

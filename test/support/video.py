@@ -30,14 +30,23 @@ def _pictures(count):
         yield frame
 
 
-def write_video(path, count, codec="mjpeg", rotation=0):
+def write_video(path, count, codec="mjpeg", rotation=0, tags=()):
     with av.open(str(path), "w") as container:
+        container.metadata.update(tags)
         stream = container.add_stream(codec, 10)
         stream.width, stream.height, stream.pix_fmt = 320, 240, "yuvj420p" if codec == "mjpeg" else "yuv420p"
         if rotation:
             stream.set_display_rotation(rotation)
         for frame in (*_pictures(count), None):
             container.mux(stream.encode(frame))
+    return path
+
+
+def write_latin_1_video(path, count):
+    """A video with a title in Latin-1, as older recorders write it."""
+    data = write_video(path, count, tags={"title": "Caf? corner"}).read_bytes()
+    assert b"Caf? corner" in data
+    path.write_bytes(data.replace(b"Caf? corner", "Café corner".encode("latin-1")))
     return path
 
 

@@ -11,7 +11,7 @@ import pytest
 
 from support import bags
 from support.cli import assert_refused, tkdnn, tkdnn_process
-from support.video import write_video
+from support.video import write_latin_1_video, write_video
 from tkdnn_ros.errors import TkdnnError
 from tkdnn_ros.system.files import Staging
 from tkdnn_ros.testing import assert_no_regression
@@ -77,6 +77,14 @@ def test_overwrite_replaces_our_own_outputs(run, drive, tmp_path, video):
         run(drive, tmp_path / "out.mcap", cameras, video=tmp_path / video, overwrite=True)
     assert "/detector/rear/detections" not in bags.decode_with_mcap(tmp_path / "out.mcap")
     assert sorted(each.name for each in tmp_path.iterdir()) == ["drive", "out.mcap", video]
+
+
+def test_overwrite_keeps_a_foreign_video_whose_title_is_not_utf_8(run, drive, tmp_path):
+    video = write_latin_1_video(tmp_path / "holiday.avi", 2)
+    before = contents(tmp_path)
+    with pytest.raises(TkdnnError, match="no earlier video"):
+        run(drive, tmp_path / "out", video=video, overwrite=True)
+    assert contents(tmp_path) == before
 
 
 def test_what_is_put_into_the_output_during_the_run_stays_and_so_does_the_old_video(run, drive, tmp_path):
