@@ -207,7 +207,7 @@ def class_shares(found: Detections) -> dict[str, float] | None:
     _, lengths, (class_ids,) = runs_of(found.class_map)
     pixels: Counter[str] = Counter()
     for name, count in zip(found.labels, np.bincount(class_ids, lengths).tolist(), strict=False):
-        pixels[name] += count
+        pixels[name] += int(count)
     return {name: round(count / found.class_map.size, 7) for name, count in pixels.most_common() if count}
 
 

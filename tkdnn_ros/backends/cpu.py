@@ -92,8 +92,8 @@ def read_extras(outputs: Tensors, head: Head, rows: NDArray[np.intp]) -> Tensor:
 def _decode_level(outputs: Tensors, head: Head, level: HeadLevel, nms_config: NmsConfig) -> Candidates:
     read = partial(read_view, outputs, level)
     threshold = np.float32(nms_config.threshold)
-    rows = np.arange(len(level.priors))
-    objectness = np.ones((len(rows), 1), np.float32)
+    rows: NDArray[np.intp] = np.arange(len(level.priors))
+    objectness: Tensor = np.ones((len(rows), 1), np.float32)
     non_finite = 0
     if level.objectness is not None:
         raw = read(level.objectness, rows)

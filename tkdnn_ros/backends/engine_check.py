@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import cv2
 import numpy as np
@@ -285,7 +286,7 @@ def _vector_distances(actual: Tensors, expected: Tensors, head: Head) -> Tensor:
     """
     sides = [read_vectors(outputs, head) for outputs in (actual, expected)]
     ours, theirs = np.sqrt(sides) if head.task == "classify" else sides
-    distances: Tensor = np.linalg.norm(ours - theirs, axis=1)
+    distances: NDArray[Any] = np.linalg.norm(ours - theirs, axis=1)
     return distances
 
 

@@ -328,7 +328,7 @@ def encode_label_info(header: Header, labels: Sequence[str], threshold: float) -
     return encode_message(LABEL_INFO, header=header.as_message(), class_map=classes, threshold=threshold)
 
 
-def encode_cloud(header: Header, layout: np.dtype, points: NDArray[np.generic]) -> bytes:
+def encode_cloud(header: Header, layout: "np.dtype[Any]", points: NDArray[np.generic]) -> bytes:
     """A cloud, from four-byte values of the shape (height, width, fields)."""
     names = layout.names or ()
     height, width = points.shape[:2]
@@ -416,7 +416,7 @@ def encode_obstacles(scene: Scene) -> bytes:
     return _encode_cloud(scene, _POINT, scene.obstacles)
 
 
-def _encode_cloud(scene: StampedObjects, layout: np.dtype, points: NDArray[np.generic]) -> bytes:
+def _encode_cloud(scene: StampedObjects, layout: "np.dtype[Any]", points: NDArray[np.generic]) -> bytes:
     """An unordered cloud, from a row of four-byte values for each point."""
     return encode_cloud(Header.at(scene.stamp_ns, scene.frame_id), layout, points[None])
 

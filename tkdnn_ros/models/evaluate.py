@@ -97,7 +97,9 @@ def _taps(x: _Array, size: Any, settings: dict[str, Any], fill: float = 0) -> li
     gaps = settings.get("dilations") or [1, 1]
     padded = np.pad(x, [(0, 0), (0, 0), (top, bottom), (left, right)], constant_values=fill)
     reach = tuple((side - 1) * gap + 1 for side, gap in zip(size, gaps, strict=True))
-    windows = sliding_window_view(padded, reach, (2, 3))[:, :, ::down, ::across, :: gaps[0], :: gaps[1]]
+    # The stubs of numpy 2.2 allow only one axis.
+    axes: Any = (2, 3)
+    windows = sliding_window_view(padded, reach, axes)[:, :, ::down, ::across, :: gaps[0], :: gaps[1]]
     return [windows[..., row, column] for row, column in np.ndindex(*size)]
 
 

@@ -24,6 +24,7 @@ A model that looks at each box, `embed` or `classify`, has no rows. It gives one
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -245,7 +246,7 @@ def decode_boxes(values: Tensor, priors: Tensor, head: Head) -> Tensor:
     return np.hstack([centre - half, centre + half])
 
 
-def activate(activation: Activation, values: Tensor) -> Tensor:
+def activate(activation: Activation, values: NDArray[Any]) -> Tensor:
     """Applies an activation to rows of values."""
     match activation:
         case Activation.SIGMOID:

@@ -120,7 +120,7 @@ def _make_head(levels: list[HeadLevel], classes: int, score_activation: Activati
 
 def _priors(size: tuple[int, int]) -> list[NDArray[np.float32]]:
     """For each map: (priors of a cell, cells, 6)."""
-    levels = []
+    levels: list[Tensor] = []
     for side, step, small, large in zip(_map_sides(size), _STEPS, _SIZES, _SIZES[1:], strict=False):
         shapes = [(small, small), (math.sqrt(small * large),) * 2]
         for root in (math.sqrt(2), math.sqrt(3)):

@@ -69,7 +69,7 @@ def fit_ground(
     side = 2 * (reach + _LONGEST_GAP) + 1
     grid = np.full((side, side), -1, np.int32)
     cell_of = np.empty(points.shape[1], np.int32)
-    cells = np.empty(min(len(cell_of), grid.size), _CELL)
+    cells: Records = np.empty(min(len(cell_of), grid.size), _CELL)
     cells = cells[: _fill_cells(points, origin, noise[0], noise[1], cell_m, grid, cells, cell_of)]
     # The ground frame may be the sensor's own, as for a camera on a desk.
     level = _low_level(cells) if origin[2] < _LOWEST_SENSOR_M else 0.0

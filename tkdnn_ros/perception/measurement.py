@@ -84,7 +84,7 @@ def measure(boxes: Boxes, priors: Floats, details: Handle) -> tuple[Records, Rec
     scan = view.scan
     frustums = frustums_of(boxes.xyxy, boxes.class_ids, boxes.class_sizes, view)
     count = len(frustums)
-    bodies = np.zeros(count + min(len(scan.clusters.sizes), _MAX_UNKNOWN), BODY)
+    bodies: Records = np.zeros(count + min(len(scan.clusters.sizes), _MAX_UNKNOWN), BODY)
     _start_bodies(bodies, frustums, priors, ground)
     if len(scan.points.heights):
         measure_boxes(frustums, boxes.masks, scan, view.eye, bodies)

@@ -35,7 +35,7 @@ def shape_for(directions: Floats, margin: float) -> tuple[int, int]:
 
 
 @compiled
-def nearest_ranges(points: Coordinates, is_ground: NDArray[np.bool_], shape: tuple[int, int]) -> NDArray[np.float32]:
+def nearest_ranges(points: Coordinates, is_ground: NDArray[np.bool_], shape: tuple[int, ...]) -> NDArray[np.float32]:
     """The `ranges`, in so many rows and columns, of points that are given from the sensor along the camera's axes."""
     places, distances = _bins(points, shape)
     ranges = np.empty(shape[0] * shape[1], np.float32)

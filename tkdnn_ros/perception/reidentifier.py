@@ -89,7 +89,7 @@ class Reidentifier:
         self._gallery = gallery
         self._sightings = np.zeros(MAX_IDENTITIES, SIGHTING)
         self._sightings["id"] = NOBODY
-        self._recent = np.zeros((0, 0), np.float32)
+        self._recent: Vectors = np.zeros((0, 0), np.float32)
         self._next_serial = 1
         self._frame = _NO_FRAME
         self._is_observed = True

@@ -105,7 +105,7 @@ def measure_agreement(frames: Sequence[tuple[Detections, Detections]], nms_confi
 def _of_maps(frames: Sequence[tuple[Detections, Detections]]) -> Agreement:
     counts = []
     ratios = []
-    drifts = []
+    drifts: list[float] = []
     for first, second in frames:
         if first.class_map is not None and second.class_map is not None:
             counts.append(_class_counts(first.class_map, second.class_map))

@@ -88,7 +88,8 @@ class World:
 
     def distances_from_truth(self, positions: Floats, stamp_ns: int) -> Floats:
         """How far each of N x 3 positions is from the nearest body's centre."""
-        return np.min([np.linalg.norm(positions - body.centre(stamp_ns), axis=1) for body in self.bodies], axis=0)
+        distances = [np.linalg.norm(positions - body.centre(stamp_ns), axis=1) for body in self.bodies]
+        return np.stack(distances).min(axis=0)
 
 
 def pose(position: tuple[float, float, float], roll: float = 0, pitch: float = 0, yaw: float = 0) -> Floats:

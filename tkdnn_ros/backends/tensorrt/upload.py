@@ -145,7 +145,7 @@ def _plan(kind: FrameKind, preprocess: Preprocess, whole: bool, view: View) -> U
     across, down = kind.axes(view)
     column_taps = _taps_along(across, place.width, False)
     row_taps = _taps_along(down, place.height, True)
-    rows = np.arange(row_count)
+    rows: NDArray[np.intp] = np.arange(row_count)
     if encoding.layout in _SELF_CONTAINED_ROWS and not whole:
         into_rows = column_taps if view.is_sideways else row_taps
         rows = np.union1d(into_rows["first"], into_rows["second"]).astype(np.intp)

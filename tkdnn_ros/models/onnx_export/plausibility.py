@@ -241,7 +241,7 @@ def _examine(model: Model, spec: ModelSpec, is_nms_given: bool) -> _Verdict:
         return _Verdict() if model.is_input_known else _find_semantic_input(model, graph, spec.files["onnx"])
     _refuse_rounded_scores(graph, head, spec.files["onnx"])
     misses_person = "person" in model.labels and max(each.score.max() for each in predictions) < _CONFIDENT / 3
-    return _settle_input(model, graph, spec, misses_person)
+    return _settle_input(model, graph, spec, bool(misses_person))
 
 
 def _refuse_rounded_scores(graph: "onnx.ModelProto", head: Head, path: Path) -> None:

@@ -234,7 +234,7 @@ def _one_numbering(
     """
     numbers: dict[str, int] = {}
     chosen = set(map(coco_spelling, classes))
-    tables = []
+    tables: list[NDArray[np.int16]] = []
     for own, other in ((reference, candidate), (candidate, reference)):
         names = own.class_names or other.class_names
         table = np.zeros(NO_CLASS + 1, np.int16)

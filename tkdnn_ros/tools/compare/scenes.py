@@ -435,8 +435,8 @@ class _RegionTracker:
     def __init__(self, changes: ObstacleChanges, frames: FrameStamps) -> None:
         self._changes = changes
         self._frames = frames
-        self._places = np.empty((0, 2))
-        self._since_ns = np.empty(0, np.int64)
+        self._places: Floats = np.empty((0, 2))
+        self._since_ns: NDArray[np.int64] = np.empty(0, np.int64)
         """For each of those places of the last message, the stamp at which its region began."""
 
     def follow(self, difference: _Difference, stamp_ns: int) -> tuple[Floats, bool]:

@@ -301,7 +301,7 @@ def _mean_iou(detector: Detector, truth: GroundTruth, results: Iterable[_Predict
     scored = categories.scored(present)
     ious = right[scored] / (wanted + given - right)[scored]
     classes = [ClassScore(names[at], int(wanted[at]), {"IoU": iou}) for at, iou in zip(scored, ious, strict=True)]
-    summary = {"mIoU": ious.mean(), "pixel_accuracy": right[scored].sum() / wanted[scored].sum()}
+    summary: dict[str, float] = {"mIoU": ious.mean(), "pixel_accuracy": right[scored].sum() / wanted[scored].sum()}
     note = f"{wanted[none] / wanted.sum():.1%} of the pixels have no label of the model's classes, and are left out."
     notes = (note,) if wanted[none] else ()
     return Evaluation([summary], "pixels", classes, *categories.unmatched(labelled), notes)
