@@ -22,7 +22,7 @@ from tkdnn_ros.system.processes import interruptible
 
 rclpy.init(signal_handler_options=rclpy.SignalHandlerOptions.NO)
 node, message = rclpy.create_node("interrupted"), String()
-node.create_subscription(String, "~/words", print, 1)
+node.create_subscription(String, "~/words", lambda _: None, 1)
 publisher = node.create_publisher(String, "~/words", 1)
 String.__init__ = lambda self: signal.raise_signal(signal.SIGINT)  # rclpy calls it from C
 try:
